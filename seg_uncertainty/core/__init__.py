@@ -1,0 +1,1 @@
+"""Records, limits and errors that every other package shares."""

@@ -1,0 +1,36 @@
+"""Writes that either finish or leave the earlier file as it was."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, with the same extensions, and move it into place on success."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{''.join(target.suffixes[-2:])[-32:]}")
+    try:
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        # The user knows the target's name, not the partial file's.
+        raise OSError(error.errno, error.strerror, str(target)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_text(path: str | os.PathLike[str], content: str) -> None:
+    write_bytes(path, content.encode("utf-8", errors="backslashreplace"))

@@ -1,0 +1,91 @@
+"""The classes of a data set."""
+
+import colorsys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_CLASSES
+
+Color = tuple[int, int, int]
+
+# Inside the package a label is the index of the network's output channel, or VOID.
+VOID = -1
+
+
+@dataclass(frozen=True, eq=False)
+class ClassTable(Sequence[str]):
+    """The class names in the order of the network's channels, with the user's id and colour for each.
+
+    `colors` is None where the user gave none; `palette` always has one colour for each class.
+    """
+
+    names: tuple[str, ...]
+    ids: tuple[int, ...]
+    colors: tuple[Color, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_count(len(self.names))
+        if len(self.ids) != len(self.names) or (self.colors and len(self.colors) != len(self.names)):
+            raise InputError("a class table needs one id, and one colour if any, for each name")
+        for what, values in (("id", self.ids), ("name", self.names)):
+            value, count = Counter[object](values).most_common(1)[0]
+            if count > 1:
+                raise InputError(f"the class {what} {value!r} appears {count} times; each must be unique")
+        if not all(0 <= value < 2**16 - 1 for value in self.ids):
+            raise InputError("class ids must lie between 0 and 65534; give a void label with --ignore")
+
+    @classmethod
+    def of(cls, classes: "int | Iterable[str] | Mapping[int, str]") -> "ClassTable":
+        """Make a table from a count, a list of names, or a mapping from ids to names."""
+        if isinstance(classes, ClassTable):
+            return classes
+        if isinstance(classes, int):
+            _check_count(classes)
+            classes = [f"class_{index}" for index in range(classes)]
+        if isinstance(classes, str):
+            raise InputError(f"classes must be a count or a list of names, not the text {classes!r}")
+        named = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
+        return cls(tuple(map(str, named.values())), tuple(map(int, named)))
+
+    @property
+    def palette(self) -> tuple[Color, ...]:
+        return self.colors or tuple(_default_color(index) for index in range(len(self)))
+
+    def to_json(self) -> dict[str, Any]:
+        colors = self.colors and [list(color) for color in self.colors]
+        return {"names": list(self.names), "ids": list(self.ids), "colors": colors}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ClassTable":
+        colors = stored["colors"] and tuple((r, g, b) for r, g, b in stored["colors"])
+        return cls(tuple(stored["names"]), tuple(stored["ids"]), colors)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.names[index]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, ClassTable):
+            return self.to_json() == other.to_json()
+        return isinstance(other, list | tuple) and self.names == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+
+def _check_count(count: int) -> None:
+    if not 2 <= count <= MAX_CLASSES:
+        raise InputError(f"there must be 2 to {MAX_CLASSES} classes, background included; got {count}")
+
+
+def _default_color(index: int) -> Color:
+    """Black, then hues a golden angle apart, so that neighbouring classes contrast."""
+    if index == 0:
+        return (0, 0, 0)
+    red, green, blue = colorsys.hsv_to_rgb(index * 0.381966 % 1, 0.75, (0.75, 1.0, 0.9)[index % 3])
+    return (round(255 * red), round(255 * green), round(255 * blue))

@@ -1,0 +1,42 @@
+"""Errors that users can act on. Each message is one line that names the cause and the fix."""
+
+import importlib
+from types import ModuleType
+
+
+class SegUncertaintyError(ValueError):
+    """A fault in what the caller gave us. The command line prints these without a traceback."""
+
+
+class InputError(SegUncertaintyError):
+    """A file, tensor or option cannot be used."""
+
+
+class ModelError(SegUncertaintyError):
+    """A network cannot be built, loaded or sampled."""
+
+
+class SegUncertaintyWarning(UserWarning):
+    """The work goes on, but not in the way that the caller may expect."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{module} is not installed; it comes with the extra '{extra}': "
+            f"run pip install '.[{extra}]' in the seg-uncertainty checkout"
+        ) from error
+
+
+def check_format_version(found: object, supported: int, source: object) -> None:
+    """Refuse a stored file whose format version this release cannot read."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{source} has no valid format version; it is damaged or is not our file")
+    if found > supported:
+        raise InputError(
+            f"{source} has format version {found}, and this release reads up to {supported}; "
+            "upgrade seg-uncertainty"
+        )

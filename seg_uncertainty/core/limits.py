@@ -1,0 +1,13 @@
+"""The stated limits. Input past one of them is refused before it is decoded."""
+
+MAX_CLASSES = 4096
+MAX_SAMPLES = 100_000
+# For a picture or volume that is held whole. GeoTIFFs are read window by window.
+MAX_PIXELS = 2**28
+MAX_RASTER_PIXELS = 2**36
+# For configs, class tables and label maps.
+MAX_TEXT_BYTES = 2**20
+MAX_NESTING = 16
+
+# Above this many pixels (or voxels) an input is tiled without being asked.
+AUTO_TILE_PIXELS = 2**22

@@ -1,0 +1,91 @@
+"""How pixel values become a network's input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.core.errors import InputError
+
+_FULL_RANGE = {"uint8": 255.0, "uint16": 65535.0}
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """`(pixels / max_value - mean) / std`, with one mean and std for all channels or one for each.
+
+    Without a `max_value`, 8-bit and 16-bit unsigned pixels are divided by their full range and all others
+    by 1. With `per_image`, each channel of each image or volume is standardised by its own statistics.
+    """
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    max_value: float | None = None
+    per_image: bool = False
+
+    def __post_init__(self) -> None:
+        divisors = [*self.std, 1.0 if self.max_value is None else self.max_value]
+        if not (self.mean and self.std and np.isfinite([*self.mean, *divisors]).all() and min(divisors) > 0):
+            raise InputError(f"a normalisation needs finite values, and a positive std and max_value: {self}")
+        if len({len(self.mean), len(self.std)} - {1}) > 1:
+            raise InputError(f"the normalisation has {len(self.mean)} means and {len(self.std)} stds")
+
+    @classmethod
+    def of(cls, value: "Normalization | str | Mapping[str, Any] | Sequence[Any]") -> "Normalization":
+        """Accept a preset's name, a `(mean, std)` pair, or a mapping of this class's fields."""
+        if isinstance(value, Normalization):
+            return value
+        if isinstance(value, str) and value.lower() in PRESETS:
+            return PRESETS[value.lower()]
+        try:
+            fields = dict(value if isinstance(value, Mapping) else zip(("mean", "std"), value, strict=True))
+            for key in fields.keys() & {"mean", "std"}:
+                fields[key] = tuple(np.asarray(fields[key], dtype=float).ravel().tolist())
+            return cls(**fields)
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"the normalisation {value!r} is not one of {', '.join(PRESETS)}, a (mean, std) pair, "
+                "or a mapping with the keys mean, std, max_value and per_image"
+            ) from error
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+
+    def apply(self, pixels: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:
+        """`(*spatial, C)` of any dtype to float32 of that shape. Pixels outside `valid` become 0."""
+        if self.per_image:
+            known = pixels.reshape(-1, pixels.shape[-1]) if valid is None else pixels[valid]
+            if not len(known):
+                return np.zeros(pixels.shape, np.float32)
+            mean, std = known.mean(axis=0, dtype=np.float64), known.std(axis=0, dtype=np.float64)
+            std[std == 0] = 1
+        else:
+            channels = max(len(self.mean), len(self.std))
+            if channels not in (1, pixels.shape[-1]):
+                raise InputError(f"the image has {pixels.shape[-1]} channels, the normalisation {channels}")
+            scale = self.max_value or _FULL_RANGE.get(pixels.dtype.name, 1.0)
+            mean, std = np.multiply(self.mean, scale), np.multiply(self.std, scale)
+        result = pixels.astype(np.float32)
+        if valid is not None:
+            result[~valid] = mean.astype(np.float32)
+        result -= mean.astype(np.float32)
+        result /= std.astype(np.float32)
+        return result
+
+    def __str__(self) -> str:
+        if self.per_image:
+            return "each image standardised by its own mean and standard deviation"
+        mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        scale = "full range" if self.max_value is None else f"{self.max_value:g}"
+        return f"(pixels / {scale} - [{mean}]) / [{std}]"
+
+
+PRESETS = {
+    "imagenet": Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "unit": Normalization(),
+    "none": Normalization(max_value=1.0),
+    "per-image": Normalization(per_image=True),
+}

@@ -1,0 +1,1 @@
+"""From a model and tensors to a `Prediction`. Takes objects, never paths."""

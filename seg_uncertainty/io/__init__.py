@@ -1,0 +1,1 @@
+"""Reading and writing images, masks, class tables, checkpoints and result folders."""

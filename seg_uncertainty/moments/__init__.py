@@ -1,0 +1,1 @@
+"""The reduction from samples to means and variances."""

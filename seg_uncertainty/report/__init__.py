@@ -1,0 +1,1 @@
+"""Overlays, plots and the review page. Reads results, never a model."""

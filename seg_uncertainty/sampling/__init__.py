@@ -1,0 +1,1 @@
+"""The sources of samples, and the two ways to run a network."""

@@ -1,0 +1,1 @@
+"""Whole jobs: files in, files out, progress."""
