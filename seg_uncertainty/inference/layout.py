@@ -1,0 +1,72 @@
+"""Choosing the tiles for an input."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
+from seg_uncertainty.inference.tiling import Axis
+
+Size = int | Sequence[int] | None
+
+# The side of a tile that nobody asked for, by the number of axes that the network sees.
+AUTO_TILE = {2: 1024, 3: 128}
+
+
+class Layout:
+    """`tile` and `overlap` in pixels: one number for all axes, or one for each axis that the network sees.
+
+    With `slices`, the network does not see the input's last axis.
+    """
+
+    def __init__(self, tile: Size = None, overlap: Size = None, slices: bool = False) -> None:
+        self._tile = _whole_numbers("tile", tile, least=1)
+        self._overlap = _whole_numbers("overlap", overlap, least=0)
+        self._slices = slices
+        if self._tile:
+            self._sides(max(len(self._tile), len(self._overlap)), self._tile)
+
+    def axes(self, shape: Sequence[int]) -> list[Axis]:
+        seen = shape[:-1] if self._slices else shape
+        if len(seen) not in AUTO_TILE or min(shape) < 1:
+            raise InputError(f"an input needs two or three spatial axes, none empty; got {tuple(shape)}")
+        if self._tile or math.prod(seen) > AUTO_TILE_PIXELS:
+            sides = self._sides(len(seen), self._tile or (AUTO_TILE[len(seen)],))
+            axes = [Axis(size, *side) for size, side in zip(seen, sides, strict=True)]
+        else:
+            axes = [Axis(size, size, 0) for size in seen]
+        if self._slices:
+            # Slices do not see each other, so grouping them bounds the memory and changes no result.
+            area = math.prod(min(axis.size, axis.tile) for axis in axes)
+            axes.append(Axis(shape[-1], max(1, AUTO_TILE_PIXELS // area), 0))
+        return axes
+
+    def _sides(self, count: int, tile: tuple[int, ...]) -> list[tuple[int, int]]:
+        tiles = _for_each_axis("tile", tile, count)
+        overlaps = _for_each_axis("overlap", self._overlap or tuple(side // 8 for side in tiles), count)
+        sides = list(zip(tiles, overlaps, strict=True))
+        for side, overlap in sides:
+            if 2 * overlap > side:
+                raise InputError(
+                    f"the overlap {overlap} is over half the tile {side}; use at most {side // 2}"
+                )
+        return sides
+
+
+def _whole_numbers(name: str, given: Size, least: int) -> tuple[int, ...]:
+    if given is None:
+        return ()
+    values = list(given) if isinstance(given, Sequence) else [given]
+    whole = all(isinstance(value, Integral) and not isinstance(value, bool) for value in values)
+    if not (values and whole and min(values) >= least):
+        raise InputError(
+            f"{name} must be a whole number of pixels, at least {least}, or one for each axis; got {given!r}"
+        )
+    return tuple(map(int, values))
+
+
+def _for_each_axis(name: str, values: tuple[int, ...], count: int) -> tuple[int, ...]:
+    if len(values) not in (1, count):
+        raise InputError(f"{name} has {len(values)} values for {count} axes; give one, or one for each axis")
+    return values * (count // len(values))

@@ -1,0 +1,140 @@
+"""Cutting a large input into tiles, and blending their results as a stream.
+
+Tiles come in row-major order, and each axis is cross-faded in turn. So all that is kept between tiles is
+the strip that a later neighbour shares. Fields are `(B, F, *spatial)`; nothing here knows what they mean.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Window = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Tiles along one axis, in pixels. The overlap is at most half the tile, so at most two tiles meet."""
+
+    size: int
+    tile: int
+    overlap: int
+
+    @property
+    def count(self) -> int:
+        return max(1, math.ceil((self.size - self.overlap) / (self.tile - self.overlap)))
+
+    def span(self, index: int) -> slice:
+        """The pixels to which a tile contributes."""
+        start = index * (self.tile - self.overlap)
+        return slice(start, min(start + self.tile, self.size))
+
+    def view(self, index: int) -> slice:
+        """The pixels that the network sees. The last tile reaches back, so that all have one size."""
+        stop = self.span(index).stop
+        return slice(max(0, stop - self.tile), stop)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Fields that cover `window`. `index` is their place in the grid of tiles."""
+
+    index: tuple[int, ...]
+    window: Window
+    fields: Tensor
+
+
+def blend_tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
+    """Disjoint finished pieces that cover the input. `compute` gives a tile's fields, which we may change."""
+    pieces = _tiles(compute, axes)
+    for number in reversed(range(len(axes))):
+        pieces = _cross_fade(pieces, number, axes[number])
+    return pieces
+
+
+def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> Iterator[tuple[Window, Piece]]:
+    """Disjoint windows that cover the input, each with a piece that reaches `halo` pixels beyond it.
+
+    The windows lag `halo` behind the pieces, because the context ahead is known only then.
+    """
+    for number in reversed(range(len(axes))):
+        pieces = _extend_back(pieces, number, axes[number], 2 * halo)
+    for piece in pieces:
+        window = []
+        for index, outer, axis in zip(piece.index, piece.window, axes, strict=True):
+            stop = axis.size if index == axis.count - 1 else outer.stop - halo
+            window.append(slice(max(0, axis.span(index).start - halo), stop))
+        if all(part.start < part.stop for part in window):
+            yield tuple(window), piece
+
+
+def crop(tensor: Tensor, covered: Window, wanted: Window) -> Tensor:
+    """The part of a tensor, whose last axes cover `covered`, that lies in `wanted`."""
+    pairs = zip(covered, wanted, strict=True)
+    return tensor[(..., *(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))]
+
+
+def _tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
+    for index in itertools.product(*(range(axis.count) for axis in axes)):
+        view = tuple(map(Axis.view, axes, index))
+        span = tuple(map(Axis.span, axes, index))
+        yield Piece(index, span, crop(compute(view), view, span))
+
+
+class _Strips:
+    """For each line of tiles along one axis, the end of its latest tile."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._held: dict[tuple[int, ...], Tensor] = {}
+
+    def before(self, piece: Piece) -> Tensor:
+        return self._held[self._line(piece)]
+
+    def keep(self, piece: Piece, width: int) -> None:
+        dim, line = 2 + self._number, self._line(piece)
+        width = min(width, piece.fields.shape[dim])
+        end = piece.fields.narrow(dim, piece.fields.shape[dim] - width, width)
+        # Long-lived buffers that are allocated afresh among a network's temporaries fragment the heap.
+        if line in self._held and self._held[line].shape == end.shape:
+            self._held[line].copy_(end)
+        else:
+            self._held[line] = end.clone()
+
+    def _line(self, piece: Piece) -> tuple[int, ...]:
+        # In row-major order, lines that differ on an earlier axis are never open together.
+        return piece.index[self._number + 1 :]
+
+
+def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Piece]:
+    dim, strips = 2 + number, _Strips(number)
+    # The outgoing tile's weight. It is flat at both ends, where one of the tiles has the least context.
+    fade = torch.cos((torch.arange(axis.overlap) + 0.5) * (math.pi / 2 / max(1, axis.overlap))).square()
+    for piece in pieces:
+        fields, start = piece.fields, piece.window[number].start
+        if piece.index[number] > 0:
+            weight = fade.to(fields).view(-1, *[1] * (fields.ndim - dim - 1))
+            fields.narrow(dim, 0, axis.overlap).lerp_(strips.before(piece), weight)
+        if piece.index[number] < axis.count - 1:
+            strips.keep(piece, axis.overlap)
+            stride = axis.tile - axis.overlap
+            piece = _respan(piece, number, slice(start, start + stride), fields.narrow(dim, 0, stride))
+        yield piece
+
+
+def _extend_back(pieces: Iterable[Piece], number: int, axis: Axis, width: int) -> Iterator[Piece]:
+    dim, strips = 2 + number, _Strips(number)
+    for piece in pieces:
+        if piece.index[number] > 0 and width:
+            fields, stop = torch.cat([strips.before(piece), piece.fields], dim), piece.window[number].stop
+            piece = _respan(piece, number, slice(stop - fields.shape[dim], stop), fields)
+        if piece.index[number] < axis.count - 1:
+            strips.keep(piece, width)
+        yield piece
+
+
+def _respan(piece: Piece, number: int, span: slice, fields: Tensor) -> Piece:
+    return Piece(piece.index, (*piece.window[:number], span, *piece.window[number + 1 :]), fields)

@@ -1,0 +1,137 @@
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.tiling import Axis, blend_tiles, crop, with_context
+
+
+@st.composite
+def grids(draw):
+    axes = []
+    for _ in range(draw(st.integers(2, 3))):
+        tile = draw(st.integers(1, 9))
+        size = draw(st.integers(1, 3 * tile + 1))
+        axes.append(Axis(size, tile, draw(st.integers(0, tile // 2))))
+    return axes
+
+
+def field_for(axes):
+    return torch.rand(2, 2, *(axis.size for axis in axes), generator=torch.Generator().manual_seed(0))
+
+
+def assemble(pieces, like):
+    whole, visits = torch.zeros_like(like), torch.zeros_like(like)
+    for window, fields in pieces:
+        whole[(..., *window)] = fields
+        visits[(..., *window)] += 1
+    assert (visits == 1).all()
+    return whole
+
+
+def blended(compute, axes, like):
+    return assemble(((piece.window, piece.fields) for piece in blend_tiles(compute, axes)), like)
+
+
+@settings(max_examples=60)
+@given(grids())
+def test_tiles_that_agree_give_back_the_field_exactly(axes):
+    field = field_for(axes)
+    assert torch.equal(blended(lambda window: field[(..., *window)].clone(), axes, field), field)
+
+
+@settings(max_examples=60)
+@given(grids())
+def test_streaming_equals_a_weighted_sum_of_all_tiles(axes):
+    field, generator = field_for(axes), torch.Generator().manual_seed(1)
+    total = torch.zeros(field.shape, dtype=torch.float64)
+
+    def weights(axis, view):
+        stride = axis.tile - axis.overlap
+        start = math.ceil(view.start / stride) * stride
+        place = torch.arange(view.start, view.stop, dtype=torch.float64) + 0.5
+        rise = (place - start) / max(axis.overlap, 1e-9) if view.start else torch.ones_like(place)
+        fall = (view.stop - place) / max(axis.overlap, 1e-9) if view.stop < axis.size else rise * 0 + 1
+        return math.prod(torch.sin(ramp.clamp(0, 1) * math.pi / 2) ** 2 for ramp in (rise, fall))
+
+    def compute(window):
+        tile = torch.rand(field[(..., *window)].shape, generator=generator)
+        weight = math.prod(torch.meshgrid(*map(weights, axes, window), indexing="ij"))
+        total[(..., *window)] += weight * tile
+        return tile
+
+    torch.testing.assert_close(blended(compute, axes, field).double(), total, atol=1e-6, rtol=0)
+
+
+@settings(max_examples=60)
+@given(grids(), st.integers(0, 4))
+def test_a_filter_on_pieces_with_context_equals_the_filter_on_the_whole(axes, halo):
+    def smooth(field):
+        pool = F.avg_pool2d if len(axes) == 2 else F.avg_pool3d
+        return pool(F.pad(field, [halo] * 2 * len(axes)), 2 * halo + 1, stride=1)
+
+    field = field_for(axes)
+    pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, halo)
+    filtered = ((window, crop(smooth(piece.fields), piece.window, window)) for window, piece in pieces)
+    torch.testing.assert_close(assemble(filtered, field), smooth(field))
+
+
+def test_finished_tiles_are_let_go():
+    tiles, axes = [], [Axis(200, 16, 2)] * 2
+
+    def compute(window):
+        tile = torch.zeros(1, 1, 16, 16)
+        tiles.append(weakref.ref(tile.untyped_storage()))
+        return tile
+
+    alive = [
+        sum(ref() is not None for ref in tiles) for _ in with_context(blend_tiles(compute, axes), axes, 3)
+    ]
+    assert len(alive) == 15 * 15
+    assert 1 <= max(alive) <= 3
+
+
+def test_ten_times_the_pixels_cost_at_most_ten_times_the_area():
+    def area(side):
+        views = [[axis.view(index) for index in range(axis.count)] for axis in Layout(512).axes((side, side))]
+        assert {view.stop - view.start for line in views for view in line} == {512}
+        return math.prod(512 * len(line) for line in views)
+
+    assert area(6477) / area(2048) <= 10
+
+
+def test_only_large_inputs_are_tiled_without_being_asked():
+    assert Layout().axes((2048, 2048)) == [Axis(2048, 2048, 0)] * 2
+    assert Layout().axes((2048, 2049)) == [Axis(2048, 1024, 128), Axis(2049, 1024, 128)]
+    assert Layout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
+    assert Layout(slices=True).axes((512, 512, 99)) == [Axis(512, 512, 0)] * 2 + [Axis(99, 16, 0)]
+
+
+def test_each_axis_can_have_its_own_tile_and_overlap():
+    assert Layout((8, 64), None).axes((9, 99)) == [Axis(9, 8, 1), Axis(99, 64, 8)]
+    assert Layout(64, (0, 32)).axes((9, 99)) == [Axis(9, 64, 0), Axis(99, 64, 32)]
+    with pytest.raises(InputError, match="2 values for 3 axes"):
+        Layout((8, 8)).axes((9, 9, 9))
+
+
+@pytest.mark.parametrize(
+    ("tile", "overlap", "message"),
+    [
+        (64, 63, "at most 32"),
+        (64, -1, "overlap must be"),
+        (64, 0.25, "overlap must be"),
+        (0, None, "tile must be"),
+        (True, None, "tile must be"),
+        ("512", None, "tile must be"),
+        ((), None, "tile must be"),
+    ],
+)
+def test_bad_tiles_are_refused_at_once(tile, overlap, message):
+    with pytest.raises(InputError, match=message):
+        Layout(tile, overlap)
