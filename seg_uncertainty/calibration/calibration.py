@@ -1,0 +1,162 @@
+"""A fitted calibration: its file, and how it is applied.
+
+The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JSON with `format_version`,
+`binding`, `temperature`, `risk` and `threshold`; its tensors are `error_model.*` and `familiarity.*`.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from seg_uncertainty.calibration.conformal import label_sets
+from seg_uncertainty.calibration.error_model import ErrorModel
+from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
+from seg_uncertainty.calibration.features import HALO, pixel_features
+from seg_uncertainty.calibration.temperature import HIGHEST, LOWEST, apply_temperature
+from seg_uncertainty.core.atomic import write_bytes
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.prediction import Prediction
+
+__all__ = [
+    "HALO",
+    "Calibration",
+    "ImageSummary",
+    "apply_calibration",
+    "check_binding",
+    "image_score",
+    "load_calibration",
+]
+
+FORMAT_VERSION = 1
+_KEY = "seg_uncertainty_calibration"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """What `calibrate` learnt about one network and one way of sampling it.
+
+    Get one from `EpistemicEvaluator.calibrate` or `load_calibration`; the constructor is private.
+
+    Attributes:
+        temperature: Divides the logarithm of the mean probabilities.
+        risk: The bound α of the label sets; None where it was fitted without one, and gives no sets.
+    """
+
+    temperature: float
+    risk: float | None
+    _threshold: float | None
+    _binding: Binding
+    _error_model: ErrorModel
+    _familiarity: Familiarity
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. An earlier file survives a save that is cut off."""
+        write_bytes(path, serialize(self))
+
+    def __repr__(self) -> str:
+        return f"Calibration(temperature={self.temperature:.4g}, risk={self.risk})"
+
+
+def serialize(calibration: Calibration) -> bytes:
+    """The file's contents. Equal calibrations give equal bytes."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "binding": asdict(calibration._binding),
+        "temperature": calibration.temperature,
+        "risk": calibration.risk,
+        "threshold": calibration._threshold,
+    }
+    parts = {"error_model": calibration._error_model, "familiarity": calibration._familiarity}
+    tensors = {
+        f"{part}.{name}": value.contiguous() for part in parts for name, value in vars(parts[part]).items()
+    }
+    return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
+
+
+def load_calibration(path: str | os.PathLike[str]) -> Calibration:
+    """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code."""
+    remedy = "write one with `seg-uncertainty calibrate`"
+    if not Path(path).is_file():
+        raise InputError(f"there is no calibration file {path}; {remedy}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            record = json.loads(file.metadata()[_KEY])
+            check_format_version(record["format_version"], FORMAT_VERSION, path)
+            parts: dict[str, dict[str, Tensor]] = {"error_model": {}, "familiarity": {}}
+            for key in file.keys():  # noqa: SIM118 - the file is not iterable
+                part, name = key.split(".")
+                # A copy, so that the calibration outlives a change to its memory-mapped file.
+                parts[part][name] = file.get_tensor(key).clone()
+        calibration = Calibration(
+            record["temperature"],
+            record["risk"],
+            record["threshold"],
+            Binding(**record["binding"]),
+            ErrorModel(**parts["error_model"]),
+            Familiarity(**parts["familiarity"]),
+        )
+        _check_values(calibration)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged or is not a calibration file; {remedy}") from error
+    return calibration
+
+
+def _check_values(calibration: Calibration) -> None:
+    tensors = [*vars(calibration._error_model).values(), *vars(calibration._familiarity).values()]
+    if not (
+        LOWEST <= calibration.temperature <= HIGHEST
+        and (calibration.risk is None) == (calibration._threshold is None)
+        and 0 <= (calibration._threshold or 0) <= 1
+        and all(tensor.isfinite().all() for tensor in tensors)
+    ):
+        raise ValueError("a value is out of range")
+
+
+def check_binding(calibration: Calibration, binding: Binding, num_classes: int) -> None:
+    """Refuse a calibration that was fitted on maps of another distribution."""
+    fitted = asdict(calibration._binding) | {"classes": calibration._error_model.embedding.shape[1]}
+    given = asdict(binding) | {"classes": num_classes}
+    unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
+    differences = [
+        unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
+        for name in fitted
+        if fitted[name] != given[name]
+    ]
+    if differences:
+        raise InputError(
+            f"the calibration was fitted with {' and '.join(differences)}; "
+            "use the network and settings that it was fitted with, or calibrate again"
+        )
+
+
+def apply_calibration(
+    calibration: Calibration, prediction: Prediction, valid: Tensor | None = None
+) -> Prediction:
+    """Add the calibrated fields. A pixel's result depends on the `valid` pixels within HALO of it.
+
+    `valid` is bool `(B, *spatial)`.
+    """
+    device = prediction.probs.device
+    with torch.autocast(device.type, enabled=False):
+        probs = apply_temperature(prediction.probs, calibration.temperature)
+        errors = torch.empty_like(prediction.confidence, memory_format=torch.contiguous_format)
+        for image in range(len(errors)):
+            features = pixel_features(prediction, image, None if valid is None else valid[image].to(device))
+            errors[image] = calibration._error_model.probability(features).view(errors.shape[1:])
+    threshold = calibration._threshold
+    sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)
+    return replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)
+
+
+def image_score(calibration: Calibration, summary: ImageSummary) -> tuple[float, bool]:
+    """An image's score, higher the less familiar it is, and whether to flag the image."""
+    score = calibration._familiarity.score(summary)
+    return score, calibration._familiarity.is_unfamiliar(score)

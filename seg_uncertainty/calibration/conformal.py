@@ -1,0 +1,40 @@
+"""Label sets by conformal risk control (Angelopoulos et al., arXiv 2208.02814).
+
+An image's loss is the share of its labelled pixels whose true class is outside their set. If n images that
+fitted nothing else have losses that sum to at most α(n + 1) − 1, a further image that is exchangeable with
+them has an expected loss of at most α.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def images_needed(risk: float) -> int:
+    """1/α − 1, rounded up, and at least 1. The allowance is for rounding: 1 / (1 / 49) exceeds 49."""
+    return max(math.ceil(1 / risk - 1 - 1e-9), 1)
+
+
+def fit_threshold(scores: Sequence[Tensor], error_rates: Sequence[float], risk: float) -> float:
+    """The highest threshold that keeps the bound.
+
+    Args:
+        scores: For each image, the true class's probability at its wrong pixels. A uniform sample of them
+            will do: it gives an unbiased loss in [0, 1], which is all that the guarantee needs.
+        error_rates: For each image, the share of its labelled pixels that are wrong. No other can be missed.
+    """
+    weights = [
+        torch.full((len(some),), rate / max(len(some), 1), dtype=torch.float64)
+        for some, rate in zip(scores, error_rates, strict=True)
+    ]
+    ordered, order = torch.cat(list(scores)).sort()
+    allowed = max(risk * (len(scores) + 1) - 1, 0.0)
+    missed = int((torch.cat(weights)[order].cumsum(dim=0) <= allowed).sum())
+    return float(ordered[missed]) if missed < len(ordered) else 1.0
+
+
+def label_sets(probs: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """Bool `(B, K, *spatial)`: the classes at or above the threshold, and always the predicted one."""
+    return (probs >= threshold).scatter_(1, labels.unsqueeze(1), True)

@@ -1,0 +1,84 @@
+"""What the error model sees of a pixel and of its neighbourhood."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.prediction import Prediction
+
+# Neighbourhoods are boxes 3, 9, 27 and 81 pixels wide.
+_SCALES = 4
+# Pixels of context on each side that decide a pixel's error probability.
+HALO = (3**_SCALES - 1) // 2
+NUM_FEATURES = 5 + 5 * _SCALES
+_CLASSES_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Of N pixels: `columns`, NUM_FEATURES float32 `(N,)`; `classes`, `(2, N)`, the two most probable."""
+
+    columns: list[Tensor]
+    classes: Tensor
+
+    def rows(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Some pixels, as `(n, NUM_FEATURES)` and `(n, 2)`."""
+        return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
+
+
+def pixel_features(prediction: Prediction, image: int, valid: Tensor | None = None) -> Features:
+    """The features of one image of the batch. Pixels outside `valid`, `(*spatial)`, are no one's neighbours."""
+    probs, labels, top = prediction.probs[image], prediction.labels[image], prediction.confidence[image]
+    second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
+    entropy, information = prediction.entropy[image], prediction.mutual_information[image]
+    columns = [_log_odds(top), top - second, _log(prediction.variance[image]), entropy, _log(information)]
+
+    valid = torch.ones_like(labels, dtype=torch.bool) if valid is None else valid
+    classes = torch.stack([labels, runner_up])
+    doubts = _box_sums(torch.stack([torch.ones_like(top), 1 - top, information]), valid)
+    for sums, support in zip(doubts, _class_sums(probs, classes, valid), strict=True):
+        count = sums[0].clamp_min(1)
+        own, rival = support / count
+        columns += [*_log(sums[1:] / count), own, _log_odds(own), _log(rival)]
+    return Features([column.flatten() for column in columns], classes.flatten(1))
+
+
+def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
+    """`(scales, 2, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
+    result = probs.new_zeros(_SCALES, *classes.shape)
+    for first in range(0, len(probs), _CLASSES_AT_ONCE):
+        some = probs[first : first + _CLASSES_AT_ONCE]
+        index = (classes - first).clamp_(0, len(some) - 1)
+        inside = index + first == classes
+        for scale, sums in enumerate(_box_sums(some, valid)):
+            result[scale].addcmul_(sums.gather(0, index), inside)
+    return result
+
+
+def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
+    """Sums of `(C, *spatial)` over each size of box.
+
+    Three boxes side by side make the next, so every size costs two additions for each axis, and a pixel's sum
+    does not depend on where its tile starts, as it would with running sums.
+    """
+    fields = torch.where(valid, fields, 0.0)
+    for scale in range(_SCALES):
+        for axis in range(1, fields.ndim):
+            step, length = 3**scale, fields.shape[axis] - 3**scale
+            if length > 0:
+                wider = fields.clone()
+                wider.narrow(axis, 0, length).add_(fields.narrow(axis, step, length))
+                wider.narrow(axis, step, length).add_(fields.narrow(axis, 0, length))
+                fields = wider
+        yield fields
+
+
+def _log(values: Tensor) -> Tensor:
+    """The floor keeps rounding noise, which differs between devices, out of the features."""
+    return (values + 1e-5).log_()
+
+
+def _log_odds(probability: Tensor) -> Tensor:
+    return _log(probability) - _log((1 - probability).clamp_min_(0))

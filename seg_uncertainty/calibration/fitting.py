@@ -1,0 +1,144 @@
+"""Fitting a calibration in one pass over labelled images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.calibration.conformal import fit_threshold, images_needed
+from seg_uncertainty.calibration.error_model import fit_error_model
+from seg_uncertainty.calibration.familiarity import ImageSummary, fit_familiarity
+from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
+from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.prediction import Prediction, map_tensors
+from seg_uncertainty.metrics.metric import checked_target
+
+# Each kind of sample holds at most this many pixels over all images, and this many probabilities.
+_PIXELS = 2**19
+_PROBABILITIES = 2**23
+
+
+@dataclass
+class Evidence:
+    """What is kept of one image. Which part is used is decided once the images have been counted."""
+
+    summary: ImageSummary = field(default_factory=ImageSummary)
+    features: PixelSample = field(default_factory=PixelSample)  # rows, classes, wrong
+    labelled: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
+    wrong: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
+
+
+def check_risk(risk: float | None, images: int | None = None) -> None:
+    """Refuse a risk that is no probability, or that this many labelled images cannot support."""
+    if risk is None:
+        return
+    if not (isinstance(risk, Real) and 1e-9 < float(risk) < 1):
+        raise InputError(f"the risk must lie between 0 and 1, such as 0.05 for 5%; got {risk!r}")
+    needed = images_needed(risk)
+    if images is not None and images <= needed:
+        raise InputError(
+            f"a risk of {risk:g} needs at least {needed + 1} labelled images ({needed} for the label sets "
+            f"alone, and one to fit the rest), and there are {images}; add images or raise the risk"
+        )
+
+
+class CalibrationFitter:
+    """Keeps a random sample of each image's pixels, which shrinks as more images arrive."""
+
+    def __init__(self, binding: Binding, risk: float | None = None, seed: int = 0) -> None:
+        check_risk(risk)
+        self._binding = binding
+        self._risk = None if risk is None else float(risk)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._num_classes = 0
+        self._room = 1  # the number of images that the samples are sized for
+        self.images: list[Evidence] = []
+
+    def add(
+        self, prediction: Prediction, target: Tensor, valid: Tensor | None = None, *, same_image: bool = False
+    ) -> None:
+        """Add a batch of images, or with `same_image` a further block of the last one.
+
+        Args:
+            target: Integer `(B, *spatial)`, channel indices or VOID.
+            valid: Bool `(B, *spatial)`, false where the image has no data.
+        """
+        target = checked_target(prediction, target)
+        self._num_classes = prediction.probs.shape[1]
+        if valid is not None:
+            valid = valid.to(target.device)
+            target = target.masked_fill(~valid, VOID)
+        for index in range(len(target)):
+            if not (same_image and self.images):
+                self._start_image()
+            one = slice(index, index + 1)
+            image = map_tensors(prediction, lambda tensor, one=one: tensor[one].detach())  # type: ignore[misc]
+            self._add_block(image, target[index].flatten(), None if valid is None else valid[index])
+
+    def finish(self) -> Calibration:
+        images = [image for image in self.images if image.labelled.seen]
+        if not images:
+            raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
+        fitting, conformal = split_images(images, self._risk, self._generator)
+        with torch.autocast("cpu", enabled=False):
+            temperature = fit_temperature(*pool([image.labelled for image in fitting]))
+            rows, classes, wrong = pool([image.features for image in fitting])
+            model = fit_error_model(rows, classes, wrong, self._num_classes, self._generator)
+            threshold = None if self._risk is None else threshold_of(conformal, temperature, self._risk)
+            familiarity = fit_familiarity([image.summary for image in fitting])
+        return Calibration(temperature, self._risk, threshold, self._binding, model, familiarity)
+
+    def _sizes(self) -> tuple[int, int]:
+        """How many pixels an image may keep the features of, and the probabilities of."""
+        wide = min(_PIXELS, _PROBABILITIES // self._num_classes)
+        return max(_PIXELS // self._room, 1), max(wide // self._room, 1)
+
+    def _start_image(self) -> None:
+        if len(self.images) == self._room:
+            self._room *= 2
+            narrow, wide = self._sizes()
+            for image in self.images:
+                image.features.shrink(narrow)
+                image.labelled.shrink(wide)
+                image.wrong.shrink(wide)
+        self.images.append(Evidence())
+
+    def _add_block(self, prediction: Prediction, truth: Tensor, valid: Tensor | None) -> None:
+        image, (narrow, wide) = self.images[-1], self._sizes()
+        image.summary.update(prediction, valid)
+        labelled = truth != VOID
+        if not labelled.any():
+            return
+        wrong = labelled & (truth != prediction.labels.flatten())
+        features, probs = pixel_features(prediction, 0, valid), prediction.probs[0].flatten(1).T
+        image.features.offer(labelled, lambda at: (*features.rows(at), wrong[at]), narrow, self._generator)
+        image.labelled.offer(labelled, lambda at: (probs[at], truth[at]), wide, self._generator)
+        if self._risk is not None:
+            image.wrong.offer(wrong, lambda at: (probs[at], truth[at]), wide, self._generator)
+
+
+def split_images(
+    images: Sequence[Evidence], risk: float | None, generator: torch.Generator
+) -> tuple[list[Evidence], list[Evidence]]:
+    """The images that fit the models, and those kept for the label sets: a random half, or all they need."""
+    if risk is None:
+        return list(images), []
+    check_risk(risk, len(images))
+    shuffled = [images[index] for index in torch.randperm(len(images), generator=generator)]
+    kept = max(images_needed(risk), len(images) // 2)
+    return shuffled[kept:], shuffled[:kept]
+
+
+def threshold_of(images: Sequence[Evidence], temperature: float, risk: float) -> float:
+    scores = [
+        apply_temperature(probs, temperature).gather(1, truth[:, None])[:, 0]
+        for probs, truth in (image.wrong.fields for image in images)
+    ]
+    return fit_threshold(scores, [image.wrong.seen / image.labelled.seen for image in images], risk)

@@ -1,0 +1,43 @@
+"""A uniform sample of an image's pixels that can grow by blocks and shrink at any time."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class PixelSample:
+    """Gives every pixel a random key and keeps those with the smallest keys, on the CPU.
+
+    Attributes:
+        seen: How many pixels were offered.
+        fields: Tensors with one row for each pixel kept, in the order of the keys.
+    """
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.fields: list[Tensor] = []
+        self._keys = torch.empty(0, dtype=torch.float64)
+
+    def offer(
+        self, mask: Tensor, read: Callable[[Tensor], Sequence[Tensor]], size: int, generator: torch.Generator
+    ) -> None:
+        """Offer the pixels in `mask`. `read` gives the fields at some flat positions."""
+        positions = mask.flatten().nonzero()[:, 0]
+        self.seen += len(positions)
+        keys = torch.rand(len(positions), dtype=torch.float64, generator=generator)
+        keys, chosen = keys.topk(min(size, len(keys)), largest=False)
+        fields = [field.cpu() for field in read(positions[chosen.to(positions.device)])]
+        if self.fields:
+            fields = [torch.cat(pair) for pair in zip(self.fields, fields, strict=True)]
+        self._keys, self.fields = torch.cat([self._keys, keys]), fields
+        self.shrink(size)
+
+    def shrink(self, size: int) -> None:
+        self._keys, kept = self._keys.topk(min(size, len(self._keys)), largest=False)
+        self.fields = [field[kept] for field in self.fields]
+
+
+def pool(samples: Sequence[PixelSample]) -> list[Tensor]:
+    """Each field, over all the samples."""
+    return [torch.cat(parts) for parts in zip(*(sample.fields for sample in samples), strict=True)]

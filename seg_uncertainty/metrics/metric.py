@@ -1,0 +1,113 @@
+"""The contract that every metric follows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.prediction import Prediction, maps_of
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A prediction beside its truth, with what several metrics derive from the two.
+
+    `target` is int64 `(B, *spatial)` of channel indices or VOID, and `single_pass` is `(B, K, *spatial)`
+    probabilities. With `same_image` the batch is a further block of the image before it.
+    """
+
+    prediction: Prediction
+    target: Tensor
+    single_pass: Tensor | None = None
+    same_image: bool = False
+
+    @cached_property
+    def scores(self) -> dict[str, Tensor]:
+        """Every `(B, *spatial)` map that is judged as a finder of errors."""
+        baseline = {} if self.single_pass is None else {"single_pass": self.single_pass.amax(dim=1)}
+        return maps_of(self.prediction) | baseline
+
+    @cached_property
+    def labelled(self) -> Tensor:
+        return self.target != VOID
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return self.labelled.flatten().nonzero()[:, 0]
+
+    def pick(self, values: Tensor) -> Tensor:
+        """`(B, *spatial)` to `(N,)`: the values at the labelled pixels."""
+        return values.flatten().index_select(0, self._positions)
+
+    def at_truth(self, values: Tensor) -> Tensor:
+        """`(B, K, *spatial)` to `(B, *spatial)`: the true class's value, and class 0's at void pixels."""
+        return values.gather(1, self.target.clamp_min(0).unsqueeze(1)).squeeze(1)
+
+    @cached_property
+    def truth(self) -> Tensor:
+        return self.pick(self.target)
+
+    @cached_property
+    def wrong(self) -> Tensor:
+        return self.pick(self.prediction.labels) != self.truth
+
+
+class Metric(ABC):
+    """Sums over pixels, in int64 or float64, whose size depends only on the number of classes."""
+
+    sums: dict[str, np.ndarray]
+
+    @abstractmethod
+    def update(self, batch: Batch) -> None:
+        """Count a batch."""
+
+    @abstractmethod
+    def compute(self) -> dict[str, Any]:
+        """The figures as plain JSON values. One that is undefined is None."""
+
+    def merge(self, other: "Metric") -> None:
+        """Count everything that `other` has counted."""
+        for name, values in other.sums.items():
+            self.sums[name] += values
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {name: values.copy() for name, values in self.sums.items()}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Take over a `state()`. The metric must be new."""
+        for name, values in self.sums.items():
+            values += state[name]
+
+
+def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
+    """`target` as int64 on the prediction's device, once its shape and its labels are known to fit."""
+    if target.shape != prediction.labels.shape:
+        raise InputError(
+            f"the masks have shape {tuple(target.shape)} and the images {tuple(prediction.labels.shape)}; "
+            "give one label for each pixel"
+        )
+    target = target.to(prediction.labels.device, torch.int64)
+    num_classes = prediction.probs.shape[1]
+    for value in map(int, torch.aminmax(target) if target.numel() else ()):
+        if not VOID <= value < num_classes:
+            raise InputError(
+                f"a mask holds the label {value}, and the network has {num_classes} classes; "
+                "if it marks void pixels, give it as the label to ignore"
+            )
+    return target
+
+
+def tally(index: Tensor, size: int, weights: Tensor | None = None) -> np.ndarray:
+    """`(size,)`: the int64 count, or the float64 sum of `weights`, for each value of `index`."""
+    return torch.bincount(index, None if weights is None else weights.double(), size).cpu().numpy()
+
+
+def ratio(numerator: Any, denominator: Any) -> float | None:
+    return float(numerator / denominator) if denominator else None

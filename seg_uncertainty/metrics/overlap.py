@@ -1,0 +1,53 @@
+"""How well the labels match the truth: IoU, Dice and accuracy, pooled over all pixels."""
+
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.metrics.metric import Batch, Metric, ratio, tally
+
+
+class Overlap(Metric):
+    """Keeps the diagonal and the two margins of one confusion matrix, which is all these figures need."""
+
+    def __init__(self, num_classes: int) -> None:
+        self.sums = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}
+        self.sums["variance"] = np.zeros(num_classes)
+
+    def update(self, batch: Batch) -> None:
+        size = len(self.sums["hits"])
+        by_outcome = tally(2 * batch.truth + batch.wrong, 2 * size).reshape(size, 2)
+        self.sums["hits"] += by_outcome[:, 0]
+        self.sums["true"] += by_outcome.sum(axis=1)
+        self.sums["predicted"] += tally(batch.pick(batch.prediction.labels), size)
+        self.sums["variance"] += tally(batch.truth, size, batch.pick(batch.prediction.variance))
+
+    def compute(self) -> dict[str, Any]:
+        columns = (self.sums[name].tolist() for name in ("hits", "true", "predicted", "variance"))
+        rows = [
+            {
+                "absent": true + predicted == 0,
+                "pixels": true,
+                "predicted_pixels": predicted,
+                "iou": ratio(hits, true + predicted - hits),
+                "dice": ratio(2 * hits, true + predicted),
+                "precision": ratio(hits, predicted),
+                "recall": ratio(hits, true),
+                "mean_variance": ratio(variance, true),
+            }
+            for hits, true, predicted, variance in zip(*columns, strict=True)
+        ]
+
+        def mean(key: str) -> float | None:
+            defined = [row[key] for row in rows if row[key] is not None]
+            return ratio(sum(defined), len(defined))
+
+        pixels = int(self.sums["true"].sum())
+        return {
+            "pixels": pixels,
+            "miou": mean("iou"),
+            "mean_dice": mean("dice"),
+            "pixel_accuracy": ratio(self.sums["hits"].sum(), pixels),
+            "class_accuracy": mean("recall"),
+            "classes": rows,
+        }

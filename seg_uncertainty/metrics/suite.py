@@ -1,0 +1,144 @@
+"""All the metrics of `metrics.json`, as one mergeable object.
+
+`MetricSuite.compute` returns strict JSON. Figures are fractions, and None where they are undefined::
+
+    {
+      "images": int, "pixels": int,                  # labelled pixels
+      "miou", "mean_dice", "pixel_accuracy",
+      "class_accuracy",                              # the mean of the classes' recalls
+      "iou": {"ID": float}, "dice": {"ID": float},   # by the user's class id; None for an absent class
+      "nll", "brier", "ece",
+      "reliability": {"edges": [16], "pixels": [15], "confidence": [15], "accuracy": [15]},
+      "error_detection": {
+        SCORE: {"auroc", "ap", "aurc", "ause", "risk_coverage": {"coverage": [50], "risk": [50]}}
+      },                                             # the curves are empty when no pixel is labelled
+      "classes": [{"id", "name", "absent", "pixels", "predicted_pixels",
+                   "iou", "dice", "precision", "recall", "mean_variance"}],
+      "calibrated": {"nll", "brier", "ece", "reliability"},   # only with a calibration
+      "label_sets": {"risk", "mean_size"},                    # only with one that was fitted with a risk
+    }
+
+SCORE is the name of each map of the prediction, and `single_pass` where that was given.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.metrics.detection import ErrorDetection
+from seg_uncertainty.metrics.metric import Batch, Metric, checked_target
+from seg_uncertainty.metrics.overlap import Overlap
+from seg_uncertainty.metrics.probability import ProbabilityQuality
+from seg_uncertainty.metrics.sets import SetQuality
+
+STATE_VERSION = 1
+
+
+class MetricSuite:
+    """Pools every metric over images. The first batch or merge decides which scores are judged."""
+
+    def __init__(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.images = 0
+        self._scores: list[str] = []
+        # Keyed by where each metric's figures go in the result.
+        self._metrics: dict[str, Metric] = {
+            "overlap": Overlap(num_classes),
+            "probability": ProbabilityQuality("probs"),
+        }
+
+    def update(
+        self,
+        prediction: Prediction,
+        target: Tensor,
+        single_pass: Tensor | None = None,
+        *,
+        images: int | None = None,
+    ) -> None:
+        """Count a batch.
+
+        Args:
+            target: Integer `(B, *spatial)`, channel indices or VOID.
+            single_pass: `(B, K, *spatial)`, the probabilities of one ordinary forward pass.
+            images: How many images the batch adds: B by default, and 0 for a further block of the last one.
+        """
+        self._check_classes(prediction.probs.shape[1])
+        batch = Batch(prediction, checked_target(prediction, target), single_pass, same_image=images == 0)
+        self._judge(list(batch.scores))
+        for metric in self._metrics.values():
+            metric.update(batch)
+        self.images += len(target) if images is None else images
+
+    def merge(self, other: "MetricSuite") -> None:
+        """Add the whole images that `other` has counted. `other` is left as it is."""
+        self._check_classes(other.num_classes)
+        if other._scores:
+            self._judge(other._scores)
+        for name, metric in other._metrics.items():
+            self._metrics[name].merge(metric)
+        self.images += other.images
+
+    def compute(self, classes: ClassTable | None = None) -> dict[str, Any]:
+        """The contents of `metrics.json`. Without `classes`, ids are channel indices."""
+        classes = classes or ClassTable.of(self.num_classes)
+        self._check_classes(len(classes))
+        figures = {name: metric.compute() for name, metric in self._metrics.items()}
+        overlap = figures.pop("overlap")
+        rows = [
+            {"id": class_id, "name": name, **row}
+            for class_id, name, row in zip(classes.ids, classes.names, overlap.pop("classes"), strict=True)
+        ]
+        return {
+            "images": self.images,
+            **overlap,
+            **{key: {str(row["id"]): row[key] for row in rows} for key in ("iou", "dice")},
+            **figures.pop("probability"),
+            "error_detection": {score: figures.pop(score) for score in self._scores},
+            "classes": rows,
+            **figures,
+        }
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Plain arrays, for `numpy.savez` or another process."""
+        state = {
+            "header": np.array([STATE_VERSION, self.num_classes, self.images]),
+            "scores": np.array(self._scores, dtype=str),
+        }
+        for name, metric in self._metrics.items():
+            state |= {f"{name}.{key}": values for key, values in metric.state().items()}
+        return state
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, np.ndarray]) -> "MetricSuite":
+        version, *header = state["header"].tolist()
+        check_format_version(version, STATE_VERSION, "the stored metric state")
+        suite = cls(header[0])
+        suite.images = header[1]
+        suite._judge(state["scores"].tolist())
+        for name, metric in suite._metrics.items():
+            keys = (key for key in state if key.startswith(f"{name}."))
+            metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
+        return suite
+
+    def _judge(self, scores: list[str]) -> None:
+        """Add the metrics that these scores call for. Scores over different pixels would not compare."""
+        if self._scores:
+            if scores != self._scores:
+                odd = ", ".join(sorted(set(scores) ^ set(self._scores)))
+                raise InputError(f"only some of the images have {odd}; evaluate all with the same settings")
+            return
+        self._scores = list(scores)
+        self._metrics |= {score: ErrorDetection(score) for score in scores}
+        if "error_probability" in scores:
+            self._metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
+        if "set_size" in scores:
+            self._metrics["label_sets"] = SetQuality()
+
+    def _check_classes(self, count: int) -> None:
+        if count != self.num_classes:
+            raise InputError(f"the metrics count {self.num_classes} classes and were given {count}")
