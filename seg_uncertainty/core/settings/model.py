@@ -1,0 +1,75 @@
+"""Which network to run, and what a checkpoint from elsewhere does not say about it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSettings:
+    """Our own checkpoints need none of these."""
+
+    model: str | None = option(
+        "The architecture: unet, segnet, segnet-basic, any other of segmentation-models-pytorch (fpn, "
+        "deeplabv3plus, ...) or of torchvision (fcn_resnet50, ...).",
+        None,
+    )
+    encoder: str | None = option(
+        "The encoder of an smp architecture, such as resnet34. Default: tu-resnet18.", None
+    )
+    in_channels: int | None = option("The channels that the network takes, where they cannot be seen.", None)
+    model_factory: str | None = option(
+        "package.module:function or file.py:function, which returns your network. It is imported from "
+        "the current folder or the Python path, and run.",
+        None,
+    )
+    normalization: str | None = option(
+        "How pixels are scaled for the network: imagenet, unit (0 to 1), none (raw values) or per-image.",
+        None,
+    )
+    mean: list[float] | float | None = option(
+        "The mean to subtract after dividing by --max-value: one number, or one for each channel.", None
+    )
+    std: list[float] | float | None = option("The standard deviation to divide by, like --mean.", None)
+    max_value: float | None = option(
+        "What pixels are first divided by. Default: 255 for 8-bit, 65535 for 16-bit, otherwise 1.", None
+    )
+    add_dropout: float | None = option(
+        "Add dropout at this rate, such as 0.2, to a network that was trained without it.", None
+    )
+    dropout_at: tuple[str, ...] = option(
+        "The dotted name of a layer that --add-dropout follows, in place of the default sites. Repeatable.",
+        (),
+    )
+    dropout_kind: str = option("What --add-dropout drops: element (single values) or channel.", "element")
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        if self.model_factory and (self.model or self.encoder):
+            raise InputError("give either --model-factory or --model and --encoder, not both")
+        if self.in_channels is not None and self.in_channels < 1:
+            raise InputError(f"--in-channels must be at least 1; got {self.in_channels}")
+        if self.add_dropout is not None and not 0 <= self.add_dropout < 1:
+            raise InputError(f"--add-dropout must be at least 0 and below 1; got {self.add_dropout}")
+        if self.dropout_kind not in ("element", "channel"):
+            raise InputError(f"--dropout-kind must be element or channel, not {self.dropout_kind!r}")
+        if self.add_dropout is None and (self.dropout_at or self.dropout_kind != "element"):
+            raise InputError("--dropout-at and --dropout-kind need a rate: add --add-dropout 0.2")
+        if self.normalization and (self.mean is not None or self.std is not None):
+            raise InputError("give either --normalization or --mean and --std, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings(NetworkSettings):
+    checkpoint: tuple[Path, ...] = option(
+        "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file or an "
+        "smp save_pretrained folder. Repeat it for an ensemble."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.checkpoint:
+            raise InputError("no network was given; add --checkpoint FILE")

@@ -1,0 +1,112 @@
+"""A weights file, ours or another program's, and the steps from it to a working network."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
+from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.io.checkpoint_keys import load_tensors, warn_of_scaling
+from seg_uncertainty.io.checkpoint_record import Record
+from seg_uncertainty.io.checkpoint_tensors import read_tensors
+from seg_uncertainty.io.foreign import saved_architecture, weights_file
+from seg_uncertainty.models.architectures import Architecture, logit_channels
+from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.inputs import spatial_dims, unwrap
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    """`record` is None for a file that is not ours."""
+
+    path: Path
+    tensors: dict[str, Tensor] = field(repr=False)
+    record: Record | None
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "CheckpointFile":
+        file = weights_file(Path(path).expanduser())
+        tensors, metadata = read_tensors(file)
+        return cls(file, tensors, Record.from_metadata(metadata, file))
+
+    def architecture(self) -> Architecture | None:
+        return self.record.blueprint.architecture if self.record else saved_architecture(self.path)
+
+    def network(self, model: nn.Module | None = None) -> nn.Module:
+        """`model`, or else the network that the file describes, with the file's weights, in eval mode."""
+        if model is not None and not isinstance(model, nn.Module):
+            raise ModelError(f"model= takes a torch.nn.Module, not a {type(model).__name__}")
+        architecture = self.architecture() if model is None else None
+        try:
+            if architecture is not None:
+                model = build_quietly(architecture)
+            if model is not None and self.record:
+                self.record.blueprint.complete(unwrap(model))
+        except SegUncertaintyError as error:
+            raise ModelError(f"{self.path}: {error}") from error
+        if model is None and self.record:
+            raise ModelError(
+                f"{self.path} holds a network that only your code can build; give it with "
+                "--model-factory package.module:function (model= in Python)"
+            )
+        if model is None:
+            raise ModelError(
+                f"{self.path} holds weights but no architecture; give --model and --encoder, or "
+                "--model-factory package.module:function (model= in Python)"
+            )
+        load_tensors(unwrap(model), self.tensors, self.path)
+        return model.eval()
+
+    def classes(self, model: nn.Module, in_channels: int | None, given: ClassTable | None) -> ClassTable:
+        """The given classes, else the stored ones, else numbered ones. They must suit the network."""
+        count = len(self.record.classes) if self.record else _class_count(unwrap(model), in_channels)
+        if given is not None and count not in (None, len(given)):
+            raise ModelError(
+                f"the network in {self.path} predicts {count} classes, but {len(given)} were given; list "
+                "each of its classes, background included, and give a void label separately"
+            )
+        if self.record:
+            return self.record.classes if given is None else _reconciled(self.record.classes, given)
+        if given is not None:
+            return given
+        if count is None:
+            raise ModelError(f"{self.path} does not name its classes; give --classes (classes= in Python)")
+        return ClassTable.of(count)
+
+    def assumed_normalization(self, model: nn.Module, in_channels: int | None) -> Normalization:
+        """For a file that stores none: the usual one for RGB networks, and 0 to 1 for others."""
+        warn_of_scaling(self.tensors, model, self.path)
+        return PRESETS["imagenet" if in_channels == 3 and spatial_dims(model) == 2 else "unit"]
+
+
+def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
+    """A bare count changes nothing, and a table that lists the same names in another order is reordered."""
+    if given == ClassTable.of(len(given)):
+        return stored
+    rows = {name.casefold(): row for row, name in enumerate(given.names)}
+    if len(rows) < len(given) or rows.keys() != {name.casefold() for name in stored.names}:
+        return given
+    order = [rows[name.casefold()] for name in stored.names]
+    colors = tuple(given.colors[row] for row in order) if given.colors else stored.colors
+    return ClassTable(tuple(given[row] for row in order), tuple(given.ids[row] for row in order), colors)
+
+
+def _class_count(model: nn.Module, in_channels: int | None) -> int | None:
+    """From the head or from one small pass. None for a network that needs some other size."""
+    from seg_uncertainty.models.outputs import main_output
+
+    channels = logit_channels(model)
+    if channels is None:
+        side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
+        blank = torch.zeros(1, in_channels or 3, *side).to(next(model.parameters(), torch.zeros(0)))
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                logits = main_output(model(blank))[0]
+        except Exception:  # the sampler reports a network's faults, on real images
+            return None
+        channels = logits.shape[1] if logits.ndim == blank.ndim else 1
+    return max(channels, 2)

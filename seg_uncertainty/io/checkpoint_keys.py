@@ -1,0 +1,97 @@
+"""Matching a file's tensors to a network's, whatever the training code wrapped around them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+
+# Where a file holds several networks, the one inside only these wrappers is the one that was trained.
+_WRAPPERS = {"state_dict", "model_state_dict", "model_state", "model", "module", "net", "network"}
+# Heads that serve only the training loss. A network that lacks them gives the same segmentation.
+_TRAINING_HEADS = ("aux_classifier.", "classification_head.")
+_ADVICE = "check the architecture and encoder (--model, --encoder or --model-factory; model= in Python)"
+
+
+def uncompiled(name: str) -> str:
+    """A dotted name as it would be had no part of the network gone through `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def network_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:
+    """The file's tensor for each of the network's keys. Missing and surplus ones are errors."""
+    own = model.state_dict(keep_vars=True)
+    wanted = {uncompiled(key): key for key in own}
+    stored = {uncompiled(key): tensor for key, tensor in tensors.items()}
+    prefix = _prefix(wanted, stored, path)
+    inside = {key.removeprefix(prefix): tensor for key, tensor in stored.items() if key.startswith(prefix)}
+    # Some writers store a tied weight under only one of its names.
+    tied = {id(own[wanted[key]]): tensor for key, tensor in inside.items() if key in wanted}
+    found = {key: inside.get(name, tied.get(id(own[key]))) for name, key in wanted.items()}
+    if missing := [key for key, tensor in found.items() if tensor is None]:
+        raise ModelError(
+            f"{path} lacks {len(missing)} of the network's {len(own)} tensors, such as {missing[0]}; {_ADVICE}"
+        )
+    # Every key of a ResNet-18 is also in a ResNet-34, so surplus keys mean the wrong network.
+    if surplus := [key for key in inside if key not in wanted and not key.startswith(_TRAINING_HEADS)]:
+        raise ModelError(
+            f"{path} has {len(surplus)} tensors that the network lacks, such as {surplus[0]}; {_ADVICE}"
+        )
+    return {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Fill a network with a file's weights. If they do not fit, its weights stay as they were."""
+    found = network_tensors(model, tensors, path)
+    state = model.state_dict(keep_vars=True)  # its layer versions travel with it into load_state_dict
+    for key, tensor in found.items():
+        if not torch.nn.parameter.is_lazy(state[key]) and tensor.shape != state[key].shape:
+            raise ModelError(
+                f"{key} has shape {tuple(tensor.shape)} in {path} and {tuple(state[key].shape)} in the "
+                f"network; {_ADVICE}, and the numbers of channels and classes"
+            )
+    state.update(found)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ModelError(f"cannot load {path}: {' '.join(str(error).split())[:300]}") from error
+
+
+def warn_of_scaling(tensors: Mapping[str, Tensor], model: nn.Module, path: Path) -> None:
+    """Training wrappers often keep their input scaling in buffers beside the network. Point to them."""
+    own = model.state_dict().keys()
+    beside = {
+        last: ", ".join(f"{value:.4g}" for value in tensor.flatten().tolist())
+        for key, tensor in tensors.items()
+        if (last := key.removeprefix("state_dict.")) in ("mean", "std")
+        and last not in own
+        and tensor.numel() <= 64
+    }
+    if len(beside) == 2:
+        warnings.warn(
+            f"{path} holds mean [{beside['mean']}] and std [{beside['std']}] outside the network; "
+            "if training scaled the images by them, give them as the normalisation",
+            SegUncertaintyWarning,
+            stacklevel=2,
+        )
+
+
+def _prefix(wanted: Collection[str], stored: Collection[str], path: Path) -> str:
+    """The start, such as `state_dict.module.`, under which the file has most of the wanted keys."""
+    votes: Counter[str] = Counter()
+    for key in stored:
+        starts = [0, *(index + 1 for index, letter in enumerate(key[:256]) if letter == ".")]
+        votes.update(key[:start] for start in starts if key[start:] in wanted)
+    most = max(votes.values(), default=0)
+    best = [prefix for prefix, count in votes.items() if count == most]
+    usual = [prefix for prefix in best if _WRAPPERS.issuperset(prefix.split(".")[:-1])]
+    if len(usual or best) > 1 and most == len(wanted):
+        raise ModelError(
+            f"{path} holds several networks that fit, under {' and '.join(map(repr, (usual or best)[:4]))}; "
+            "save the one that you mean in a file of its own"
+        )
+    return (usual or best or [""])[0]

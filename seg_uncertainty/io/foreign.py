@@ -1,0 +1,59 @@
+"""Finding the network that belongs to weights which other programs saved."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_TEXT_BYTES
+from seg_uncertainty.io.checkpoint_keys import network_tensors
+from seg_uncertainty.models.architectures import SMP, Architecture, head_of
+from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.factory import named_architecture
+from seg_uncertainty.models.inputs import convolutions
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def weights_file(path: Path) -> Path:
+    """`path` itself, or the weights in a training run's folder or a `save_pretrained` folder."""
+    if not path.is_dir():
+        return path
+    for name in _WEIGHT_FILES:
+        if (path / name).is_file():
+            return path / name
+    raise InputError(f"the folder {path} has no {' or '.join(_WEIGHT_FILES)}; give the weights file itself")
+
+
+def saved_architecture(weights: Path) -> Architecture | None:
+    """The architecture in the `config.json` that smp's `save_pretrained` writes beside the weights."""
+    path = weights.with_name("config.json")
+    if weights.name not in _WEIGHT_FILES or not path.is_file():
+        return None
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than {MAX_TEXT_BYTES} bytes, so it is not a network's config")
+    try:
+        config = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON object; save the network again") from error
+    kind = config.get("_model_class")
+    return Architecture(kind.lower(), config) if kind in SMP.values() else None
+
+
+def build_to_fit(
+    name: str, encoder: str | None, tensors: Mapping[str, Tensor], path: Path, *, noise_head: bool = False
+) -> nn.Module:
+    """Build a named architecture, with the numbers of channels and classes that the weights have."""
+    architecture = named_architecture(name, encoder, 3, 2)
+    model = build_quietly(architecture)
+    means = {key: tensor for key, tensor in tensors.items() if not key.endswith("_rho")}
+    found = network_tensors(model, means, path)
+    first, head = (found[f"{layer}.weight"] for layer in (next(iter(convolutions(model))), head_of(model)))
+    if first.ndim == head.ndim == 4:
+        sizes = {"in_channels": first.shape[1], "classes": head.shape[0] - noise_head}
+        if sizes != {"in_channels": 3, "classes": 2}:
+            return build_quietly(replace(architecture, options={**architecture.options, **sizes}))
+    return model

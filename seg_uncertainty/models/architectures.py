@@ -1,0 +1,179 @@
+"""The networks that can be built from plain data, and reading that data back off a network.
+
+An architecture is a name and JSON options. It may come from a file, so it only ever selects from the
+tables here: it cannot name code to import, a path to read or weights to download.
+"""
+
+import inspect
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.limits import MAX_CLASSES
+from seg_uncertainty.models.inputs import class_names, convolutions, input_channels
+from seg_uncertainty.models.noise import WithNoise, has_noise_head
+from seg_uncertainty.models.segnet import SegNet, SegNetBasic
+
+SEGNETS = {"segnet": SegNet, "segnet-basic": SegNetBasic}
+SMP = {
+    name.lower(): name
+    for name in (
+        *("Unet", "UnetPlusPlus", "MAnet", "Linknet", "FPN", "PSPNet"),
+        *("DeepLabV3", "DeepLabV3Plus", "PAN", "UPerNet", "Segformer", "DPT"),
+    )
+}
+TORCHVISION = (
+    *("fcn_resnet50", "fcn_resnet101", "deeplabv3_resnet50", "deeplabv3_resnet101"),
+    *("deeplabv3_mobilenet_v3_large", "lraspp_mobilenet_v3_large"),
+)
+NAMES = (*SEGNETS, *SMP, *TORCHVISION)
+
+# smp hands unknown options on to timm, where some (checkpoint_path, pretrained_cfg) read or fetch files.
+_PASSED_ON = {
+    *("img_size", "dynamic_img_size", "dynamic_img_pad", "drop_rate", "drop_path_rate", "attn_drop_rate"),
+    *("proj_drop_rate", "output_stride", "decoder_use_batchnorm", "psp_use_batchnorm", "upscale_mode"),
+}
+_MAX_OPTION = 2 * MAX_CLASSES
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One of `NAMES`, and its options: `in_channels`, `classes`, and for smp those of its constructor."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def canonical_name(name: object) -> str:
+    """Accept the usual spellings, such as `U-Net`, `Unet++`, `DeepLabV3+` and `segnet_basic`."""
+
+    def letters(text: object) -> str:
+        return "".join(filter(str.isalnum, str(text).lower().replace("+", "plus")))
+
+    for known in NAMES:
+        if letters(known) == letters(name):
+            return known
+    raise ModelError(f"there is no model named {name!r}; choose from {', '.join(NAMES)}")
+
+
+def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
+    """A new network. Only `pretrained`, which asks for an ImageNet encoder, can cause a download."""
+    name, options = canonical_name(architecture.name), dict(architecture.options)
+    _check_sizes(options)
+    try:
+        if name in SEGNETS:
+            return SEGNETS[name](**options)
+        if name in SMP:
+            return _build_smp(name, options, pretrained)
+        return _build_torchvision(name, pretrained, **options)
+    except ModelError:
+        raise
+    except Exception as error:  # the libraries raise KeyError, RuntimeError, AssertionError and more
+        encoder = f" on the encoder {options['encoder_name']!r}" if "encoder_name" in options else ""
+        reason = str(error).strip("\"'").partition("\n")[0][:200]
+        hint = "; if the pretrained weights cannot be fetched, turn pretrained off" if pretrained else ""
+        raise ModelError(f"cannot build {name}{encoder}: {reason}{hint}") from error
+
+
+def head_of(model: nn.Module) -> str | None:
+    """The name of the convolution that gives the logits, where the network is of a kind built here."""
+    kinds = class_names(model)
+    if "segmentation_models_pytorch.SegmentationModel" in kinds:
+        head = "segmentation_head"
+    elif {"seg_uncertainty._EncoderDecoder", "torchvision._SimpleSegmentationModel"} & set(kinds):
+        head = "classifier"
+    elif "torchvision.LRASPP" in kinds:
+        head = "classifier.high_classifier"
+    else:
+        return None
+    inside = [name for name in convolutions(model) if f"{name}.".startswith(f"{head}.")]
+    return inside[-1] if inside else None
+
+
+def logit_channels(model: nn.Module) -> int | None:
+    """The number of logits, where the network is of a kind built here."""
+    head = head_of(model)
+    return None if head is None else convolutions(model)[head].out_channels - has_noise_head(model)
+
+
+def describe(model: nn.Module) -> Architecture | None:
+    """The architecture that a network seems to have. The caller must check that it was not altered since."""
+    if head_of(model) is None:
+        return None
+    sizes = {"in_channels": input_channels(model), "classes": logit_channels(model)}
+    own = next(base for base in type(model).__mro__ if not issubclass(base, WithNoise))
+    library, kind = own.__module__.partition(".")[0], own.__name__
+    if library == "seg_uncertainty":
+        return Architecture(canonical_name(kind), sizes) if kind in ("SegNet", "SegNetBasic") else None
+    if library == "torchvision":
+        backbone = model.get_submodule("backbone")
+        blocks = len(list(getattr(backbone, "layer3", nn.Identity()).children()))
+        name = f"{kind.lower()}_{ {0: 'mobilenet_v3_large', 6: 'resnet50', 23: 'resnet101'}.get(blocks) }"
+        if auxiliary := list(convolutions(getattr(model, "aux_classifier", None) or nn.Identity()).values()):
+            sizes["aux_classes"] = auxiliary[-1].out_channels
+        return Architecture(name, sizes) if name in TORCHVISION else None
+    if library != "segmentation_models_pytorch" or kind not in SMP.values():
+        return None
+    try:
+        options = json.loads(json.dumps(dict(getattr(model, "config", None) or {}), allow_nan=False))
+    except (TypeError, ValueError):
+        return None
+    return Architecture(kind.lower(), {**options, **sizes, "encoder_weights": None})
+
+
+def _check_sizes(options: dict[str, Any]) -> None:
+    for key, value in options.items():
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(number, int | float) and number > _MAX_OPTION:
+                raise ModelError(f"the network's {key} is {number}, above the limit of {_MAX_OPTION}")
+
+
+def _build_smp(name: str, options: dict[str, Any], pretrained: bool) -> nn.Module:
+    import segmentation_models_pytorch as smp
+
+    kind = getattr(smp, SMP[name])
+    options = {key: value for key, value in options.items() if not key.startswith("_")}
+    if unknown := options.keys() - inspect.signature(kind.__init__).parameters.keys() - _PASSED_ON:
+        raise ModelError(
+            f"the options {', '.join(sorted(unknown))} of {SMP[name]} are not accepted from a file; build "
+            "the network yourself, and pass it with --model-factory (model= in Python)"
+        )
+    encoder = str(options.get("encoder_name", "resnet34"))
+    if ":" in encoder and not pretrained:
+        raise ModelError(
+            f"the encoder {encoder!r} is defined by files elsewhere, which loading never fetches; build "
+            "the network yourself, and pass it with --model-factory (model= in Python)"
+        )
+    if not encoder.startswith(("tu-", "timm-")) and encoder not in smp.encoders.get_encoder_names():
+        raise ModelError(
+            f"there is no encoder named {encoder!r}; use an smp name such as resnet34, "
+            "or tu- and a timm name, such as tu-resnet18"
+        )
+    # Anything but None downloads, False included.
+    options["encoder_weights"] = (encoder.startswith("tu-") or "imagenet") if pretrained else None
+    return kind(**options)
+
+
+def _build_torchvision(
+    name: str, pretrained: bool, *, in_channels: int, classes: int, aux_classes: int | None = None
+) -> nn.Module:
+    from timm.models import adapt_input_conv
+    from torchvision.models import segmentation
+
+    model = getattr(segmentation, name)(
+        weights=None,
+        weights_backbone="DEFAULT" if pretrained else None,
+        num_classes=classes,
+        aux_loss=aux_classes is not None,
+    )
+    if aux_classes is not None:
+        # Fine-tuning often replaces the main classifier and leaves this one with its 21 classes.
+        model.aux_classifier[-1] = nn.Conv2d(model.aux_classifier[-1].in_channels, aux_classes, 1)
+    if in_channels != 3:
+        first = next(iter(convolutions(model).values()))
+        first.weight = nn.Parameter(adapt_input_conv(in_channels, first.weight.detach()).contiguous())
+        first.in_channels = in_channels
+    return model

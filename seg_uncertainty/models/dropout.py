@@ -1,0 +1,159 @@
+"""Adding dropout to a finished network without changing its code or its `state_dict` keys.
+
+Each site gets a forward hook that calls an ordinary dropout module. That module is also registered in the
+network, so that `train()`, `eval()` and the sampler reach it.
+"""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any, TypeVar
+
+from torch import nn
+
+from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.models.inputs import convolutions, spatial_dims, unwrap
+from seg_uncertainty.models.sites import choose_sites
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_CHILD = "added_dropout"
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CHANNEL_DROPOUT = {1: nn.Dropout1d, 2: nn.Dropout2d, 3: nn.Dropout3d}
+
+
+class DropOutput:
+    """The hook. A class, not a closure, so that it follows the network through deepcopy and pickle."""
+
+    def __init__(self, dropout: Any, kind: str) -> None:
+        self.dropout = dropout
+        self.kind = kind
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        if isinstance(output, list):  # a pyramid of feature maps
+            return [self.dropout(features) for features in output]
+        if isinstance(output, Mapping):
+            return type(output)(**{key: self.dropout(features) for key, features in output.items()})
+        if isinstance(output, tuple):  # the features, then such things as pooling indices
+            items = (self.dropout(output[0]), *output[1:])
+            return type(output)(*items) if hasattr(output, "_fields") else items
+        return self.dropout(output)
+
+
+def add_dropout(
+    model: Network, p: float = 0.2, *, where: str | Iterable[str] | None = None, kind: str = "element"
+) -> Network:
+    """Put dropout on the outputs of some of a network's modules, in place, and return the network.
+
+    The `state_dict` keys do not change, and neither does the output in eval mode. At a site that already
+    has added dropout, the new setting replaces the old.
+
+    Args:
+        model: Any network.
+        p: The chance of dropping a unit, at least 0 and below 1.
+        where: Dotted names from `model.named_modules()`. None takes `dropout_sites(model)`.
+        kind: `"element"` drops single values; `"channel"` drops whole feature maps.
+    """
+    check_rate(p)
+    if kind not in ("element", "channel"):
+        raise InputError(f"the kind of dropout must be 'element' or 'channel', not {kind!r}")
+    names = dropout_sites(model) if where is None else [where] if isinstance(where, str) else list(where)
+    if not names:
+        raise InputError("where= names no layer; leave it out to use dropout_sites(model)")
+    # Every name is checked first, so that a wrong one leaves the network as it was.
+    sites = [_site(model, name) for name in names]
+    for site, host in [(site, _host(site)) for site in sites]:
+        _detach(site)
+        dropout = _dropout_class(model, site, kind)(float(p)).train(site.training)
+        child = _CHILD
+        while hasattr(host, child):
+            child += "_"
+        host.add_module(child, dropout)
+        site.register_forward_hook(DropOutput(dropout, kind))
+    return model
+
+
+def dropout_sites(model: nn.Module) -> list[str]:
+    """The dotted names of the modules after which `add_dropout` puts dropout by default."""
+    _check_module(model)
+    return choose_sites(model)
+
+
+def remove_dropout(model: Network) -> Network:
+    """Undo `add_dropout`, in place, and return the network. Dropout in the network's own code stays."""
+    _check_module(model)
+    for site in list(model.modules()):
+        _detach(site)
+    return model
+
+
+def added_dropout(model: nn.Module) -> list[dict[str, Any]]:
+    """The `site`, `p` and `kind` of each added dropout, as JSON."""
+    return [
+        {"site": name, "p": hook.dropout.p, "kind": hook.kind}
+        for name, site in model.named_modules()
+        for _, hook in _hooks(site)
+    ]
+
+
+def check_rate(p: object) -> None:
+    if not isinstance(p, Real) or not 0 <= float(p) < 1:
+        raise InputError(f"a dropout rate must be at least 0 and below 1, such as 0.2; got {p!r}")
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if any(type(module).__name__ == "RecursiveScriptModule" for module in model.modules()):
+        raise ModelError("dropout cannot be added to TorchScript; load the weights into the Python model")
+
+
+def _site(model: nn.Module, name: str) -> nn.Module:
+    _check_module(model)
+    if not isinstance(name, str):
+        raise InputError(f"where= takes dotted names such as 'decoder.blocks.0', not a {type(name).__name__}")
+    for root in (model, unwrap(model)):
+        try:
+            site = root.get_submodule(name)
+        except AttributeError:
+            continue
+        if site is root:
+            raise ModelError("dropout on the whole network would drop its logits; name a layer inside it")
+        if type(site).forward is nn.Module.forward:
+            raise ModelError(f"{name} only holds layers and is never called; name one of the layers in it")
+        return site
+    near = difflib.get_close_matches(name, [known for known, _ in model.named_modules() if known], cutoff=0)
+    raise ModelError(f"the network has no layer named {name!r}; the nearest names are {', '.join(near)}")
+
+
+def _host(site: nn.Module) -> nn.Module:
+    """The module that owns a site's dropout: one that will not run it as one more of its children."""
+    code = getattr(type(site).forward, "__code__", None)
+    walks = {"children", "named_children", "_modules"} & set(code.co_names if code else ())
+    if not walks and not isinstance(site, _CONTAINERS):
+        return site
+    children = list(site.children())
+    if not children:
+        raise ModelError(f"dropout cannot follow an empty {type(site).__name__}; name the layer before it")
+    return _host(children[-1])
+
+
+def _dropout_class(model: nn.Module, site: nn.Module, kind: str) -> type[nn.Module]:
+    layers = convolutions(site) or convolutions(model)
+    if kind == "element" or isinstance(site, nn.Linear) or not layers:
+        return nn.Dropout  # a linear layer's units are its channels
+    one_dimensional = all(len(layer.kernel_size) == 1 for layer in layers.values())
+    return _CHANNEL_DROPOUT[1 if one_dimensional else spatial_dims(site if convolutions(site) else model)]
+
+
+def _hooks(site: nn.Module) -> Iterator[tuple[int, DropOutput]]:
+    return ((key, hook) for key, hook in list(site._forward_hooks.items()) if isinstance(hook, DropOutput))
+
+
+def _detach(site: nn.Module) -> None:
+    for key, hook in _hooks(site):
+        del site._forward_hooks[key]
+        for host in list(site.modules()):
+            for name, child in list(host.named_children()):
+                if child is hook.dropout:
+                    delattr(host, name)
