@@ -1,1 +1,80 @@
-"""The command line."""
+"""The command line: flags and a config become one workflow call, and errors become one line."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seg_uncertainty.cli.commands import COMMANDS, Command
+from seg_uncertainty.cli.flags import Parser, parse_settings
+from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.workflows.console import ExitStatus, explain, note
+
+PROGRAM = "seg-uncertainty"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return the exit status."""
+    arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
+    if arguments and arguments[0] in COMMANDS:
+        return _run(COMMANDS[arguments[0]], f"{PROGRAM} {arguments[0]}", arguments[1:])
+    listing = "\n".join(f"  {command.name:<11}{command.summary}" for command in COMMANDS.values())
+    parser = Parser(
+        PROGRAM,
+        f"Find where a segmentation model should not be trusted.\n\ncommands:\n{listing}",
+        usage=f"{PROGRAM} COMMAND [options]",
+        epilog=f"`{PROGRAM} COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    if not arguments:
+        parser.print_help(sys.stderr)
+        return ExitStatus.USAGE
+    try:
+        parser.parse_known_args(arguments[:1])
+    except SystemExit:
+        return ExitStatus.DONE
+    except SegUncertaintyError:
+        pass
+    note(f"error: {arguments[0]!r} is not a command; start with one of {', '.join(COMMANDS)}")
+    return ExitStatus.USAGE
+
+
+def script(name: str, *, masks_optional: bool = False) -> int:
+    """Run one command as a script of its own. Without masks, `evaluate` then only predicts."""
+    command = COMMANDS[name]
+    if masks_optional:
+        command = replace(command, required=tuple(set(command.required) - {"masks"}))
+    return _run(command, sys.argv[0], sys.argv[1:])
+
+
+def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
+    failure = ExitStatus.USAGE
+    try:
+        with warnings.catch_warnings():
+            _show_warnings_as_lines()
+            try:
+                settings = parse_settings(command, prog, arguments)
+            except SystemExit:  # argparse's way to end after --help and --version
+                return ExitStatus.DONE
+            failure = ExitStatus.STOPPED
+            return int(command.run(settings))
+    except (SegUncertaintyError, OSError, MemoryError) as error:
+        note(f"error: {explain(error)}")
+        return failure
+    except KeyboardInterrupt as interrupt:
+        note("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
+        return ExitStatus.INTERRUPTED
+
+
+def _show_warnings_as_lines() -> None:
+    """Print each distinct warning once, without the source line that Python would add."""
+    seen: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            note(f"warning: {message}")
+
+    warnings.simplefilter("always", SegUncertaintyWarning)
+    warnings.showwarning = show

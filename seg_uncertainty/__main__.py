@@ -1,0 +1,8 @@
+"""`python -m seg_uncertainty` is the `seg-uncertainty` command."""
+
+import sys
+
+from seg_uncertainty.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

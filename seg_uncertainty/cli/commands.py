@@ -1,0 +1,63 @@
+"""The table of commands. A new command is one row here, a settings class and a workflow."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Command:
+    """Classes and workflows are named, not imported, so that `--help` starts at once."""
+
+    name: str
+    summary: str
+    settings_name: str  # module:class, under core.settings
+    required: tuple[str, ...] = ()  # beyond the fields that have no default
+    positional: str | None = None
+    workflow_name: str | None = None  # module:function, under workflows; by default the command's name
+
+    @property
+    def settings(self) -> Any:
+        return resolve_name(f"seg_uncertainty.core.settings.{self.settings_name}")
+
+    def run(self, settings: Any) -> int:
+        """Call the workflow, and give its exit status."""
+        name = self.workflow_name or f"{self.name}:{self.name}"
+        outcome = resolve_name(f"seg_uncertainty.workflows.{name}")(settings)
+        return outcome if isinstance(outcome, int) else 0
+
+
+COMMANDS = {
+    command.name: command
+    for command in (
+        Command("demo", "Train a small network on bundled data and map it.", "train:DemoSettings"),
+        Command(
+            "train", "Train or fine-tune a network that can be sampled.", "train:TrainSettings", ("masks",)
+        ),
+        Command(
+            "predict",
+            "Write labels, uncertainty maps and a report for images.",
+            "run:PredictSettings",
+            ("checkpoint",),
+        ),
+        Command(
+            "evaluate",
+            "Predict, and score the labels and the maps against masks.",
+            "run:EvaluateSettings",
+            ("checkpoint", "masks"),
+            workflow_name="predict:predict",
+        ),
+        Command(
+            "calibrate",
+            "Fit a temperature, an error map and label sets on held-out masks.",
+            "run:CalibrateSettings",
+            ("checkpoint", "masks"),
+        ),
+        Command(
+            "heatmaps",
+            "Redraw a result folder's overlays from its maps, with no model.",
+            "heatmaps:HeatmapSettings",
+            positional="folder",
+        ),
+    )
+}

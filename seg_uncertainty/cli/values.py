@@ -1,0 +1,105 @@
+"""Turning the text of a flag or a config key into the type that its setting declares.
+
+Flags and configs share this one conversion, so `1e-3`, `no` and `007` mean the same in both.
+"""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+Raw = str | list["Raw"] | dict[str, "Raw"] | None
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    """The members of a union, narrowest first: any text is a `str`, so that is tried last."""
+    members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return tuple(sorted(members, key=lambda m: (m is NoneType, is_sequence(m), m in (str, Path))))
+
+
+def is_sequence(kind: Any) -> bool:
+    return get_origin(kind) in (tuple, list)
+
+
+def convert(raw: Raw, kind: Any) -> Any:
+    """The value of type `kind` that `raw` spells. Raises ValueError, saying what would do."""
+    for member in alternatives(kind):
+        with suppress(ValueError):
+            return _convert(raw, member)
+    found = repr(raw[:60]) if isinstance(raw, str) else "a mapping" if isinstance(raw, dict) else "this list"
+    raise ValueError(f"must be {describe(kind)}, not {found}")
+
+
+def describe(kind: Any) -> str:
+    """The type in a user's words."""
+    return " or ".join(_describe(member) for member in alternatives(kind) if member is not NoneType)
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(str, get_args(kind)))
+    if is_sequence(kind):
+        count = "" if _length(kind) is None else f"{_length(kind)} "
+        return f"a list of {count}values, each {describe(get_args(kind)[0])}"
+    return "a mapping" if get_origin(kind) is dict else _NAMES[kind]
+
+
+def _convert(raw: Raw, kind: Any) -> Any:
+    if kind is NoneType:
+        if raw is None or (isinstance(raw, str) and raw.lower() in ("none", "null")):
+            return None
+    elif is_sequence(kind):
+        if isinstance(raw, str | list):
+            return _sequence([raw] if isinstance(raw, str) else raw, kind)
+    elif get_origin(kind) is dict:
+        if isinstance(raw, dict):
+            keys, values = get_args(kind)
+            return {convert(key, keys): convert(value, values) for key, value in raw.items()}
+    elif isinstance(raw, str) and raw.strip() and "\0" not in raw:
+        return _scalar(raw, kind)
+    raise ValueError
+
+
+def _sequence(items: list[Raw], kind: Any) -> Any:
+    element = get_args(kind)[0]
+    if element in (int, float) and all(isinstance(item, str) for item in items):
+        # Numbers are pasted as "0.5,0.5" or "[0.5, 0.5]" as often as they are typed apart.
+        items = [*" ".join(map(str, items)).strip("[]()").replace(",", " ").split()]
+    if _length(kind) not in (None, len(items)):
+        raise ValueError
+    return get_origin(kind)(convert(item, element) for item in items)
+
+
+def _length(kind: Any) -> int | None:
+    return len(get_args(kind)) if get_origin(kind) is tuple and ... not in get_args(kind) else None
+
+
+def _scalar(text: str, kind: Any) -> Any:
+    if kind is str:
+        return text
+    if kind is Path:
+        return Path(os.path.expanduser(text))
+    if kind in (int, float):
+        return _number(text, kind)
+    words = _TRUTH if kind is bool else {fold(str(choice)): choice for choice in get_args(kind)}
+    if fold(text) not in words:
+        raise ValueError
+    return words[fold(text)]
+
+
+def _number(text: str, kind: Any) -> Any:
+    number = float(text)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    # A float would round a 64-bit seed.
+    return kind(text) if text.strip().isdecimal() else kind(number)
+
+
+def fold(word: str) -> str:
+    """One spelling for a key or a choice, whatever its letter case and separators."""
+    return "".join(word.lower().replace("-", " ").replace("_", " ").split())

@@ -1,0 +1,132 @@
+"""The settings of `train` and `demo`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS
+from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.settings.model import NetworkSettings
+from seg_uncertainty.core.settings.option import option
+
+MAX_STEPS = 10**7
+
+
+def _require(settings: object, name: str, low: float, high: float, *, above: bool = False) -> None:
+    """Refuse a value outside `low..high`. None passes, and NaN does not."""
+    value = getattr(settings, name)
+    if value is not None and not (low <= value <= high and not (above and value == low)):
+        span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+        raise InputError(f"--{name.replace('_', '-')} must be {span}; got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentSettings:
+    crop: int | None = option(
+        "The side of a training crop. Default: 192, or 64 for a 3D network, and less for small images.", None
+    )
+    scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", (0.7, 1.4))
+    flips: Literal["none", "horizontal", "all"] = option("The axes that crops are flipped along.", "horizontal")
+    rotate: float = option("Turn crops by up to this many degrees either way.", 0.0)
+    brightness: float = option("The strength of random changes in brightness and contrast, 0 to 1.", 0.2)
+    balanced_crops: float = option(
+        "The share of crops that are placed on a pixel of a class drawn at random, so that rare classes and "
+        "sparse labels are seen.",
+        0.5,
+    )
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        _require(self, "crop", 1, int(MAX_PIXELS**0.5))
+        _require(self, "rotate", 0, 180)
+        _require(self, "brightness", 0, 1)
+        _require(self, "balanced_crops", 0, 1)
+        if not 0.05 <= self.scale[0] <= self.scale[1] <= 20:
+            raise InputError(f"--scale takes the least and greatest zoom, from 0.05 to 20; got {self.scale}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings:
+    method: Literal["dropout", "bayes-by-backprop"] = option("What makes the network random.", "dropout")
+    dropout: float | None = option(
+        "The rate of the dropout that we add; 0 for none. Default: 0.5 for a new --model, 0.2 for any other "
+        "network that has none, and 0 with bayes-by-backprop.",
+        None,
+    )
+    bayesian_layers: tuple[str, ...] = option(
+        "The dotted name of a module to make Bayesian, such as decoder. Repeatable. Default: all.", ()
+    )
+    sigma_share: float = option("The first σ of Bayesian weights, as a share of their layer's spread.", 0.1)
+    prior: Literal["gaussian", "mixture"] = option("The prior on Bayesian weights.", "gaussian")
+    prior_sigma: float = option("The standard deviation of the prior, or of a mixture's wide part.", 1.0)
+    kl_temperature: float = option("A factor on the KL term. 1 is the untempered posterior.", 1.0)
+    rho_learning_rate: float = option("The learning rate of ρ, where σ = softplus(ρ).", 0.01)
+    noise_head: bool = option("Also learn the noise in the data, which gives an aleatoric map.", False)
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise InputError(f"--dropout must be at least 0 and below 1; got {self.dropout}")
+        for name in ("sigma_share", "prior_sigma"):
+            _require(self, name, 0, 1000, above=True)
+        for name in ("kl_temperature", "rho_learning_rate"):
+            _require(self, name, 0, 10**6)
+        for name in ("bayesian_layers", "sigma_share", "prior", "prior_sigma"):
+            if self.method == "dropout" and getattr(self, name) != getattr(MethodSettings, name):
+                raise InputError(f"--{name.replace('_', '-')} needs --method bayes-by-backprop")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettings):
+    out: Path = option("The folder of the run. Running the same command again resumes it.")
+    overwrite: bool = option("Start again, replacing the run that --out holds.", False)
+    init: Path | None = option("Fine-tune this checkpoint, which may be any that --checkpoint takes.", None)
+    pretrained: bool | None = option(
+        "Start a new encoder from ImageNet weights, downloaded on first use. Default: where there are any.",
+        None,
+    )
+    steps: int = option("The number of optimiser steps.", 700)
+    batch_size: int = option("The crops in one step.", 8)
+    learning_rate: float | None = option(
+        "AdamW's peak learning rate. Default: 0.002, or 0.0002 with --init.", None
+    )
+    weight_decay: float = option("AdamW's decoupled weight decay.", 0.01)
+    class_weights: Literal["sqrt-median-frequency", "median-frequency", "none"] = option(
+        "How the loss favours rare classes.", "sqrt-median-frequency"
+    )
+    val_images: Path | None = option("Held-out images, scored at every save.", None)
+    val_masks: Path | None = option("Their masks, paired and decoded like the training masks.", None)
+    save_every: int = option("The steps between saves.", 100)
+    precision: Literal["auto", "fp32", "bf16"] = option("auto is bf16 where the hardware has it.", "auto")
+    workers: int | None = option("Threads that prepare batches. Default: 4 with a GPU, otherwise 0.", None)
+    seed: int = option("Fixes the first weights, the crops and every other draw.", 0)
+    device: str = option("auto, cpu, cuda or cuda:N.", "auto")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self, "steps", 1, MAX_STEPS)
+        _require(self, "save_every", 1, MAX_STEPS)
+        _require(self, "batch_size", 1, 2**16)
+        _require(self, "learning_rate", 0, 10**12, above=True)
+        _require(self, "weight_decay", 0, 1000)
+        _require(self, "workers", 0, 256)
+        _require(self, "seed", 0, 2**63 - 1)
+        if self.masks is None:
+            raise InputError("training needs masks; add --masks DIR")
+        if (self.val_images is None) != (self.val_masks is None):
+            raise InputError("give both --val-images and --val-masks, or neither")
+        if self.dropout is not None and self.add_dropout is not None:
+            raise InputError("give either --dropout or --add-dropout, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings:
+    out: Path = option("The folder for the demo's data, network and results.", Path("demo-output"))
+    seed: int = option("Fixes the training run and the samples.", 0)
+    device: str = option("auto, cpu, cuda or cuda:N.", "auto")
+
+    def __post_init__(self) -> None:
+        _require(self, "seed", 0, 2**63 - 1)

@@ -1,0 +1,203 @@
+"""Bayes by Backprop (Blundell et al., arXiv 1505.05424): every weight is μ + softplus(ρ)·ε.
+
+Training minimises KL(q(w) ‖ p(w)) − log p(D|w), with w drawn afresh at each step.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.models.mixins import mix_in
+from seg_uncertainty.models.priors import Prior
+
+Network = TypeVar("Network", bound=nn.Module)
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVERTIBLE = (nn.Linear, *CONVOLUTIONS)
+_RHO = {"weight": "weight_rho", "bias": "bias_rho"}
+
+
+class Bayesian(nn.Module):
+    """Mixed into a linear or convolution layer, whose own `forward` then runs on drawn weights.
+
+    The parameters `weight` and `bias` hold μ. In train mode the attributes of those names give a draw, so a
+    parent that reads them without calling the layer, as `nn.MultiheadAttention` does, is Bayesian too.
+    """
+
+    prior: Prior
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name in _RHO and self.training and _RHO[name] in self._parameters:
+            sigma = F.softplus(getattr(self, _RHO[name]))
+            # The draws would otherwise follow the memory format, which the sampler may change.
+            return value + sigma * torch.randn_like(sigma, memory_format=torch.contiguous_format)
+        return value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may read its weight several times, to standardise it; all must see the same draw.
+        held = {name: getattr(self, name) for name, rho in _RHO.items() if rho in self._parameters}
+        vars(self).update(held)
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            for name in held:
+                vars(self).pop(name, None)
+
+
+def make_bayesian(
+    model: Network,
+    where: str | Iterable[str] | None = None,
+    *,
+    sigma_share: float = 0.01,
+    prior: str = "gaussian",
+    prior_sigma: float = 1.0,
+    prior_narrow_sigma: float = 0.0025,
+    prior_wide_share: float = 0.5,
+) -> Network:
+    """Give linear and convolution layers a Gaussian over each weight and bias, in place. Returns `model`.
+
+    The present weights become the means and keep their `state_dict` keys; `weight_rho` and `bias_rho` are
+    added. The layers draw new weights at each call in train mode, and use the means in eval mode. Layers that
+    are Bayesian already stay as they are.
+
+    Args:
+        where: dotted names of layers, or of modules whose layers are all converted. None is everywhere.
+        sigma_share: the first σ, as a share of the standard deviation of each layer's weights.
+        prior: "gaussian" is N(0, prior_sigma²). "mixture" is `prior_wide_share` of that, and the rest
+            N(0, prior_narrow_sigma²).
+    """
+    if not 0 < sigma_share < math.inf:
+        raise InputError(f"sigma_share must be positive and finite, not {sigma_share}")
+    chosen = Prior(prior, float(prior_sigma), float(prior_narrow_sigma), float(prior_wide_share))
+    layers = _select(model, where)
+    if any(isinstance(layer, Bayesian) and layer.prior != chosen for layer in layers):
+        message = "some layers were Bayesian already, and keep their earlier prior"
+        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+    fresh = [layer for layer in layers if not isinstance(layer, Bayesian)]
+    _convert(model, {layer: sigma_share * _spread(layer) for layer in fresh}, chosen)
+    return model
+
+
+def kl_divergence(model: nn.Module) -> Tensor:
+    """KL(posterior ‖ prior) in nats, summed over the Bayesian weights: a scalar that carries gradients.
+
+    Beside a cross-entropy that is a mean over pixels, divide it by the number of labelled training pixels.
+    With the mixture prior it is an unbiased estimate from one draw, and so differs from call to call.
+    """
+    terms = []
+    for mean, rho, prior in _posteriors(model):
+        dtype = torch.promote_types(mean.dtype, torch.float32)
+        sigma = F.softplus(rho.to(dtype)).clamp_min(torch.finfo(dtype).tiny)
+        terms.append(prior.divergence(mean.to(dtype), sigma))
+    if not terms:
+        raise ModelError("the model has no Bayesian layers; call make_bayesian(model) first")
+    return torch.stack([term.to(terms[0].device) for term in terms]).sum()
+
+
+def variational_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """Every μ and, in the same order, every ρ. The prior regularises them, so weight decay must not."""
+    posteriors = list(_posteriors(model))
+    return [mean for mean, _, _ in posteriors], [rho for _, rho, _ in posteriors]
+
+
+def bayesian_spec(model: nn.Module) -> dict[str, Any] | None:
+    """Which layers are Bayesian, and with what priors, as JSON. None where there are none."""
+    groups: dict[Prior, list[str]] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Bayesian):
+            groups.setdefault(layer.prior, []).append(name)
+    if not groups:
+        return None
+    return {"groups": [{"prior": asdict(prior), "layers": names} for prior, names in groups.items()]}
+
+
+def restore_bayesian(model: nn.Module, spec: Mapping[str, Any]) -> None:
+    """Convert the layers that `bayesian_spec` recorded, ready for `load_state_dict` to fill in μ and ρ."""
+    modules = dict(model.named_modules())
+    try:
+        groups = [(Prior(**group["prior"]), list(group["layers"])) for group in spec["groups"]]
+        missing = [name for _, names in groups for name in names if not _owns_weights(modules.get(name))]
+    except (KeyError, TypeError) as error:
+        raise ModelError("the record of Bayesian layers is damaged; save the checkpoint again") from error
+    if missing:
+        raise ModelError(
+            f"the Bayesian layer {missing[0]!r} is not in this network; give the one that was saved"
+        )
+    for prior, names in groups:
+        _convert(model, {modules[name]: 1.0 for name in names}, prior)
+
+
+def _posteriors(model: nn.Module) -> Iterator[tuple[nn.Parameter, nn.Parameter, Prior]]:
+    """μ, ρ and the prior of each weight tensor; tied ones once."""
+    seen = set()
+    for layer in model.modules():
+        if isinstance(layer, Bayesian):
+            for name, rho_name in _RHO.items():
+                mean, rho = layer._parameters.get(name), layer._parameters.get(rho_name)
+                if mean is not None and rho is not None and rho not in seen:
+                    seen.add(rho)
+                    yield mean, rho, layer.prior
+
+
+def _owns_weights(layer: nn.Module | None) -> bool:
+    """Weight norm, spectral norm and pruning compute the weight from other parameters."""
+    return isinstance(layer, _CONVERTIBLE) and layer._parameters.get("weight") is not None
+
+
+def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"make_bayesian takes one nn.Module, not a {type(model).__name__}")
+    names = [""] if where is None else [where] if isinstance(where, str) else list(where)
+    if not names:
+        raise InputError("where is empty; name some modules, or pass None for the whole model")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers: dict[nn.Module, str] = {}
+    for name in names:
+        if name not in modules:
+            top = ", ".join(child for child, _ in model.named_children()) or "nothing"
+            raise ModelError(f"the model has no module {name!r}; its top level holds {top}")
+        inside = modules[name].named_modules(prefix=name)
+        found = {layer: path for path, layer in inside if isinstance(layer, _CONVERTIBLE)}
+        if not any(map(_owns_weights, found)):
+            raise ModelError(
+                f"{repr(name) if name else 'the model'} holds no linear or convolution layer with weights "
+                "of its own; scripted, pruned and weight-normalised layers cannot be made Bayesian"
+            )
+        layers |= found
+    if lazy := [path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, layer.parameters()))]:
+        raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
+    if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:
+        message = f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}"
+        warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
+    return [layer for layer in layers if _owns_weights(layer)]
+
+
+def _spread(layer: nn.Module) -> float:
+    """The weights' standard deviation. Where all are equal, that of a usual initialisation."""
+    weight = layer.get_parameter("weight").detach().double()
+    spread = weight.std(correction=0).item()
+    if not math.isfinite(spread):
+        raise ModelError(f"the weights of {layer} are not finite; start from an earlier checkpoint")
+    return spread or 1 / math.sqrt(3 * weight[0].numel())
+
+
+def _convert(model: nn.Module, sigmas: Mapping[nn.Module, float], prior: Prior) -> None:
+    rhos = {mean: rho for mean, rho, _ in _posteriors(model)}
+    for layer, sigma in sigmas.items():
+        if not isinstance(layer, Bayesian):
+            start = sigma + math.log(-math.expm1(-sigma))  # The inverse of softplus, without overflow.
+            for name, rho_name in _RHO.items():
+                if (mean := layer._parameters.get(name)) is not None:
+                    if mean not in rhos:
+                        rhos[mean] = nn.Parameter(torch.full_like(mean, start))
+                    layer.register_parameter(rho_name, rhos[mean])
+            mix_in(layer, Bayesian)
+        vars(layer)["prior"] = prior

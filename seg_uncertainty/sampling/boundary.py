@@ -1,0 +1,93 @@
+"""Bringing any network to one form: an image of any size in, logits of that size out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.limits import MAX_CLASSES
+from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.sampling.probe import Probe
+from seg_uncertainty.sampling.sampler import Chunk
+
+# The sides that a small image is padded to, in turn, until the network accepts it.
+_MINIMUM_SIDES = {3: (32, 64, 128)}
+_MINIMUM_SIDES_2D = (64, 128, 256, 512)
+
+
+def padded_sizes(spatial: Sequence[int], multiple: int) -> Iterator[tuple[int, ...]]:
+    """The sizes to try: the next multiple, then larger ones for a network with a minimum."""
+    sides = (1, *_MINIMUM_SIDES.get(len(spatial), _MINIMUM_SIDES_2D))
+    sizes = (tuple(-(-max(size, side) // multiple) * multiple for size in spatial) for side in sides)
+    return iter(dict.fromkeys(sizes))
+
+
+def pad_to(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Repeat the last row and column of `(1, C, *spatial)` up to `size`."""
+    extra = [wanted - found for wanted, found in zip(size, image.shape[2:], strict=True)]
+    if not any(extra):
+        return image
+    return F.pad(image, [amount for end in reversed(extra) for amount in (0, end)], mode="replicate")
+
+
+def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
+    return tensor[(..., *(slice(size) for size in spatial))]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """How to read one network's output."""
+
+    probabilities: bool
+    classes: int
+
+    @classmethod
+    def of(cls, probe: Probe, input_rank: int, output: str) -> "Boundary":
+        """`output` is "logits", "probabilities", or "auto" to go by the probe."""
+        values = probe.output
+        if values.ndim == input_rank - 1:
+            values = values[:, None]
+        if values.ndim != input_rank or len(values) != 1 or not values.is_floating_point():
+            raise ModelError(
+                f"the network returns {values.dtype} of shape {tuple(probe.output.shape)} for one image; "
+                "a segmentation network returns float (B, K, *spatial)"
+            )
+        channels = values.shape[1]
+        if channels > MAX_CLASSES:
+            raise ModelError(f"the network has {channels} classes, and the limit is {MAX_CLASSES}")
+        bounded = bool(((values >= 0) & (values <= 1.001)).all())
+        slack = 1e-3 if values.element_size() >= 4 else 3e-2
+        normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
+        probabilities = output == "probabilities"
+        if output == "auto":
+            probabilities = normalised or (bounded and probe.activation == "sigmoid")
+        if probabilities and not bounded:
+            raise ModelError("the network's output is not between 0 and 1; pass output='logits'")
+        if probabilities and channels > 1 and not normalised:
+            raise ModelError(
+                f"the network's {channels} outputs do not sum to 1, as with one sigmoid for each class: "
+                "overlapping (multi-label) classes are not supported, so evaluate one output at a time"
+            )
+        return cls(probabilities, max(channels, 2))
+
+    def read(self, output: Any, padded: Sequence[int], spatial: Sequence[int]) -> Chunk:
+        """The logits of an image of size `spatial` that the network saw at size `padded`."""
+        values, log_variance = main_output(output)
+        if values.ndim == len(spatial) + 1:
+            values = values[:, None]
+        values = crop_to(resize_to(values.float(), padded), spatial)
+        if self.probabilities:
+            values = values if values.shape[1] > 1 else torch.cat([1 - values, values], dim=1)
+            values = values.clamp_min(1e-37).log_()
+        elif values.shape[1] == 1:
+            values = torch.cat([torch.zeros_like(values), values], dim=1)
+        if log_variance is None:
+            return Chunk(values, None)
+        # The probit approximation to the mean softmax of logits with Gaussian noise.
+        noise = crop_to(resize_to(log_variance.float(), padded), spatial).exp()
+        return Chunk(values * (1 + math.pi / 8 * noise).rsqrt_(), noise)

@@ -1,0 +1,148 @@
+"""The samples of one network: padded, drawn in chunks that fit the budget, and cropped back."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.budget import is_out_of_memory, usable_bytes
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.sampling.draws import Seed
+from seg_uncertainty.sampling.options import PRECISIONS, Options
+from seg_uncertainty.sampling.plain import PlainLoop
+from seg_uncertainty.sampling.plan.planner import Planner
+from seg_uncertainty.sampling.sampler import Chunk
+from seg_uncertainty.sampling.switch import isolated
+
+T = TypeVar("T")
+
+# A larger chunk falls out of a CPU's cache, and is slower for each sample.
+_CPU_WORKING_SET = 2**26
+# Convolutions take workspace that the probe cannot see.
+_HEADROOM = 1.5
+
+
+class NetworkSampler:
+    """One network on its own device, probed on a corner of `image`."""
+
+    def __init__(self, model: nn.Module, member: int, options: Options, image: Tensor) -> None:
+        self._options, self._device = options, image.device
+        floats = (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+        self._dtype = next(floats, torch.float32)
+        self._largest_chunk = options.samples
+        self._warned = False
+        seed = Seed(options.seed, member, options.samples if options.draws == "stratified" else None)
+
+        def probe(size: Sequence[int]) -> tuple[PlainLoop, Tensor]:
+            example = pad_to(crop_to(image, size), size).nan_to_num(0, 0, 0).to(self._dtype)
+            # Noise makes the checks on this example telling even if the corner is blank.
+            noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            example = example * (1 - noise.to(example) / 4) + noise.to(example) / 4
+            return PlainLoop(model, example, seed), example
+
+        corner = [min(size, 64 if image.ndim < 5 else 32) for size in image.shape[2:]]
+        whole = next(padded_sizes(image.shape[2:], options.size_multiple))
+        with isolated(self._device):
+            sizes = [*padded_sizes(corner, options.size_multiple)]
+            sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
+            self.loop, example = _first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
+            self.boundary = Boundary.of(self.loop.probe, image.ndim, options.output)
+            self.planner = Planner(self.loop, example, enabled=options.plan and self.is_random)
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.loop.probe.layers)
+
+    @property
+    def count(self) -> int:
+        return self._options.samples if self.is_random else 1
+
+    def chunks(self, image: Tensor, samples: range) -> Iterator[Chunk]:
+        def begin(size: Sequence[int]) -> tuple[Chunk, Iterator[Chunk]]:
+            stream = self._stream(image, size, samples)
+            return next(stream), stream
+
+        first, rest = self._at_an_accepted_size(begin, image)
+        yield first
+        del first
+        yield from rest
+
+    def single_pass(self, image: Tensor) -> Chunk:
+        """One ordinary forward pass: no dropout, and mean weights."""
+
+        def run(size: Sequence[int]) -> Chunk:
+            with isolated(self._device, PRECISIONS[self._options.precision]):
+                output = self.loop.run(self.planner.lay_out(pad_to(image, size).to(self._dtype)), None)
+                return self.boundary.read(output, size, image.shape[2:])
+
+        return self._at_an_accepted_size(run, image)
+
+    def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], image: Tensor) -> T:
+        sizes = list(padded_sizes(image.shape[2:], self._options.size_multiple))
+        return _first_accepted(attempt, sizes, sizes[0], image)
+
+    def _stream(self, image: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
+        padded = pad_to(image, size).to(self._dtype)
+        run = self.planner.runner(padded)
+        step = self._chunk_size(padded)
+        while samples:
+            chunk = samples[: min(step, self._largest_chunk)]
+            # Nothing stays switched across a yield, so an abandoned iterator leaves no trace.
+            result = self._draw(partial(run, chunk), len(chunk), size, image.shape[2:])
+            if result is not None:
+                samples = samples[len(chunk) :]
+                yield result
+                del result
+
+    def _draw(self, run: Callable[[], Any], count: int, size: Sequence[int], spatial: Sequence[int]) -> Chunk | None:
+        """One chunk; or None, with the chunk size halved, if the device ran out of memory."""
+        try:
+            with isolated(self._device, PRECISIONS[self._options.precision]):
+                return self.boundary.read(run(), size, spatial)
+        except Exception as error:
+            if not is_out_of_memory(error) or count == 1:
+                raise
+        self._largest_chunk = count // 2
+        return None
+
+    def _chunk_size(self, padded: Tensor) -> int:
+        logits = 4 * self.boundary.classes * padded[0, 0].numel()
+        each = _HEADROOM * self.loop.probe.bytes_per_value * padded.numel() + logits
+        budget = self._options.budget
+        if budget is not None and budget < each and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the memory budget of {budget / 2**20:.3g} MiB is below the {each / 2**20:.3g} MiB that one "
+                "sample needs, so samples run one at a time; raise the budget or use tiles",
+                SegUncertaintyWarning,
+                stacklevel=2,
+            )
+        if not self.planner.batches:
+            return 1
+        return max(1, int(usable_bytes(budget, self._device, _CPU_WORKING_SET) / each))
+
+
+def _first_accepted(
+    attempt: Callable[[Sequence[int]], T], sizes: Sequence[tuple[int, ...]], natural: tuple[int, ...], image: Tensor
+) -> T:
+    """Try each size. If the network takes none, report what it said about the `natural` one."""
+    refusals = {}
+    for size in sizes:
+        try:
+            return attempt(size)
+        except SegUncertaintyError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # The frames of a failed pass hold its activations.
+            refusals[size] = error if size == natural else error.with_traceback(None)
+    reason = " ".join(str(refusals[natural]).split()) or type(refusals[natural]).__name__
+    raise ModelError(
+        f"the network fails on an input of shape {(1, image.shape[1], *natural)}: {reason}"
+    ) from refusals[natural]

@@ -1,0 +1,74 @@
+"""A convolution's weights and geometry as one value, which the passes rewrite and all samples share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Built in the fixed part of each call, so it always follows the network's current weights."""
+
+    weight: Tensor
+    bias: Tensor | None
+    geometry: Geometry
+    relu: bool = False
+    # The weights in the form that is fastest to use, made on first use.
+    ready: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
+
+
+def convolve(values: Tensor, kernel: Kernel) -> Tensor:
+    device = values.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else kernel.weight.dtype
+    values, g = values.to(dtype), kernel.geometry
+    layout = CHANNELS_LAST.get(values.ndim)
+    channels_last = layout is not None and values.is_contiguous(memory_format=layout)
+    fused = channels_last and _onednn_takes(values, g)
+    if (fused, channels_last) not in kernel.ready:
+        weight = kernel.weight.to(dtype, memory_format=layout if channels_last else torch.contiguous_format)
+        bias = None if kernel.bias is None else kernel.bias.to(dtype)
+        kernel.ready[fused, channels_last] = _pack(weight, g, values) if fused else weight, bias
+    weight, bias = kernel.ready[fused, channels_last]
+
+    if not fused:
+        geometry = g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups
+        result = torch.convolution(values, weight, bias, *geometry)
+        return result.relu_() if kernel.relu else result
+    rest = g.stride, g.dilation, g.groups, "relu" if kernel.relu else "none", [], ""
+    if g.transposed:
+        return torch.ops.mkldnn._convolution_transpose_pointwise(
+            values, weight, bias, g.padding, g.output_padding, *rest
+        )
+    return torch.ops.mkldnn._convolution_pointwise(values, weight, bias, g.padding, *rest)
+
+
+def _onednn_takes(values: Tensor, geometry: Geometry) -> bool:
+    """Called directly, oneDNN keeps the weights packed between samples and applies the ReLU as it writes."""
+    if not (values.is_cpu and values.ndim == 4 and geometry.groups == 1 and not any(geometry.output_padding)):
+        return False
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if values.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return values.dtype == torch.float32
+
+
+def _pack(weight: Tensor, g: Geometry, values: Tensor) -> Tensor:
+    rest = g.stride, g.dilation, g.groups, list(values.shape)
+    if g.transposed:
+        return torch.ops.mkldnn._reorder_convolution_transpose_weight(weight, g.padding, g.output_padding, *rest)
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, g.padding, *rest)

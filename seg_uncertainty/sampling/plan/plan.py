@@ -1,0 +1,68 @@
+"""A captured graph, split into the part that runs once and the part that runs for each chunk."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_map_only
+
+from seg_uncertainty.sampling.draws import Draws
+from seg_uncertainty.sampling.plain import PlainLoop
+from seg_uncertainty.sampling.plan.nodes import calls, evaluate, facts, guard
+
+Values = dict[Node, Any]
+
+
+class Plan:
+    def __init__(self, graph: Graph, loop: PlainLoop) -> None:
+        self.graph, self._loop = graph, loop
+        self._image, *nodes = graph.nodes
+        self._output = nodes[-1]
+        repeated = {node for node in nodes if facts(node).random} | {self._output}
+        # Sizes are worked out again for each chunk, because the batch size is among them.
+        for node in reversed(nodes):
+            is_size = facts(node).of_image and not facts(node).storages and node.op != "call_module"
+            if is_size and not calls(node, guard) and not repeated.isdisjoint(node.users):
+                repeated.add(node)
+        self._shared = {source for node in repeated for source in node.all_input_nodes} - repeated
+        self._once = _schedule([node for node in nodes[:-1] if not facts(node).random], keep=self._shared)
+        self._each = _schedule([node for node in nodes if node in repeated], keep=[self._output])
+
+    def prepare(self, image: Tensor) -> Values:
+        """The fixed values that the samples of `image` read. It may change `image` in place."""
+        values = {self._image: image}
+        with self._loop.drawing(None):
+            self._run(self._once, values, None)
+        return {node: values[node] for node in self._shared}
+
+    def run(self, fixed: Values, samples: range) -> Any:
+        """The network's output for these samples, along its batch axis."""
+
+        def widen(tensor: Tensor) -> Tensor:
+            batched = len(samples) > 1 and tensor.ndim and len(tensor) == 1
+            return tensor.expand(len(samples), *tensor.shape[1:]) if batched else tensor
+
+        values = {
+            node: tree_map_only(Tensor, widen, value) if facts(node).of_image else value
+            for node, value in fixed.items()
+        }
+        with self._loop.drawing(samples) as draws:
+            self._run(self._each, values, draws)
+        return values[self._output]
+
+    def _run(self, steps: Sequence[tuple[Node, list[Node]]], values: Values, draws: Draws | None) -> None:
+        for node, finished in steps:
+            values[node] = evaluate(node, values, self._loop.root, draws)
+            for source in finished:
+                del values[source]
+
+
+def _schedule(nodes: Sequence[Node], keep: Collection[Node]) -> list[tuple[Node, list[Node]]]:
+    """Each node, with the values that can be freed after it."""
+    last_use = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    finished: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for source, node in last_use.items():
+        if source not in keep:
+            finished[node].append(source)
+    return list(finished.items())

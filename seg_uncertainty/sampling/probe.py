@@ -1,0 +1,103 @@
+"""Finding, by running it, which layers of a network are random and what its output is."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.sampling.draws import Draws, Seed
+from seg_uncertainty.sampling.provenance import Origin, Provenance
+from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one small pass showed."""
+
+    layers: dict[str, str]  # each random layer that reaches the output, with its kind and rate
+    opaque: frozenset[str]  # those that draw from torch's generator
+    training: frozenset[nn.Module]  # the modules to put in training mode
+    output: Tensor
+    has_noise: bool
+    activation: str | None
+    bytes_per_value: float  # the peak of live activations, for each value of the input
+    branches_on_samples: bool
+
+
+def layer_names(root: Root) -> dict[nn.Module, str]:
+    """The dotted names that the user knows. The network itself, like its root, is ""."""
+    return {module: name.removeprefix("model").removeprefix(".") for name, module in root.named_modules()}
+
+
+def find_random_layers(root: Root, example: Tensor) -> Probe:
+    """Switch everything on to see who draws, then only those, to see whose draws reach the output."""
+    names = layer_names(root)
+    dropouts = {module for module in names if is_dropout(module)}
+    candidates = {module for module in names if not getattr(module, "track_running_stats", False)}
+    try:
+        first = _observe(root, example, candidates)[0]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # In training mode some networks want targets, or a larger batch.
+        first = _observe(root, example, {m for m in candidates if not any(m.children())} | dropouts)[0]
+
+    drawing = first.rates.keys() | first.provenance.drawing
+    training = dropouts | {module for module in candidates if names[module] in drawing}
+    seen, (output, noise) = _observe(root, example, training)
+    origin = seen.provenance.origin(output)
+    reached = origin.layers | (frozenset() if noise is None else seen.provenance.origin(noise).layers)
+    opaque = reached & seen.provenance.drawing
+    for module, name in names.items():
+        if name in opaque and module is not root:
+            seen.rates.setdefault(name, []).append(_describe(module))
+    return Probe(
+        layers={name: ", ".join(dict.fromkeys(seen.rates[name])) for name in sorted(reached)},
+        opaque=opaque,
+        training=frozenset(dropouts | {module for module in training if names[module] in reached}),
+        output=output,
+        has_noise=noise is not None,
+        activation=origin.activation,
+        bytes_per_value=seen.provenance.peak_bytes / example.numel() + example.element_size(),
+        branches_on_samples=seen.provenance.reads_random_values,
+    )
+
+
+class _Observer(Draws):
+    """Notes each dropout call and marks its result as random, but drops nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(Seed(), range(1), (), (), device)
+        self.provenance = Provenance(lambda: self.stack[-1], device)
+        self.rates: dict[str, list[str]] = {}
+
+    def drop(self, values: Tensor, layer: str, kind: str, p: float, inplace: bool) -> Tensor:
+        if p == 0:
+            return values
+        self.rates.setdefault(layer, []).append(f"{kind} dropout p={p:g}")
+        result = values if inplace else values.clone()
+        self.provenance.mark(result, Origin(self.provenance.origin(values).layers | {layer}))
+        return result
+
+
+def _observe(
+    root: Root, example: Tensor, training: Collection[nn.Module]
+) -> tuple[_Observer, tuple[Tensor, Tensor | None]]:
+    names, observer, images = layer_names(root), _Observer(example.device), example.clone()
+    with (
+        preserved(root, copy_buffers=True),
+        switched(names, training),
+        watched(names, observer.enter, observer.leave),
+        observer,
+        observer.provenance,
+    ):
+        return observer, main_output(root(images))
+
+
+def _describe(module: nn.Module) -> str:
+    """The class of an opaque layer, and its float attributes, among which is its rate if it has one."""
+    rates = [f"{key}={value:g}" for key, value in sorted(vars(module).items()) if isinstance(value, float)]
+    return " ".join([type(module).__name__, *rates])

@@ -1,0 +1,94 @@
+"""Following one forward pass, operator by operator, to see where each tensor comes from."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_ACTIVATIONS = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "_softmax": "softmax"}
+# Probabilities are still probabilities after these.
+_KEEP_RANGE = ("upsample", "clone", "_to_copy", "clamp", "flip", "cat", "stack")
+_READ_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
+
+
+@dataclass
+class Origin:
+    layers: frozenset[str] = frozenset()  # the random layers that reach the tensor
+    activation: str | None = None  # "sigmoid" or "softmax", if one of them made it
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
+
+
+class Provenance(TorchDispatchMode):
+    """Records each storage's `Origin`, the layers that used a generator, and the peak of live memory."""
+
+    def __init__(self, current_layer: Callable[[], str], device: torch.device) -> None:
+        super().__init__()
+        self._current_layer, self._device = current_layer, device
+        self._origins: dict[int, Origin] = {}
+        self._live = 0
+        self.drawing: set[str] = set()
+        self.peak_bytes = 0
+        self.reads_random_values = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Spares us the import of the compiler, which takes a second."""
+        return False
+
+    def origin(self, tensor: Tensor) -> Origin:
+        return self._origins.get(id(tensor.untyped_storage()), Origin())
+
+    def mark(self, tensor: Tensor, origin: Origin, *, fresh: bool = False) -> None:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._origins:
+            size = storage.nbytes() if fresh else 0
+            self._live += size
+            self.peak_bytes = max(self.peak_bytes, self._live)
+            weakref.finalize(storage, _forget, weakref.ref(self), id(storage), size)
+        self._origins[id(storage)] = origin
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        inputs = list(tensors_in((args, kwargs)))
+        layers = frozenset[str]().union(*(self.origin(tensor).layers for tensor in inputs))
+        self.reads_random_values |= bool(layers) and name in _READ_VALUES
+
+        # The tag alone is not enough: attention carries it even when its dropout is off.
+        before = self._generators() if torch.Tag.nondeterministic_seeded in func.tags else None
+        result = func(*args, **kwargs)
+        if before is not None and (kwargs.get("generator") is not None or before != self._generators()):
+            self.drawing.add(self._current_layer())
+            layers |= {self._current_layer()}
+
+        activation = _ACTIVATIONS.get(name)
+        if inputs and name.startswith(_KEEP_RANGE):
+            activation = self.origin(inputs[0]).activation
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        for tensor in tensors_in(result):
+            fresh = id(tensor.untyped_storage()) not in given
+            if fresh or func._schema.is_mutable:
+                self.mark(tensor, Origin(layers, activation), fresh=fresh)
+        return result
+
+    def _generators(self) -> list[bytes]:
+        states = [torch.get_rng_state()]
+        if self._device.type == "cuda":
+            states.append(torch.cuda.get_rng_state(self._device))
+        return [bytes(state.untyped_storage()) for state in states]
+
+
+def _forget(owner: "weakref.ref[Provenance]", storage: int, size: int) -> None:
+    if (provenance := owner()) is not None:
+        del provenance._origins[storage]
+        provenance._live -= size

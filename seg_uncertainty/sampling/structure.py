@@ -1,0 +1,49 @@
+"""Noticing when a network has changed in a way that its probe and its plan cannot follow."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[object]:
+    """A value that changes with the modules, their hooks, and the attributes of the `inspected` ones.
+
+    It ignores the values of parameters and buffers, which are read afresh at every call.
+    """
+    structure: list[object] = []
+    for module in model.modules():
+        state = vars(module)
+        own = module in inspected
+        tensors = [*module._parameters.items(), *module._buffers.items()]
+        structure.append(
+            (
+                module,
+                type(module),
+                list(module._modules.keys()),
+                [*module._forward_hooks, *module._forward_pre_hooks],
+                [(name, t.shape, t.dtype, t.device) for name, t in tensors if t is not None],
+                # Any module's float may be a dropout rate that was 0 when it was probed.
+                {
+                    name: _frozen(value)
+                    for name, value in state.items()
+                    if name != "training" and (type(value) is float or (own and name not in _OF_EVERY_MODULE))
+                },
+            )
+        )
+    return structure
+
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+def _frozen(value: Any) -> object:
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return [_frozen(item) for item in value]
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    return id(value)

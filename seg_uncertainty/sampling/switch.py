@@ -1,0 +1,95 @@
+"""Borrowing the caller's network, and handing it back as it was."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The network inside DataParallel, DistributedDataParallel and torch.compile."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+class Root(nn.Module):
+    """A parent for the network, so that even a scripted one has a module that takes hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> Any:
+        return self.model(images)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    scripted_as = module.original_name if isinstance(module, torch.jit.ScriptModule) else ""
+    return isinstance(module, nn.modules.dropout._DropoutNd) or "Dropout" in scripted_as
+
+
+@contextmanager
+def switched(modules: Collection[nn.Module], training: Collection[nn.Module]) -> Iterator[None]:
+    """Put `training` in training mode and all other `modules` in eval mode, without touching children."""
+    changed = [module for module in modules if module.training != (module in training)]
+    try:
+        for module in changed:
+            module.training = module in training
+        yield
+    finally:
+        for module in changed:
+            module.training = module not in training
+
+
+@contextmanager
+def watched(
+    names: Mapping[nn.Module, str], enter: Callable[[str], None], leave: Callable[[str], None]
+) -> Iterator[None]:
+    """Report each call of these modules, their own hooks included."""
+    with ExitStack() as hooks:
+        for module in names:
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda m, _: enter(names[m]), prepend=True)
+                )
+                hooks.enter_context(module.register_forward_hook(lambda m, *_: leave(names[m])))
+        yield
+
+
+@contextmanager
+def preserved(model: nn.Module, *, copy_buffers: bool = False) -> Iterator[None]:
+    """Undo whatever a trial pass stores in the modules: attributes, list items and buffers."""
+    states = [vars(module) for module in model.modules()]
+    inner = [value for state in states for value in state.values() if isinstance(value, list | dict)]
+    saved = [(container, container.copy()) for container in states + inner]
+    try:
+        for module in model.modules() if copy_buffers else ():
+            if not isinstance(module, torch.jit.ScriptModule):
+                for name, buffer in list(module._buffers.items()):
+                    module._buffers[name] = None if buffer is None else buffer.clone()
+        yield
+    finally:
+        for container, contents in saved:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(contents)
+            else:
+                container.update(contents)
+
+
+@contextmanager
+def isolated(device: torch.device, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """No gradients, a forked generator, and our precision in place of the caller's autocast."""
+    reduced = dtype != torch.float32
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        # The cache of cast weights would outlive a change to them inside a caller's own autocast.
+        torch.autocast(device.type, dtype if reduced else None, enabled=reduced, cache_enabled=False),
+    ):
+        yield

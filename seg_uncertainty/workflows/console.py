@@ -1,0 +1,46 @@
+"""What a command tells its user: one-line notes, the words for an error, and the exit status."""
+
+import errno
+import sys
+from enum import IntEnum
+
+from tqdm import tqdm
+
+from seg_uncertainty.core.errors import SegUncertaintyError
+
+
+class ExitStatus(IntEnum):
+    DONE = 0
+    STOPPED = 1
+    USAGE = 2
+    FILES_FAILED = 3
+    INTERRUPTED = 130
+
+
+def note(message: str) -> None:
+    """Print one line to stderr, above any progress bar. A file's name cannot steer the terminal."""
+    line = " ".join(part.strip() for part in message.splitlines())
+    tqdm.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explain(error: BaseException) -> str:
+    """The cause and the fix, followed by any notes that were added on the way up."""
+    if isinstance(error, SegUncertaintyError):
+        text = str(error)
+    elif isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        if is_disk_full(error):
+            text += "; free some disk space"
+    elif isinstance(error, MemoryError):
+        text = "out of memory; lower --memory-budget or --tile, or in training the batch size"
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return "; ".join([text, *getattr(error, "__notes__", ())])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

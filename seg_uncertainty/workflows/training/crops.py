@@ -1,0 +1,87 @@
+"""Batches of random crops. A batch depends only on the seed and its step, which makes resuming exact."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.workflows.training.augment import Augmenter
+from seg_uncertainty.workflows.training.inputs import SIZE_MULTIPLE, Inputs
+
+Batch = tuple[Tensor, Tensor]
+
+_DEFAULT_CROP = {2: 192, 3: 64}
+# Separate random streams of one seed.
+_ORDER, _CROPS = 0, 1
+
+
+class Crops:
+    """Images take turns in an order shuffled for each epoch; a share of the crops goes to an anchor instead."""
+
+    def __init__(self, inputs: Inputs, anchors: dict[int, np.ndarray], settings: TrainSettings) -> None:
+        self._inputs, self._settings = inputs, settings
+        self._anchors = [anchors[label] for label in sorted(anchors)]
+        self._order = (-1, np.empty(0, np.int64))
+        largest = np.max(inputs.shapes, axis=0)[: inputs.dims].tolist()
+        # Padding beyond the largest image is wasted work, but batch norm needs more than one deepest pixel.
+        floor = 2 * SIZE_MULTIPLE if inputs.dims == 2 else SIZE_MULTIPLE
+        fitted = [max(floor, math.ceil(size / SIZE_MULTIPLE) * SIZE_MULTIPLE) for size in largest]
+        self.size = tuple(settings.crop or min(_DEFAULT_CROP[inputs.dims], size) for size in fitted)
+
+    def batch(self, step: int) -> Batch:
+        """Images `(B, C, *size)` float32, stored channels-last, and labels `(B, *size)` int64."""
+        rng = np.random.default_rng([self._settings.seed, _CROPS, step])
+        augmenter, count = Augmenter(self._settings, self.size, rng), self._settings.batch_size
+        crops = [self._crop(step * count + slot, augmenter, rng) for slot in range(count)]
+        images, labels = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*crops, strict=True))
+        return images.movedim(-1, 1), labels.long()
+
+    def batches(self, steps: range, workers: int) -> Iterator[Batch]:
+        """The batches of `steps` in order, prepared ahead by `workers` threads."""
+        if not workers:
+            yield from map(self.batch, steps)
+            return
+        with ThreadPoolExecutor(workers) as pool:
+            ahead: deque[Future[Batch]] = deque()
+            for step in steps:
+                ahead.append(pool.submit(self.batch, step))
+                if len(ahead) > workers:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+
+    def _crop(self, turn: int, augmenter: Augmenter, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        anchor = None
+        if rng.random() < self._settings.balanced_crops:
+            rows = self._anchors[rng.integers(len(self._anchors))]
+            index, *anchor = rows[rng.integers(len(rows))].tolist()
+        else:
+            index = self._image_at(turn)
+        shape, extent = self._inputs.shapes[index], augmenter.draw_extent()
+        window, padding = [], []
+        for axis, size in enumerate(shape):
+            # A 2D network gets one slice along a volume's last axis.
+            side = extent[axis] if axis < len(extent) else 1
+            if anchor is None or side >= size:
+                start = int(rng.integers(min(0, size - side), max(0, size - side), endpoint=True))
+            else:
+                start = int(np.clip(anchor[axis] - rng.integers(side), 0, size - side))
+            window.append(slice(max(0, start), min(size, start + side)))
+            padding.append((max(0, -start), max(0, start + side - size)))
+        patch, padding = self._inputs.read(index, tuple(window)), padding[: len(extent)]
+        image = np.pad(augmenter.relight(patch.pixels, patch.valid), [*padding, (0, 0)])
+        return augmenter.warp(image, np.pad(patch.labels, padding, constant_values=VOID))
+
+    def _image_at(self, turn: int) -> int:
+        epoch, place = divmod(turn, len(self._inputs.shapes))
+        known, order = self._order
+        if known != epoch:
+            rng = np.random.default_rng([self._settings.seed, _ORDER, epoch])
+            order = rng.permutation(len(self._inputs.shapes))
+            self._order = (epoch, order)
+        return int(order[place])
