@@ -128,7 +128,9 @@ class Predictor:
                     digest.update(f"{name}{tuple(tensor.shape)}".encode())
                     digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         networks, options = self._networks(), self._options
-        layers = ["; ".join(f"{name}: {kind}" for name, kind in n.loop.probe.layers.items()) for n in networks]
+        layers = [
+            "; ".join(f"{name}: {kind}" for name, kind in n.loop.probe.layers.items()) for n in networks
+        ]
         draws = options.draws if networks[0].is_random else "independent"
         return Binding(digest.hexdigest(), " | ".join(layers), networks[0].count, draws, options.flips)
 

@@ -40,7 +40,9 @@ def _variance(samples: np.ndarray, result: np.ndarray, workers: int) -> None:
 
 
 @njit(**_OPTIONS)
-def _variance_block(samples: np.ndarray, image: int, start: int, out: np.ndarray, scratch: np.ndarray) -> None:
+def _variance_block(
+    samples: np.ndarray, image: int, start: int, out: np.ndarray, scratch: np.ndarray
+) -> None:
     """Welford's update on the samples' differences from the first, which are exact when they are small."""
     count, width = len(samples), len(out)
     mean, squares, total = scratch[0], scratch[1], scratch[2]

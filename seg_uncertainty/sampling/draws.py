@@ -32,7 +32,12 @@ class Draws(TorchFunctionMode):
     """
 
     def __init__(
-        self, seed: Seed, samples: range, layers: Collection[str], opaque: Collection[str], device: torch.device
+        self,
+        seed: Seed,
+        samples: range,
+        layers: Collection[str],
+        opaque: Collection[str],
+        device: torch.device,
     ) -> None:
         super().__init__()
         self._seed, self._samples, self._device = seed, samples, device

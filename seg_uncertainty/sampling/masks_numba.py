@@ -41,7 +41,13 @@ def _scale_kept(
 
 @njit(cache=True, nogil=True)
 def _span(
-    row: np.ndarray, out: np.ndarray, first: u32, key: u32, turns: np.ndarray, threshold: u32, scale: np.float32
+    row: np.ndarray,
+    out: np.ndarray,
+    first: u32,
+    key: u32,
+    turns: np.ndarray,
+    threshold: u32,
+    scale: np.float32,
 ) -> None:
     if len(turns):
         for i in range(len(row)):

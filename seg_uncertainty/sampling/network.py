@@ -99,7 +99,9 @@ class NetworkSampler:
                 yield result
                 del result
 
-    def _draw(self, run: Callable[[], Any], count: int, size: Sequence[int], spatial: Sequence[int]) -> Chunk | None:
+    def _draw(
+        self, run: Callable[[], Any], count: int, size: Sequence[int], spatial: Sequence[int]
+    ) -> Chunk | None:
         """One chunk; or None, with the chunk size halved, if the device ran out of memory."""
         try:
             with isolated(self._device, PRECISIONS[self._options.precision]):
@@ -128,7 +130,10 @@ class NetworkSampler:
 
 
 def _first_accepted(
-    attempt: Callable[[Sequence[int]], T], sizes: Sequence[tuple[int, ...]], natural: tuple[int, ...], image: Tensor
+    attempt: Callable[[Sequence[int]], T],
+    sizes: Sequence[tuple[int, ...]],
+    natural: tuple[int, ...],
+    image: Tensor,
 ) -> T:
     """Try each size. If the network takes none, report what it said about the `natural` one."""
     refusals = {}

@@ -36,7 +36,11 @@ class Options:
                 raise InputError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}")
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, numbers.Integral)
+                or not low <= int(value) <= high
+            ):
                 raise InputError(f"{name} must be a whole number from {low} to {high}; got {value!r}")
             # A NumPy integer prints differently, and the seed is hashed as text.
             object.__setattr__(self, name, int(value))

@@ -85,7 +85,7 @@ class Provenance(TorchDispatchMode):
         states = [torch.get_rng_state()]
         if self._device.type == "cuda":
             states.append(torch.cuda.get_rng_state(self._device))
-        return [bytes(state.untyped_storage()) for state in states]
+        return [state.numpy().tobytes() for state in states]
 
 
 def _forget(owner: "weakref.ref[Provenance]", storage: int, size: int) -> None:

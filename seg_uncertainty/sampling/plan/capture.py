@@ -45,7 +45,9 @@ class _Value(fx.Proxy):
         if callable(getattr(example, name)):
             # Channels-last tensors cannot always be viewed.
             method = "reshape" if name == "view" else name
-            return lambda *args, **kwargs: self.tracer.create_proxy("call_method", method, (self, *args), kwargs)
+            return lambda *args, **kwargs: self.tracer.create_proxy(
+                "call_method", method, (self, *args), kwargs
+            )
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
 
     def __len__(self) -> int:
@@ -113,7 +115,9 @@ class _Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         name = self._loop.names[m]
         given: list[fx.Node] = []
-        fx.node.map_aggregate((args, kwargs), lambda a: given.append(a.node) if isinstance(a, fx.Proxy) else None)
+        fx.node.map_aggregate(
+            (args, kwargs), lambda a: given.append(a.node) if isinstance(a, fx.Proxy) else None
+        )
         varies = self._draws(m) or any(facts(node).random for node in given)
         if varies and name not in self._whole and not _has_users_hooks(m):
             before = set(self.graph.nodes)
@@ -156,9 +160,15 @@ class _Tracer(fx.Tracer):
         versions = [self._versions(source) for source in inputs]
         is_image = node.op == "placeholder"
         # Examples are kept to the end, so no two storages share an address.
-        value = self.examples[node] = self._example.clone() if is_image else evaluate(node, self.examples, root)
-        writes = [source for source, seen in zip(inputs, versions, strict=True) if self._versions(source) != seen]
-        draws = node.target is drop or (node.op == "call_module" and self._draws(root.get_submodule(str(node.target))))
+        value = self.examples[node] = (
+            self._example.clone() if is_image else evaluate(node, self.examples, root)
+        )
+        writes = [
+            source for source, seen in zip(inputs, versions, strict=True) if self._versions(source) != seen
+        ]
+        draws = node.target is drop or (
+            node.op == "call_module" and self._draws(root.get_submodule(str(node.target)))
+        )
         node.meta["facts"] = Facts(
             random=draws or any(facts(source).random for source in inputs),
             draws=draws,

@@ -70,5 +70,7 @@ def _onednn_takes(values: Tensor, geometry: Geometry) -> bool:
 def _pack(weight: Tensor, g: Geometry, values: Tensor) -> Tensor:
     rest = g.stride, g.dilation, g.groups, list(values.shape)
     if g.transposed:
-        return torch.ops.mkldnn._reorder_convolution_transpose_weight(weight, g.padding, g.output_padding, *rest)
+        return torch.ops.mkldnn._reorder_convolution_transpose_weight(
+            weight, g.padding, g.output_padding, *rest
+        )
     return torch.ops.mkldnn._reorder_convolution_weight(weight, g.padding, *rest)

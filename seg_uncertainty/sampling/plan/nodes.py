@@ -94,6 +94,7 @@ def replace(old: Node, new: Node, *unused: Node) -> None:
     """Put `new` in the place of `old`, and remove the nodes that only `old` used."""
     for user in old.users:
         facts(user).writes = [new if written is old else written for written in facts(user).writes]
+    facts(new).storages = facts(old).storages
     old.replace_all_uses_with(new)
     for node in (old, *unused):
         node.graph.erase_node(node)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from seg_uncertainty.sampling.plan.kernel import Kernel, convolve
-from seg_uncertainty.sampling.plan.nodes import calls, facts, insert, replace
+from seg_uncertainty.sampling.plan.nodes import calls, facts, feeds_only, insert, replace
 
 
 def fold_batch_norm(graph: Graph) -> None:
@@ -19,12 +19,13 @@ def fold_batch_norm(graph: Graph) -> None:
         source, mean, variance = node.args[:3]
         options: Any = node.kwargs
         statistics = mean, variance, options["weight"], options["bias"]
-        if not calls(source, convolve) or len(source.users) > 1 or mean is None:
+        if not calls(source, convolve) or not feeds_only(source, node) or mean is None:
             continue
         if any(facts(part).of_image or facts(part).random for part in statistics if part):
             continue
-        # The statistics are fetched after the convolution, but the fixed part runs before any of it.
         source.update_arg(1, insert(node, _fold, source.args[1], *statistics, options["eps"]))
+        # The statistics are fetched after the convolution, so it moves behind them.
+        node.prepend(source)
         replace(node, source)
 
 

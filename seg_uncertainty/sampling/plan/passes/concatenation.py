@@ -41,7 +41,9 @@ def _channel_parts(node: Any) -> Sequence[Node]:
     axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis", 0))
     if not isinstance(parts, tuple | list) or axis not in (1, 1 - rank):
         return ()
-    usable = (len(shape := facts(part).shape or ()) == rank and shape[1] and facts(part).of_image for part in parts)
+    usable = (
+        len(shape := facts(part).shape or ()) == rank and shape[1] and facts(part).of_image for part in parts
+    )
     return parts if all(usable) else ()
 
 

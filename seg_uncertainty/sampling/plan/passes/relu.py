@@ -16,7 +16,7 @@ def fuse_relu(graph: Graph) -> None:
         if calls(node, F.relu, torch.relu, torch.relu_, "relu", "relu_") and node.args:
             source = node.args[0]
             if calls(source, convolve, convolve_upsampled) and len(source.users) == 1:
-                source.update_arg(1, insert(node, _with_relu, source.args[1]))
+                source.update_arg(1, insert(source, _with_relu, source.args[1]))
                 replace(node, source)
 
 
