@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration
-from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.inference.batches import LabelledBatches, check_images
 from seg_uncertainty.inference.fields import fill_missing
-from seg_uncertainty.inference.pipeline import Pipeline, reader
+from seg_uncertainty.inference.pipeline import Pipeline
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.metrics.suite import MetricSuite
 
@@ -105,15 +105,10 @@ class EpistemicEvaluator:
         batches, pipeline = LabelledBatches(loader, ignore_index), self._pipeline(self._calibration)
         suite = None
         for images, masks in batches:
-            for number, block in enumerate(
-                pipeline.blocks(reader(images), masks.shape[1:], single_pass=True)
-            ):
-                probs = block.prediction.probs
-                if suite is None:
-                    suite = MetricSuite(probs.shape[1])
-                target = batches.target(masks[(..., *block.window)], probs.shape[1], block.valid)
-                count = 0 if number else len(images)
-                suite.update(block.prediction, target.to(probs.device), block.single_pass, images=count)
+            block = pipeline.predict(images, single_pass=True)
+            num_classes = block.prediction.probs.shape[1]
+            suite = suite or MetricSuite(num_classes)
+            suite.update(block.prediction, batches.target(masks, num_classes, block.valid), block.single_pass)
         assert suite is not None
         return suite.compute()
 
@@ -124,14 +119,14 @@ class EpistemicEvaluator:
 
         With a `risk`, it also gives label sets that are expected to miss at most that share of an image.
         """
+        check_risk(risk)
         batches, pipeline = LabelledBatches(loader, ignore_index), self._pipeline(None)
         fitter = None
         for images, masks in batches:
             block = pipeline.predict(images)
-            probs = block.prediction.probs
-            if fitter is None:
-                fitter = CalibrationFitter(self._predictor.binding(), risk=risk, seed=self._seed)
-            fitter.add(block.prediction, batches.target(masks, probs.shape[1], block.valid).to(probs.device))
+            num_classes = block.prediction.probs.shape[1]
+            fitter = fitter or CalibrationFitter(self._predictor.binding(), risk=risk, seed=self._seed)
+            fitter.add(block.prediction, batches.target(masks, num_classes, block.valid), block.valid)
         assert fitter is not None
         return fitter.finish()
 

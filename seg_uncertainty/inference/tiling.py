@@ -6,13 +6,19 @@ the strip that a later neighbour shares. Fields are `(B, F, *spatial)`; nothing 
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
 
 import torch
 from torch import Tensor
 
 Window = tuple[slice, ...]
+
+# The most memory that the strips along one axis may take.
+STRIP_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,8 @@ def blend_tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> It
     """Disjoint finished pieces that cover the input. `compute` gives a tile's fields, which we may change."""
     pieces = _tiles(compute, axes)
     for number in reversed(range(len(axes))):
-        pieces = _cross_fade(pieces, number, axes[number])
+        if axes[number].overlap:
+            pieces = _cross_fade(pieces, number, axes[number])
     return pieces
 
 
@@ -60,7 +67,7 @@ def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> It
 
     The windows lag `halo` behind the pieces, because the context ahead is known only then.
     """
-    for number in reversed(range(len(axes))):
+    for number in reversed(range(len(axes) if halo else 0)):
         pieces = _extend_back(pieces, number, axes[number], 2 * halo)
     for piece in pieces:
         window = []
@@ -85,24 +92,38 @@ def _tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterato
 
 
 class _Strips:
-    """For each line of tiles along one axis, the end of its latest tile."""
+    """For each line of tiles along one axis, the end of its latest tile.
+
+    Together they are as wide as the input, so past a fixed size they move to a temporary file.
+    """
 
     def __init__(self, number: int) -> None:
         self._number = number
-        self._held: dict[tuple[int, ...], Tensor] = {}
+        self._file = SpooledTemporaryFile(STRIP_BYTES)  # noqa: SIM115 - see close
+        self._places: dict[tuple[int, ...], tuple[int, torch.Size]] = {}
+        self._room: dict[tuple[int, ...], int] = {}
 
     def before(self, piece: Piece) -> Tensor:
-        return self._held[self._line(piece)]
+        offset, shape = self._places[self._line(piece)]
+        strip = torch.empty(shape, dtype=piece.fields.dtype, device="cpu")
+        self._file.seek(offset)
+        self._file.readinto(strip.numpy().data)
+        return strip.to(piece.fields.device)
 
     def keep(self, piece: Piece, width: int) -> None:
         dim, line = 2 + self._number, self._line(piece)
         width = min(width, piece.fields.shape[dim])
-        end = piece.fields.narrow(dim, piece.fields.shape[dim] - width, width)
-        # Long-lived buffers that are allocated afresh among a network's temporaries fragment the heap.
-        if line in self._held and self._held[line].shape == end.shape:
-            self._held[line].copy_(end)
+        strip = piece.fields.narrow(dim, piece.fields.shape[dim] - width, width).contiguous().cpu()
+        if strip.nbytes <= self._room.get(line, 0):
+            self._file.seek(self._places[line][0])
         else:
-            self._held[line] = end.clone()
+            self._file.seek(0, os.SEEK_END)
+            self._room[line] = strip.nbytes
+        self._places[line] = self._file.tell(), strip.shape
+        self._file.write(strip.numpy().data)
+
+    def close(self) -> None:
+        self._file.close()
 
     def _line(self, piece: Piece) -> tuple[int, ...]:
         # In row-major order, lines that differ on an earlier axis are never open together.
@@ -110,30 +131,31 @@ class _Strips:
 
 
 def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Piece]:
-    dim, strips = 2 + number, _Strips(number)
+    dim, stride = 2 + number, axis.tile - axis.overlap
     # The outgoing tile's weight. It is flat at both ends, where one of the tiles has the least context.
-    fade = torch.cos((torch.arange(axis.overlap) + 0.5) * (math.pi / 2 / max(1, axis.overlap))).square()
-    for piece in pieces:
-        fields, start = piece.fields, piece.window[number].start
-        if piece.index[number] > 0:
-            weight = fade.to(fields).view(-1, *[1] * (fields.ndim - dim - 1))
-            fields.narrow(dim, 0, axis.overlap).lerp_(strips.before(piece), weight)
-        if piece.index[number] < axis.count - 1:
-            strips.keep(piece, axis.overlap)
-            stride = axis.tile - axis.overlap
-            piece = _respan(piece, number, slice(start, start + stride), fields.narrow(dim, 0, stride))
-        yield piece
+    fade = torch.cos((torch.arange(axis.overlap) + 0.5) * (math.pi / 2 / axis.overlap)).square()
+    with closing(_Strips(number)) as strips:
+        for piece in pieces:
+            fields, start = piece.fields, piece.window[number].start
+            if piece.index[number] > 0:
+                weight = fade.to(fields).view(-1, *[1] * (fields.ndim - dim - 1))
+                fields.narrow(dim, 0, axis.overlap).lerp_(strips.before(piece), weight)
+            if piece.index[number] < axis.count - 1:
+                strips.keep(piece, axis.overlap)
+                piece = _respan(piece, number, slice(start, start + stride), fields.narrow(dim, 0, stride))
+            yield piece
 
 
 def _extend_back(pieces: Iterable[Piece], number: int, axis: Axis, width: int) -> Iterator[Piece]:
-    dim, strips = 2 + number, _Strips(number)
-    for piece in pieces:
-        if piece.index[number] > 0 and width:
-            fields, stop = torch.cat([strips.before(piece), piece.fields], dim), piece.window[number].stop
-            piece = _respan(piece, number, slice(stop - fields.shape[dim], stop), fields)
-        if piece.index[number] < axis.count - 1:
-            strips.keep(piece, width)
-        yield piece
+    dim = 2 + number
+    with closing(_Strips(number)) as strips:
+        for piece in pieces:
+            if piece.index[number] > 0:
+                fields, stop = torch.cat([strips.before(piece), piece.fields], dim), piece.window[number].stop
+                piece = _respan(piece, number, slice(stop - fields.shape[dim], stop), fields)
+            if piece.index[number] < axis.count - 1:
+                strips.keep(piece, width)
+            yield piece
 
 
 def _respan(piece: Piece, number: int, span: slice, fields: Tensor) -> Piece:

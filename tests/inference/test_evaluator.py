@@ -99,7 +99,9 @@ def test_255_is_void_only_where_it_cannot_be_the_foreground():
         with pytest.raises(su.SegUncertaintyError, match="255 and never 1"):
             evaluator.evaluate([(images, masks * 255)], ignore_index=ignore_index)
     background = int((masks == 0).sum())
-    assert evaluator.evaluate([(images, masks * 255), (images, masks)])["pixels"] == background + masks.numel()
+    assert (
+        evaluator.evaluate([(images, masks * 255), (images, masks)])["pixels"] == background + masks.numel()
+    )
     assert evaluator.evaluate([(images, -masks)], ignore_index=-1)["pixels"] == background
 
 
@@ -162,3 +164,15 @@ def test_tiles_masks_and_calibration_work_on_cuda(calibration):
     evaluator = evaluator_for(model, device="cuda", tile=16, calibration=calibration)
     assert evaluator.predict(images).error_probability.is_cuda
     assert evaluator.evaluate([(images, masks)])["pixels"] == masks.numel() - 3 * 20
+
+
+def test_tiles_and_batch_sizes_do_not_change_the_risk_of_the_label_sets(calibration):
+    model = pointwise()
+    [(images, masks)] = batches_for(model, 1)
+    masks[1, 4:] = 255
+    single = evaluator_for(model, calibration=calibration).evaluate(
+        zip(images[:, None], masks[:, None], strict=True)
+    )
+    tiled = evaluator_for(model, calibration=calibration, tile=16).evaluate([(images, masks)])
+    assert single["label_sets"]["risk"] > 0
+    assert tiled["label_sets"] == pytest.approx(single["label_sets"])

@@ -1,4 +1,6 @@
+import gc
 import math
+import tracemalloc
 import weakref
 
 import pytest
@@ -135,3 +137,31 @@ def test_each_axis_can_have_its_own_tile_and_overlap():
 def test_bad_tiles_are_refused_at_once(tile, overlap, message):
     with pytest.raises(InputError, match=message):
         Layout(tile, overlap)
+
+
+def test_the_memory_of_a_stream_does_not_grow_with_its_width(monkeypatch):
+    monkeypatch.setattr("seg_uncertainty.inference.tiling.STRIP_BYTES", 2**16)
+
+    def stream(width):
+        """The most bytes held in tensors and by Python, and the worst error of a blended value."""
+        axes, held, error = [Axis(100, 64, 16), Axis(width, 64, 16)], 0, 0.0
+        field = torch.arange(float(width)).expand(1, 8, 100, width)
+        before = tensor_bytes()
+        tracemalloc.start()
+        pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, 4)
+        for _, piece in pieces:
+            error = max(error, float((piece.fields - field[(..., *piece.window)]).abs().max()))
+            if piece.index == (1, 0):
+                held = tracemalloc.get_traced_memory()[0] + tensor_bytes() - before
+        tracemalloc.stop()
+        return held, error
+
+    (narrow, _), (wide, error) = stream(400), stream(4000)
+    strips = 4 * 8 * (16 + 8) * 3600
+    assert wide - narrow < strips / 20
+    assert error == 0
+
+
+def tensor_bytes():
+    storages = (item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
