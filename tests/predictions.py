@@ -1,5 +1,7 @@
 """Synthetic predictions whose truth is drawn from known probabilities."""
 
+from dataclasses import replace
+
 import torch
 
 from seg_uncertainty.core.classes import VOID
@@ -26,3 +28,21 @@ def synthetic(seed=0, images=4, classes=4, shape=(24, 24), sharpness=3.0, temper
 def part(prediction, images=slice(None), window=()):
     """Some images of a prediction, or a window of them."""
     return map_tensors(prediction, lambda tensor: tensor[images][(..., *window)])
+
+
+def with_calibrated_fields(prediction, temperature=2.0, threshold=0.1):
+    """Fill the fields of a calibration by simple rules, without fitting one."""
+    probs = (prediction.probs.clamp_min(1e-37).log() / temperature).softmax(dim=1)
+    sets = (probs >= threshold).scatter(1, prediction.labels[:, None], True)
+    return replace(prediction, calibrated_probs=probs, error_probability=1 - probs.amax(1), label_sets=sets)
+
+
+def without_data(prediction, valid):
+    """What the evaluator returns when the pixels outside `valid`, `(B, *spatial)`, hold no data."""
+    blanks = {torch.int64: VOID, torch.bool: False, torch.float32: torch.nan}
+    return map_tensors(
+        prediction,
+        lambda tensor: tensor.where(
+            valid if tensor.ndim == valid.ndim else valid[:, None], blanks[tensor.dtype]
+        ),
+    )

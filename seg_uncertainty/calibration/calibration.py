@@ -1,23 +1,25 @@
 """A fitted calibration: its file, and how it is applied.
 
 The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JSON with `format_version`,
-`binding`, `temperature`, `risk` and `threshold`; its tensors are `error_model.*` and `familiarity.*`.
+`binding`, `temperature`, `risk`, `threshold` and a `sha256` of all the rest. Its tensors are
+`error_model.*` and `familiarity.*`.
 """
 
+import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from seg_uncertainty.calibration.conformal import label_sets
 from seg_uncertainty.calibration.error_model import ErrorModel
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
-from seg_uncertainty.calibration.features import HALO, pixel_features
-from seg_uncertainty.calibration.temperature import HIGHEST, LOWEST, apply_temperature
+from seg_uncertainty.calibration.features import HALO, pixel_features, pixels_with_data
+from seg_uncertainty.calibration.temperature import apply_temperature
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError, check_format_version
@@ -57,14 +59,21 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An earlier file survives a save that is cut off."""
-        write_bytes(path, serialize(self))
+        write_bytes(Path(path).expanduser(), serialize(self))
 
     def __repr__(self) -> str:
         return f"Calibration(temperature={self.temperature:.4g}, risk={self.risk})"
 
 
 def serialize(calibration: Calibration) -> bytes:
-    """The file's contents. Equal calibrations give equal bytes."""
+    """The file's bytes. Equal calibrations give equal bytes."""
+    import safetensors.torch
+
+    record, tensors = _contents(calibration)
+    return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
+
+
+def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tensor]]:
     record = {
         "format_version": FORMAT_VERSION,
         "binding": asdict(calibration._binding),
@@ -76,13 +85,18 @@ def serialize(calibration: Calibration) -> bytes:
     tensors = {
         f"{part}.{name}": value.contiguous() for part in parts for name, value in vars(parts[part]).items()
     }
-    return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return record | {"sha256": digest.hexdigest()}, tensors
 
 
 def load_calibration(path: str | os.PathLike[str]) -> Calibration:
     """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code."""
-    remedy = "write one with `seg-uncertainty calibrate`"
-    if not Path(path).is_file():
+    import safetensors
+
+    path, remedy = Path(path).expanduser(), "write one with `seg-uncertainty calibrate`"
+    if not path.is_file():
         raise InputError(f"there is no calibration file {path}; {remedy}")
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -101,23 +115,13 @@ def load_calibration(path: str | os.PathLike[str]) -> Calibration:
             ErrorModel(**parts["error_model"]),
             Familiarity(**parts["familiarity"]),
         )
-        _check_values(calibration)
+        if _contents(calibration)[0] != record:
+            raise ValueError("the checksum differs")
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or is not a calibration file; {remedy}") from error
     return calibration
-
-
-def _check_values(calibration: Calibration) -> None:
-    tensors = [*vars(calibration._error_model).values(), *vars(calibration._familiarity).values()]
-    if not (
-        LOWEST <= calibration.temperature <= HIGHEST
-        and (calibration.risk is None) == (calibration._threshold is None)
-        and 0 <= (calibration._threshold or 0) <= 1
-        and all(tensor.isfinite().all() for tensor in tensors)
-    ):
-        raise ValueError("a value is out of range")
 
 
 def check_binding(calibration: Calibration, binding: Binding, num_classes: int) -> None:
@@ -142,14 +146,14 @@ def apply_calibration(
 ) -> Prediction:
     """Add the calibrated fields. A pixel's result depends on the `valid` pixels within HALO of it.
 
-    `valid` is bool `(B, *spatial)`.
+    `valid` is bool `(B, *spatial)`; the results outside it mean nothing.
     """
-    device = prediction.probs.device
-    with torch.autocast(device.type, enabled=False):
+    valid = pixels_with_data(prediction, valid)
+    with torch.autocast(valid.device.type, enabled=False):
         probs = apply_temperature(prediction.probs, calibration.temperature)
         errors = torch.empty_like(prediction.confidence, memory_format=torch.contiguous_format)
         for image in range(len(errors)):
-            features = pixel_features(prediction, image, None if valid is None else valid[image].to(device))
+            features = pixel_features(prediction, image, valid[image])
             errors[image] = calibration._error_model.probability(features).view(errors.shape[1:])
     threshold = calibration._threshold
     sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)

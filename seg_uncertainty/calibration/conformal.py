@@ -32,9 +32,10 @@ def fit_threshold(scores: Sequence[Tensor], error_rates: Sequence[float], risk: 
     ordered, order = torch.cat(list(scores)).sort()
     allowed = max(risk * (len(scores) + 1) - 1, 0.0)
     missed = int((torch.cat(weights)[order].cumsum(dim=0) <= allowed).sum())
-    return float(ordered[missed]) if missed < len(ordered) else 1.0
+    # A softmax rounds differently in another layout or on another device, and ties must stay inside.
+    return float(ordered[missed]) * (1 - 1e-4) if missed < len(ordered) else 1.0
 
 
 def label_sets(probs: Tensor, labels: Tensor, threshold: float) -> Tensor:
     """Bool `(B, K, *spatial)`: the classes at or above the threshold, and always the predicted one."""
-    return (probs >= threshold).scatter_(1, labels.unsqueeze(1), True)
+    return (probs >= threshold).scatter_(1, labels.clamp_min(0).unsqueeze(1), True)

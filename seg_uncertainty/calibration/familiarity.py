@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from seg_uncertainty.calibration.features import pixels_with_data
 from seg_uncertainty.core.prediction import Prediction
 
 
@@ -18,7 +19,7 @@ class ImageSummary:
 
     def update(self, prediction: Prediction, valid: Tensor | None = None) -> None:
         """Add a block of the image. `valid` is bool `(1, *spatial)`."""
-        keep = slice(None) if valid is None else valid.to(prediction.labels.device).flatten()
+        keep = pixels_with_data(prediction, valid).flatten()
         labels = prediction.labels.flatten()[keep]
         doubt = (prediction.mutual_information.flatten()[keep] + 1e-5).log_().sum(dtype=torch.float64)
         counts = torch.bincount(labels, minlength=prediction.probs.shape[1])

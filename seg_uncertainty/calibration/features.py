@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Prediction
 
 # Neighbourhoods are boxes 3, 9, 27 and 81 pixels wide.
@@ -28,14 +30,20 @@ class Features:
         return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
 
 
-def pixel_features(prediction: Prediction, image: int, valid: Tensor | None = None) -> Features:
-    """The features of one image of the batch. Pixels outside `valid`, `(*spatial)`, are no one's neighbours."""
-    probs, labels, top = prediction.probs[image], prediction.labels[image], prediction.confidence[image]
+def pixels_with_data(prediction: Prediction, valid: Tensor | None) -> Tensor:
+    """Bool `(B, *spatial)`: the pixels inside `valid` that the prediction has not marked VOID."""
+    known = prediction.labels != VOID
+    return known if valid is None else known & valid.to(known.device)
+
+
+def pixel_features(prediction: Prediction, image: int, valid: Tensor) -> Features:
+    """The features of one image in a batch. Pixels outside `valid`, `(*spatial)`, are nobody's neighbours."""
+    probs, top = prediction.probs[image], prediction.confidence[image]
+    labels = prediction.labels[image].clamp_min(0)
     second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
     entropy, information = prediction.entropy[image], prediction.mutual_information[image]
     columns = [_log_odds(top), top - second, _log(prediction.variance[image]), entropy, _log(information)]
 
-    valid = torch.ones_like(labels, dtype=torch.bool) if valid is None else valid
     classes = torch.stack([labels, runner_up])
     doubts = _box_sums(torch.stack([torch.ones_like(top), 1 - top, information]), valid)
     for sums, support in zip(doubts, _class_sums(probs, classes, valid), strict=True):
@@ -63,7 +71,10 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
     Three boxes side by side make the next, so every size costs two additions for each axis, and a pixel's sum
     does not depend on where its tile starts, as it would with running sums.
     """
-    fields = torch.where(valid, fields, 0.0)
+    # A box that is centred beyond the edge can still reach the image, so it needs a place.
+    margins = [min(HALO // 3, size - 1) for size in valid.shape]
+    image = (..., *(slice(margin, margin + size) for margin, size in zip(margins, valid.shape, strict=True)))
+    fields = F.pad(torch.where(valid, fields, 0.0), [margin for margin in margins[::-1] for _ in range(2)])
     for scale in range(_SCALES):
         for axis in range(1, fields.ndim):
             step, length = 3**scale, fields.shape[axis] - 3**scale
@@ -72,7 +83,7 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
                 wider.narrow(axis, 0, length).add_(fields.narrow(axis, step, length))
                 wider.narrow(axis, step, length).add_(fields.narrow(axis, 0, length))
                 fields = wider
-        yield fields
+        yield fields[image]
 
 
 def _log(values: Tensor) -> Tensor:

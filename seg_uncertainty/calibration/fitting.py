@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.conformal import fit_threshold, images_needed
 from seg_uncertainty.calibration.error_model import fit_error_model
 from seg_uncertainty.calibration.familiarity import ImageSummary, fit_familiarity
-from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.features import pixel_features, pixels_with_data
 from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
 from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
 from seg_uncertainty.core.binding import Binding
@@ -56,7 +57,7 @@ class CalibrationFitter:
         check_risk(risk)
         self._binding = binding
         self._risk = None if risk is None else float(risk)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self._num_classes = 0
         self._room = 1  # the number of images that the samples are sized for
         self.images: list[Evidence] = []
@@ -64,23 +65,22 @@ class CalibrationFitter:
     def add(
         self, prediction: Prediction, target: Tensor, valid: Tensor | None = None, *, same_image: bool = False
     ) -> None:
-        """Add a batch of images, or with `same_image` a further block of the last one.
+        """Add a batch of images, or with `same_image` a further block of the last batch.
 
         Args:
             target: Integer `(B, *spatial)`, channel indices or VOID.
-            valid: Bool `(B, *spatial)`, false where the image has no data.
+            valid: Bool `(B, *spatial)`, false where the image has no data, as are VOID predictions.
         """
         target = checked_target(prediction, target)
         self._num_classes = prediction.probs.shape[1]
-        if valid is not None:
-            valid = valid.to(target.device)
-            target = target.masked_fill(~valid, VOID)
-        for index in range(len(target)):
-            if not (same_image and self.images):
+        valid = pixels_with_data(prediction, valid)
+        target = target.masked_fill(~valid, VOID)
+        if not (same_image and self.images):
+            for _ in target:
                 self._start_image()
-            one = slice(index, index + 1)
-            image = map_tensors(prediction, lambda tensor, one=one: tensor[one].detach())  # type: ignore[misc]
-            self._add_block(image, target[index].flatten(), None if valid is None else valid[index])
+        for index, evidence in enumerate(self.images[-len(target) :]):
+            image = map_tensors(prediction, itemgetter(slice(index, index + 1)))
+            self._add_block(evidence, image, target[index].flatten(), valid[index])
 
     def finish(self) -> Calibration:
         images = [image for image in self.images if image.labelled.seen]
@@ -110,9 +110,9 @@ class CalibrationFitter:
                 image.wrong.shrink(wide)
         self.images.append(Evidence())
 
-    def _add_block(self, prediction: Prediction, truth: Tensor, valid: Tensor | None) -> None:
-        image, (narrow, wide) = self.images[-1], self._sizes()
-        image.summary.update(prediction, valid)
+    def _add_block(self, image: Evidence, prediction: Prediction, truth: Tensor, valid: Tensor) -> None:
+        narrow, wide = self._sizes()
+        image.summary.update(prediction, valid[None])
         labelled = truth != VOID
         if not labelled.any():
             return

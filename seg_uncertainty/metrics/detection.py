@@ -26,7 +26,7 @@ class ErrorDetection(Metric):
 
     def update(self, batch: Batch) -> None:
         bins = self._doubt(batch).view(torch.int32).clamp_min(0) >> _DROPPED_BITS
-        self.sums["outcomes"] += tally(2 * bins + batch.wrong, 2 * BINS)
+        self.sums["outcomes"] += tally(bins.mul_(2).add_(batch.wrong), 2 * BINS)
 
     def _doubt(self, batch: Batch) -> Tensor:
         """Float32 `(N,)` that rises with doubt.

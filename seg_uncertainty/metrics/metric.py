@@ -20,7 +20,7 @@ class Batch:
     """A prediction beside its truth, with what several metrics derive from the two.
 
     `target` is int64 `(B, *spatial)` of channel indices or VOID, and `single_pass` is `(B, K, *spatial)`
-    probabilities. With `same_image` the batch is a further block of the image before it.
+    probabilities. With `same_image` the batch is a further block of the images of the batch before it.
     """
 
     prediction: Prediction
@@ -46,17 +46,26 @@ class Batch:
         """`(B, *spatial)` to `(N,)`: the values at the labelled pixels."""
         return values.flatten().index_select(0, self._positions)
 
+    @cached_property
+    def channel(self) -> Tensor:
+        """`(B, 1, *spatial)`: the true class, and class 0 at void pixels."""
+        return self.target.clamp_min(0).unsqueeze(1)
+
     def at_truth(self, values: Tensor) -> Tensor:
-        """`(B, K, *spatial)` to `(B, *spatial)`: the true class's value, and class 0's at void pixels."""
-        return values.gather(1, self.target.clamp_min(0).unsqueeze(1)).squeeze(1)
+        """`(B, K, *spatial)` to `(B, *spatial)`: the true class's value."""
+        return values.gather(1, self.channel).squeeze(1)
 
     @cached_property
     def truth(self) -> Tensor:
         return self.pick(self.target)
 
     @cached_property
+    def predicted(self) -> Tensor:
+        return self.pick(self.prediction.labels)
+
+    @cached_property
     def wrong(self) -> Tensor:
-        return self.pick(self.prediction.labels) != self.truth
+        return self.predicted != self.truth
 
 
 class Metric(ABC):
@@ -87,7 +96,10 @@ class Metric(ABC):
 
 
 def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
-    """`target` as int64 on the prediction's device, once its shape and its labels are known to fit."""
+    """`target` as int64 on the prediction's device, once its shape and its labels are known to fit.
+
+    Pixels without data, where the prediction is VOID, are void in the result.
+    """
     if target.shape != prediction.labels.shape:
         raise InputError(
             f"the masks have shape {tuple(target.shape)} and the images {tuple(prediction.labels.shape)}; "
@@ -101,7 +113,7 @@ def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
                 f"a mask holds the label {value}, and the network has {num_classes} classes; "
                 "if it marks void pixels, give it as the label to ignore"
             )
-    return target
+    return target.masked_fill(prediction.labels == VOID, VOID)
 
 
 def tally(index: Tensor, size: int, weights: Tensor | None = None) -> np.ndarray:

@@ -19,7 +19,7 @@ class Overlap(Metric):
         by_outcome = tally(2 * batch.truth + batch.wrong, 2 * size).reshape(size, 2)
         self.sums["hits"] += by_outcome[:, 0]
         self.sums["true"] += by_outcome.sum(axis=1)
-        self.sums["predicted"] += tally(batch.pick(batch.prediction.labels), size)
+        self.sums["predicted"] += tally(batch.predicted, size)
         self.sums["variance"] += tally(batch.truth, size, batch.pick(batch.prediction.variance))
 
     def compute(self) -> dict[str, Any]:

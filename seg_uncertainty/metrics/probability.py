@@ -23,7 +23,8 @@ class ProbabilityQuality(Metric):
 
     def update(self, batch: Batch) -> None:
         probs = getattr(batch.prediction, self.field)
-        confidence = batch.pick(probs.amax(dim=1)).double()
+        top = batch.prediction.confidence if self.field == "probs" else probs.amax(dim=1)
+        confidence = batch.pick(top).double()
         bins = (confidence * BINS).ceil_().long().sub_(1).clamp_(0, BINS - 1)
         self.sums["outcomes"] += tally(2 * bins + batch.wrong, 2 * BINS).reshape(BINS, 2)
         self.sums["confidence"] += tally(bins, BINS, confidence)
@@ -31,7 +32,7 @@ class ProbabilityQuality(Metric):
         # A probability that underflowed to 0 costs 87 nats, not infinity.
         true = batch.pick(batch.at_truth(probs)).double().clamp_min_(torch.finfo(torch.float32).tiny)
         # Σp² − 2p + 1 would cancel on confident pixels, so the true class is squared apart from the others.
-        others = probs.square().scatter_(1, batch.target.clamp_min(0).unsqueeze(1), 0.0).sum(dim=1)
+        others = probs.square().scatter_(1, batch.channel, 0.0).sum(dim=1)
         brier = batch.pick(others).sum(dtype=torch.float64) + (1 - true).square_().sum()
         self.sums["losses"] += (-true.log_().sum().item(), brier.item())
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from seg_uncertainty.metrics.metric import Batch, Metric, ratio
 
@@ -15,22 +16,24 @@ class SetQuality(Metric):
             "risk": np.zeros(2),  # sum of the images' risks, images with a labelled pixel
             "size": np.zeros(2, np.int64),  # labels in sets, pixels
         }
-        self._latest = (0, 0)  # missed and labelled pixels of the image that a further block would extend
+        # Missed and labelled pixels of each image that a further block would extend.
+        self._latest = np.zeros((2, 0), np.int64)
 
     def update(self, batch: Batch) -> None:
         sets = batch.prediction.label_sets
         assert sets is not None
-        missed = (batch.labelled & ~batch.at_truth(sets)).flatten(1).sum(dim=1).tolist()
-        labelled = batch.labelled.flatten(1).sum(dim=1).tolist()
-        self.sums["size"] += (int(batch.pick(batch.scores["set_size"]).long().sum()), sum(labelled))
-        for counts in zip(missed, labelled, strict=True):
-            before = self._latest if batch.same_image else (0, 0)
-            self._latest = (before[0] + counts[0], before[1] + counts[1])
-            self.sums["risk"] += _contribution(*self._latest) - _contribution(*before)
+        missed = batch.labelled & ~batch.at_truth(sets)
+        counts = torch.stack([missed, batch.labelled]).flatten(2).count_nonzero(dim=2).cpu().numpy()
+        self.sums["size"] += (int(batch.pick(batch.scores["set_size"]).long().sum()), counts[1].sum())
+        if batch.same_image and self._latest.size:
+            self.sums["risk"] -= _contribution(*self._latest)
+            counts += self._latest
+        self.sums["risk"] += _contribution(*counts)
+        self._latest = counts
 
     def compute(self) -> dict[str, Any]:
         return {"risk": ratio(*self.sums["risk"]), "mean_size": ratio(*self.sums["size"])}
 
 
-def _contribution(missed: int, labelled: int) -> np.ndarray:
-    return np.array([missed / labelled, 1.0] if labelled else [0.0, 0.0])
+def _contribution(missed: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    return np.array([(missed / labelled.clip(min=1)).sum(), np.count_nonzero(labelled)])

@@ -65,7 +65,7 @@ class MetricSuite:
         Args:
             target: Integer `(B, *spatial)`, channel indices or VOID.
             single_pass: `(B, K, *spatial)`, the probabilities of one ordinary forward pass.
-            images: How many images the batch adds: B by default, and 0 for a further block of the last one.
+            images: How many images the batch adds: B by default, and 0 for a further block of the last ones.
         """
         self._check_classes(prediction.probs.shape[1])
         batch = Batch(prediction, checked_target(prediction, target), single_pass, same_image=images == 0)
@@ -115,14 +115,20 @@ class MetricSuite:
 
     @classmethod
     def from_state(cls, state: Mapping[str, np.ndarray]) -> "MetricSuite":
-        version, *header = state["header"].tolist()
-        check_format_version(version, STATE_VERSION, "the stored metric state")
-        suite = cls(header[0])
-        suite.images = header[1]
-        suite._judge(state["scores"].tolist())
-        for name, metric in suite._metrics.items():
-            keys = (key for key in state if key.startswith(f"{name}."))
-            metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
+        """The inverse of `state`. Other keys beside its own are ignored."""
+        try:
+            version, *header = state["header"].tolist()
+            check_format_version(version, STATE_VERSION, "the stored metric state")
+            suite = cls(header[0])
+            suite.images = header[1]
+            suite._judge(state["scores"].tolist())
+            for name, metric in suite._metrics.items():
+                keys = (key for key in state if key.startswith(f"{name}."))
+                metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError("a stored metric state is damaged; run again with --overwrite") from error
         return suite
 
     def _judge(self, scores: list[str]) -> None:

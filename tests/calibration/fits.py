@@ -1,0 +1,14 @@
+"""Fitting a calibration on predictions that are already there."""
+
+from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.core.binding import Binding
+
+BINDING = Binding(
+    weights="0" * 64, dropout="head: Dropout(0.5)", samples=10, draws="independent", flips="none"
+)
+
+
+def fit(prediction, target, valid=None, **options):
+    fitter = CalibrationFitter(BINDING, **options)
+    fitter.add(prediction, target, valid)
+    return fitter.finish()
