@@ -1,0 +1,153 @@
+"""Outputs of every form, inputs of every size, and the caller's state."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import seg_uncertainty as su
+from tests.sampling.support import Net, conv, evaluator, images, samples_of, small_net
+
+
+def ending_in(function, classes=3):
+    return Net(lambda net, x: function(net.inner(x)), inner=small_net(classes=classes))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: {"aux": -y, "out": y},
+        lambda y: SimpleNamespace(logits=y),
+        lambda y: (y, y.mean()),
+        lambda y: [y],
+        lambda y: y.softmax(1),
+        lambda y: y.log_softmax(1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the network cannot be captured")
+def test_forms_of_output_give_the_same_samples(function):
+    torch.testing.assert_close(
+        samples_of(ending_in(function), images()), samples_of(ending_in(lambda y: y), images())
+    )
+
+
+@pytest.mark.parametrize("function", [lambda y: y, torch.sigmoid, lambda y: y[:, 0]])
+def test_one_logit_is_two_classes(function):
+    two = ending_in(lambda y: torch.cat([y * 0, y], 1), classes=1)
+    torch.testing.assert_close(
+        samples_of(ending_in(function, classes=1), images()), samples_of(two, images())
+    )
+
+
+def test_small_outputs_are_resized_as_logits():
+    resized = ending_in(lambda y: F.interpolate(F.avg_pool2d(y, 4), scale_factor=4, mode="bilinear"))
+    small = ending_in(lambda y: F.avg_pool2d(y, 4))
+    torch.testing.assert_close(samples_of(small, images()), samples_of(resized, images()))
+
+
+def test_overlapping_sigmoid_outputs_are_refused():
+    with pytest.raises(su.SegUncertaintyError, match="do not sum to 1.*not supported"):
+        evaluator(ending_in(torch.sigmoid)).predict(images())
+
+
+def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():
+    def squeeze(y):
+        return 0.5 + y / 100
+
+    expected = samples_of(ending_in(squeeze, classes=1), images(), output="logits")
+    assert torch.equal(samples_of(ending_in(squeeze, classes=1), images()), expected)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 70), (33, 31)])
+def test_any_size_is_padded_and_cropped_back(size):
+    model = nn.Sequential(nn.Dropout2d(), conv(3, 3, 1), nn.PixelUnshuffle(16), nn.PixelShuffle(16))
+    expected = samples_of(model[:2], images(size=size))
+    torch.testing.assert_close(samples_of(model, images(size=size), size_multiple=32), expected)
+
+
+def test_an_image_below_the_networks_minimum_is_padded():
+    model = Net(
+        lambda net, x: net.inner(x) + F.avg_pool2d(x, 100).mean((2, 3), keepdim=True), inner=small_net()
+    )
+    assert su.EpistemicEvaluator(model, samples=2).predict(images()).variance.shape == (1, 8, 12)
+
+
+def test_wrong_channels_are_one_clear_error():
+    with pytest.raises(su.SegUncertaintyError, match=r"fails on an input of shape \(1, 5, 8, 12\).*channels"):
+        evaluator(small_net()).predict(images(channels=5))
+
+
+@pytest.mark.parametrize("backend", ["einsum", "numba"])
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+def test_logits_that_are_not_finite_name_the_image(backend, value):
+    model = Net(lambda net, x: net.inner(x).masked_fill(x > 50, value), inner=small_net())
+    inputs = images(3)
+    inputs[2, 1, 3, 3] = 99
+    with pytest.raises(su.SegUncertaintyError, match="image 2"):
+        evaluator(model, backend=backend).predict(inputs)
+    with pytest.raises(su.SegUncertaintyError, match="image 2"):
+        samples_of(model, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:cpu has no")
+def test_fp16_overflow_is_named():
+    with pytest.raises(su.SegUncertaintyError, match="image 0.*fp16"):
+        evaluator(small_net(), precision="fp16").predict(images() * 1e6)
+
+
+def state_of(model):
+    return (
+        [(name, t.tolist(), t.stride(), t.data_ptr(), t.dtype) for name, t in model.state_dict().items()],
+        [
+            (m.training, list(m._forward_hooks), list(m._forward_pre_hooks), sorted(vars(m)))
+            for m in model.modules()
+        ],
+        torch.get_rng_state().tolist(),
+        torch.is_grad_enabled(),
+        torch.get_num_threads(),
+    )
+
+
+def finish(sampler):
+    sampler.predict(images())
+
+
+def fail(sampler):
+    with pytest.raises(su.SegUncertaintyError):
+        sampler.predict(images(channels=5))
+
+
+def abandon(sampler):
+    iterator = sampler.sample(images())
+    next(iterator)
+    return iterator
+
+
+@pytest.mark.parametrize("use", [finish, fail, abandon])
+@pytest.mark.parametrize("plan", [True, False])
+@pytest.mark.filterwarnings("ignore:the memory budget")
+def test_the_model_and_the_global_state_are_untouched(use, plan):
+    model = small_net(nn.Sequential(nn.Dropout(), nn.RReLU()))
+    model[1].train()
+    before = state_of(model)
+    _alive = use(evaluator(model, plan=plan, memory_budget=1))
+    assert state_of(model) == before
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_do_not_change_the_result(context):
+    model = small_net()
+    expected = evaluator(model).predict(images())
+    with context():
+        found = evaluator(model).predict(images().requires_grad_(torch.is_grad_enabled()))
+    assert torch.equal(found.variance, expected.variance)
+    assert not found.probs.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_models_of_other_dtypes_give_float32(dtype):
+    found = evaluator(small_net().to(dtype)).predict(images())
+    torch.testing.assert_close(found.probs, evaluator(small_net()).predict(images()).probs, atol=0.02, rtol=0)

@@ -1,0 +1,127 @@
+"""Budgets, running out of memory, precision and CUDA change the route, and not the result."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import seg_uncertainty as su
+from seg_uncertainty.inference import predictor
+from tests.sampling.support import assert_reduces, evaluator, images, samples_of, small_net
+
+
+@pytest.mark.parametrize("budget", [None, 1, "40kB", "1MiB"])
+@pytest.mark.parametrize("backend", ["einsum", "numba"])
+@pytest.mark.filterwarnings("ignore:the memory budget")
+def test_every_map_equals_float64_over_the_samples_at_any_budget(budget, backend):
+    model, inputs = small_net(), images(2)
+    prediction = evaluator(model, samples=11, memory_budget=budget, backend=backend).predict(inputs)
+    samples = samples_of(model, inputs, samples=11, plan=False)
+    assert_reduces(prediction, samples)
+    assert torch.equal(prediction.labels, samples.double().mean(0).argmax(1))
+
+
+def batches_seen(model):
+    seen = []
+    model[-1].register_forward_pre_hook(lambda module, inputs: seen.append(len(inputs[0])))
+    return seen
+
+
+def test_a_budget_too_small_for_one_sample_warns_and_runs_singly():
+    model = small_net()
+    sampler, seen = evaluator(model, memory_budget=100), batches_seen(model)
+    with pytest.warns(su.SegUncertaintyWarning, match="one at a time"):
+        sampler.predict(images())
+    assert seen[-4:] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("plan", [True, False])
+def test_running_out_of_memory_halves_the_chunk(plan):
+    model = small_net()
+    expected, seen = evaluator(model, samples=16).predict(images()), batches_seen(model)
+
+    def small_device(module, inputs):
+        if len(inputs[0]) > 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model[-1].register_forward_pre_hook(small_device)
+    found = evaluator(model, samples=16, plan=plan).predict(images())
+    assert seen[-6:] == [16, 8, 4, 4, 4, 4]
+    torch.testing.assert_close(found.class_variance, expected.class_variance, atol=1e-7, rtol=0)
+
+
+def test_running_out_of_memory_on_one_sample_is_raised():
+    model = small_net()
+
+    def full(module, inputs):
+        if inputs[0].shape[-1] > 64:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model[-1].register_forward_pre_hook(full)
+    with pytest.raises(torch.OutOfMemoryError):
+        evaluator(model).predict(images(size=(8, 100)))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.filterwarnings("ignore:cpu has no")
+def test_reduced_precision_moves_the_maps_a_little_and_keeps_float32(precision):
+    model, inputs = su.create_model("unet", num_classes=3).eval(), images(size=(32, 32))
+    exact, reduced = evaluator(model).predict(inputs), evaluator(model, precision=precision).predict(inputs)
+    assert 0 < (exact.probs - reduced.probs).abs().max() < 0.02
+    assert_reduces(reduced, samples_of(model, inputs, precision=precision))
+
+
+def test_bf16_without_the_hardware_warns_and_is_never_the_default(monkeypatch):
+    monkeypatch.setattr(predictor, "computes_natively", lambda device, dtype: dtype == torch.float32)
+    with warnings.catch_warnings(action="error"):
+        evaluator(small_net())
+    with pytest.warns(su.SegUncertaintyWarning, match="no bf16"):
+        evaluator(small_net(), precision="bf16")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "half"},
+        {"samples": 2.5},
+        {"samples": 10**9},
+        {"draws": "x"},
+        {"backend": "x"},
+        {"flips": "x"},
+    ],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(su.SegUncertaintyError, match=next(iter(options))):
+        evaluator(small_net(), **options)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("plan", [True, False])
+@pytest.mark.parametrize("backend", ["einsum", "triton"])
+def test_cuda_gives_the_cpus_maps_and_leaves_the_model_where_it_is(plan, backend):
+    model, state = small_net(), torch.cuda.get_rng_state()
+    found = evaluator(model, device="cuda", plan=plan, backend=backend).predict(images(2))
+    assert found.probs.is_cuda and not model[0].weight.is_cuda
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    torch.testing.assert_close(
+        found.probs.cpu(), evaluator(model).predict(images(2)).probs, atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.cuda
+def test_cuda_waits_for_the_device_no_more_often_with_more_chunks():
+    model, inputs = small_net(nn.Dropout()).cuda(), images().cuda()
+
+    def waits(samples):
+        sampler = evaluator(model, samples=samples, memory_budget="40kB")
+        sampler.predict(inputs)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                sampler.predict(inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    assert waits(40) == waits(4)
