@@ -1,0 +1,103 @@
+"""report.html: one page for reviewing a result folder. It loads nothing but the folder's previews."""
+
+import base64
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.io.results.folder import ResultFolder
+from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
+from seg_uncertainty.report.verdict import BASELINE, best_map, ranked_scores, score_title, verdict
+
+
+def write_report(folder: Path) -> Path:
+    """Write the page from `run.json`, `metrics.json` and the index of the previews, and return its path."""
+    results = ResultFolder(folder)
+    run, metrics = results.read_run(), _read_metrics(folder / "metrics.json")
+    images = _Images(results.read_index())
+    scores = ranked_scores(metrics)
+    plots = {}
+    if metrics and metrics["pixels"]:
+        plots["reliability"] = reliability_plot(metrics)
+        if scores:
+            plots["risk_coverage"] = risk_coverage_plot(metrics)
+    page = _template().render(
+        title=folder.resolve().name,
+        run=run,
+        details=json.dumps(run, indent=2, ensure_ascii=False),
+        metrics=metrics,
+        verdict=verdict(metrics)
+        if images.rows
+        else ["No image was finished, so there is nothing to review."],
+        scores=scores,
+        baseline=BASELINE,
+        best=best_map(metrics),
+        plots={name: base64.b64encode(svg).decode() for name, svg in plots.items()},
+        colors={entry["id"]: entry["color"] for entry in run["classes"]},
+        images=images,
+    )
+    write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+class _Images:
+    """The index as short rows of JSON, which take far less memory and page than its records.
+
+    `templates/data.js` names the cells again.
+    """
+
+    def __init__(self, records: Iterable[Mapping[str, Any]]) -> None:
+        self.columns: dict[str, None] = {}
+        self.masked = False
+        self.unfamiliar = 0
+        self.rows = [self._row(record) for record in records]
+
+    def _row(self, record: Mapping[str, Any]) -> str:
+        columns = record["columns"]
+        self.columns |= dict.fromkeys(name for name in columns if name != "score")
+        self.masked |= record["masked"]
+        self.unfamiliar += bool(columns.get("unfamiliar"))
+        cells = [
+            record["name"],
+            quote(os.fsencode(record["name"])),
+            *(record[key] for key in ("rank", "kind", "shape", "preview", "slices", "masked")),
+            [_short(columns.get(name)) for name in self.columns],
+            *([_region(region) for region in record[key]] for key in ("regions", "label_errors")),
+        ]
+        return jinja2.utils.htmlsafe_json_dumps(cells, separators=(",", ":"))
+
+
+def _region(region: Mapping[str, Any]) -> list[Any]:
+    box = region["box"] and [round(value, 4) for value in region["box"]]
+    return [_short(region["score"]), region["pixels"], region["class"], region.get("labelled"), box]
+
+
+def _short(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def _read_metrics(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged; run evaluate again to write it afresh") from error
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("seg_uncertainty.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score_title"] = score_title
+    environment.filters["show"] = lambda value, spec: "–" if value is None else format(value, spec)
+    return environment.get_template("report.html")

@@ -1,0 +1,95 @@
+"""What the metrics say, in plain words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+BASELINE = "single_pass"
+# A smaller difference of AP or AUROC is not called a win: the histograms behind them are no more exact.
+MARGIN = 0.005
+_USEFUL_AUROC = 0.6
+_SET_ASIDE = 0.2
+
+
+def score_title(score: str) -> str:
+    return "one pass" if score == BASELINE else score.replace("_", " ")
+
+
+def ranked_scores(metrics: Mapping[str, Any] | None) -> list[str]:
+    """The scores that could be judged, the baseline among them, by falling AP and then AUROC."""
+    figures = metrics["error_detection"] if metrics else {}
+    judged = [score for score in figures if figures[score]["auroc"] is not None]
+    return sorted(judged, key=lambda score: (-figures[score]["ap"], -figures[score]["auroc"]))
+
+
+def best_map(metrics: Mapping[str, Any] | None) -> str | None:
+    return next((score for score in ranked_scores(metrics) if score != BASELINE), None)
+
+
+def verdict(metrics: Mapping[str, Any] | None) -> list[str]:
+    """Sentences on which map finds errors best, and whether it beats one pass. The first is the headline.
+
+    `metrics` is the contents of metrics.json, or None for a run without masks.
+    """
+    if metrics is None:
+        return [
+            "There are no masks, so this run cannot tell how well the maps find errors.",
+            "The maps show where the model doubts. To learn whether its errors lie there, "
+            "run seg-uncertainty evaluate on some images that have masks.",
+        ]
+    if not metrics["pixels"]:
+        return ["No pixel is labelled, so the maps cannot be judged.", "Check the masks and the void label."]
+    best = best_map(metrics)
+    if best is None:
+        if metrics["pixel_accuracy"]:
+            return ["Every labelled pixel is right, so there are no errors for the maps to find."]
+        return [
+            "Every labelled pixel is wrong, so the maps cannot be judged.",
+            "Check that the masks use the model's classes.",
+        ]
+    ours, theirs = metrics["error_detection"][best], metrics["error_detection"].get(BASELINE)
+    error_rate = 1 - metrics["pixel_accuracy"]
+    curve = ours["risk_coverage"]
+    remaining = float(np.interp(1 - _SET_ASIDE, curve["coverage"], curve["risk"]))
+    baseline = f" The confidence of one ordinary pass has {_figures(theirs)}." if theirs else ""
+    sentences = [
+        _headline(score_title(best), ours, theirs),
+        f"The {score_title(best)} map has {_figures(ours)}.{baseline} "
+        f"Guessing would have {_figures({'ap': error_rate, 'auroc': 0.5})}.",
+        f"The model is wrong on {_percent(error_rate)} of the labelled pixels, and on {_percent(remaining)} "
+        f"of those that are left when the {_SET_ASIDE:.0%} that this map doubts most are set aside.",
+    ]
+    if "error_probability" not in metrics["error_detection"]:
+        sentences.append(
+            "For a map that is fitted to find this model's errors, run seg-uncertainty calibrate "
+            "on other labelled images."
+        )
+    return sentences
+
+
+def _headline(name: str, ours: Mapping[str, float], theirs: Mapping[str, float] | None) -> str:
+    if ours["auroc"] < _USEFUL_AUROC:
+        start = f"The maps are poor at finding this model's errors. The best is {name}"
+    else:
+        start = f"Of the maps, {name} finds errors best"
+    if theirs is None:
+        return f"{start}."
+    gains = {key.upper(): ours[key] - theirs[key] for key in ("ap", "auroc")}
+    better = [key for key, gain in gains.items() if gain >= MARGIN]
+    worse = [key for key, gain in gains.items() if gain <= -MARGIN]
+    if len(better) == len(gains):
+        return f"{start}, and it beats one pass."
+    if better:
+        [other] = gains.keys() - better
+        outcome = "loses" if worse else "is level"
+        return f"{start}. It beats one pass on {better[0]}, but {outcome} on {other}."
+    return f"{start}, but one pass does better." if worse else f"{start}, but it is no better than one pass."
+
+
+def _figures(figures: Mapping[str, float]) -> str:
+    return f"AP {figures['ap']:.3f} and AUROC {figures['auroc']:.3f}"
+
+
+def _percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
