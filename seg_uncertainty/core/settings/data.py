@@ -1,0 +1,66 @@
+"""Where the images and masks are, and how to read them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.option import option
+
+_MAX_WILDCARDS = 6
+
+
+def _check_pattern(flag: str, pattern: str | None) -> None:
+    if pattern is not None and not 1 <= pattern.count("*") <= _MAX_WILDCARDS:
+        raise InputError(
+            f"{flag} needs 1 to {_MAX_WILDCARDS} * for the parts that vary, such as '*_mask.png', in quotes "
+            f"so that the shell leaves it alone; got {pattern[:60]!r}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    images: Path = option("An image, GeoTIFF or NIfTI volume, or a folder of them, which may be nested.")
+    image_pattern: str | None = option(
+        "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.", None
+    )
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        _check_pattern("--image-pattern", self.image_pattern)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskSettings(ImageSettings):
+    masks: Path | None = option("The folder of masks, or the mask of a single image.", None)
+    mask_pattern: str | None = option(
+        "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. What * stands "
+        "for is the name that pairs a mask with its image.",
+        None,
+    )
+    classes: str | None = option(
+        "The number of classes with the background, names between commas, or a class table: CSV, JSON, "
+        "one name a line, or `R G B name` rows.",
+        None,
+    )
+    ignore: int | None = option(
+        "The void label, left out of training and metrics. 255 and -1 are void wherever they are no class.",
+        None,
+    )
+    mask_encoding: Literal["auto", "ids", "colors", "binary"] = option(
+        "What masks hold: class ids (or palette indices), the class table's colours, or a dark background "
+        "and a bright foreground. auto decides from all the masks.",
+        "auto",
+    )
+    label_map: str | None = option(
+        "Turn the masks' raw ids into class ids: a CSV or JSON file, pairs such as '7=0,8=1,*=void', or "
+        "cityscapes.",
+        None,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_pattern("--mask-pattern", self.mask_pattern)
+        if self.label_map and self.mask_encoding not in ("auto", "ids"):
+            raise InputError(f"--label-map works on ids; leave out --mask-encoding {self.mask_encoding}")

@@ -1,0 +1,165 @@
+"""What every reader offers."""
+
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS
+
+Window = tuple[slice, ...]
+Pixels = tuple[np.ndarray, np.ndarray | None]
+
+# Up to four channels may fill the whole pixel limit; more leave room for fewer pixels.
+_MAX_VALUES = 4 * MAX_PIXELS
+_BLOCK_VALUES = 2**21
+
+
+class ImageSource:
+    """An open file. Opening reads the header, and pixels are decoded when first asked for.
+
+    Attributes:
+        shape: The spatial axes, as a viewer shows them.
+        geometry: A `RasterGeometry`, a `VolumeGeometry`, or None for a picture.
+        nodata: The value that the file declares to mean no data.
+        palette: `(N, 3)` uint8, for a mask whose pixels are palette indices.
+        lossy: Whether compression has changed the values.
+    """
+
+    kind: Literal["picture", "raster", "volume"] = "picture"
+    shape: tuple[int, ...]
+    channels: int
+    dtype: np.dtype
+    geometry: Any = None
+    nodata: float | None = None
+    palette: np.ndarray | None = None
+    lossy = False
+
+    def __init__(self, path: Path, *, mask: bool = False) -> None:
+        self.path = path
+        self._mask = mask
+        self._lock = threading.Lock()
+        self._whole: Pixels | None = None
+
+    def read(self, window: Window | None = None) -> Pixels:
+        """Pixels `(*spatial, C)` as stored, and `valid (*spatial)` or None if all are. Do not write to them."""
+        with self._lock, reading(self.path):
+            if self._whole is None:
+                self._whole = self._decode()
+            pixels, valid = self._whole
+        if window is None:
+            return pixels, valid
+        return pixels[window], None if valid is None else valid[window]
+
+    def reduced(self, max_side: int) -> Pixels:
+        """A copy of a 2D image with no side above `max_side`."""
+        pixels, valid = self.read()
+        height, width = shape = reduced_shape(self.shape, max_side)
+        if shape == self.shape:
+            return pixels, valid
+        if valid is None and self.channels <= 4 and self.dtype.name in ("uint8", "uint16", "float32"):
+            import cv2
+
+            small = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+            return small.reshape(*shape, self.channels), None
+        centres = [
+            (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(self.shape, shape, strict=True)
+        ]
+        return pixels[np.ix_(*centres)], None if valid is None else valid[np.ix_(*centres)]
+
+    def blocks(self) -> Iterator[Window]:
+        """Windows of bounded size that cover the image, in an order that is quick to read."""
+        sides = self._block_shape(max(1, _BLOCK_VALUES // self.channels))
+        axes = [
+            [slice(start, min(start + side, size)) for start in range(0, size, side)]
+            for size, side in zip(self.shape, sides, strict=True)
+        ]
+        return itertools.product(*axes)
+
+    def close(self) -> None:
+        self._whole = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _decode(self) -> Pixels:
+        raise NotImplementedError
+
+    def _block_shape(self, pixels: int) -> tuple[int, ...]:
+        return (max(1, pixels // math.prod(self.shape[1:])), *self.shape[1:])
+
+    def _check_size(
+        self, remedy: str = "cut it up, or convert it to a GeoTIFF, which is read in parts"
+    ) -> None:
+        size, pixels = format_shape(self.shape), math.prod(self.shape)
+        if not pixels * self.channels:
+            raise InputError(f"{self.path} has no pixels")
+        if pixels > MAX_PIXELS:
+            raise InputError(f"{self.path} is {size}, above the limit of {MAX_PIXELS:,} pixels; {remedy}")
+        if pixels * self.channels > _MAX_VALUES:
+            raise InputError(
+                f"{self.path} is {size} with {self.channels} channels, above the limit of "
+                f"{_MAX_VALUES:,} values; {remedy}"
+            )
+        self._check_dtype()
+
+    def _check_dtype(self) -> None:
+        if self.dtype.kind not in "buif":
+            raise InputError(f"{self.path} holds {self.dtype} values; save real ones, such as the magnitude")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in whatever a decoder raises. On damaged bytes they raise nearly any type."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        cause = " ".join(str(error.__cause__ or error).split())[:200] or type(error).__name__
+        raise InputError(f"{path} is damaged or cut short ({cause}); replace or remove it") from error
+
+
+def find_valid(
+    pixels: np.ndarray, nodata: float | None = None, alpha: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Where `(*spatial, C)` pixels hold data, or None if everywhere."""
+    tests = [] if alpha is None else [alpha != 0]
+    if pixels.dtype.kind == "f":
+        tests.append(np.isfinite(pixels).all(axis=-1))
+    if nodata is not None and math.isfinite(nodata):
+        with np.errstate(over="ignore"):
+            differs = pixels != nodata
+        # Pure red has a 0 and a 255 in it, so black and white count only where all bands agree.
+        ordinary = nodata == 0 or (nodata == 255 and pixels.dtype == np.uint8)
+        tests.append(differs.any(axis=-1) if ordinary else differs.all(axis=-1))
+    valid = np.logical_and.reduce(tests)
+    return None if valid.all() else valid
+
+
+def is_transparency(band: np.ndarray) -> bool:
+    """Whether a band tagged as alpha is that. TIFF writers tag any fourth band so, near infrared included."""
+    if band.dtype.kind != "u":
+        return False
+    return 2 * np.count_nonzero(band == np.iinfo(band.dtype).max) >= np.count_nonzero(band)
+
+
+def reduced_shape(shape: tuple[int, ...], max_side: int) -> tuple[int, ...]:
+    scale = min(1.0, max_side / max(shape))
+    return tuple(max(1, round(size * scale)) for size in shape)
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    """Width by height for a picture, as viewers give it; a volume's axes in their own order."""
+    return "×".join(map(str, shape[::-1] if len(shape) == 2 else shape))
