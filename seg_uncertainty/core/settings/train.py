@@ -27,7 +27,9 @@ class AugmentSettings:
         "The side of a training crop. Default: 192, or 64 for a 3D network, and less for small images.", None
     )
     scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", (0.7, 1.4))
-    flips: Literal["none", "horizontal", "all"] = option("The axes that crops are flipped along.", "horizontal")
+    flips: Literal["none", "horizontal", "all"] = option(
+        "The axes that crops are flipped along.", "horizontal"
+    )
     rotate: float = option("Turn crops by up to this many degrees either way.", 0.0)
     brightness: float = option("The strength of random changes in brightness and contrast, 0 to 1.", 0.2)
     balanced_crops: float = option(

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -42,7 +42,7 @@ class Crops:
         images, labels = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*crops, strict=True))
         return images.movedim(-1, 1), labels.long()
 
-    def batches(self, steps: range, workers: int) -> Iterator[Batch]:
+    def batches(self, steps: range, workers: int) -> Generator[Batch, None, None]:
         """The batches of `steps` in order, prepared ahead by `workers` threads."""
         if not workers:
             yield from map(self.batch, steps)
@@ -55,7 +55,9 @@ class Crops:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
 
-    def _crop(self, turn: int, augmenter: Augmenter, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _crop(
+        self, turn: int, augmenter: Augmenter, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         anchor = None
         if rng.random() < self._settings.balanced_crops:
             rows = self._anchors[rng.integers(len(self._anchors))]

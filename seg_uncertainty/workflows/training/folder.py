@@ -24,7 +24,11 @@ class TrainingFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model, self.table, self.curve = path / "model.safetensors", path / "history.csv", path / "loss.png"
+        self.model, self.table, self.curve = (
+            path / "model.safetensors",
+            path / "history.csv",
+            path / "loss.png",
+        )
         self._record, self._state = path / "train.json", path / "state.safetensors"
         self._identity: dict[str, Any] = {}
         self._claimed = False
@@ -37,7 +41,9 @@ class TrainingFolder:
         try:
             lock = filelock.FileLock(self.path / ".train.lock").acquire(timeout=0)
         except filelock.Timeout:
-            raise InputError(f"another run is training in {self.path}; wait, or choose another --out") from None
+            raise InputError(
+                f"another run is training in {self.path}; wait, or choose another --out"
+            ) from None
         with lock:
             for partial in self.path.glob(f"{PARTIAL_PREFIX}*"):
                 partial.unlink()

@@ -20,6 +20,14 @@ class History:
         for name, value in figures.items():
             self.values[step, COLUMNS.index(name)] = value
 
+    def summary(self, start: int, stop: int) -> str:
+        """The mean losses of the steps `start:stop`, and the latest of every other figure."""
+        parts = []
+        for name, values in list(self._taken(stop).items())[1:]:
+            value = values[start:].mean() if name in ("loss", "likelihood") else values[-1]
+            parts.append(f"{name} {value:.4g}")
+        return ", ".join(parts)
+
     def write_table(self, path: Path, steps: int) -> None:
         columns = self._taken(steps)
         lines = [",".join(["step", *columns])]

@@ -30,7 +30,9 @@ class Optimizer:
         groups: list[list[nn.Parameter]] = [[], [], []]
         for parameter in model.parameters():
             if parameter.requires_grad:
-                groups[2 if parameter in rhos else int(parameter in means or parameter.ndim < 2)].append(parameter)
+                groups[2 if parameter in rhos else int(parameter in means or parameter.ndim < 2)].append(
+                    parameter
+                )
         if not any(groups):
             raise ModelError("the network has no weights that require a gradient; unfreeze some")
         self._adam = torch.optim.AdamW(
@@ -58,7 +60,9 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         held = self._adam.state_dict()["state"]
-        return {f"{index}.{name}": tensor for index, tensors in held.items() for name, tensor in tensors.items()}
+        return {
+            f"{index}.{name}": tensor for index, tensors in held.items() for name, tensor in tensors.items()
+        }
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         parameters = [parameter for group in self._adam.param_groups for parameter in group["params"]]

@@ -34,7 +34,7 @@ def read_layout(examples: Examples) -> Layout:
     shapes: list[tuple[int, ...]] = []
     channels: Counter[int] = Counter()
     dtypes = set()
-    for item in tqdm(examples.items, desc="listing", unit="image", leave=False, delay=2):
+    for item in tqdm(examples.items, desc="listing", unit="image", leave=False, delay=2, disable=None):
         with open_image(item.image) as source:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
@@ -65,7 +65,9 @@ class Survey:
         self._keys: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)
         self._count, self._mean, self._squares = 0, np.zeros(channels), np.zeros(channels)
-        for index, shape in enumerate(tqdm(layout.shapes, desc="reading", unit="image", leave=False, delay=2)):
+        for index, shape in enumerate(
+            tqdm(layout.shapes, desc="reading", unit="image", leave=False, delay=2, disable=None)
+        ):
             side = int((_BLOCK_VALUES / channels) ** (1 / len(shape)))
             counts = np.zeros(num_classes, np.int64)
             for window in cover(shape, [side] * len(shape)):

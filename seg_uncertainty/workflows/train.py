@@ -1,0 +1,139 @@
+"""The `train` command: images and masks in, a checkpoint that can be sampled out."""
+
+import warnings
+import zlib
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.hardware import computes_natively, resolve_device
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.io.checkpoint import Checkpoint, check_channels, save_checkpoint
+from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.sampling.boundary import Boundary
+from seg_uncertainty.workflows.console import counted, note
+from seg_uncertainty.workflows.networks import load_network
+from seg_uncertainty.workflows.training.crops import Crops
+from seg_uncertainty.workflows.training.dataset import (
+    choose_normalization,
+    given_classes,
+    open_dataset,
+    survey_split,
+    warn_of_missing_classes,
+)
+from seg_uncertainty.workflows.training.folder import TrainingFolder
+from seg_uncertainty.workflows.training.forward import Forward, probe_network
+from seg_uncertainty.workflows.training.inputs import Inputs
+from seg_uncertainty.workflows.training.loop import Loop
+from seg_uncertainty.workflows.training.network import make_random, starting_network
+from seg_uncertainty.workflows.training.objective import Objective
+from seg_uncertainty.workflows.training.validation import Validation
+
+# A run may be resumed with other values of these. Files count by their content, so they can move.
+_NOT_IDENTITY = {
+    *("out", "overwrite", "device", "precision", "workers", "save_every"),
+    *("images", "masks", "classes", "label_map", "init", "val_images", "val_masks"),
+}
+
+
+def train(settings: TrainSettings) -> None:
+    """Train into `settings.out`, or resume the same run there. The global random state is left as it was."""
+    device, folder = resolve_device(settings.device), TrainingFolder(settings.out)
+    with folder.locked(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(settings.seed)
+        _train(settings, folder, device)
+
+
+def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device) -> None:
+    init, classes, ignore = _init_and_classes(settings)
+    data = open_dataset(settings, classes, ignore)
+    classes, ignore = data.decoder.classes, data.decoder.ignore
+    start = starting_network(settings, init, classes, data.train.layout.channels)
+    model, channels, dims = start.model, start.channels, spatial_dims(start.model)
+
+    survey = survey_split(data.train, classes, channels, dims)
+    warn_of_missing_classes(survey, classes)
+    imagenet = start.from_imagenet and channels == 3
+    normalization = choose_normalization(settings, init, data.train.layout, survey, imagenet)
+    check_channels(normalization, channels)
+    if init is None:
+        note(f"normalisation: {normalization}")
+
+    state = folder.inspect(_identity(settings, classes, survey.checksum, init), settings.overwrite)
+    if state == "finished":
+        note(f"{folder.model} is already trained; add --overwrite to train it again")
+        return
+
+    feed = partial(Inputs, normalization=normalization, channels=channels, dims=dims)
+    crops = Crops(feed(data.train.examples, data.train.layout.shapes), survey.anchors, settings)
+    probe, size = probe_network(model, channels, crops.size)
+    boundary = Boundary.of(probe, dims + 2, "auto")
+    if boundary.classes != len(classes):
+        raise ModelError(
+            f"the network predicts {boundary.classes} classes, and --classes lists {len(classes)}; list "
+            "each of its classes, background included, and give a void label with --ignore"
+        )
+    make_random(model, settings, is_random=bool(probe.layers))
+    dtype = _dtype(settings.precision, device)
+    forward = Forward(model, boundary, device, dtype)
+    objective, validation = Objective(forward, size, survey, settings), None
+    if data.validation is not None:
+        survey_split(data.validation, classes, channels, dims)
+        held_out = feed(data.validation.examples, data.validation.layout.shapes)
+        validation = Validation(held_out, forward, size, objective.weights)
+
+    save = partial(save_checkpoint, model, classes=classes, normalization=normalization, ignore_index=ignore)
+    loop = Loop(model, objective, validation, folder, save, settings)
+    if state == "unfinished":
+        loop.restore()
+    note(
+        f"training on {counted(len(data.train.layout.shapes), 'image')}: {counted(settings.steps, 'step')} of "
+        f"{counted(settings.batch_size, 'crop')} of {'×'.join(map(str, crops.size))}, "
+        f"in {'fp32' if dtype == torch.float32 else 'bf16'} on {device}"
+    )
+    loop.run(crops, 4 * (device.type == "cuda") if settings.workers is None else settings.workers)
+    note(f"wrote {folder.model}")
+
+
+def _init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
+    classes, ignore = given_classes(settings)
+    if settings.init is None:
+        if classes is None:
+            raise InputError("training needs the classes; add --classes, with a file or a count")
+        return None, classes, ignore
+    # Dropout is added later, with the rest of the method.
+    plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
+    init = load_network(settings.init, plain, classes, ignore)
+    return init, init.classes, init.ignore_index
+
+
+def _dtype(precision: str, device: torch.device) -> torch.dtype:
+    native = computes_natively(device, torch.bfloat16)
+    if precision == "bf16" and not native:
+        message = f"{device} has no bf16 arithmetic, so --precision fp32 would be faster"
+        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
+
+
+def _identity(
+    settings: TrainSettings, classes: ClassTable, checksum: int, init: Checkpoint | None
+) -> dict[str, Any]:
+    identity = {name: value for name, value in asdict(settings).items() if name not in _NOT_IDENTITY}
+    return identity | {
+        "class_names": classes.names,
+        "class_ids": classes.ids,
+        "data_checksum": checksum,
+        "init_checksum": init and _weights_checksum(init.model),
+    }
+
+
+def _weights_checksum(model: nn.Module) -> int:
+    checksum = 0
+    for tensor in model.state_dict().values():
+        checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
