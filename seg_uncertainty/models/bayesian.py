@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.models.inputs import CONVOLUTIONS
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.priors import Prior
 
 Network = TypeVar("Network", bound=nn.Module)
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONVERTIBLE = (nn.Linear, *CONVOLUTIONS)
 _RHO = {"weight": "weight_rho", "bias": "bias_rho"}
 
@@ -27,29 +27,31 @@ _RHO = {"weight": "weight_rho", "bias": "bias_rho"}
 class Bayesian(nn.Module):
     """Mixed into a linear or convolution layer, whose own `forward` then runs on drawn weights.
 
-    The parameters `weight` and `bias` hold μ. In train mode the attributes of those names give a draw, so a
-    parent that reads them without calling the layer, as `nn.MultiheadAttention` does, is Bayesian too.
+    `weight` and `bias` are μ, except during a call in train mode. Optimisers, initialisers and tracers all
+    read those attributes and expect the parameters.
     """
 
     prior: Prior
 
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if name in _RHO and self.training and _RHO[name] in self._parameters:
-            sigma = F.softplus(getattr(self, _RHO[name]))
-            # The draws would otherwise follow the memory format, which the sampler may change.
-            return value + sigma * torch.randn_like(sigma, memory_format=torch.contiguous_format)
-        return value
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A subclass may read its weight several times, to standardise it; all must see the same draw.
-        held = {name: getattr(self, name) for name, rho in _RHO.items() if rho in self._parameters}
-        vars(self).update(held)
+        if not self.training:
+            return super().forward(*args, **kwargs)
+        draws = {}
+        for name, rho_name in _RHO.items():
+            if (rho := getattr(self, rho_name, None)) is not None:
+                # The draws would otherwise follow the memory format, which the sampler may change.
+                noise = torch.randn_like(rho, memory_format=torch.contiguous_format)
+                draws[name] = torch.addcmul(getattr(self, name), F.softplus(rho), noise)
+        # A replica made by DataParallel keeps its means here, and not in `_parameters`.
+        own = self.__dict__
+        hidden = {name: own[name] for name in draws if name in own}
+        own.update(draws)
         try:
             return super().forward(*args, **kwargs)
         finally:
-            for name in held:
-                vars(self).pop(name, None)
+            for name in draws:
+                del own[name]
+            own.update(hidden)
 
 
 def make_bayesian(
@@ -66,7 +68,8 @@ def make_bayesian(
 
     The present weights become the means and keep their `state_dict` keys; `weight_rho` and `bias_rho` are
     added. The layers draw new weights at each call in train mode, and use the means in eval mode. Layers that
-    are Bayesian already stay as they are.
+    are Bayesian already stay as they are. A parent that reads a layer's weight without calling the layer, as
+    `nn.MultiheadAttention` does, gets the means.
 
     Args:
         where: dotted names of layers, or of modules whose layers are all converted. None is everywhere.

@@ -4,6 +4,8 @@ Training minimises −log (1/T) Σₜ softmax(logits + σ·εₜ)[label], with o
 """
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.bayesian import CONVOLUTIONS, Network
+from seg_uncertainty.models.bayesian import Network
+from seg_uncertainty.models.inputs import convolutions, unwrap
 from seg_uncertainty.models.mixins import mix_in
+from seg_uncertainty.models.outputs import main_output, resize_to
 
 # Small enough to leave a trained network's answers alone, large enough to have a gradient.
 _FIRST_LOG_VARIANCE = -2.0
@@ -25,8 +29,10 @@ class WithNoise(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """`out` is the logits `(B, K, *spatial)`, and `log_variance` is `(B, 1, *spatial)`."""
-        both = super().forward(images)
-        return {"out": both[:, :-1], "log_variance": both[:, -1:].clamp(max=_MAX_LOG_VARIANCE)}
+        output = super().forward(images)
+        output = output if isinstance(output, Mapping) else {"out": output}
+        both = output["out"]
+        return {**output, "out": both[:, :-1], "log_variance": both[:, -1:].clamp(max=_MAX_LOG_VARIANCE)}
 
 
 def has_noise_head(model: nn.Module) -> bool:
@@ -34,50 +40,72 @@ def has_noise_head(model: nn.Module) -> bool:
 
 
 def add_noise_head(model: Network) -> Network:
-    """Widen the last convolution by one channel for the log variance, in place. Returns `model`.
+    """Make a network also predict the noise in its labels, in place. Returns `model`.
 
-    The logits and the `state_dict` keys stay the same. Call it before making the optimiser.
+    The convolution that gives the logits gains one channel, so call this before making the optimiser. The
+    network then returns a dict: `out` is the same logits `(B, K, *spatial)` as before, and `log_variance`
+    is `(B, 1, *spatial)`. Train it with `noise_loss`, and predictions have an `aleatoric` map.
     """
-    if has_noise_head(model):
-        return model
-    layer, before = _probe(model)
-    original = dict(layer._parameters)
-    axis = int(layer.transposed)
-    for name, parameter in original.items():
-        if parameter is not None:
-            layer._parameters[name] = _widened(name, parameter, axis if name.startswith("weight") else 0)
-    layer.out_channels += 1
-    try:
-        after = _probe(model)[1]
-        if after[:, :-1].shape != before.shape or not torch.allclose(after[:, :-1], before, 1e-2, 1e-3):
-            raise _unsuitable("the output changes when that convolution gains a channel")
-    except ModelError:
-        layer._parameters.update(original)
-        layer.out_channels -= 1
-        raise
-    mix_in(model, WithNoise)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"add_noise_head takes one nn.Module, not a {type(model).__name__}")
+    network = unwrap(model)
+    called, output = _probe(network)
+    if "log_variance" not in output:
+        logits = output["out"]
+        # An auxiliary classifier may run after the main one.
+        candidates = [layer for layer in reversed(called) if layer.out_channels == logits.shape[1]][:2]
+        if not any(_try_widening(network, layer, logits) for layer in candidates):
+            raise _unsuitable("none of its convolutions can gain a channel and leave the logits as they are")
+        mix_in(network, WithNoise)
     return model
 
 
-def sampled_noise_loss(
-    logits: Tensor,
-    log_variance: Tensor,
+def noise_loss(
+    output: Mapping[str, Tensor],
     target: Tensor,
     *,
     weight: Tensor | None = None,
-    ignore_index: int = VOID,
+    ignore_index: int | None = 255,
     samples: int = 8,
 ) -> Tensor:
-    """The loss above in nats, averaged over labelled pixels as `cross_entropy` does; 0 if there are none.
+    """What replaces cross-entropy for a network with a noise head: a mean over labelled pixels, in nats.
 
-    `logits` is `(B, K, *spatial)` with K ≥ 2, `log_variance` `(B, 1, *spatial)`, `target` `(B, *spatial)`
-    and the class weights `weight` are `(K,)`.
+    Args:
+        output: What the network returned, with its `out` and `log_variance`.
+        target: Class indices, `(B, *spatial)` or `(B, 1, *spatial)`. The output is resized to them.
+        weight: Class weights `(K,)`, as for `cross_entropy`.
+        ignore_index: The void label.
+        samples: The draws of noise for each pixel; an even number.
     """
+    logits, log_variance = main_output(output)
+    if log_variance is None:
+        raise ModelError("the output has no 'log_variance'; call add_noise_head(model) first")
+    target = target.squeeze(1) if target.ndim == logits.ndim else target
+    if target.ndim != logits.ndim - 1 or len(target) != len(logits):
+        raise InputError(f"a target of shape {tuple(target.shape)} does not fit logits {tuple(logits.shape)}")
+    if logits.shape[1] == 1:
+        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    labels = target.long()
+    void = torch.zeros_like(labels, dtype=torch.bool) if ignore_index is None else labels == ignore_index
+    if (wrong := ~void & ((labels < 0) | (labels >= logits.shape[1]) | (labels != target))).any():
+        raise InputError(
+            f"the target holds {target[wrong][0].item():g}, and the classes are 0 to {logits.shape[1] - 1}; "
+            "if that is the void label, pass it as ignore_index"
+        )
+    logits, log_variance = (resize_to(part, target.shape[1:]) for part in (logits, log_variance))
+    labels = labels.masked_fill(void, VOID)
+    return sampled_noise_loss(logits, log_variance, labels, weight=weight, samples=samples)
+
+
+def sampled_noise_loss(
+    logits: Tensor, log_variance: Tensor, target: Tensor, *, weight: Tensor | None = None, samples: int = 8
+) -> Tensor:
+    """`noise_loss` for K ≥ 2 logits and labels of their size that are classes or VOID; 0 if all are VOID."""
     if samples < 2 or samples % 2:
         raise InputError(
             f"the noise loss draws in pairs, so samples must be even and positive, not {samples}"
         )
-    known = target != ignore_index
+    known = target != VOID
     labels = target.long().where(known, 0)[:, None]
     logits, sigma = logits.float(), (log_variance.float() / 2).exp()
     picked = []
@@ -91,6 +119,23 @@ def sampled_noise_loss(
     return (losses * shares).sum() / total.where(total > 0, 1)
 
 
+def _try_widening(model: nn.Module, layer: Any, logits: Tensor) -> bool:
+    """Give `layer` one more channel, and keep it only if the network passes it on beside its `logits`."""
+    original = dict(layer._parameters)
+    for name, parameter in original.items():
+        if parameter is not None:
+            axis = int(layer.transposed and name.startswith("weight"))
+            layer._parameters[name] = _widened(name, parameter, axis)
+    layer.out_channels += 1
+    with suppress(ModelError):
+        after = _probe(model)[1]["out"][:, :-1]
+        if after.shape == logits.shape and torch.allclose(after, logits, 1e-2, 1e-3):
+            return True
+    layer._parameters.update(original)
+    layer.out_channels -= 1
+    return False
+
+
 def _widened(name: str, parameter: Tensor, axis: int) -> nn.Parameter:
     """A Bayesian layer's ρ repeats its last channel."""
     extra = parameter.detach().narrow(axis, -1, 1)
@@ -99,9 +144,9 @@ def _widened(name: str, parameter: Tensor, axis: int) -> nn.Parameter:
     return nn.Parameter(torch.cat([parameter.detach(), extra], dim=axis), parameter.requires_grad)
 
 
-def _probe(model: nn.Module) -> tuple[Any, Tensor]:
-    """The convolution that runs last, and the output for a small fixed image."""
-    layers = [layer for layer in model.modules() if isinstance(layer, CONVOLUTIONS)]
+def _probe(model: nn.Module) -> tuple[list[Any], Mapping[str, Tensor]]:
+    """The convolutions in the order in which they run, and the output for a small fixed image."""
+    layers = list(convolutions(model).values())
     if not layers:
         raise _unsuitable("it has no convolution")
     called: list[nn.Module] = []
@@ -113,17 +158,22 @@ def _probe(model: nn.Module) -> tuple[Any, Tensor]:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             output = model.eval()(torch.randn(shape).to(layers[0].weight))
-    except (RuntimeError, ValueError) as error:
-        raise _unsuitable(f"it fails on an input of shape {shape} ({str(error).splitlines()[0]})") from error
+    except (RuntimeError, ValueError, AssertionError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise _unsuitable(f"it fails on an input of shape {shape} ({reason})") from error
     finally:
         for hook in hooks:
             hook.remove()
         for module, mode in modes.items():
             module.training = mode
-    if not called or not isinstance(output, Tensor):
-        raise _unsuitable("it does not return one tensor made by a convolution")
-    return called[-1], output
+    output = output if isinstance(output, Mapping) else {"out": output}
+    if not isinstance(output.get("out"), Tensor):
+        raise _unsuitable("it returns neither a tensor nor a dict with 'out'")
+    return called, output
 
 
 def _unsuitable(reason: str) -> ModelError:
-    return ModelError(f"a noise head needs a network that ends in a convolution giving logits, but {reason}")
+    return ModelError(
+        f"a noise head needs a network that ends in a convolution giving logits, but {reason}; "
+        "have the network itself return a dict with 'out' and 'log_variance'"
+    )

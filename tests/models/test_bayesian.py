@@ -83,15 +83,32 @@ def test_a_subclass_sees_one_draw_however_often_it_reads_its_weight():
     assert layer(torch.ones(1, 1, 3, 3)).abs().item() < 1e-5
 
 
-def test_a_parent_that_reads_the_weight_directly_gets_draws_and_passes_gradients():
-    attention, x = nn.MultiheadAttention(8, 2), torch.randn(3, 2, 8)
-    expected = attention(x, x, x)[0]
-    su.make_bayesian(attention, sigma_share=0.5)
-    output = attention(x, x, x)[0]
-    assert not torch.allclose(output, expected)
-    output.sum().backward()
-    assert attention.out_proj.weight_rho.grad.abs().sum() > 0
-    torch.testing.assert_close(attention.eval()(x, x, x)[0], expected)
+def test_outside_a_call_the_weight_is_the_mean_parameter_in_either_mode():
+    layer = nn.Linear(3, 2)
+    weight = layer.weight
+    su.make_bayesian(layer, sigma_share=0.5)(torch.ones(3)).sum().backward()
+    assert layer.weight is layer.get_parameter("weight") is layer.eval().weight is weight
+    assert torch.equal(layer.weight.grad, torch.ones(2, 3))
+    assert layer.weight_rho.grad.abs().min() > 0
+
+
+def test_a_data_parallel_replica_draws_too():
+    layer, x = su.make_bayesian(nn.Linear(3, 2), sigma_share=0.5), torch.randn(3)
+    replica = layer._replicate_for_data_parallel()
+    for name, parameter in layer.named_parameters():
+        setattr(replica, name, parameter.clone())
+    for seed in range(2):
+        assert torch.equal(drawn(replica, x, seed=seed), drawn(layer, x, seed=seed))
+
+
+@pytest.mark.slow
+def test_a_compiled_network_draws_and_learns_sigma():
+    model, x = su.make_bayesian(small(), sigma_share=0.2), torch.randn(2, 3, 5, 5)
+    compiled = torch.compile(model, backend="eager")
+    for seed in range(2):
+        torch.testing.assert_close(drawn(compiled, x, seed=seed), drawn(model, x, seed=seed))
+    compiled(x).sum().backward()
+    assert model[1].weight_rho.grad.abs().min() > 0
 
 
 def test_tied_weights_share_one_posterior_that_counts_once():
@@ -176,7 +193,7 @@ def test_a_failed_call_leaves_no_draw_behind():
     layer = su.make_bayesian(nn.Linear(3, 2))
     with pytest.raises(RuntimeError):
         layer(torch.ones(5))
-    assert isinstance(layer.eval().weight, nn.Parameter)
+    assert isinstance(layer.weight, nn.Parameter)
 
 
 def test_layers_with_computed_weights_are_named_and_left_alone():

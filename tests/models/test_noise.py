@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import seg_uncertainty as su
-from seg_uncertainty.models.noise import add_noise_head, has_noise_head, sampled_noise_loss
+from seg_uncertainty.models.noise import add_noise_head, has_noise_head, noise_loss, sampled_noise_loss
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,20 @@ def _seeded():
 
 def small():
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Dropout(), nn.Conv2d(8, 4, 1))
+
+
+class WithAuxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary = small(), small()
+
+    def forward(self, x):
+        return {"out": self.main(x), "aux": self.auxiliary(x)}
+
+
+class OwnHead(nn.Conv2d):
+    def forward(self, x):
+        return {"out": super().forward(x), "log_variance": x[:, :1]}
 
 
 class Residual(nn.Conv2d):
@@ -94,7 +108,53 @@ def test_the_loss_agrees_with_quadrature_for_two_classes(margin, variance):
 
 def test_void_pixels_give_no_loss_and_no_gradient():
     logits = torch.randn(1, 3, 4, 4, requires_grad=True)
-    loss = sampled_noise_loss(logits, logits[:, :1], torch.full((1, 4, 4), 255), ignore_index=255)
+    loss = noise_loss({"out": logits, "log_variance": logits[:, :1]}, torch.full((1, 4, 4), 255))
     loss.backward()
     assert loss == 0
     assert torch.equal(logits.grad, torch.zeros_like(logits))
+
+
+def test_a_dict_keeps_its_other_entries_and_the_auxiliary_classifier_its_size():
+    model, x = WithAuxiliary().eval(), torch.randn(1, 3, 4, 4)
+    expected, output = model(x), add_noise_head(model)(x)
+    assert output.pop("log_variance").shape == (1, 1, 4, 4)
+    torch.testing.assert_close(output, expected)
+
+
+def test_a_network_with_a_head_of_its_own_is_left_alone():
+    model, x = OwnHead(3, 2, 1), torch.randn(1, 3, 4, 4)
+    expected = model(x)
+    torch.testing.assert_close(add_noise_head(model)(x), expected)
+
+
+def test_the_head_goes_inside_a_wrapper():
+    wrapped = add_noise_head(nn.DataParallel(small()))
+    assert has_noise_head(wrapped.module)
+    assert not has_noise_head(wrapped)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.float32])
+def test_one_logit_at_half_size_is_binary_cross_entropy_on_the_resized_logit(dtype):
+    logit, target = torch.randn(2, 1, 3, 3), torch.randint(2, (2, 1, 6, 6))
+    found = noise_loss({"out": logit, "log_variance": torch.full_like(logit, -60)}, target.to(dtype))
+    expected = F.binary_cross_entropy_with_logits(F.interpolate(logit, 6, mode="bilinear"), target.float())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        (torch.full((2, 4, 4), 255), {"ignore_index": None}, "holds 255, and the classes are 0 to 2"),
+        (torch.full((2, 4, 4), -1), {}, "holds -1"),
+        (torch.full((2, 4, 4), 0.5), {}, "holds 0.5"),
+        (torch.zeros(2, 3, 4, 4), {}, "does not fit"),
+        (torch.zeros(1, 4, 4), {}, "does not fit"),
+        (torch.zeros(2, 4, 4), {"samples": 3}, "even"),
+    ],
+)
+def test_the_loss_names_what_it_cannot_use(target, options, message):
+    output = {"out": torch.zeros(2, 3, 4, 4), "log_variance": torch.zeros(2, 1, 4, 4)}
+    with pytest.raises(su.SegUncertaintyError, match=message):
+        noise_loss(output, target, **options)
+    with pytest.raises(su.SegUncertaintyError, match="add_noise_head"):
+        noise_loss(output["out"], target)
