@@ -1,9 +1,12 @@
 """The command line: flags and a config become one workflow call, and errors become one line."""
 
 import argparse
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from seg_uncertainty.cli.commands import COMMANDS, Command
@@ -51,7 +54,7 @@ def script(name: str, *, masks_optional: bool = False) -> int:
 def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
     failure = ExitStatus.USAGE
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _terminate_as_interrupt():
             _show_warnings_as_lines()
             try:
                 settings = parse_settings(command, prog, arguments)
@@ -65,6 +68,19 @@ def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
     except KeyboardInterrupt as interrupt:
         note("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         return ExitStatus.INTERRUPTED
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """Schedulers and torchrun stop a job with SIGTERM. It then tidies up as it does after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warnings_as_lines() -> None:

@@ -12,6 +12,8 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
 
 MAX_ALIASES = 100
+# Room for a label map of every class, and parsed within a second or two.
+MAX_VALUES = 20_000
 
 
 class _Loader(yaml.BaseLoader):
@@ -19,14 +21,18 @@ class _Loader(yaml.BaseLoader):
 
     depth = 0
     aliases = 0
+    values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
+        self.values += 1
         self.aliases += self.check_event(yaml.AliasEvent)
         if self.depth > MAX_NESTING:
             raise InputError(f"it is nested more than {MAX_NESTING} deep; write one `key: value` a line")
         if self.aliases > MAX_ALIASES:
             raise InputError(f"it has more than {MAX_ALIASES} aliases; write the values out")
+        if self.values > MAX_VALUES:
+            raise InputError(f"it has more than {MAX_VALUES:,} keys and values, the limit for a config")
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -74,7 +80,7 @@ def _load(path: Path) -> dict[str, Raw]:
         where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         raise InputError(
             f"{where} is not valid YAML ({', '.join(filter(None, [error.context, error.problem]))}); "
-            "indent with spaces, and put patterns and Windows paths in single quotes"
+            "start a title with #, indent with spaces, and put patterns and Windows paths in single quotes"
         ) from error
     except yaml.YAMLError as error:
         raise InputError("it is not UTF-8 text; save it as UTF-8") from error

@@ -5,6 +5,7 @@ Flags and configs share this one conversion, so `1e-3`, `no` and `007` mean the 
 
 import math
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
@@ -13,6 +14,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 Raw = str | list["Raw"] | dict[str, "Raw"] | None
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# 1.000 and 1,024 may each be one number with its thousands marked, or 1 and a pair of numbers.
+_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}(\.\d{3}|,0\d\d)\s*")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
@@ -32,7 +35,9 @@ def convert(raw: Raw, kind: Any) -> Any:
         with suppress(ValueError):
             return _convert(raw, member)
     found = repr(raw[:60]) if isinstance(raw, str) else "a mapping" if isinstance(raw, dict) else "this list"
-    raise ValueError(f"must be {describe(kind)}, not {found}")
+    marked = isinstance(raw, str) and re.fullmatch(r"[\d\s.,']*\d[\s.,']\d+", raw)
+    advice = "; write a decimal point, and no thousands separator" if marked else ""
+    raise ValueError(f"must be {describe(kind)}, not {found}{advice}")
 
 
 def describe(kind: Any) -> str:
@@ -68,6 +73,8 @@ def _convert(raw: Raw, kind: Any) -> Any:
 def _sequence(items: list[Raw], kind: Any) -> Any:
     element = get_args(kind)[0]
     if element in (int, float) and all(isinstance(item, str) for item in items):
+        if any(_THOUSANDS.fullmatch(str(item)) and "," in str(item) for item in items):
+            raise ValueError
         # Numbers are pasted as "0.5,0.5" or "[0.5, 0.5]" as often as they are typed apart.
         items = [*" ".join(map(str, items)).strip("[]()").replace(",", " ").split()]
     if _length(kind) not in (None, len(items)):
@@ -94,7 +101,7 @@ def _scalar(text: str, kind: Any) -> Any:
 
 def _number(text: str, kind: Any) -> Any:
     number = float(text)
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+    if not math.isfinite(number) or (kind is int and (not number.is_integer() or _THOUSANDS.fullmatch(text))):
         raise ValueError
     # A float would round a 64-bit seed.
     return kind(text) if text.strip().isdecimal() else kind(number)

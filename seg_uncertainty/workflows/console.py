@@ -19,8 +19,16 @@ class ExitStatus(IntEnum):
 
 def note(message: str) -> None:
     """Print one line to stderr, above any progress bar. A file's name cannot steer the terminal."""
-    line = " ".join(part.strip() for part in message.splitlines())
-    tqdm.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr)
+    tqdm.write(_printable(" ".join(part.strip() for part in message.splitlines())), file=sys.stderr)
+
+
+def say(line: str) -> None:
+    """Print one line of a command's result to stdout."""
+    print(_printable(line), flush=True)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,0 +1,66 @@
+"""Going through a folder: how far it has got, and which files failed."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.inference.tiling import Window
+from seg_uncertainty.io.pairing import Item
+from seg_uncertainty.workflows.console import explain, is_disk_full, note
+
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
+_LOG_SECONDS = 60
+
+
+class Progress:
+    """`failed` has each failed item's one-line reason, by name."""
+
+    def __init__(self, label: str, images: int, *, shown: bool = True) -> None:
+        self.failed: dict[str, str] = {}
+        self._started = 0
+        # A log file gets a line a minute, and none for a short run.
+        pace = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
+        self._bar = tqdm(
+            desc=label, total=images, bar_format=_BAR, miniters=0, leave=False, disable=not shown, **pace
+        )  # type: ignore[call-overload]
+
+    def start_image(self) -> None:
+        self._started += 1
+        self._bar.update(self._started - 1 - self._bar.n)
+
+    def advance(self, window: Window, shape: tuple[int, ...]) -> None:
+        """Count a block as its share of the image, so that one huge raster shows progress too."""
+        share = math.prod(part.stop - part.start for part in window) / math.prod(shape)
+        self._bar.update(min(share, self._started - self._bar.n))
+
+    @contextmanager
+    def guard(self, item: Item) -> Iterator[None]:
+        """Report a fault that is this item's own, and go on. Any other fault ends the run."""
+        try:
+            yield
+        except InputError as error:
+            self._fail(item, error)
+        except OSError as error:
+            if is_disk_full(error) or str(error.filename) not in (str(item.image), str(item.mask)):
+                raise
+            self._fail(item, error)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._fail(item, MemoryError())
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _fail(self, item: Item, error: BaseException) -> None:
+        reason = explain(error)
+        if item.image.name not in reason and not (item.mask and item.mask.name in reason):
+            reason = f"{item.image}: {reason}"
+        if item.name not in self.failed:
+            self.failed[item.name] = reason
+            note(f"error: {reason}")

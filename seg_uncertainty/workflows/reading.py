@@ -1,0 +1,78 @@
+"""Opening an image and its mask as a network takes them, one image ahead of the sampling."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.inference.pipeline import Block
+from seg_uncertainty.inference.tiling import Window
+from seg_uncertainty.io.checkpoint import Checkpoint
+from seg_uncertainty.io.images import match_channels, normalization_for, open_image
+from seg_uncertainty.io.masks import MaskDecoder
+from seg_uncertainty.io.pairing import Item
+
+
+class OpenItem:
+    """An image, and its mask if there is a `decoder`, until `close`. Use it from one thread at a time."""
+
+    def __init__(self, item: Item, checkpoint: Checkpoint, decoder: MaskDecoder | None) -> None:
+        self.item, self._channels = item, checkpoint.in_channels
+        self._ready: tuple[Window, tuple[Tensor, Tensor | None]] | None = None
+        with ExitStack() as files:
+            self.source = files.enter_context(open_image(item.image))
+            self._normalization = normalization_for(self.source, checkpoint.normalization)
+            self._mask = None
+            if decoder is not None and item.mask is not None:
+                self._mask = files.enter_context(decoder.open(item.mask, self.source.shape))
+            self._files = files.pop_all()
+
+    @property
+    def has_mask(self) -> bool:
+        return self._mask is not None
+
+    def preload(self, window: Window) -> None:
+        """Do the work of the next `read` now."""
+        self._ready = window, self.read(window)
+
+    def read(self, window: Window) -> tuple[Tensor, Tensor | None]:
+        """Normalised pixels `(1, C, *window)`, and which of them hold data."""
+        ready, self._ready = self._ready, None
+        if ready is not None and ready[0] == window:
+            return ready[1]
+        pixels, valid = self.source.read(window)
+        if self._channels is not None:
+            pixels = match_channels(pixels, self._channels, str(self.item.image))
+        scaled = np.ascontiguousarray(np.moveaxis(self._normalization.apply(pixels, valid), -1, 0))
+        return torch.from_numpy(scaled)[None], None if valid is None else torch.from_numpy(valid.copy())[None]
+
+    def target(self, block: Block) -> Tensor | None:
+        """The true labels `(1, *window)` beside a block, void where the image has no data."""
+        if self._mask is None:
+            return None
+        labels = torch.from_numpy(self._mask.read(block.window).astype(np.int64))[None]
+        labels = labels.to(block.prediction.labels.device)
+        return labels if block.valid is None else labels.masked_fill_(~block.valid, VOID)
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def read_ahead(
+    items: Sequence[Item], open_item: Callable[[Item], OpenItem]
+) -> Generator[tuple[Item, Future[OpenItem]], None, None]:
+    """Each item, while a thread opens the one after it. The caller closes what it is given."""
+    with ThreadPoolExecutor(1, "reader") as reader:
+        ahead = [reader.submit(open_item, item) for item in items[:1]]
+        try:
+            for index, item in enumerate(items, 1):
+                ahead += [reader.submit(open_item, following) for following in items[index : index + 1]]
+                yield item, ahead.pop(0)
+        finally:
+            for unused in ahead:
+                if unused.exception() is None:
+                    unused.result().close()

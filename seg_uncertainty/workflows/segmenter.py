@@ -1,0 +1,123 @@
+"""The networks that a command's settings name, ready to run on files."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seg_uncertainty.calibration.calibration import check_binding, load_calibration
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.pipeline import Block, Pipeline
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.inference.tiling import Window
+from seg_uncertainty.io.classes import read_classes
+from seg_uncertainty.io.foreign import weights_file
+from seg_uncertainty.io.masks import MaskDecoder
+from seg_uncertainty.io.pairing import Item
+from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.workflows.networks import load_networks
+from seg_uncertainty.workflows.reading import OpenItem
+
+# The settings that change the maps. The others change only how they are computed or drawn.
+_SAMPLING = ("samples", "draws", "seed", "precision", "output", "size_multiple")
+_NETWORK = ("model", "encoder", "model_factory", "add_dropout", "dropout_at", "dropout_kind")
+
+
+class Segmenter:
+    """`checkpoint` is the first member's; all members are fed and read alike."""
+
+    def __init__(self, settings: PredictSettings | CalibrateSettings, device: torch.device) -> None:
+        self._settings = settings
+        tile, overlap = settings.tile or None, settings.overlap or None
+        self._layouts = {slices: Layout(tile, overlap, slices) for slices in (False, True)}
+        self._calibration_file = settings.calibration if isinstance(settings, PredictSettings) else None
+        self.calibration = load_calibration(self._calibration_file) if self._calibration_file else None
+        classes, void = read_classes(settings.classes) if settings.classes else (None, None)
+        members = load_networks(settings, classes, void if settings.ignore is None else settings.ignore)
+        self.checkpoint = members[0]
+        self._dims = spatial_dims(self.checkpoint.model)
+        self._flips = {True: "horizontal", False: "none"}.get(settings.flips, settings.flips)  # type: ignore[call-overload]
+        self.predictor = Predictor(
+            [member.model.to(device) for member in members],
+            device=device,
+            flips=self._flips,
+            **{name: getattr(settings, name) for name in (*_SAMPLING, "memory_budget", "backend", "plan")},
+        )
+        self._pipelines = {
+            slices: Pipeline(
+                self.predictor, tile=tile, overlap=overlap, calibration=self.calibration, slices=slices
+            )
+            for slices in (False, True)
+        }
+
+    def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
+        """Open the files and read the first tile. This may run beside `blocks`, in another thread."""
+        opened = OpenItem(item, self.checkpoint, decoder)
+        try:
+            opened.preload(self._first_window(opened))
+        except BaseException:
+            opened.close()
+            raise
+        return opened
+
+    def blocks(self, opened: OpenItem, *, single_pass: bool = False) -> Iterator[Block]:
+        pipeline = self._pipelines[self._by_slices(opened)]
+        return pipeline.blocks(opened.read, opened.source.shape, single_pass=single_pass)
+
+    def rehearse(self, items: Sequence[Item]) -> bool:
+        """Make one pass on the first usable image, and say whether there was one.
+
+        What is wrong for every image, such as a network without dropout, shows before a file is touched.
+        """
+        for item in items:
+            with suppress(InputError, OSError), closing(self.open(item)) as opened:
+                images = opened.read(self._first_window(opened))[0]
+                probs = self.predictor.single_pass(images[..., 0] if self._by_slices(opened) else images)
+                break
+        else:
+            return False
+        if probs.shape[1] != len(self.checkpoint.classes):
+            raise InputError(
+                f"the network predicts {probs.shape[1]} classes, and {len(self.checkpoint.classes)} are "
+                "listed; give --classes with each of its classes, background included"
+            )
+        if self.calibration is not None:
+            try:
+                check_binding(self.calibration, self.predictor.binding(), probs.shape[1])
+            except InputError as error:
+                raise InputError(f"{self._calibration_file}: {error}") from error
+        return True
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that the maps depend on, apart from the images. Files count by their SHA-256, not their path."""
+        settings = self._settings
+        values = {name: getattr(settings, name) for name in (*_SAMPLING, "tile", "overlap", *_NETWORK)}
+        return {
+            "checkpoint": [_sha256(weights_file(path)) for path in settings.checkpoint],
+            "calibration": self._calibration_file and _sha256(self._calibration_file),
+            "normalization": self.checkpoint.normalization.to_json(),
+            "flips": self._flips,
+            **{name: list(value) if isinstance(value, tuple) else value for name, value in values.items()},
+        }
+
+    def _by_slices(self, opened: OpenItem) -> bool:
+        dims = len(opened.source.shape)
+        if dims < self._dims:
+            raise InputError(f"{opened.item.image} is a 2D image, and the network takes 3D volumes")
+        return dims > self._dims
+
+    def _first_window(self, opened: OpenItem) -> Window:
+        axes = self._layouts[self._by_slices(opened)].axes(opened.source.shape)
+        return tuple(axis.view(0) for axis in axes)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

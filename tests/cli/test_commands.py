@@ -1,0 +1,102 @@
+import runpy
+import signal
+import subprocess
+import sys
+import warnings
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import seg_uncertainty
+from seg_uncertainty.cli import main
+from seg_uncertainty.cli.commands import COMMANDS, Command
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_help_imports_no_heavy_library():
+    program = (
+        "import sys\nfrom seg_uncertainty.cli import COMMANDS, main\n"
+        "statuses = {main(['--help']), *(main([name, '--help']) for name in COMMANDS)}\n"
+        "heavy = {'torch', 'cv2', 'matplotlib', 'numba'} & sys.modules.keys()\n"
+        "sys.exit(f'{statuses} {heavy}' if heavy or statuses != {0} else 0)"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_shows_its_help(name, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "10000")
+    assert main([name, "--help"]) == 0
+    shown = capsys.readouterr().out
+    for field in fields(COMMANDS[name].settings):
+        assert len(field.metadata["help"]) > 10 and field.metadata["help"] in shown
+        assert field.name == COMMANDS[name].positional or f"--{field.name.replace('_', '-')}" in shown
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert seg_uncertainty.__version__ in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "commands:"),
+        (["predcit"], "start with one of demo, train, predict"),
+        (["evaluate", "--checkpoint", "a", "--images", "b", "--out", "c"], "needs --masks"),
+        (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--samples", "0"], "--samples"),
+        (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--map", "set_size"], "--calibration"),
+    ],
+)
+def test_wrong_usage(arguments, cause, capsys):
+    assert main(arguments) == 2
+    assert cause in capsys.readouterr().err
+
+
+def warn_twice():
+    for _ in range(2):
+        warnings.warn("mind this", SegUncertaintyWarning, stacklevel=1)
+    return 0
+
+
+def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("work", "status", "message"),
+    [
+        (warn_twice, 0, "warning: mind this"),
+        (lambda: fail(InputError("a\x1b[2J.png:\n  cut off")), 1, "error: a\\x1b[2J.png: cut off"),
+        (lambda: fail(OSError(28, "No space", "a.png")), 1, "error: a.png: No space; free some disk space"),
+        (lambda: signal.raise_signal(signal.SIGTERM), 130, "interrupted"),
+        (lambda: fail(KeyboardInterrupt()), 130, "interrupted"),
+    ],
+)
+def test_an_outcome_is_one_line_and_a_status(work, status, message, capsys, monkeypatch):
+    monkeypatch.setattr(Command, "run", lambda *_: work())
+    handler = signal.getsignal(signal.SIGTERM)
+    assert main(["demo"]) == status
+    assert capsys.readouterr().err == f"{message}\n"
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "command"),
+    [
+        ("eval_epistemic", ["--checkpoint", "a", "--images", "b", "--out", "c"], "evaluate"),
+        ("train", ["--images", "a", "--masks", "b", "--classes", "2", "--out", "c"], "train"),
+        ("write_heatmaps", ["results"], "heatmaps"),
+    ],
+)
+def test_a_script_runs_its_command(script, arguments, command, monkeypatch):
+    ran = []
+    monkeypatch.setattr(Command, "run", lambda self, settings: ran.append(self.name) or 3)
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    with pytest.raises(SystemExit) as raised:
+        runpy.run_path(str(ROOT / "tools" / f"{script}.py"), run_name="__main__")
+    assert (ran, raised.value.code) == ([command], 3)
