@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,12 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.io.checkpoint_file import CheckpointFile
-from seg_uncertainty.io.checkpoint_keys import uncompiled
 from seg_uncertainty.io.checkpoint_record import Record, optional_integer
 from seg_uncertainty.io.checkpoint_tensors import write_tensors
+from seg_uncertainty.io.foreign import channels_and_classes
 from seg_uncertainty.models.architectures import logit_channels
 from seg_uncertainty.models.blueprint import Blueprint
-from seg_uncertainty.models.inputs import input_channels, spatial_dims, unwrap
+from seg_uncertainty.models.inputs import input_channels, spatial_dims, uncompiled, unwrap
 
 Classes = int | Iterable[str] | Mapping[int, str]
 Scaling = Normalization | str | Mapping[str, Any] | Sequence[Any]
@@ -85,13 +85,14 @@ def save_checkpoint(
         path: The file to write.
         classes: The names in channel order, a mapping from mask values to names, or a count.
         normalization: How training scaled pixels: `"imagenet"`, `"unit"`, `"none"`, `"per-image"`, a
-            `(mean, std)` pair for pixels scaled to 0..1, or a mapping of `mean`, `std` and `max_value`.
+            `(mean, std)` pair, or a mapping of `mean`, `std` and `max_value`. Without `max_value` they apply
+            to pixels scaled to 0..1, unless a mean is above 1 or a std above 10: then to the raw values.
         ignore_index: The mask value of void pixels.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
-    table, scaling, channels = ClassTable.of(classes), Normalization.of(normalization), input_channels(model)
+    table, scaling, channels = ClassTable.of(classes), read_scaling(normalization), input_channels(model)
     if (logits := logit_channels(model)) is not None:
         if max(logits, 2) != len(table):
             raise InputError(f"the network predicts {max(logits, 2)} classes, but {len(table)} were given")
@@ -128,7 +129,7 @@ def load_checkpoint(
     """
     file = CheckpointFile.read(path)
     table = None if classes is None else ClassTable.of(classes)
-    scaling = None if normalization is None else Normalization.of(normalization)
+    scaling = None if normalization is None else read_scaling(normalization)
     checkpoint = assemble(file, model, table, scaling, optional_integer(ignore_index, "ignore_index"))
     if scaling is None and file.record is None:
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
@@ -146,18 +147,27 @@ def assemble(
 ) -> Checkpoint:
     """What the caller gives wins over what the file stores, and that over what is assumed."""
     network, record = file.network(model), file.record
-    channels = in_channels or (record and record.in_channels) or input_channels(network)
+    channels, count = channels_and_classes(unwrap(network), in_channels)
     if normalization is None:
         normalization = record.normalization if record else file.assumed_normalization(network, channels)
     else:
         check_channels(normalization, channels)
     return Checkpoint(
         model=network,
-        classes=file.classes(network, channels, classes),
+        classes=file.classes(count, classes),
         ignore_index=record.ignore_index if record and ignore_index is None else ignore_index,
         normalization=normalization,
         in_channels=channels,
     )
+
+
+def read_scaling(value: Scaling) -> Normalization:
+    """A mean such as 123.675 cannot be that of values between 0 and 1, so it is in pixel units."""
+    scaling = Normalization.of(value)
+    stated = isinstance(value, Normalization | str) or (isinstance(value, Mapping) and "max_value" in value)
+    if not stated and (max(map(abs, scaling.mean)) > 1 or max(scaling.std) > 10):
+        return replace(scaling, max_value=1.0)
+    return scaling
 
 
 def check_channels(normalization: Normalization, channels: int | None) -> None:

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.classes import ClassTable
@@ -14,7 +13,7 @@ from seg_uncertainty.io.checkpoint_keys import load_tensors, warn_of_scaling
 from seg_uncertainty.io.checkpoint_record import Record
 from seg_uncertainty.io.checkpoint_tensors import read_tensors
 from seg_uncertainty.io.foreign import saved_architecture, weights_file
-from seg_uncertainty.models.architectures import Architecture, logit_channels
+from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
 
@@ -61,18 +60,17 @@ class CheckpointFile:
         load_tensors(unwrap(model), self.tensors, self.path)
         return model.eval()
 
-    def classes(self, model: nn.Module, in_channels: int | None, given: ClassTable | None) -> ClassTable:
-        """The given classes, else the stored ones, else numbered ones. They must suit the network."""
-        count = len(self.record.classes) if self.record else _class_count(unwrap(model), in_channels)
-        if given is not None and count not in (None, len(given)):
-            raise ModelError(
-                f"the network in {self.path} predicts {count} classes, but {len(given)} were given; list "
-                "each of its classes, background included, and give a void label separately"
-            )
-        if self.record:
-            return self.record.classes if given is None else _reconciled(self.record.classes, given)
-        if given is not None:
-            return given
+    def classes(self, count: int | None, given: ClassTable | None) -> ClassTable:
+        """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
+        stored = self.record.classes if self.record else None
+        count = count or (len(stored) if stored else None)
+        if table := given or stored:
+            if count not in (None, len(table)):
+                raise ModelError(
+                    f"the network in {self.path} predicts {count} classes, but {len(table)} were given; list "
+                    "each of its classes, background included, and give a void label separately"
+                )
+            return _reconciled(stored, table) if stored and len(stored) == count else table
         if count is None:
             raise ModelError(f"{self.path} does not name its classes; give --classes (classes= in Python)")
         return ClassTable.of(count)
@@ -93,20 +91,3 @@ def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
     order = [rows[name.casefold()] for name in stored.names]
     colors = tuple(given.colors[row] for row in order) if given.colors else stored.colors
     return ClassTable(tuple(given[row] for row in order), tuple(given.ids[row] for row in order), colors)
-
-
-def _class_count(model: nn.Module, in_channels: int | None) -> int | None:
-    """From the head or from one small pass. None for a network that needs some other size."""
-    from seg_uncertainty.models.outputs import main_output
-
-    channels = logit_channels(model)
-    if channels is None:
-        side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
-        blank = torch.zeros(1, in_channels or 3, *side).to(next(model.parameters(), torch.zeros(0)))
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                logits = main_output(model(blank))[0]
-        except Exception:  # the sampler reports a network's faults, on real images
-            return None
-        channels = logits.shape[1] if logits.ndim == blank.ndim else 1
-    return max(channels, 2)

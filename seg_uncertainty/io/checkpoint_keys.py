@@ -9,17 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.models.inputs import uncompiled
 
 # Where a file holds several networks, the one inside only these wrappers is the one that was trained.
 _WRAPPERS = {"state_dict", "model_state_dict", "model_state", "model", "module", "net", "network"}
 # Heads that serve only the training loss. A network that lacks them gives the same segmentation.
 _TRAINING_HEADS = ("aux_classifier.", "classification_head.")
 _ADVICE = "check the architecture and encoder (--model, --encoder or --model-factory; model= in Python)"
-
-
-def uncompiled(name: str) -> str:
-    """A dotted name as it would be had no part of the network gone through `torch.compile`."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def network_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:

@@ -135,19 +135,21 @@ def _build_smp(name: str, options: dict[str, Any], pretrained: bool) -> nn.Modul
     import segmentation_models_pytorch as smp
 
     kind = getattr(smp, SMP[name])
+    encoder = str(options.get("encoder_name", "resnet34"))
+    from_timm = name == "dpt" or encoder.startswith(("tu-", "timm-"))
     options = {key: value for key, value in options.items() if not key.startswith("_")}
-    if unknown := options.keys() - inspect.signature(kind.__init__).parameters.keys() - _PASSED_ON:
+    unknown = options.keys() - inspect.signature(kind.__init__).parameters.keys() - _PASSED_ON
+    if unknown and from_timm:  # smp's own encoders ignore them, as in Unet(dropout=0.5)
         raise ModelError(
             f"the options {', '.join(sorted(unknown))} of {SMP[name]} are not accepted from a file; build "
             "the network yourself, and pass it with --model-factory (model= in Python)"
         )
-    encoder = str(options.get("encoder_name", "resnet34"))
     if ":" in encoder and not pretrained:
         raise ModelError(
             f"the encoder {encoder!r} is defined by files elsewhere, which loading never fetches; build "
             "the network yourself, and pass it with --model-factory (model= in Python)"
         )
-    if not encoder.startswith(("tu-", "timm-")) and encoder not in smp.encoders.get_encoder_names():
+    if not from_timm and encoder not in smp.encoders.get_encoder_names():
         raise ModelError(
             f"there is no encoder named {encoder!r}; use an smp name such as resnet34, "
             "or tu- and a timm name, such as tu-resnet18"

@@ -12,6 +12,7 @@ from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.models.architectures import Architecture, build, describe
 from seg_uncertainty.models.bayesian import bayesian_spec, restore_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
+from seg_uncertainty.models.inputs import uncompiled
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 
 # Attributes that do not change what a trained network computes.
@@ -78,7 +79,7 @@ def build_quietly(architecture: Architecture) -> nn.Module:
 
 def _same_network(twin: nn.Module, model: nn.Module) -> bool:
     ours, theirs = (
-        {name.replace("._orig_mod", ""): layer for name, layer in net.named_modules(remove_duplicate=False)}
+        {uncompiled(name): layer for name, layer in net.named_modules(remove_duplicate=False)}
         for net in (twin, model)
     )
     return ours.keys() == theirs.keys() and all(_same_layer(ours[name], theirs[name]) for name in ours)

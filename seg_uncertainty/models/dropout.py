@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.inputs import convolutions, spatial_dims, unwrap
+from seg_uncertainty.models.inputs import convolutions, spatial_dims, uncompiled, unwrap
 from seg_uncertainty.models.sites import choose_sites
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -90,7 +91,7 @@ def remove_dropout(model: Network) -> Network:
 def added_dropout(model: nn.Module) -> list[dict[str, Any]]:
     """The `site`, `p` and `kind` of each added dropout, as JSON."""
     return [
-        {"site": name, "p": hook.dropout.p, "kind": hook.kind}
+        {"site": uncompiled(name), "p": hook.dropout.p, "kind": hook.kind}
         for name, site in model.named_modules()
         for _, hook in _hooks(site)
     ]
@@ -104,7 +105,7 @@ def check_rate(p: object) -> None:
 def _check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-    if any(type(module).__name__ == "RecursiveScriptModule" for module in model.modules()):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("dropout cannot be added to TorchScript; load the weights into the Python model")
 
 

@@ -28,6 +28,11 @@ def class_names(module: nn.Module) -> list[str]:
     return [f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(module).__mro__]
 
 
+def uncompiled(name: str) -> str:
+    """A dotted name as it would be had no part of the network gone through `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The network inside any `torch.compile`, `DataParallel` and `DistributedDataParallel` wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

@@ -31,7 +31,7 @@ _KNOWN = {
     "torchvision.FCN": r"backbone\.layer4|classifier\.2",
     "torchvision.DeepLabV3": r"classifier\.0\.convs\.\d+",
     "torchvision.LRASPP": r"backbone\.16|classifier\.cbr",
-    "transformers.SegformerDecodeHead": r"linear_fuse",
+    "transformers.SegformerDecodeHead": r"activation",
 }
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _FINISHING = re.compile(r"Norm|ELU|ReLU|SiLU|Swish|Hardswish|Mish|Tanh|Softplus")

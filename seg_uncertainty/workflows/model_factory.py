@@ -1,12 +1,13 @@
 """Running the function that `--model-factory` names. Only the user's settings lead here, never a checkpoint."""
 
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 
 from torch import nn
 
@@ -21,14 +22,15 @@ def call_factory(spec: str, known: Mapping[str, int | None]) -> nn.Module:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"--model-factory takes package.module:function or file.py:function, not {spec!r}")
-    folder, module = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
-    with _first_on_path(folder.expanduser().resolve()):
+    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    with _first_on_path(file.parent if file else Path.cwd()):
         try:
-            factory = attrgetter(name)(importlib.import_module(module))
+            factory = attrgetter(name)(_import_file(file) if file else importlib.import_module(where))
         except Exception as error:  # importing runs the user's code
+            hint = "; modules are sought in the current folder and on the Python path"
             raise ModelError(
-                f"cannot import --model-factory {spec}: {_one_line(error)}; "
-                "the module must be in the current folder or on the Python path"
+                f"cannot import --model-factory {spec}: {_one_line(error)}"
+                + (hint if isinstance(error, ModuleNotFoundError) else "")
             ) from error
         if isinstance(factory, nn.Module) or not callable(factory):
             raise ModelError(f"--model-factory {spec} must be a function or class that makes a new network")
@@ -45,6 +47,15 @@ def call_factory(spec: str, known: Mapping[str, int | None]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ModelError(f"--model-factory {spec} returned a {type(model).__name__}, not a torch.nn.Module")
     return model
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Under a name of ours, since the file's own, such as `code` or `model`, may be taken."""
+    spec = importlib.util.spec_from_file_location("_seg_uncertainty_model_factory", file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextmanager

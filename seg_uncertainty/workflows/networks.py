@@ -8,9 +8,9 @@ from torch import nn
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import ModelError
-from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
-from seg_uncertainty.io.checkpoint import Checkpoint, assemble
+from seg_uncertainty.io.checkpoint import Checkpoint, assemble, read_scaling
 from seg_uncertainty.io.checkpoint_file import CheckpointFile
 from seg_uncertainty.io.foreign import build_to_fit
 from seg_uncertainty.models.architectures import canonical_name
@@ -60,10 +60,7 @@ def given_normalization(settings: NetworkSettings) -> Normalization | None:
         chosen = Normalization.of(settings.normalization)
     elif settings.mean is not None or settings.std is not None:
         mean, std = settings.mean, settings.std
-        chosen = Normalization.of((0.0 if mean is None else mean, 1.0 if std is None else std))
-        if settings.max_value is None and max(*chosen.mean, *chosen.std) > 1:
-            # No mean or spread of values between 0 and 1 is this large, so these are in pixel units.
-            return replace(chosen, max_value=PRESETS["none"].max_value)
+        chosen = read_scaling((0.0 if mean is None else mean, 1.0 if std is None else std))
     else:
         return None
     return chosen if settings.max_value is None else replace(chosen, max_value=settings.max_value)

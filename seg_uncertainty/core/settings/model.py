@@ -34,7 +34,9 @@ class NetworkSettings:
     )
     std: list[float] | float | None = option("The standard deviation to divide by, like --mean.", None)
     max_value: float | None = option(
-        "What pixels are first divided by. Default: 255 for 8-bit, 65535 for 16-bit, otherwise 1.", None
+        "What pixels are first divided by. Default: 255 for 8-bit and 65535 for 16-bit images; 1 for others, "
+        "and where --mean is above 1 or --std above 10.",
+        None,
     )
     add_dropout: float | None = option(
         "Add dropout at this rate, such as 0.2, to a network that was trained without it.", None
