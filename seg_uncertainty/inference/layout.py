@@ -17,7 +17,7 @@ AUTO_TILE = {2: 1024, 3: 128}
 class Layout:
     """`tile` and `overlap` in pixels: one number for all axes, or one for each axis that the network sees.
 
-    With `slices`, the network does not see the input's last axis.
+    With `slices`, the network does not see the input's last axis, and each slice is a tile of its own.
     """
 
     def __init__(self, tile: Size = None, overlap: Size = None, slices: bool = False) -> None:
@@ -36,11 +36,11 @@ class Layout:
             axes = [Axis(size, *side) for size, side in zip(seen, sides, strict=True)]
         else:
             axes = [Axis(size, size, 0) for size in seen]
-        if self._slices:
-            # Slices do not see each other, so grouping them bounds the memory and changes no result.
-            area = math.prod(min(axis.size, axis.tile) for axis in axes)
-            axes.append(Axis(shape[-1], max(1, AUTO_TILE_PIXELS // area), 0))
-        return axes
+        return [*axes, Axis(shape[-1], 1, 0)] if self._slices else axes
+
+    def halos(self, axes: Sequence[Axis], halo: int) -> list[int]:
+        """The context on each axis. A slice is calibrated alone, as a picture would be."""
+        return [*[halo] * (len(axes) - 1), 0 if self._slices else halo]
 
     def _sides(self, count: int, tile: tuple[int, ...]) -> list[tuple[int, int]]:
         tiles = _for_each_axis("tile", tile, count)

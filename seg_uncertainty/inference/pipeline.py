@@ -88,8 +88,8 @@ class Pipeline:
                 return blank
             return stack.pack(*self._run(images, valid, single_pass))
 
-        halo = 0 if self._calibration is None else HALO
-        for window, piece in with_context(blend_tiles(compute, axes), axes, halo):
+        halos = self._layout.halos(axes, 0 if self._calibration is None else HALO)
+        for window, piece in with_context(blend_tiles(compute, axes), axes, halos):
             yield self._finish(window, piece.window, *stack.unpack(piece.fields))
 
     def _run(

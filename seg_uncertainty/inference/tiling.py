@@ -62,16 +62,19 @@ def blend_tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> It
     return pieces
 
 
-def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> Iterator[tuple[Window, Piece]]:
-    """Disjoint windows that cover the input, each with a piece that reaches `halo` pixels beyond it.
+def with_context(
+    pieces: Iterable[Piece], axes: Sequence[Axis], halos: Sequence[int]
+) -> Iterator[tuple[Window, Piece]]:
+    """Disjoint windows that cover the input, each with a piece that reaches each axis's halo beyond it.
 
-    The windows lag `halo` behind the pieces, because the context ahead is known only then.
+    The windows lag a halo behind the pieces, because the context ahead is known only then.
     """
-    for number in reversed(range(len(axes) if halo else 0)):
-        pieces = _extend_back(pieces, number, axes[number], 2 * halo)
+    for number in reversed(range(len(axes))):
+        if halos[number]:
+            pieces = _extend_back(pieces, number, axes[number], 2 * halos[number])
     for piece in pieces:
         window = []
-        for index, outer, axis in zip(piece.index, piece.window, axes, strict=True):
+        for index, outer, axis, halo in zip(piece.index, piece.window, axes, halos, strict=True):
             stop = axis.size if index == axis.count - 1 else outer.stop - halo
             window.append(slice(max(0, axis.span(index).start - halo), stop))
         if all(part.start < part.stop for part in window):

@@ -105,8 +105,7 @@ def test_tiles_without_data_are_not_run(monkeypatch):
 
 
 @pytest.mark.parametrize("tile", [None, 8])
-def test_a_2d_network_sees_each_slice_of_a_volume(tile, monkeypatch):
-    monkeypatch.setattr("seg_uncertainty.inference.layout.AUTO_TILE_PIXELS", 2 * 12 * 10)
+def test_a_2d_network_sees_each_slice_of_a_volume(tile):
     model = pointwise()
     model.insert(0, nn.AvgPool2d(3, stride=1, padding=1))
     predictor, volumes = predictor_for(model), noise(2, 2, 12, 10, 5)
@@ -115,3 +114,11 @@ def test_a_2d_network_sees_each_slice_of_a_volume(tile, monkeypatch):
         expected = Pipeline(predictor, tile=tile).predict(volumes[..., index], single_pass=True)
         torch.testing.assert_close(found.prediction.variance[..., index], expected.prediction.variance)
         torch.testing.assert_close(found.single_pass[..., index], expected.single_pass)
+
+
+@pytest.mark.parametrize("tile", [None, 8])
+def test_each_slice_is_calibrated_as_a_picture(calibration, tile):
+    predictor, volume = predictor_for(pointwise()), noise(1, 2, 12, 10, 3)
+    found = Pipeline(predictor, tile=tile, calibration=calibration, slices=True).predict(volume).prediction
+    expected = Pipeline(predictor, calibration=calibration).predict(volume[0].movedim(-1, 0)).prediction
+    torch.testing.assert_close(found.error_probability[0].movedim(-1, 0), expected.error_probability)

@@ -79,7 +79,9 @@ def test_a_filter_on_pieces_with_context_equals_the_filter_on_the_whole(axes, ha
         return pool(F.pad(field, [halo] * 2 * len(axes)), 2 * halo + 1, stride=1)
 
     field = field_for(axes)
-    pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, halo)
+    pieces = with_context(
+        blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, [halo] * len(axes)
+    )
     filtered = ((window, crop(smooth(piece.fields), piece.window, window)) for window, piece in pieces)
     torch.testing.assert_close(assemble(filtered, field), smooth(field))
 
@@ -93,7 +95,8 @@ def test_finished_tiles_are_let_go():
         return tile
 
     alive = [
-        sum(ref() is not None for ref in tiles) for _ in with_context(blend_tiles(compute, axes), axes, 3)
+        sum(ref() is not None for ref in tiles)
+        for _ in with_context(blend_tiles(compute, axes), axes, (3, 3))
     ]
     assert len(alive) == 15 * 15
     assert 1 <= max(alive) <= 3
@@ -112,7 +115,7 @@ def test_only_large_inputs_are_tiled_without_being_asked():
     assert Layout().axes((2048, 2048)) == [Axis(2048, 2048, 0)] * 2
     assert Layout().axes((2048, 2049)) == [Axis(2048, 1024, 128), Axis(2049, 1024, 128)]
     assert Layout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
-    assert Layout(slices=True).axes((512, 512, 99)) == [Axis(512, 512, 0)] * 2 + [Axis(99, 16, 0)]
+    assert Layout(slices=True).axes((512, 512, 99)) == [Axis(512, 512, 0)] * 2 + [Axis(99, 1, 0)]
 
 
 def test_each_axis_can_have_its_own_tile_and_overlap():
@@ -148,7 +151,7 @@ def test_the_memory_of_a_stream_does_not_grow_with_its_width(monkeypatch):
         field = torch.arange(float(width)).expand(1, 8, 100, width)
         before = tensor_bytes()
         tracemalloc.start()
-        pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, 4)
+        pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, (4, 4))
         for _, piece in pieces:
             error = max(error, float((piece.fields - field[(..., *piece.window)]).abs().max()))
             if piece.index == (1, 0):
