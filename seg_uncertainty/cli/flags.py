@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from seg_uncertainty.cli.commands import Command
 from seg_uncertainty.cli.config import read_config
-from seg_uncertainty.cli.values import Raw, alternatives, convert, is_sequence
+from seg_uncertainty.cli.values import Raw, alternatives, as_flag_text, convert, is_sequence
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.version import __version__
 
@@ -76,7 +76,7 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
         # A key left blank, as in a template, is a key not given.
         if raw is not None or NoneType in alternatives(kinds[name]):
             try:
-                values[name] = convert(raw, kinds[name])
+                values[name] = convert(as_flag_text(name, raw), kinds[name])
             except ValueError as error:
                 raise InputError(f"{origin} {error}") from error
     if missing := [_spelling(name, command) for name in _needed(command) if values.get(name) in (None, ())]:

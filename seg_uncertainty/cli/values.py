@@ -40,6 +40,19 @@ def convert(raw: Raw, kind: Any) -> Any:
     raise ValueError(f"must be {describe(kind)}, not {found}{advice}")
 
 
+def as_flag_text(name: str, raw: Raw) -> Raw:
+    """A config may hold `classes` as a list, and `label_map` as a mapping; a flag has them between commas."""
+    if name == "classes" and isinstance(raw, list):
+        rows = [[item] for item in raw]
+    elif name == "label_map" and isinstance(raw, dict):
+        rows = [[key, value] for key, value in raw.items()]
+    else:
+        return raw
+    if not all(isinstance(word, str) and "," not in word for row in rows for word in row):
+        raise ValueError("has an entry that is blank, nested or holds a comma; give a file instead")
+    return ",".join("=".join(map(str, row)) for row in rows)
+
+
 def describe(kind: Any) -> str:
     """The type in a user's words."""
     return " or ".join(_describe(member) for member in alternatives(kind) if member is not NoneType)

@@ -25,7 +25,7 @@ class OpenItem:
         self._ready: tuple[Window, tuple[Tensor, Tensor | None]] | None = None
         with ExitStack() as files:
             self.source = files.enter_context(open_image(item.image))
-            self._normalization = normalization_for(self.source, checkpoint.normalization)
+            self._normalization = normalization_for(self.source, checkpoint.normalization, self._channels)
             self._mask = None
             if decoder is not None and item.mask is not None:
                 self._mask = files.enter_context(decoder.open(item.mask, self.source.shape))

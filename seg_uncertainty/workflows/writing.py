@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import Any
 
-from seg_uncertainty.io.images import open_image
 from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.reading import OpenItem
@@ -30,10 +29,7 @@ class _Job:
         self._writer: Any = None
 
     def start(self) -> None:
-        item, source = self._opened.item, self._opened.source
-        if source.kind == "raster":  # still being read, and a GDAL handle serves one thread at a time
-            source = self._files.enter_context(open_image(item.image))
-        self._writer = self._files.enter_context(self._run.image(item, source))
+        self._writer = self._files.enter_context(self._run.image(self._opened.item, self._opened.source))
 
     def call(self, method: str, *arguments: Any) -> None:
         writer, self._writer = self._writer, None

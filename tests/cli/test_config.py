@@ -26,6 +26,8 @@ class Settings:
     plan: bool = option("Whether.", True)
     flips: bool | Literal["horizontal", "all"] = option("Which way.", False)
     name: str | None = option("What.", None)
+    classes: str | None = option("Of what.", None)
+    label_map: str | None = option("Into what.", None)
 
 
 class Toy(Command):
@@ -90,6 +92,7 @@ REFUSED = {
     "fraction": ("out: runs\nbatch_size: 2.5\n", "whole number"),
     "nan": ("out: runs\nlearning_rate: nan\n", "must be a number"),
     "section": ("out: {path: runs}\n", "out must be a path, not a mapping"),
+    "comma in a name": ("out: runs\nclasses: [sky, 'car, bus']\n", "classes.*comma"),
     "too deep": ("out: " + "[" * 5000, f"nested more than {MAX_NESTING}"),
     "too large": ("#" * MAX_TEXT_BYTES + "\n", "larger than 1 MiB"),
     "too many values": ("out: runs\ntile: [" + "1," * 30_000 + "]", "values"),
@@ -104,6 +107,11 @@ def test_a_bad_config_gets_one_line_with_the_file_and_the_cause(load, form):
     with pytest.raises(InputError, match=cause) as raised:
         load(content)
     assert "my config.yaml" in str(raised.value) and "\n" not in str(raised.value)
+
+
+def test_classes_and_a_label_map_may_be_written_out(load):
+    settings = load("out: x\nclasses: [sky, no, road]\nlabel_map:\n  7: 0\n  '*': void\n")
+    assert (settings.classes, settings.label_map) == ("sky,no,road", "7=0,*=void")
 
 
 def test_a_tag_is_never_run(load):
