@@ -1,0 +1,59 @@
+"""How overlays are drawn."""
+
+import difflib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.option import option
+
+MapName = Literal[
+    "variance", "entropy", "mutual_information", "confidence", "aleatoric", "error_probability", "set_size"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StyleSettings:
+    map: MapName = option("The map that the overlays show.", "variance")
+    colormap: str = option("Any Matplotlib colormap, such as viridis or turbo.", "inferno")
+    limits: Literal["auto"] | tuple[float, float] | None = option(
+        "The ends of that map's colour scale: LOW HIGH, or auto to fit one scale to all the images. "
+        "Default: the map's fixed scale, which compares across runs.",
+        None,
+    )
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        if self.limits is not None and self.limits != "auto":
+            checked_limits(self.limits)
+        if self.colormap != StyleSettings.colormap:
+            object.__setattr__(self, "colormap", colormap_name(self.colormap))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatmapSettings(StyleSettings):
+    folder: Path = option("A result folder of predict or evaluate.")
+
+
+def checked_limits(limits: object) -> tuple[float, float]:
+    try:
+        low, high = () if isinstance(limits, str) else map(float, limits)  # type: ignore[call-overload,misc]
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"limits must be auto, or two numbers with the lower first; got {limits!r}")
+    return low, high
+
+
+def colormap_name(name: str) -> str:
+    """Matplotlib's spelling of a colormap's name."""
+    from matplotlib import colormaps
+
+    known = {known.lower(): known for known in colormaps}
+    if name.lower() in known:
+        return known[name.lower()]
+    close = difflib.get_close_matches(name.lower(), known) or ["inferno", "viridis", "turbo"]
+    raise InputError(f"Matplotlib has no colormap {name!r}; try {' or '.join(known[key] for key in close)}")

@@ -1,0 +1,90 @@
+"""Taking a result folder for one run, without mixing in or destroying what is already there."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.io.results.folder import FOLDERS, SUMMARIES, ResultFolder
+
+
+@contextmanager
+def locked(folder: ResultFolder) -> Iterator[None]:
+    """The system releases the lock when its process ends, so a killed run leaves none behind."""
+    folder.private.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.private / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"{folder.root} is in use by another run; wait for it to end, or choose another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
+    """Refuse a folder that we never wrote to, if it has files where ours would go."""
+    if folder.root.exists() and not folder.root.is_dir():
+        raise InputError(f"{folder.root} is a file; give a folder as --out")
+    if folder.private.is_dir():
+        return
+    # Not even --overwrite reaches into these: a data set's labels/ is its ground truth.
+    for name in FOLDERS:
+        path = folder.root / name
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(
+                f"{path} exists, and {folder.root} is not a result folder (it has no .state); "
+                "choose another --out"
+            )
+    for name in (folder.run.name, *SUMMARIES):
+        if not overwrite and (folder.root / name).exists():
+            raise InputError(
+                f"{folder.root / name} would be replaced; choose another --out, or add --overwrite"
+            )
+
+
+def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
+    """Return the record of the earlier run that this one continues, or clear the folder and return None."""
+    if overwrite or not folder.names(done=True):
+        earlier = None
+    else:
+        try:
+            earlier = folder.read_run()
+        except InputError as error:
+            cause = str(error) if folder.run.exists() else f"{folder.root} holds results but no run.json"
+            raise InputError(f"{cause}; add --overwrite to start the folder again") from None
+        if changes := _differences(_compared(earlier), _compared(json.loads(json.dumps(run, default=str)))):
+            raise InputError(
+                f"{folder.root} holds results made with other settings or weights ({'; '.join(changes)}); "
+                "choose another --out, or add --overwrite to replace them"
+            )
+    folder.remove_summaries()
+    kept = set(folder.names(done=True)) if earlier else set()
+    for name in {*folder.names(), *folder.names(done=True)} - kept:
+        folder.remove(name)
+    folder.tidy()
+    return earlier
+
+
+def _compared(run: Mapping[str, Any]) -> dict[str, Any]:
+    return {"classes": run.get("classes"), "void": run.get("void"), **run.get("identity", {})}
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changes = []
+    for key in {**old, **new}:
+        before, now = old.get(key), new.get(key)
+        if before == now:
+            continue
+        if isinstance(before, dict) and isinstance(now, dict):
+            changes += _differences(before, now) or [key]
+        else:
+            values = f"was {json.dumps(before)}, now {json.dumps(now)}"
+            changes.append(f"{key} {values if len(values) <= 80 else 'changed'}")
+    return changes

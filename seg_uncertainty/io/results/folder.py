@@ -1,0 +1,134 @@
+"""Where each file of a result folder lies, and which files in it are ours."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.settings.heatmaps import MapName
+
+FORMAT = "seg-uncertainty results"
+FORMAT_VERSION = 1
+
+MAP_NAMES: tuple[str, ...] = get_args(MapName)
+FOLDERS = ("labels", "maps", "overlays", "previews")
+SUMMARIES = (
+    "report.html",
+    "metrics.json",
+    "images.csv",
+    "regions.csv",
+    "label_errors.csv",
+    "previews/index.jsonl",
+)
+
+_LABEL_SUFFIXES = {"picture": ".png", "raster": ".tif", "volume": ".nii.gz"}
+_MAP_SUFFIXES = {"picture": ".npz", "raster": ".tif", "volume": ".{map}.nii.gz"}
+_CLASS_LAYERS = ("labels", "truth", "errors")
+
+
+class ResultFolder:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root)
+        self.run = self.root / "run.json"
+        self.index = self.root / "previews" / "index.jsonl"
+        self.private = self.root / ".state"
+
+    def labels(self, name: str, kind: str) -> Path:
+        return self.root / "labels" / (name + _LABEL_SUFFIXES[kind])
+
+    def maps(self, name: str, kind: str, map: str = "") -> Path:
+        """Only a volume has a file for each map."""
+        return self.root / "maps" / (name + _MAP_SUFFIXES[kind].format(map=map))
+
+    def overlay(self, name: str) -> Path:
+        return self.root / "overlays" / f"{name}.png"
+
+    def preview(self, name: str, layer: str) -> Path:
+        return self.root / "previews" / layer / f"{name}.{'png' if layer in _CLASS_LAYERS else 'jpg'}"
+
+    def color_bar(self, map: str) -> Path:
+        return self.root / "previews" / "scales" / f"{map}.png"
+
+    def state(self, name: str) -> Path:
+        return self.private / f"{name}.npz"
+
+    def marker(self, name: str, kind: str) -> Path:
+        """An empty file that precedes an input's results, so that even those of a killed run are known."""
+        return self.private / f"{name}.{kind}"
+
+    def read_run(self) -> dict[str, Any]:
+        try:
+            run = json.loads(self.run.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(
+                f"{self.root} has no run.json; give the folder that was --out of predict or evaluate"
+            ) from None
+        except (ValueError, RecursionError):
+            run = None
+        if not isinstance(run, dict) or run.get("format") != FORMAT:
+            raise InputError(f"{self.run} is damaged or is not the record of a result folder")
+        check_format_version(run.get("format_version"), FORMAT_VERSION, self.run)
+        return run
+
+    def write_run(self, run: Mapping[str, Any]) -> None:
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        write_json(self.run, {**header, **run, **header})
+
+    def read_index(self) -> Iterator[dict[str, Any]]:
+        """What the report shows of each input, most uncertain first."""
+        with self.index.open(encoding="utf-8") as lines:
+            yield from map(json.loads, lines)
+
+    def names(self, *, done: bool = False) -> list[str]:
+        """The inputs that have files here; with `done`, those that have a state."""
+        endings = ("npz",) if done else tuple(_LABEL_SUFFIXES)
+        found = set()
+        for parent, _, files in os.walk(self.private):
+            prefix = Path(parent).relative_to(self.private)
+            for file in files:
+                name, _, ending = (prefix / file).as_posix().rpartition(".")
+                if ending in endings and not file.startswith(PARTIAL_PREFIX):
+                    found.add(name)
+        return sorted(found)
+
+    def remove(self, name: str) -> None:
+        """Remove one input's results: the state first, so that it is never done with files missing."""
+        self.state(name).unlink(missing_ok=True)
+        for kind in _LABEL_SUFFIXES:
+            if self.marker(name, kind).is_file():
+                for path in (
+                    self.labels(name, kind),
+                    *{self.maps(name, kind, map) for map in MAP_NAMES},
+                    self.overlay(name),
+                    *(
+                        self.preview(name, layer)
+                        for layer in ("image", "thumbnail", *_CLASS_LAYERS, *MAP_NAMES)
+                    ),
+                    self.marker(name, kind),
+                ):
+                    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                        path.unlink()
+
+    def remove_summaries(self) -> None:
+        for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAP_NAMES)):
+            path.unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """Remove half-written files and emptied folders. Only for the holder of the lock."""
+        for path in self.root.glob(f"{PARTIAL_PREFIX}*"):
+            path.unlink()
+        for top in (*FOLDERS, self.private.name):
+            for parent, _, files in os.walk(self.root / top, topdown=False):
+                for file in files:
+                    if file.startswith(PARTIAL_PREFIX):
+                        Path(parent, file).unlink()
+                with suppress(OSError):
+                    os.rmdir(parent)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, default=str) + "\n")

@@ -1,0 +1,53 @@
+"""Ranked tables of any length, in memory that does not grow with their rows' contents."""
+
+import csv
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from seg_uncertainty.core.atomic import atomic_path
+
+# A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
+_ACTIVE = tuple("=+-@'＝＋－＠")
+
+
+class Ranking:
+    """Keeps rows in a scratch file, and gives them back by falling score. Ties keep their order."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        self._scores, self._offsets = array("d"), array("q")
+
+    def add(self, score: float | None, row: Mapping[str, Any]) -> None:
+        self._scores.append(-np.inf if score is None else score)
+        self._offsets.append(self._scratch.tell())
+        self._scratch.write(json.dumps(row).encode() + b"\n")
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for rank, index in enumerate(np.argsort(-np.asarray(self._scores), kind="stable"), start=1):
+            self._scratch.seek(self._offsets[index])
+            yield {"rank": rank, **json.loads(self._scratch.readline())}
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Text is always quoted, so that it stays one cell where the separator is taken to be a semicolon."""
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerow(columns)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, str) and (value.lstrip().startswith(_ACTIVE) or value.startswith(("\t", "\r"))):
+        return "'" + value
+    return value

@@ -1,0 +1,43 @@
+"""Any image as 8-bit RGB, to lie under a heatmap."""
+
+import math
+
+import numpy as np
+
+from seg_uncertainty.report.scales import NO_DATA_COLOR
+
+_SAMPLE = 2**16
+
+
+def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bool = False) -> np.ndarray:
+    """`(*spatial, C)` of any dtype to `(*spatial, 3)` uint8, from the first three channels or the first.
+
+    8-bit pixels are kept unless `stretch` is set. Others are stretched between their 1st and 99th
+    percentiles, to which no-data does not count.
+    """
+    shown = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1]
+    if stretch or shown.dtype != np.uint8:
+        shown = shown.astype(np.float32)
+        finite = np.isfinite(shown).all(axis=-1)
+        valid = finite if valid is None else valid & finite
+        # Red, green and blue share one range, which keeps their balance. Other bands have unrelated units.
+        low, high = _range(shown[valid], axis=None if pixels.shape[-1] == 3 else 0)
+        shown[~valid] = 0
+        np.clip(shown, low, high, out=shown)
+        shown -= low
+        shown *= 255 / np.where(high > low, high - low, 1)
+    result = np.empty((*shown.shape[:-1], 3), np.uint8)
+    result[...] = shown
+    if valid is not None:
+        result[~valid] = NO_DATA_COLOR
+    return result
+
+
+def _range(known: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
+    if not len(known):
+        return np.zeros(()), np.ones(())
+    low, high = np.percentile(known[:: math.ceil(len(known) / _SAMPLE)], [1, 99], axis=axis)
+    if np.any(low == high):
+        # A few bright objects on an even background.
+        return known.min(axis=axis), known.max(axis=axis)
+    return low, high
