@@ -84,10 +84,14 @@ def _short(value: Any) -> Any:
 
 
 def _read_metrics(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
     try:
-        return json.loads(path.read_bytes()) if path.exists() else None
-    except ValueError as error:
+        metrics = json.loads(path.read_bytes())
+        verdict(metrics)
+    except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} is damaged; run evaluate again to write it afresh") from error
+    return metrics
 
 
 def _template() -> jinja2.Template:

@@ -1,0 +1,172 @@
+"""The page, opened from disk in headless Chromium. Each test leaves a screenshot in its tmp_path."""
+
+import shutil
+
+import pytest
+
+from seg_uncertainty.report.page import write_report
+from tests.report.pages import CLASSES, DOUBTFUL, MARKUP, MISLABELLED, NAMES, SHAPE, multiply, write_results
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return write_results(tmp_path_factory.mktemp("a b#c"), failed=[{"file": MARKUP, "error": "cut off"}])
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    """Fails its test on any console error, and on any request for something that is not on the disk."""
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True), []
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url)
+    )
+    yield page
+    page.screenshot(path=tmp_path / "page.png")
+    page.close()
+    assert faults == []
+
+
+def assert_pictures_load(page):
+    page.evaluate("Promise.all([...document.querySelectorAll('img[src]')].map(image => image.decode()))")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def test_the_page_shows_its_evidence_and_names_as_text(page, report):
+    page.goto(report.as_uri())
+    expect(page.locator("h1")).to_contain_text("finds errors best, and it beats one pass")
+    expect(page.locator(".thumb .name")).to_have_text(NAMES)
+    expect(page.locator("#classes td:first-child")).to_have_text(list(CLASSES.names))
+    expect(page.locator("#failed td")).to_have_text([MARKUP, "cut off"])
+    expect(page.locator("#detection tbody tr")).to_have_count(5)
+    expect(page.locator(".plot")).to_have_count(2)
+    expect(page.locator(".thumb:has(.badge) .name")).to_have_text(NAMES[2:])
+    assert_pictures_load(page)
+    assert page.title() == "out · uncertainty report"
+    for link in page.locator("main a:not([href^='#'])").all():
+        assert report.with_name(link.get_attribute("href")).is_file()
+
+
+def test_the_gallery_sorts_and_filters_and_the_viewer_follows_it(page, report):
+    page.goto(report.as_uri())
+    names = page.locator(".thumb .name")
+    page.select_option("#sort", "error_rate")
+    expect(names).to_have_text(NAMES[::-1])
+    page.click("#direction")
+    expect(names).to_have_text(NAMES)
+    page.select_option("#sort", "name")
+    page.fill("#filter", "B 9")
+    expect(names).to_have_text(["b 9"])
+    page.fill("#filter", "")
+    expect(names).to_have_text(["b 9", "b 10", NAMES[1]])
+    names.first.click()
+    for key, name in (("ArrowLeft", "b 9"), ("ArrowRight", "b 10"), ("ArrowRight", NAMES[1])):
+        press(page, key)
+        expect(page.locator("#name")).to_have_text(name)
+    page.reload()
+    expect(page.locator("#name")).to_have_text(NAMES[1])
+    assert_pictures_load(page)
+    press(page, "Escape")
+    expect(page.locator("#viewer")).to_be_hidden()
+
+
+def test_the_viewer_changes_maps_opacity_and_zoom(page, report):
+    page.goto(report.as_uri())
+    page.locator(".thumb").first.click()
+    layers, sheet = page.locator(".layer"), page.locator("#map-pane .sheet")
+    expect(page.locator("#legend li")).to_have_text(list(CLASSES.names))
+    for name, other in (("entropy", "truth"), ("mutual_information", "errors"), ("confidence", "image")):
+        press(page, "ArrowDown", "c")
+        assert [layer.get_attribute("src").split("/")[1] for layer in layers.all()] == [name, other]
+        expect(page.locator("#scale")).to_have_attribute("src", f"previews/scales/{name}.png")
+        assert_pictures_load(page)
+    page.select_option("#map", "variance")
+    expect(layers.first).to_have_attribute("src", "previews/variance/b%2010.jpg")
+    page.fill("#opacity", "30")
+    press(page, "]")
+    expect(layers.first).to_have_css("opacity", "0.4")
+
+    fitted = sheet.bounding_box()
+    assert fitted["width"] / fitted["height"] == pytest.approx(SHAPE[1] / SHAPE[0], abs=0.01)
+    press(page, "+", "+")
+    zoomed = sheet.bounding_box()
+    assert zoomed["width"] == pytest.approx(2.25 * fitted["width"], abs=1)
+    page.hover("#compare-pane")
+    page.mouse.down()
+    pane = page.locator("#compare-pane").bounding_box()
+    page.mouse.move(pane["x"] + pane["width"] / 2 + 40, pane["y"] + pane["height"] / 2)
+    page.mouse.up()
+    assert sheet.bounding_box()["x"] == pytest.approx(zoomed["x"] + 40, abs=1)
+    page.mouse.wheel(0, 2000)
+    expect(page.locator("#zoom")).to_have_text("100%")
+    assert sheet.bounding_box() == fitted
+
+
+@pytest.mark.parametrize(
+    ("table", "window", "classes"),
+    [
+        ("#top-regions", DOUBTFUL, CLASSES[1]),
+        ("#top-label-errors", MISLABELLED, f"road, labelled {CLASSES[2]}"),
+    ],
+)
+def test_a_listed_region_opens_zoomed_on_its_box(page, report, table, window, classes):
+    page.goto(report.as_uri())
+    expect(page.locator(f"{table} td.text").first).to_have_text(classes)
+    page.locator(f"{table} button").first.click()
+    sheet, box = (page.locator(f"#map-pane {part}").bounding_box() for part in (".sheet", ".box.chosen"))
+    pane = page.locator("#map-pane").bounding_box()
+    assert sheet["width"] > pane["width"]
+    for start, side, size, expected in zip("yx", ("height", "width"), SHAPE, window, strict=True):
+        edges = [(at - sheet[start]) / sheet[side] * size for at in (box[start], box[start] + box[side])]
+        assert edges == pytest.approx([expected.start, expected.stop], abs=1.1)
+        assert pane[start] <= box[start] <= pane[start] + pane[side] - box[side]
+
+
+def test_a_volume_without_masks(page, tmp_path):
+    pytest.importorskip("nibabel")
+    page.goto(write_results(tmp_path, ["scan"], masks=False, volume=True).as_uri())
+    expect(page.locator("h1")).to_contain_text("no masks")
+    expect(page.locator("#evidence, #top-label-errors, #failed")).to_have_count(0)
+    page.click(".thumb")
+    expect(page.locator("#about")).to_contain_text("60 × 80 × 9. Its most uncertain slices: ")
+    expect(page.locator("#compare option")).to_have_count(2)
+    press(page, "r")
+    expect(page.locator("#map-pane .box.chosen")).to_be_visible()
+    assert_pictures_load(page)
+
+
+def test_a_run_in_which_every_file_failed(page, tmp_path):
+    page.goto(write_results(tmp_path, [], failed=[{"file": "a.png", "error": "cut off"}]).as_uri())
+    expect(page.locator("h1")).to_contain_text("No image was finished")
+    expect(page.locator("#failed td")).to_have_text(["a.png", "cut off"])
+
+
+def test_five_thousand_images_make_only_one_page_of_cards(page, report, tmp_path):
+    folder = shutil.copytree(report.parent, tmp_path / "many")
+    multiply(folder, 5000)
+    many = write_report(folder)
+    assert many.stat().st_size < 5000 * 2000
+    page.goto(many.as_uri())
+    page.select_option("#sort", "error_rate")
+    page.click("#page-on")
+    expect(page.locator("#showing")).to_have_text("25–48 of 5,000")
+    expect(page.locator(".thumb .rank").first).to_have_text("4976")
+    assert page.evaluate("document.querySelectorAll('*').length") < 2500
+    page.locator(".thumb").last.click()
+    press(page, "ArrowRight", "Escape")
+    expect(page.locator("#showing")).to_have_text("49–72 of 5,000")
