@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from seg_uncertainty.models.bayesian import kl_divergence, make_bayesian
     from seg_uncertainty.models.dropout import add_dropout, dropout_sites, remove_dropout
     from seg_uncertainty.models.factory import create_model
+    from seg_uncertainty.models.noise import add_noise_head, noise_loss
     from seg_uncertainty.moments.variance import predictive_variance
     from seg_uncertainty.report.overlay import overlay
 
@@ -30,12 +31,14 @@ _HOMES = {
     "SegUncertaintyError": "core.errors",
     "SegUncertaintyWarning": "core.errors",
     "add_dropout": "models.dropout",
+    "add_noise_head": "models.noise",
     "create_model": "models.factory",
     "dropout_sites": "models.dropout",
     "kl_divergence": "models.bayesian",
     "load_calibration": "calibration.calibration",
     "load_checkpoint": "io.checkpoint",
     "make_bayesian": "models.bayesian",
+    "noise_loss": "models.noise",
     "overlay": "report.overlay",
     "predictive_variance": "moments.variance",
     "remove_dropout": "models.dropout",
@@ -51,12 +54,14 @@ __all__ = [
     "SegUncertaintyWarning",
     "__version__",
     "add_dropout",
+    "add_noise_head",
     "create_model",
     "dropout_sites",
     "kl_divergence",
     "load_calibration",
     "load_checkpoint",
     "make_bayesian",
+    "noise_loss",
     "overlay",
     "predictive_variance",
     "regression",

@@ -25,6 +25,7 @@ class ClassTable(Sequence[str]):
     names: tuple[str, ...]
     ids: tuple[int, ...]
     colors: tuple[Color, ...] | None = None
+    void_colors: tuple[Color, ...] = ()  # of the table's void rows, which have no channel
 
     def __post_init__(self) -> None:
         _check_count(len(self.names))
@@ -56,12 +57,19 @@ class ClassTable(Sequence[str]):
 
     def to_json(self) -> dict[str, Any]:
         colors = self.colors and [list(color) for color in self.colors]
-        return {"names": list(self.names), "ids": list(self.ids), "colors": colors}
+        void_colors = [list(color) for color in self.void_colors]
+        return {
+            "names": list(self.names),
+            "ids": list(self.ids),
+            "colors": colors,
+            "void_colors": void_colors,
+        }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ClassTable":
         colors = stored["colors"] and tuple((r, g, b) for r, g, b in stored["colors"])
-        return cls(tuple(stored["names"]), tuple(stored["ids"]), colors)
+        void_colors = tuple((r, g, b) for r, g, b in stored.get("void_colors", ()))
+        return cls(tuple(stored["names"]), tuple(stored["ids"]), colors, void_colors)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -6,10 +6,10 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.options import Options
 from seg_uncertainty.sampling.structure import structure_of
-from seg_uncertainty.sampling.switch import unwrap
 
 
 class Member:

@@ -45,7 +45,7 @@ class Predictor:
         backend: str = "auto",
         plan: bool = True,
     ) -> None:
-        models = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
+        models: list[Any] = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
         if not models or not all(isinstance(member, nn.Module) for member in models):
             raise ModelError(f"model must be an nn.Module or a list of them; got {type(model).__name__}")
         check_backend(backend)

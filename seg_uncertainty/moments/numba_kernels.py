@@ -3,6 +3,8 @@
 Inner loops run over neighbouring pixels and call no library function, so that they compile to vector code.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit, prange
 from torch import Tensor
@@ -11,7 +13,7 @@ from seg_uncertainty.moments.numba_launch import launch
 
 f32 = np.float32
 # Fused multiply-adds only: the other fast-math licences would let NaN and infinity vanish.
-_OPTIONS = {"cache": True, "nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
 
 def variance(samples: Tensor, result: Tensor) -> None:

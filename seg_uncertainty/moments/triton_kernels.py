@@ -43,7 +43,7 @@ def _variance(
     COUNT: tl.constexpr,
     CLASSES: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < outputs
     of_class = samples + index // pixels * pixels * CLASSES + index % pixels
@@ -77,7 +77,7 @@ def _accumulate(
     COUNT: tl.constexpr,
     CLASSES: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < pixels
     of_sample = logits + index * pixel_stride

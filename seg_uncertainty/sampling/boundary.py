@@ -36,7 +36,7 @@ def pad_to(image: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
-    return tensor[(..., *(slice(size) for size in spatial))]
+    return tensor[(slice(None), slice(None), *(slice(size) for size in spatial))]
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class Boundary:
             values = torch.cat([torch.zeros_like(values), values], dim=1)
         if log_variance is None:
             return Chunk(values, None)
-        # The probit approximation to the mean softmax of logits with Gaussian noise.
+        # The probit approximation to the mean softmax of logits with Gaussian noise. Each logit has its
+        # own, so a class's lead over the mean of the others has K / (K - 1) times that variance.
         noise = crop_to(resize_to(log_variance.float(), padded), spatial).exp()
-        return Chunk(values * (1 + math.pi / 8 * noise).rsqrt_(), noise)
+        return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)

@@ -47,7 +47,10 @@ class Masks:
 
     def kept(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """Bool `(t, *shape)`, with the units numbered in row-major order."""
-        keys, turns = (torch.from_numpy(a.astype(np.int64)).to(device) for a in (self.keys, self.turns))
+        keys, turns = (
+            torch.from_numpy(a.astype(np.int64)).to(device, non_blocking=True)
+            for a in (self.keys, self.turns)
+        )
         units = math.prod(shape)
         result = torch.empty((len(keys), units), dtype=torch.bool, device=device)
         step = max(1, (2**23 if device.type == "cuda" else 2**15) // len(keys))

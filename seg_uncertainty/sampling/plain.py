@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
 from seg_uncertainty.sampling.probe import find_random_layers, layer_names
-from seg_uncertainty.sampling.switch import Root, isolated, preserved, switched, unwrap, watched
+from seg_uncertainty.sampling.switch import Root, isolated, preserved, switched, watched
 
 NOTHING_RANDOM = (
     "nothing random reaches the network's output, so every sample would be the same: add dropout with "

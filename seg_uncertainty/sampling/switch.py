@@ -8,14 +8,6 @@ import torch
 from torch import nn
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The network inside DataParallel, DistributedDataParallel and torch.compile."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
-
-
 class Root(nn.Module):
     """A parent for the network, so that even a scripted one has a module that takes hooks."""
 

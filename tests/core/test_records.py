@@ -60,7 +60,7 @@ def test_no_data_has_no_effect_on_scaling():
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(InputError, match="x.bin has format version 2.*upgrade"):
+    with pytest.raises(InputError, match=r"x.bin has format version 2.*upgrade"):
         check_format_version(2, 1, "x.bin")
 
 

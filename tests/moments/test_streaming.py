@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from seg_uncertainty.moments.streaming import Moments
 from tests.sampling.support import assert_reduces
 
+CPU = torch.device("cpu")
+
 
 def logits_of(*shape, spread=1.0, sharpness=2.0):
     generator = torch.Generator().manual_seed(0)
@@ -15,7 +17,7 @@ def logits_of(*shape, spread=1.0, sharpness=2.0):
     return centre + spread * torch.randn(shape, generator=generator)
 
 
-def moments_of(logits, step, backend=("einsum", torch.device("cpu"))):
+def moments_of(logits, step, backend=("einsum", CPU)):
     moments = Moments(logits.shape[1:], backend[1], backend[0])
     for chunk in logits.to(backend[1]).split(step):
         moments.update(chunk)
@@ -33,7 +35,7 @@ def test_equals_float64(backend, layout, step):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_fused_kernel_on_several_blocks_of_cropped_logits(classes, layout):
     logits = logits_of(3, classes, 40, 64).contiguous(memory_format=layout)[..., :37, :59]
-    moments = moments_of(logits, 2, ("numba", torch.device("cpu")))
+    moments = moments_of(logits, 2, ("numba", CPU))
     assert_reduces(moments.compute(), logits.double().softmax(1)[:, None], atol=1e-5)
 
 
@@ -69,5 +71,5 @@ def test_merged_parts_equal_the_whole(counts):
 @pytest.mark.parametrize("name", ["einsum", "numba"])
 def test_thousands_of_samples_do_not_drift(name):
     logits = logits_of(5000, 3, 16)
-    moments = moments_of(logits, 1, (name, torch.device("cpu")))
+    moments = moments_of(logits, 1, (name, CPU))
     assert_reduces(moments.compute(), logits.double().softmax(1)[:, None], atol=1e-5)

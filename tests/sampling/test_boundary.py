@@ -49,7 +49,7 @@ def test_small_outputs_are_resized_as_logits():
 
 
 def test_overlapping_sigmoid_outputs_are_refused():
-    with pytest.raises(su.SegUncertaintyError, match="do not sum to 1.*not supported"):
+    with pytest.raises(su.SegUncertaintyError, match=r"do not sum to 1.*not supported"):
         evaluator(ending_in(torch.sigmoid)).predict(images())
 
 
@@ -94,7 +94,7 @@ def test_logits_that_are_not_finite_name_the_image(backend, value):
 
 @pytest.mark.filterwarnings("ignore:cpu has no")
 def test_fp16_overflow_is_named():
-    with pytest.raises(su.SegUncertaintyError, match="image 0.*fp16"):
+    with pytest.raises(su.SegUncertaintyError, match=r"image 0.*fp16"):
         evaluator(small_net(), precision="fp16").predict(images() * 1e6)
 
 

@@ -55,7 +55,8 @@ class _Value(fx.Proxy):
 
     def __iter__(self) -> Iterator[Any]:
         example = self.tracer.examples[self.node]
-        return iter(example) if isinstance(example, dict) else (self[index] for index in range(len(self)))
+        proxy: Any = self
+        return iter(example) if isinstance(example, dict) else (proxy[index] for index in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", _set_item, (self, key, value), {})

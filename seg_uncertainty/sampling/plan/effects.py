@@ -11,6 +11,9 @@ from seg_uncertainty.sampling.plan.nodes import calls, drop, facts, guard, inser
 
 def isolate_writes(graph: Graph) -> None:
     """Afterwards no sample changes a fixed value, and no fixed value changes after a sample has read it."""
+    for node in graph.nodes:
+        if facts(node).returns_written:
+            _read_from(node, facts(node).writes[0])
     for node in list(graph.nodes):
         for target in list(facts(node).writes):
             if not facts(node).random:
@@ -28,6 +31,13 @@ def remove_unused(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def _read_from(writer: Node, target: Node) -> None:
+    """Both are one tensor. Pointing later readers at the writer shows what they depend on."""
+    for user in [user for user in target.users if user > writer]:
+        user.replace_input_with(target, writer)
+        facts(user).writes = [writer if written is target else written for written in facts(user).writes]
+
+
 def _aliases(target: Node) -> list[Node]:
     return [node for node in target.graph.nodes if facts(node).storages & facts(target).storages]
 
@@ -39,15 +49,9 @@ def _copy_for_earlier_samples(writer: Node, target: Node) -> None:
 
 
 def _write_to_a_copy(writer: Node, target: Node) -> None:
-    """Give the writer its own tensor, and later readers the writer's result."""
-    seen_later = [
-        alias for alias in _aliases(target) if alias < writer and any(user > writer for user in alias.users)
-    ]
-    if seen_later not in ([], [target]) or (seen_later and not facts(writer).returns_written):
+    """Give the writer its own tensor."""
+    if any(alias < writer < user for alias in _aliases(target) for user in alias.users):
         raise TraceError("a random value is written in place into a tensor that is also read another way")
-    for user in [user for user in target.users if user > writer]:
-        user.replace_input_with(target, writer)
-        facts(user).writes = [writer if written is target else written for written in facts(user).writes]
 
     # From the writer on, this storage stands for the copy.
     old, own = facts(target).storages, frozenset({id(writer)})

@@ -48,7 +48,7 @@ def convolve(values: Tensor, kernel: Kernel) -> Tensor:
         geometry = g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups
         result = torch.convolution(values, weight, bias, *geometry)
         return result.relu_() if kernel.relu else result
-    rest = g.stride, g.dilation, g.groups, "relu" if kernel.relu else "none", [], ""
+    rest: Any = g.stride, g.dilation, g.groups, "relu" if kernel.relu else "none", [], ""
     if g.transposed:
         return torch.ops.mkldnn._convolution_transpose_pointwise(
             values, weight, bias, g.padding, g.output_padding, *rest

@@ -69,7 +69,7 @@ def test_a_write_through_a_view_falls_back():
 
 def test_a_network_that_branches_on_values_uses_the_plain_loop_and_says_so():
     model = Net(lambda net, x: net.inner(x if x.mean() > 0 else -x), inner=small_net())
-    with pytest.warns(su.SegUncertaintyWarning, match="cannot be captured.*plain loop"):
+    with pytest.warns(su.SegUncertaintyWarning, match=r"cannot be captured.*plain loop"):
         found = samples_of(model, images())
     torch.testing.assert_close(found, samples_of(model, images(), plan=False))
 
