@@ -1,6 +1,7 @@
 """Reading a YAML config into raw text values, within the stated limits."""
 
 import difflib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ def _load(path: Path) -> dict[str, Raw]:
         content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a config")
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    content = re.sub(
+        rb"(?m)(?:^|(?<=[:,-]))(?: |\xc2\xa0)+", lambda gap: b" " * len(gap[0].decode()), content
+    )
     try:
         document = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -1,5 +1,6 @@
 """Going through a folder: how far it has got, and which files failed."""
 
+import errno
 import math
 import sys
 from collections.abc import Iterator
@@ -8,10 +9,10 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from seg_uncertainty.core.budget import is_out_of_memory
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.inference.tiling import Window
 from seg_uncertainty.io.pairing import Item
-from seg_uncertainty.workflows.console import explain, is_disk_full, note
+from seg_uncertainty.workflows.console import explain, note
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
 _LOG_SECONDS = 60
@@ -40,13 +41,17 @@ class Progress:
 
     @contextmanager
     def guard(self, item: Item) -> Iterator[None]:
-        """Report a fault that is this item's own, and go on. Any other fault ends the run."""
+        """Report a fault that is this item's own, and go on. Any other fault ends the run.
+
+        After the rehearsal, a network that refuses an image refuses only that image or its size.
+        """
         try:
             yield
-        except InputError as error:
+        except SegUncertaintyError as error:
             self._fail(item, error)
         except OSError as error:
-            if is_disk_full(error) or str(error.filename) not in (str(item.image), str(item.mask)):
+            # The readers raise their own errors, so this is the result folder's: full, or not ours to write.
+            if error.errno != errno.ENAMETOOLONG:
                 raise
             self._fail(item, error)
         except (RuntimeError, MemoryError) as error:

@@ -23,6 +23,7 @@ class OpenItem:
     def __init__(self, item: Item, checkpoint: Checkpoint, decoder: MaskDecoder | None) -> None:
         self.item, self._channels = item, checkpoint.in_channels
         self._ready: tuple[Window, tuple[Tensor, Tensor | None]] | None = None
+        self._ready_labels: tuple[Window, Tensor] | None = None
         with ExitStack() as files:
             self.source = files.enter_context(open_image(item.image))
             self._normalization = normalization_for(self.source, checkpoint.normalization, self._channels)
@@ -36,8 +37,10 @@ class OpenItem:
         return self._mask is not None
 
     def preload(self, window: Window) -> None:
-        """Do the work of the next `read` now."""
+        """Do the work of the first `read` and `target` now."""
         self._ready = window, self.read(window)
+        if self.has_mask:
+            self._ready_labels = window, self._labels(window)
 
     def read(self, window: Window) -> tuple[Tensor, Tensor | None]:
         """Normalised pixels `(1, C, *window)`, and which of them hold data."""
@@ -52,14 +55,20 @@ class OpenItem:
 
     def target(self, block: Block) -> Tensor | None:
         """The true labels `(1, *window)` beside a block, void where the image has no data."""
-        if self._mask is None:
+        if not self.has_mask:
             return None
-        labels = torch.from_numpy(self._mask.read(block.window).astype(np.int64))[None]
-        labels = labels.to(block.prediction.labels.device)
+        labels = self._labels(block.window).to(block.prediction.labels.device)
         return labels if block.valid is None else labels.masked_fill_(~block.valid, VOID)
 
     def close(self) -> None:
         self._files.close()
+
+    def _labels(self, window: Window) -> Tensor:
+        ready, self._ready_labels = self._ready_labels, None
+        if ready is not None and ready[0] == window:
+            return ready[1]
+        assert self._mask is not None
+        return torch.from_numpy(self._mask.read(window).astype(np.int64, order="C"))[None]
 
 
 def read_ahead(

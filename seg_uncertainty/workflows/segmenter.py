@@ -1,6 +1,7 @@
 """The networks that a command's settings name, ready to run on files."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
@@ -10,23 +11,29 @@ from typing import Any
 import torch
 
 from seg_uncertainty.calibration.calibration import check_binding, load_calibration
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.pipeline import Block, Pipeline
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.inference.tiling import Window
+from seg_uncertainty.io.checkpoint import Checkpoint
 from seg_uncertainty.io.classes import read_classes
 from seg_uncertainty.io.foreign import weights_file
 from seg_uncertainty.io.masks import MaskDecoder
 from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.moments.backends import fused_kernels
+from seg_uncertainty.workflows.console import explain
 from seg_uncertainty.workflows.networks import load_networks
 from seg_uncertainty.workflows.reading import OpenItem
 
 # The settings that change the maps. The others change only how they are computed or drawn.
 _SAMPLING = ("samples", "draws", "seed", "precision", "output", "size_multiple")
 _NETWORK = ("model", "encoder", "model_factory", "add_dropout", "dropout_at", "dropout_kind")
+# A network that fails on this many images in a row is at fault itself.
+_TRIES = 10
 
 
 class Segmenter:
@@ -34,15 +41,17 @@ class Segmenter:
 
     def __init__(self, settings: PredictSettings | CalibrateSettings, device: torch.device) -> None:
         self._settings = settings
+        fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
         tile, overlap = settings.tile or None, settings.overlap or None
         self._layouts = {slices: Layout(tile, overlap, slices) for slices in (False, True)}
         self._calibration_file = settings.calibration if isinstance(settings, PredictSettings) else None
         self.calibration = load_calibration(self._calibration_file) if self._calibration_file else None
-        classes, void = read_classes(settings.classes) if settings.classes else (None, None)
-        members = load_networks(settings, classes, void if settings.ignore is None else settings.ignore)
+        members = _load_members(settings)
         self.checkpoint = members[0]
+        # The user's code can change between runs, and with it a dropout rate, while the weights stay.
+        self._layers = _digest_layers(members[0].model) if settings.model_factory else None
         self._dims = spatial_dims(self.checkpoint.model)
-        self._flips = {True: "horizontal", False: "none"}.get(settings.flips, settings.flips)  # type: ignore[call-overload]
+        self._flips = "horizontal" if settings.flips is True else settings.flips or "none"
         self.predictor = Predictor(
             [member.model.to(device) for member in members],
             device=device,
@@ -75,21 +84,17 @@ class Segmenter:
 
         What is wrong for every image, such as a network without dropout, shows before a file is touched.
         """
-        for item in items:
-            with suppress(InputError, OSError), closing(self.open(item)) as opened:
-                images = opened.read(self._first_window(opened))[0]
-                probs = self.predictor.single_pass(images[..., 0] if self._by_slices(opened) else images)
-                break
-        else:
+        classes = self._try_network(items)
+        if classes is None:
             return False
-        if probs.shape[1] != len(self.checkpoint.classes):
+        if classes != len(self.checkpoint.classes):
             raise InputError(
-                f"the network predicts {probs.shape[1]} classes, and {len(self.checkpoint.classes)} are "
+                f"the network predicts {classes} classes, and {len(self.checkpoint.classes)} are "
                 "listed; give --classes with each of its classes, background included"
             )
         if self.calibration is not None:
             try:
-                check_binding(self.calibration, self.predictor.binding(), probs.shape[1])
+                check_binding(self.calibration, self.predictor.binding(), classes)
             except InputError as error:
                 raise InputError(f"{self._calibration_file}: {error}") from error
         return True
@@ -104,8 +109,33 @@ class Segmenter:
             "calibration": self._calibration_file and _sha256(self._calibration_file),
             "normalization": self.checkpoint.normalization.to_json(),
             "flips": self._flips,
+            "layers": self._layers,
             **{name: list(value) if isinstance(value, tuple) else value for name, value in values.items()},
         }
+
+    def _try_network(self, items: Sequence[Item]) -> int | None:
+        """The number of classes that it predicts, or None if no image can be read."""
+        faults = []
+        for item in items:
+            try:
+                with closing(self.open(item)) as opened:
+                    images = opened.read(self._first_window(opened))[0]
+                    images = images[..., 0] if self._by_slices(opened) else images
+            except (InputError, MemoryError):
+                continue
+            try:
+                return self.predictor.single_pass(images).shape[1]
+            except InputError as error:
+                faults.append(InputError(f"{item.image}: {error}"))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                faults.append(InputError(f"{item.image}: {explain(MemoryError())}"))
+            if len(faults) == _TRIES:
+                break
+        if faults:
+            raise faults[0]
+        return None
 
     def _by_slices(self, opened: OpenItem) -> bool:
         dims = len(opened.source.shape)
@@ -116,6 +146,25 @@ class Segmenter:
     def _first_window(self, opened: OpenItem) -> Window:
         axes = self._layouts[self._by_slices(opened)].axes(opened.source.shape)
         return tuple(axis.view(0) for axis in axes)
+
+
+def _load_members(settings: PredictSettings | CalibrateSettings) -> list[Checkpoint]:
+    if settings.classes is None:
+        return load_networks(settings, None, settings.ignore)
+    classes, void = read_classes(settings.classes, ignore=settings.ignore)
+    try:
+        return load_networks(settings, classes, void)
+    except ModelError:
+        # Some networks have an output channel for the table's void row too.
+        with suppress(InputError, ModelError):
+            wider, void = read_classes(settings.classes, ignore=settings.ignore, outputs=len(classes) + 1)
+            if len(wider) > len(classes):
+                return load_networks(settings, wider, void)
+        raise
+
+
+def _digest_layers(model: torch.nn.Module) -> str:
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(model)).encode()).hexdigest()
 
 
 def _sha256(path: Path) -> str:

@@ -49,7 +49,10 @@ def test_version(capsys):
         (["predcit"], "start with one of demo, train, predict"),
         (["evaluate", "--checkpoint", "a", "--images", "b", "--out", "c"], "needs --masks"),
         (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--samples", "0"], "--samples"),
-        (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--map", "set_size"], "--calibration"),
+        (
+            ["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--map", "set_size"],
+            "--calibration",
+        ),
     ],
 )
 def test_wrong_usage(arguments, cause, capsys):

@@ -49,13 +49,16 @@ def load(tmp_path):
 
 
 CLEAN = "out: runs/é\nbatch_size: 16\nlearning_rate: 0.001\ntile: [256, 128]\nplan: false\nname: '007'\n"
-EXPECTED = Settings(out=Path("runs/é"), batch_size=16, learning_rate=1e-3, tile=(256, 128), plan=False, name="007")
+EXPECTED = Settings(
+    out=Path("runs/é"), batch_size=16, learning_rate=1e-3, tile=(256, 128), plan=False, name="007"
+)
 SAVED = {
     "clean": CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "utf-8 bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "empty rows and a comment": "\n# My run\n\n---\n" + CLEAN.replace("\n", "  \n\n"),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
     "hyphens": CLEAN.replace("_", "-"),
     "flags as keys": CLEAN.replace("batch_size", "--batch-size"),
     "letter case": CLEAN.replace("batch_size", "Batch Size").replace("false", "FALSE").replace("out", "OUT"),

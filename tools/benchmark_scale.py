@@ -1,0 +1,221 @@
+#!/usr/bin/env python
+"""How the commands' time and peak memory grow with the input, and what `predict` adds to its sampling.
+
+    benchmark_scale.py raster                       one GeoTIFF against one ten times as large
+    benchmark_scale.py folder                       500 images against 5,000
+    benchmark_scale.py overhead IMAGES CHECKPOINT   the whole command against its sampling alone
+
+`raster` and `folder` run `evaluate` with a tiny network, so that reading, tiling, scoring and writing are what
+is measured. Each command is a process of its own. The last line printed is JSON. Linux and macOS only.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+CLASSES = 3
+
+
+def tiny_network() -> Any:
+    from torch import nn
+
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, CLASSES, 1))
+
+
+def write_network(path: Path) -> None:
+    import torch
+
+    import seg_uncertainty as su
+
+    torch.manual_seed(0)
+    model = tiny_network()
+    with torch.no_grad():
+        model[-1].weight *= 20
+    su.save_checkpoint(model, path, classes=CLASSES, normalization="imagenet")
+
+
+def landscape(top: int, height: int, width: int) -> tuple[Any, Any]:
+    """Rows of waves with noise on them: uint8 `(3, height, width)`, and the brightest band as their label."""
+    import numpy as np
+
+    rows, columns = np.arange(top, top + height)[:, None], np.arange(width)
+    waves = np.stack([np.sin(rows / period) * np.cos(columns / (period + 9)) for period in (13, 31, 71)])
+    noise = np.random.default_rng(top).integers(0, 16, waves.shape)
+    return (120 + 110 * waves + noise).astype(np.uint8), waves.argmax(axis=0).astype(np.uint8)
+
+
+def write_raster(folder: Path, side: int) -> None:
+    import rasterio
+
+    grid = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)}
+    profile = {"width": side, "height": side, "dtype": "uint8", "tiled": True, **grid}
+    with (
+        rasterio.open(folder / "images" / "scene.tif", "w", count=3, **profile) as image,
+        rasterio.open(folder / "masks" / "scene.tif", "w", count=1, **profile) as mask,
+    ):
+        for top in range(0, side, 256):
+            pixels, labels = landscape(top, min(256, side - top), side)
+            window = ((top, top + len(labels)), (0, side))
+            image.write(pixels, window=window)
+            mask.write(labels, 1, window=window)
+
+
+def write_pictures(folder: Path, count: int) -> None:
+    from PIL import Image
+
+    for index in range(count):
+        pixels, labels = landscape(index, 32, 32)
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / "images" / f"{index:05}.png")
+        Image.fromarray(labels).save(folder / "masks" / f"{index:05}.png")
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run in another process. A child's peak memory starts from its parent's, so this one must stay small."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(*arguments: object) -> dict[str, float]:
+    """Run one command to its end."""
+    command = [sys.executable, "-m", "seg_uncertainty", *map(str, arguments)]
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+    mebibytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_mib": mebibytes}
+
+
+def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    raster = options.part == "raster"
+    weights = scratch / "tiny.safetensors"
+    apart(write_network, weights)
+
+    def run(size: int) -> dict[str, float]:
+        with tempfile.TemporaryDirectory(dir=scratch) as name:
+            folder = Path(name)
+            (folder / "images").mkdir()
+            (folder / "masks").mkdir()
+            apart(write_raster if raster else write_pictures, folder, size)
+            return measure(
+                *("evaluate", "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
+                *("--images", folder / "images", "--masks", folder / "masks", "--out", folder / "out"),
+                *("--samples", options.samples, "--device", options.device, *["--tile", 512] * raster),
+            )
+
+    # The first run compiles and caches the kernels. The second shows what a command costs with nothing to do.
+    run(512 if raster else 1)
+    start_up = run(32 if raster else 1)
+    small, large = map(run, options.sizes)
+    return {
+        "sizes": options.sizes,
+        "start_up": start_up,
+        "small": small,
+        "large": large,
+        "work_ratio": (options.sizes[1] / options.sizes[0]) ** (2 if raster else 1),
+        "time_ratio": large["seconds"] / small["seconds"],
+        "time_ratio_less_start_up": (large["seconds"] - start_up["seconds"])
+        / (small["seconds"] - start_up["seconds"]),
+        "memory_ratio": large["peak_mib"] / small["peak_mib"],
+    }
+
+
+def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int, int]:
+    """Time `EpistemicEvaluator.predict`, warm, on every second one of the chosen images.
+
+    Returns the seconds, the pixels that were sampled in them, and the pixels of the whole folder.
+    """
+    import torch
+
+    import seg_uncertainty as su
+    from seg_uncertainty.core.hardware import resolve_device
+    from seg_uncertainty.core.settings.data import ImageSettings
+    from seg_uncertainty.io.images import open_image
+    from seg_uncertainty.io.pairing import find_items
+
+    device, checkpoint = resolve_device(options.device), su.load_checkpoint(options.checkpoint)
+    evaluator = su.EpistemicEvaluator(checkpoint.model.to(device), samples=options.samples)
+    items = find_items(ImageSettings(images=options.images))
+    chosen = items[:: max(1, len(items) // (options.timed or len(items)))]
+    seconds, sampled, total = 0.0, 0, 0
+    for number, item in enumerate([items[0], *chosen[half::2]]):
+        with open_image(item.image) as source:
+            images = checkpoint.preprocess(source.read()[0])
+        start = time.perf_counter()
+        evaluator.predict(images)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        if number:
+            seconds += time.perf_counter() - start
+            sampled += math.prod(images.shape[2:])
+    for item in items:
+        with open_image(item.image) as source:
+            total += math.prod(source.shape)
+    return seconds, sampled, total
+
+
+def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """Half of the sampling is timed before the command and half after, in case the machine's speed drifts."""
+    before = apart(sampling_seconds, options, 0)
+    command = measure(
+        *(
+            "predict",
+            "--checkpoint",
+            options.checkpoint,
+            "--images",
+            options.images,
+            "--out",
+            scratch / "out",
+        ),
+        *("--samples", options.samples, "--device", options.device),
+    )
+    after = apart(sampling_seconds, options, 1)
+    share = (before[1] + after[1]) / before[2]
+    sampling = (before[0] + after[0]) / share
+    return {
+        "predict": command,
+        "sampling_seconds": sampling,
+        "share_of_pixels_timed": share,
+        "time_ratio": command["seconds"] / sampling,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parts = parser.add_subparsers(dest="part", required=True)
+    raster, folder, whole = map(parts.add_parser, ("raster", "folder", "overhead"))
+    raster.add_argument("--sizes", type=int, nargs=2, default=[2048, 6477], help="the two rasters' sides")
+    folder.add_argument("--sizes", type=int, nargs=2, default=[500, 5000], help="the two counts of images")
+    whole.add_argument("images", type=Path, help="a folder of pictures")
+    whole.add_argument("checkpoint", type=Path, help="a checkpoint that holds its architecture")
+    whole.add_argument(
+        "--timed",
+        type=int,
+        default=24,
+        help="time the sampling on about this many images (0: all) and scale up",
+    )
+    for part, samples in ((raster, 2), (folder, 2), (whole, 20)):
+        part.add_argument("--samples", type=int, default=samples, help="passes for each image")
+        part.add_argument("--device", default="cpu", help="cpu or cuda")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        result = (overhead if options.part == "overhead" else growth)(options, Path(scratch))
+    text = json.dumps({"part": options.part, "samples": options.samples, **result})
+    print(json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 3))))
+
+
+if __name__ == "__main__":
+    main()
