@@ -8,7 +8,6 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from seg_uncertainty.report.verdict import BASELINE, best_map, ranked_scores, score_title
 
@@ -67,8 +66,8 @@ def _svg(figure: Figure, *all_axes: Axes) -> bytes:
         axes.grid(color="#e7eaef")
         axes.set_axisbelow(True)
         axes.tick_params(color=_GREY, labelsize=9)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     buffer = io.BytesIO()
     # With a fixed salt and no date, the same results give the same page.
     with matplotlib.rc_context({"svg.hashsalt": "report"}):

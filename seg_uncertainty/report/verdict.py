@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 BASELINE = "single_pass"
-# A smaller difference of AP or AUROC is not called a win: the histograms behind them are no more exact.
+# A smaller difference of AP or AUROC is not called a win or a loss.
 MARGIN = 0.005
 _USEFUL_AUROC = 0.6
 _SET_ASIDE = 0.2
@@ -52,7 +52,7 @@ def verdict(metrics: Mapping[str, Any] | None) -> list[str]:
     error_rate = 1 - metrics["pixel_accuracy"]
     curve = ours["risk_coverage"]
     remaining = float(np.interp(1 - _SET_ASIDE, curve["coverage"], curve["risk"]))
-    baseline = f" The confidence of one ordinary pass has {_figures(theirs)}." if theirs else ""
+    baseline = f" The confidence of one pass, with no sampling, has {_figures(theirs)}." if theirs else ""
     sentences = [
         _headline(score_title(best), ours, theirs),
         f"The {score_title(best)} map has {_figures(ours)}.{baseline} "

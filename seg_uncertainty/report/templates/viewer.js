@@ -40,6 +40,7 @@ function showImage(image) {
 function showRegion(region) {
   viewer.region = region;
   byId("show-boxes").checked = true;
+  if (region.labelled !== null) byId("compare").value = "truth";
   stage.frame(region.box);
   drawLayers();
   drawRegions();
