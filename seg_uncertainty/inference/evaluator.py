@@ -30,7 +30,7 @@ class EpistemicEvaluator:
         seed: Fixes the draws. Sample t is one network, applied to every image.
         device: `"auto"` is the model's own device.
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the network. The moments stay in float32.
-        memory_budget: For activations and scratch, as bytes or `"512MiB"`. None takes a share of what is free.
+        memory_budget: For activations and scratch, as bytes or `"512MiB"`. None is a share of free memory.
         output: What the network returns: `"logits"`, `"probabilities"`, or `"auto"` to find out.
         size_multiple: Inputs are padded to a multiple of this, and results are cropped back.
         draws: `"independent"`, or `"stratified"` to drop each unit in a share p of the samples.
