@@ -122,8 +122,9 @@ class ResultRun:
                 folder.remove(item.name)
         if others := sorted({*folder.names(done=True)} - {*names}):
             warnings.warn(
-                f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside this run "
-                f"(such as {others[0]}); the tables and the report leave them out, and --overwrite removes them",
+                f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
+                f"this run (such as {others[0]}); the tables and the report leave them out, and "
+                "--overwrite removes them",
                 SegUncertaintyWarning,
                 stacklevel=2,
             )
