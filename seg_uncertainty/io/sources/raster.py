@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,8 +60,7 @@ class RasterSource(ImageSource):
             raise InputError(f"{path} is a GeoTIFF, and {error}") from error
         self._reserve_cache(0)
         # Listing a folder at every open would make the time grow with the square of its files.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
             self._file = file = rasterio.open(path.absolute(), driver="GTiff")
             self.geometry = RasterGeometry(file.crs, file.transform, file.gcps, file.rpcs)
             flags = {flag.name for flag in file.mask_flag_enums[0]}

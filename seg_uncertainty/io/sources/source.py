@@ -48,7 +48,7 @@ class ImageSource:
         self._whole: Pixels | None = None
 
     def read(self, window: Window | None = None) -> Pixels:
-        """Pixels `(*spatial, C)` as stored, and `valid (*spatial)` or None if all are. Do not write to them."""
+        """Pixels `(*spatial, C)` as stored, maybe read-only, and `valid (*spatial)` or None if all are."""
         with self._lock, reading(self.path):
             if self._whole is None:
                 self._whole = self._decode()

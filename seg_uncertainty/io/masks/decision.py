@@ -1,0 +1,229 @@
+"""Deciding, once for a data set, how its masks are encoded. docs/data.md states the rules."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.io.label_map import read_label_map
+from seg_uncertainty.io.masks.census import Census
+from seg_uncertainty.io.masks.decoder import USUAL_VOID, Encoding, MaskDecoder
+from seg_uncertainty.io.masks.values import GREY, WHITE, brightness, list_colors, pack
+from seg_uncertainty.io.pairing import Item
+
+_MAX_UNKNOWN_SHARE = 0.01
+# JPEG moves black and white by up to about this share of the range.
+_RINGING = 1 / 16
+
+
+def decide_masks(
+    items: Sequence[Item], settings: MaskSettings, classes: ClassTable, ignore: int | None
+) -> MaskDecoder:
+    """Read every mask and choose one encoding. A fault that most masks share is raised here.
+
+    `ignore` may come from a checkpoint or a class table, and then gives way where 255 is the foreground.
+    """
+    label_map = read_label_map(settings.label_map) if settings.label_map else None
+    images = {item.mask: item.image for item in items if item.mask}
+    census = Census(images)
+    as_grey = _palette_is_grey(census, classes, ignore)
+    encoding = settings.mask_encoding
+    if encoding == "auto":
+        encoding = "ids" if label_map else _choose(census, classes, ignore, as_grey)
+    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, images=images)
+    if encoding == "binary":
+        return _binary(decoder, census, settings)
+    if encoding == "colors":
+        return _colors(decoder, census)
+    return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), census)
+
+
+def _choose(census: Census, classes: ClassTable, ignore: int | None, as_grey: bool) -> Encoding:
+    known = {pack(color) for color in (*(classes.colors or ()), *classes.void_colors)}
+    two = classes.ids in ((0, 1), (0, 255))
+    colored = census.colored.pixels
+    # An empty mask is grey in any encoding, and one photo among the masks should fail alone.
+    drawn = max((n for value, n in census.plain.files_with.items() if value), default=0)
+    if colored and (census.colored.files > drawn + census.indexed.files or colored.keys() <= known):
+        painted = len(colored.keys() - {0}) == 1 or (census.lossy and _is_soft(_levels(census, True), True))
+        return "binary" if two and painted and (census.lossy or not known) else "colors"
+    if census.indexed.files and not as_grey:
+        if _palettes_differ(census) and two and not known and len(census.colors().keys() - {0}) == 1:
+            return "binary"
+        return "colors" if _palettes_differ(census) or _palette_is_table(census, classes, known) else "ids"
+    levels = _levels(census, as_grey, colored=False)
+    values = levels.keys() - {ignore if ignore != 255 else None} - (census.nodata - {0, 1, 255, 65535})
+    white_first = bool(classes.colors and pack(classes.colors[0]) == WHITE)
+    if two and not white_first and not (classes.ids == (0, 1) and 255 in census.nodata):
+        if _is_soft(Counter({value: levels[value] for value in values if value >= 0}), census.lossy > 0):
+            return "binary"
+        if classes.ids == (0, 255) and values == {0, 1}:
+            return "binary"
+    if values and all(value * GREY in known for value in values):
+        are_ids = values <= {*classes.ids, *USUAL_VOID}
+        if not are_ids or census.grey_rgb or white_first:
+            return "colors"
+    return "ids"
+
+
+def _levels(census: Census, as_grey: bool, colored: bool = True) -> Counter[float]:
+    """The pixels of each id or level of brightness."""
+    levels = Counter(census.plain.pixels)
+    for (index, color), count in census.indexed.pixels.items():
+        levels[brightness(color) if as_grey else index] += count
+    for color, count in census.colored.pixels.items() if colored else ():
+        levels[brightness(color)] += count
+    return levels
+
+
+def _top(levels: Counter[float]) -> float:
+    """The value of white: the end of the range if the brightest pixel is in its upper half."""
+    brightest = max(levels, default=0)
+    return next((top for top in (1, 255, 65535) if top / 2 < brightest <= top), brightest or 255)
+
+
+def _is_soft(levels: Counter[float], lossy: bool) -> bool:
+    """Whether the levels are black and white, with at most the greys that edges leave."""
+    top = _top(levels)
+    if not any(levels) or (top == 1 and levels.keys() <= {0, 1}):
+        return False
+    if lossy:
+        return top == 255
+    white = max((count for value, count in levels.items() if value >= top * (1 - _RINGING)), default=0)
+    between = {value: count for value, count in levels.items() if 0 < value < top * (1 - _RINGING)}
+    if top not in (1, 255, 65535) or not white:
+        return False
+    # Ids beside a void 255 are few and small. A third class has too many pixels of one value to be an edge.
+    spread = len(between) >= 4 or max(between, default=0) > top * _RINGING
+    return not between or (spread and 2 * max(between.values()) < white)
+
+
+def _palettes_differ(census: Census) -> bool:
+    """Whether the files number the same colours differently, so that their indices mean nothing."""
+    entries = census.indexed.pixels
+    return all(len({entry[side] for entry in entries}) < len(entries) for side in (0, 1))
+
+
+def _palette_is_table(census: Census, classes: ClassTable, known: set[int]) -> bool:
+    """Whether most colours in use are the table's, and say something else than their indices."""
+    entries = [(index, color) for index, color in census.indexed.pixels if index != 255 or color in known]
+    colors = {color for _, color in entries}
+    agreed = set(zip(classes.ids, map(pack, classes.colors or ()), strict=False))
+    return 2 * len(colors & known) > len(colors) and any(e not in agreed for e in entries if e[1] in known)
+
+
+def _palette_is_grey(census: Census, classes: ClassTable, ignore: int | None) -> bool:
+    """GIF writers turn grey levels into a palette and number it afresh."""
+    colors = {color for _, color in census.indexed.pixels}
+    if not colors or any(color % GREY for color in colors):
+        return False
+    greys = {color // GREY for color in colors}
+    if greys <= {0, 255}:
+        return len(classes) == 2
+    indices = {index for index, _ in census.indexed.pixels}
+    allowed = {*classes.ids, ignore, 255}
+    return greys <= allowed or not indices <= allowed or _palettes_differ(census)
+
+
+def _binary(decoder: MaskDecoder, census: Census, settings: MaskSettings) -> MaskDecoder:
+    if len(decoder.classes) != 2:
+        raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
+    levels = _levels(census, True)
+    if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
+        raise InputError(
+            f"the masks in {settings.masks} are black and white, so --ignore 255 would leave no foreground; "
+            "leave it out, or add --mask-encoding ids if 255 really is void"
+        )
+    if settings.ignore is not None:
+        del levels[settings.ignore]
+    top = _top(levels)
+    ignore = None if decoder.ignore in (0, top) and settings.ignore is None else decoder.ignore
+    dark, bright = decoder.classes.names
+    void = "" if ignore is None else f"; {ignore} is void"
+    text = f"masks are binary: up to {top / 2:g} is {dark}, and above it {bright}{void}"
+    return replace(decoder, ignore=ignore, threshold=top / 2, description=text)
+
+
+def _colors(decoder: MaskDecoder, census: Census) -> MaskDecoder:
+    found, table = census.colors(), decoder.classes.colors
+    if not table:
+        held = f"the masks hold the colours {list_colors(found)}"
+        if _palettes_differ(census):
+            held += ", under palette indices that differ from file to file"
+        raise InputError(
+            f"{held}; give --classes a table with a colour for each class, or set --mask-encoding"
+        )
+    if twice := [color for color, count in Counter(map(pack, table)).items() if count > 1 and color in found]:
+        raise InputError(f"the class table gives #{twice[0]:06X} to two classes; give each its own colour")
+    unknown = Counter(
+        {color: count for color, count in found.items() if decoder.label_of_color(color) is None}
+    )
+    total = census.plain.total + census.colored.total + census.indexed.total
+    stray = total - found.total() + unknown.total()
+    for (index, color), count in census.indexed.pixels.items():
+        if color in unknown and decoder.label_of_entry(index, color) == VOID:
+            unknown[color] -= count
+            stray -= count
+    if stray:
+        unknown = +unknown
+        commonest = max(unknown, key=unknown.__getitem__, default=None)
+        text = (
+            f"{stray / total:.2%} of the masks' pixels have colours that the class table lacks: "
+            f"{list_colors(unknown)}{_example(census, commonest)}"
+        )
+        if stray >= _MAX_UNKNOWN_SHARE * total:
+            raise InputError(
+                f"{text}; give --classes a table with these colours (a row named void is left out)"
+            )
+        warnings.warn(f"{text}; they count as void", SegUncertaintyWarning, stacklevel=3)
+    void = ", ".join(f"#{pack(color):06X}" for color in decoder.classes.void_colors)
+    return replace(
+        decoder, description="masks hold the class table's colours" + (void and f"; {void} is void")
+    )
+
+
+def _example(census: Census, color: int | None) -> str:
+    paths = [
+        census.colored.first.get(color),
+        *(p for (_, c), p in census.indexed.first.items() if c == color),
+    ]
+    paths.append(census.plain.first.get((color or 0) / GREY))
+    return next((f", as in {path}" for path in paths if path), "")
+
+
+def _ids(decoder: MaskDecoder, census: Census) -> MaskDecoder:
+    levels = _levels(census, decoder.palette_as_grey, colored=False)
+    labels = {
+        value: decoder.label_of_value(value, value if value in census.nodata else None) for value in levels
+    }
+    unknown = {value: levels[value] for value, label in labels.items() if label is None}
+    files, first = Counter(census.plain.files_with), dict(census.plain.first)
+    for entry, path in census.indexed.first.items():
+        value = brightness(entry[1]) if decoder.palette_as_grey else entry[0]
+        files[value] += census.indexed.files_with[entry]
+        first.setdefault(value, path)
+    commonest = max(unknown, key=files.__getitem__, default=None)
+    if commonest is not None and 2 * files[commonest] > census.files:
+        error = decoder.refusal(first[commonest], unknown)
+        if census.files > 1:
+            error = InputError(str(error).replace(" holds ", " and others hold ", 1))
+        raise error
+    void = sorted(value for value, label in labels.items() if label == VOID)
+    if len(decoder.classes) == 2 and void == [255] and 1 in census.plain.pixels and not census.one_beside_255:
+        warnings.warn(
+            f"some masks hold 0 and 1, and others 0 and 255, such as {first[255]}; 255 is read as void, so "
+            "add --label-map '255=1,*=keep' if it is foreground",
+            SegUncertaintyWarning,
+            stacklevel=3,
+        )
+    usual = [value for value in USUAL_VOID if value in void]
+    ignore = usual[0] if decoder.ignore is None and usual and not decoder.label_map else decoder.ignore
+    text = "masks hold " + ("raw ids, turned by --label-map" if decoder.label_map else "class ids")
+    if census.indexed.files:
+        text += " as the greys of a palette" if decoder.palette_as_grey else " as palette indices"
+    listed = ", ".join(f"{value:.10g}" for value in void[:20])
+    text += f"; {listed} {'are' if len(void) > 1 else 'is'} void" if void else "; no pixel is void"
+    return replace(decoder, ignore=ignore, description=text)
