@@ -12,7 +12,7 @@ from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.io.checkpoint_keys import load_tensors, warn_of_scaling
 from seg_uncertainty.io.checkpoint_record import Record
 from seg_uncertainty.io.checkpoint_tensors import read_tensors
-from seg_uncertainty.io.foreign import saved_architecture, weights_file
+from seg_uncertainty.io.foreign import saved_architecture, weights_file, with_current_names
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
@@ -57,7 +57,7 @@ class CheckpointFile:
                 f"{self.path} holds weights but no architecture; give --model and --encoder, or "
                 "--model-factory package.module:function (model= in Python)"
             )
-        load_tensors(unwrap(model), self.tensors, self.path)
+        load_tensors(unwrap(model), with_current_names(self.tensors, unwrap(model)), self.path)
         return model.eval()
 
     def classes(self, count: int | None, given: ClassTable | None) -> ClassTable:
@@ -90,4 +90,5 @@ def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
         return given
     order = [rows[name.casefold()] for name in stored.names]
     colors = tuple(given.colors[row] for row in order) if given.colors else stored.colors
-    return ClassTable(tuple(given[row] for row in order), tuple(given.ids[row] for row in order), colors)
+    names, ids = tuple(given[row] for row in order), tuple(given.ids[row] for row in order)
+    return ClassTable(names, ids, colors, given.void_colors or stored.void_colors)

@@ -30,7 +30,8 @@ def network_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path)
     found = {key: inside.get(name, tied.get(id(own[key]))) for name, key in wanted.items()}
     if missing := [key for key, tensor in found.items() if tensor is None]:
         raise ModelError(
-            f"{path} lacks {len(missing)} of the network's {len(own)} tensors, such as {missing[0]}; {_ADVICE}"
+            f"{path} lacks {len(missing)} of the network's {len(own)} tensors, such as {missing[0]}; "
+            f"{_ADVICE}"
         )
     # Every key of a ResNet-18 is also in a ResNet-34, so surplus keys mean the wrong network.
     if surplus := [key for key in inside if key not in wanted and not key.startswith(_TRAINING_HEADS)]:

@@ -22,7 +22,7 @@ _CONVERT = (
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors on the CPU by dotted name, and its safetensors metadata. Its content tells its kind."""
+    """A file's tensors on the CPU by dotted name, and any safetensors metadata. Content tells the kind."""
     try:
         with path.open("rb") as file:
             start = file.read(64)

@@ -1,9 +1,12 @@
 """Finding the network that belongs to weights which other programs saved."""
 
+import copy
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +17,7 @@ from seg_uncertainty.io.checkpoint_keys import network_tensors
 from seg_uncertainty.models.architectures import SMP, Architecture, head_of, logit_channels
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.factory import named_architecture
-from seg_uncertainty.models.inputs import convolutions, input_channels, spatial_dims
+from seg_uncertainty.models.inputs import class_names, convolutions, input_channels, spatial_dims
 from seg_uncertainty.models.outputs import main_output
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -43,6 +46,23 @@ def saved_architecture(weights: Path) -> Architecture | None:
         raise InputError(f"{path} is not a JSON object; save the network again") from error
     kind = config.get("_model_class")
     return Architecture(kind.lower(), config) if kind in SMP.values() else None
+
+
+def with_current_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Transformers saves some networks' tensors under older names, which only its own loader can map."""
+    if "transformers.PreTrainedModel" not in class_names(model):
+        return tensors
+    own = model.state_dict().keys()
+    if own.isdisjoint(tensors) or own <= tensors.keys():
+        return tensors
+    # Whatever does not fit is left for the caller to report.
+    with suppress(RuntimeError, ValueError), torch.random.fork_rng(devices=[]):
+        twin, faults = type(model).from_pretrained(
+            None, config=copy.deepcopy(model.config), state_dict=dict(tensors), output_loading_info=True
+        )
+        if not any(faults.values()):
+            return twin.state_dict()
+    return tensors
 
 
 def build_to_fit(

@@ -1,4 +1,4 @@
-"""Running the function that `--model-factory` names. Only the user's settings lead here, never a checkpoint."""
+"""Running the function that `--model-factory` names. Only settings lead here, never a checkpoint."""
 
 import importlib.util
 import inspect

@@ -155,7 +155,7 @@ def test_the_record_has_the_documented_fields(path):
         "noise_head": False,
         "in_channels": 3,
         "normalization": {"mean": [0], "std": [1], "max_value": None, "per_image": False},
-        "classes": {"names": ["a", "b", "c"], "ids": [0, 1, 2], "colors": None},
+        "classes": {"names": ["a", "b", "c"], "ids": [0, 1, 2], "colors": None, "void_colors": []},
         "ignore_index": 255,
     }
 

@@ -237,3 +237,22 @@ def test_the_channels_are_those_of_the_image_and_not_of_the_first_convolution(pa
     torch.save(model.state_dict(), path)
     checkpoint = su.load_checkpoint(path, model=model)
     assert (checkpoint.in_channels, len(checkpoint.classes)) == (3, 2)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_folder_fills_its_network_and_no_other(tmp_path):
+    import transformers
+
+    def segformer(depth=1, classes=3):
+        sizes = {"depths": [depth] * 4, "hidden_sizes": [8, 16, 20, 32], "decoder_hidden_size": 16}
+        config = transformers.SegformerConfig(num_labels=classes, **sizes)
+        return transformers.SegformerForSemanticSegmentation(config)
+
+    trained = segformer(depth=2)
+    trained.save_pretrained(tmp_path)
+    checkpoint = su.load_checkpoint(tmp_path, model=segformer(depth=2))
+    assert same_weights(checkpoint.model, trained)
+    assert len(checkpoint.classes) == 3
+    for other in (segformer(depth=1), segformer(depth=3), segformer(depth=2, classes=4)):
+        with pytest.raises(su.SegUncertaintyError, match=r"model\.safetensors"):
+            su.load_checkpoint(tmp_path, model=other)

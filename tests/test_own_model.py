@@ -1,0 +1,81 @@
+"""docs/own-model.md is true of the code."""
+
+import argparse
+import inspect
+import json
+import re
+import shlex
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+from PIL import Image
+
+import seg_uncertainty as su
+from seg_uncertainty.cli import main
+from seg_uncertainty.core.settings.model import NetworkSettings
+from seg_uncertainty.models.architectures import NAMES
+
+PAGE = (Path(__file__).parents[1] / "docs" / "own-model.md").read_text(encoding="utf-8")
+
+
+def write_users_files():
+    import segmentation_models_pytorch as smp
+    from monai.networks.nets import UNet
+
+    torch.manual_seed(0)
+    random = np.random.default_rng(0)
+    for folder, shape, levels in (("images", (37, 45, 3), 256), ("masks", (37, 45), 3)):
+        Path(folder).mkdir()
+        Image.fromarray(random.integers(0, levels, shape, np.uint8)).save(f"{folder}/a.png")
+    Path("classes.csv").write_text("id,name\n0,road\n1,car\n2,sky\n")
+    model = smp.Unet("resnet18", encoder_weights=None, classes=3)
+    model.save_pretrained("saved_unet")
+    torch.save(model.state_dict(), "unet.pt")
+    lightning = {"epoch": 1, "state_dict": model.state_dict(prefix="model.")}
+    torch.save(lightning, "last.ckpt")
+    torch.save({**lightning, "hyper_parameters": argparse.Namespace(lr=0.1)}, "with_objects.ckpt")
+    torch.save(UNet(2, 3, 3, (8, 16, 32), (2, 2), num_res_units=2).state_dict(), "monai.pt")
+
+
+@pytest.mark.slow
+def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write_users_files()
+    names = {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL):
+        if language == "bash":
+            assert main(shlex.split(code.replace("\\\n", " "))[1:]) == 0, code
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        else:
+            exec(code, names)
+
+    expected = names["prediction"].variance[0].numpy()
+    for folder in ("results", "scores", "from_folder", "from_ours"):
+        np.testing.assert_allclose(np.load(f"{folder}/maps/a.npz")["variance"], expected, atol=1e-5)
+        assert Path(folder, "overlays", "a.png").is_file()
+    assert np.load("from_factory/maps/a.npz")["variance"].max() > 0
+    assert list(su.load_checkpoint("tuned").classes) == ["road", "car", "sky"]
+    with safetensors.safe_open("mine.safetensors", "pt") as file:
+        stored = json.loads(file.metadata()["seg_uncertainty"])
+    assert re.findall(r"^\| `(\w+)` \|", PAGE.partition("## The checkpoint format")[2], re.M) == list(stored)
+
+
+def test_every_flag_and_model_is_listed():
+    flags = ["--" + field.name.replace("_", "-") for field in fields(NetworkSettings)]
+    assert [name for name in (*flags, *NAMES) if f"`{name}`" not in PAGE] == []
+
+
+def test_the_signatures_are_the_real_ones():
+    rows = re.findall(r"^\| `(\w+)(\(.*?\))` \|", PAGE, re.M)
+    assert len(rows) == 6
+    for name, written in rows:
+        real = inspect.signature(getattr(su, name)).parameters.values()
+        bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in real])
+        assert written.replace('"', "'") == str(bare)
