@@ -36,6 +36,5 @@ def variance(options: Namespace) -> None:
                 f"{time / times['sum()']:.2f}",
             ]
         )
-    print(
-        f"\neinsum at a budget of 16 MiB adds {in_new_process(_scratch, options.device):.1f} MiB beyond its result."
-    )
+    scratch = in_new_process(_scratch, options.device)
+    print(f"\neinsum at a budget of 16 MiB adds {scratch:.1f} MiB beyond its result.")
