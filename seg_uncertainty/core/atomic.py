@@ -19,7 +19,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield partial
         partial.replace(target)
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or str(error.filename) not in ("None", str(partial)):
             raise
         # The user knows the target's name, not the partial file's.
         raise OSError(error.errno, error.strerror, str(target)) from error
