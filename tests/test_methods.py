@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import seg_uncertainty as su
-from seg_uncertainty.models.noise import add_noise_head, noise_loss
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +102,7 @@ def test_a_deep_copy_gives_the_same_maps_and_the_original_is_unchanged():
 
 @pytest.mark.slow
 def test_a_new_process_gives_the_same_maps_from_the_checkpoint(tmp_path):
-    model = add_noise_head(su.create_model("segnet-basic", num_classes=3, dropout=0))
+    model = su.add_noise_head(su.create_model("segnet-basic", num_classes=3, dropout=0))
     su.make_bayesian(model, ["decoder", "classifier"], sigma_share=0.3, prior="mixture")
     su.save_checkpoint(model, tmp_path / "model.safetensors", classes=3, normalization="unit")
     images = torch.rand(1, 3, 32, 32)
@@ -112,7 +111,8 @@ def test_a_new_process_gives_the_same_maps_from_the_checkpoint(tmp_path):
     script = """
 import torch, seg_uncertainty as su
 images, variance, aleatoric = torch.load("maps.pt")
-found = su.EpistemicEvaluator(su.load_checkpoint("model.safetensors").model, samples=3, seed=5).predict(images)
+model = su.load_checkpoint("model.safetensors").model
+found = su.EpistemicEvaluator(model, samples=3, seed=5).predict(images)
 assert variance.min() > 0
 torch.testing.assert_close((found.variance, found.aleatoric), (variance, aleatoric), rtol=1e-3, atol=0)
 """
@@ -120,11 +120,11 @@ torch.testing.assert_close((found.variance, found.aleatoric), (variance, aleator
 
 
 def test_aleatoric_is_higher_where_the_labels_were_made_noisy():
-    model = add_noise_head(pointwise(dropout=0.1))
+    model = su.add_noise_head(pointwise(dropout=0.1))
 
     def loss():
         images, labels = scenes(8)
-        return noise_loss(model(images), labels)
+        return su.noise_loss(model(images), labels)
 
     images = scenes(8)[0]
     prediction, noisy = predict(fit(model, loss, 200), images), images[:, 1] > 0
@@ -149,9 +149,9 @@ def test_mutual_information_falls_as_the_training_set_grows():
 
 @pytest.mark.cuda
 def test_bayesian_weights_and_the_noise_head_train_and_sample_on_cuda():
-    model = su.make_bayesian(add_noise_head(pointwise().cuda()), sigma_share=0.1, prior="mixture")
+    model = su.make_bayesian(su.add_noise_head(pointwise().cuda()), sigma_share=0.1, prior="mixture")
     images, labels = (tensor.cuda() for tensor in scenes(32))
-    fit(model, lambda: noise_loss(model(images), labels) + su.kl_divergence(model) / labels.numel(), 200)
+    fit(model, lambda: su.noise_loss(model(images), labels) + su.kl_divergence(model) / labels.numel(), 200)
     first, second = predict(model, images[:2]), predict(model, images[:2])
     assert (first.labels == (images[:2, 0] > 0)).float().mean() > 0.85
     assert first.aleatoric.is_cuda
