@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from seg_uncertainty.core.classes import Color
@@ -129,9 +130,10 @@ def _split(line: str) -> tuple[list[str], str]:
     if not words:
         return [token[0] for token in tokens], ""
     first, last = words[0], words[-1]
-    # In "3,grade 2" the 2 is part of the name.
-    if first and last + 2 == len(tokens) and line[tokens[last].end() : tokens[-1].start()] == " ":
-        last += not tokens[-1][0].startswith("#")
+    gaps = [line[left.end() : right.start()] for left, right in pairwise(tokens[last:])]
+    # The 2 is part of the name in "3 grade 2" and "grade 2,#808080", but not in "sky 2,4,8".
+    if gaps[:1] == [" "] and integer(tokens[last + 1][0]) is not None:
+        last += bool(first) if len(gaps) == 1 else gaps[1].strip(" ") != "" and len(gaps) != 3
     name = line[tokens[first].start() : tokens[last].end()]
     name += ")" * (name.count("(") - name.count(")"))
     return [token[0] for token in tokens[:first] + tokens[last + 1 :]], name

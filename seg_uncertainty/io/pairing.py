@@ -12,7 +12,9 @@ from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.settings.data import ImageSettings
 from seg_uncertainty.io.listing import Found, list_files, result_names, some
 
-_MASK_WORD = re.compile(r"mask|label|annot|truth|manual|segm|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I)
+_MASK_WORD = re.compile(
+    r"mask(?!ed)|label|annot|truth|manual|segmentation|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I
+)
 _IMAGE_WORD = re.compile(r"image|img|photo|volume|(?<![a-z])(raw|rgb)(?![a-z])", re.I)
 # A trailing word starts with a letter, or is nnU-Net's first channel. Numbers tell images apart.
 _LAST_WORD = re.compile(r"[_\-. ]+(?:[^\W\d_][^\W_]*|0000)$")
@@ -41,7 +43,9 @@ def find_items(settings: ImageSettings, *, exclude: Path | None = None) -> list[
     if root and root.is_file() and settings.images.is_file():
         pairs = {images[0]: masks[0]}
     elif root:
-        if root.samefile(settings.images):
+        if settings.images.is_file():
+            masks = [mask for mask in masks if mask.path.absolute() != settings.images.absolute()]
+        elif root.samefile(settings.images):
             images, masks = _separate(images, masks, root, bool(settings.image_pattern), bool(pattern))
         pairs = _pair(images, masks)
         _report(images, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
@@ -77,12 +81,13 @@ def _separate(
 
 
 def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
-    """First within the same subfolder, then within like ones, and across all only if nothing else pairs."""
+    """First within the same subfolder, then within like ones, and by name alone if one side has none."""
     pairs = _match(images, masks, lambda file: file.folders)
     used = set(pairs.values())
     rest = [image for image in images if image not in pairs], [mask for mask in masks if mask not in used]
     pairs |= _match(*rest, _place)
-    return pairs or _match(images, masks, lambda file: ())
+    flat = not (any(map(_place, images)) and any(map(_place, masks)))
+    return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
 
 
 def _match(
@@ -137,7 +142,13 @@ def _may_differ(image_affix: str, mask_affix: str) -> bool:
 
 
 def _closeness(image: Found, mask: Found, core: str, image_affix: str, mask_affix: str) -> tuple[int, ...]:
-    return (len(core), not image_affix, not mask_affix, core in image.stem)
+    return (
+        len(core),
+        not image_affix,
+        not mask_affix,
+        core in image.stem,
+        image.path.suffix == mask.path.suffix,
+    )
 
 
 def _best(ranked: list[tuple[tuple[int, ...], Found]]) -> list[Found]:
@@ -167,8 +178,8 @@ def _ending(image: Found, mask: Found) -> str:
 def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], *, every_mask: bool) -> None:
     if not pairs:
         raise InputError(
-            f"no image has a mask of its name: the images are like {images[0].path}, and the masks like "
-            f"{masks[0].path}; {_PATTERNS}"
+            f"no image has a mask of its name: the images are {some([file.path for file in images], 2)}, and "
+            f"the masks {some([file.path for file in masks], 2) or 'missing'}; {_PATTERNS}"
         )
     owners: dict[Found, list[Found]] = defaultdict(list)
     for image, mask in pairs.items():

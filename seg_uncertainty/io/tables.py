@@ -19,7 +19,7 @@ _MAX_TITLE_LINES = 20
 _MAX_LINE = 2000
 # "#808080 sky" is a row.
 _COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b)|sep=.\s*$)", re.I)
-_INTEGER = re.compile(r"[+-]?\d{1,9}(\.0*)?")
+_INTEGER = re.compile(r"[+-]?\d{1,18}(\.0*)?")
 
 
 @contextmanager

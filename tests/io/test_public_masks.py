@@ -104,7 +104,7 @@ def test_raw_cityscapes_ids_need_the_label_map(data):
     with pytest.raises(InputError, match=r"labelIds.png holds 26 .*--label-map"):
         decide(settings(data, "cityscapes", **raw))
     (item,), decoder = decide(settings(data, "cityscapes", **raw, label_map="cityscapes"))
-    # The two published masks were shrunk separately, so they differ along edges.
+    # The two published masks differ along edges.
     assert (user_ids(decoder, item) == cityscapes(item.image)).mean() > 0.99
 
 

@@ -90,15 +90,17 @@ def _is_soft(levels: Counter[float], lossy: bool) -> bool:
     top = _top(levels)
     if not any(levels) or (top == 1 and levels.keys() <= {0, 1}):
         return False
-    if lossy:
-        return top == 255
-    white = max((count for value, count in levels.items() if value >= top * (1 - _RINGING)), default=0)
+    if lossy or top == 1:
+        return top in (1, 255)
+    white = sum(count for value, count in levels.items() if value >= top * (1 - _RINGING))
     between = {value: count for value, count in levels.items() if 0 < value < top * (1 - _RINGING)}
-    if top not in (1, 255, 65535) or not white:
+    if top not in (255, 65535) or not white:
         return False
-    # Ids beside a void 255 are few and small. A third class has too many pixels of one value to be an edge.
-    spread = len(between) >= 4 or max(between, default=0) > top * _RINGING
-    return not between or (spread and 2 * max(between.values()) < white)
+    middle = sum(count for value, count in between.items() if value > top * _RINGING)
+    # An edge is not a few small ids beside a void 255, nor a third class with many pixels of one value,
+    # nor instance ids, which are spread evenly: they put a fourteenth as many in the white as in the middle.
+    few_ids = len(between) < 4 and not middle
+    return not between or (not few_ids and white > 2 * max(between.values()) and 7 * white > middle)
 
 
 def _palettes_differ(census: Census) -> bool:

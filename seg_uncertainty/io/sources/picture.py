@@ -1,5 +1,7 @@
 """PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -76,14 +78,20 @@ def split_alpha(array: np.ndarray, channels: int, *, mask: bool, nodata: float |
     pixels, alpha = np.ascontiguousarray(array[..., :channels]), array[..., -1]
     if not mask:
         return pixels, find_valid(pixels, nodata, alpha)
+    if alpha.min() == 0 and (not pixels.any() or (pixels == alpha.max()).all()):
+        # All black or all white, on nothing: the shape is in the alpha alone.
+        return np.repeat(alpha[..., None], channels, axis=-1), None
     return pixels * (alpha != 0)[..., None], None
 
 
-def _open(path: Path) -> Image.Image:
+@contextmanager
+def _open(path: Path) -> Iterator[Image.Image]:
     # Our own limit is checked instead, before any pixel is decoded.
     Image.MAX_IMAGE_PIXELS = None
     try:
-        return Image.open(path, formats=_FORMATS)
+        # Given a name, Pillow maps the file into memory, and scrambles a TIFF that needs turning.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            yield image
     except UnidentifiedImageError as error:
         raise InputError(
             f"{path} is not a PNG, JPEG, TIFF, BMP, GIF or WebP picture, or is damaged; convert or remove it"
