@@ -1,0 +1,24 @@
+# The network of camvid_unet.yaml, trained for longer on larger crops. docs/results.md gives its figures.
+#
+#   seg-uncertainty train --config configs/camvid_unet_full.yaml --out runs/camvid-full \
+#       --images CAMVID/train --masks CAMVID/trainannot
+classes: 11
+ignore: 11
+
+model: unet
+encoder: tu-resnet18
+pretrained: true
+dropout: 0.5
+
+steps: 4000
+save_every: 500
+batch_size: 6
+learning_rate: 0.001
+weight_decay: 0.05
+class_weights: sqrt-median-frequency
+
+crop: 224
+scale: [0.7, 1.4]
+flips: horizontal
+brightness: 0.3
+balanced_crops: 0.5
