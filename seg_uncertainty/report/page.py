@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.io.results.folder import ResultFolder
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
@@ -28,7 +28,7 @@ def write_report(folder: Path) -> Path:
         plots["reliability"] = reliability_plot(metrics)
         if scores:
             plots["risk_coverage"] = risk_coverage_plot(metrics)
-    page = _template().render(
+    page = _template().stream(
         title=folder.resolve().name,
         run=run,
         details=json.dumps(run, indent=2, ensure_ascii=False),
@@ -43,8 +43,10 @@ def write_report(folder: Path) -> Path:
         colors={entry["id"]: entry["color"] for entry in run["classes"]},
         images=images,
     )
-    write_text(folder / "report.html", page)
-    return folder / "report.html"
+    path = folder / "report.html"
+    with atomic_path(path) as partial:
+        page.dump(str(partial), "utf-8", errors="backslashreplace")
+    return path
 
 
 class _Images:
