@@ -1,0 +1,51 @@
+"""The two sweeps as pictures. Bands are the middle 95% of the resamples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from camvid.experiments import COUNTS, DRAWS, MAPS, SHIFTS
+from camvid.tables import Results, doubt, interval
+
+
+def _curve(axes: Axes, x: Sequence[float], values: Sequence[Sequence[float]], **style: object) -> None:
+    (line,) = axes.plot(x, [value[0] for value in values], marker="o", markersize=3, **style)
+    axes.fill_between(x, *zip(*map(interval, values), strict=True), color=line.get_color(), alpha=0.15, lw=0)
+    axes.set_xticks(x, map(str, x))
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+
+
+def plot_counts(results: Results, path: Path) -> None:
+    titles = {"miou": "mIoU", "nll": "NLL", "auroc mutual_information": "AUROC of mutual information"}
+    figure = Figure((10, 3), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        axes.set(title=title, xlabel="samples T", xscale="log")
+        base = results[f"independent-{COUNTS[-1]}"][key]
+        for draws in DRAWS:
+            _curve(
+                axes, COUNTS, [np.subtract(results[f"{draws}-{t}"][key], base) for t in COUNTS], label=draws
+            )
+    figure.axes[0].set_ylabel(f"change from {COUNTS[-1]} independent draws")
+    figure.axes[-1].legend()
+    figure.savefig(path, dpi=90)
+
+
+def plot_shifts(results: Results, path: Path) -> None:
+    labels = {"blur": "blur, σ in pixels", "noise": "noise, σ of 255", "darkness": "brightness divided by"}
+    figure, clean = Figure((10, 3.6), layout="constrained"), results["none-0"]
+    for axes, (kind, strengths) in zip(figure.subplots(1, 3), SHIFTS.items(), strict=True):
+        runs = [clean, *(results[f"{kind}-{strength}"] for strength in strengths)]
+        x = [int(kind == "darkness"), *strengths]
+        errors = [1 - np.array(run["pixel_accuracy"]) for run in runs]
+        _curve(axes, x, [error / errors[0] for error in errors], label="error rate", color="k", ls="--")
+        for score in (*MAPS, "error_probability"):
+            label = "1 − confidence" if score == "confidence" else score
+            _curve(axes, x, [doubt(run, score) / doubt(clean, score) for run in runs], label=label)
+        axes.set_xlabel(labels[kind])
+    figure.axes[0].set_ylabel("mean, over that on clean images")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,106 @@
+"""The figures as Markdown tables. Each is a value, and the middle 95% of its resamples."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from camvid.experiments import COUNTS, DRAWS, MAPS, METHODS, RECIPES, SHIFTS, Figures
+
+Results = Mapping[str, Figures]
+
+SHIFT_TITLES = {"blur": "Blur, σ = {} pixels", "noise": "Noise, σ = {} of 255", "darkness": "Brightness / {}"}
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return low, high
+
+
+def _cell(values: Sequence[float], digits: int = 3, scale: float = 1, sign: str = "") -> str:
+    value, low, high = (f"{scale * x:{sign}.{digits}f}" for x in (values[0], *interval(values)))
+    return f"{value} ({low} to {high})".replace("-", "−")
+
+
+def _gain(values: Sequence[float], base: Sequence[float], digits: int = 3, scale: float = 1) -> str:
+    return "" if values is base else _cell(np.subtract(values, base), digits, scale, "+")
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (titles, ["---"] * len(titles), *rows))
+
+
+def methods(results: Results) -> str:
+    base, rows = results["one-pass"], []
+    for name, method in METHODS.items():
+        found = results[name]
+        miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
+        cost = "1" if method.one_pass else _cell(results["costs"][name], 1)
+        rows.append([method.title, *miou, _cell(found["nll"]), _cell(found["ece"]), cost])
+    return _table(["Method", "mIoU", "Over one pass", "NLL", "ECE", "Cost in passes"], rows)
+
+
+def detection(results: Results) -> str:
+    base, rows = results["one-pass"], []
+    for name, method in METHODS.items():
+        for index, score in enumerate(method.maps):
+            auroc, ap = (results[name][f"{figure} {score}"] for figure in ("auroc", "ap"))
+            gain = _gain(auroc, base["auroc confidence"])
+            rows.append(["" if index else method.title, f"`{score}`", _cell(auroc), gain, _cell(ap)])
+    return _table(["Method", "Map", "AUROC", "Over one pass's confidence", "AP"], rows)
+
+
+def counts(results: Results) -> str:
+    base, rows = results[f"independent-{COUNTS[-1]}"], []
+    for draws in DRAWS:
+        for count in COUNTS:
+            found = results[f"{draws}-{count}"]
+            keys = ("nll", "auroc variance", "auroc mutual_information")
+            if found is base:
+                cells = [f"**{_cell(found['miou'], 1, 100)}**", *(f"**{_cell(found[key])}**" for key in keys)]
+            else:
+                cells = [
+                    _gain(found["miou"], base["miou"], 2, 100),
+                    *(_gain(found[k], base[k], 4) for k in keys),
+                ]
+            rows.append([draws, count, *cells])
+    return _table(["Draws", "T", "mIoU", "NLL", "AUROC of `variance`", "AUROC of `mutual_information`"], rows)
+
+
+def doubt(found: Figures, score: str) -> np.ndarray:
+    """A map's mean over the images, turned to rise with doubt."""
+    mean = np.array(found[f"mean {score}"])
+    return 1 - mean if score == "confidence" else mean
+
+
+def shifts(results: Results) -> str:
+    clean, scores = results["none-0"], (*MAPS, "error_probability")
+    rows = [["None", _cell(clean["pixel_accuracy"], 1, 100), *["1"] * len(scores)]]
+    for kind, strengths in SHIFTS.items():
+        for strength in strengths:
+            found = results[f"{kind}-{strength}"]
+            ratios = (_cell(doubt(found, score) / doubt(clean, score), 2) for score in scores)
+            rows.append(
+                [SHIFT_TITLES[kind].format(strength), _cell(found["pixel_accuracy"], 1, 100), *ratios]
+            )
+    return _table(["Shift", "Pixel accuracy", "1 − `confidence`", *(f"`{s}`" for s in scores[1:])], rows)
+
+
+def recipes(results: Results) -> str:
+    base, rows = results["dropout"], []
+    for name, method in RECIPES.items():
+        if found := results.get(name):
+            miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
+            accuracies = (_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))
+            rows.append(["`camvid_unet.yaml`" if found is base else method.title, *miou, *accuracies])
+    return _table(["Recipe", "mIoU", "Over 700 steps", "Class accuracy", "Pixel accuracy"], rows)
+
+
+def fill(page: str, results: Results, setting: str) -> str:
+    """Replace what stands between each `<!-- NAME -->` and the next `<!-- end -->`."""
+    parts = {table.__name__: table(results) for table in (methods, detection, counts, shifts, recipes)}
+    parts["setting"] = setting
+    pattern = rf"<!-- ({'|'.join(parts)}) -->.*?<!-- end -->"
+    return re.sub(
+        pattern, lambda m: f"<!-- {m[1]} -->\n\n{parts[m[1]]}\n\n<!-- end -->", page, flags=re.DOTALL
+    )

@@ -1,0 +1,66 @@
+#!/usr/bin/env python
+"""Train the CamVid networks, score every method, and write the tables and plots of docs/results.md.
+
+DATA holds train, trainannot, val, valannot, test and testannot. Networks and figures are kept in WORK, and
+the same command goes on from what is there. The costs are timings, so leave the machine idle for them.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from camvid import experiments, plots, tables
+from camvid.experiments import COUNTS, DRAWS, METHODS, RECIPES, SHIFTS, Figures
+from camvid.study import Study
+
+from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.hardware import resolve_device
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
+
+
+def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
+    methods = {name: method for name, method in (METHODS | RECIPES).items() if segnet or name != "segnet"}
+    shifts = [("none", 0), *((kind, strength) for kind in SHIFTS for strength in SHIFTS[kind])]
+    return {
+        **{name: partial(experiments.score_method, study, method) for name, method in methods.items()},
+        **{f"{d}-{t}": partial(experiments.score_count, study, t, d) for d in DRAWS for t in COUNTS},
+        **{f"{kind}-{s}": partial(experiments.score_shift, study, kind, s) for kind, s in shifts},
+        "costs": partial(experiments.time_methods, study),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA", help="CamVid at 480×360, with 11 classes")
+    parser.add_argument("work", type=Path, metavar="WORK", help="the folder for networks and figures")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the training and the draws")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--segnet", action="store_true", help="also run camvid_segnet.yaml; it needs a GPU")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="measure these, and write no page")
+    arguments = parser.parse_args()
+    for split in ("train", "trainannot", "val", "valannot", "test", "testannot"):
+        if not (arguments.data / split).is_dir():
+            parser.error(f"there is no folder {arguments.data / split}")
+    study = Study(arguments.data, arguments.work, arguments.seed, resolve_device(arguments.device))
+    jobs = measurements(study, arguments.segnet)
+    if unknown := set(arguments.only or ()) - set(jobs):
+        parser.error(f"--only takes {', '.join(jobs)}; not {', '.join(sorted(unknown))}")
+    now = {"seed": study.seed, "hardware": study.hardware(), "torch": torch.__version__.split("+")[0]}
+    setting = study.stored("setting", lambda: now)
+    if setting["seed"] != study.seed:
+        parser.error(f"{study.folder} holds a study with the seed {setting['seed']}; choose another WORK")
+
+    results = {name: study.stored(name, jobs[name]) for name in arguments.only or jobs}
+    if not arguments.only:
+        line = "Seed {seed}, on {hardware}, with torch {torch}.".format(**setting)
+        write_text(PAGE, tables.fill(PAGE.read_text(encoding="utf-8"), results, line))
+        plots.plot_counts(results, PAGE.parent / "images" / "samples.png")
+        plots.plot_shifts(results, PAGE.parent / "images" / "shift.png")
+        print(f"wrote {PAGE}")
+
+
+if __name__ == "__main__":
+    main()
