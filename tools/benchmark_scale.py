@@ -5,8 +5,8 @@
     benchmark_scale.py folder                       500 images against 5,000
     benchmark_scale.py overhead IMAGES CHECKPOINT   the whole command against its sampling alone
 
-`raster` and `folder` run `evaluate` with a tiny network, so that reading, tiling, scoring and writing are what
-is measured. Each command is a process of its own. The last line printed is JSON. Linux and macOS only.
+`raster` and `folder` run a command with a tiny network, so that reading, tiling and writing are
+what is measured. Each command is a process of its own. It prints one line of JSON. Linux and macOS only.
 """
 
 import argparse
@@ -111,8 +111,9 @@ def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             (folder / "masks").mkdir()
             apart(write_raster if raster else write_pictures, folder, size)
             return measure(
-                *("evaluate", "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
-                *("--images", folder / "images", "--masks", folder / "masks", "--out", folder / "out"),
+                *(options.command, "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
+                *("--images", folder / "images", "--out", folder / "out"),
+                *["--masks", folder / "masks"] * (options.command == "evaluate"),
                 *("--samples", options.samples, "--device", options.device, *["--tile", 512] * raster),
             )
 
@@ -121,6 +122,7 @@ def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     start_up = run(32 if raster else 1)
     small, large = map(run, options.sizes)
     return {
+        "command": options.command,
         "sizes": options.sizes,
         "start_up": start_up,
         "small": small,
@@ -207,6 +209,8 @@ def main() -> None:
         default=24,
         help="time the sampling on about this many images (0: all) and scale up",
     )
+    for part in (raster, folder):
+        part.add_argument("--command", choices=("predict", "evaluate"), default="predict", help="what to run")
     for part, samples in ((raster, 2), (folder, 2), (whole, 20)):
         part.add_argument("--samples", type=int, default=samples, help="passes for each image")
         part.add_argument("--device", default="cpu", help="cpu or cuda")

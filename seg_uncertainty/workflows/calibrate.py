@@ -19,7 +19,7 @@ from seg_uncertainty.workflows.segmenter import Segmenter
 
 
 def calibrate(settings: CalibrateSettings) -> int:
-    """Fit and save a calibration, and return the exit status. Under torchrun the first process does it all."""
+    """Fit and save a calibration, and return the exit status. Under torchrun the first process does it."""
     if launched()[0] > 0:
         return ExitStatus.DONE
     items = find_items(settings)
@@ -69,7 +69,7 @@ def _add_image(
 
 
 def _check_destination(out: Path) -> None:
-    """Refuse, before the work, a place that cannot be written or holds something else, such as the weights."""
+    """Refuse, before the work, a place that cannot be written or holds another file, such as the weights."""
     if out.is_dir():
         raise InputError(f"--out {out} is a folder; name a file, such as {out / 'calibration.safetensors'}")
     if out.exists() and out.stat().st_size:

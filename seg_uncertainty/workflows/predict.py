@@ -35,7 +35,7 @@ def predict(settings: PredictSettings) -> int:
     """Do the images that the result folder lacks, and return the exit status.
 
     Under torchrun every process samples and writes its share. The first also decides what there is to do,
-    holds the folder's lock, and sums up; so it alone prints the summary and reports failed files in its status.
+    holds the folder's lock, and sums up; so it alone prints the summary and has failed files in its status.
     """
     with join_ranks() as ranks, ExitStack() as claim:
         items = find_items(settings, exclude=settings.out) if ranks.first else []

@@ -101,7 +101,7 @@ class Segmenter:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """All that the maps depend on, apart from the images. Files count by their SHA-256, not their path."""
+        """All that the maps depend on, apart from the images. Files count by SHA-256, not by path."""
         settings = self._settings
         values = {name: getattr(settings, name) for name in (*_SAMPLING, "tile", "overlap", *_NETWORK)}
         return {
