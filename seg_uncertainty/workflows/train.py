@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,16 @@ import torch
 from torch import nn
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.hardware import computes_natively, resolve_device
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.io.checkpoint import Checkpoint, check_channels, save_checkpoint
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.workflows.console import counted, note
-from seg_uncertainty.workflows.networks import load_network
 from seg_uncertainty.workflows.training.crops import Crops
 from seg_uncertainty.workflows.training.dataset import (
     choose_normalization,
-    given_classes,
     open_dataset,
     survey_split,
     warn_of_missing_classes,
@@ -30,7 +28,7 @@ from seg_uncertainty.workflows.training.folder import TrainingFolder
 from seg_uncertainty.workflows.training.forward import Forward, probe_network
 from seg_uncertainty.workflows.training.inputs import Inputs
 from seg_uncertainty.workflows.training.loop import Loop
-from seg_uncertainty.workflows.training.network import make_random, starting_network
+from seg_uncertainty.workflows.training.network import make_random, read_init_and_classes, starting_network
 from seg_uncertainty.workflows.training.objective import Objective
 from seg_uncertainty.workflows.training.validation import Validation
 
@@ -50,13 +48,14 @@ def train(settings: TrainSettings) -> None:
 
 
 def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device) -> None:
-    init, classes, ignore = _init_and_classes(settings)
+    init, classes, ignore = read_init_and_classes(settings)
     data = open_dataset(settings, classes, ignore)
     classes, ignore = data.decoder.classes, data.decoder.ignore
     start = starting_network(settings, init, classes, data.train.layout.channels)
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
 
-    survey = survey_split(data.train, classes, channels, dims)
+    anchored = int(settings.steps * settings.batch_size * settings.balanced_crops)
+    survey = survey_split(data.train, classes, channels, dims, anchored)
     warn_of_missing_classes(survey, classes)
     imagenet = start.from_imagenet and channels == 3
     normalization = choose_normalization(settings, init, data.train.layout, survey, imagenet)
@@ -92,24 +91,13 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     if state == "unfinished":
         loop.restore()
     note(
-        f"training on {counted(len(data.train.layout.shapes), 'image')}: {counted(settings.steps, 'step')} of "
+        f"training on {counted(len(data.train.layout.shapes), 'image')}: "
+        f"{counted(settings.steps, 'step')} of "
         f"{counted(settings.batch_size, 'crop')} of {'×'.join(map(str, crops.size))}, "
         f"in {'fp32' if dtype == torch.float32 else 'bf16'} on {device}"
     )
     loop.run(crops, 4 * (device.type == "cuda") if settings.workers is None else settings.workers)
     note(f"wrote {folder.model}")
-
-
-def _init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
-    classes, ignore = given_classes(settings)
-    if settings.init is None:
-        if classes is None:
-            raise InputError("training needs the classes; add --classes, with a file or a count")
-        return None, classes, ignore
-    # Dropout is added later, with the rest of the method.
-    plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
-    init = load_network(settings.init, plain, classes, ignore)
-    return init, init.classes, init.ignore_index
 
 
 def _dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.core.settings.option import option
 
 MAX_STEPS = 10**7
+MAX_CROP = 2**13
 
 
 def _require(settings: object, name: str, low: float, high: float, *, above: bool = False) -> None:
@@ -23,8 +23,10 @@ def _require(settings: object, name: str, low: float, high: float, *, above: boo
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentSettings:
-    crop: int | None = option(
-        "The side of a training crop. Default: 192, or 64 for a 3D network, and less for small images.", None
+    crop: tuple[int, ...] = option(
+        "The side of a training crop, or one side for each axis. Default: 192, or 64 for a 3D network, and "
+        "less for small images.",
+        (),
     )
     scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", (0.7, 1.4))
     flips: Literal["none", "horizontal", "all"] = option(
@@ -41,7 +43,8 @@ class AugmentSettings:
     def __post_init__(self) -> None:
         if following := getattr(super(), "__post_init__", None):
             following()
-        _require(self, "crop", 1, int(MAX_PIXELS**0.5))
+        if len(self.crop) > 3 or not all(1 <= side <= MAX_CROP for side in self.crop):
+            raise InputError(f"--crop takes one to three sides, from 1 to {MAX_CROP}; got {list(self.crop)}")
         _require(self, "rotate", 0, 180)
         _require(self, "brightness", 0, 1)
         _require(self, "balanced_crops", 0, 1)
@@ -92,10 +95,10 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
     )
     steps: int = option("The number of optimiser steps.", 700)
     batch_size: int = option("The crops in one step.", 8)
-    learning_rate: float | None = option(
-        "AdamW's peak learning rate. Default: 0.002, or 0.0002 with --init.", None
-    )
-    weight_decay: float = option("AdamW's decoupled weight decay.", 0.01)
+    optimizer: Literal["adamw", "sgd"] = option("sgd has a momentum of 0.9.", "adamw")
+    learning_rate: float | None = option("The peak rate. Default: 0.002, or 0.0002 with --init.", None)
+    schedule: Literal["one-cycle", "constant"] = option("How the learning rate changes.", "one-cycle")
+    weight_decay: float = option("Decoupled for adamw, and added to the gradient for sgd.", 0.01)
     class_weights: Literal["sqrt-median-frequency", "median-frequency", "none"] = option(
         "How the loss favours rare classes.", "sqrt-median-frequency"
     )
@@ -116,6 +119,8 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
         _require(self, "weight_decay", 0, 1000)
         _require(self, "workers", 0, 256)
         _require(self, "seed", 0, 2**63 - 1)
+        if self.optimizer == "sgd" and self.method == "bayes-by-backprop":
+            raise InputError("the gradients of σ are too small for --optimizer sgd; use adamw")
         if self.masks is None:
             raise InputError("training needs masks; add --masks DIR")
         if (self.val_images is None) != (self.val_masks is None):

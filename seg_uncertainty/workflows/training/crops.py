@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.workflows.training.augment import Augmenter
 from seg_uncertainty.workflows.training.inputs import SIZE_MULTIPLE, Inputs
@@ -22,17 +24,18 @@ _ORDER, _CROPS = 0, 1
 
 
 class Crops:
-    """Images take turns in an order shuffled for each epoch; a share of the crops goes to an anchor instead."""
+    """Images take turns in an order shuffled for each epoch. A share of the crops goes to anchors."""
 
     def __init__(self, inputs: Inputs, anchors: dict[int, np.ndarray], settings: TrainSettings) -> None:
         self._inputs, self._settings = inputs, settings
         self._anchors = [anchors[label] for label in sorted(anchors)]
         self._order = (-1, np.empty(0, np.int64))
-        largest = np.max(inputs.shapes, axis=0)[: inputs.dims].tolist()
-        # Padding beyond the largest image is wasted work, but batch norm needs more than one deepest pixel.
-        floor = 2 * SIZE_MULTIPLE if inputs.dims == 2 else SIZE_MULTIPLE
-        fitted = [max(floor, math.ceil(size / SIZE_MULTIPLE) * SIZE_MULTIPLE) for size in largest]
-        self.size = tuple(settings.crop or min(_DEFAULT_CROP[inputs.dims], size) for size in fitted)
+        self.size = _crop_size(settings.crop, inputs)
+        if (pixels := settings.batch_size * math.prod(self.size)) > MAX_PIXELS:
+            raise InputError(
+                f"a batch would hold {pixels:,} pixels, and the limit is {MAX_PIXELS:,}; "
+                "lower --batch-size or --crop"
+            )
 
     def batch(self, step: int) -> Batch:
         """Images `(B, C, *size)` float32, stored channels-last, and labels `(B, *size)` int64."""
@@ -87,3 +90,16 @@ class Crops:
             order = rng.permutation(len(self._inputs.shapes))
             self._order = (epoch, order)
         return int(order[place])
+
+
+def _crop_size(given: tuple[int, ...], inputs: Inputs) -> tuple[int, ...]:
+    dims = inputs.dims
+    if len(given) not in (0, 1, dims):
+        raise InputError(f"the network is {dims}D, so --crop takes one side or {dims}; got {len(given)}")
+    if given:
+        return given * (dims // len(given))
+    # Padding beyond the largest image is wasted work, but batch norm needs more than one deepest pixel.
+    least = 2 * SIZE_MULTIPLE if dims == 2 else SIZE_MULTIPLE
+    largest = np.max(inputs.shapes, axis=0)[:dims].tolist()
+    fitted = [math.ceil(size / SIZE_MULTIPLE) * SIZE_MULTIPLE for size in largest]
+    return tuple(min(max(size, least), _DEFAULT_CROP[dims]) for size in fitted)

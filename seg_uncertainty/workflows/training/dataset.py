@@ -8,7 +8,6 @@ from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.io.checkpoint import Checkpoint
-from seg_uncertainty.io.classes import read_classes
 from seg_uncertainty.io.masks import MaskDecoder, decide_masks
 from seg_uncertainty.io.pairing import find_items
 from seg_uncertainty.workflows.console import counted, note
@@ -28,12 +27,6 @@ class Dataset:
     train: Split
     validation: Split | None
     decoder: MaskDecoder
-
-
-def given_classes(settings: TrainSettings) -> tuple[ClassTable | None, int | None]:
-    """The classes and the void label that the flags give."""
-    classes, void = (None, None) if settings.classes is None else read_classes(settings.classes)
-    return classes, void if settings.ignore is None else settings.ignore
 
 
 def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | None) -> Dataset:
@@ -56,12 +49,12 @@ def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | Non
     )
 
 
-def survey_split(split: Split, classes: ClassTable, channels: int, dims: int) -> Survey:
+def survey_split(split: Split, classes: ClassTable, channels: int, dims: int, crops: int = 0) -> Survey:
     """Read a split once. Refuses one that the network cannot take, or that teaches nothing."""
     first = split.examples.items[0]
     if dims == 3 and not split.layout.volumes:
         raise InputError(f"the network is 3D, and {first.image} is not a volume; give NIfTI files")
-    survey = Survey(split.examples, split.layout, len(classes), channels)
+    survey = Survey(split.examples, split.layout, len(classes), channels, crops)
     if not survey.pixels.any():
         raise InputError(
             f"{first.mask} and the masks beside it hold no labelled pixel; check --ignore and --classes"

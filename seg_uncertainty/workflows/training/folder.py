@@ -86,7 +86,7 @@ class TrainingFolder:
     def reading_state(self) -> Iterator[dict[str, Tensor]]:
         try:
             yield safetensors.torch.load(self._state.read_bytes())
-        except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
+        except (safetensors.SafetensorError, LookupError, RuntimeError, ValueError) as error:
             raise InputError(f"{self._state} is damaged or fits another network; {_REMEDY}") from error
 
     def finish(self) -> None:

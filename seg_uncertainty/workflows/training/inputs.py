@@ -40,5 +40,5 @@ class Inputs:
             return self._normalization
         if index not in self._statistics:
             with open_image(self._examples.items[index].image) as source:
-                self._statistics[index] = normalization_for(source, self._normalization)
+                self._statistics[index] = normalization_for(source, self._normalization, self._channels)
         return self._statistics[index]

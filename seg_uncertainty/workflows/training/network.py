@@ -1,6 +1,6 @@
 """The network that a run starts from: new or fine-tuned, with its dropout, Bayesian layers and noise head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -8,14 +8,17 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.io.checkpoint import Checkpoint
+from seg_uncertainty.io.checkpoint_file import CheckpointFile
+from seg_uncertainty.io.classes import read_classes
+from seg_uncertainty.io.foreign import channels_and_classes
 from seg_uncertainty.models.architectures import canonical_name, head_of
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.factory import DEFAULT_ENCODER, create_model
-from seg_uncertainty.models.inputs import convolutions, input_channels
+from seg_uncertainty.models.inputs import convolutions
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 from seg_uncertainty.workflows.console import note
-from seg_uncertainty.workflows.networks import factory_network
+from seg_uncertainty.workflows.networks import factory_network, load_network
 
 _NEW_MODEL_DROPOUT, _ADDED_DROPOUT = 0.5, 0.2
 
@@ -27,6 +30,27 @@ class Start:
     from_imagenet: bool = False
 
 
+def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
+    """The checkpoint to fine-tune, if any, and the classes and void label to train on."""
+    path, spec, ignore = settings.init, settings.classes, settings.ignore
+    classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
+    if path is None:
+        if classes is None:
+            raise InputError("training needs the classes; add --classes, with a file or a count")
+        return None, classes, void
+    # Dropout is added later, with the rest of the method.
+    plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
+    init = load_network(path, plain, classes if settings.model_factory else None, void)
+    if spec is None or settings.model_factory:
+        return init, init.classes, init.ignore_index
+    classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
+    if len(classes) != len(init.classes):
+        return init, classes, void
+    # The same classes in another order keep their channels.
+    classes = CheckpointFile.read(path).classes(len(init.classes), classes)
+    return init, classes, init.ignore_index if void is None else void
+
+
 def starting_network(
     settings: TrainSettings, init: Checkpoint | None, classes: ClassTable, channels: int
 ) -> Start:
@@ -35,10 +59,10 @@ def starting_network(
     if init is not None:
         if len(init.classes) != len(classes):
             _renew_classifier(init, len(classes), settings)
-        return Start(init.model, init.in_channels or channels)
+        return Start(init.model.cpu(), init.in_channels or channels)
     if settings.model_factory:
-        model = factory_network(settings, len(classes), channels)
-        return Start(model, settings.in_channels or input_channels(model) or channels)
+        model = factory_network(settings, len(classes), channels).cpu().eval()
+        return Start(model, channels_and_classes(model, settings.in_channels)[0] or channels)
     name = canonical_name(settings.model or "unet")
     pretrained = name != "segnet-basic" if settings.pretrained is None else settings.pretrained
     model = create_model(

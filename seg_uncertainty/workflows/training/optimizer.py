@@ -1,4 +1,4 @@
-"""AdamW in one cycle. The learning rate is a function of the step, so the schedule has no state to save."""
+"""AdamW or SGD. The learning rate is a function of the step, so the schedule has no state to save."""
 
 import math
 
@@ -24,7 +24,7 @@ class Optimizer:
     """Weight decay stays off biases and norms, and off μ and ρ, which the prior regularises."""
 
     def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
-        self._steps = settings.steps
+        self._model, self._steps, self._cycles = model, settings.steps, settings.schedule == "one-cycle"
         self._peak = settings.learning_rate or (2e-3 if settings.init is None else 2e-4)
         means, rhos = map(set, variational_parameters(model))
         groups: list[list[nn.Parameter]] = [[], [], []]
@@ -35,41 +35,37 @@ class Optimizer:
                 )
         if not any(groups):
             raise ModelError("the network has no weights that require a gradient; unfreeze some")
-        self._adam = torch.optim.AdamW(
-            [
-                {"params": groups[0], "weight_decay": settings.weight_decay},
-                {"params": groups[1]},
-                # ρ is a logarithm with small, noisy gradients: it needs a high rate for the whole run, and
-                # the usual epsilon would be as large as the pull of the prior.
-                {"params": groups[2], "lr": settings.rho_learning_rate, "eps": 1e-14},
-            ],
-            betas=(0.9, 0.99),
-            weight_decay=0.0,
-            fused=True,
-        )
+        decayed = {"params": groups[0], "weight_decay": settings.weight_decay}
+        self._rule: torch.optim.Optimizer
+        if settings.optimizer == "sgd":
+            self._rule = torch.optim.SGD([decayed, {"params": groups[1]}], momentum=0.9)
+        else:
+            # ρ is a logarithm with small, noisy gradients: it needs a high rate for the whole run, and the
+            # usual epsilon would be as large as the pull of the prior.
+            spreads = {"params": groups[2], "lr": settings.rho_learning_rate, "eps": 1e-14}
+            self._rule = torch.optim.AdamW(
+                [decayed, {"params": groups[1]}, spreads], betas=(0.9, 0.99), weight_decay=0.0, fused=True
+            )
 
     def step(self, loss: Tensor, step: int) -> float:
         """Descend `loss`, and return the learning rate that was used."""
-        rate = self._peak * one_cycle(step, self._steps)
-        for group in self._adam.param_groups[:2]:
+        rate = self._peak * (one_cycle(step, self._steps) if self._cycles else 1)
+        for group in self._rule.param_groups[:2]:
             group["lr"] = rate
         loss.backward()
-        self._adam.step()
-        self._adam.zero_grad()
+        self._rule.step()
+        self._model.zero_grad()
         return rate
 
     def state(self) -> dict[str, Tensor]:
-        held = self._adam.state_dict()["state"]
-        return {
-            f"{index}.{name}": tensor for index, tensors in held.items() for name, tensor in tensors.items()
-        }
+        held = self._rule.state_dict()["state"]
+        return {f"{index}.{name}": tensor for index in held for name, tensor in held[index].items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        parameters = [parameter for group in self._adam.param_groups for parameter in group["params"]]
-        for index, parameter in enumerate(parameters):
-            if f"{index}.step" in tensors:
-                state = self._adam.state[parameter]
-                state["step"] = tensors[f"{index}.step"].to(parameter.device, copy=True)
-                for name in ("exp_avg", "exp_avg_sq"):
-                    # The fused kernel walks memory, so each moment must have its parameter's strides.
-                    state[name] = torch.empty_like(parameter).copy_(tensors[f"{index}.{name}"])
+        parameters = [parameter for group in self._rule.param_groups for parameter in group["params"]]
+        for key, tensor in tensors.items():
+            index, name = key.split(".")
+            parameter = parameters[int(index)]
+            # The fused kernel walks memory, so each moment must have its parameter's strides.
+            like = parameter.new_empty((), dtype=tensor.dtype) if name == "step" else parameter
+            self._rule.state[parameter][name] = torch.empty_like(like).copy_(tensor)

@@ -13,7 +13,8 @@ from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.io.images import match_channels, open_image
 from seg_uncertainty.workflows.training.examples import Examples, Window, cover
 
-_ANCHORS_PER_CLASS = 512
+# The least and the most for one class.
+_ANCHORS = (2**9, 2**14)
 _BLOCK_VALUES = 2**22
 
 
@@ -54,10 +55,14 @@ class Survey:
         pixels: `(K,)`, the labelled pixels of each class.
         pixels_where_present: `(K,)`, the labelled pixels of the images that hold the class.
         anchors: For each class present, rows `(image, *position)`: a uniform sample of its pixels.
+            There are about `crops` in all, so that a long run does not keep returning to the same ones.
         checksum: Of all pixels and labels, so that a run is never resumed on other data.
     """
 
-    def __init__(self, examples: Examples, layout: Layout, num_classes: int, channels: int) -> None:
+    def __init__(
+        self, examples: Examples, layout: Layout, num_classes: int, channels: int, crops: int = 0
+    ) -> None:
+        self._capacity = int(np.clip(crops // num_classes, *_ANCHORS))
         self.pixels = np.zeros(num_classes, np.int64)
         self.pixels_where_present = np.zeros(num_classes, np.int64)
         self.anchors: dict[int, np.ndarray] = {}
@@ -103,12 +108,14 @@ class Survey:
         for label in np.flatnonzero(counts[1:]).tolist():
             # Every pixel gets a random key and the smallest keys are kept: a reservoir sample.
             keys, held = self._random.random(counts[label + 1]), self._keys.get(label, np.empty(0))
-            hopeful = keys < (held[-1] if len(held) == _ANCHORS_PER_CLASS else 1)
+            hopeful = keys < (held[-1] if len(held) == self._capacity else 1)
+            if not hopeful.any():
+                continue
             offsets = np.unravel_index(order[ends[label] : ends[label + 1]][hopeful], labels.shape)
             positions = [offset + axis.start for offset, axis in zip(offsets, window, strict=True)]
             rows = np.column_stack([np.full(hopeful.sum(), index), *positions])
             keys = np.concatenate([held, keys[hopeful]])
-            kept = np.argsort(keys)[:_ANCHORS_PER_CLASS]
+            kept = np.argsort(keys)[: self._capacity]
             self._keys[label] = keys[kept]
             self.anchors[label] = np.concatenate([self.anchors.get(label, rows[:0]), rows])[kept]
         return counts[1:]

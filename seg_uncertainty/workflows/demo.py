@@ -1,0 +1,93 @@
+"""The `demo` command: train on one half of a bundled image of nuclei, and map the other half."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import tifffile
+from PIL import Image
+
+from seg_uncertainty.core.atomic import atomic_path, write_text
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.run import EvaluateSettings
+from seg_uncertainty.core.settings.train import DemoSettings, TrainSettings
+from seg_uncertainty.workflows.console import note, say
+from seg_uncertainty.workflows.demo_picture import write_picture
+from seg_uncertainty.workflows.predict import predict
+from seg_uncertainty.workflows.train import train
+
+CLASSES = "id,name,color\n0,background,#000000\n1,nucleus,#2f8fd8\n2,boundary,#f2f2f2\n"
+_BOUNDARY_WIDTH = 2
+_MARKER = ".seg-uncertainty-demo"
+
+
+def demo(settings: DemoSettings) -> int:
+    """Everything is made afresh each time, so the folder must be new, empty or an earlier demo's."""
+    out, results = settings.out, settings.out / "results"
+    if out.exists() and not (out.is_dir() and ((out / _MARKER).exists() or not any(out.iterdir()))):
+        raise InputError(f"{out} holds other files, which the demo could replace; choose another --out")
+    write_text(out / _MARKER, "")
+    write_data(out / "data")
+    note("Training a U-Net with dropout on the right half of an image of nuclei.")
+    train(recipe(settings))
+    note("Mapping the left half, which the network has not seen.")
+    status = predict(
+        EvaluateSettings(
+            checkpoint=(out / "run" / "model.safetensors",),
+            images=out / "data" / "test" / "images",
+            masks=out / "data" / "test" / "masks",
+            out=results,
+            overwrite=True,
+            seed=settings.seed,
+            device=settings.device,
+        )
+    )
+    if not status:
+        write_picture(out / "demo.png", out / "data" / "test", results, "bottom_left")
+        say(f"One image, its errors and its uncertainty are side by side in {out / 'demo.png'}")
+        say(f"Open the report in a browser: {(results / 'report.html').resolve()}")
+    return status
+
+
+def recipe(settings: DemoSettings) -> TrainSettings:
+    data = settings.out / "data"
+    return TrainSettings(
+        images=data / "train" / "images",
+        masks=data / "train" / "masks",
+        classes=str(data / "classes.csv"),
+        out=settings.out / "run",
+        overwrite=True,
+        encoder="tu-resnet10t",
+        pretrained=False,
+        steps=150,
+        save_every=150,
+        batch_size=6,
+        crop=(64,),
+        flips="all",
+        learning_rate=0.005,
+        precision="fp32",
+        seed=settings.seed,
+        device=settings.device,
+    )
+
+
+def write_data(folder: Path) -> None:
+    """The four quarters of the image and their masks, as a user's data would be laid out."""
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the data inside the package, and a checkout beside it.
+    source = (package / "_data" if (package / "_data").is_dir() else package.parent / "data") / "nuclei"
+    image, labels = tifffile.imread(source / "image.tif"), outlined(tifffile.imread(source / "instances.tif"))
+    halves = (slice(0, len(image) // 2), slice(len(image) // 2, None))
+    for rows, height in zip(halves, ("top", "bottom"), strict=True):
+        for columns, side, split in zip(halves, ("left", "right"), ("test", "train"), strict=True):
+            for kind, pixels in (("images", image), ("masks", labels)):
+                with atomic_path(folder / split / kind / f"{height}_{side}.png") as partial:
+                    Image.fromarray(pixels[rows, columns]).save(partial)
+    write_text(folder / "classes.csv", CLASSES)
+
+
+def outlined(instances: np.ndarray) -> np.ndarray:
+    """Numbered nuclei to the three classes. A boundary pixel has another number within reach."""
+    reach = np.ones((2 * _BOUNDARY_WIDTH + 1,) * 2, np.uint8)
+    mixed = cv2.morphologyEx(instances, cv2.MORPH_GRADIENT, reach) > 0
+    return ((instances > 0) * (1 + mixed)).astype(np.uint8)

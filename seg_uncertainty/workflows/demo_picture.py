@@ -1,0 +1,47 @@
+"""The demo's picture: an image, its labels, where they are wrong, and where the network doubts them."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from PIL import Image
+
+from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.report.backdrop import backdrop
+from seg_uncertainty.report.overlay import overlay
+from seg_uncertainty.report.scales import default_scale
+
+_WRONG = (255, 70, 60)
+
+
+def write_picture(path: Path, data: Path, results: Path, name: str) -> None:
+    """`data` holds `images/` and `masks/`, and `results` is their result folder."""
+    with (
+        Image.open(data / "images" / f"{name}.png") as image,
+        Image.open(data / "masks" / f"{name}.png") as mask,
+        Image.open(results / "labels" / f"{name}.png") as labels,
+        np.load(results / "maps" / f"{name}.npz") as maps,
+    ):
+        shown, wrong = backdrop(np.asarray(image)[..., None]), np.asarray(labels) != np.asarray(mask)
+        panels = {
+            "An unseen image": shown,
+            "Predicted nuclei and boundaries": np.asarray(labels.convert("RGB")),
+            "Uncertainty, which needs no mask": overlay(shown, maps["variance"]),
+            "The errors, found with the mask": np.where(wrong[..., None], _WRONG, shown // 2),
+        }
+    figure = Figure(figsize=(12, 3.8))
+    margins = {"left": 0.005, "right": 0.995, "bottom": 0.15, "top": 0.92, "wspace": 0.03}
+    row = figure.subplots(1, len(panels), gridspec_kw=margins)
+    for axes, (title, picture) in zip(row, panels.items(), strict=True):
+        axes.imshow(picture)
+        axes.set_title(title, fontsize=11)
+        axes.set_axis_off()
+    scale = default_scale("variance")
+    colors = ScalarMappable(LogNorm(scale.low, scale.high), "inferno")
+    figure.colorbar(
+        colors, row[2].inset_axes((0.05, -0.06, 0.9, 0.04)), orientation="horizontal", label=scale.title
+    )
+    with atomic_path(path) as partial:
+        figure.savefig(partial, dpi=100)
