@@ -66,7 +66,7 @@ def rows_of_text(text: str) -> list[Row]:
     headed = rows_under_header(lines, lambda cells: len(_COLUMNS.intersection(cells)) >= 2)
     if headed is not None:
         return [_record(f"line {number}", cells) for number, cells in headed]
-    if len(lines) == 1:
+    if len(lines) == 1 and not _split(lines[0][1])[0][:-1]:
         return [
             Row("line 1", name.strip(_PUNCTUATION)) for name in re.split("[,;\t]", lines[0][1].strip(",;\t"))
         ]
@@ -134,7 +134,7 @@ def _split(line: str) -> tuple[list[str], str]:
     # The 2 is part of the name in "3 grade 2" and "grade 2,#808080", but not in "sky 2,4,8".
     if gaps[:1] == [" "] and integer(tokens[last + 1][0]) is not None:
         last += bool(first) if len(gaps) == 1 else gaps[1].strip(" ") != "" and len(gaps) != 3
-    name = line[tokens[first].start() : tokens[last].end()]
+    name = line[tokens[first].start() : tokens[last].end()].split("\t")[0].strip(_PUNCTUATION)
     name += ")" * (name.count("(") - name.count(")"))
     return [token[0] for token in tokens[:first] + tokens[last + 1 :]], name
 

@@ -1,6 +1,7 @@
 """From what `--classes` says to a class table and its void label."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from seg_uncertainty.io.tables import about, fold, integer, is_json, parse_json,
 _VOID_NAMES = ("void", "ignore", "ignored", "nodata")
 # These are often trained as a class, so they are void only with the id 255.
 _VOID_NAMES_AT_255 = ("unlabeled", "unlabelled", "unknown", "undefined", "border", "boundary")
+# Names are printed, so terminal codes and line breaks are taken out.
+_CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
 
 
 def read_classes(
@@ -60,7 +63,7 @@ def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[
     _check_colors(kept)
     kept = sorted(kept, key=lambda row: row.id or 0)
     table = ClassTable(
-        tuple(row.name or f"class_{row.id}" for row in kept),
+        tuple(_CONTROL.sub(" ", row.name or "").strip() or f"class_{row.id}" for row in kept),
         tuple(row.id or 0 for row in kept),
         tuple(row.color for row in kept if row.color) or None,
         tuple(row.color for row in void if row.color),

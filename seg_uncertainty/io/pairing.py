@@ -22,6 +22,11 @@ _FIRST_WORD = re.compile(r"[A-Za-z]+(?:[_\-. ]+|(?=\d))")
 _MAX_SUFFIX_WORDS = 3
 _PATTERNS = "say which is which with --image-pattern and --mask-pattern"
 
+Place = Callable[[Found], tuple[str, ...]]
+Rank = tuple[int, bool, bool]
+# Images by their place, a core of their name, and whether an affix was cut off for it.
+Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
+
 
 @dataclass(frozen=True, slots=True)
 class Item:
@@ -90,37 +95,46 @@ def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
     return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
 
 
-def _match(
-    images: list[Found], masks: list[Found], place: Callable[[Found], tuple[str, ...]]
-) -> dict[Found, Found]:
-    """Each mask goes to the image that shares most of its name, and each image takes its closest mask."""
-    index: dict[object, list[tuple[Found, str]]] = defaultdict(list)
+def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
+    """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
+    index: Index = defaultdict(list)
     for image in images:
         for core, affix in _readings(image.stem):
-            index[place(image), _fold(core)].append((image, affix))
-    offers: dict[Found, list[tuple[tuple[int, ...], Found]]] = defaultdict(list)
-    for mask in masks:
-        # Readings come longest first, and the first that fits decides.
-        for core, affix in _readings(mask.stem):
-            ranked = [
-                (_closeness(image, mask, core, own, affix), image)
-                for image, own in index.get((place(mask), _fold(core)), ())
-                if _may_differ(own, affix)
-            ]
-            if owners := _best(ranked):
-                if len({(image.folders, image.stem) for image in owners}) > 1:
-                    names = some([image.relative for image in owners])
-                    raise InputError(f"{mask.path} could be the mask of {names}; {_PATTERNS}")
-                for image in owners:
-                    offers[image].append((max(rank for rank, _ in ranked), mask))
-                break
-    for image, ranked in offers.items():
-        if len(rivals := _best(ranked)) > 1:
-            raise InputError(
-                f"{image.path} has {len(rivals)} possible masks: {some([mask.relative for mask in rivals])}; "
-                f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'"
-            )
-    return {image: _best(ranked)[0] for image, ranked in offers.items()}
+            index[place(image), _fold(core), bool(affix)].append(image)
+    claims = [(*claim, mask) for mask in masks if (claim := _claim(mask, place(mask), index))]
+    ranks: dict[Found, Rank] = {}
+    offers: dict[Found, list[Found]] = defaultdict(list)
+    for rank, wanted, mask in sorted(claims, key=lambda claim: claim[0], reverse=True):
+        owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
+        owners = [image for image in owners if image.stem == mask.stem] or owners
+        if len({(image.folders, image.stem) for image in owners}) > 1:
+            names = some([image.relative for image in owners])
+            raise InputError(f"{mask.path} could be the mask of {names}; {_PATTERNS}")
+        for image in owners:
+            offers[image].append(mask)
+    return {image: _choose(image, rivals) for image, rivals in offers.items()}
+
+
+def _claim(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
+    """The images that share the longest core with a mask, and how close they are."""
+    for core, affix in _readings(mask.stem):
+        # cat_left and cat_mask are a pair. cat_left and cat_right are not, nor is cat_right_mask.
+        named = not affix or _MASK_WORD.search(re.split(r"[_\-. ]+", affix.lstrip("_-. "))[0])
+        for image_affix in (False, True) if named else (False,):
+            if images := index.get((place, _fold(core), image_affix)):
+                return (len(core), not image_affix, not affix), images
+    return None
+
+
+def _choose(image: Found, rivals: list[Found]) -> Found:
+    # Where a.png and a.tif are both images, each has the mask of its own name.
+    rivals = [mask for mask in rivals if mask.path.name == image.path.name] or rivals
+    if len(rivals) > 1:
+        raise InputError(
+            f"{image.path} has {len(rivals)} possible masks: {some([mask.relative for mask in rivals])}; "
+            f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'"
+        )
+    return rivals[0]
 
 
 def _readings(stem: str) -> Iterator[tuple[str, str]]:
@@ -134,26 +148,6 @@ def _readings(stem: str) -> Iterator[tuple[str, str]]:
         yield core, stem[len(core) :]
     if (word := _FIRST_WORD.match(stem)) and (_MASK_WORD.search(word[0]) or _IMAGE_WORD.search(word[0])):
         yield stem[word.end() :], word[0]
-
-
-def _may_differ(image_affix: str, mask_affix: str) -> bool:
-    """`cat_left` and `cat_right` are no pair, but `cat_left` and `cat_mask` are."""
-    return not (image_affix and mask_affix) or bool(_MASK_WORD.search(mask_affix))
-
-
-def _closeness(image: Found, mask: Found, core: str, image_affix: str, mask_affix: str) -> tuple[int, ...]:
-    return (
-        len(core),
-        not image_affix,
-        not mask_affix,
-        core in image.stem,
-        image.path.suffix == mask.path.suffix,
-    )
-
-
-def _best(ranked: list[tuple[tuple[int, ...], Found]]) -> list[Found]:
-    top = max((rank for rank, _ in ranked), default=None)
-    return [file for rank, file in ranked if rank == top]
 
 
 def _place(file: Found) -> tuple[str, ...]:

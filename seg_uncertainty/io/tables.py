@@ -17,9 +17,9 @@ Line = tuple[int, str]
 _SEPARATORS = "\t;,| "
 _MAX_TITLE_LINES = 20
 _MAX_LINE = 2000
-# "#808080 sky" is a row.
-_COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b)|sep=.\s*$)", re.I)
-_INTEGER = re.compile(r"[+-]?\d{1,18}(\.0*)?")
+# "#808080 sky" is a row, and so is one that starts with a spreadsheet's "#N/A" or "#REF!".
+_COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$)", re.I)
+_INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")
 
 
 @contextmanager
@@ -102,9 +102,9 @@ def fold(word: str) -> str:
 
 
 def integer(value: object) -> int | None:
-    """The whole number that `value` spells, also as a spreadsheet's `3.0`."""
+    """The whole number that `value` spells, also as a spreadsheet's `3.0` or NumPy's `3.0e+00`."""
     text = str(value).strip().replace("−", "-")
-    return int(text.split(".")[0]) if _INTEGER.fullmatch(text) else None
+    return int(float(text)) if _INTEGER.fullmatch(text) and float(text).is_integer() else None
 
 
 def _rows(lines: list[Line], header: list[str], separator: str) -> list[tuple[int, dict[str, str]]]:

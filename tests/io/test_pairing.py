@@ -75,7 +75,7 @@ def test_a_folder_of_masks_inside_the_images_is_not_images(tmp_path):
 
 @pytest.mark.parametrize(
     ("image_pattern", "mask_pattern"),
-    [("*/left/l*.png", "*/out/r*-x.png"), ("left/l*", "out\\r*-X"), ("**/left/l*.png", "./**/r*-x.png")],
+    [("*/left/l*.png", "*/out/r*-x.png"), ("left/l*", "out\\r*-X"), ("**/left/l*.png", "./**/out/r*-x.png")],
 )
 def test_patterns_pair_by_what_their_stars_stand_for(tmp_path, image_pattern, mask_pattern):
     expected = {f"{s}/left/l{n}.png": f"{s}/out/r{n}-x.png" for s, n in ("p1", "p2", "q3")}
@@ -99,6 +99,20 @@ def test_unpaired_files_are_named_and_never_paired_by_order(tmp_path):
         "b_1.jpg, c_left.jpg",
         "b_1_2.png, c_right.png",
     ]
+
+
+def test_a_mask_without_an_image_does_not_take_a_neighbours(tmp_path):
+    touch(
+        tmp_path,
+        "i/id_a.jpg",
+        "i/id_b.jpg",
+        "i/id_c.jpg",
+        "m/id_a_mask.png",
+        "m/id_b_mask.png",
+        "m/id_d_mask.png",
+    )
+    with pytest.warns(SegUncertaintyWarning, match="id_c.jpg|id_d_mask.png"):
+        assert pairs(tmp_path) == {"id_a.jpg": "id_a_mask.png", "id_b.jpg": "id_b_mask.png"}
 
 
 def test_one_split_never_takes_the_masks_of_another(tmp_path):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.io.sources.source import ImageSource, Pixels, find_valid
@@ -85,7 +85,7 @@ def split_alpha(array: np.ndarray, channels: int, *, mask: bool, nodata: float |
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     # Our own limit is checked instead, before any pixel is decoded.
     Image.MAX_IMAGE_PIXELS = None
     try:
@@ -101,7 +101,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
 def _orientation(image: Image.Image) -> int:
     # Pillow turns a TIFF itself. Its PNG reader would decode the whole picture in search of a late tag.
     found = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return found if found in range(1, 9) else 1
+    return int(found) if found and found in range(1, 9) else 1
 
 
 def _read_deep_color(path: Path, channels: int) -> np.ndarray:

@@ -123,7 +123,7 @@ class RasterSource(ImageSource):
             starts = [size * quarter // 4 for size in self.shape]
             window = [(at, min(at + _ALPHA_PROBE, size)) for at, size in zip(starts, self.shape, strict=True)]
             patches.append(self._file.read(self._file.count, window=tuple(window)).ravel())
-        return bool(is_transparency(np.concatenate(patches)))
+        return is_transparency(np.concatenate(patches))
 
     def _reserve_cache(self, strips: int) -> None:
         RasterSource._reserved = wanted = max(RasterSource._reserved, min(strips, _MAX_CACHE_BYTES))

@@ -152,7 +152,7 @@ def is_transparency(band: np.ndarray) -> bool:
     """Whether a band tagged as alpha is that. TIFF writers tag any fourth band so, near infrared included."""
     if band.dtype.kind != "u":
         return False
-    return 2 * np.count_nonzero(band == np.iinfo(band.dtype).max) >= np.count_nonzero(band)
+    return bool(2 * np.count_nonzero(band == np.iinfo(band.dtype).max) >= np.count_nonzero(band))
 
 
 def reduced_shape(shape: tuple[int, ...], max_side: int) -> tuple[int, ...]:
