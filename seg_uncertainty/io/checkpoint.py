@@ -19,9 +19,8 @@ from seg_uncertainty.io.checkpoint_file import CheckpointFile
 from seg_uncertainty.io.checkpoint_record import Record, optional_integer
 from seg_uncertainty.io.checkpoint_tensors import write_tensors
 from seg_uncertainty.io.foreign import channels_and_classes
-from seg_uncertainty.models.architectures import logit_channels
 from seg_uncertainty.models.blueprint import Blueprint
-from seg_uncertainty.models.inputs import input_channels, spatial_dims, uncompiled, unwrap
+from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
 
 Classes = int | Iterable[str] | Mapping[int, str]
 Scaling = Normalization | str | Mapping[str, Any] | Sequence[Any]
@@ -92,10 +91,11 @@ def save_checkpoint(
     if not isinstance(model, nn.Module):
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
-    table, scaling, channels = ClassTable.of(classes), read_scaling(normalization), input_channels(model)
-    if (logits := logit_channels(model)) is not None:
-        if max(logits, 2) != len(table):
-            raise InputError(f"the network predicts {max(logits, 2)} classes, but {len(table)} were given")
+    table, scaling = ClassTable.of(classes), read_scaling(normalization)
+    channels, count = channels_and_classes(model, None)
+    if count is not None:  # only then are the channels more than a guess
+        if count != len(table):
+            raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
         check_channels(scaling, channels)
     record = Record(
         blueprint=Blueprint.of(model),

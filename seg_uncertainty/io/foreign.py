@@ -17,8 +17,8 @@ from seg_uncertainty.io.checkpoint_keys import network_tensors
 from seg_uncertainty.models.architectures import SMP, Architecture, head_of, logit_channels
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.factory import named_architecture
-from seg_uncertainty.models.inputs import class_names, convolutions, input_channels, spatial_dims
-from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.models.inputs import class_names, convolutions, input_channels
+from seg_uncertainty.models.trial import trial_pass
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -82,18 +82,11 @@ def build_to_fit(
 
 
 def channels_and_classes(model: nn.Module, in_channels: int | None) -> tuple[int | None, int | None]:
-    """What a network in eval mode takes and predicts; None where neither its layers nor a small pass say."""
+    """What a network takes and predicts; None where neither its layers nor a small pass say."""
     declared = in_channels or input_channels(model)
     if (logits := logit_channels(model)) is not None:
         return declared, max(logits, 2)
-    side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
-    weight = next(model.parameters(), torch.zeros(0))
-    # The convolution that is declared first need not be the one that sees the image.
-    for channels in [in_channels] if in_channels else dict.fromkeys([declared or 3, 3, 1]):
-        try:
-            with torch.no_grad(), torch.random.fork_rng([weight.device] if weight.is_cuda else []):
-                output = main_output(model(weight.new_zeros(1, channels, *side)))[0]
-        except Exception:  # it may need another size; the sampler reports real faults, on real images
-            continue
-        return channels, max(output.shape[1], 2) if output.ndim == 2 + len(side) else 2
-    return declared, None
+    trial = trial_pass(model, in_channels)
+    if trial is None:
+        return declared, None
+    return trial.in_channels, trial.logits and max(trial.logits, 2)

@@ -10,6 +10,7 @@ from torch import nn
 
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.models.inputs import CONVOLUTIONS, class_names, convolutions
+from seg_uncertainty.models.trial import trial_pass
 
 _SMP = "segmentation_models_pytorch"
 # For each known class, a pattern over the dotted names inside it.
@@ -54,10 +55,15 @@ def _general_sites(model: nn.Module) -> list[str]:
     In an encoder-decoder those are the bottleneck and the two decoder stages that follow it.
     """
     kinds = CONVOLUTIONS if len(convolutions(model)) > 1 else (*CONVOLUTIONS, nn.Linear)
+    names = {layer: name for name, layer in model.named_modules()}
+    # The order of declaration is only a guess at the order of use: many declare their decoder first.
+    trial = trial_pass(model)
     layers = [
-        (name, layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, kinds) and not _AUXILIARY.search(name) and not name.endswith("out_proj")
+        (names[layer], layer)
+        for layer in (trial.layers if trial else names)
+        if isinstance(layer, kinds)
+        and not _AUXILIARY.search(names[layer])
+        and not names[layer].endswith("out_proj")
     ]
     if len(layers) < 2:
         raise ModelError(
@@ -87,7 +93,9 @@ def _end_of_block(model: nn.Module, name: str, classifier: nn.Module) -> str:
         siblings = list(parent._modules)
         inner = [layer for layer in parent.modules() if isinstance(layer, (*CONVOLUTIONS, nn.Linear))]
         one_block = classifier not in inner and all(_width(layer) == width for layer in inner)
-        if not outer or not one_block or len(siblings) == 1 or isinstance(parent, _CONTAINERS):
+        # A wrapper around one module may add anything to its output, such as a skip connection's features.
+        wrapper = len(siblings) == 1 and not isinstance(parent, nn.Sequential)
+        if not outer or not one_block or wrapper or isinstance(parent, _CONTAINERS):
             break
         name = outer
     if isinstance(parent, nn.Sequential):

@@ -214,13 +214,7 @@ def test_given_classes_are_matched_to_the_stored_ones_by_name(path):
     assert (list(classes), classes.ids) == (["Road", "Car", "Sky"], (6, 7, 5))
 
 
-def test_a_wrong_count_saved_with_a_custom_network_is_caught_and_can_be_overridden(path):
-    save(small(), path, classes=4)
-    with pytest.raises(su.SegUncertaintyError, match="predicts 3 classes, but 4"):
-        su.load_checkpoint(path, model=small())
-    assert len(su.load_checkpoint(path, model=small(), classes=3).classes) == 3
-
-
+@pytest.mark.parametrize("make", [unet, small])
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -230,7 +224,7 @@ def test_a_wrong_count_saved_with_a_custom_network_is_caught_and_can_be_overridd
         ({"ignore_index": "void"}, "whole number"),
     ],
 )
-def test_what_does_not_suit_the_network_is_not_saved(options, message, path):
+def test_what_does_not_suit_the_network_is_not_saved(make, options, message, path):
     with pytest.raises(su.SegUncertaintyError, match=message):
-        save(unet(), path, **options)
+        save(make(), path, **options)
     assert not path.exists()

@@ -108,6 +108,28 @@ def test_the_general_rule_takes_the_bottleneck_and_the_stages_after_it():
     assert su.dropout_sites(Net()) == ["down.2", "up.0", "up.1"]
 
 
+def test_the_order_of_declaration_and_unused_layers_do_not_matter():
+    model = Net()
+    for name in ("head", "up", "down"):
+        model._modules[name] = model._modules.pop(name)
+    model.spare = block(64, 64)
+    assert su.dropout_sites(model) == ["up.0", "up.1", "down.2"]
+
+
+def test_choosing_sites_leaves_the_network_and_the_generator_alone():
+    model = Net()
+    model.down[0].eval()
+    before, generator = copy.deepcopy(model), torch.get_rng_state()
+    su.dropout_sites(model)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+    assert [layer.training for layer in model.modules()] == [layer.training for layer in before.modules()]
+    assert not any(layer._forward_hooks for layer in model.modules())
+    assert torch.equal(torch.get_rng_state(), generator)
+
+    lazy = su.add_dropout(nn.Sequential(nn.LazyConv2d(4, 1), nn.Conv2d(4, 2, 1)))
+    assert lazy(torch.ones(1, 7, 2, 2)).shape == (1, 2, 2, 2)
+
+
 def test_in_a_flat_network_dropout_follows_the_norm_and_activation():
     assert su.dropout_sites(nn.Sequential(*block(3, 8), nn.Conv2d(8, 2, 1))) == ["2"]
     assert su.dropout_sites(nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))) == ["1"]

@@ -67,10 +67,13 @@ def test_smp(name, tmp_path):
 
 
 def test_a_dpt_of_fixed_size_names_that_size():
-    model = su.add_dropout(smp.DPT("tu-vit_tiny_patch16_224", encoder_weights=None, classes=3))
+    narrow = {"decoder_intermediate_channels": (8,) * 4, "decoder_fusion_channels": 8}
+    model = su.add_dropout(smp.DPT("tu-vit_tiny_patch16_224", encoder_weights=None, classes=3, **narrow))
     with pytest.raises(su.SegUncertaintyError, match="224"):
         su.EpistemicEvaluator(model, samples=2).predict(torch.randn(1, 3, 133, 171))
-    check_added_dropout(su.remove_dropout(model), size=(224, 224))
+    evaluator = su.EpistemicEvaluator(model, samples=2, tile=224, size_multiple=224)
+    for size in [(133, 171), (133, 300)]:
+        assert evaluator.predict(torch.randn(1, 3, *size)).variance.max() > 0
 
 
 @pytest.mark.parametrize("name", [name for name in TORCHVISION if "101" not in name])

@@ -29,10 +29,10 @@ class NetworkSettings:
         "How pixels are scaled for the network: imagenet, unit (0 to 1), none (raw values) or per-image.",
         None,
     )
-    mean: list[float] | float | None = option(
+    mean: tuple[float, ...] | float | None = option(
         "The mean to subtract after dividing by --max-value: one number, or one for each channel.", None
     )
-    std: list[float] | float | None = option("The standard deviation to divide by, like --mean.", None)
+    std: tuple[float, ...] | float | None = option("The standard deviation to divide by, like --mean.", None)
     max_value: float | None = option(
         "What pixels are first divided by. Default: 255 for 8-bit and 65535 for 16-bit images; 1 for others, "
         "and where --mean is above 1 or --std above 10.",
