@@ -44,7 +44,7 @@ def saved_architecture(weights: Path) -> Architecture | None:
         config = dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON object; save the network again") from error
-    kind = config.get("_model_class")
+    kind = str(config.get("_model_class"))
     return Architecture(kind.lower(), config) if kind in SMP.values() else None
 
 
