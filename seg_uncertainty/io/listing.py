@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError
@@ -19,8 +19,13 @@ class Found:
 
     path: Path
     relative: str
-    folders: tuple[str, ...]
-    stem: str
+    folders: tuple[str, ...] = field(compare=False)
+    stem: str = field(compare=False)
+
+    def as_named(self) -> "Found":
+        """The same file, to be paired by its whole path."""
+        *folders, stem = without_extension(self.relative).split("/")
+        return Found(self.path, self.relative, tuple(folders), stem)
 
 
 def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Path] = ()) -> list[Found]:

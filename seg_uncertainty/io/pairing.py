@@ -5,6 +5,7 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +53,11 @@ def find_items(settings: ImageSettings, *, exclude: Path | None = None) -> list[
             masks = [mask for mask in masks if mask.path.absolute() != settings.images.absolute()]
         elif root.samefile(settings.images):
             images, masks = _separate(images, masks, root, bool(settings.image_pattern), bool(pattern))
-        pairs = _pair(images, masks)
+        if pattern or settings.image_pattern:
+            # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
+            with suppress(InputError):
+                pairs = _pair(*([file.as_named() for file in files] for files in (images, masks)))
+        pairs = pairs or _pair(images, masks)
         _report(images, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
     items = [
         Item(name, image.path, pairs[image].path if root else None)

@@ -83,6 +83,13 @@ def test_patterns_pair_by_what_their_stars_stand_for(tmp_path, image_pattern, ma
     assert pairs(tmp_path, ".", ".", image_pattern=image_pattern, mask_pattern=mask_pattern) == expected
 
 
+def test_a_pattern_that_only_filters_leaves_the_pairs_alone(tmp_path):
+    touch(tmp_path, *(f"{folder}/{number}.png" for folder in "im" for number in range(12)))
+    for mask_pattern in (None, "*.png"):
+        found = pairs(tmp_path, image_pattern="1*", mask_pattern=mask_pattern)
+        assert found == {name: name for name in ("1.png", "10.png", "11.png")}
+
+
 def test_one_pattern_is_enough_in_a_shared_folder(tmp_path):
     touch(tmp_path, "a.png", "a.tif")
     with pytest.raises(InputError, match="cannot tell the images from the masks"):

@@ -35,8 +35,8 @@ class ImageSettings:
 class MaskSettings(ImageSettings):
     masks: Path | None = option("The folder of masks, or the mask of a single image.", None)
     mask_pattern: str | None = option(
-        "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. What * stands "
-        "for is the name that pairs a mask with its image.",
+        "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. Where names "
+        "do not pair, what * stands for does.",
         None,
     )
     classes: str | None = option(
