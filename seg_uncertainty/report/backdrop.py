@@ -17,27 +17,33 @@ def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bo
     """
     shown = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1]
     if stretch or shown.dtype != np.uint8:
-        shown = shown.astype(np.float32)
+        shown = shown.astype(np.float32, order="C")
         finite = np.isfinite(shown).all(axis=-1)
         valid = finite if valid is None else valid & finite
         # Red, green and blue share one range, which keeps their balance. Other bands have unrelated units.
-        low, high = _range(shown[valid], axis=None if pixels.shape[-1] == 3 else 0)
-        shown[~valid] = 0
+        low, high = _range(shown, valid, joint=pixels.shape[-1] == 3)
+        np.copyto(shown, 0, where=~valid[..., None])
         np.clip(shown, low, high, out=shown)
         shown -= low
         shown *= 255 / np.where(high > low, high - low, 1)
     result = np.empty((*shown.shape[:-1], 3), np.uint8)
     result[...] = shown
     if valid is not None:
-        result[~valid] = NO_DATA_COLOR
+        np.copyto(result, np.array(NO_DATA_COLOR, np.uint8), where=~valid[..., None])
     return result
 
 
-def _range(known: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    if not len(known):
+def _range(pixels: np.ndarray, valid: np.ndarray, *, joint: bool) -> tuple[np.ndarray, np.ndarray]:
+    if not valid.any():
         return np.zeros(()), np.ones(())
-    low, high = np.percentile(known[:: math.ceil(len(known) / _SAMPLE)], [1, 99], axis=axis)
-    if np.any(low == high):
-        # A few bright objects on an even background.
-        return known.min(axis=axis), known.max(axis=axis)
-    return low, high
+    rows, known, axis = pixels.reshape(-1, pixels.shape[-1]), valid.ravel(), None if joint else 0
+    step = math.ceil(np.count_nonzero(known) / _SAMPLE)
+    if len(sample := rows[::step][known[::step]]):
+        low, high = np.percentile(sample, [1, 99], axis=axis)
+        if np.all(low < high):
+            return low, high
+    # A few bright objects on an even background.
+    return (
+        rows.min(axis=axis, where=known[:, None], initial=np.inf),
+        rows.max(axis=axis, where=known[:, None], initial=-np.inf),
+    )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Container
 from typing import Any
 
+import cv2
 import numpy as np
 from scipy import ndimage
 
@@ -35,7 +36,7 @@ def coarse(fields: Fields) -> Fields:
 
 
 def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
-    """The peaks of the smoothed map, each cut at about half its height, and scored by the map's mean.
+    """The peaks of the smoothed map, each cut at about half its height, and scored by the map's sum.
 
     Every class boundary is a thin line of doubt, and one threshold would join them all into a web. So the
     map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
@@ -43,7 +44,8 @@ def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
     name = ranking_map(fields.maps)
     valid = fields.labels != VOID
     doubt = np.where(valid, np.fmax(fields.maps[name], 0), 0)
-    smooth = ndimage.uniform_filter(doubt, 1 + 2 * min(4, max(1, max(doubt.shape) // 120)))
+    width = 1 + 2 * min(4, max(1, max(doubt.shape) // 120))
+    smooth = ndimage.uniform_filter(doubt, [min(width, size) for size in doubt.shape])
     level, regions = float(smooth.max()), list[Region]()
     seen = np.zeros(doubt.shape, bool)
     while level > FLOORS[name] and len(regions) < limit:
@@ -53,7 +55,7 @@ def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
         sizes = np.bincount(patches[above], minlength=count + 1)
         totals = np.bincount(patches[above], doubt[above], count + 1)
         # A patch that has only just appeared is a speck; the next level shows more of it.
-        large = sizes >= 3**doubt.ndim
+        large = sizes >= width**2
         new = large.copy()
         new[patches[seen]] = False
         seen = large[patches]
@@ -62,7 +64,7 @@ def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
         boxes = ndimage.find_objects(patches)
         for number in numbers:
             inside = patches[boxes[number - 1]] == number
-            regions.append(_region(fields, boxes[number - 1], inside, totals[number] / sizes[number]))
+            regions.append(_region(fields, boxes[number - 1], inside, totals[number]))
     return sorted(regions, key=lambda region: -region["score"])
 
 
@@ -71,14 +73,11 @@ def label_errors(fields: Fields, limit: int) -> list[Region]:
     assert fields.target is not None
     labels, target, confidence = fields.labels, fields.target, fields.maps["confidence"]
     disputed = (labels != target) & (labels != VOID) & (target != VOID) & (confidence >= SURE)
-    # Slivers under three pixels wide are an outline drawn a little off. A volume is opened slice by slice,
-    # since one slice alone may be mislabelled.
-    square = np.ones((3, 3) + (1,) * (labels.ndim - 2), bool)
-    disputed = ndimage.binary_dilation(core := ndimage.binary_erosion(disputed, square), square)
-    if not core.any():
+    disputed = _without_slivers(disputed)
+    if not disputed.any():
         return []
     patches, _ = ndimage.label(disputed)
-    totals = np.bincount(patches[disputed], confidence[disputed])[1:] * fields.step**labels.ndim
+    totals = np.bincount(patches[disputed], confidence[disputed])[1:]
     boxes, regions = ndimage.find_objects(patches), []
     for index in np.argsort(-totals, kind="stable")[:limit]:
         box = boxes[index]
@@ -89,13 +88,21 @@ def label_errors(fields: Fields, limit: int) -> list[Region]:
     return regions
 
 
-def _region(fields: Fields, box: Window, inside: np.ndarray, score: float) -> Region:
+def _without_slivers(mask: np.ndarray) -> np.ndarray:
+    """Under three pixels wide is an outline drawn a little off. One slice alone may still be mislabelled."""
+    square, planes = np.ones((3, 3), np.uint8), np.moveaxis(np.atleast_3d(mask).view(np.uint8), -1, 0)
+    opened = [cv2.morphologyEx(plane, cv2.MORPH_OPEN, square, borderValue=(0,)) for plane in planes]
+    return np.stack(opened, axis=-1).reshape(mask.shape).view(bool)
+
+
+def _region(fields: Fields, box: Window, inside: np.ndarray, total: float) -> Region:
+    cell = fields.step**inside.ndim
     start = [part.start * fields.step for part in box]
     stop = [min(part.stop * fields.step, size) for part, size in zip(box, fields.shape, strict=True)]
     extent = math.prod(end - begin for begin, end in zip(start, stop, strict=True))
     return {
-        "score": float(f"{score:.6g}"),
-        "pixels": min(extent, int(inside.sum()) * fields.step**inside.ndim),
+        "score": float(f"{total * cell:.6g}"),
+        "pixels": min(extent, int(inside.sum()) * cell),
         "predicted": _commonest(fields.labels[box][inside]),
         "start": start,
         "stop": stop,

@@ -18,7 +18,7 @@ from seg_uncertainty.io.results.fields import FieldCollector, step_for
 from seg_uncertainty.io.results.folder import ResultFolder
 from seg_uncertainty.io.results.picture import read_picture_maps, write_image
 from seg_uncertainty.io.results.raster import read_raster_maps
-from seg_uncertainty.io.results.state import ARCHIVE_ERRORS, Record, fingerprint, read_record
+from seg_uncertainty.io.results.state import ARCHIVE_ERRORS, Record, drawable_records, fingerprint
 from seg_uncertainty.io.results.volume import read_volume_maps
 from seg_uncertainty.report.color_bar import color_bar
 from seg_uncertainty.report.page import write_report
@@ -34,26 +34,21 @@ _READERS = {"picture": read_picture_maps, "raster": read_raster_maps, "volume": 
 def heatmaps(settings: HeatmapSettings) -> int:
     folder = ResultFolder(settings.folder)
     folder.read_run()  # before the lock, which would leave a file in a folder that is not ours
-    names = folder.names(done=True)
-    if not names:
-        raise InputError(
-            f"{folder.root} holds no finished image, or lacks its hidden .state; run predict again"
-        )
     with locked(folder):
         run = folder.read_run()
-        for record in _records(folder):
-            check_map(settings.map, record.maps)
-            break
+        if (first := next(_records(folder), None)) is None:
+            raise InputError(f"{folder.root} holds no finished image; run predict again")
+        check_map(settings.map, first.maps)
         # Until the last picture is drawn the folder has two looks. This tells a resumed run so.
         folder.write_run({**run, "redraw": True})
         (folder.root / "report.html").unlink(missing_ok=True)
-        look, failed = redraw(folder, settings)
+        look, drawn, failed = redraw(folder, settings)
         run.pop("redraw", None)
         folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
         if run.get("status") == "finished":
             write_report(folder.root)
     print(
-        f"Drew {counted(len(names) - failed, 'overlay')} of {look.map}, on a scale from "
+        f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
         f"{look.scale.low:g} to {look.scale.high:g}, in {folder.root / 'overlays'}"
     )
     return ExitStatus.FILES_FAILED if failed else ExitStatus.DONE
@@ -81,14 +76,14 @@ def describe_look(
     return {"style": style_record(style), "scales": {map: asdict(look.scale_of(map)) for map in maps}}
 
 
-def redraw(folder: ResultFolder, style: StyleSettings) -> tuple[Look, int]:
-    """Draw every finished input again. Returns the look, and how many inputs could not be drawn."""
-    look, failed = fixed_look(style), 0
+def redraw(folder: ResultFolder, style: StyleSettings) -> tuple[Look, int, int]:
+    """Draw every finished input again. Returns the look, and how many were drawn and how many failed."""
+    look, drawn, failed = fixed_look(style), 0, 0
     if style.limits == "auto":
         look = Look(style.map, fitted_scale(style.map, _all_values(folder, style.map)), style.colormap)
-    for name in tqdm(folder.names(done=True), desc="overlays", unit="image", disable=None, leave=False):
+    total = len(folder.names(done=True)) or None
+    for name, record in tqdm(drawable_records(folder), "overlays", total, leave=False, disable=None):
         try:
-            record = read_record(folder, name)
             if record is None:
                 raise InputError(f"{folder.state(name)} is damaged; run predict again to restore it")
             collector = FieldCollector(record.shape, step_for(record.kind, record.shape))
@@ -103,11 +98,12 @@ def redraw(folder: ResultFolder, style: StyleSettings) -> tuple[Look, int]:
             folder.overlay(name).unlink(missing_ok=True)
         else:
             draw_heatmaps(folder, name, sheet, picture, collector.fields().maps, look)
-    return look, failed
+            drawn += 1
+    return look, drawn, failed
 
 
 def _records(folder: ResultFolder) -> Iterator[Record]:
-    return filter(None, (read_record(folder, name) for name in folder.names(done=True)))
+    return (record for _, record in drawable_records(folder) if record)
 
 
 def _all_values(folder: ResultFolder, map: str) -> Iterator[np.ndarray]:

@@ -50,7 +50,7 @@ def write_tables(folder: ResultFolder, records: Iterable[Record], classes: Class
 def _box(start: list[int], stop: list[int]) -> dict[str, int]:
     """In a picture x is the column and y the row. In a volume x, y and z are the voxel's indices."""
     order = (1, 0) if len(start) == 2 else (0, 1, 2)
-    box = {}
+    box: dict[str, int] = {}
     for axis, corner, extent in zip(order, "xyz", ("width", "height", "depth"), strict=False):
         box |= {corner: start[axis], extent: stop[axis] - start[axis]}
     return box
@@ -79,6 +79,7 @@ def _index_entry(record: Record, classes: ClassTable) -> Mapping[str, Any]:
         "shape": record.shape,
         "preview": sheet.preview_size,
         "slices": sheet.slices,
+        "sheet": record.sheet,
         "masked": record.label_errors is not None,
         "columns": record.columns,
         "regions": shown(record.regions),

@@ -88,9 +88,7 @@ class ResultRun:
             }:
                 raise InputError(f"{path} would be replaced by its own result; choose another --out")
         folder.remove(item.name)
-        marker = folder.marker(item.name, source.kind)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        folder.mark(item.name, source.kind)
         stack = ExitStack()
         writer = ImageWriter(stack, folder, item, source, self._code, self._look)
         try:
@@ -120,16 +118,16 @@ class ResultRun:
                 names.append(item.name)
             else:
                 folder.remove(item.name)
+        if (changed := len(items) - len(names) - len(failed)) > 0:
+            _warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
         if others := sorted({*folder.names(done=True)} - {*names}):
-            warnings.warn(
+            _warn(
                 f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
                 f"this run (such as {others[0]}); the tables and the report leave them out, and "
-                "--overwrite removes them",
-                SegUncertaintyWarning,
-                stacklevel=2,
+                "--overwrite removes them"
             )
         if self._redraw:
-            look, _ = redraw(folder, self._style)
+            look, *_ = redraw(folder, self._style)
         count = write_tables(
             folder, filter(None, (read_record(folder, n) for n in names)), self._code.classes
         )
@@ -143,6 +141,10 @@ class ResultRun:
         folder.write_run({**own, **record, **own})
         folder.tidy()
         return write_report(folder.root)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
 
 
 class _Abandoned(Exception):

@@ -30,7 +30,7 @@ def test_a_weak_patch_is_found_beside_a_strong_one_and_the_limit_holds():
         variance[100:140, 100 * number + 20 : 100 * number + 60] = value
     for limit, scores in ((10, [0.3, 0.03, 0.004]), (2, [0.3, 0.03])):
         found = doubtful_regions(fields(variance=variance), limit)
-        assert [region["score"] for region in found] == pytest.approx(scores, rel=0.15)
+        assert [region["score"] / 1600 for region in found] == pytest.approx(scores, rel=0.15)
 
 
 def test_a_sure_image_has_no_regions_and_a_calibration_takes_over():
@@ -52,3 +52,11 @@ def test_label_errors_are_sure_thick_and_labelled():
     assert boxes(found).tolist() == [[100, 100, 150, 150], [10, 10, 20, 30]]
     assert [(region["predicted"], region["labelled"]) for region in found] == [(0, 2), (0, 1)]
     assert found[0]["score"] == pytest.approx(0.95 * 2500)
+
+
+def test_a_speck_does_not_outrank_a_patch():
+    variance = np.zeros(SHAPE, np.float32)
+    variance[:3, :3], variance[100:140, 100:140] = 0.3, 0.1
+    assert boxes(doubtful_regions(fields(variance=variance), 10))[0] == pytest.approx(
+        [100, 100, 140, 140], abs=1
+    )

@@ -86,7 +86,8 @@ def test_an_interrupted_redraw_is_repaired_by_the_next_run(out, items, monkeypat
     assert pictures(out) == before
 
 
-def test_it_needs_neither_the_inputs_nor_torch(out, tmp_path):
+def test_it_needs_neither_the_inputs_nor_the_hidden_state_nor_torch(out, tmp_path):
+    shutil.rmtree(out / ".state")
     shutil.rmtree(tmp_path / "in")
     moved = out.rename(tmp_path / "moved")
     script = "import sys; from seg_uncertainty.cli import main; sys.modules['torch'] = None; sys.exit(main())"

@@ -71,7 +71,7 @@ def test_any_ids_and_void_can_be_written(tmp_path, ids, ignore, void, mode):
 
 
 def test_no_name_overwrites_another(tmp_path):
-    names = ["a.jpg", "a.png", "a", "a/b", "b/a", "lock", "index", "a.picture", "scales/variance", ".hidden"]
+    names = ["a.jpg", "a.png", "a", "a/b", "b/a", "lock", "index", "a.pic", "scales/variance", ".hidden"]
     items = [Item(name, picture(tmp_path, str(number)).image) for number, name in enumerate(names)]
     results = {name: {"variance": 0.01 * (number + 1)} for number, name in enumerate(names)}
     complete(tmp_path / "out", items, results=results)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import resource
+import shutil
 import tracemalloc
 from contextlib import contextmanager
 from dataclasses import replace
@@ -236,3 +237,34 @@ def test_arrays_do_not_grow_with_the_raster(out, tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] <= 1.2 * peaks[0]
+
+
+def test_a_folder_without_its_state_is_still_known_as_ours(out, items):
+    complete(out, items)
+    shutil.rmtree(out / ".state")
+    for _ in range(2):
+        with pytest.raises(InputError, match="other settings"):
+            complete(out, items, identity={"samples": 5})
+    assert complete(out, items[:1], identity={"samples": 5}, overwrite=True) == ["a"]
+    assert not list(out.rglob("b.*"))
+
+
+def test_an_input_that_changes_during_the_run_is_reported(out, items):
+    run = new_run(out)
+    with run.claimed():
+        write(run, items[0])
+        os.utime(items[0].image, (1, 1))
+        with pytest.warns(SegUncertaintyWarning, match="1 input changed"):
+            run.finish(items[:1], metrics=None, record={}, failed=[])
+    assert rows(out / "images.csv") == []
+
+
+def test_a_name_too_long_fails_alone(out, items):
+    fits, long = (replace(items[0], name="x" * length) for length in (251, 252))
+    run = new_run(out)
+    with run.claimed():
+        write(run, fits)
+        with pytest.raises(OSError, match="too long"):
+            write(run, long)
+        run.finish([fits, long], metrics=None, record={}, failed=[{"file": "x", "error": "too long"}])
+    assert [row["name"] for row in rows(out / "images.csv")] == [fits.name]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -34,14 +34,14 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
         raise InputError(f"{folder.root} is a file; give a folder as --out")
     if folder.private.is_dir():
         return
+    with suppress(InputError):
+        folder.read_run()
+        return
     # Not even --overwrite reaches into these: a data set's labels/ is its ground truth.
     for name in FOLDERS:
         path = folder.root / name
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(
-                f"{path} exists, and {folder.root} is not a result folder (it has no .state); "
-                "choose another --out"
-            )
+            raise InputError(f"{path} exists, and {folder.root} is not a result folder; choose another --out")
     for name in (folder.run.name, *SUMMARIES):
         if not overwrite and (folder.root / name).exists():
             raise InputError(
@@ -51,7 +51,8 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
 
 def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
     """Return the record of the earlier run that this one continues, or clear the folder and return None."""
-    if overwrite or not folder.names(done=True):
+    unmarked = [(entry["name"], entry["kind"]) for entry in folder.unmarked()]
+    if overwrite or not (unmarked or folder.names(done=True)):
         earlier = None
     else:
         try:
@@ -64,6 +65,8 @@ def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: boo
                 f"{folder.root} holds results made with other settings or weights ({'; '.join(changes)}); "
                 "choose another --out, or add --overwrite to replace them"
             )
+    for name, kind in unmarked:
+        folder.mark(name, kind)
     folder.remove_summaries()
     kept = set(folder.names(done=True)) if earlier else set()
     for name in {*folder.names(), *folder.names(done=True)} - kept:

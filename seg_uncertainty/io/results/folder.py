@@ -27,6 +27,8 @@ SUMMARIES = (
 
 _LABEL_SUFFIXES = {"picture": ".png", "raster": ".tif", "volume": ".nii.gz"}
 _MAP_SUFFIXES = {"picture": ".npz", "raster": ".tif", "volume": ".{map}.nii.gz"}
+# No longer than ".npz", so that they fit wherever a state's name does.
+_MARKER_SUFFIXES = {"picture": ".pic", "raster": ".geo", "volume": ".vol"}
 _CLASS_LAYERS = ("labels", "truth", "errors")
 
 
@@ -58,7 +60,12 @@ class ResultFolder:
 
     def marker(self, name: str, kind: str) -> Path:
         """An empty file that precedes an input's results, so that even those of a killed run are known."""
-        return self.private / f"{name}.{kind}"
+        return self.private / (name + _MARKER_SUFFIXES[kind])
+
+    def mark(self, name: str, kind: str) -> None:
+        marker = self.marker(name, kind)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
     def read_run(self) -> dict[str, Any]:
         try:
@@ -85,21 +92,29 @@ class ResultFolder:
 
     def names(self, *, done: bool = False) -> list[str]:
         """The inputs that have files here; with `done`, those that have a state."""
-        endings = ("npz",) if done else tuple(_LABEL_SUFFIXES)
+        endings = (".npz",) if done else tuple(_MARKER_SUFFIXES.values())
         found = set()
         for parent, _, files in os.walk(self.private):
             prefix = Path(parent).relative_to(self.private)
             for file in files:
-                name, _, ending = (prefix / file).as_posix().rpartition(".")
-                if ending in endings and not file.startswith(PARTIAL_PREFIX):
-                    found.add(name)
+                if file.endswith(endings) and not file.startswith(PARTIAL_PREFIX):
+                    found.add((prefix / file).as_posix().rpartition(".")[0])
         return sorted(found)
+
+    def unmarked(self) -> Iterator[dict[str, Any]]:
+        """The index of a folder that has lost its hidden `.state`, as copies often do; otherwise nothing."""
+        if self.index.is_file() and not self.names():
+            with suppress(ValueError, KeyError, TypeError):
+                for entry in self.read_index():
+                    name = Path(entry["name"])
+                    if entry["kind"] in _MARKER_SUFFIXES and not name.anchor and ".." not in name.parts:
+                        yield entry
 
     def remove(self, name: str) -> None:
         """Remove one input's results: the state first, so that it is never done with files missing."""
-        self.state(name).unlink(missing_ok=True)
+        _remove(self.state(name))
         for kind in _LABEL_SUFFIXES:
-            if self.marker(name, kind).is_file():
+            if os.path.isfile(self.marker(name, kind)):
                 for path in (
                     self.labels(name, kind),
                     *{self.maps(name, kind, map) for map in MAP_NAMES},
@@ -110,8 +125,7 @@ class ResultFolder:
                     ),
                     self.marker(name, kind),
                 ):
-                    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                        path.unlink()
+                    _remove(path)
 
     def remove_summaries(self) -> None:
         for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAP_NAMES)):
@@ -128,6 +142,12 @@ class ResultFolder:
                         Path(parent, file).unlink()
                 with suppress(OSError):
                     os.rmdir(parent)
+
+
+def _remove(path: Path) -> None:
+    # Unlike Path's, this test is simply false for a name that is too long to exist.
+    if os.path.isfile(path):
+        path.unlink()
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
