@@ -10,7 +10,7 @@ from seg_uncertainty.core.prediction import Prediction, map_tensors, tensors_of
 from seg_uncertainty.inference.fields import FieldStack, fill_missing, mark_void
 from seg_uncertainty.inference.layout import Layout, Size
 from seg_uncertainty.inference.slices import Predicts, SlicePredictor
-from seg_uncertainty.inference.tiling import Axis, Window, blend_tiles, crop, with_context
+from seg_uncertainty.inference.tiling import Axis, Window, blend_tiles, crop, part_of, with_context
 
 # Normalised images `(B, C, *window)`, and which of their pixels hold data, `(B, *window)` or None for all.
 Read = Callable[[Window], tuple[Tensor, Tensor | None]]
@@ -75,7 +75,7 @@ class Pipeline:
                 if name not in joined:
                     # Ones, because a block in which every pixel is valid brings no mask.
                     joined[name] = part.new_ones(part.shape[: -len(shape)] + shape)
-                joined[name][(..., *block.window)] = part
+                part_of(joined[name], block.window).copy_(part)
         one_pass, known = joined.pop("single_pass", None), joined.pop("valid", None)
         return Block(whole, Prediction(**joined), one_pass, known)
 
@@ -119,7 +119,7 @@ class Pipeline:
 
 def reader(images: Tensor, valid: Tensor | None = None) -> Read:
     """Read windows of images that are in memory."""
-    return lambda window: (images[(..., *window)], None if valid is None else valid[(..., *window)])
+    return lambda window: (part_of(images, window), None if valid is None else part_of(valid, window))
 
 
 def _whole(shape: Sequence[int]) -> Window:

@@ -84,7 +84,12 @@ def with_context(
 def crop(tensor: Tensor, covered: Window, wanted: Window) -> Tensor:
     """The part of a tensor, whose last axes cover `covered`, that lies in `wanted`."""
     pairs = zip(covered, wanted, strict=True)
-    return tensor[(..., *(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))]
+    return part_of(tensor, tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))
+
+
+def part_of(tensor: Tensor, window: Window) -> Tensor:
+    """A view of a window of the last axes."""
+    return tensor[(slice(None),) * (tensor.ndim - len(window)) + window]
 
 
 def _tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:

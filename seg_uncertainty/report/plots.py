@@ -18,7 +18,7 @@ _GREY, _INK = "#8b93a1", "#1c2330"
 
 def risk_coverage_plot(metrics: Mapping[str, Any]) -> bytes:
     """The error rate among the pixels that each map doubts least."""
-    figure = Figure((5.4, 4.0), layout="constrained")
+    figure = Figure((5.4, 4.3), layout="constrained")
     axes, figures, best = figure.subplots(), metrics["error_detection"], best_map(metrics)
     for score in ranked_scores(metrics):
         style: dict[str, Any] = {"color": _INK, "linestyle": "--", "zorder": 4}
@@ -34,13 +34,13 @@ def risk_coverage_plot(metrics: Mapping[str, Any]) -> bytes:
     axes.plot([0, *kept], [0, *(1 - accuracy / kept)], ":", color=_GREY, label="a perfect map")
     axes.set(xlabel="Share of pixels kept, least doubtful first", ylabel="Error rate among them")
     axes.set_ylim(bottom=0)
-    axes.legend(frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return _svg(figure, axes)
 
 
 def reliability_plot(metrics: Mapping[str, Any]) -> bytes:
     """Accuracy against confidence, above the share of the pixels in each bin."""
-    figure = Figure((5.4, 4.0), layout="constrained")
+    figure = Figure((5.4, 4.3), layout="constrained")
     axes, shares = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     axes.plot([0, 1], [0, 1], ":", color=_GREY, label="honest confidence")
     series = {"mean of the samples": metrics, "after calibration": metrics.get("calibrated")}
@@ -54,7 +54,7 @@ def reliability_plot(metrics: Mapping[str, Any]) -> bytes:
         shares.stairs(pixels / pixels.sum(), bins["edges"], color=color, fill=True, alpha=0.5)
     axes.set(ylabel="Accuracy", ylim=(0, 1.02))
     shares.set(xlabel="Confidence", ylabel="Pixels")
-    axes.legend(frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return _svg(figure, axes, shares)
 
 

@@ -37,8 +37,8 @@ function card(image) {
   const sorted = byId("sort").value;
   const column = sorted in image.figures ? sorted : `mean_${data.rankedBy}`;
   const onerror = () => (byId("missing").hidden = false);
-  const line = (name) =>
-    element("small", {}, element("span", { className: "clip" }, columnTitle(name)), written(image.figures[name], name));
+  const label = (name) => element("span", { className: "clip" }, columnTitle(name.replace(/^mean_/, "")));
+  const line = (name) => element("small", {}, label(name), written(image.figures[name], name));
   return element(
     "button",
     { type: "button", className: "thumb", title: image.name, onclick: () => openViewer(image, gallery.order) },
