@@ -4,6 +4,7 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -15,6 +16,17 @@ from seg_uncertainty.core.settings.train import AugmentSettings
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 import albumentations
+
+
+# albumentations flips with OpenCV, which refuses more than 128 channels: many bands, or a volume's slices.
+class _HorizontalFlip(albumentations.HorizontalFlip):
+    def apply(self, img: np.ndarray, **params: Any) -> np.ndarray:
+        return img[:, ::-1]
+
+
+class _VerticalFlip(albumentations.VerticalFlip):
+    def apply(self, img: np.ndarray, **params: Any) -> np.ndarray:
+        return img[::-1]
 
 
 class Augmenter:
@@ -35,8 +47,8 @@ class Augmenter:
                 albumentations.Resize(*self._canvas, mask_interpolation=cv2.INTER_NEAREST_EXACT),
                 albumentations.Rotate(settings.rotate, fill=0, fill_mask=VOID, p=float(settings.rotate > 0)),
                 albumentations.CenterCrop(crop[0], crop[1]),
-                albumentations.HorizontalFlip(p=0.5 * (settings.flips != "none")),
-                albumentations.VerticalFlip(p=0.5 * (settings.flips == "all")),
+                _HorizontalFlip(p=0.5 * (settings.flips != "none")),
+                _VerticalFlip(p=0.5 * (settings.flips == "all")),
             ]
         )
         # `seed=` would give each transform the same stream, and the two flips would always go together.
