@@ -21,7 +21,7 @@ def test_patches_stand_out_from_a_web_of_boundaries():
     variance[::60], variance[:, ::60] = 0.1, 0.1
     variance[50:90, 100:150], variance[200:230, 290:330] = 0.08, 0.1
     found = doubtful_regions(fields(variance=variance), 10)
-    assert boxes(found[:2]) == pytest.approx(np.array([[200, 290, 230, 330], [50, 100, 90, 150]]), abs=2)
+    assert boxes(found[:2]) == pytest.approx(np.array([[50, 100, 90, 150], [200, 290, 230, 330]]), abs=2)
 
 
 def test_a_weak_patch_is_found_beside_a_strong_one_and_the_limit_holds():

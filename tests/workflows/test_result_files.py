@@ -1,6 +1,7 @@
 """What a result folder holds, read back by other libraries."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.io.results.folder import ResultFolder
-from tests.workflows.folders import complete, geotiff, maps_from, picture, rows
+from tests.workflows.folders import complete, geotiff, maps_from, new_run, picture, rows, write
 
 
 def scene(shape):
@@ -189,3 +190,16 @@ def test_a_volume_keeps_its_affine_and_shows_its_most_uncertain_slices(tmp_path,
     shown = np.asarray(Image.open(out / "previews/variance/scan.jpg").convert("L"))
     left, top, width, height = (np.tile(entry["preview"], 2) * entry["regions"][0]["box"]).round().astype(int)
     assert shown[top + 2 : top + height - 2, left + 2 : left + width - 2].min() > 150
+
+
+@pytest.mark.slow
+def test_rasters_written_at_once_do_not_disturb_each_other(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    # Together they overflow the block cache that GDAL shares between files.
+    made, run = scene((1200, 1200)), new_run(tmp_path / "out")
+    items = [geotiff(tmp_path, name, (1200, 1200)) for name in "abcd"]
+    with run.claimed(), ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda item: write(run, item, **made, side=224), items))
+    for name in "abcd":
+        with rasterio.open(tmp_path / f"out/maps/{name}.tif") as maps:
+            np.testing.assert_array_equal(maps.read(1), made["variance"])

@@ -208,7 +208,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(out, tmp_path, kind):
         item = picture(tmp_path, "x", (300, 300))
     with open_image(item.image) as source:
         results = {"x": {"variance": np.random.default_rng(0).uniform(0, 0.2, source.shape), "side": 200}}
-    with file_size_limit(200_000), pytest.raises(OSError, match=r"(maps|labels).x\.") as caught:
+    with file_size_limit(200_000), pytest.raises(OSError, match=r"maps.x\.") as caught:
         complete(out, [item], results=results)
     assert caught.value.errno == errno.EFBIG
     assert contents(out).keys() <= {"run.json", ".state/lock"}

@@ -25,7 +25,7 @@ def write_picture(folder: ResultFolder, name: str, fields: Fields, code: LabelCo
         write_paletted(folder.labels(name, "picture"), ids.astype(np.uint8), palette)
     else:
         write_image(folder.labels(name, "picture"), ids)
-    # Deflate takes some forty times as long, and saves about a tenth on these maps.
+    # Deflate takes some thirty times as long, and saves about an eighth on these maps.
     arrays: dict[str, Any] = fields.maps
     with atomic_path(folder.maps(name, "picture")) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)
