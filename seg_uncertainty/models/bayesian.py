@@ -58,7 +58,7 @@ def make_bayesian(
     model: Network,
     where: str | Iterable[str] | None = None,
     *,
-    sigma_share: float = 0.01,
+    sigma_share: float = 0.002,
     prior: str = "gaussian",
     prior_sigma: float = 1.0,
     prior_narrow_sigma: float = 0.0025,
