@@ -3,6 +3,7 @@
 import errno
 import math
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.workflows.console import explain, note
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
+_LINE = "{desc}: {n:.1f} of {total} images after {elapsed}, about {remaining} to go"
 _LOG_SECONDS = 60
 
 
@@ -23,21 +25,29 @@ class Progress:
 
     def __init__(self, label: str, images: int, *, shown: bool = True) -> None:
         self.failed: dict[str, str] = {}
-        self._started = 0
-        # A log file gets a line a minute, and none for a short run.
-        pace = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
+        self._label, self._images = label, images
+        self._started, self._done = 0, 0.0
+        terminal = sys.stderr.isatty()
         self._bar = tqdm(
-            desc=label, total=images, bar_format=_BAR, miniters=0, leave=False, disable=not shown, **pace
-        )  # type: ignore[call-overload]
+            desc=label,
+            total=images,
+            bar_format=_BAR,
+            miniters=0,
+            leave=False,
+            disable=not (shown and terminal),
+        )
+        # A log file gets a plain line a minute instead, and none for a short run.
+        self._began = time.monotonic()
+        self._next_line = self._began + _LOG_SECONDS if shown and not terminal else math.inf
 
     def start_image(self) -> None:
+        self._reach(self._started)
         self._started += 1
-        self._bar.update(self._started - 1 - self._bar.n)
 
     def advance(self, window: Window, shape: tuple[int, ...]) -> None:
         """Count a block as its share of the image, so that one huge raster shows progress too."""
         share = math.prod(part.stop - part.start for part in window) / math.prod(shape)
-        self._bar.update(min(share, self._started - self._bar.n))
+        self._reach(min(self._done + share, self._started))
 
     @contextmanager
     def guard(self, item: Item) -> Iterator[None]:
@@ -61,6 +71,15 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+    def _reach(self, done: float) -> None:
+        self._done = done
+        self._bar.update(done - self._bar.n)
+        if (now := time.monotonic()) >= self._next_line:
+            self._next_line = now + _LOG_SECONDS
+            note(
+                tqdm.format_meter(done, self._images, now - self._began, prefix=self._label, bar_format=_LINE)
+            )
 
     def _fail(self, item: Item, error: BaseException) -> None:
         reason = explain(error)

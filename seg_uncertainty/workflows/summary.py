@@ -42,7 +42,8 @@ def _print_detection(metrics: Mapping[str, Any]) -> None:
 
 
 def _print_first(folder: ResultFolder) -> None:
-    doubtful, unfamiliar = [], 0
+    doubtful: list[str] = []
+    unfamiliar = 0
     for entry in folder.read_index():
         doubtful += [entry["name"]][: _NAMED - len(doubtful)]
         unfamiliar += bool(entry["columns"].get("unfamiliar"))

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,7 +73,8 @@ def launch(*commands):
 @pytest.mark.slow
 def test_torchrun_gives_the_results_of_one_process(scene):
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", "-m", "seg_uncertainty"]
+    program = Path(sys.executable).with_name("seg-uncertainty")
+    command = [sys.executable, "-m", *launcher, f"--master-port={free_port()}", "--no-python", program]
     result = subprocess.run(
         [*command, *scene.arguments("evaluate", "two")],
         env={**os.environ, **LOOPBACK},
