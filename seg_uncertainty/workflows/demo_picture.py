@@ -31,8 +31,8 @@ def write_picture(path: Path, data: Path, results: Path, name: str) -> None:
             "Uncertainty, which needs no mask": overlay(shown, maps["variance"]),
             "The errors, found with the mask": np.where(wrong[..., None], _WRONG, shown // 2),
         }
-    figure = Figure(figsize=(12, 3.8))
-    margins = {"left": 0.005, "right": 0.995, "bottom": 0.15, "top": 0.92, "wspace": 0.03}
+    figure = Figure(figsize=(12, 4))
+    margins = {"left": 0.005, "right": 0.995, "bottom": 0.18, "top": 0.93, "wspace": 0.03}
     row = figure.subplots(1, len(panels), gridspec_kw=margins)
     for axes, (title, picture) in zip(row, panels.items(), strict=True):
         axes.imshow(picture)
