@@ -25,7 +25,8 @@ class History:
         parts = []
         for name, values in list(self._taken(stop).items())[1:]:
             value = values[start:].mean() if name in ("loss", "likelihood") else values[-1]
-            parts.append(f"{name} {value:.4g}")
+            if not np.isnan(value):
+                parts.append(f"{name} {value:.4g}")
         return ", ".join(parts)
 
     def write_table(self, path: Path, steps: int) -> None:

@@ -1,6 +1,7 @@
 """AdamW or SGD. The learning rate is a function of the step, so the schedule has no state to save."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ class Optimizer:
                 )
         if not any(groups):
             raise ModelError("the network has no weights that require a gradient; unfreeze some")
-        decayed = {"params": groups[0], "weight_decay": settings.weight_decay}
+        decayed: dict[str, Any] = {"params": groups[0], "weight_decay": settings.weight_decay}
         self._rule: torch.optim.Optimizer
         if settings.optimizer == "sgd":
             self._rule = torch.optim.SGD([decayed, {"params": groups[1]}], momentum=0.9)

@@ -65,6 +65,14 @@ def test_validation_equals_scikit_learn_and_leaves_absent_classes_out(folder):
     assert figures["val_loss"] == pytest.approx([log_loss(truth, prob, labels=range(4))], 1e-4)
 
 
+def test_a_network_of_one_size_is_validated_at_that_size(folder):
+    recipe = {"model_factory": toy.factory("of_one_size"), "in_channels": 3}
+    with pytest.raises(ModelError, match="check --crop"):
+        train(toy.validated(folder, crop=(24,), **recipe))
+    train(toy.validated(folder, steps=15, **recipe))
+    assert toy.history(folder / "run")["val_miou"][-1] > 0.6
+
+
 def test_one_pair_smaller_than_the_crop_trains(tmp_path):
     toy.write_pairs(tmp_path, count=1, shape=(17, 23), seed=3)
     train(toy.settings(tmp_path, crop=(32,), steps=20))

@@ -35,6 +35,10 @@ def with_own_dropout(num_classes, in_channels):
     return network(num_classes, in_channels).insert(3, nn.Dropout(0.1))
 
 
+def of_one_size(num_classes, in_channels):
+    return network(num_classes, in_channels).insert(0, nn.LayerNorm([16, 16]))
+
+
 def factory(name):
     return f"{__name__}:{name}"
 
