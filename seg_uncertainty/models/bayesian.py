@@ -174,7 +174,7 @@ def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Modu
                 f"{repr(name) if name else 'the model'} holds no linear or convolution layer with weights "
                 "of its own; scripted, pruned and weight-normalised layers cannot be made Bayesian"
             )
-        layers |= found
+        layers.update(found.items())
     if lazy := [path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, layer.parameters()))]:
         raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
     if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:

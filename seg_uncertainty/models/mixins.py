@@ -6,13 +6,14 @@ from typing import Any
 from torch import nn
 
 
-def mix_in(module: nn.Module, mixin: type[nn.Module]) -> None:
+def mix_in(module: nn.Module, mixin: type) -> None:
     """Make `module` an instance of a class that puts `mixin` before its present class."""
-    module.__class__ = _combined(mixin, type(module))
+    present: type = type(module)
+    module.__class__ = _combined(mixin, present)
 
 
 @functools.cache
-def _combined(*bases: type[nn.Module]) -> type[nn.Module]:
+def _combined(*bases: type) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle finds classes by name and this one has none, so record how to make it again.
         return _blank, (_importable_bases(type(self)),), self.__getstate__()
@@ -28,7 +29,7 @@ def _importable_bases(cls: type) -> tuple[type, ...]:
     return (mixin, *_importable_bases(base))
 
 
-def _blank(bases: tuple[type[nn.Module], ...]) -> nn.Module:
+def _blank(bases: tuple[Any, ...]) -> nn.Module:
     cls = bases[-1]
     for mixin in reversed(bases[:-1]):
         cls = _combined(mixin, cls)
