@@ -9,6 +9,7 @@ from typing import Any
 
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.io.tables import Line, content_lines, fold, integer, rows_under_header
 
 _IDS = (
@@ -54,6 +55,7 @@ def rows_of_json(document: Any) -> list[Row]:
         if "names" in keys and keys.keys() & {"ids", "colors"}:
             return _rows_of_columns(keys)
         document = next((keys[key] for key in _LISTS if key in keys), document)
+    _check_length(document)
     if isinstance(document, list):
         return [_entry(f"entry {place}", None, value) for place, value in enumerate(document, 1)]
     if isinstance(document, dict):
@@ -63,6 +65,7 @@ def rows_of_json(document: Any) -> list[Row]:
 
 def rows_of_text(text: str) -> list[Row]:
     lines = content_lines(text)
+    _check_length(lines)
     headed = rows_under_header(lines, lambda cells: len(_COLUMNS.intersection(cells)) >= 2)
     if headed is not None:
         return [_record(f"line {number}", cells) for number, cells in headed]
@@ -73,9 +76,16 @@ def rows_of_text(text: str) -> list[Row]:
     return _bare_rows(lines) or _names(lines)
 
 
+def _check_length(entries: object) -> None:
+    """Refuse a far too long table before parsing it. The exact limit waits until titles and void are out."""
+    if isinstance(entries, list | dict) and len(entries) > 2 * MAX_CLASSES:
+        raise InputError(f"it has {len(entries):,} rows, and the limit is {MAX_CLASSES} classes")
+
+
 def _rows_of_columns(columns: Mapping[str, Any]) -> list[Row]:
     """`ClassTable.to_json`, as found in a run's record."""
     lists = {key[:-1]: columns[key] for key in ("names", "ids", "colors") if key in columns}
+    _check_length(lists["name"])
     if len({len(values) for values in lists.values()}) > 1:
         raise InputError("its names, ids and colors differ in number")
     records = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))

@@ -139,6 +139,7 @@ def test_void_is_no_class(spec, options, ids, void):
         (CSV.encode("cp1252"), "save it as UTF-8"),
         pytest.param("[" * 17 + "]" * 17, "nested more than 16", id="deep"),
         pytest.param("[" * 200_000, "nested more than 16", id="very deep"),
+        pytest.param("a\n" * 10_000, "10,000 rows, and the limit is 4096", id="long"),
         pytest.param("a\n" * 2**20, "larger than 1 MiB", id="large"),
         pytest.param("\n".join(f"c{n}" for n in range(4097)), "got 4097", id="many"),
     ],

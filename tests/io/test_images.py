@@ -182,8 +182,8 @@ def test_a_reduced_copy_keeps_the_picture(tmp_path, channels, dtype):
         tmp_path / "a.tif", stored, photometric="minisblack", planarconfig="contig" * (channels > 1) or None
     )
     with open_image(tmp_path / "a.tif") as source:
-        np.testing.assert_array_equal(source.reduced(6)[0], small)
-        assert source.reduced(100)[0].shape == (20, 30, channels)
+        np.testing.assert_array_equal(source.reduced(6)[0], small[..., :3])
+        assert source.reduced(100)[0].shape == (20, 30, min(channels, 3))
 
 
 def test_only_grey_and_colour_convert():

@@ -34,6 +34,7 @@ def test_windows_and_blocks_give_the_stored_bands(tmp_path, monkeypatch, layout,
             seen[window] += 1
             np.testing.assert_array_equal(source.read(window)[0], stored[window])
         assert (seen == 1).all()
+        np.testing.assert_array_equal(source.reduced(50)[0], stored[..., :3])
         np.testing.assert_array_equal(source.read(np.s_[35:99, :7])[0], stored[35:, :7])
 
 
@@ -62,6 +63,8 @@ def test_alpha_and_mask_bands_mark_no_data(tmp_path):
         pixels, valid = read(path)
         assert pixels.shape[-1] == 3
         np.testing.assert_array_equal(valid, stored[3] > 0)
+        with open_image(path) as source:
+            np.testing.assert_array_equal(source.reduced(15)[1], valid[::2, ::2])
 
 
 def test_a_world_file_or_control_points_georeference_a_tiff(tmp_path):

@@ -95,15 +95,17 @@ class RasterSource(ImageSource):
         return self._read(window=(rows, columns))
 
     def reduced(self, max_side: int) -> Pixels:
-        return self._read(out_shape=reduced_shape(self.shape, max_side))
+        shown = [*range(1, min(3, self._file.count - self._has_alpha) + 1)]
+        bands = shown + [self._file.count] * self._has_alpha
+        return self._read(bands, out_shape=reduced_shape(self.shape, max_side))
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
 
-    def _read(self, **part: Any) -> Pixels:
+    def _read(self, indexes: list[int] | None = None, **part: Any) -> Pixels:
         with self._lock, reading(self.path):
-            bands = np.moveaxis(self._file.read(**part), 0, -1)
+            bands = np.moveaxis(self._file.read(indexes, **part), 0, -1)
             alpha = self._file.read_masks(1, **part) if self._has_mask_band else None
         if self._has_alpha:
             bands, alpha = bands[..., :-1], bands[..., -1]

@@ -58,16 +58,17 @@ class ImageSource:
         return pixels[window], None if valid is None else valid[window]
 
     def reduced(self, max_side: int) -> Pixels:
-        """A copy of a 2D image with no side above `max_side`."""
+        """A copy of a 2D image to look at: no side above `max_side`, and only the first three channels."""
         pixels, valid = self.read()
+        pixels = pixels[..., :3]
         height, width = shape = reduced_shape(self.shape, max_side)
         if shape == self.shape:
             return pixels, valid
-        if valid is None and self.channels <= 4 and self.dtype.name in ("uint8", "uint16", "float32"):
+        if valid is None and self.dtype.name in ("uint8", "uint16", "float32"):
             import cv2
 
             small = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
-            return small.reshape(*shape, self.channels), None
+            return small.reshape(*shape, -1), None
         centres = [
             (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(self.shape, shape, strict=True)
         ]
