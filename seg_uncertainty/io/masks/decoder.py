@@ -124,7 +124,9 @@ class MaskDecoder:
         elif len(values) == 1 and (value := next(iter(values))) == int(value):
             fix = f"add --ignore {int(value)} if it is void, or fix --classes"
         elif len(ids) == 2:
-            fix = "fix --classes, or give --label-map or --mask-encoding binary"
+            fix = (
+                "fix --classes, or add --label-map '0=0,*=1' for instances, --mask-encoding binary for greys"
+            )
         else:
             fix = "fix --classes or give --label-map; JPEG and smooth resizing also leave stray ids"
         return InputError(f"the mask {path} holds {list_values(values)}, outside the class ids {span}; {fix}")
