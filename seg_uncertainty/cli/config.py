@@ -9,9 +9,10 @@ from typing import Any
 import yaml
 
 from seg_uncertainty.cli.values import Raw, fold
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
 
+FORMAT_VERSION = 1
 MAX_ALIASES = 100
 # Room for a label map of every class, and parsed within a second or two.
 MAX_VALUES = 20_000
@@ -63,7 +64,7 @@ class _Loader(yaml.BaseLoader):
 def read_config(path: Path, names: Collection[str], command: str) -> dict[str, Raw]:
     """The config's values under the settings' own `names`, however the keys were spelt."""
     try:
-        return _rename(_load(path), names, command)
+        return _rename(_without_version(_load(path)), names, command)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except InputError as error:
@@ -92,6 +93,14 @@ def _load(path: Path) -> dict[str, Raw]:
     if not isinstance(document, dict | None):
         raise InputError("a config must hold `key: value` lines, with a space after each colon")
     return document or {}
+
+
+def _without_version(document: dict[str, Raw]) -> dict[str, Raw]:
+    """Checked before the keys, so that a newer config asks for an upgrade instead of having unknown ones."""
+    for key in [key for key in document if fold(key) == fold("format_version")]:
+        text = str(document.pop(key) or FORMAT_VERSION)
+        check_format_version(int(text[:9]) if text.isdecimal() else None, FORMAT_VERSION, "it")
+    return document
 
 
 def _rename(document: dict[str, Raw], names: Collection[str], command: str) -> dict[str, Raw]:
