@@ -49,12 +49,11 @@ def test_the_demo_finds_its_errors_and_ends_at_the_report(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_demo_network_trains_by_bayes_by_backprop_from_scratch(tmp_path):
     write_data(tmp_path / "data")
-    train(replace(recipe(DemoSettings(out=tmp_path)), method="bayes-by-backprop"))
+    train(replace(recipe(DemoSettings(out=tmp_path)), method="bayes-by-backprop", steps=70))
     checkpoint, test = su.load_checkpoint(tmp_path / "run"), tmp_path / "data" / "test"
     with Image.open(test / "images/top_left.png") as image, Image.open(test / "masks/top_left.png") as mask:
         batch = checkpoint.preprocess(image), torch.tensor(np.asarray(mask))[None].long()
     metrics = su.EpistemicEvaluator(checkpoint.model, samples=8).evaluate([batch])
-    print(metrics["miou"], metrics["error_detection"], history(tmp_path / "run")["median_sigma"])
     assert metrics["miou"] > 0.6 and metrics["error_detection"]["mutual_information"]["auroc"] > 0.8
     first, last = history(tmp_path / "run")["median_sigma"]
     assert last > 1.1 * first

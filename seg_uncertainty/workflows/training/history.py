@@ -40,7 +40,8 @@ class History:
         from matplotlib.figure import Figure
 
         columns = self._taken(steps)
-        panels = {"loss, nats per pixel": ["loss", "likelihood", "val_loss"]}
+        # The KL term can be a thousand times the likelihood, so it gets a panel of its own.
+        panels = {"loss, nats per pixel": ["likelihood" if "kl" in columns else "loss", "val_loss"]}
         panels |= {name: [name] for name in ("kl", "val_miou") if name in columns}
         figure = Figure(figsize=(7, 1.5 + 2 * len(panels)), layout="constrained")
         stack = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
