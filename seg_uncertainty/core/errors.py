@@ -12,6 +12,10 @@ class InputError(SegUncertaintyError):
     """A file, tensor or option cannot be used."""
 
 
+class NewerFormatError(InputError):
+    """A stored file is from a later release, so nothing may be assumed of the files around it."""
+
+
 class ModelError(SegUncertaintyError):
     """A network cannot be built, loaded or sampled."""
 
@@ -36,7 +40,7 @@ def check_format_version(found: object, supported: int, source: object) -> None:
     if not isinstance(found, int) or found < 1:
         raise InputError(f"{source} has no valid format version; it is damaged or is not our file")
     if found > supported:
-        raise InputError(
+        raise NewerFormatError(
             f"{source} has format version {found}, and this release reads up to {supported}; "
             "upgrade seg-uncertainty"
         )

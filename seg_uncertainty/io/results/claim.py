@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, NewerFormatError
 from seg_uncertainty.io.results.folder import FOLDERS, SUMMARIES, ResultFolder
 
 
@@ -29,14 +29,18 @@ def locked(folder: ResultFolder) -> Iterator[None]:
 
 
 def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
-    """Refuse a folder that we never wrote to, if it has files where ours would go."""
+    """Refuse a newer folder, and one that we never wrote to if it has files where ours would go."""
     if folder.root.exists() and not folder.root.is_dir():
         raise InputError(f"{folder.root} is a file; give a folder as --out")
-    if folder.private.is_dir():
-        return
-    with suppress(InputError):
+    try:
         folder.read_run()
         return
+    except InputError as error:
+        # A later release may keep its results where we would see none, and start afresh.
+        if isinstance(error, NewerFormatError) and not overwrite:
+            raise InputError(f"{error}, or choose another --out") from None
+        if folder.private.is_dir():
+            return
     # Not even --overwrite reaches into these: a data set's labels/ is its ground truth.
     for name in FOLDERS:
         path = folder.root / name
