@@ -27,5 +27,12 @@ def computes_natively(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda":
         return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
     if dtype == torch.bfloat16:
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return dtype != torch.float16 or torch.cpu._is_amx_fp16_supported()
+        return _cpu_has("avx512_bf16") or _cpu_has("amx_tile")
+    return dtype != torch.float16 or _cpu_has("amx_fp16")
+
+
+def _cpu_has(feature: str) -> bool:
+    """torch 2.9 answers only through private functions, which later releases are free to drop."""
+    if capabilities := getattr(torch.cpu, "get_capabilities", None):
+        return bool(capabilities().get(feature))
+    return getattr(torch.cpu, f"_is_{feature}_supported")()
