@@ -13,6 +13,7 @@ _HIDDEN = 32
 _BATCH = 1024
 _STEPS = (200, 2000)
 _EPOCHS = 5
+_PENALTY = 1e-4
 _PIXELS_AT_ONCE = 2**14
 
 
@@ -69,6 +70,6 @@ def fit_error_model(
             loss = F.binary_cross_entropy_with_logits(logits, wrong[some].float())
             penalty = sum(weights[name].square().sum() for name in ("hidden", "embedding", "output"))
             optimizer.zero_grad()
-            (loss + 1e-4 * penalty).backward()
+            (loss + _PENALTY * penalty).backward()
             optimizer.step()
     return ErrorModel(**{name: value.detach() for name, value in vars(model).items()})

@@ -1,4 +1,8 @@
-"""How unlike the calibration images an image is, judged from its prediction alone."""
+"""How unlike the calibration images an image is, judged from its prediction alone.
+
+A network is often sure of an image that it has never seen the like of, so doubt alone misses many. Such an
+image gives itself away by an unusual mix of classes. The score combines the two.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seg_uncertainty.calibration.features import pixels_with_data
+from seg_uncertainty.calibration.features import floored_log, pixels_with_data
 from seg_uncertainty.core.prediction import Prediction
+
+# Frames of one clip barely differ, and beside them every other scene would look strange. These are about
+# what a change of framing and light does to the two deviations, and the score that such a change stays under.
+_LEAST_SPREAD = (0.4, 0.15)
+_LEAST_LIMIT = 2.5
+_QUANTILE = 0.99
 
 
 class ImageSummary:
@@ -19,32 +29,46 @@ class ImageSummary:
 
     def update(self, prediction: Prediction, valid: Tensor | None = None) -> None:
         """Add a block of the image. `valid` is bool `(1, *spatial)`."""
-        keep = pixels_with_data(prediction, valid).flatten()
-        labels = prediction.labels.flatten()[keep]
-        doubt = (prediction.mutual_information.flatten()[keep] + 1e-5).log_().sum(dtype=torch.float64)
+        keep = pixels_with_data(prediction, valid)
+        labels = prediction.labels[keep]
+        doubt = floored_log(prediction.entropy[keep]).sum(dtype=torch.float64)
         counts = torch.bincount(labels, minlength=prediction.probs.shape[1])
         self._sums = self._sums + torch.cat([doubt[None], counts.double()]).cpu()
         self.pixels += len(labels)
 
     def means(self) -> Tensor:
-        """Float64 `(1 + K,)`: the mean log mutual information, and each class's share of the pixels."""
+        """Float64 `(1 + K,)`: the mean log entropy, and each class's share of the pixels."""
         return self._sums / max(self.pixels, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Familiarity:
-    """The calibration images' typical summary, and the distribution of their scores."""
+    """The calibration images' mean summary, how far they stray from it, and their scores."""
 
     center: Tensor  # (1 + K,)
+    spread: Tensor  # (2,)
     scores: Tensor  # (n,)
 
     def score(self, summary: ImageSummary) -> float:
-        return float(summary.means()[0] - self.center[0]) if summary.pixels else 0.0
+        """The distance from the centre, in units of the spread. An image without data scores 0."""
+        return (
+            float((_deviations(summary.means(), self.center) / self.spread).norm()) if summary.pixels else 0.0
+        )
 
     def is_unfamiliar(self, score: float) -> bool:
-        return score > float(self.scores.max())
+        return score > max(float(self.scores.quantile(_QUANTILE, interpolation="higher")), _LEAST_LIMIT)
 
 
 def fit_familiarity(summaries: Sequence[ImageSummary]) -> Familiarity:
     means = torch.stack([summary.means() for summary in summaries])
-    return Familiarity(means.mean(dim=0), means[:, 0] - means[:, 0].mean())
+    # Each image is measured against the others, as a new image will be.
+    others = (means.sum(dim=0) - means) / (len(means) - 1) if len(means) > 1 else means
+    deviations = _deviations(means, others)
+    spread = deviations.square().mean(dim=0).sqrt().clamp_min(means.new_tensor(_LEAST_SPREAD))
+    return Familiarity(means.mean(dim=0), spread, (deviations / spread).norm(dim=1).sort().values)
+
+
+def _deviations(means: Tensor, center: Tensor) -> Tensor:
+    """`(..., 2)`: the difference in mean log entropy, and the Hellinger distance between the class shares."""
+    mix = (means[..., 1:].sqrt() - center[..., 1:].sqrt()).norm(dim=-1) / 2**0.5
+    return torch.stack([means[..., 0] - center[..., 0], mix], dim=-1)

@@ -42,14 +42,20 @@ def pixel_features(prediction: Prediction, image: int, valid: Tensor) -> Feature
     labels = prediction.labels[image].clamp_min(0)
     second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
     entropy, information = prediction.entropy[image], prediction.mutual_information[image]
-    columns = [_log_odds(top), top - second, _log(prediction.variance[image]), entropy, _log(information)]
+    columns = [
+        _log_odds(top),
+        top - second,
+        floored_log(prediction.variance[image]),
+        entropy,
+        floored_log(information),
+    ]
 
     classes = torch.stack([labels, runner_up])
     doubts = _box_sums(torch.stack([torch.ones_like(top), 1 - top, information]), valid)
     for sums, support in zip(doubts, _class_sums(probs, classes, valid), strict=True):
         count = sums[0].clamp_min(1)
         own, rival = support / count
-        columns += [*_log(sums[1:] / count), own, _log_odds(own), _log(rival)]
+        columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
     return Features([column.flatten() for column in columns], classes.flatten(1))
 
 
@@ -86,10 +92,10 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
         yield fields[image]
 
 
-def _log(values: Tensor) -> Tensor:
+def floored_log(values: Tensor) -> Tensor:
     """The floor keeps rounding noise, which differs between devices, out of the features."""
     return (values + 1e-5).log_()
 
 
 def _log_odds(probability: Tensor) -> Tensor:
-    return _log(probability) - _log((1 - probability).clamp_min_(0))
+    return floored_log(probability) - floored_log((1 - probability).clamp_min_(0))

@@ -92,7 +92,8 @@ class CalibrationFitter:
             rows, classes, wrong = pool([image.features for image in fitting])
             model = fit_error_model(rows, classes, wrong, self._num_classes, self._generator)
             threshold = None if self._risk is None else threshold_of(conformal, temperature, self._risk)
-            familiarity = fit_familiarity([image.summary for image in fitting])
+            # The label sets do not depend on the image score, so their images may serve it too.
+            familiarity = fit_familiarity([image.summary for image in images])
         return Calibration(temperature, self._risk, threshold, self._binding, model, familiarity)
 
     def _sizes(self) -> tuple[int, int]:
