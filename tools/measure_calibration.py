@@ -1,3 +1,4 @@
+#!/usr/bin/env python
 """Fit a calibration on CamVid's validation split, and measure it on the test split.
 
     python tools/measure_calibration.py RUN/model.safetensors DATA
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from camvid.study import labelled_pictures
 from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
@@ -23,7 +25,6 @@ from tqdm import tqdm
 from seg_uncertainty import Calibration, Checkpoint, Prediction, load_checkpoint
 from seg_uncertainty.calibration.calibration import ImageSummary, apply_calibration, image_score
 from seg_uncertainty.calibration.fitting import CalibrationFitter, threshold_of
-from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.metrics.metric import Batch
@@ -31,7 +32,6 @@ from seg_uncertainty.metrics.suite import MetricSuite
 
 RISK = 0.05
 HALVINGS = 200
-CAMVID_VOID = 11
 # scikit-learn holds and sorts every pixel, so it gets only some of the images.
 ORACLE_EVERY = 8
 FOREIGN = {
@@ -103,15 +103,14 @@ class Halvings:
         }
 
 
-def images(checkpoint: Checkpoint, folder: Path, pattern: str) -> Iterator[tuple[Path, Tensor]]:
+def images(checkpoint: Checkpoint, folder: Path, pattern: str) -> Iterator[Tensor]:
     for path in tqdm(sorted(folder.glob(pattern)), desc=folder.name, disable=None):
-        yield path, checkpoint.preprocess(np.asarray(Image.open(path).convert("RGB")))
+        yield checkpoint.preprocess(np.asarray(Image.open(path).convert("RGB")))
 
 
 def camvid(checkpoint: Checkpoint, data: Path, split: str) -> Iterator[tuple[Tensor, Tensor]]:
-    for path, image in images(checkpoint, data / "camvid" / split, "*.[jp][pn]g"):
-        mask = np.asarray(Image.open(data / "camvid" / f"{split}annot" / f"{path.stem}.png"), np.int64)
-        yield image, torch.from_numpy(np.where(mask == CAMVID_VOID, VOID, mask))[None]
+    for pixels, labels in tqdm(labelled_pictures(data / "camvid", split), desc=split, disable=None):
+        yield checkpoint.preprocess(pixels), labels
 
 
 def image_row(calibration: Calibration, prediction: Prediction) -> tuple[float, bool, float]:
@@ -155,9 +154,7 @@ def measure(checkpoint: Checkpoint, data: Path, predictor: Predictor, seed: int,
             oracle.add(batch)
         familiar.append(image_row(calibration, prediction))
     foreign = {
-        name: [
-            image_row(calibration, predictor.predict(x)) for _, x in images(checkpoint, data / name, pattern)
-        ]
+        name: [image_row(calibration, predictor.predict(x)) for x in images(checkpoint, data / name, pattern)]
         for name, pattern in FOREIGN.items()
     }
     foreign["all"] = [row for rows in foreign.values() for row in rows]

@@ -2,10 +2,9 @@ import json
 
 import numpy as np
 import pytest
+import reproduce_uci
 import torch
 from torch.nn import functional as F
-
-from tools import reproduce_uci
 
 
 def test_the_written_gradients_equal_autograds_for_each_network():

@@ -1,8 +1,6 @@
 """tools/measure_calibration.py, on made-up scenes whose class is a noisy brightness."""
 
-import importlib.util
-from pathlib import Path
-
+import measure_calibration as tool
 import numpy as np
 import pytest
 import torch
@@ -20,16 +18,12 @@ def save(pixels, path):
 
 @pytest.mark.slow
 def test_the_figures_on_exchangeable_scenes(tmp_path):
-    spec = importlib.util.spec_from_file_location(
-        "tool", Path(__file__).parents[2] / "tools/measure_calibration.py"
-    )
-    spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
     generator = np.random.default_rng(0)
     for split, count in (("val", 80), ("test", 100)):
         for index in range(count):
             mask = generator.integers(0, 2, (4, 4)).repeat(8, axis=0).repeat(8, axis=1)
             save(generator.normal(100 + 55 * mask, 30), tmp_path / f"camvid/{split}/{index}.png")
-            mask[0] = tool.CAMVID_VOID
+            mask[0] = 11
             save(mask, tmp_path / f"camvid/{split}annot/{index}.png")
     for name, pattern in tool.FOREIGN.items():
         save(np.full((40, 30), 250), tmp_path / name / pattern.replace("*", "x"))
