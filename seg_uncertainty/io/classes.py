@@ -27,7 +27,7 @@ def read_classes(
     """
     if (count := integer(spec)) is not None:
         with about("--classes"):
-            return _of_count(count, None if outputs else ignore), ignore
+            return _of_count(count, None if outputs == count else ignore), ignore
     path = Path(os.path.expanduser(spec))
     if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
         with about("--classes"):

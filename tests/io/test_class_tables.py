@@ -103,6 +103,8 @@ def test_numbers_and_commas_may_be_part_of_names(file, names):
         ("3", {"ignore": 0}, (1, 2, 3), 0),
         ("3", {"ignore": 2}, (0, 1), 2),
         ("3", {"ignore": 0, "outputs": 3}, (0, 1, 2), 0),
+        ("3", {"ignore": 0, "outputs": 7}, (1, 2, 3), 0),
+        ("12", {"ignore": 11, "outputs": 11}, tuple(range(11)), 11),
         ("a, Void, b", {}, (0, 2), 1),
         ("a,void,b", {"outputs": 3}, (0, 1, 2), 1),
         ("a,void,b", {"ignore": 255}, (0, 1, 2), 255),

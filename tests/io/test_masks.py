@@ -117,6 +117,30 @@ def test_more_classes_are_not_mistaken_for_soft_edges(saved, mask):
         saved(mask, classes="2")
 
 
+SHADED = np.linspace(0, 255, DISC.size).reshape(DISC.shape)
+
+
+@pytest.mark.parametrize(
+    ("photo", "extension"),
+    [
+        (SHADED.astype(np.uint8), "jpg"),
+        (SHADED.astype(np.uint8), "png"),
+        (np.dstack([SHADED, SHADED / 2, SHADED / 3]).astype(np.uint8), "jpg"),
+        (np.dstack([SHADED, SHADED / 2, SHADED / 3]).astype(np.uint8), "png"),
+        (SHADED.astype(np.float32) / 255, "tif"),
+    ],
+)
+def test_photographs_are_not_taken_for_masks(saved, photo, extension):
+    with pytest.raises(InputError, match="swap --images and --masks"):
+        saved(photo, classes="2", extension=extension)
+    assert saved(photo, classes="2", extension=extension, mask_encoding="binary")[1].encoding == "binary"
+
+
+def test_one_photograph_among_binary_masks_is_named(saved):
+    with pytest.warns(SegUncertaintyWarning, match=r"2\.jpg looks more like a photograph"):
+        saved(DISC * 255, DISC * 255, SHADED.astype(np.uint8), classes="2", extension="jpg")
+
+
 def test_the_encoding_can_be_forced(saved):
     assert_reads(saved(DISC * 38, classes="2", mask_encoding="binary"), "binary", DISC)
     assert_reads(saved(DISC * 255, classes="2", mask_encoding="ids"), "ids", -DISC.astype(int))

@@ -221,3 +221,10 @@ def test_memory_does_not_grow_with_a_raster(tmp_path, request):
         command = [sys.executable, "-c", READ_ALL, path]
         peaks.append(int(subprocess.check_output(command, cwd=request.config.rootpath)))
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_a_volumes_extension_in_another_case_is_read_or_named(tmp_path):
+    path = write_volume(tmp_path / "a.nii.gz", noise(3, 4, 5)).rename(tmp_path / "b.NII.GZ")
+    assert read(path)[0].shape == (3, 4, 5, 1)
+    with pytest.raises(InputError, match="mixed letter case"):
+        read(path.rename(tmp_path / "c.Nii.gz"))

@@ -13,6 +13,8 @@ from seg_uncertainty.io.masks.values import GREY, brightness, open_mask, pack, r
 
 # Above the class limit, and reached only by soft edges, instance ids, or a photo among the masks.
 _MAX_DISTINCT = 2**13
+# A photograph has more values than this, and more than this share of its pixels is neither dark nor bright.
+_PHOTO_VALUES, _PHOTO_SHARE = 32, 0.4
 
 
 class Tally:
@@ -43,6 +45,7 @@ class Census:
         colored: The colours of the other RGB masks.
         indexed: The `(index, colour)` pairs of palette masks.
         lossy: How many masks are JPEGs.
+        photos: How many are shaded like photographs; `first_photo` is one of them.
         grey_rgb: How many of `plain` have three channels.
         one_beside_255: Whether some mask holds both 1 and 255.
         nodata: The no-data values that the masks declare.
@@ -50,7 +53,8 @@ class Census:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.plain, self.colored, self.indexed = Tally(), Tally(), Tally()
-        self.lossy = self.grey_rgb = 0
+        self.lossy = self.grey_rgb = self.photos = 0
+        self.first_photo: Path | None = None
         self.one_beside_255 = False
         self.nodata: set[float] = set()
         for path in tqdm(paths, desc="reading masks", unit="mask", leave=False, delay=2, disable=None):
@@ -75,6 +79,9 @@ class Census:
     def _add(self, source: ImageSource) -> None:
         counts, total = _count(source)
         self.lossy += source.lossy
+        if source.palette is None and _is_photo(counts, total, colored=source.channels == 3):
+            self.photos += 1
+            self.first_photo = self.first_photo or source.path
         if source.nodata is not None:
             self.nodata.add(source.nodata)
         if source.palette is not None:
@@ -90,6 +97,19 @@ class Census:
                 counts = Counter({brightness(color): count for color, count in counts.items()})
             self.one_beside_255 |= 1 in counts and 255 in counts
             self.plain.add(source.path, counts, total)
+
+
+def _is_photo(counts: Counter[Any], total: int, *, colored: bool) -> bool:
+    """Compression and soft edges also leave many values, but most pixels stay near black or the paint."""
+    if len(counts) <= _PHOTO_VALUES:
+        return False
+    levels: Counter[float] = Counter()
+    for value, count in counts.items():
+        levels[brightness(value) if colored else value] += count
+    brightest = max(levels)
+    paint = max((level for level in levels if 2 * level >= brightest), key=levels.__getitem__, default=0)
+    flat = sum(count for level, count in levels.items() if min(level, abs(level - paint)) <= brightest / 8)
+    return total - flat > _PHOTO_SHARE * total
 
 
 def _count(source: ImageSource) -> tuple[Counter[Any], int]:

@@ -34,11 +34,16 @@ def decide_masks(
     if encoding == "auto":
         encoding = "ids" if label_map else _choose(census, classes, ignore, as_grey)
     decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, images=images)
-    if encoding == "binary":
-        return _binary(decoder, census, settings)
-    if encoding == "colors":
-        return _colors(decoder, census)
-    return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), census)
+    try:
+        if encoding == "binary":
+            return _binary(decoder, census, settings)
+        if encoding == "colors":
+            return _colors(decoder, census)
+        return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), census)
+    except InputError as error:
+        if 2 * census.photos > census.files:
+            error.add_note("if these files are the images, swap --images and --masks")
+        raise
 
 
 def _choose(census: Census, classes: ClassTable, ignore: int | None, as_grey: bool) -> Encoding:
@@ -133,6 +138,12 @@ def _palette_is_grey(census: Census, classes: ClassTable, ignore: int | None) ->
 def _binary(decoder: MaskDecoder, census: Census, settings: MaskSettings) -> MaskDecoder:
     if len(decoder.classes) != 2:
         raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
+    if census.photos and settings.mask_encoding == "auto":
+        others = f" and {census.photos - 1:,} more look" if census.photos > 1 else " looks"
+        text = f"{census.first_photo}{others} more like a photograph than a mask"
+        if 2 * census.photos > census.files:
+            raise InputError(f"{text}; add --mask-encoding binary to cut masks at half of white anyway")
+        warnings.warn(f"{text}; masks are cut at half of white", SegUncertaintyWarning, stacklevel=3)
     levels = _levels(census, True)
     if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
         raise InputError(

@@ -37,6 +37,9 @@ class VolumeSource(ImageSource):
             nibabel = import_extra("nibabel", "medical")
         except InputError as error:
             raise InputError(f"{path} is a NIfTI volume, and {error}") from error
+        # nibabel would look for the file under another spelling.
+        if not {".nii", ".NII"} & set(path.suffixes[-2:]):
+            raise InputError(f"{path} has its extension in mixed letter case; rename it to .nii or .nii.gz")
         image = nibabel.load(path, mmap=False)
         self._voxels = image.dataobj
         stored = image.get_data_dtype()
