@@ -10,6 +10,7 @@ from seg_uncertainty.io.sources.picture import PictureSource
 from seg_uncertainty.io.sources.raster import RasterGeometry
 from seg_uncertainty.io.sources.source import ImageSource, Window, reading
 from seg_uncertainty.io.sources.volume import VolumeGeometry, VolumeSource
+from seg_uncertainty.io.statistics import ChannelStatistics
 
 __all__ = [
     "ImageSource",
@@ -66,16 +67,9 @@ def normalization_for(
     if not normalization.per_image:
         return normalization
     channels = channels or source.channels
-    count, mean, squares = 0, np.zeros(channels), np.zeros(channels)
+    statistics = ChannelStatistics(channels)
     for window in source.blocks():
         pixels, valid = source.read(window)
         known = pixels.reshape(-1, source.channels) if valid is None else pixels[valid]
-        if len(known):
-            rows = np.ascontiguousarray(match_channels(known, channels, source.path).T, np.float64)
-            shift, total = rows.mean(axis=1) - mean, count + len(known)
-            squares += len(known) * (rows.var(axis=1) + shift**2 * count / total)
-            mean += shift * len(known) / total
-            count = total
-    std = np.sqrt(squares / max(count, 1))
-    std[std == 0] = 1
-    return Normalization(tuple(mean.tolist()), tuple(std.tolist()), max_value=1.0)
+        statistics.add(match_channels(known, channels, source.path))
+    return statistics.standardization(1.0)

@@ -11,6 +11,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.io.images import match_channels, open_image
+from seg_uncertainty.io.statistics import ChannelStatistics
 from seg_uncertainty.workflows.training.examples import Examples, Window, cover
 
 # The least and the most for one class.
@@ -69,7 +70,7 @@ class Survey:
         self.checksum = 0
         self._keys: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)
-        self._count, self._mean, self._squares = 0, np.zeros(channels), np.zeros(channels)
+        self._statistics = ChannelStatistics(channels)
         for index, shape in enumerate(
             tqdm(layout.shapes, desc="reading", unit="image", leave=False, delay=2, disable=None)
         ):
@@ -84,21 +85,11 @@ class Survey:
             self.pixels_where_present += counts.sum() * (counts > 0)
 
     def standardization(self, max_value: float) -> Normalization:
-        """The normalisation that gives each channel mean 0 and standard deviation 1."""
-        std = np.sqrt(self._squares / self._count) / max_value
-        std[std == 0] = 1
-        return Normalization(tuple((self._mean / max_value).tolist()), tuple(std.tolist()), max_value)
+        return self._statistics.standardization(max_value)
 
     def _add_pixels(self, values: np.ndarray) -> None:
-        """Chan's update, from `(N, C)` valid pixels."""
-        if not len(values):
-            return
         self.checksum = zlib.crc32(values.tobytes(), self.checksum)
-        rows = np.ascontiguousarray(values.T, dtype=np.float64)
-        shift, total = rows.mean(axis=1) - self._mean, self._count + len(values)
-        self._squares += len(values) * (rows.var(axis=1) + shift**2 * self._count / total)
-        self._mean += shift * len(values) / total
-        self._count = total
+        self._statistics.add(values)
 
     def _add_labels(self, labels: np.ndarray, index: int, window: Window) -> np.ndarray:
         flat = labels.astype(np.int16).ravel()

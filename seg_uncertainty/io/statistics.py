@@ -1,0 +1,26 @@
+"""The mean and spread of each channel, gathered block by block."""
+
+import numpy as np
+
+from seg_uncertainty.core.normalization import Normalization
+
+
+class ChannelStatistics:
+    def __init__(self, channels: int) -> None:
+        self._count, self._mean, self._squares = 0, np.zeros(channels), np.zeros(channels)
+
+    def add(self, values: np.ndarray) -> None:
+        """Chan's update, from `(N, C)` valid pixels."""
+        if not len(values):
+            return
+        rows = np.ascontiguousarray(values.T, dtype=np.float64)
+        shift, total = rows.mean(axis=1) - self._mean, self._count + len(values)
+        self._squares += len(values) * (rows.var(axis=1) + shift**2 * self._count / total)
+        self._mean += shift * len(values) / total
+        self._count = total
+
+    def standardization(self, max_value: float) -> Normalization:
+        """The normalisation that gives each channel mean 0 and standard deviation 1."""
+        std = np.sqrt(self._squares / max(self._count, 1)) / max_value
+        std[std == 0] = 1
+        return Normalization(tuple((self._mean / max_value).tolist()), tuple(std.tolist()), max_value)
