@@ -105,7 +105,7 @@ def save_checkpoint(
         in_channels=channels,
     )
     state = {uncompiled(key): value for key, value in model.state_dict().items()}
-    write_tensors(Path(path).expanduser(), state, record.to_metadata())
+    write_tensors(Path(os.path.expanduser(path)), state, record.to_metadata())
 
 
 def load_checkpoint(

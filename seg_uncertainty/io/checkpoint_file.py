@@ -28,7 +28,7 @@ class CheckpointFile:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "CheckpointFile":
-        file = weights_file(Path(path).expanduser())
+        file = weights_file(Path(os.path.expanduser(path)))
         tensors, metadata = read_tensors(file)
         return cls(file, tensors, Record.from_metadata(metadata, file))
 

@@ -2,14 +2,19 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.io.results.folder import FOLDERS, ResultFolder
 
 EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".nii", ".nii.gz")
+# Images that we cannot read. Other files, such as notes and sidecars, are passed over in silence.
+_UNREAD = (".avif", ".dcm", ".exr", ".heic", ".jp2", ".mha", ".npy", ".nrrd", ".pgm", ".ppm", ".tga")
+_READ = "we read PNG, JPEG, TIFF, BMP, GIF, WebP and NIfTI"
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -52,7 +57,9 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
         )
     if not found:
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
-        raise InputError(f"{root} holds no {flag}s{held}; we read PNG, JPEG, TIFF, BMP, GIF, WebP and NIfTI")
+        raise InputError(f"{root} holds no {flag}s{held}; {_READ}")
+    if not pattern and (unread := [f"{others[kind]:,} {kind}" for kind in _UNREAD if others[kind]]):
+        warnings.warn(f"files left out of {root}: {some(unread)}; {_READ}", SegUncertaintyWarning, 2)
     return found
 
 
@@ -86,13 +93,20 @@ def _walk(folder: Path, prefix: str, skipped: frozenset[str]) -> Iterator[str]:
         entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder))
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from error
+    ours = _our_pictures(folder, {name for name, _ in entries})
     for name, is_folder in entries:
-        if name.startswith(".") or name in _LITTER:
+        if name.startswith(".") or name in _LITTER or name in ours:
             continue
         if is_folder:
             yield from _walk(folder / name, f"{prefix}{name}/", skipped | {real})
         else:
             yield prefix + name
+
+
+def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:
+    """Where an earlier command wrote pictures into this folder. They are neither images nor masks."""
+    results = FOLDERS if "run.json" in names and ResultFolder(folder).exists() else ()
+    return (*results, "loss.png") if "train.json" in names else results
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -38,11 +38,11 @@ class Item:
     mask: Path | None = None
 
 
-def find_items(settings: ImageSettings, *, exclude: Path | None = None) -> list[Item]:
-    """The images, sorted by name; with masks, those that have one. Nothing under `exclude` is looked at."""
+def find_items(settings: ImageSettings) -> list[Item]:
+    """The images, sorted by name; with masks, those that have one."""
     root: Path | None = getattr(settings, "masks", None)
     pattern: str | None = getattr(settings, "mask_pattern", None)
-    skipped = [folder for folder in (exclude, root, settings.images) if folder]
+    skipped = [folder for folder in (root, settings.images) if folder]
     images = list_files(settings.images, settings.image_pattern, "image", skipped)
     masks = list_files(root, pattern, "mask", skipped) if root else []
     pairs: dict[Found, Found] = {}

@@ -1,17 +1,18 @@
 """`calibrate`: held-out images and their masks in, one calibration file out."""
 
+import shlex
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 from seg_uncertainty.calibration.calibration import load_calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, NewerFormatError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.settings.run import CalibrateSettings
 from seg_uncertainty.io.masks import decide_masks
 from seg_uncertainty.io.pairing import find_items
-from seg_uncertainty.workflows.console import ExitStatus, counted, note, say
+from seg_uncertainty.workflows.console import ExitStatus, counted, note, say, waiting
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import launched
 from seg_uncertainty.workflows.reading import OpenItem, read_ahead
@@ -42,11 +43,12 @@ def calibrate(settings: CalibrateSettings) -> int:
     used = len(items) - len(progress.failed)
     if fitter is None or not used:
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
-    calibration = fitter.finish()
+    with waiting("fitting the calibration"):
+        calibration = fitter.finish()
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
-    say(f"Give predict or evaluate --calibration {settings.out} --samples {settings.samples}")
+    say(f"Give predict or evaluate the same network, and {_bound_flags(settings)}")
     if progress.failed:
         note(f"error: {len(progress.failed):,} of {counted(len(items), 'image')} failed and were left out")
     return ExitStatus.FILES_FAILED if progress.failed else ExitStatus.DONE
@@ -68,6 +70,16 @@ def _add_image(
         raise
 
 
+def _bound_flags(settings: CalibrateSettings) -> str:
+    """The flags without which the calibration would be refused, ready to paste into a shell."""
+    words = ["--calibration", str(settings.out), "--samples", str(settings.samples)]
+    if settings.draws != CalibrateSettings.draws:
+        words += ["--draws", settings.draws]
+    if settings.flips:
+        words += ["--flips", "horizontal" if settings.flips is True else settings.flips]
+    return shlex.join(words)
+
+
 def _check_destination(out: Path) -> None:
     """Refuse, before the work, a place that cannot be written or holds another file, such as the weights."""
     if out.is_dir():
@@ -75,6 +87,8 @@ def _check_destination(out: Path) -> None:
     if out.exists() and out.stat().st_size:
         try:
             load_calibration(out)
+        except NewerFormatError:
+            raise
         except InputError as error:
             raise InputError(f"{out} exists and is not a calibration; remove it or choose another") from error
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from contextlib import AbstractContextManager
 from enum import IntEnum
 
 from tqdm import tqdm
@@ -25,6 +26,11 @@ def note(message: str) -> None:
 def say(line: str) -> None:
     """Print one line of a command's result to stdout."""
     print(_printable(line), flush=True)
+
+
+def waiting(activity: str) -> AbstractContextManager[object]:
+    """Show a terminal what is being done, for as long as it takes. A log gets nothing."""
+    return tqdm(desc=activity, bar_format="{desc}...", leave=False, disable=None)
 
 
 def _printable(text: str) -> str:

@@ -1,34 +1,12 @@
 """The `heatmaps` command: a result folder's pictures drawn again from its saved maps, with no model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-from PIL import Image
-from tqdm import tqdm
-
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.heatmaps import HeatmapSettings, StyleSettings
-from seg_uncertainty.io.images import Window, open_image
+from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.io.results.claim import locked
-from seg_uncertainty.io.results.fields import FieldCollector, step_for
 from seg_uncertainty.io.results.folder import ResultFolder
-from seg_uncertainty.io.results.picture import read_picture_maps, write_image
-from seg_uncertainty.io.results.raster import read_raster_maps
-from seg_uncertainty.io.results.state import ARCHIVE_ERRORS, Record, drawable_records, fingerprint
-from seg_uncertainty.io.results.volume import read_volume_maps
-from seg_uncertainty.report.color_bar import color_bar
 from seg_uncertainty.report.page import write_report
-from seg_uncertainty.report.previews import Look, draw_heatmaps
-from seg_uncertainty.report.scales import default_scale, fitted_scale
-from seg_uncertainty.report.sheet import Sheet, resize
-from seg_uncertainty.workflows.console import ExitStatus, counted, note
-from seg_uncertainty.workflows.result_image import check_map, flat_backdrop
-
-_READERS = {"picture": read_picture_maps, "raster": read_raster_maps, "volume": read_volume_maps}
+from seg_uncertainty.workflows.console import ExitStatus, counted, say
+from seg_uncertainty.workflows.redraw import check_map, describe_look, finished_records, redraw
 
 
 def heatmaps(settings: HeatmapSettings) -> int:
@@ -36,7 +14,7 @@ def heatmaps(settings: HeatmapSettings) -> int:
     folder.read_run()  # before the lock, which would leave a file in a folder that is not ours
     with locked(folder):
         run = folder.read_run()
-        if (first := next(_records(folder), None)) is None:
+        if (first := next(finished_records(folder), None)) is None:
             raise InputError(f"{folder.root} holds no finished image; run predict again")
         check_map(settings.map, first.maps)
         # Until the last picture is drawn the folder has two looks. This tells a resumed run so.
@@ -47,93 +25,8 @@ def heatmaps(settings: HeatmapSettings) -> int:
         folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
         if run.get("status") == "finished":
             write_report(folder.root)
-    print(
+    say(
         f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
         f"{look.scale.low:g} to {look.scale.high:g}, in {folder.root / 'overlays'}"
     )
     return ExitStatus.FILES_FAILED if failed else ExitStatus.DONE
-
-
-def fixed_look(style: StyleSettings) -> Look:
-    """The look, as far as it is known before the maps are."""
-    scale = default_scale(style.map)
-    if style.limits is not None and style.limits != "auto":
-        scale = scale.with_limits(style.limits)
-    return Look(style.map, scale, style.colormap)
-
-
-def style_record(style: StyleSettings) -> dict[str, Any]:
-    limits = style.limits if style.limits is None or style.limits == "auto" else list(style.limits)
-    return {"map": style.map, "colormap": style.colormap, "limits": limits}
-
-
-def describe_look(
-    folder: ResultFolder, style: StyleSettings, look: Look, maps: Sequence[str]
-) -> dict[str, Any]:
-    """Draw each map's colour bar, and return what run.json says of the look."""
-    for map in maps:
-        write_image(folder.color_bar(map), color_bar(look.scale_of(map), look.colormap, 480))
-    return {"style": style_record(style), "scales": {map: asdict(look.scale_of(map)) for map in maps}}
-
-
-def redraw(folder: ResultFolder, style: StyleSettings) -> tuple[Look, int, int]:
-    """Draw every finished input again. Returns the look, and how many were drawn and how many failed."""
-    look, drawn, failed = fixed_look(style), 0, 0
-    if style.limits == "auto":
-        look = Look(style.map, fitted_scale(style.map, _all_values(folder, style.map)), style.colormap)
-    total = len(folder.names(done=True)) or None
-    for name, record in tqdm(drawable_records(folder), "overlays", total, leave=False, disable=None):
-        try:
-            if record is None:
-                raise InputError(f"{folder.state(name)} is damaged; run predict again to restore it")
-            collector = FieldCollector(record.shape, step_for(record.kind, record.shape))
-            for window, maps in _saved_maps(folder, record):
-                collector.add(window, maps)
-            sheet = Sheet(**record.sheet)
-            picture = _backdrop(folder, record, sheet)
-        except InputError as error:
-            note(f"error: {error}")
-            failed += 1
-            # It is on the old scale. Without it, a resumed run also does this input again.
-            folder.overlay(name).unlink(missing_ok=True)
-        else:
-            draw_heatmaps(folder, name, sheet, picture, collector.fields().maps, look)
-            drawn += 1
-    return look, drawn, failed
-
-
-def _records(folder: ResultFolder) -> Iterator[Record]:
-    return (record for _, record in drawable_records(folder) if record)
-
-
-def _all_values(folder: ResultFolder, map: str) -> Iterator[np.ndarray]:
-    for record in _records(folder):
-        with suppress(InputError):  # reported when its turn comes to be drawn
-            yield from (maps[map] for _, maps in _saved_maps(folder, record))
-
-
-def _saved_maps(folder: ResultFolder, record: Record) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
-    try:
-        for window, block in _READERS[record.kind](folder, record.name, record.maps):
-            shape = np.broadcast_to(0, record.shape)[window].shape
-            if any(values.shape != shape for values in block.values()):
-                raise ValueError("not the input's size")
-            yield window, block
-    except InputError:
-        raise
-    except ARCHIVE_ERRORS as error:
-        path = folder.maps(record.name, record.kind, "*")
-        raise InputError(f"{path} is missing or damaged; run predict again to restore it") from error
-
-
-def _backdrop(folder: ResultFolder, record: Record, sheet: Sheet) -> np.ndarray:
-    """From the input while it is still there and unchanged, and otherwise from its preview."""
-    if record.image and fingerprint(Path(record.image[0])) == record.image:
-        with suppress(InputError, OSError), open_image(Path(record.image[0])) as source:
-            return flat_backdrop(source, sheet)
-    path = folder.preview(record.name, "image")
-    try:
-        with Image.open(path) as preview:
-            return resize(np.asarray(preview.convert("RGB")), sheet.flat_size)
-    except OSError as error:
-        raise InputError(f"neither {record.file} nor {path} can be read; run predict again") from error

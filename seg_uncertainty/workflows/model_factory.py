@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ def call_factory(spec: str, known: Mapping[str, int | None]) -> nn.Module:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"--model-factory takes package.module:function or file.py:function, not {spec!r}")
-    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    file = Path(os.path.expanduser(where)).resolve() if where.endswith(".py") else None
     with _first_on_path(file.parent if file else Path.cwd()):
         try:
             factory = attrgetter(name)(_import_file(file) if file else importlib.import_module(where))

@@ -1,6 +1,5 @@
 """From the flags to loaded networks."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from seg_uncertainty.io.foreign import build_to_fit
 from seg_uncertainty.models.architectures import canonical_name
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
+from seg_uncertainty.workflows.console import note
 from seg_uncertainty.workflows.model_factory import call_factory
 
 
@@ -32,7 +32,7 @@ def load_network(
         checkpoint = replace(checkpoint, normalization=scaled)
     assumed = normalization is None and file.record is None
     advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
-    _note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
+    note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
     if settings.add_dropout is not None:
         _set_dropout(checkpoint.model, settings.add_dropout, settings)
     return checkpoint
@@ -90,7 +90,7 @@ def _given_network(
         other_model = canonical_name(settings.model or stored.name) != stored.name
         if other_model or (encoder and settings.encoder not in (None, encoder)):
             described = f"{stored.name} on {encoder}" if encoder else stored.name
-            _note(f"{file.path} describes its own network, {described}; --model and --encoder are not used")
+            note(f"{file.path} describes its own network, {described}; --model and --encoder are not used")
         return None
     noise_head = record is not None and record.blueprint.noise_head
     name = settings.model or "unet"
@@ -103,7 +103,7 @@ def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> No
     remove_dropout(model)
     if rate:
         add_dropout(model, rate, where=where, kind=settings.dropout_kind)
-        _note(f"dropout {rate:g} added after {', '.join(entry['site'] for entry in added_dropout(model))}")
+        note(f"dropout {rate:g} added after {', '.join(entry['site'] for entry in added_dropout(model))}")
 
 
 def _interface(member: Checkpoint) -> dict[str, object]:
@@ -114,7 +114,3 @@ def _interface(member: Checkpoint) -> dict[str, object]:
         "input channels": member.in_channels,
         "spatial dimensions": spatial_dims(member.model),
     }
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -21,6 +21,7 @@ from seg_uncertainty.workflows.console import ExitStatus, counted, note
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import Ranks, join_ranks
 from seg_uncertainty.workflows.reading import OpenItem, read_ahead
+from seg_uncertainty.workflows.redraw import check_map
 from seg_uncertainty.workflows.results import ResultRun
 from seg_uncertainty.workflows.segmenter import Segmenter
 from seg_uncertainty.workflows.summary import print_summary
@@ -38,14 +39,17 @@ def predict(settings: PredictSettings) -> int:
     holds the folder's lock, and sums up; so it alone prints the summary and has failed files in its status.
     """
     with join_ranks() as ranks, ExitStack() as claim:
-        items = find_items(settings, exclude=settings.out) if ranks.first else []
+        items = find_items(settings) if ranks.first else []
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):
             segmenter = Segmenter(settings, ranks.device(settings.device))
         items, decoder = ranks.from_first((items, _decide_masks(settings, items, segmenter)))
         rehearsed = segmenter.rehearse(items)
+        # Whether these two exist depends on the network and the calibration, not only on the flags.
+        if settings.map in ("aleatoric", "set_size") and (maps := segmenter.maps(items)):
+            check_map(settings.map, maps)
         run = _result_run(settings, segmenter, decoder, ranks)
         if ranks.first:
-            claim.enter_context(run.claimed())
+            claim.enter_context(run.claimed(items))
         try:
             pending = ranks.from_first(_pending(run, items) if ranks.first else None)
             if not (settings.out / "run.json").exists():

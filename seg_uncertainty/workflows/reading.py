@@ -1,5 +1,6 @@
 """Opening an image and its mask as a network takes them, one image ahead of the sampling."""
 
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,12 +10,17 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.inference.pipeline import Block
 from seg_uncertainty.inference.tiling import Window
 from seg_uncertainty.io.checkpoint import Checkpoint
 from seg_uncertainty.io.images import match_channels, normalization_for, open_image
 from seg_uncertainty.io.masks import MaskDecoder
 from seg_uncertainty.io.pairing import Item
+
+# Reflectances and resampled pixels overshoot 1 a little.
+_UNSCALED = 10
 
 
 class OpenItem:
@@ -48,6 +54,7 @@ class OpenItem:
         if ready is not None and ready[0] == window:
             return ready[1]
         pixels, valid = self.source.read(window)
+        _check_range(pixels, valid, self._normalization)
         if self._channels is not None:
             pixels = match_channels(pixels, self._channels, str(self.item.image))
         scaled = np.ascontiguousarray(np.moveaxis(self._normalization.apply(pixels, valid), -1, 0))
@@ -69,6 +76,19 @@ class OpenItem:
             return ready[1]
         assert self._mask is not None
         return torch.from_numpy(self._mask.read(window).astype(np.int64, order="C"))[None]
+
+
+def _check_range(pixels: np.ndarray, valid: np.ndarray | None, normalization: Normalization) -> None:
+    """Only 8-bit and 16-bit pixels have a full range to divide by. Others are taken to lie from 0 to 1."""
+    if normalization.max_value is not None or pixels.dtype.name in ("uint8", "uint16"):
+        return
+    if (pixels > _UNSCALED).any(where=True if valid is None else valid[..., None]):
+        warnings.warn(
+            f"{pixels.dtype} images hold values above {_UNSCALED}, and the normalisation expects 0 to 1; "
+            "give their full range, such as --max-value 255, or --max-value 1 if training left them so",
+            SegUncertaintyWarning,
+            stacklevel=2,
+        )
 
 
 def read_ahead(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.io.images import ImageSource, Window
 from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.io.results.fields import RASTER_SIDE, FieldCollector, step_for
@@ -58,7 +57,6 @@ class ImageWriter:
         target: np.ndarray | None = None,
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
-        check_map(self._look.map, list(maps))
         source = self._source
         if source.kind == "raster":
             self._raster = self._raster or RasterWriter(
@@ -134,15 +132,6 @@ def flat_backdrop(source: ImageSource, sheet: Sheet) -> np.ndarray:
     # A volume's channels are modalities, not colours.
     known = sheet.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
     return backdrop(sheet.flatten(pixels[..., :1], 0), known, stretch=True)
-
-
-def check_map(map: str, present: list[str]) -> None:
-    if map not in present:
-        needs = {"aleatoric": "a network with a data-noise head", "set_size": "a calibration with a --risk"}
-        raise InputError(
-            f"these results have no {map} map, which needs {needs.get(map, 'a --calibration')}; "
-            f"choose --map from {', '.join(present)}"
-        )
 
 
 def _share(total: float, count: int) -> float | None:

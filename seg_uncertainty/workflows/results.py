@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import SegUncertaintyWarning
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.io.images import ImageSource
 from seg_uncertainty.io.pairing import Item
-from seg_uncertainty.io.results.claim import locked, refuse_foreign, resume_or_clear
+from seg_uncertainty.io.results.claim import locked, refuse_foreign, refuse_inputs_inside, resume_or_clear
 from seg_uncertainty.io.results.folder import ResultFolder, write_json
 from seg_uncertainty.io.results.label_code import LabelCode
 from seg_uncertainty.io.results.state import files_exist, fingerprint, read_metric_state, read_record
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.report.regions import ranking_map
-from seg_uncertainty.workflows.console import counted
-from seg_uncertainty.workflows.heatmaps import describe_look, fixed_look, redraw, style_record
+from seg_uncertainty.workflows.console import counted, waiting
+from seg_uncertainty.workflows.redraw import describe_look, fixed_look, redraw, style_record
 from seg_uncertainty.workflows.result_image import ImageWriter
 from seg_uncertainty.workflows.result_tables import write_tables
 
@@ -59,9 +59,10 @@ class ResultRun:
         }
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, items: Iterable[Item] = ()) -> Iterator[None]:
         folder = self._folder
         refuse_foreign(folder, self._overwrite)
+        refuse_inputs_inside(folder, (path for item in items for path in (item.image, item.mask) if path))
         with locked(folder):
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
                 self._redraw |= earlier.get("redraw", False) or earlier.get("style") != self._run["style"]
@@ -81,12 +82,6 @@ class ResultRun:
     def image(self, item: Item, source: ImageSource) -> Iterator[ImageWriter]:
         """Unless the writer's `finish` succeeds, the item is left with no results, old or new."""
         folder = self._folder
-        for path in filter(None, (item.image, item.mask)):
-            if path.resolve() in {
-                folder.labels(item.name, source.kind).resolve(),
-                folder.overlay(item.name).resolve(),
-            }:
-                raise InputError(f"{path} would be replaced by its own result; choose another --out")
         folder.remove(item.name)
         folder.mark(item.name, source.kind)
         stack = ExitStack()
@@ -140,7 +135,8 @@ class ResultRun:
         own = {"status": "finished", **summary, **self._run, **looks}
         folder.write_run({**own, **record, **own})
         folder.tidy()
-        return write_report(folder.root)
+        with waiting("writing the report"):
+            return write_report(folder.root)
 
 
 def _warn(message: str) -> None:

@@ -13,6 +13,7 @@ import torch
 from seg_uncertainty.calibration.calibration import check_binding, load_calibration
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.prediction import maps_of
 from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.pipeline import Block, Pipeline
@@ -25,7 +26,7 @@ from seg_uncertainty.io.masks import MaskDecoder
 from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.workflows.console import explain
+from seg_uncertainty.workflows.console import explain, waiting
 from seg_uncertainty.workflows.networks import load_networks
 from seg_uncertainty.workflows.reading import OpenItem
 
@@ -46,7 +47,8 @@ class Segmenter:
         self._layouts = {slices: Layout(tile, overlap, slices) for slices in (False, True)}
         self._calibration_file = settings.calibration if isinstance(settings, PredictSettings) else None
         self.calibration = load_calibration(self._calibration_file) if self._calibration_file else None
-        members = _load_members(settings)
+        with waiting("loading the network"):
+            members = _load_members(settings)
         self.checkpoint = members[0]
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         self._layers = _digest_layers(members[0].model) if settings.model_factory else None
@@ -84,7 +86,8 @@ class Segmenter:
 
         What is wrong for every image, such as a network without dropout, shows before a file is touched.
         """
-        classes = self._try_network(items)
+        with waiting("trying the network"):
+            classes = self._try_network(items)
         if classes is None:
             return False
         if classes != len(self.checkpoint.classes):
@@ -98,6 +101,13 @@ class Segmenter:
             except InputError as error:
                 raise InputError(f"{self._calibration_file}: {error}") from error
         return True
+
+    def maps(self, items: Sequence[Item]) -> list[str] | None:
+        """The names of the maps that it gives. This samples one tile; None if no image is usable."""
+        for item in items:
+            with suppress(InputError), closing(self.open(item)) as opened:
+                return list(maps_of(next(self.blocks(opened)).prediction))
+        return None
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
 from seg_uncertainty.io.listing import Found, result_names
 from seg_uncertainty.io.pairing import find_items
+from seg_uncertainty.io.results.folder import ResultFolder
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,8 +24,8 @@ def pairs(root, images="i", masks="m", **options):
     }
 
 
-def names(root, **options):
-    return [item.name for item in find_items(ImageSettings(images=root), **options)]
+def names(root):
+    return [item.name for item in find_items(ImageSettings(images=root))]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +174,7 @@ def test_an_image_is_never_its_own_mask(tmp_path):
     assert item.mask.name == "a_mask.png"
 
 
-def test_litter_and_the_output_folder_are_passed_over(tmp_path):
+def test_litter_and_earlier_results_are_passed_over(tmp_path):
     litter = [
         ".DS_Store",
         "._a.png",
@@ -182,8 +183,18 @@ def test_litter_and_the_output_folder_are_passed_over(tmp_path):
         ".ipynb_checkpoints/a.png",
         "a.tif.aux.xml",
     ]
-    touch(tmp_path, "a.png", "x/a.png", "v.1.nii.gz", "out/labels/a.png", *litter)
-    assert names(tmp_path, exclude=tmp_path / "out") == ["a", "v.1", "x/a"]
+    touch(tmp_path, "a.png", "x/a.png", "v.1.nii.gz", *litter)
+    touch(tmp_path, "out/labels/a.png", "out/overlays/a.png", "out/own.png", "run/train.json", "run/loss.png")
+    touch(tmp_path, "theirs/run.json", "theirs/labels/a.png")
+    ResultFolder(tmp_path / "out").write_run({})
+    assert names(tmp_path) == ["a", "out/own", "theirs/labels/a", "v.1", "x/a"]
+    assert names(tmp_path / "out" / "labels") == ["a"]
+
+
+def test_images_of_a_kind_that_is_not_read_are_counted(tmp_path):
+    touch(tmp_path, "a.png", "b.HEIC", "c.heic", "notes.txt")
+    with pytest.warns(SegUncertaintyWarning, match=r"left out of .*: 2 \.heic; we read PNG"):
+        assert names(tmp_path) == ["a"]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

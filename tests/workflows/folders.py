@@ -71,7 +71,7 @@ def write(run, item, variance=0.01, labels=0, target=None, side=10**6, state=Non
 def complete(out, items, *, results=None, metrics=None, **options):
     """Run to the end, and return the names that had to be computed. `results` gives `write`'s arguments."""
     run = new_run(out, **options)
-    with run.claimed():
+    with run.claimed(items):
         pending = [item for item in items if not run.is_done(item)]
         for item in pending:
             write(run, item, **(results or {}).get(item.name, {}))

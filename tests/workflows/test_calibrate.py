@@ -1,8 +1,12 @@
+import shlex
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import seg_uncertainty as su
+from tests.workflows.folders import contents
 from tests.workflows.runs import Scene, network
 
 
@@ -51,6 +55,32 @@ def test_what_cannot_work_is_refused_at_once(scene, out, more, cause, capsys):
     weights = (scene.root / "weights.pt").read_bytes()
     assert scene.run("calibrate", out, *more) == 1
     assert cause in capsys.readouterr().err and (scene.root / "weights.pt").read_bytes() == weights
+
+
+@pytest.mark.parametrize("overwrite", ["--overwrite", "--no-overwrite"])
+def test_a_map_that_the_run_lacks_is_refused_before_any_file_is_touched(tmp_path, overwrite, capsys):
+    scene = Scene.make(tmp_path, count=1)
+    assert scene.run("calibrate", "fitted") == 0
+    flags = ("--calibration", tmp_path / "fitted")
+    assert scene.run("predict", "out", *flags) == 0
+    before = contents(tmp_path / "out")
+    for map, needs in (("set_size", "--risk"), ("aleatoric", "noise head")):
+        assert scene.run("predict", "out", *flags, "--map", map, overwrite) == 1
+        assert needs in capsys.readouterr().err
+    assert contents(tmp_path / "out") == before
+
+
+def test_the_printed_flags_use_the_calibration(scene, capsys):
+    assert scene.run("calibrate", "it's mine; 2", "--samples", 3, "--flips", "--draws", "stratified") == 0
+    advice = capsys.readouterr().out.splitlines()[-1]
+    assert scene.run("predict", "advised", *shlex.split(advice[advice.index("--calibration") :])) == 0
+
+
+def test_a_newer_calibration_is_not_replaced(scene, capsys):
+    metadata = {"seg_uncertainty_calibration": '{"format_version": 99}'}
+    (scene.root / "newer").write_bytes(content := safetensors.torch.save({}, metadata))
+    assert scene.run("calibrate", "newer") == 1
+    assert "upgrade" in capsys.readouterr().err and (scene.root / "newer").read_bytes() == content
 
 
 def test_a_bad_file_is_left_out(tmp_path, capsys):

@@ -10,7 +10,7 @@ from PIL import Image
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.io.pairing import Item
-from seg_uncertainty.workflows import heatmaps as module
+from seg_uncertainty.workflows import redraw as module
 from seg_uncertainty.workflows.heatmaps import heatmaps
 from tests.workflows.folders import complete, contents, geotiff, picture
 
@@ -118,6 +118,8 @@ def test_damaged_maps_are_named_and_the_rest_are_drawn(out, capsys, damage):
         ({"map": "error_probability"}, "needs a --calibration"),
         ({"colormap": "viridus"}, "try viridis"),
         ({"limits": (1.0, 0.0)}, "lower first"),
+        ({"limits": (-1e308, 1e308)}, "1e30"),
+        ({"limits": (1e-60, 1.0)}, "1e-30"),
     ],
 )
 def test_a_bad_option_changes_nothing(out, options, message):
@@ -125,6 +127,12 @@ def test_a_bad_option_changes_nothing(out, options, message):
     with pytest.raises(InputError, match=message):
         heatmaps(HeatmapSettings(folder=out, **options))
     assert contents(out) == before
+
+
+def test_a_damaged_index_is_named(out):
+    (out / "previews" / "index.jsonl").write_text("{")
+    with pytest.raises(InputError, match=r"index\.jsonl is damaged"):
+        heatmaps(HeatmapSettings(folder=out))
 
 
 def test_another_folder_is_refused_and_left_alone(tmp_path):

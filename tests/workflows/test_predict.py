@@ -2,6 +2,7 @@ import hashlib
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from sklearn.metrics import jaccard_score
@@ -100,10 +101,22 @@ def test_a_network_without_dropout_leaves_no_folder_in_the_way(tmp_path, capsys)
     assert scene.maps("im0")["variance"].max() > 0
 
 
+def test_floats_on_the_scale_of_bytes_are_pointed_out(scene, capsys):
+    assert scene.run("predict", "bytes") == 0
+    path = scene.root / "images" / "im0.png"
+    tifffile.imwrite(path, np.array(Image.open(path), np.float32), photometric="rgb")
+    assert "warning" not in capsys.readouterr().err
+    assert scene.run("predict", "unscaled") == 0
+    assert "warning: float32 images hold values above 10" in capsys.readouterr().err
+    assert scene.run("predict", "scaled", "--max-value", 255) == 0
+    assert "warning" not in capsys.readouterr().err
+    assert_maps_close(scene.maps("im0", "scaled"), scene.maps("im0", "bytes"))
+
+
 def test_results_inside_the_image_folder_are_not_taken_for_images(scene):
-    for _ in range(2):
-        assert scene.run("predict", "images/out") == 0
-    assert scene.finished("images/out") == ["im0", "im1"]
+    for out in ("images/out", "images/out", "images/other", "images", "images"):
+        assert scene.run("predict", out) == 0
+        assert scene.finished(out) == ["im0", "im1"]
 
 
 @pytest.mark.cuda
@@ -111,3 +124,10 @@ def test_cuda_gives_the_maps_of_the_python_interface(scene):
     assert scene.run("evaluate", "out", "--device", "cuda") == 0
     prediction = su.EpistemicEvaluator(network(), samples=4, device="cuda").predict(scene.tensor("im1"))
     np.testing.assert_allclose(scene.maps("im1")["variance"], prediction.variance[0].cpu(), atol=1e-4)
+
+
+def test_a_noise_head_gives_a_map_that_overlays_can_show(scene):
+    model = su.add_noise_head(network())
+    su.save_checkpoint(model, scene.root / "weights.pt", classes=3, normalization="unit")
+    assert scene.run("predict", "out", "--map", "aleatoric") == 0
+    assert "aleatoric" in scene.maps("im0") and (scene.root / "out" / "overlays" / "im0.png").is_file()

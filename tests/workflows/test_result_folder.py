@@ -117,11 +117,20 @@ def test_a_data_sets_own_labels_are_never_replaced(out, items, overwrite):
     assert contents(out) == {"labels/a.png": b"truth"}
 
 
-def test_an_input_is_never_replaced_by_its_result(out, items):
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("change", [{"mask": "labels/a.png"}, {"image": "overlays/b.png"}])
+def test_an_input_is_never_replaced_by_a_result(out, items, change, overwrite):
     complete(out, items)
-    with pytest.raises(InputError, match="its own result"):
-        complete(out, [replace(items[0], mask=out / "labels/a.png")])
-    assert (out / "labels/a.png").exists()
+    before = contents(out)
+    item = replace(items[0], **{key: out / path for key, path in change.items()})
+    with pytest.raises(InputError, match="is an input, and results would replace it"):
+        complete(out, [item], overwrite=overwrite)
+    assert contents(out) == before
+
+
+def test_a_folder_of_inputs_may_be_named_lock(out, tmp_path):
+    assert complete(out, [picture(tmp_path, "lock/a")]) == ["lock/a"]
+    assert (out / "labels/lock/a.png").is_file()
 
 
 @pytest.mark.parametrize(
@@ -211,7 +220,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(out, tmp_path, kind):
     with file_size_limit(200_000), pytest.raises(OSError, match=r"maps.x\.") as caught:
         complete(out, [item], results=results)
     assert caught.value.errno == errno.EFBIG
-    assert contents(out).keys() <= {"run.json", ".state/lock"}
+    assert contents(out).keys() <= {"run.json", ".state/.lock"}
     assert complete(out, [item], results=results) == ["x"]
 
 
@@ -220,7 +229,7 @@ def test_an_abandoned_raster_leaves_nothing(out, tmp_path):
     item, run = geotiff(tmp_path, "x", (40, 40)), new_run(out)
     with run.claimed(), open_image(item.image) as source, run.image(item, source) as writer:
         writer.add((slice(0, 20), slice(0, 40)), np.zeros((20, 40), int), maps_from(np.zeros((20, 40))))
-    assert contents(out).keys() <= {"run.json", ".state/lock"}
+    assert contents(out).keys() <= {"run.json", ".state/.lock"}
 
 
 @pytest.mark.slow

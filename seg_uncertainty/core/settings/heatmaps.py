@@ -45,6 +45,11 @@ def checked_limits(limits: object) -> tuple[float, float]:
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
         raise InputError(f"limits must be auto, or two numbers with the lower first; got {limits!r}")
+    # The maps are float32, and so is the arithmetic that colours them.
+    if any(limit and not 1e-30 <= abs(limit) <= 1e30 for limit in (low, high)) or math.isclose(
+        low, high, rel_tol=1e-6
+    ):
+        raise InputError(f"limits must differ, and be 0 or from 1e-30 to 1e30 in size; got {limits!r}")
     return low, high
 
 

@@ -1,31 +1,20 @@
 """Taking a result folder for one run, without mixing in or destroying what is already there."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from seg_uncertainty.core.errors import InputError, NewerFormatError
+from seg_uncertainty.io.lock import holding
 from seg_uncertainty.io.results.folder import FOLDERS, SUMMARIES, ResultFolder
 
 
-@contextmanager
-def locked(folder: ResultFolder) -> Iterator[None]:
-    """The system releases the lock when its process ends, so a killed run leaves none behind."""
-    folder.private.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.private / "lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(
-            f"{folder.root} is in use by another run; wait for it to end, or choose another folder"
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(folder: ResultFolder) -> AbstractContextManager[None]:
+    # With a dot, so that no folder of inputs has its name.
+    return holding(folder.private / ".lock", folder.root)
 
 
 def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
@@ -51,6 +40,14 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
             raise InputError(
                 f"{folder.root / name} would be replaced; choose another --out, or add --overwrite"
             )
+
+
+def refuse_inputs_inside(folder: ResultFolder, inputs: Iterable[Path]) -> None:
+    """Earlier labels that were corrected in place, and are now given as masks, must not be cleared away."""
+    ours = tuple(os.path.realpath(folder.root / name) + os.sep for name in FOLDERS)
+    for path in inputs:
+        if os.path.realpath(path).startswith(ours):
+            raise InputError(f"{path} is an input, and results would replace it; choose another --out")
 
 
 def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.settings.heatmaps import MapName
 
 FORMAT = "seg-uncertainty results"
@@ -67,6 +67,16 @@ class ResultFolder:
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
 
+    def exists(self) -> bool:
+        """Whether a run has written here, in this release or a later one."""
+        try:
+            self.read_run()
+        except NewerFormatError:
+            return True
+        except (InputError, OSError):
+            return False
+        return True
+
     def read_run(self) -> dict[str, Any]:
         try:
             run = json.loads(self.run.read_bytes())
@@ -88,7 +98,10 @@ class ResultFolder:
     def read_index(self) -> Iterator[dict[str, Any]]:
         """What the report shows of each input, most uncertain first."""
         with self.index.open(encoding="utf-8") as lines:
-            yield from map(json.loads, lines)
+            try:
+                yield from map(json.loads, lines)
+            except ValueError as error:
+                raise InputError(f"{self.index} is damaged; run predict again to restore it") from error
 
     def names(self, *, done: bool = False) -> list[str]:
         """The inputs that have files here; with `done`, those that have a state."""

@@ -8,6 +8,7 @@ from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.io.checkpoint import Checkpoint
+from seg_uncertainty.io.listing import some
 from seg_uncertainty.io.masks import MaskDecoder, decide_masks
 from seg_uncertainty.io.pairing import find_items
 from seg_uncertainty.workflows.console import counted, note
@@ -31,10 +32,10 @@ class Dataset:
 
 def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | None) -> Dataset:
     """One decision on how masks are encoded covers both splits."""
-    items, held_out = find_items(settings, exclude=settings.out), []
+    items, held_out = find_items(settings), []
     if settings.val_images is not None:
         folders = replace(settings, images=settings.val_images, masks=settings.val_masks)
-        held_out = find_items(folders, exclude=settings.out)
+        held_out = find_items(folders)
         seen = {item.image.resolve() for item in items}
         if shared := [item.image for item in held_out if item.image.resolve() in seen]:
             message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
@@ -64,7 +65,7 @@ def survey_split(split: Split, classes: ClassTable, channels: int, dims: int, cr
 
 def warn_of_missing_classes(survey: Survey, classes: ClassTable) -> None:
     if missing := [name for name, count in zip(classes.names, survey.pixels, strict=True) if not count]:
-        names = ", ".join(missing[:8]) + f" and {len(missing) - 8} more" * (len(missing) > 8)
+        names = some(missing, 8)
         message = f"the training masks never show {names}, so the network will not learn to predict that"
         warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
 

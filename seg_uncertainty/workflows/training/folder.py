@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors.torch
 from torch import Tensor
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_bytes, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.version import __version__
+from seg_uncertainty.io.lock import holding
 
 FORMAT_VERSION = 1
 
@@ -37,17 +37,17 @@ class TrainingFolder:
     def locked(self) -> Iterator[None]:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; --out names the folder of the run")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".train.lock").acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(
-                f"another run is training in {self.path}; wait, or choose another --out"
-            ) from None
-        with lock:
+        new, lock = not self.path.exists(), self.path / ".train.lock"
+        with holding(lock, self.path):
             for partial in self.path.glob(f"{PARTIAL_PREFIX}*"):
                 partial.unlink()
-            yield
+            try:
+                yield
+            finally:
+                if new and not self._claimed:  # a false start leaves no empty run behind
+                    with suppress(OSError):
+                        lock.unlink()
+                        self.path.rmdir()
 
     def inspect(self, identity: dict[str, Any], overwrite: bool) -> str:
         """`"new"`, `"unfinished"` or `"finished"` for the run `identity`. Changes nothing on disk."""

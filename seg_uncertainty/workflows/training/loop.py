@@ -114,7 +114,8 @@ class Loop:
                 raise
         except BaseException as error:
             if self.saved:
-                again = "" if isinstance(error, ModelError) else ", and the same command resumes from it"
+                command = "the same command" + " without --overwrite" * self._settings.overwrite
+                again = "" if isinstance(error, ModelError) else f", and {command} resumes from it"
                 error.add_note(f"{self._folder.model} holds step {self.saved}{again}")
             raise
 

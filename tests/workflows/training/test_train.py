@@ -154,7 +154,7 @@ def test_validating_on_training_images_is_pointed_out(folder):
 def test_bad_settings_name_their_fix(folder, changes, message):
     with pytest.raises((InputError, ModelError), match=message):
         train(toy.settings(folder, **changes))
-    assert not (folder / "run" / "model.safetensors").exists()
+    assert not (folder / "run").exists()
 
 
 @pytest.mark.parametrize("split", ["", "val"])
