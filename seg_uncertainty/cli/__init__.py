@@ -1,6 +1,7 @@
 """The command line: flags and a config become one workflow call, and errors become one line."""
 
 import argparse
+import io
 import signal
 import sys
 import threading
@@ -53,6 +54,9 @@ def script(name: str, *, masks_optional: bool = False) -> int:
 
 def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
     failure = ExitStatus.USAGE
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Help texts and file names may hold letters that a redirected stdout cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), _terminate_as_interrupt():
             _show_warnings_as_lines()

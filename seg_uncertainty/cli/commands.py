@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
+from seg_uncertainty.workflows.console import waiting
+
 
 @dataclass(frozen=True)
 class Command:
@@ -23,7 +25,9 @@ class Command:
     def run(self, settings: Any) -> int:
         """Call the workflow, and give its exit status."""
         name = self.workflow_name or f"{self.name}:{self.name}"
-        outcome = resolve_name(f"seg_uncertainty.workflows.{name}")(settings)
+        with waiting("loading libraries"):
+            workflow = resolve_name(f"seg_uncertainty.workflows.{name}")
+        outcome = workflow(settings)
         return outcome if isinstance(outcome, int) else 0
 
 

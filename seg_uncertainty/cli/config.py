@@ -98,8 +98,9 @@ def _load(path: Path) -> dict[str, Raw]:
 def _without_version(document: dict[str, Raw]) -> dict[str, Raw]:
     """Checked before the keys, so that a newer config asks for an upgrade instead of having unknown ones."""
     for key in [key for key in document if fold(key) == fold("format_version")]:
-        text = str(document.pop(key) or FORMAT_VERSION)
-        check_format_version(int(text[:9]) if text.isdecimal() else None, FORMAT_VERSION, "it")
+        text = document.pop(key) or str(FORMAT_VERSION)
+        whole = isinstance(text, str) and text.isdecimal()
+        check_format_version(int(str(text)[:9]) if whole else None, FORMAT_VERSION, "it")
     return document
 
 

@@ -2,13 +2,14 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from seg_uncertainty.cli.commands import Command
+from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.config import read_config
 from seg_uncertainty.cli.values import Raw, alternatives, as_flag_text, convert, is_sequence
 from seg_uncertainty.core.errors import InputError
@@ -60,16 +61,20 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
     names = [field.name for field in fields(command.settings)]
     namespace, unknown = parser.parse_known_args(arguments)
     if unknown:
-        close = difflib.get_close_matches(unknown[0].partition("=")[0], [*map(_flag, names), "--config"], n=1)
-        parser.error(f"{unknown[0]!r} is not an option" + (f" (did you mean {close[0]}?)" if close else ""))
+        parser.error(f"{unknown[0]!r} is not an option{_hint(unknown[0].partition('=')[0], command)}")
     flags = vars(namespace)
     config = flags.pop("config", None)
     given: dict[str, tuple[str, Raw]] = {}
     if config is not None:
-        stored = read_config(Path(config).expanduser(), names, command.name)
+        stored = read_config(Path(os.path.expanduser(config)), names, command.name)
         given = {name: (f"{config}: {name}", raw) for name, raw in stored.items()}
     for name, raw in flags.items():
         given[name] = (_flag(name), raw[0] if isinstance(raw, list) and len(raw) == 1 else raw)
+
+    # Before the values: `--output results` is a missing --out more than it is a wrong --output.
+    absent = [name for name in _needed(command) if name not in given or given[name][1] in (None, [])]
+    if absent:
+        parser.error(f"{command.name} needs {', '.join(_spelling(name, command) for name in absent)}")
 
     values = {}
     for name, (origin, raw) in given.items():
@@ -79,9 +84,18 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
                 values[name] = convert(as_flag_text(name, raw), kinds[name])
             except ValueError as error:
                 raise InputError(f"{origin} {error}") from error
-    if missing := [_spelling(name, command) for name in _needed(command) if values.get(name) in (None, ())]:
-        parser.error(f"{command.name} needs {', '.join(missing)}")
     return command.settings(**values)
+
+
+def _hint(flag: str, command: Command) -> str:
+    if owners := [other.name for other in COMMANDS.values() if flag in _flags(other)]:
+        return f" of {command.name}, but of {', '.join(owners)}"
+    close = difflib.get_close_matches(flag, [*_flags(command), "--config"], n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def _flags(command: Command) -> list[str]:
+    return [_flag(field.name) for field in fields(command.settings) if field.name != command.positional]
 
 
 def _needed(command: Command) -> list[str]:

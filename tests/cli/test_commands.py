@@ -1,3 +1,4 @@
+import io
 import runpy
 import signal
 import subprocess
@@ -37,6 +38,20 @@ def test_every_flag_shows_its_help(name, capsys, monkeypatch):
         assert field.name == COMMANDS[name].positional or f"--{field.name.replace('_', '-')}" in shown
 
 
+def test_help_survives_a_stdout_that_is_not_unicode(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["train", "--help"]) == 0
+    stdout.flush()
+    assert b"--sigma-share" in stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_is_told_what_it_waits_for(terminal, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert main(["heatmaps", str(tmp_path)]) == 1
+    assert ("loading libraries..." in capsys.readouterr().err) == terminal
+
+
 def test_version(capsys):
     assert main(["--version"]) == 0
     assert seg_uncertainty.__version__ in capsys.readouterr().out
@@ -47,6 +62,9 @@ def test_version(capsys):
     [
         ([], "commands:"),
         (["predcit"], "start with one of demo, train, predict"),
+        (["predict", "--checkpoint", "a", "--images", "b", "--output", "c"], "needs --out"),
+        (["predict", "--masks", "a"], "not an option of predict, but of train, evaluate, calibrate"),
+        (["train", "--images", "a", "--masks", "b", "--out", "c"], "add --classes"),
         (["evaluate", "--checkpoint", "a", "--images", "b", "--out", "c"], "needs --masks"),
         (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--samples", "0"], "--samples"),
         (

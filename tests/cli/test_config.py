@@ -103,6 +103,12 @@ REFUSED = {
     "too large": ("#" * MAX_TEXT_BYTES + "\n", "larger than 1 MiB"),
     "too many values": ("out: runs\ntile: [" + "1," * 30_000 + "]", "values"),
     "aliases": ("out: &a x\nfiles: [" + "*a, " * 200 + "]", "aliases"),
+    "aliases that double": (
+        "a0: &a0 [x]\n"
+        + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(45))
+        + "format_version: *a45\n",
+        "no valid format version",
+    ),
     "alias of itself": ("out: &a [*a]\n", "not valid YAML"),
 }
 
@@ -156,6 +162,7 @@ def test_flag_forms(flags, name, value):
         (["--out", "x", "--batch", "2"], "not an option"),
         (["--out", "x", "--flips", "vertical"], "one of horizontal, all"),
         (["--config", "absent.yaml"], "cannot read the config absent.yaml"),
+        (["--config", "~$lock.yaml"], "cannot read the config"),
     ],
 )
 def test_bad_flags(flags, cause):

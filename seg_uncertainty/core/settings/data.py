@@ -41,7 +41,7 @@ class MaskSettings(ImageSettings):
     )
     classes: str | None = option(
         "The number of classes with the background, names between commas, or a class table: CSV, JSON, "
-        "one name a line, or `R G B name` rows.",
+        "one name a line, or `R G B name` rows. Needed unless a checkpoint names them.",
         None,
     )
     ignore: int | None = option(

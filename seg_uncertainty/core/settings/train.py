@@ -123,6 +123,8 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
             raise InputError("the gradients of σ are too small for --optimizer sgd; use adamw")
         if self.masks is None:
             raise InputError("training needs masks; add --masks DIR")
+        if self.classes is None and self.init is None:
+            raise InputError("training needs the classes; add --classes, with a file or a count")
         if (self.val_images is None) != (self.val_masks is None):
             raise InputError("give both --val-images and --val-masks, or neither")
         if self.dropout is not None and self.add_dropout is not None:

@@ -35,8 +35,7 @@ def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, C
     path, spec, ignore = settings.init, settings.classes, settings.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
     if path is None:
-        if classes is None:
-            raise InputError("training needs the classes; add --classes, with a file or a count")
+        assert classes is not None
         return None, classes, void
     # Dropout is added later, with the rest of the method.
     plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")

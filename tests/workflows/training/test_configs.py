@@ -16,7 +16,8 @@ def parse(*arguments):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("camvid_*.yaml")), ids=lambda path: path.stem)
 def test_camvid_configs_parse_and_name_no_folder(path):
-    assert parse("--config", path, *FOLDERS).steps >= 200
+    init = ["--init", "run"] if "bayes" in path.stem else []
+    assert parse("--config", path, *FOLDERS, *init).steps >= 200
     with pytest.raises(ValueError, match=r"needs --images PATH, --masks PATH, --out PATH"):
         parse("--config", path)
 
