@@ -4,7 +4,6 @@ import argparse
 import inspect
 import json
 import re
-import shlex
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -16,11 +15,11 @@ import torch
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.cli import main
 from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.architectures import NAMES
+from tests.manual import examples, read_page, run_commands
 
-PAGE = (Path(__file__).parents[1] / "docs" / "own-model.md").read_text(encoding="utf-8")
+PAGE = read_page("docs/own-model.md")
 
 
 def write_users_files():
@@ -48,9 +47,9 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     monkeypatch.setattr(sys, "path", list(sys.path))
     write_users_files()
     names = {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL):
+    for language, code in examples(PAGE):
         if language == "bash":
-            assert main(shlex.split(code.replace("\\\n", " "))[1:]) == 0, code
+            run_commands(code)
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
         else:
