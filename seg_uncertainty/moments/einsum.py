@@ -61,11 +61,11 @@ def accumulate(logits: Tensor, seen: int, mean: Tensor, squares: Tensor, entropy
         entropy[block].lerp_(log_probs.mul_(probs).sum(dim=1).mean(dim=0).neg_(), share)
         first = probs[0].clone()
         offset = probs.sub_(first).mean(dim=0)
-        combine(mean[:, block], squares[:, block], first.add_(offset), seen, count)
+        _combine(mean[:, block], squares[:, block], first.add_(offset), seen, count)
         squares[:, block] += probs.sub_(offset).square_().sum(dim=0)
 
 
-def combine(mean: Tensor, squares: Tensor, other_mean: Tensor, seen: int, count: int) -> None:
+def _combine(mean: Tensor, squares: Tensor, other_mean: Tensor, seen: int, count: int) -> None:
     """Chan's update for `count` more samples, apart from their own sum of squared deviations."""
     delta = other_mean - mean
     mean.add_(delta, alpha=count / (seen + count))

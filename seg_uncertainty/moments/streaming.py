@@ -28,18 +28,7 @@ class Moments:
         self._kernels.accumulate(logits.flatten(2), self.count, self._mean, self._squares, self._entropy)
         self.count += len(logits)
         if noise is not None:
-            self._add_noise(noise.sum(dim=0))
-
-    def merge(self, other: "Moments") -> None:
-        """Add the samples that `other` has seen."""
-        if other.count == 0:
-            return
-        einsum.combine(self._mean, self._squares, other._mean, self.count, other.count)
-        self._squares += other._squares
-        self.count += other.count
-        self._entropy.lerp_(other._entropy, other.count / self.count)
-        if other._noise is not None:
-            self._add_noise(other._noise)
+            self._noise = noise.sum(dim=0) if self._noise is None else self._noise + noise.sum(dim=0)
 
     def is_finite(self) -> bool:
         """False once any logit was NaN or infinite. It waits for the device, so ask after the loop."""
@@ -54,6 +43,3 @@ class Moments:
             expected_entropy=self._entropy.view(1, *self._shape[1:]),
             aleatoric=None if self._noise is None else self._noise / self.count,
         )
-
-    def _add_noise(self, total: Tensor) -> None:
-        self._noise = total if self._noise is None else self._noise + total

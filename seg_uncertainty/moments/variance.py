@@ -33,7 +33,7 @@ def predictive_variance(
     budget = None if memory_budget is None else parse_bytes(memory_budget)
     kernels = fused_kernels(backend, samples.device, samples.numel())
 
-    samples = samples.detach()
+    samples = samples.detach().as_subclass(Tensor)
     dtype = torch.promote_types(samples.dtype, torch.float32)
     result = samples.new_zeros(samples.shape[1:2] + samples.shape[3:], dtype=dtype)
     if samples.numel() == 0:

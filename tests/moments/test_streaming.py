@@ -59,13 +59,13 @@ def test_a_logit_that_is_not_finite_is_noticed(backend, value):
     assert not moments_of(logits, 2, backend).is_finite()
 
 
-@given(st.lists(st.integers(0, 5), min_size=1, max_size=5).filter(lambda counts: sum(counts) > 1))
-def test_merged_parts_equal_the_whole(counts):
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=5).filter(lambda counts: sum(counts) > 1))
+def test_chunks_of_any_lengths_equal_the_whole(counts):
     logits = logits_of(sum(counts), 3, 10)
-    merged = Moments((3, 10), logits.device)
+    moments = Moments((3, 10), logits.device)
     for part in logits.split(counts):
-        merged.merge(moments_of(part, 2) if len(part) else Moments((3, 10), logits.device))
-    assert_reduces(merged.compute(), logits.double().softmax(1)[:, None])
+        moments.update(part)
+    assert_reduces(moments.compute(), logits.double().softmax(1)[:, None])
 
 
 @pytest.mark.parametrize("name", ["einsum", "numba"])
