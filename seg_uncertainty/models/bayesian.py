@@ -7,18 +7,16 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
-from seg_uncertainty.models.inputs import CONVOLUTIONS
+from seg_uncertainty.models.inputs import CONVOLUTIONS, Network, check_network, unwrap
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.priors import Prior
-
-Network = TypeVar("Network", bound=nn.Module)
 
 _CONVERTIBLE = (nn.Linear, *CONVOLUTIONS)
 _RHO = {"weight": "weight_rho", "bias": "bias_rho"}
@@ -95,6 +93,7 @@ def kl_divergence(model: nn.Module) -> Tensor:
     Beside a cross-entropy that is a mean over pixels, divide it by the number of labelled training pixels.
     With the mixture prior it is an unbiased estimate from one draw, and so differs from call to call.
     """
+    check_network(model)
     terms = []
     for mean, rho, prior in _posteriors(model):
         dtype = torch.promote_types(mean.dtype, torch.float32)
@@ -156,16 +155,16 @@ def _owns_weights(layer: nn.Module | None) -> bool:
 
 
 def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"make_bayesian takes one nn.Module, not a {type(model).__name__}")
+    check_network(model)
     names = [""] if where is None else [where] if isinstance(where, str) else list(where)
     if not names:
         raise InputError("where is empty; name some modules, or pass None for the whole model")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    roots = unwrap(model), model  # a name inside a wrapper needs no prefix
+    modules = {name: module for root in roots for name, module in root.named_modules(remove_duplicate=False)}
     layers: dict[nn.Module, str] = {}
     for name in names:
         if name not in modules:
-            top = ", ".join(child for child, _ in model.named_children()) or "nothing"
+            top = ", ".join(child for child, _ in roots[0].named_children()) or "nothing"
             raise ModelError(f"the model has no module {name!r}; its top level holds {top}")
         inside = modules[name].named_modules(prefix=name)
         found = {layer: path for path, layer in inside if isinstance(layer, _CONVERTIBLE)}

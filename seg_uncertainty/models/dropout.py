@@ -7,16 +7,21 @@ network, so that `train()`, `eval()` and the sampler reach it.
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.inputs import convolutions, spatial_dims, uncompiled, unwrap
+from seg_uncertainty.models.inputs import (
+    Network,
+    check_network,
+    convolutions,
+    spatial_dims,
+    uncompiled,
+    unwrap,
+)
 from seg_uncertainty.models.sites import choose_sites
-
-Network = TypeVar("Network", bound=nn.Module)
 
 _CHILD = "added_dropout"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -102,9 +107,8 @@ def check_rate(p: object) -> None:
         raise InputError(f"a dropout rate must be at least 0 and below 1, such as 0.2; got {p!r}")
 
 
-def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+def _check_module(model: nn.Module) -> None:
+    check_network(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("dropout cannot be added to TorchScript; load the weights into the Python model")
 

@@ -1,10 +1,19 @@
 """What a network's layers say about its input and output, without running it."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
+from seg_uncertainty.core.errors import ModelError
+
+Network = TypeVar("Network", bound=nn.Module)
+
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def check_network(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"the model must be one torch.nn.Module, not a {type(model).__name__}")
 
 
 def convolutions(model: nn.Module) -> dict[str, Any]:

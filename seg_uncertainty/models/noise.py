@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.bayesian import Network
-from seg_uncertainty.models.inputs import convolutions, unwrap
+from seg_uncertainty.models.inputs import Network, check_network, convolutions, unwrap
 from seg_uncertainty.models.mixins import mix_in
-from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
+from seg_uncertainty.models.trial import on_trial
 
 # Small enough to leave a trained network's answers alone, large enough to have a gradient.
 _FIRST_LOG_VARIANCE = -2.0
@@ -46,8 +46,7 @@ def add_noise_head(model: Network) -> Network:
     network then returns a dict: `out` is the same logits `(B, K, *spatial)` as before, and `log_variance`
     is `(B, 1, *spatial)`. Train it with `noise_loss`, and predictions have an `aleatoric` map.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"add_noise_head takes one nn.Module, not a {type(model).__name__}")
+    check_network(model)
     network = unwrap(model)
     called, output = _probe(network)
     if "log_variance" not in output:
@@ -80,6 +79,7 @@ def noise_loss(
     logits, log_variance = main_output(output)
     if log_variance is None:
         raise ModelError("the output has no 'log_variance'; call add_noise_head(model) first")
+    check_log_variance(log_variance, logits)
     target = target.squeeze(1) if target.ndim == logits.ndim else target
     if target.ndim != logits.ndim - 1 or len(target) != len(logits):
         raise InputError(f"a target of shape {tuple(target.shape)} does not fit logits {tuple(logits.shape)}")
@@ -149,27 +149,19 @@ def _probe(model: nn.Module) -> tuple[list[Any], Mapping[str, Tensor]]:
     layers = list(convolutions(model).values())
     if not layers:
         raise _unsuitable("it has no convolution")
-    called: list[nn.Module] = []
-    hooks = [layer.register_forward_hook(lambda layer, *_: called.append(layer)) for layer in layers]
-    modes = {module: module.training for module in model.modules()}
     dims = len(layers[0].kernel_size)
     shape = (1, layers[0].in_channels, *[32 if dims == 3 else 64] * dims)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with on_trial(model) as called:
             torch.default_generator.manual_seed(0)
-            output = model.eval()(torch.randn(shape).to(layers[0].weight))
+            output = model(torch.randn(shape, device="cpu").to(layers[0].weight))
     except (RuntimeError, ValueError, AssertionError) as error:
         reason = " ".join(str(error).split())[:200]
         raise _unsuitable(f"it fails on an input of shape {shape} ({reason})") from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
     output = output if isinstance(output, Mapping) else {"out": output}
     if not isinstance(output.get("out"), Tensor):
         raise _unsuitable("it returns neither a tensor nor a dict with 'out'")
-    return called, output
+    return [layer for layer in called if layer in layers], output
 
 
 def _unsuitable(reason: str) -> ModelError:

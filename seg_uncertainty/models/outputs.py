@@ -35,6 +35,14 @@ def main_output(output: Any) -> tuple[Tensor, Tensor | None]:
     )
 
 
+def check_log_variance(log_variance: Tensor, logits: Tensor) -> None:
+    if log_variance.ndim != logits.ndim or log_variance.shape[1] != 1:
+        raise ModelError(
+            f"the network's 'log_variance' has the shape {tuple(log_variance.shape)}; "
+            "it must be (B, 1, *spatial), one value for each pixel"
+        )
+
+
 def resize_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
     """Interpolate `(B, K, *any)` linearly to `(B, K, *spatial)`."""
     if tuple(tensor.shape[2:]) == tuple(spatial):

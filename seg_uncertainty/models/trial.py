@@ -1,7 +1,9 @@
 """What one pass on a small blank image shows about a network of unknown design."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,24 +19,31 @@ class Trial:
     layers: list[nn.Module]  # the convolutions and linear layers, in the order in which they ran
 
 
-def trial_pass(model: nn.Module, in_channels: int | None = None) -> Trial | None:
-    """None for a network that needs some other input. Its modes and the global generator are restored."""
-    model = unwrap(model)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        return None  # a pass would fix their sizes
-    side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
-    weight = next(model.parameters(), torch.zeros(0))
+@contextmanager
+def on_trial(model: nn.Module) -> Iterator[list[Any]]:
+    """Eval mode and a forked generator, both undone afterwards.
+
+    Yields a list that receives the convolutions and linear layers as they run.
+    """
     layers: list[nn.Module] = []
-    with (
-        ExitStack() as stack,
-        torch.no_grad(),
-        torch.random.fork_rng([weight.device] if weight.is_cuda else []),
-    ):
+    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
+    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(list(gpus)):
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
             if isinstance(module, (*CONVOLUTIONS, nn.Linear)):
                 stack.enter_context(module.register_forward_hook(lambda layer, *_: layers.append(layer)))
+        yield layers
+
+
+def trial_pass(model: nn.Module, in_channels: int | None = None) -> Trial | None:
+    """None for a network that needs some other input."""
+    model = unwrap(model)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        return None  # a pass would fix their sizes
+    side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
+    weight = next(model.parameters(), torch.zeros(0))
+    with on_trial(model) as layers:
         # The convolution that is declared first need not be the one that sees the image.
         for channels in [in_channels] if in_channels else dict.fromkeys([input_channels(model) or 3, 3, 1]):
             layers.clear()

@@ -222,7 +222,15 @@ def test_a_bad_option_changes_nothing(options, message):
     assert bayesian_spec(model) is None
 
 
+def test_names_inside_a_wrapper_need_no_prefix():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    su.make_bayesian(nn.DataParallel(model), where="1")
+    assert [key for key in model.state_dict() if key.endswith("_rho")] == ["1.weight_rho", "1.bias_rho"]
+
+
 def test_unusable_models_and_records_are_explained():
+    with pytest.raises(su.SegUncertaintyError, match="not a list"):
+        su.kl_divergence([small()])
     with pytest.raises(su.SegUncertaintyError, match="make_bayesian"):
         su.kl_divergence(small())
     with pytest.raises(su.SegUncertaintyError, match="run the model once"):
