@@ -5,13 +5,15 @@ in the inverse square of the targets' unit. `dropout` is the probability of drop
 """
 
 import math
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.limits import MAX_SAMPLES
+from seg_uncertainty.models.inputs import check_network
+from seg_uncertainty.sampling.options import SEEDS, whole_number
 from seg_uncertainty.sampling.plain import sample_outputs
 
 __all__ = [
@@ -30,13 +32,12 @@ def sample(model: nn.Module, inputs: Tensor, *, samples: int = 100, seed: int = 
     Sample t is one network applied to every row, so it is one function drawn from the posterior. The model
     and the global random state are left as they were.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
+    check_network(model)
     if not isinstance(inputs, Tensor) or not inputs.ndim or not inputs.numel():
         found = tuple(inputs.shape) if isinstance(inputs, Tensor) else f"a {type(inputs).__name__}"
         raise InputError(f"inputs must be a tensor (N, ...) with N at least 1, not {found}")
-    if not isinstance(samples, Integral) or not 2 <= samples <= MAX_SAMPLES:
-        raise InputError(f"samples must be a whole number from 2 to {MAX_SAMPLES}, not {samples!r}")
+    resolve_device(inputs.device)  # refuses one whose generator we cannot fork
+    samples, seed = whole_number("samples", samples, 2, MAX_SAMPLES), whole_number("seed", seed, *SEEDS)
     return sample_outputs(model, inputs, samples, seed).reshape(samples, len(inputs), -1)
 
 

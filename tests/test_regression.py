@@ -121,11 +121,19 @@ def test_sampling_leaves_the_model_and_the_random_state_alone():
         (lambda r: r.predictive_moments(torch.ones(5, 2, 1), 0), "tau must be positive"),
         (lambda r: r.model_precision(**PRIOR, penalty=0), "penalty must be positive"),
         (lambda r: r.weight_penalty(**PRIOR | {"dropout": 1}, tau=1), "below 1"),
+        (lambda r: r.sample(network(), torch.zeros(2, 3), seed=None), "seed"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(su.SegUncertaintyError, match=message):
         call(su.regression)
+
+
+def test_a_numpy_seed_is_the_same_seed():
+    model, x = network(), torch.randn(6, 3)
+    assert torch.equal(
+        su.regression.sample(model, x, seed=np.int64(7)), su.regression.sample(model, x, seed=7)
+    )
 
 
 @pytest.mark.cuda

@@ -11,7 +11,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise InputError(f"{device!r} is not a device; use auto, cpu, cuda or cuda:N") from error
     if chosen.type == "cpu":
         return torch.device("cpu")

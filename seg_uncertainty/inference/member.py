@@ -1,11 +1,13 @@
 """One of the caller's networks, kept in step with whatever the caller does to it between calls."""
 
 import copy
-import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.options import Options
@@ -23,8 +25,7 @@ class Member:
     @property
     def device(self) -> torch.device | None:
         """Where its weights are; None if it has none."""
-        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        return next((tensor.device for tensor in tensors), None)
+        return next((tensor.device for _, tensor in _tensors(self.model)), None)
 
     def sampler_for(self, image: Tensor) -> NetworkSampler:
         """The sampler, made anew if the network's structure or the kind of input has changed."""
@@ -32,12 +33,39 @@ class Member:
         if self.sampler is None or self._made_for != (kind, structure_of(self.model, self._inspected)):
             elsewhere = self.device not in (None, image.device)
             self.sampler = None
-            self._placed = copy.deepcopy(self.model).to(image.device) if elsewhere else self.model
+            self._placed = _copy_to(self.model, image.device) if elsewhere else self.model
             self.sampler = NetworkSampler(self._placed, self._index, self._options, image)
             replaced = self.sampler.planner.entered | self.sampler.loop.probe.training
             pairs = zip(self.model.modules(), self._placed.modules(), strict=True)
             self._inspected = {own for own, placed in pairs if elsewhere or placed in replaced}
             self._made_for = kind, structure_of(self.model, self._inspected)
         elif self._placed is not self.model:
-            self._placed.load_state_dict(self.model.state_dict())
+            _refresh(self._placed, self.model)
         return self.sampler
+
+
+# The copy outlives the call, and tensors made under a caller's inference mode could not be written later.
+@torch.inference_mode(False)
+def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
+    try:
+        twin = copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).partition("\n")[0][:200]
+        raise ModelError(f"the model cannot be copied ({reason}); move it to {device} yourself") from error
+    return twin.to(device)
+
+
+def _refresh(twin: nn.Module, model: nn.Module) -> None:
+    """Not through `state_dict`, which leaves out the buffers that are not persistent."""
+    own = dict(_tensors(twin))
+    with torch.inference_mode(False), torch.no_grad():
+        for name, tensor in _tensors(model):
+            own[name].copy_(tensor)
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Shared ones under each name, because moving a network unties its buffers."""
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)

@@ -45,7 +45,10 @@ class Predictor:
         backend: str = "auto",
         plan: bool = True,
     ) -> None:
-        models: list[Any] = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
+        # A ModuleList with a `forward` of its own is one network.
+        if isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward:
+            model = list(model)
+        models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if not models or not all(isinstance(member, nn.Module) for member in models):
             raise ModelError(f"model must be an nn.Module or a list of them; got {type(model).__name__}")
         check_backend(backend)
@@ -71,7 +74,10 @@ class Predictor:
 
     @property
     def device(self) -> torch.device:
-        return self._device or self._members[0].device or torch.device("cpu")
+        device = self._device or self._members[0].device or torch.device("cpu")
+        if device.type not in ("cpu", "cuda"):
+            raise ModelError(f"the model is on {device}, which is not supported; pass device='cpu'")
+        return device
 
     def predict(self, images: Tensor) -> Prediction:
         """Reduce the samples of each of the `(B, C, *spatial)` images."""
@@ -151,11 +157,6 @@ class Predictor:
         return [member.sampler for member in self._members if member.sampler]
 
     def _sampler(self, images: Tensor) -> Sampler:
-        if not isinstance(images, Tensor) or not images.is_floating_point():
-            found = images.dtype if isinstance(images, Tensor) else type(images).__name__
-            raise InputError(f"images must be a normalised float tensor (B, C, *spatial); got {found}")
-        if images.ndim not in (3, 4, 5) or images.numel() == 0:
-            raise InputError(f"images must have the shape (B, C, *spatial); got {tuple(images.shape)}")
         image = self._image(images, 0)
         networks = [member.sampler_for(image) for member in self._members]
         if len({network.is_random for network in networks}) > 1:

@@ -1,6 +1,7 @@
 """Bringing any network to one form: an image of any size in, logits of that size out."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.limits import MAX_CLASSES
-from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
 from seg_uncertainty.sampling.probe import Probe
 from seg_uncertainty.sampling.sampler import Chunk
 
@@ -47,9 +48,9 @@ class Boundary:
     classes: int
 
     @classmethod
-    def of(cls, probe: Probe, input_rank: int, output: str) -> "Boundary":
-        """`output` is "logits", "probabilities", or "auto" to go by the probe."""
-        values = probe.output
+    def of(cls, probe: Probe, spatial: Sequence[int], output: str) -> "Boundary":
+        """`spatial` is the probed size. `output` is "logits", "probabilities", or "auto" to find out."""
+        values, input_rank = probe.output, len(spatial) + 2
         if values.ndim == input_rank - 1:
             values = values[:, None]
         if values.ndim != input_rank or len(values) != 1 or not values.is_floating_point():
@@ -57,6 +58,7 @@ class Boundary:
                 f"the network returns {values.dtype} of shape {tuple(probe.output.shape)} for one image; "
                 "a segmentation network returns float (B, K, *spatial)"
             )
+        _check_size(values.shape, tuple(spatial))
         channels = values.shape[1]
         if channels > MAX_CLASSES:
             raise ModelError(f"the network has {channels} classes, and the limit is {MAX_CLASSES}")
@@ -65,7 +67,7 @@ class Boundary:
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
         if output == "auto":
-            probabilities = normalised or (bounded and probe.activation == "sigmoid")
+            probabilities = normalised or (bounded and probe.activation is not None)
         if probabilities and not bounded:
             raise ModelError("the network's output is not between 0 and 1; pass output='logits'")
         if probabilities and channels > 1 and not normalised:
@@ -90,5 +92,25 @@ class Boundary:
             return Chunk(values, None)
         # The probit approximation to the mean softmax of logits with Gaussian noise. Each logit has its
         # own, so a class's lead over the mean of the others has K / (K - 1) times that variance.
+        check_log_variance(log_variance, values)
         noise = crop_to(resize_to(log_variance.float(), padded), spatial).exp()
         return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)
+
+
+def _check_size(shape: torch.Size, spatial: tuple[int, ...]) -> None:
+    """Any output is stretched over the input, which is right only for one that covers it at some stride."""
+    if shape[2:] != spatial and shape[1:-1] == spatial:
+        raise ModelError(
+            f"the network returns the shape {tuple(shape)}, with the classes last; "
+            "move them to axis 1, as in output.movedim(-1, 1)"
+        )
+    if any(
+        found < size and all(abs(size / stride - found) > 1 for stride in range(1, size + 1))
+        for found, size in zip(shape[2:], spatial, strict=True)
+    ):
+        warnings.warn(
+            f"the network returns {tuple(shape[2:])} pixels for {spatial}, and they are stretched to fit; "
+            "if its convolutions crop the border, the maps are shifted: pad the input inside the network",
+            SegUncertaintyWarning,
+            stacklevel=2,
+        )

@@ -44,6 +44,7 @@ class Draws(TorchFunctionMode):
         self._layers, self._opaque = layers, opaque
         self._calls: Counter[tuple[str, str]] = Counter()
         self.stack = [""]
+        self.rows: list[tuple[str, int]] = []  # each dropout's layer, and the length of its input
 
     def enter(self, layer: str) -> None:
         self.stack.append(layer)
@@ -60,6 +61,7 @@ class Draws(TorchFunctionMode):
     def drop(self, values: Tensor, layer: str, kind: str, p: float, inplace: bool) -> Tensor:
         if p == 0 or layer not in self._layers:
             return values
+        self.rows.append((layer, len(values)))
         masks = Masks.draw(self._next_call(layer, "mask"), p, self._samples, self._seed.strata)
         result = apply_dropout(values, kind, p, masks, share_rows=self._seed.share_rows)
         return values.copy_(result) if inplace else result

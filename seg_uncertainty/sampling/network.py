@@ -25,6 +25,10 @@ T = TypeVar("T")
 _CPU_WORKING_SET = 2**26
 # Convolutions take workspace that the probe cannot see.
 _HEADROOM = 1.5
+_DEPENDS_ON_MODE = (
+    "a module that calls a dropout function is sampled in training mode, and that mode changes the network's "
+    "output in other ways too; give that module an nn.Dropout layer instead"
+)
 
 
 class NetworkSampler:
@@ -34,6 +38,13 @@ class NetworkSampler:
         self._options, self._device = options, image.device
         floats = (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
         self._dtype = next(floats, torch.float32)
+        self._precision = PRECISIONS[options.precision]
+        reduced = self._precision != torch.float32
+        if reduced and self._dtype not in (torch.float32, self._precision):
+            raise ModelError(
+                f"the precision {options.precision} cannot be used with {self._dtype} weights; "
+                "leave it at its default, or convert them with model.float()"
+            )
         self._largest_chunk = options.samples
         self._warned = False
         seed = Seed(options.seed, member, options.samples if options.draws == "stratified" else None)
@@ -51,8 +62,12 @@ class NetworkSampler:
             sizes = [*padded_sizes(corner, options.size_multiple)]
             sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
             self.loop, example = _first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
-            self.boundary = Boundary.of(self.loop.probe, image.ndim, options.output)
-            self.planner = Planner(self.loop, example, enabled=options.plan and self.is_random)
+            self.boundary = Boundary.of(self.loop.probe, example.shape[2:], options.output)
+            if self.loop.depends_on_mode(example):
+                warnings.warn(_DEPENDS_ON_MODE, SegUncertaintyWarning, stacklevel=2)
+            self.planner = Planner(
+                self.loop, example, enabled=options.plan and self.is_random, reduced=reduced
+            )
 
     @property
     def is_random(self) -> bool:
@@ -76,7 +91,7 @@ class NetworkSampler:
         """One ordinary forward pass: no dropout, and mean weights."""
 
         def run(size: Sequence[int]) -> Chunk:
-            with isolated(self._device, PRECISIONS[self._options.precision]):
+            with isolated(self._device, self._precision):
                 output = self.loop.run(self.planner.lay_out(pad_to(image, size).to(self._dtype)), None)
                 return self.boundary.read(output, size, image.shape[2:])
 
@@ -91,7 +106,8 @@ class NetworkSampler:
         run = self.planner.runner(padded)
         step = self._chunk_size(padded)
         while samples:
-            chunk = samples[: min(step, self._largest_chunk)]
+            # The planner may find on the way that its plan cannot take batches at this size.
+            chunk = samples[: min(step, self._largest_chunk) if self.planner.batches else 1]
             # Nothing stays switched across a yield, so an abandoned iterator leaves no trace.
             result = self._draw(partial(run, chunk), len(chunk), size, image.shape[2:])
             if result is not None:
@@ -104,7 +120,7 @@ class NetworkSampler:
     ) -> Chunk | None:
         """One chunk; or None, with the chunk size halved, if the device ran out of memory."""
         try:
-            with isolated(self._device, PRECISIONS[self._options.precision]):
+            with isolated(self._device, self._precision):
                 return self.boundary.read(run(), size, spatial)
         except Exception as error:
             if not is_out_of_memory(error) or count == 1:
@@ -124,8 +140,6 @@ class NetworkSampler:
                 SegUncertaintyWarning,
                 stacklevel=2,
             )
-        if not self.planner.batches:
-            return 1
         return max(1, int(usable_bytes(budget, self._device, _CPU_WORKING_SET) / each))
 
 

@@ -1,13 +1,15 @@
 """The plain loop: the whole network, once for each chunk of samples. It always works."""
 
+import itertools
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
@@ -25,28 +27,44 @@ class PlainLoop:
     """A probed network. Call its methods under `isolated`."""
 
     def __init__(self, model: nn.Module, example: Tensor, seed: Seed) -> None:
+        tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+        if lazy := next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None):
+            raise ModelError(f"the lazy layer's {lazy} has no values yet; load the network's weights first")
         self.root, self.seed, self.device = Root(model), seed, example.device
         self.names = layer_names(self.root)
         self.probe = find_random_layers(self.root, example)
         self._random = {module: name for module, name in self.names.items() if name in self.probe.layers}
-        # Samples can share a batch only if every draw is ours and no sample affects another.
-        self.batches = False
-        if self.probe.layers and not self.probe.opaque and not self.probe.branches_on_samples:
-            expected = self.one_by_one(example)
-            try:
-                with preserved(self.root):
-                    self.batches = agrees(main_output(self.run(example, CHECK_SAMPLES))[0], expected)
-            except Exception:
-                self.batches = False
+        self._unseen = {module: self.names[module] for module in self.probe.unseen}
+        self.batches = self._can_batch(example)
+
+    def _can_batch(self, example: Tensor) -> bool:
+        """Samples can share a batch only if every draw is ours and no sample affects another."""
+        if not self.probe.layers or self.probe.opaque or self.probe.branches_on_samples:
+            return False
+        expected = self.one_by_one(example)
+        try:
+            with preserved(self.root), self.drawing(CHECK_SAMPLES) as draws:
+                found = main_output(self.root(torch.cat([example] * len(CHECK_SAMPLES))))[0]
+        except Exception:
+            return False
+        # A dropout whose first axis is not the batch may matter too little to show in the output.
+        rows = [(layer, count * len(CHECK_SAMPLES)) for layer, count in self.probe.rows]
+        return draws.rows == rows and agrees(found, expected)
 
     @contextmanager
     def drawing(self, samples: range | None) -> Iterator[Draws]:
-        """Switch on the random layers, for these samples. None switches everything off."""
-        layers, opaque = (self.probe.layers, self.probe.opaque) if samples else ((), ())
+        """Switch on the random layers, for these samples. None switches all randomness off.
+
+        Callers of a dropout function stay in training mode even then, so that the output keeps its form.
+        """
+        probe = self.probe
+        layers, opaque = (probe.layers, probe.opaque) if samples else ((), ())
         draws = Draws(self.seed, samples or range(1), layers, opaque, self.device)
         with (
-            switched(self.names, self.probe.training if samples else ()),
+            preserved(self.root, copy_buffers=True) if probe.writes_buffers else nullcontext(),
+            switched(self.names, probe.training if samples else probe.functional),
             watched(self._random, draws.enter, draws.leave),
+            watched(self._unseen, _warn_of_unseen, lambda _: None),
             draws,
         ):
             yield draws
@@ -61,6 +79,23 @@ class PlainLoop:
         """The reference that faster ways of drawing `CHECK_SAMPLES` must reproduce."""
         with preserved(self.root):
             return torch.cat([main_output(self.run(example, range(t, t + 1)))[0] for t in CHECK_SAMPLES])
+
+    def depends_on_mode(self, example: Tensor) -> bool:
+        """Whether training mode changes the output by more than its dropout and a last activation."""
+        if not self.probe.functional:
+            return False
+        with preserved(self.root, copy_buffers=True):
+            ours = main_output(self.run(example, None))[0]
+            with self.drawing(None), switched(self.names, ()):
+                ordinary = main_output(self.root(example.clone()))[0]
+        forms = ours, ours.softmax(1), ours.log_softmax(1), ours.sigmoid()
+        # A network may return labels in eval mode, which say nothing about its logits.
+        return ordinary.is_floating_point() and not any(agrees(form, ordinary) for form in forms)
+
+
+def _warn_of_unseen(layer: str) -> None:
+    message = f"the dropout {layer} runs only for some inputs, and not for the probed one, so it stays off"
+    warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:

@@ -20,6 +20,10 @@ class Probe:
     layers: dict[str, str]  # each random layer that reaches the output, with its kind and rate
     opaque: frozenset[str]  # those that draw from torch's generator
     training: frozenset[nn.Module]  # the modules to put in training mode
+    functional: frozenset[nn.Module]  # those of them whose only randomness is a dropout function
+    unseen: frozenset[nn.Module]  # dropout layers that did not run
+    rows: tuple[tuple[str, int], ...]  # see `Draws.rows`
+    writes_buffers: bool
     output: Tensor
     has_noise: bool
     activation: str | None
@@ -54,10 +58,15 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
     for module, name in names.items():
         if name in opaque and module is not root:
             seen.rates.setdefault(name, []).append(_describe(module))
+    others = {module for module in training - dropouts if names[module] in reached}
     return Probe(
         layers={name: ", ".join(dict.fromkeys(seen.rates[name])) for name in sorted(reached)},
         opaque=opaque,
-        training=frozenset(dropouts | {module for module in training if names[module] in reached}),
+        training=frozenset(dropouts | others),
+        functional=frozenset(module for module in others if names[module] not in opaque),
+        unseen=frozenset(m for m in dropouts if getattr(m, "p", 0) and names[m] not in seen.rates),
+        rows=tuple(entry for entry in seen.rows if entry[0] in reached),
+        writes_buffers=seen.writes_buffers,
         output=output,
         has_noise=noise is not None,
         activation=origin.activation,
@@ -73,11 +82,13 @@ class _Observer(Draws):
         super().__init__(Seed(), range(1), (), (), device)
         self.provenance = Provenance(lambda: self.stack[-1], device)
         self.rates: dict[str, list[str]] = {}
+        self.writes_buffers = False
 
     def drop(self, values: Tensor, layer: str, kind: str, p: float, inplace: bool) -> Tensor:
         if p == 0:
             return values
         self.rates.setdefault(layer, []).append(f"{kind} dropout p={p:g}")
+        self.rows.append((layer, values.shape[:1].numel()))
         result = values if inplace else values.clone()
         self.provenance.mark(result, Origin(self.provenance.origin(values).layers | {layer}))
         return result
@@ -87,14 +98,24 @@ def _observe(
     root: Root, example: Tensor, training: Collection[nn.Module]
 ) -> tuple[_Observer, tuple[Tensor, Tensor | None]]:
     names, observer, images = layer_names(root), _Observer(example.device), example.clone()
-    with (
-        preserved(root, copy_buffers=True),
-        switched(names, training),
-        watched(names, observer.enter, observer.leave),
-        observer,
-        observer.provenance,
-    ):
-        return observer, main_output(root(images))
+    before = dict(root.named_buffers())
+    with preserved(root, copy_buffers=True):
+        with (
+            switched(names, training),
+            watched(names, observer.enter, observer.leave),
+            observer,
+            observer.provenance,
+        ):
+            output = main_output(root(images))
+        # By value, because batch norm and writes through `.data` leave a tensor's version as it was.
+        observer.writes_buffers = not all(
+            name not in before or _same(buffer, before[name]) for name, buffer in root.named_buffers()
+        )
+    return observer, output
+
+
+def _same(found: Tensor, expected: Tensor) -> bool:
+    return found.layout != torch.strided or torch.equal(found, expected.to(found))
 
 
 def _describe(module: nn.Module) -> str:

@@ -13,13 +13,15 @@ from torch.utils._pytree import tree_leaves
 _ACTIVATIONS = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "_softmax": "softmax"}
 # Probabilities are still probabilities after these.
 _KEEP_RANGE = ("upsample", "clone", "_to_copy", "clamp", "flip", "cat", "stack")
+# And they may be after these, which average, complement or pad them.
+_COMBINE = {"add", "rsub", "mul", "div", "mean", "sum", "maximum", "amax", "constant_pad_nd", "avg_pool2d"}
 _READ_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
 
 
 @dataclass
 class Origin:
     layers: frozenset[str] = frozenset()  # the random layers that reach the tensor
-    activation: str | None = None  # "sigmoid" or "softmax", if one of them made it
+    activation: str | None = None  # "sigmoid" or "softmax", if it was made from their results alone
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -74,6 +76,9 @@ class Provenance(TorchDispatchMode):
         activation = _ACTIVATIONS.get(name)
         if inputs and name.startswith(_KEEP_RANGE):
             activation = self.origin(inputs[0]).activation
+        elif name.rstrip("_") in _COMBINE:
+            found = [self.origin(tensor).activation for tensor in inputs if tensor.numel() > 1]
+            activation = found[0] if found and all(found) else None
         given = {id(tensor.untyped_storage()) for tensor in inputs}
         for tensor in tensors_in(result):
             fresh = id(tensor.untyped_storage()) not in given

@@ -1,11 +1,12 @@
 """Noticing when a network has changed in a way that its probe and its plan cannot follow."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 _PLAIN = (bool, int, float, str, type(None))
+_SETTINGS = (bool, float, str)
 
 
 def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[object]:
@@ -25,11 +26,12 @@ def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[obj
                 list(module._modules.keys()),
                 [*module._forward_hooks, *module._forward_pre_hooks],
                 [(name, t.shape, t.dtype, t.device) for name, t in tensors if t is not None],
-                # Any module's float may be a dropout rate that was 0 when it was probed.
+                # Any module's setting may turn on a dropout or a softmax. Its integers may be counters.
                 {
                     name: _frozen(value)
                     for name, value in state.items()
-                    if name != "training" and (type(value) is float or (own and name not in _OF_EVERY_MODULE))
+                    if name != "training"
+                    and (type(value) in _SETTINGS or (own and name not in _OF_EVERY_MODULE))
                 },
             )
         )
@@ -46,4 +48,13 @@ def _frozen(value: Any) -> object:
         return [_frozen(item) for item in value]
     if isinstance(value, Tensor):
         return id(value), 0 if value.is_inference() else value._version
-    return id(value)
+    return id(value), _plain_entries(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
+
+
+def _plain_entries(config: Mapping[Any, Any], depth: int = 3) -> list[object]:
+    """The numbers and names in a config. Its tensors are more likely to be stored results."""
+    return [
+        (key, repr(value) if isinstance(value, _PLAIN) else _plain_entries(value, depth - 1))
+        for key, value in list(config.items())
+        if isinstance(value, _PLAIN) or (depth and isinstance(value, dict))
+    ]

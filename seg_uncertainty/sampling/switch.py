@@ -1,7 +1,11 @@
 """Borrowing the caller's network, and handing it back as it was."""
 
+import itertools
+import operator
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -55,22 +59,48 @@ def watched(
 @contextmanager
 def preserved(model: nn.Module, *, copy_buffers: bool = False) -> Iterator[None]:
     """Undo whatever a trial pass stores in the modules: attributes, list items and buffers."""
-    states = [vars(module) for module in model.modules()]
+    # A lazy layer changes its class in its first pass.
+    classes = {module: type(module) for module in model.modules()}
+    states = [vars(module) for module in classes]
     inner = [value for state in states for value in state.values() if isinstance(value, list | dict)]
-    saved = [(container, container.copy()) for container in states + inner]
+    saved = [(container, _contents(container)) for container in states + inner]
     try:
-        for module in model.modules() if copy_buffers else ():
+        for module in classes if copy_buffers else ():
             if not isinstance(module, torch.jit.ScriptModule):
                 for name, buffer in list(module._buffers.items()):
                     module._buffers[name] = None if buffer is None else buffer.clone()
         yield
     finally:
         for container, contents in saved:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(contents)
-            else:
-                container.update(contents)
+            _restore(container, contents)
+        for module, kind in classes.items():
+            if type(module) is not kind:
+                module.__class__ = kind
+
+
+def _built_in(container: object) -> Any:
+    """Subclasses, such as frozen configs, may refuse or redefine the methods that we need."""
+    return next(kind for kind in (OrderedDict, dict, list) if isinstance(container, kind))
+
+
+def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    """A list's items, or a dict's keys and values in turn."""
+    if isinstance(container, list):
+        return list.copy(container)
+    return list(itertools.chain.from_iterable(_built_in(container).items(container))) if container else []
+
+
+def _restore(container: list[Any] | dict[Any, Any], contents: list[Any]) -> None:
+    present = _contents(container)
+    if len(present) == len(contents) and all(map(operator.is_, present, contents)):
+        return
+    kind = _built_in(container)
+    kind.clear(container)
+    if isinstance(container, list):
+        list.extend(container, contents)
+    else:
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            kind.__setitem__(container, key, value)
 
 
 @contextmanager
@@ -83,5 +113,11 @@ def isolated(device: torch.device, dtype: torch.dtype = torch.float32) -> Iterat
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         # The cache of cast weights would outlive a change to them inside a caller's own autocast.
         torch.autocast(device.type, dtype if reduced else None, enabled=reduced, cache_enabled=False),
+        _eager(),
     ):
         yield
+
+
+def _eager() -> AbstractContextManager[object]:
+    """Compiled parts would hide their dropout from us. Asking imports the compiler, which takes a second."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -1,6 +1,8 @@
 """Outputs of every form, inputs of every size, and the caller's state."""
 
 import math
+import warnings
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +42,44 @@ def test_one_logit_is_two_classes(function):
     torch.testing.assert_close(
         samples_of(ending_in(function, classes=1), images()), samples_of(two, images())
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y.softmax(1)[:, 1],
+        lambda y: y.softmax(1)[:, 1:].sum(1, keepdim=True),
+        lambda y: 1 - y[:, :1].sigmoid(),
+        lambda y: (y[:, :1].sigmoid() + y[:, 1:2].sigmoid()) / 2,
+        lambda y: F.pad(y[:, :1, 1:].sigmoid(), (0, 0, 1, 0)),
+    ],
+)
+def test_one_probability_that_is_made_from_others_is_not_read_as_a_logit(function):
+    logits = samples_of(ending_in(lambda y: torch.cat([y, y * 0], 1)), images())[:, 0].log()
+    expected = function(logits[:, :3] - logits[:, 3:4]).reshape(4, 8, 12)
+    torch.testing.assert_close(samples_of(ending_in(function), images())[:, 0, 1], expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda y: y.movedim(1, -1), "classes last"),
+        (lambda y: y.softmax(1)[:, 1:], "do not sum to 1"),
+        (lambda y: {"out": y, "log_variance": y}, r"must be \(B, 1"),
+        (lambda y: {"out": y, "log_variance": y[:, 0]}, r"must be \(B, 1"),
+    ],
+)
+def test_an_output_that_would_be_misread_is_refused(function, message):
+    with pytest.raises(su.SegUncertaintyError, match=message):
+        evaluator(ending_in(function)).predict(images())
+
+
+def test_an_output_that_is_cropped_and_not_strided_warns():
+    inputs = images(size=(64, 64))
+    with pytest.warns(su.SegUncertaintyWarning, match="crop the border"):
+        evaluator(ending_in(lambda y: y[..., 8:-8, 8:-8])).predict(inputs)
+    with warnings.catch_warnings(action="error", category=su.SegUncertaintyWarning):
+        evaluator(ending_in(lambda y: F.max_pool2d(y, 3, 8, 1, ceil_mode=True))).predict(inputs)
 
 
 def test_small_outputs_are_resized_as_logits():
@@ -137,6 +177,43 @@ def test_the_model_and_the_global_state_are_untouched(use, plan):
     assert state_of(model) == before
 
 
+class FrozenConfig(OrderedDict):
+    def update(self, *args, **kwargs):
+        raise TypeError("frozen")
+
+
+def test_a_frozen_config_keeps_its_entries():
+    model = small_net()
+    model.config = FrozenConfig(width=8)
+    assert torch.equal(samples_of(model, images()), samples_of(small_net(), images()))
+    assert model.config == {"width": 8}
+
+
+def test_lazy_layers_work_once_their_weights_are_loaded():
+    model = small_net()
+    model[0] = nn.LazyConv2d(8, 3, padding=1)
+    with pytest.raises(su.SegUncertaintyError, match=r"lazy.*0\.weight"):
+        samples_of(model, images())
+    model.load_state_dict(small_net().state_dict())
+    torch.testing.assert_close(samples_of(model, images()), samples_of(small_net(), images()))
+    torch.testing.assert_close(model(images()), small_net()(images()))
+
+
+@pytest.mark.parametrize("plan", [True, False])
+@pytest.mark.filterwarnings("ignore:the memory budget")
+def test_a_random_layer_that_keeps_statistics_in_training_leaves_them(plan):
+    def forward(net, x):
+        if net.training:
+            net.steps.add_(1)
+        return F.dropout(x, 0.5, net.training)
+
+    layer = Net(forward)
+    layer.register_buffer("steps", torch.zeros(()))
+    found = samples_of(small_net(layer), images(), plan=plan, memory_budget=1)
+    torch.testing.assert_close(found, samples_of(small_net(), images()))
+    assert layer.steps == 0
+
+
 @pytest.mark.parametrize("context", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
 def test_the_callers_modes_do_not_change_the_result(context):
     model = small_net()
@@ -151,3 +228,10 @@ def test_the_callers_modes_do_not_change_the_result(context):
 def test_models_of_other_dtypes_give_float32(dtype):
     found = evaluator(small_net().to(dtype)).predict(images())
     torch.testing.assert_close(found.probs, evaluator(small_net()).predict(images()).probs, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+@pytest.mark.filterwarnings("ignore:cpu has no")
+def test_a_precision_that_the_weights_cannot_take_is_refused(dtype):
+    with pytest.raises(su.SegUncertaintyError, match=r"bf16.*model\.float"):
+        evaluator(small_net().to(dtype), precision="bf16").predict(images())

@@ -8,7 +8,8 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.inference import predictor
-from tests.sampling.support import assert_reduces, evaluator, images, samples_of, small_net
+from seg_uncertainty.inference.member import Member
+from tests.sampling.support import Net, assert_reduces, evaluator, images, samples_of, small_net
 
 
 @pytest.mark.parametrize("budget", [None, 1, "40kB", "1MiB"])
@@ -89,6 +90,8 @@ def test_bf16_without_the_hardware_warns_and_is_never_the_default(monkeypatch):
         {"draws": "x"},
         {"backend": "x"},
         {"flips": "x"},
+        {"plan": "no"},
+        {"device": None},
     ],
 )
 def test_a_bad_option_is_named(options):
@@ -107,6 +110,27 @@ def test_cuda_gives_the_cpus_maps_and_leaves_the_model_where_it_is(plan, backend
     torch.testing.assert_close(
         found.probs.cpu(), evaluator(model).predict(images(2)).probs, atol=2e-3, rtol=0
     )
+
+
+def test_a_model_on_an_unsupported_device_is_refused():
+    with pytest.raises(su.SegUncertaintyError, match="device='cpu'"):
+        evaluator(small_net().to("meta"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_copy_on_another_device_follows_the_model(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(Member, "device", torch.device("meta"))
+    model = small_net().append(Net(lambda net, x: x * net.gain))
+    model[-1].register_buffer("gain", torch.ones(()), persistent=False)
+    sampler = evaluator(model, device=device)
+    with torch.inference_mode():
+        sampler.predict(images())
+    model[0].weight.data.neg_()
+    model[-1].gain.data.fill_(3)
+    found = sampler.predict(images()).probs.cpu()
+    monkeypatch.undo()
+    torch.testing.assert_close(found, evaluator(model).predict(images()).probs, atol=5e-3, rtol=0)
 
 
 @pytest.mark.cuda

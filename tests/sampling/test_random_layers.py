@@ -124,3 +124,65 @@ def test_wrapped_networks_are_sampled(wrap):
     samples = samples_of(model, images())
     assert samples.var(dim=0).mean() > 1e-4
     assert torch.equal(samples, samples_of(model, images()))
+
+
+@pytest.mark.filterwarnings("ignore:the network cannot be captured")
+def test_compiled_parts_run_eagerly_and_are_compiled_again_afterwards():
+    graphs = []
+    model = nn.Sequential(small_net())
+    expected = samples_of(model, images())
+    model[0].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    torch.testing.assert_close(samples_of(model, images()), expected)
+    assert not graphs
+    model(images())
+    assert graphs
+
+
+@pytest.mark.parametrize("plan", [True, False])
+def test_a_dropout_on_a_branch_that_the_probe_did_not_take_warns(plan):
+    branching = Net(lambda net, x: net.dropout(x) if x.shape[2] > 100 else x, dropout=nn.Dropout())
+    with pytest.warns(su.SegUncertaintyWarning, match=r"0\.dropout runs only for some inputs"):
+        evaluator(nn.Sequential(branching, small_net()), plan=plan).predict(images(size=(128, 4)))
+
+
+def by_mode(in_training, in_eval):
+    def forward(net, x):
+        logits = net.head(F.dropout(net.stem(x), 0.5, net.training))
+        return in_training(logits) if net.training else in_eval(logits)
+
+    return Net(forward, stem=conv(3, 8), head=conv(8, 3)).eval()
+
+
+@pytest.mark.filterwarnings("error::seg_uncertainty.SegUncertaintyWarning")
+def test_a_softmax_that_only_eval_mode_applies_is_not_applied_twice():
+    model = by_mode(lambda y: y, lambda y: y.softmax(1))
+    torch.testing.assert_close(Predictor(model, size_multiple=1).single_pass(images()), model(images()))
+
+
+def test_training_mode_that_does_more_than_dropout_warns():
+    with pytest.warns(su.SegUncertaintyWarning, match="training mode"):
+        evaluator(by_mode(lambda y: y - y.mean((2, 3), keepdim=True), lambda y: y)).predict(images())
+
+
+@pytest.mark.parametrize("plan", [True, False])
+@pytest.mark.filterwarnings("ignore:the memory budget")
+def test_a_faint_dropout_whose_first_axis_is_not_the_batch_does_not_depend_on_the_chunks(plan):
+    def forward(net, x):
+        return x + net.gain * net.dropout(x.movedim(2, 0)).movedim(0, 2)
+
+    layer = Net(forward, dropout=nn.Dropout(), gain=nn.Parameter(torch.tensor(1e-6)))
+    model = small_net(layer)
+    sampler = evaluator(model, plan=plan)
+    sampler.predict(images())
+    layer.gain.data.fill_(1)
+    expected = samples_of(model, images(), plan=False, memory_budget=1)
+    torch.testing.assert_close(torch.cat(list(sampler.sample(images()))), expected)
+
+
+def test_a_module_list_is_an_ensemble_unless_it_has_a_forward():
+    class Stack(nn.ModuleList):
+        forward = nn.Sequential.forward
+
+    torch.testing.assert_close(samples_of(Stack(small_net()), images()), samples_of(small_net(), images()))
+    members = [small_net(), small_net(seed=1)]
+    assert torch.equal(samples_of(nn.ModuleList(members), images()), samples_of(members, images()))

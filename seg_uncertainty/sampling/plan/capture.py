@@ -22,9 +22,11 @@ from seg_uncertainty.sampling.switch import preserved, switched
 _TRACING = threading.Lock()
 
 
-def capture(loop: PlainLoop, example: Tensor, whole: Collection[str]) -> tuple[fx.Graph, set[nn.Module]]:
+def capture(
+    loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool
+) -> tuple[fx.Graph, set[nn.Module]]:
     """The graph, and the modules whose code it replaces. Modules named in `whole` stay single calls."""
-    tracer = _Tracer(loop, example, whole)
+    tracer = _Tracer(loop, example, whole, reduced)
     with _TRACING, preserved(loop.root, copy_buffers=True), switched(loop.names, loop.probe.training):
         return tracer.trace(loop.root), tracer.entered
 
@@ -80,11 +82,12 @@ for _name in ("iadd", "isub", "imul", "itruediv"):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, loop: PlainLoop, example: Tensor, whole: Collection[str]) -> None:
+    def __init__(self, loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool) -> None:
         super().__init__()
         self._loop, self._example, self._whole = loop, example, {*whole, *loop.probe.opaque}
         self._thread, self._evaluating = threading.get_ident(), False
         self._stack = [""]
+        self._reduced, self._autocasts = reduced, _open_autocasts()
         self.examples: dict[fx.Node, Any] = {}
         self.entered: set[nn.Module] = set()
 
@@ -112,7 +115,8 @@ class _Tracer(fx.Tracer):
         return super().create_arg(a)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self._recording():
+        # A module may be made inside a `forward`, as a slice of a Sequential is.
+        if not self._recording() or m not in self._loop.names:
             return forward(*args, **kwargs)
         name = self._loop.names[m]
         given: list[fx.Node] = []
@@ -141,6 +145,10 @@ class _Tracer(fx.Tracer):
     def create_node(
         self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None
     ) -> fx.Node:
+        # A graph has no `with` blocks. One that turns autocast off matters only if ours will be on.
+        in_block = _open_autocasts() > self._autocasts
+        if in_block and (self._reduced or torch.is_autocast_enabled(self._loop.device.type)):
+            raise fx.proxy.TraceError("it sets its own precision with autocast")
         if kind == "call_function" and target in KINDS:
             values, p, inplace = dropout_arguments(*args, **kwargs)
             if p == 0 or self._stack[-1] not in self._loop.probe.layers:
@@ -196,6 +204,11 @@ class _Constant:
 
     def get(self) -> Tensor:
         return self._tensor.clone()
+
+
+def _open_autocasts() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _has_users_hooks(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from seg_uncertainty.sampling.draws import Draws
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.nodes import calls, evaluate, facts, guard
+from seg_uncertainty.sampling.provenance import tensors_in
 
 Values = dict[Node, Any]
 
@@ -35,6 +36,14 @@ class Plan:
         with self._loop.drawing(None):
             self._run(self._once, values, None)
         return {node: values[node] for node in self._shared}
+
+    def single_rows(self, fixed: Values) -> list[bool]:
+        """Which fixed tensors `run` would repeat for each sample.
+
+        It can differ between sizes, as where a network moves an image's windows into the batch axis.
+        """
+        values = [value for node, value in fixed.items() if facts(node).of_image]
+        return [tensor.shape[:1] == (1,) for tensor in tensors_in(values)]
 
     def run(self, fixed: Values, samples: range) -> Any:
         """The network's output for these samples, along its batch axis."""

@@ -29,10 +29,12 @@ PASSES = (unify_convolutions, fold_batch_norm, split_concatenations, fuse_upsamp
 class Planner:
     """Runs chunks through the plan where there is one, and through the plain loop otherwise."""
 
-    def __init__(self, loop: PlainLoop, example: Tensor, *, enabled: bool) -> None:
-        self._loop, self._example = loop, example
+    def __init__(self, loop: PlainLoop, example: Tensor, *, enabled: bool, reduced: bool) -> None:
+        """`reduced` says that the chunks will run under autocast."""
+        self._loop, self._example, self._reduced = loop, example, reduced
         self._whole: set[str] = set()
         self._channels_last = False
+        self._single_rows: list[bool] = []  # where the plan was checked
         self.plan: Plan | None = None
         self.entered: set[nn.Module] = set()
         self.batches = loop.batches
@@ -55,6 +57,9 @@ class Planner:
             try:
                 if plan not in prepared:
                     prepared[plan] = plan.prepare(self.lay_out(image))
+                    self.batches &= plan.single_rows(prepared[plan]) == self._single_rows
+                if len(samples) > 1 and not self.batches:
+                    return self._loop.run(image.contiguous(), samples)
                 return plan.run(prepared[plan], samples)
             except Exception as error:
                 if is_out_of_memory(error):
@@ -80,7 +85,7 @@ class Planner:
     def _build(self) -> str | None:
         """Set the plan, or return the reason why there is none."""
         try:
-            graph, self.entered = capture(self._loop, self._example, self._whole)
+            graph, self.entered = capture(self._loop, self._example, self._whole, self._reduced)
             isolate_writes(graph)
             remove_unused(graph)
             for rewrite in PASSES:
@@ -104,6 +109,7 @@ class Planner:
         try:
             with preserved(self._loop.root):
                 fixed = plan.prepare(self.lay_out(image))
+                self._single_rows = plan.single_rows(fixed)
                 found = torch.cat([main_output(plan.run(fixed, chunk))[0] for chunk in chunks])
         except Exception:
             return False

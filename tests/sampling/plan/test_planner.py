@@ -1,5 +1,7 @@
 """What the plan shares between samples, what it follows between calls, and when it gives up."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,15 @@ def test_a_branch_on_size_is_right_on_both_sides():
     checked_plan(nn.Sequential(small_net(), branching), images(), images(size=(8, 30)), images())
 
 
+@pytest.mark.parametrize("height", [128, 256])
+def test_windows_in_the_batch_axis_are_right_where_the_probe_saw_only_one(height):
+    def forward(net, x):
+        windows = net.stem(x).unflatten(2, (-1, 64)).transpose(1, 2).flatten(0, 1)
+        return net.dropout(windows).unflatten(0, (-1, x.shape[2] // 64)).transpose(1, 2).flatten(2, 3)
+
+    checked_plan(Net(forward, stem=conv(3, 3), dropout=nn.Dropout()), images(size=(height, 4)), samples=4)
+
+
 def test_one_plan_serves_every_size(monkeypatch):
     captures, capture = [], planner.capture
     monkeypatch.setattr(planner, "capture", lambda *args: captures.append(1) or capture(*args))
@@ -106,6 +117,50 @@ def test_a_change_between_calls_is_followed(change):
     after = sampler.predict(images()).probs
     assert not torch.allclose(before, after, atol=1e-3)
     torch.testing.assert_close(after, evaluator(model, plan=False).predict(images()).probs)
+
+
+@pytest.mark.parametrize("plan", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[3].config, "rate", 0.1),
+        lambda model: model[3].config.head.update(gain=3),
+        lambda model: setattr(model[5], "as_probabilities", True),
+    ],
+)
+def test_a_changed_setting_is_followed(change, plan):
+    def forward(net, x):
+        return F.dropout(x, net.config.rate, net.training) * net.config.head["gain"]
+
+    model = small_net(Net(forward, config=SimpleNamespace(rate=0.5, head={"gain": 1})))
+    model.append(Net(lambda net, x: x.softmax(1) if net.as_probabilities else x, as_probabilities=False))
+    sampler = evaluator(model, plan=plan)
+    sampler.predict(images())
+    change(model)
+    expected = evaluator(model, plan=False).predict(images()).probs
+    torch.testing.assert_close(sampler.predict(images()).probs, expected)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x: net.layers[3:](net.layers[:3](x)),
+        lambda net, x: nn.Upsample(scale_factor=2)(nn.Dropout(0.3)(net.layers(x))),
+    ],
+)
+def test_modules_that_are_made_inside_a_forward_are_captured(forward):
+    checked_plan(Net(forward, layers=small_net()))
+
+
+@pytest.mark.filterwarnings("ignore:cpu has no")
+def test_a_block_that_turns_autocast_off_keeps_its_precision():
+    def forward(net, x):
+        with torch.autocast("cpu", enabled=False):
+            return net.conv(x.float() * 1e6) / 1e6
+
+    model = small_net().append(Net(forward, conv=conv(3, 3)))
+    found = samples_of(model, images(), precision="fp16")
+    torch.testing.assert_close(found, samples_of(model, images()), atol=2e-3, rtol=0)
 
 
 def test_a_refilled_input_buffer_gives_a_fresh_result():

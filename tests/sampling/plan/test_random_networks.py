@@ -120,6 +120,7 @@ def resized(value, like):
 @pytest.mark.parametrize(
     "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 400))]
 )
+@pytest.mark.filterwarnings("ignore:the network returns")
 def test_plan_equals_plain_loop(seed):
     calls = checked_plan(RandomNet(seed).eval(), images(size=(36, 40)), images(size=(45, 38), seed=2))
     assert "drop" in calls
