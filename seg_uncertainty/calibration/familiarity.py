@@ -25,7 +25,7 @@ class ImageSummary:
 
     def __init__(self) -> None:
         self.pixels = 0
-        self._sums = torch.zeros((), dtype=torch.float64)
+        self._sums = torch.zeros((), dtype=torch.float64, device="cpu")
 
     def update(self, prediction: Prediction, valid: Tensor | None = None) -> None:
         """Add a block of the image. `valid` is bool `(1, *spatial)`."""

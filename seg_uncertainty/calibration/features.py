@@ -79,7 +79,8 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
     """
     # A box that is centred beyond the edge can still reach the image, so it needs a place.
     margins = [min(HALO // 3, size - 1) for size in valid.shape]
-    image = (..., *(slice(margin, margin + size) for margin, size in zip(margins, valid.shape, strict=True)))
+    spans = (slice(margin, margin + size) for margin, size in zip(margins, valid.shape, strict=True))
+    image = (slice(None), *spans)
     fields = F.pad(torch.where(valid, fields, 0.0), [margin for margin in margins[::-1] for _ in range(2)])
     for scale in range(_SCALES):
         for axis in range(1, fields.ndim):

@@ -86,8 +86,8 @@ class CalibrationFitter:
         images = [image for image in self.images if image.labelled.seen]
         if not images:
             raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
-        fitting, conformal = split_images(images, self._risk, self._generator)
-        with torch.autocast("cpu", enabled=False):
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            fitting, conformal = split_images(images, self._risk, self._generator)
             temperature = fit_temperature(*pool([image.labelled for image in fitting]))
             rows, classes, wrong = pool([image.features for image in fitting])
             model = fit_error_model(rows, classes, wrong, self._num_classes, self._generator)

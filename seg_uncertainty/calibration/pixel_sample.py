@@ -17,7 +17,7 @@ class PixelSample:
     def __init__(self) -> None:
         self.seen = 0
         self.fields: list[Tensor] = []
-        self._keys = torch.empty(0, dtype=torch.float64)
+        self._keys = torch.empty(0, dtype=torch.float64, device="cpu")
 
     def offer(
         self, mask: Tensor, read: Callable[[Tensor], Sequence[Tensor]], size: int, generator: torch.Generator
@@ -25,7 +25,7 @@ class PixelSample:
         """Offer the pixels in `mask`. `read` gives the fields at some flat positions."""
         positions = mask.flatten().nonzero()[:, 0]
         self.seen += len(positions)
-        keys = torch.rand(len(positions), dtype=torch.float64, generator=generator)
+        keys = torch.rand(len(positions), dtype=torch.float64, generator=generator, device="cpu")
         keys, chosen = keys.topk(min(size, len(keys)), largest=False)
         fields = [field.cpu() for field in read(positions[chosen.to(positions.device)])]
         if self.fields:

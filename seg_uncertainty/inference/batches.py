@@ -16,7 +16,8 @@ _FOREGROUND_255 = (
 )
 
 
-def check_images(images: Any) -> None:
+def checked_images(images: Any) -> Tensor:
+    """As a plain tensor: a subclass, such as MONAI's, would follow every operation."""
     if not isinstance(images, Tensor) or not images.is_floating_point():
         found = images.dtype if isinstance(images, Tensor) else type(images).__name__
         raise InputError(f"images must be a float tensor, normalised as in training; got {found}")
@@ -25,6 +26,7 @@ def check_images(images: Any) -> None:
             "images must have the shape (B, C, H, W) or (B, C, D, H, W), with no empty axis; "
             f"got {tuple(images.shape)}. For one image, use images[None]"
         )
+    return images.as_subclass(Tensor)
 
 
 class LabelledBatches:
@@ -33,6 +35,8 @@ class LabelledBatches:
     def __init__(self, loader: Iterable[Any], ignore_index: int | None) -> None:
         if ignore_index is not None and not isinstance(ignore_index, Integral):
             raise InputError(f"ignore_index must be a whole number or None; got {ignore_index!r}")
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise InputError(f"the loader must yield (images, masks) batches; got a {type(loader).__name__}")
         self._loader, self._ignore = loader, ignore_index
         self._count = 0
         self._saw_one = self._saw_255 = False
@@ -45,8 +49,8 @@ class LabelledBatches:
                     f"the loader must yield (images, masks) pairs; batch {self._count} is a "
                     f"{type(batch).__name__} that is not one"
                 )
-            check_images(batch[0])
-            yield batch[0], self._labels(batch[1], batch[0].shape[:1] + batch[0].shape[2:])
+            images = checked_images(batch[0])
+            yield images, self._labels(batch[1], images.shape[:1] + images.shape[2:])
             self._count += 1
         if not self._count:
             raise InputError("the loader is empty; it must yield at least one (images, masks) batch")
@@ -72,7 +76,7 @@ class LabelledBatches:
 
     def _labels(self, given: Any, shape: torch.Size) -> Tensor:
         try:
-            masks = torch.as_tensor(given)
+            masks = given.as_subclass(Tensor) if isinstance(given, Tensor) else torch.as_tensor(given)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the masks of batch {self._count} are not a tensor: {error}") from error
         if masks.shape not in (shape, (shape[0], 1, *shape[1:])):

@@ -10,7 +10,7 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Prediction
-from seg_uncertainty.inference.batches import LabelledBatches, check_images
+from seg_uncertainty.inference.batches import LabelledBatches, checked_images
 from seg_uncertainty.inference.fields import fill_missing
 from seg_uncertainty.inference.pipeline import Pipeline
 from seg_uncertainty.inference.predictor import Predictor
@@ -85,13 +85,11 @@ class EpistemicEvaluator:
 
     def predict(self, images: Tensor) -> Prediction:
         """The segmentation and its maps, detached, on the device that computed them."""
-        check_images(images)
-        return self._pipeline(self._calibration).predict(images).prediction
+        return self._pipeline(self._calibration).predict(checked_images(images)).prediction
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """Chunks `(t, B, K, *spatial)` of the probabilities that `predict` reduces. It never tiles."""
-        check_images(images)
-        images, valid = fill_missing(images, None)
+        images, valid = fill_missing(checked_images(images), None)
         chunks = self._predictor.sample(images)
         if valid is None:
             return chunks

@@ -39,7 +39,8 @@ class FieldStack:
         """Fields for a wholly void tile `(B, *spatial)`, or None while their number is unknown."""
         if not self._widths:
             return None
-        return torch.zeros(shape[0], sum(self._widths.values()), *shape[1:], device=self._device)
+        size = shape[0], sum(self._widths.values()), *shape[1:]
+        return torch.zeros(size, dtype=torch.float32, device=self._device)
 
     def unpack(self, fields: Tensor) -> tuple[Prediction, Tensor | None, Tensor | None]:
         parts = dict(zip(self._widths, fields.split(list(self._widths.values()), dim=1), strict=True))

@@ -141,7 +141,7 @@ class _Strips:
 def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Piece]:
     dim, stride = 2 + number, axis.tile - axis.overlap
     # The outgoing tile's weight. It is flat at both ends, where one of the tiles has the least context.
-    fade = torch.cos((torch.arange(axis.overlap) + 0.5) * (math.pi / 2 / axis.overlap)).square()
+    fade = torch.cos((torch.arange(axis.overlap, device="cpu") + 0.5) * (math.pi / 2 / axis.overlap)).square()
     with closing(_Strips(number)) as strips:
         for piece in pieces:
             fields, start = piece.fields, piece.window[number].start
