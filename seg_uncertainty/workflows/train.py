@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.hardware import computes_natively, resolve_device
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.io.checkpoint import Checkpoint, check_channels, save_checkpoint
+from seg_uncertainty.io.foreign import weights_file
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
-from seg_uncertainty.workflows.console import counted, note
+from seg_uncertainty.workflows.console import counted, note, waiting
 from seg_uncertainty.workflows.training.crops import Crops
 from seg_uncertainty.workflows.training.dataset import (
     choose_normalization,
@@ -42,6 +43,8 @@ _NOT_IDENTITY = {
 def train(settings: TrainSettings) -> None:
     """Train into `settings.out`, or resume the same run there. The global random state is left as it was."""
     device, folder = resolve_device(settings.device), TrainingFolder(settings.out)
+    if settings.init and folder.model.exists() and folder.model.samefile(weights_file(settings.init)):
+        raise InputError(f"training would replace {folder.model}, which it starts from; choose another --out")
     with folder.locked(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(settings.seed)
         _train(settings, folder, device)
@@ -51,7 +54,8 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     init, classes, ignore = read_init_and_classes(settings)
     data = open_dataset(settings, classes, ignore)
     classes, ignore = data.decoder.classes, data.decoder.ignore
-    start = starting_network(settings, init, classes, data.train.layout.channels)
+    with waiting("building the network"):
+        start = starting_network(settings, init, classes, data.train.layout.channels)
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
 
     anchored = int(settings.steps * settings.batch_size * settings.balanced_crops)
@@ -71,7 +75,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     feed = partial(Inputs, normalization=normalization, channels=channels, dims=dims)
     crops = Crops(feed(data.train.examples, data.train.layout.shapes), survey.anchors, settings)
     probe, size = probe_network(model, channels, crops.size)
-    boundary = Boundary.of(probe, dims + 2, "auto")
+    boundary = Boundary.of(probe, size, "auto")
     if boundary.classes != len(classes):
         raise ModelError(
             f"the network predicts {boundary.classes} classes, and --classes lists {len(classes)}; list "

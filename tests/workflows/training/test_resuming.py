@@ -117,6 +117,19 @@ def test_a_finished_run_is_replaced_only_when_asked(folder, capsys):
     assert model.read_bytes() != first
 
 
+def test_the_advice_after_an_interruption_does_not_start_the_run_again(folder):
+    error = disturbed(toy.settings(folder, save_every=1, overwrite=True), 2, interrupt, KeyboardInterrupt)
+    assert "the same command without --overwrite resumes" in error.__notes__[0]
+
+
+def test_a_run_never_replaces_the_weights_that_it_starts_from(folder):
+    train(toy.settings(folder))
+    first = (folder / "run" / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="which it starts from"):
+        train(toy.settings(folder, init=folder / "run", overwrite=True))
+    assert (folder / "run" / "model.safetensors").read_bytes() == first
+
+
 def test_a_model_from_elsewhere_is_not_overwritten(folder):
     (folder / "run").mkdir()
     (folder / "run" / "model.safetensors").write_text("mine")
