@@ -139,8 +139,8 @@ def _binary(decoder: MaskDecoder, census: Census, settings: MaskSettings) -> Mas
     if len(decoder.classes) != 2:
         raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
     if census.photos and settings.mask_encoding == "auto":
-        others = f" and {census.photos - 1:,} more look" if census.photos > 1 else " looks"
-        text = f"{census.first_photo}{others} more like a photograph than a mask"
+        text = f"{census.first_photo} looks more like a photograph than a mask"
+        text += f" ({census.photos:,} of the {census.files:,} masks do)" * (census.photos > 1)
         if 2 * census.photos > census.files:
             raise InputError(f"{text}; add --mask-encoding binary to cut masks at half of white anyway")
         warnings.warn(f"{text}; masks are cut at half of white", SegUncertaintyWarning, stacklevel=3)
