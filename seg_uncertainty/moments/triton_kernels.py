@@ -47,11 +47,11 @@ def _variance(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < outputs
     of_class = samples + index // pixels * pixels * CLASSES + index % pixels
-    total = tl.zeros((BLOCK,), tl.float32)
+    total = tl.full((BLOCK,), 0.0, tl.float32)
     for _ in range(CLASSES):
         first = tl.load(of_class, mask=inside, other=0.0)
-        mean = tl.zeros((BLOCK,), tl.float32)
-        squares = tl.zeros((BLOCK,), tl.float32)
+        mean = tl.full((BLOCK,), 0.0, tl.float32)
+        squares = tl.full((BLOCK,), 0.0, tl.float32)
         of_sample = of_class
         for t in range(COUNT):
             delta = tl.load(of_sample, mask=inside, other=0.0) - first - mean
@@ -90,8 +90,8 @@ def _accumulate(
             top = tl.maximum(top, tl.load(of_class, mask=inside, other=0.0).to(tl.float32))
             of_class += class_stride
 
-        total = tl.zeros((BLOCK,), tl.float32)
-        weighted = tl.zeros((BLOCK,), tl.float32)
+        total = tl.full((BLOCK,), 0.0, tl.float32)
+        weighted = tl.full((BLOCK,), 0.0, tl.float32)
         of_class = of_sample
         for _ in range(CLASSES):
             shifted = tl.load(of_class, mask=inside, other=0.0).to(tl.float32) - top
