@@ -129,7 +129,7 @@ def test_wrapped_networks_are_sampled(wrap):
 @pytest.mark.filterwarnings("ignore:the network cannot be captured")
 def test_compiled_parts_run_eagerly_and_are_compiled_again_afterwards():
     graphs = []
-    model = nn.Sequential(small_net())
+    model = nn.Sequential(Net(lambda net, x: net.inner(x), inner=small_net())).eval()
     expected = samples_of(model, images())
     model[0].compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
     torch.testing.assert_close(samples_of(model, images()), expected)
