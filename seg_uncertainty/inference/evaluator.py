@@ -108,7 +108,7 @@ class EpistemicEvaluator:
             suite = suite or MetricSuite(num_classes)
             suite.update(block.prediction, batches.target(masks, num_classes, block.valid), block.single_pass)
         assert suite is not None
-        return suite.compute()
+        return suite.compute(ignore=ignore_index)
 
     def calibrate(
         self, loader: Iterable[Any], *, ignore_index: int | None = 255, risk: float | None = None

@@ -22,8 +22,12 @@ class Overlap(Metric):
         self.sums["predicted"] += tally(batch.predicted, size)
         self.sums["variance"] += tally(batch.truth, size, batch.pick(batch.prediction.variance))
 
-    def compute(self) -> dict[str, Any]:
-        columns = (self.sums[name].tolist() for name in ("hits", "true", "predicted", "variance"))
+    def compute(self, void: int | None = None) -> dict[str, Any]:
+        """`void` is the network's channel for the void label. To predict it is wrong, but it is no class."""
+        sums = self.sums | {"predicted": self.sums["predicted"].copy()}
+        if void is not None and not sums["true"][void]:
+            sums["predicted"][void] = 0
+        columns = (sums[name].tolist() for name in ("hits", "true", "predicted", "variance"))
         rows = [
             {
                 "absent": true + predicted == 0,

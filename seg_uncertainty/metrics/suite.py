@@ -46,9 +46,10 @@ class MetricSuite:
         self.num_classes = num_classes
         self.images = 0
         self._scores: list[str] = []
+        self._overlap = Overlap(num_classes)
         # Keyed by where each metric's figures go in the result.
         self._metrics: dict[str, Metric] = {
-            "overlap": Overlap(num_classes),
+            "overlap": self._overlap,
             "probability": ProbabilityQuality("probs"),
         }
 
@@ -83,12 +84,12 @@ class MetricSuite:
             self._metrics[name].merge(metric)
         self.images += other.images
 
-    def compute(self, classes: ClassTable | None = None) -> dict[str, Any]:
-        """The contents of `metrics.json`. Without `classes`, ids are channel indices."""
+    def compute(self, classes: ClassTable | None = None, ignore: int | None = None) -> dict[str, Any]:
+        """The contents of `metrics.json`. Without `classes`, ids are channel indices. `ignore` is void's."""
         classes = classes or ClassTable.of(self.num_classes)
         self._check_classes(len(classes))
-        figures = {name: metric.compute() for name, metric in self._metrics.items()}
-        overlap = figures.pop("overlap")
+        figures = {name: metric.compute() for name, metric in self._metrics.items() if name != "overlap"}
+        overlap = self._overlap.compute(classes.ids.index(ignore) if ignore in classes.ids else None)
         rows = [
             {"id": class_id, "name": name, **row}
             for class_id, name, row in zip(classes.ids, classes.names, overlap.pop("classes"), strict=True)

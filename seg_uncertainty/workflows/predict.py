@@ -156,7 +156,7 @@ def _pooled_metrics(run: ResultRun, done: list[Item], decoder: MaskDecoder) -> d
     suite = MetricSuite(len(decoder.classes))
     for state in run.metric_states(done):
         suite.merge(MetricSuite.from_state(state))
-    return suite.compute(decoder.classes)
+    return suite.compute(decoder.classes, decoder.ignore)
 
 
 def _record(settings: PredictSettings, segmenter: Segmenter, rehearsed: bool, ranks: Ranks) -> dict[str, Any]:

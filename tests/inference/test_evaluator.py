@@ -176,3 +176,13 @@ def test_tiles_and_batch_sizes_do_not_change_the_risk_of_the_label_sets(calibrat
     tiled = evaluator_for(model, calibration=calibration, tile=16).evaluate([(images, masks)])
     assert single["label_sets"]["risk"] > 0
     assert tiled["label_sets"] == pytest.approx(single["label_sets"])
+
+
+def test_an_output_for_the_void_label_is_left_out_of_the_means():
+    model = pointwise()
+    evaluator, [(images, masks)] = evaluator_for(model), batches_for(model, count=1)
+    truth, predicted = masks[masks != 0], evaluator.predict(images).labels[masks != 0]
+    assert (predicted == 0).any()
+    metrics = evaluator.evaluate([(images, masks)], ignore_index=0)
+    assert metrics["iou"]["0"] is None
+    assert metrics["miou"] == pytest.approx(jaccard_score(truth, predicted, labels=[1, 2], average="macro"))

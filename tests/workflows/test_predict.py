@@ -131,3 +131,13 @@ def test_a_noise_head_gives_a_map_that_overlays_can_show(scene):
     su.save_checkpoint(model, scene.root / "weights.pt", classes=3, normalization="unit")
     assert scene.run("predict", "out", "--map", "aleatoric") == 0
     assert "aleatoric" in scene.maps("im0") and (scene.root / "out" / "overlays" / "im0.png").is_file()
+
+
+def test_an_output_for_the_void_label_is_left_out_of_the_means(tmp_path):
+    scene = Scene.make(tmp_path, count=1)
+    assert scene.run("evaluate", "out", "--ignore", 2) == 0
+    truth, predicted = scene.mask("im0"), np.asarray(Image.open(tmp_path / "out/labels/im0.png"))
+    truth, predicted = (labels[truth < 2] for labels in (truth, predicted))
+    assert (predicted == 2).any()
+    expected = jaccard_score(truth, predicted, labels=[0, 1], average="macro")
+    assert scene.json("out/metrics.json")["miou"] == pytest.approx(expected)

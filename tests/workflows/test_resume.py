@@ -33,7 +33,10 @@ def before_sampling(monkeypatch, action):
     monkeypatch.setattr(Segmenter, "blocks", watched)
 
 
-def test_ctrl_c_keeps_what_was_sampled_and_only_the_rest_is_done(scene, monkeypatch, capsys):
+def test_ctrl_c_keeps_what_was_sampled_and_only_the_rest_is_done(scene, monkeypatch, capsys, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with monkeypatch.context() as patch:
         before_sampling(patch, lambda name: name == "im2" and signal.raise_signal(signal.SIGINT))
         assert scene.run("evaluate", "interrupted") == 130
