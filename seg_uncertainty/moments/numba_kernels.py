@@ -12,6 +12,7 @@ from torch import Tensor
 from seg_uncertainty.moments.numba_launch import launch
 
 f32 = np.float32
+_Pair = tuple[np.float32, np.float32]
 # Fused multiply-adds only: the other fast-math licences would let NaN and infinity vanish.
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
@@ -45,7 +46,10 @@ def _variance(samples: np.ndarray, result: np.ndarray, workers: int) -> None:
 def _variance_block(
     samples: np.ndarray, image: int, start: int, out: np.ndarray, scratch: np.ndarray
 ) -> None:
-    """Welford's update on the samples' differences from the first, which are exact when they are small."""
+    """Welford's update on the samples' differences from the first, which are exact when they are small.
+
+    Four samples go through at once: their reads overlap, and the sums stay in registers between them.
+    """
     count, width = len(samples), len(out)
     mean, squares, total = scratch[0], scratch[1], scratch[2]
     for i in range(width):
@@ -54,17 +58,35 @@ def _variance_block(
         first = samples[0, image, k, start : start + width]
         for i in range(width):
             mean[i] = squares[i] = first[i] - first[i]
-        for t in range(1, count):
-            row = samples[t, image, k, start : start + width]
-            share, rest = f32(1 / (t + 1)), f32(t / (t + 1))
+        for t in range(1, count, 4):
+            a, weights_a = _row(samples, t, image, k, start, width)
+            b, weights_b = _row(samples, t + 1, image, k, start, width)
+            c, weights_c = _row(samples, t + 2, image, k, start, width)
+            d, weights_d = _row(samples, t + 3, image, k, start, width)
             for i in range(width):
-                delta = row[i] - first[i] - mean[i]
-                mean[i] += delta * share
-                squares[i] += delta * delta * rest
+                state = _welford((mean[i], squares[i]), a[i] - first[i], weights_a)
+                state = _welford(state, b[i] - first[i], weights_b)
+                state = _welford(state, c[i] - first[i], weights_c)
+                mean[i], squares[i] = _welford(state, d[i] - first[i], weights_d)
         for i in range(width):
             total[i] += squares[i]
     for i in range(width):
         out[i] = total[i] / f32(count)
+
+
+@njit(inline="always", **_OPTIONS)
+def _row(samples: np.ndarray, t: int, image: int, k: int, start: int, width: int) -> tuple[np.ndarray, _Pair]:
+    """Sample t's values and Welford's two weights for it. Past the last sample, the weights are 0."""
+    row = samples[min(t, len(samples) - 1), image, k, start : start + width]
+    share = (t < len(samples)) / (t + 1)
+    return row, (f32(share), f32(t * share))
+
+
+@njit(inline="always", **_OPTIONS)
+def _welford(state: _Pair, value: np.float32, weights: _Pair) -> _Pair:
+    """The mean and the sum of squared deviations after one more value."""
+    delta = value - state[0]
+    return state[0] + delta * weights[0], state[1] + delta * delta * weights[1]
 
 
 @njit(parallel=True, **_OPTIONS)
