@@ -24,8 +24,8 @@ SAMPLES = 10
 MAPS = ("confidence", "entropy", "variance", "mutual_information")
 COUNTS = (2, 5, 10, 20, 50)
 DRAWS = ("independent", "stratified")
-# Neighbouring frames are alike, so the two sweeps take every fifth one.
-SWEEP_EVERY = 5
+# Neighbouring frames are alike, so the two sweeps take every tenth one.
+SWEEP_EVERY = 10
 SHIFTS = {"blur": (1, 2, 4), "noise": (5, 10, 20), "darkness": (2, 4, 8)}
 
 
@@ -49,7 +49,7 @@ METHODS = {
     "calibrated": Method("Monte Carlo dropout, calibrated", ("recipe",), calibrated=True),
     "flips": Method("Flips", ("recipe",), dropout=0, options={"flips": True}),
     "bayes": Method("Bayes by Backprop", ("bayes",)),
-    "ensemble": Method("Ensemble of three", ("recipe", "recipe-1", "recipe-2"), dropout=0),
+    "ensemble": Method("Ensemble of three", ("recipe", "stock", "stock-2"), dropout=0),
     "stock": Method("Trained without dropout: one pass", ("stock",), one_pass=True),
     "added": Method("Trained without dropout: dropout added", ("stock",), dropout=0.2),
 }

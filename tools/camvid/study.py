@@ -25,9 +25,8 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 # Each network's config, what is added to the study's seed, and further flags.
 NETWORKS: dict[str, tuple[str, int, tuple[str, ...]]] = {
     "recipe": ("camvid_unet", 0, ()),
-    "recipe-1": ("camvid_unet", 1, ()),
-    "recipe-2": ("camvid_unet", 2, ()),
-    "stock": ("camvid_unet", 0, ("--dropout", "0")),
+    "stock": ("camvid_unet", 1, ("--dropout", "0")),
+    "stock-2": ("camvid_unet", 2, ("--dropout", "0")),
     "bayes": ("camvid_unet_bayes", 0, ()),
     "full": ("camvid_unet_full", 0, ()),
     "segnet": ("camvid_segnet", 0, ()),
