@@ -2,7 +2,8 @@
 """Train the CamVid networks, score every method, and write the tables and plots of docs/results.md.
 
 DATA holds train, trainannot, val, valannot, test and testannot. Networks and figures are kept in WORK, and
-the same command goes on from what is there. The costs are timings, so leave the machine idle for them.
+the same command goes on from what is there. A table is written once WORK holds all its figures. The costs
+are timings, so leave the machine idle for them.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes the training and the draws")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--segnet", action="store_true", help="also run camvid_segnet.yaml; it needs a GPU")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="measure these, and write no page")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="measure only these")
     arguments = parser.parse_args()
     for split in ("train", "trainannot", "val", "valannot", "test", "testannot"):
         if not (arguments.data / split).is_dir():
@@ -53,13 +54,17 @@ def main() -> None:
     if setting["seed"] != study.seed:
         parser.error(f"{study.folder} holds a study with the seed {setting['seed']}; choose another WORK")
 
-    results = {name: study.stored(name, jobs[name]) for name in arguments.only or jobs}
-    if not arguments.only:
+    for name in arguments.only or jobs:
+        study.stored(name, jobs[name])
+    results = {name: study.stored(name, job) for name, job in jobs.items() if study.holds(name)}
+    if complete := tables.complete(results):
         line = "Seed {seed}, on {hardware}, with torch {torch}.".format(**setting)
         write_text(PAGE, tables.fill(PAGE.read_text(encoding="utf-8"), results, line))
+        print(f"wrote {', '.join(table.__name__ for table in complete)} to {PAGE}")
+    if tables.counts in complete:
         plots.plot_counts(results, PAGE.parent / "images" / "samples.png")
+    if tables.shifts in complete:
         plots.plot_shifts(results, PAGE.parent / "images" / "shift.png")
-        print(f"wrote {PAGE}")
 
 
 if __name__ == "__main__":

@@ -39,3 +39,14 @@ def test_a_gain_is_paired_over_the_resamples():
     figures = {"miou": base, "class_accuracy": base, "pixel_accuracy": base}
     table = tables.recipes({"dropout": figures, "full": figures | {"miou": np.add(base, 0.07)}})
     assert "| 57.0 (19.0 to 95.0) | +7.0 (+7.0 to +7.0) |" in table
+
+
+def test_only_complete_tables_are_rewritten():
+    figures = dict.fromkeys(["miou", "class_accuracy", "pixel_accuracy"], (0.5, 0.4, 0.6))
+    page = "<!-- counts -->kept<!-- end -->\n<!-- recipes -->stale<!-- end -->\nAdvice."
+    assert tables.fill(page, {"dropout": figures}, "Seed 0.") == page
+
+    filled = tables.fill(page, {"dropout": figures, "full": figures}, "Seed 0.")
+
+    assert filled.startswith("<!-- counts -->kept<!-- end -->\n<!-- recipes -->\n\n| Recipe |")
+    assert filled.endswith(" |\n\nSeed 0.\n\n<!-- end -->\nAdvice.")

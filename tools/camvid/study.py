@@ -78,10 +78,13 @@ class Study:
         for pixels, labels in labelled_pictures(self.data, split, every):
             yield preprocess(change(pixels)).to(self.device), labels.to(self.device)
 
+    def holds(self, name: str) -> bool:
+        return (self.folder / "figures" / f"{name}.json").exists()
+
     def stored(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Measure only what the folder does not hold yet."""
         path = self.folder / "figures" / f"{name}.json"
-        if not path.exists():
+        if not self.holds(name):
             start = time.perf_counter()
             write_text(path, json.dumps(measure()))
             print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)

@@ -1,7 +1,6 @@
 """The figures as Markdown tables. Each is a value, and the middle 95% of its resamples."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -96,11 +95,23 @@ def recipes(results: Results) -> str:
     return _table(["Recipe", "mIoU", "Over 700 steps", "Class accuracy", "Pixel accuracy"], rows)
 
 
+# The measurements that each table needs.
+NEEDS = {
+    methods: [*METHODS, "costs"],
+    detection: [*METHODS],
+    counts: [f"{draws}-{count}" for draws in DRAWS for count in COUNTS],
+    shifts: ["none-0", *(f"{kind}-{strength}" for kind in SHIFTS for strength in SHIFTS[kind])],
+    recipes: ["dropout", "full"],
+}
+
+
+def complete(results: Results) -> list[Callable[[Results], str]]:
+    return [table for table, needs in NEEDS.items() if all(name in results for name in needs)]
+
+
 def fill(page: str, results: Results, setting: str) -> str:
-    """Replace what stands between each `<!-- NAME -->` and the next `<!-- end -->`."""
-    parts = {table.__name__: table(results) for table in (methods, detection, counts, shifts, recipes)}
-    parts["setting"] = setting
-    pattern = rf"<!-- ({'|'.join(parts)}) -->.*?<!-- end -->"
-    return re.sub(
-        pattern, lambda m: f"<!-- {m[1]} -->\n\n{parts[m[1]]}\n\n<!-- end -->", page, flags=re.DOTALL
-    )
+    """Put each complete table, and its setting, between its `<!-- NAME -->` and the next `<!-- end -->`."""
+    for table in complete(results):
+        before, marker, rest = page.partition(f"<!-- {table.__name__} -->")
+        page = f"{before}{marker}\n\n{table(results)}\n\n{setting}\n\n{rest[rest.index('<!-- end -->') :]}"
+    return page
