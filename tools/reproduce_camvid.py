@@ -23,10 +23,10 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 
 
 def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
-    methods = {name: method for name, method in (METHODS | RECIPES).items() if segnet or name != "segnet"}
+    methods = [name for name in METHODS | RECIPES if segnet or name != "segnet"]
     shifts = [("none", 0), *((kind, strength) for kind in SHIFTS for strength in SHIFTS[kind])]
     return {
-        **{name: partial(experiments.score_method, study, method) for name, method in methods.items()},
+        **{name: partial(experiments.score_method, study, name) for name in methods},
         **{f"{d}-{t}": partial(experiments.score_count, study, t, d) for d in DRAWS for t in COUNTS},
         **{f"{kind}-{s}": partial(experiments.score_shift, study, kind, s) for kind, s in shifts},
         "costs": partial(experiments.time_methods, study),

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cv2
@@ -93,20 +93,33 @@ def _one_pass(model: torch.nn.Module, image: Tensor) -> su.Prediction:
     return derive_prediction(probs, torch.zeros_like(probs), mutual_information=torch.zeros_like(probs[:, 0]))
 
 
-def _score(predict: Predict, batches: Iterable[tuple[Tensor, Tensor]], scores: Scores) -> Figures:
+def _score(predict: Predict, batches: Iterable[tuple[Tensor, Tensor]], *scores: Scores) -> list[Figures]:
     for image, target in batches:
-        scores.add(Batch(predict(image), target))
-    return scores.figures()
+        batch = Batch(predict(image), target)
+        for score in scores:
+            score.add(batch)
+    return [score.figures() for score in scores]
 
 
-def score_method(study: Study, method: Method) -> Figures:
-    scores = Scores(method.maps, "calibrated_probs" if method.calibrated else "probs")
-    return _score(predictor(study, method), study.batches(method.networks[0], "test"), scores)
+@cache
+def _score_dropout(study: Study) -> dict[str, Figures]:
+    """A calibration leaves the raw maps alone, so one run serves both methods."""
+    method = METHODS["calibrated"]
+    scores = Scores(MAPS), Scores(method.maps, "calibrated_probs")
+    raw, calibrated = _score(predictor(study, method), study.batches("recipe", "test"), *scores)
+    return {"dropout": raw, "calibrated": calibrated}
+
+
+def score_method(study: Study, name: str) -> Figures:
+    if name in ("dropout", "calibrated"):
+        return _score_dropout(study)[name]
+    method = (METHODS | RECIPES)[name]
+    return _score(predictor(study, method), study.batches(method.networks[0], "test"), Scores(method.maps))[0]
 
 
 def score_count(study: Study, samples: int, draws: str) -> Figures:
     predict = predictor(study, METHODS["dropout"], samples=samples, draws=draws)
-    return _score(predict, study.batches("recipe", "test", SWEEP_EVERY), Scores(MAPS))
+    return _score(predict, study.batches("recipe", "test", SWEEP_EVERY), Scores(MAPS))[0]
 
 
 def score_shift(study: Study, kind: str, strength: float) -> Figures:
@@ -122,7 +135,7 @@ def score_shift(study: Study, kind: str, strength: float) -> Figures:
         return changes[kind](pixels).round().clip(0, 255).astype(np.uint8)
 
     batches = study.batches("recipe", "test", SWEEP_EVERY, change)
-    return _score(predictor(study, METHODS["calibrated"]), batches, Scores((*MAPS, "error_probability")))
+    return _score(predictor(study, METHODS["calibrated"]), batches, Scores((*MAPS, "error_probability")))[0]
 
 
 def time_methods(study: Study) -> Figures:
