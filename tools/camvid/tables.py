@@ -8,7 +8,7 @@ from camvid.experiments import COUNTS, DRAWS, MAPS, METHODS, RECIPES, SHIFTS, Fi
 
 Results = Mapping[str, Figures]
 
-SHIFT_TITLES = {"blur": "Blur, σ = {} pixels", "noise": "Noise, σ = {} of 255", "darkness": "Brightness / {}"}
+SHIFT_TITLES = {"blur": "Blur, σ = {} px", "noise": "Noise, σ = {} of 255", "darkness": "Brightness / {}"}
 
 
 def interval(values: Sequence[float]) -> tuple[float, float]:
