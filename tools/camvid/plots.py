@@ -20,7 +20,7 @@ def _curve(axes: Axes, x: Sequence[float], values: Sequence[Sequence[float]], **
 
 
 def plot_counts(results: Results, path: Path) -> None:
-    titles = {"miou": "mIoU", "nll": "NLL", "auroc mutual_information": "AUROC of mutual information"}
+    titles = {"miou": "mIoU, of 1", "nll": "NLL", "auroc mutual_information": "AUROC of mutual information"}
     figure = Figure((10, 3), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         axes.set(title=title, xlabel="samples T", xscale="log")
