@@ -1,4 +1,4 @@
-# The network of camvid_unet.yaml, trained for longer on larger crops. docs/results.md gives its figures.
+# The network of camvid_unet.yaml, trained for longer on larger crops. See docs/results.md.
 #
 #   seg-uncertainty train --config configs/camvid_unet_full.yaml --out runs/camvid-full \
 #       --images CAMVID/train --masks CAMVID/trainannot
