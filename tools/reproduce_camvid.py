@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from camvid import experiments, plots, tables
-from camvid.experiments import COUNTS, DRAWS, METHODS, RECIPES, SHIFTS, Figures
+from camvid.experiments import COUNT_RUNS, METHODS, RECIPES, SHIFT_RUNS, Figures
 from camvid.study import Study
 
 from seg_uncertainty.core.atomic import write_text
@@ -24,11 +24,10 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 
 def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
     methods = [name for name in METHODS | RECIPES if segnet or name != "segnet"]
-    shifts = [("none", 0), *((kind, strength) for kind in SHIFTS for strength in SHIFTS[kind])]
     return {
         **{name: partial(experiments.score_method, study, name) for name in methods},
-        **{f"{d}-{t}": partial(experiments.score_count, study, t, d) for d in DRAWS for t in COUNTS},
-        **{f"{kind}-{s}": partial(experiments.score_shift, study, kind, s) for kind, s in shifts},
+        **{name: partial(experiments.score_count, study, *run) for name, run in COUNT_RUNS.items()},
+        **{name: partial(experiments.score_shift, study, *run) for name, run in SHIFT_RUNS.items()},
         "costs": partial(experiments.time_methods, study),
     }
 

@@ -27,6 +27,9 @@ DRAWS = ("independent", "stratified")
 # Neighbouring frames are alike, so the two sweeps take every tenth one.
 SWEEP_EVERY = 10
 SHIFTS = {"blur": (1, 2, 4), "noise": (5, 10, 20), "darkness": (2, 4, 8)}
+# The runs of the two sweeps, by the names that their figures are stored under.
+COUNT_RUNS = {f"{draws}-{count}": (count, draws) for draws in DRAWS for count in COUNTS}
+SHIFT_RUNS = {"none-0": ("none", 0)} | {f"{kind}-{s}": (kind, s) for kind in SHIFTS for s in SHIFTS[kind]}
 
 
 @dataclass(frozen=True)

@@ -78,13 +78,16 @@ class Study:
         for pixels, labels in labelled_pictures(self.data, split, every):
             yield preprocess(change(pixels)).to(self.device), labels.to(self.device)
 
+    def _figures(self, name: str) -> Path:
+        return self.folder / "figures" / f"{name}.json"
+
     def holds(self, name: str) -> bool:
-        return (self.folder / "figures" / f"{name}.json").exists()
+        return self._figures(name).exists()
 
     def stored(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Measure only what the folder does not hold yet."""
-        path = self.folder / "figures" / f"{name}.json"
-        if not self.holds(name):
+        path = self._figures(name)
+        if not path.exists():
             start = time.perf_counter()
             write_text(path, json.dumps(measure()))
             print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)

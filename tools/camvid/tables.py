@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from camvid.experiments import COUNTS, DRAWS, MAPS, METHODS, RECIPES, SHIFTS, Figures
+from camvid.experiments import COUNT_RUNS, COUNTS, DRAWS, MAPS, METHODS, RECIPES, SHIFT_RUNS, SHIFTS, Figures
 
 Results = Mapping[str, Figures]
 
@@ -99,8 +99,8 @@ def recipes(results: Results) -> str:
 NEEDS = {
     methods: [*METHODS, "costs"],
     detection: [*METHODS],
-    counts: [f"{draws}-{count}" for draws in DRAWS for count in COUNTS],
-    shifts: ["none-0", *(f"{kind}-{strength}" for kind in SHIFTS for strength in SHIFTS[kind])],
+    counts: [*COUNT_RUNS],
+    shifts: [*SHIFT_RUNS],
     recipes: ["dropout", "full"],
 }
 
