@@ -7,13 +7,14 @@ are timings, so leave the machine idle for them.
 """
 
 import argparse
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 from camvid import experiments, plots, tables
-from camvid.experiments import COUNT_RUNS, METHODS, RECIPES, SHIFT_RUNS, Figures
+from camvid.experiments import COUNT_RUNS, METHODS, RECIPES, SEGNET, SHIFT_RUNS, Figures
 from camvid.study import Study
 
 from seg_uncertainty.core.atomic import write_text
@@ -23,7 +24,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 
 
 def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
-    methods = [name for name in METHODS | RECIPES if segnet or name != "segnet"]
+    methods = METHODS | RECIPES | (SEGNET if segnet else {})
     return {
         **{name: partial(experiments.score_method, study, name) for name in methods},
         **{name: partial(experiments.score_count, study, *run) for name, run in COUNT_RUNS.items()},
@@ -38,20 +39,33 @@ def main() -> None:
     parser.add_argument("work", type=Path, metavar="WORK", help="the folder for networks and figures")
     parser.add_argument("--seed", type=int, default=0, help="fixes the training and the draws")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--segnet", action="store_true", help="also run camvid_segnet.yaml; it needs a GPU")
+    parser.add_argument(
+        "--segnet",
+        nargs="?",
+        const=[],
+        type=shlex.split,
+        metavar="FLAGS",
+        help="also run camvid_segnet.yaml, with these flags of train, as in --segnet='--steps 900'",
+    )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="measure only these")
     arguments = parser.parse_args()
     for split in ("train", "trainannot", "val", "valannot", "test", "testannot"):
         if not (arguments.data / split).is_dir():
             parser.error(f"there is no folder {arguments.data / split}")
-    study = Study(arguments.data, arguments.work, arguments.seed, resolve_device(arguments.device))
-    jobs = measurements(study, arguments.segnet)
+    device, flags = resolve_device(arguments.device), arguments.segnet
+    study = Study(arguments.data, arguments.work, arguments.seed, device, tuple(flags or ()))
+    jobs = measurements(study, segnet=flags is not None)
     if unknown := set(arguments.only or ()) - set(jobs):
         parser.error(f"--only takes {', '.join(jobs)}; not {', '.join(sorted(unknown))}")
     now = {"seed": study.seed, "hardware": study.hardware(), "torch": torch.__version__.split("+")[0]}
     setting = study.stored("setting", lambda: now)
     if setting["seed"] != study.seed:
         parser.error(f"{study.folder} holds a study with the seed {setting['seed']}; choose another WORK")
+    if (
+        flags is not None
+        and (held := study.stored("segnet-flags", lambda: {"flags": flags})["flags"]) != flags
+    ):
+        parser.error(f"{study.folder} holds a SegNet with the flags {held}; choose another WORK")
 
     for name in arguments.only or jobs:
         study.stored(name, jobs[name])

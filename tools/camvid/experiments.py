@@ -57,9 +57,12 @@ METHODS = {
     "added": Method("Trained without dropout: dropout added", ("stock",), dropout=0.2),
 }
 RECIPES = {
-    "dropout": METHODS["dropout"],
+    "dropout": Method("`camvid_unet.yaml`", ("recipe",)),
     "full": Method("`camvid_unet_full.yaml`", ("full",)),
-    "segnet": Method("`camvid_segnet.yaml`", ("segnet",)),
+}
+SEGNET = {
+    "segnet-one-pass": Method("One pass", ("segnet",), one_pass=True),
+    "segnet": Method("Monte Carlo dropout", ("segnet",)),
 }
 
 
@@ -116,7 +119,7 @@ def _score_dropout(study: Study) -> dict[str, Figures]:
 def score_method(study: Study, name: str) -> Figures:
     if name in ("dropout", "calibrated"):
         return _score_dropout(study)[name]
-    method = (METHODS | RECIPES)[name]
+    method = (METHODS | RECIPES | SEGNET)[name]
     return _score(predictor(study, method), study.batches(method.networks[0], "test"), Scores(method.maps))[0]
 
 

@@ -46,6 +46,7 @@ class Study:
     folder: Path
     seed: int
     device: torch.device
+    segnet_flags: tuple[str, ...] = ()
 
     def checkpoint(self, name: str) -> su.Checkpoint:
         """Train the network, or go on training it, unless it is finished."""
@@ -55,6 +56,8 @@ class Study:
             if name == "bayes":
                 self.checkpoint("recipe")
                 flags += ("--init", str(run.with_name("recipe")))
+            if name == "segnet":
+                flags += self.segnet_flags
             options = {
                 "config": CONFIGS / f"{config}.yaml",
                 "images": self.data / "train",

@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from camvid.experiments import COUNT_RUNS, COUNTS, DRAWS, MAPS, METHODS, RECIPES, SHIFT_RUNS, SHIFTS, Figures
+from camvid.experiments import (
+    COUNT_RUNS,
+    COUNTS,
+    DRAWS,
+    MAPS,
+    METHODS,
+    RECIPES,
+    SEGNET,
+    SHIFT_RUNS,
+    SHIFTS,
+    Figures,
+)
 
 Results = Mapping[str, Figures]
 
@@ -85,14 +96,27 @@ def shifts(results: Results) -> str:
     return _table(["Shift", "Pixel accuracy", "1 − `confidence`", *(f"`{s}`" for s in scores[1:])], rows)
 
 
+_ACCURACIES = ("Class accuracy", "Pixel accuracy")
+
+
+def _accuracies(found: Figures, base: Figures) -> list[str]:
+    miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
+    return [*miou, *(_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))]
+
+
 def recipes(results: Results) -> str:
-    base, rows = results["dropout"], []
-    for name, method in RECIPES.items():
-        if found := results.get(name):
-            miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
-            accuracies = (_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))
-            rows.append(["`camvid_unet.yaml`" if found is base else method.title, *miou, *accuracies])
-    return _table(["Recipe", "mIoU", "Over 700 steps", "Class accuracy", "Pixel accuracy"], rows)
+    rows = [[m.title, *_accuracies(results[name], results["dropout"])] for name, m in RECIPES.items()]
+    return _table(["Recipe", "mIoU", "Over 700 steps", *_ACCURACIES], rows)
+
+
+def segnet(results: Results) -> str:
+    rows, keys = [], ("auroc confidence", "auroc variance")
+    for name, method in SEGNET.items():
+        found = results[name]
+        aurocs = (_cell(found[key]) if key in found else "" for key in keys)
+        rows.append([method.title, *_accuracies(found, results["segnet-one-pass"]), *aurocs])
+    titles = ["mIoU", "Over one pass", *_ACCURACIES, "AUROC of `confidence`", "AUROC of `variance`"]
+    return _table(["Method", *titles], rows)
 
 
 # The measurements that each table needs.
@@ -101,7 +125,8 @@ NEEDS = {
     detection: [*METHODS],
     counts: [*COUNT_RUNS],
     shifts: [*SHIFT_RUNS],
-    recipes: ["dropout", "full"],
+    recipes: [*RECIPES],
+    segnet: [*SEGNET],
 }
 
 
