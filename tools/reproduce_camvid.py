@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from camvid import experiments, plots, tables
-from camvid.experiments import COUNT_RUNS, METHODS, RECIPES, SEGNET, SHIFT_RUNS, Figures
+from camvid.experiments import COUNT_RUNS, FULL, METHODS, SEGNET, SHIFT_RUNS, Figures
 from camvid.study import Study
 
 from seg_uncertainty.core.atomic import write_text
@@ -24,7 +24,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 
 
 def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
-    methods = METHODS | RECIPES | (SEGNET if segnet else {})
+    methods = METHODS | FULL | (SEGNET if segnet else {})
     return {
         **{name: partial(experiments.score_method, study, name) for name in methods},
         **{name: partial(experiments.score_count, study, *run) for name, run in COUNT_RUNS.items()},

@@ -37,16 +37,16 @@ def test_a_resample_equals_scikit_learn_on_the_images_repeated(monkeypatch):
 def test_a_gain_is_paired_over_the_resamples():
     base = [0.5, *np.linspace(0.1, 0.9, 200)]
     figures = {"miou": base, "class_accuracy": base, "pixel_accuracy": base}
-    table = tables.recipes({"dropout": figures, "full": figures | {"miou": np.add(base, 0.07)}})
+    table = tables.full({"full-one-pass": figures, "full": figures | {"miou": np.add(base, 0.07)}})
     assert "| 57.0 (19.0 to 95.0) | +7.0 (+7.0 to +7.0) |" in table
 
 
 def test_only_complete_tables_are_rewritten():
     figures = dict.fromkeys(["miou", "class_accuracy", "pixel_accuracy"], (0.5, 0.4, 0.6))
-    page = "<!-- counts -->kept<!-- end -->\n<!-- recipes -->stale<!-- end -->\nAdvice."
-    assert tables.fill(page, {"dropout": figures}, "Seed 0.") == page
+    page = "<!-- counts -->kept<!-- end -->\n<!-- full -->stale<!-- end -->\nAdvice."
+    assert tables.fill(page, {"full-one-pass": figures}, "Seed 0.") == page
 
-    filled = tables.fill(page, {"dropout": figures, "full": figures}, "Seed 0.")
+    filled = tables.fill(page, {"full-one-pass": figures, "full": figures}, "Seed 0.")
 
-    assert filled.startswith("<!-- counts -->kept<!-- end -->\n<!-- recipes -->\n\n| Recipe |")
+    assert filled.startswith("<!-- counts -->kept<!-- end -->\n<!-- full -->\n\n| Method |")
     assert filled.endswith(" |\n\nSeed 0.\n\n<!-- end -->\nAdvice.")

@@ -56,14 +56,13 @@ METHODS = {
     "stock": Method("Trained without dropout: one pass", ("stock",), one_pass=True),
     "added": Method("Trained without dropout: dropout added", ("stock",), dropout=0.2),
 }
-RECIPES = {
-    "dropout": Method("`camvid_unet.yaml`", ("recipe",)),
-    "full": Method("`camvid_unet_full.yaml`", ("full",)),
-}
-SEGNET = {
-    "segnet-one-pass": Method("One pass", ("segnet",), one_pass=True),
-    "segnet": Method("Monte Carlo dropout", ("segnet",)),
-}
+FULL, SEGNET = (
+    {
+        f"{network}-one-pass": Method("One pass", (network,), one_pass=True),
+        network: Method("Monte Carlo dropout", (network,)),
+    }
+    for network in ("full", "segnet")
+)
 
 
 def predictor(study: Study, method: Method, **options: Any) -> Predict:
@@ -119,7 +118,7 @@ def _score_dropout(study: Study) -> dict[str, Figures]:
 def score_method(study: Study, name: str) -> Figures:
     if name in ("dropout", "calibrated"):
         return _score_dropout(study)[name]
-    method = (METHODS | RECIPES | SEGNET)[name]
+    method = (METHODS | FULL | SEGNET)[name]
     return _score(predictor(study, method), study.batches(method.networks[0], "test"), Scores(method.maps))[0]
 
 

@@ -8,13 +8,14 @@ from camvid.experiments import (
     COUNT_RUNS,
     COUNTS,
     DRAWS,
+    FULL,
     MAPS,
     METHODS,
-    RECIPES,
     SEGNET,
     SHIFT_RUNS,
     SHIFTS,
     Figures,
+    Method,
 )
 
 Results = Mapping[str, Figures]
@@ -104,19 +105,23 @@ def _accuracies(found: Figures, base: Figures) -> list[str]:
     return [*miou, *(_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))]
 
 
-def recipes(results: Results) -> str:
-    rows = [[m.title, *_accuracies(results[name], results["dropout"])] for name, m in RECIPES.items()]
-    return _table(["Recipe", "mIoU", "Over 700 steps", *_ACCURACIES], rows)
+def _one_network(results: Results, runs: Mapping[str, Method]) -> str:
+    """The first of `runs` is the network's one pass."""
+    base, rows, keys = results[next(iter(runs))], [], ("auroc confidence", "auroc variance")
+    for name, method in runs.items():
+        found = results[name]
+        aurocs = (_cell(found[key]) if key in found else "" for key in keys)
+        rows.append([method.title, *_accuracies(found, base), *aurocs])
+    titles = ["mIoU", "Over one pass", *_ACCURACIES, "AUROC of `confidence`", "AUROC of `variance`"]
+    return _table(["Method", *titles], rows)
+
+
+def full(results: Results) -> str:
+    return _one_network(results, FULL)
 
 
 def segnet(results: Results) -> str:
-    rows, keys = [], ("auroc confidence", "auroc variance")
-    for name, method in SEGNET.items():
-        found = results[name]
-        aurocs = (_cell(found[key]) if key in found else "" for key in keys)
-        rows.append([method.title, *_accuracies(found, results["segnet-one-pass"]), *aurocs])
-    titles = ["mIoU", "Over one pass", *_ACCURACIES, "AUROC of `confidence`", "AUROC of `variance`"]
-    return _table(["Method", *titles], rows)
+    return _one_network(results, SEGNET)
 
 
 # The measurements that each table needs.
@@ -125,7 +130,7 @@ NEEDS = {
     detection: [*METHODS],
     counts: [*COUNT_RUNS],
     shifts: [*SHIFT_RUNS],
-    recipes: [*RECIPES],
+    full: [*FULL],
     segnet: [*SEGNET],
 }
 
