@@ -1,6 +1,6 @@
 """The fused CUDA kernels. One program owns a block of pixels, so none needs an atomic."""
 
-from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import triton
@@ -8,28 +8,31 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 256
+# The classes times the pixels whose moments one program keeps in its registers.
+_CELLS = 2048
 
 
 def variance(samples: Tensor, result: Tensor) -> None:
     """Contiguous float32 `(T, B, K, P)` samples to their `(B, P)` variance, summed over K."""
     count, images, classes, pixels = samples.shape
-    with _on_device_of(samples):
-        grid = (triton.cdiv(images * pixels, _BLOCK),)
-        _variance[grid](samples, result, images * pixels, pixels, samples.stride(0), count, classes, _BLOCK)
+    sizes = images * pixels, pixels, samples.stride(0), count, classes, _BLOCK
+    _launch(_variance, triton.cdiv(images * pixels, _BLOCK), samples.device, samples, result, *sizes)
 
 
 def accumulate(logits: Tensor, seen: int, mean: Tensor, squares: Tensor, entropy: Tensor) -> None:
     """Add `(t, K, P)` logits to the moments of `seen` samples: `(K, P)`, `(K, P)` and `(P,)`."""
     count, classes, pixels = logits.shape
-    with _on_device_of(logits):
-        _accumulate[(triton.cdiv(pixels, _BLOCK),)](
-            logits, mean, squares, entropy, float(seen), pixels, *logits.stride(), count, classes, _BLOCK
-        )
+    rows = triton.next_power_of_2(classes)
+    block = max(1, _CELLS // rows)
+    sizes = seen, count, classes, pixels, *logits.stride(), rows, block
+    _launch(_accumulate, triton.cdiv(pixels, block), logits.device, logits, mean, squares, entropy, *sizes)
 
 
-def _on_device_of(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, not on its arguments'."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+def _launch(kernel: Any, programs: int, device: torch.device, *arguments: Any) -> None:
+    # Triton launches on the current device, not on its arguments'. A negative index changes nothing.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        # A fused multiply-add rounds once where the stored mean rounded twice, so equal samples would differ.
+        kernel[(programs,)](*arguments, enable_fp_fusion=False)
 
 
 # Pointers advance by addition, because a product of a loop index and a stride could overflow 32 bits.
@@ -63,55 +66,46 @@ def _variance(
     tl.store(result + index, total / COUNT, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["seen", "count"])
 def _accumulate(
     logits: tl.tensor,
     mean: tl.tensor,
     squares: tl.tensor,
     entropy: tl.tensor,
     seen: tl.tensor,
+    count: tl.tensor,
+    classes: tl.tensor,
     pixels: tl.tensor,
     sample_stride: tl.tensor,
     class_stride: tl.tensor,
     pixel_stride: tl.tensor,
-    COUNT: tl.constexpr,
-    CLASSES: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < pixels
-    of_sample = logits + index * pixel_stride
-    entropies = tl.load(entropy + index, mask=inside, other=0.0)
-    for t in range(COUNT):
-        share = 1.0 / (seen + t + 1.0)
-        top = tl.full((BLOCK,), float("-inf"), tl.float32)
-        of_class = of_sample
-        for _ in range(CLASSES):
-            top = tl.maximum(top, tl.load(of_class, mask=inside, other=0.0).to(tl.float32))
-            of_class += class_stride
+    pixel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.arange(0, ROWS).to(tl.int64)[:, None]
+    is_class = row < classes
+    inside = is_class & (pixel < pixels)[None, :]
+    cell = row * pixels + pixel[None, :]
+    means = tl.load(mean + cell, mask=inside, other=0.0)
+    sums = tl.load(squares + cell, mask=inside, other=0.0)
+    entropies = tl.load(entropy + pixel, mask=pixel < pixels, other=0.0)
 
-        total = tl.full((BLOCK,), 0.0, tl.float32)
-        weighted = tl.full((BLOCK,), 0.0, tl.float32)
-        of_class = of_sample
-        for _ in range(CLASSES):
-            shifted = tl.load(of_class, mask=inside, other=0.0).to(tl.float32) - top
-            total += tl.exp(shifted)
-            weighted += tl.exp(shifted) * shifted
-            of_class += class_stride
-        entropies += (tl.log(total) - weighted / total - entropies) * share
+    offset = row * class_stride + pixel[None, :] * pixel_stride
+    end = seen + count
+    while seen < end:
+        seen += 1
+        share = 1.0 / seen.to(tl.float32)
+        values = tl.load(logits + offset, mask=inside, other=0.0).to(tl.float32)
+        shifted = values - tl.max(tl.where(is_class, values, float("-inf")), axis=0)[None, :]
+        powers = tl.exp(tl.where(is_class, shifted, float("-inf")))
+        total = tl.sum(powers, axis=0)
+        entropies += (tl.log(total) - tl.sum(powers * shifted, axis=0) / total - entropies) * share
+        delta = powers / total[None, :] - means
+        means += delta * share
+        sums += delta * delta * (1.0 - share)
+        logits += sample_stride
 
-        of_class = of_sample
-        cell = index
-        for _ in range(CLASSES):
-            prob = tl.exp(tl.load(of_class, mask=inside, other=0.0).to(tl.float32) - top) / total
-            means = tl.load(mean + cell, mask=inside, other=0.0)
-            sums = tl.load(squares + cell, mask=inside, other=0.0)
-            delta = prob - means
-            tl.store(mean + cell, means + delta * share, mask=inside)
-            tl.store(squares + cell, sums + delta * delta * (1.0 - share), mask=inside)
-            of_class += class_stride
-            cell += pixels
-        # The next sample reads what this one stored.
-        tl.debug_barrier()
-        of_sample += sample_stride
-    tl.store(entropy + index, entropies, mask=inside)
+    tl.store(mean + cell, means, mask=inside)
+    tl.store(squares + cell, sums, mask=inside)
+    tl.store(entropy + pixel, entropies, mask=pixel < pixels)
