@@ -1,22 +1,25 @@
+import importlib.util
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
+# Triton reads this as it decorates a kernel. With a GPU, the same tests run on that.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 DATA = Path(os.environ.get("SEG_UNCERTAINTY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
     if item.get_closest_marker("realdata") and not DATA.is_dir():
         pytest.skip("needs the public data sets; set SEG_UNCERTAINTY_DATA to their folder")
     if item.get_closest_marker("browser") and not shutil.which("chromium"):
@@ -27,3 +30,13 @@ def pytest_runtest_setup(item):
 def data():
     """The folder of public data sets, for tests marked `realdata`."""
     return DATA
+
+
+@pytest.fixture(params=["einsum", "numba", "triton", pytest.param("einsum on cuda", marks=pytest.mark.cuda)])
+def backend(request):
+    """A backend's name, and the device to give it tensors on."""
+    name = request.param.split()[0]
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    on_gpu = "cuda" in request.param or (name == "triton" and os.environ.get("TRITON_INTERPRET") != "1")
+    return name, torch.device("cuda" if on_gpu else "cpu")

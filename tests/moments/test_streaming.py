@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.moments.streaming import Moments
 from tests.sampling.support import assert_reduces
 
@@ -33,9 +34,10 @@ def test_equals_float64(backend, layout, step):
 
 @pytest.mark.parametrize("classes", [2, 11, 300])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_the_fused_kernel_on_several_blocks_of_cropped_logits(classes, layout):
-    logits = logits_of(3, classes, 40, 64).contiguous(memory_format=layout)[..., :37, :59]
-    moments = moments_of(logits, 2, ("numba", CPU))
+@pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.cuda)], indirect=True)
+def test_the_fused_kernel_on_several_blocks_of_cropped_logits(classes, layout, backend):
+    logits = logits_of(3, classes, 40, 64).to(backend[1], memory_format=layout)[..., :37, :59]
+    moments = moments_of(logits, 2, backend)
     assert_reduces(moments.compute(), logits.double().softmax(1)[:, None], atol=1e-5)
 
 
@@ -68,8 +70,15 @@ def test_chunks_of_any_lengths_equal_the_whole(counts):
     assert_reduces(moments.compute(), logits.double().softmax(1)[:, None])
 
 
-@pytest.mark.parametrize("name", ["einsum", "numba"])
-def test_thousands_of_samples_do_not_drift(name):
-    logits = logits_of(5000, 3, 16)
-    moments = moments_of(logits, 1, (name, CPU))
+def test_the_greatest_number_of_classes(backend):
+    logits = logits_of(3, MAX_CLASSES, 5).to(backend[1])
+    assert_reduces(moments_of(logits, 2, backend).compute(), logits.double().softmax(1)[:, None], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "backend", ["einsum", "numba", pytest.param("triton", marks=pytest.mark.cuda)], indirect=True
+)
+def test_thousands_of_samples_do_not_drift(backend):
+    logits = logits_of(5000, 3, 16).to(backend[1])
+    moments = moments_of(logits, 1, backend)
     assert_reduces(moments.compute(), logits.double().softmax(1)[:, None], atol=1e-5)

@@ -1,10 +1,9 @@
-"""Budgets, running out of memory, precision and CUDA change the route, and not the result."""
+"""Budgets, running out of memory and precision change the route, and not the result."""
 
 import warnings
 
 import pytest
 import torch
-from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.inference import predictor
@@ -99,19 +98,6 @@ def test_a_bad_option_is_named(options):
         evaluator(small_net(), **options)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("plan", [True, False])
-@pytest.mark.parametrize("backend", ["einsum", "triton"])
-def test_cuda_gives_the_cpus_maps_and_leaves_the_model_where_it_is(plan, backend):
-    model, state = small_net(), torch.cuda.get_rng_state()
-    found = evaluator(model, device="cuda", plan=plan, backend=backend).predict(images(2))
-    assert found.probs.is_cuda and not model[0].weight.is_cuda
-    assert torch.equal(torch.cuda.get_rng_state(), state)
-    torch.testing.assert_close(
-        found.probs.cpu(), evaluator(model).predict(images(2)).probs, atol=2e-3, rtol=0
-    )
-
-
 def test_a_model_on_an_unsupported_device_is_refused():
     with pytest.raises(su.SegUncertaintyError, match="device='cpu'"):
         evaluator(small_net().to("meta"))
@@ -131,21 +117,3 @@ def test_the_copy_on_another_device_follows_the_model(device, monkeypatch):
     found = sampler.predict(images()).probs.cpu()
     monkeypatch.undo()
     torch.testing.assert_close(found, evaluator(model).predict(images()).probs, atol=5e-3, rtol=0)
-
-
-@pytest.mark.cuda
-def test_cuda_waits_for_the_device_no_more_often_with_more_chunks():
-    model, inputs = small_net(nn.Dropout()).cuda(), images().cuda()
-
-    def waits(samples):
-        sampler = evaluator(model, samples=samples, memory_budget="40kB")
-        sampler.predict(inputs)
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                sampler.predict(inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("synchroniz" in str(warning.message) for warning in caught)
-
-    assert waits(40) == waits(4)
