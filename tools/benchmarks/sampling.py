@@ -49,6 +49,9 @@ def race(options: Namespace) -> None:
                 # Two samples warm the caches of torch, which all settings share.
                 assert _on_new_images(make(model, 2), options.size, options.device)().mean() > 0, library
                 trials[setting] = _on_new_images(make(model, samples), options.size, options.device)
+                if options.device != "cpu":
+                    # cuDNN chooses its kernels at the first batch of each size.
+                    seconds(trials[setting])
             if len(trials) > 1 or "ours" in library:
                 chosen[library] = min(trials, key=lambda setting: seconds(trials[setting]))
             jobs[library] = trials[chosen.get(library, next(iter(trials)))]
@@ -59,7 +62,7 @@ def race(options: Namespace) -> None:
             for library in names
             if "ours" not in library
         )
-        row([name, samples, *(f"{times[library]:.2f}{notes.get(library, '')}" for library in names), *ratios])
+        row([name, samples, *(f"{times[library]:.3g}{notes.get(library, '')}" for library in names), *ratios])
 
 
 def _peak(make: Make, name: str, samples: int, options: Namespace) -> float:
