@@ -10,7 +10,7 @@ encoder: tu-resnet18
 pretrained: true
 dropout: 0.5
 
-steps: 3000
+steps: 3000  # sized for 2 hours on 2 cores without bf16
 save_every: 500
 batch_size: 6
 learning_rate: 0.001
