@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.gpu.standin import StandIn
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -40,3 +42,12 @@ def backend(request):
         pytest.skip("needs Triton")
     on_gpu = "cuda" in request.param or (name == "triton" and os.environ.get("TRITON_INTERPRET") != "1")
     return name, torch.device("cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture
+def gpu():
+    """A stand-in for a GPU, as `cuda:0`. Beside a real one, the two would share what is cached by device."""
+    if torch.cuda.is_available():
+        pytest.skip("there is a real GPU")
+    with StandIn() as standin:
+        yield standin
