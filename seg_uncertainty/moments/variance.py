@@ -35,9 +35,9 @@ def predictive_variance(
 
     samples = samples.detach().as_subclass(Tensor)
     dtype = torch.promote_types(samples.dtype, torch.float32)
-    result = samples.new_zeros(samples.shape[1:2] + samples.shape[3:], dtype=dtype)
+    result = samples.new_empty(samples.shape[1:2] + samples.shape[3:], dtype=dtype)
     if samples.numel() == 0:
-        return result
+        return result.zero_()
     if kernels and samples.dtype == torch.float32 and samples.is_contiguous():
         kernels.variance(samples.view(*samples.shape[:3], -1), result.view(len(result), -1))
     else:

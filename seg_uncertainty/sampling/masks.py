@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seg_uncertainty.moments.backends import SMALL, load
+from seg_uncertainty.moments.backends import SMALL, auto_triton, load
 
 # Odd and below 2³¹, so that a product with a 32-bit value fits an int64.
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x7FEB352D)
 ORDERS = 64
 _LOW = 2**32 - 1
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def key_of(*parts: object) -> int:
@@ -71,10 +72,13 @@ class Masks:
 
     def scale_kept(self, values: Tensor, scale: float) -> Tensor:
         """`(t, *shape)` values times `scale` where they are kept, and times 0 elsewhere."""
+        kernels: ModuleType | str | None = None
         if values.is_cpu and values.dtype in (torch.float32, torch.bfloat16) and values.numel() >= SMALL:
             kernels = load("seg_uncertainty.sampling.masks_numba")
-            if isinstance(kernels, ModuleType):
-                return kernels.scale_kept(self, values, scale)
+        elif values.is_cuda and values.dtype in _TRITON_DTYPES and values.numel():
+            kernels = auto_triton("seg_uncertainty.sampling.masks_triton", values.device, values.dtype)
+        if isinstance(kernels, ModuleType):
+            return kernels.scale_kept(self, values, scale)
         return (values * self.kept(values.shape[1:], values.device)).mul_(scale)
 
 

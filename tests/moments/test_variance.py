@@ -69,10 +69,6 @@ def test_auto_uses_einsum_where_a_kernel_cannot_load(monkeypatch):
         su.predictive_variance(samples, backend="numba")
 
 
-def test_auto_never_picks_triton():
-    assert backends.fused_kernels("auto", torch.device("cuda"), 10**9) is None
-
-
 @pytest.mark.parametrize(
     "samples", [torch.rand(1, 1, 2, 4), torch.rand(3, 4), torch.ones(3, 1, 2, 4).long(), [1.0]]
 )
