@@ -1,14 +1,19 @@
 import shutil
+import tarfile
 
 import pytest
 
-from tests.promises.examples import STORED
+from tests.promises.examples import RELEASES, STORED
+
+pytest.register_assert_rewrite("tests.promises.compare")
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir() if path.is_dir()))
+@pytest.fixture(params=RELEASES)
 def stored(request, tmp_path, monkeypatch):
     """A copy of one release's examples, as the current folder."""
     folder = shutil.copytree(STORED / request.param, tmp_path / "stored")
     shutil.unpack_archive(folder / "results.zip", folder)
+    with tarfile.open(STORED / f"{request.param}-runs" / "runs.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
     return folder

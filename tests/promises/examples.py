@@ -1,6 +1,7 @@
 """What the stored examples of every release are used with. Changing any of it would orphan them."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 import seg_uncertainty as su
 
 STORED = Path(__file__).parent / "stored"
+RELEASES = sorted(path.name for path in STORED.iterdir() if path.is_dir() and not path.name.endswith("-runs"))
 CLASSES = {0: "red", 3: "green", 7: "blue"}
 VOID = 200
 FIELDS = (
@@ -68,3 +70,15 @@ def edit_records(results, change):
         record = json.loads(arrays["record"].tobytes())
         change(record)
         np.savez(path, **arrays | {"record": np.frombuffer(json.dumps(record).encode(), np.uint8)})
+
+
+def as_if_made_here(results):
+    """Make the records name the inputs in the current folder, which have lost their times of change."""
+
+    def change(record):
+        for fingerprint in filter(None, (record["image"], record["mask"])):
+            path = Path(fingerprint[0]).resolve()
+            os.utime(path, ns=(fingerprint[2], fingerprint[2]))
+            fingerprint[:] = str(path), path.stat().st_size, path.stat().st_mtime_ns
+
+    edit_records(results, change)

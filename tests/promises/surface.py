@@ -10,9 +10,8 @@ from types import ModuleType, NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin, get_type_hints
 
 import seg_uncertainty
-from seg_uncertainty.cli.commands import COMMANDS
+from seg_uncertainty.cli import COMMANDS, ExitStatus
 from seg_uncertainty.cli.flags import build_parser
-from seg_uncertainty.workflows.console import ExitStatus
 
 HERE = Path(__file__).parent
 
@@ -33,7 +32,7 @@ def _class_lines(name, kind):
         bases = ", ".join(base.__name__ for base in kind.__bases__)
         yield f"{name} is a {bases}"
         return
-    # The dataclasses are results. Only the package makes them, so their constructors are no promise.
+    # The dataclasses are results that the package makes. Building a Prediction has tests of its own.
     yield name + ("" if is_dataclass(kind) else _signature(kind))
     attributes = {field.name for field in fields(kind)} if is_dataclass(kind) else set()
     for member in sorted(attributes | set(dir(kind))):

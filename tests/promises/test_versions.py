@@ -10,22 +10,24 @@ import pytest
 import safetensors.numpy
 import yaml
 
-from seg_uncertainty.calibration import calibration
-from seg_uncertainty.cli import config, main
-from seg_uncertainty.io import checkpoint_record
-from seg_uncertainty.io.results import folder as result_folder
-from seg_uncertainty.workflows.training import folder as training_folder
-from tests.promises.examples import STORED
+from seg_uncertainty.cli import main
+from tests.promises.examples import RELEASES, STORED
 
 EVALUATE, TRAIN = ("evaluate", "--config", "evaluate.yaml"), ("train", "--config", "train.yaml")
-# The version that this release writes, the example's file that holds it, and the commands that read that.
+# The example's file that holds each format's version, and the commands that read that.
 FORMATS = {
-    "Checkpoint": (checkpoint_record.FORMAT_VERSION, "dropout.safetensors", [EVALUATE, TRAIN]),
-    "Calibration": (calibration.FORMAT_VERSION, "calibration.safetensors", [EVALUATE]),
-    "Config": (config.FORMAT_VERSION, "evaluate.yaml", [EVALUATE]),
-    "Result folder": (result_folder.FORMAT_VERSION, "results/run.json", [EVALUATE, ("heatmaps", "results")]),
-    "Training folder": (training_folder.FORMAT_VERSION, "training/train.json", [TRAIN]),
+    "Checkpoint": ("dropout.safetensors", [EVALUATE, TRAIN]),
+    "Calibration": ("calibration.safetensors", [EVALUATE]),
+    "Config": ("evaluate.yaml", [EVALUATE]),
+    "Result folder": ("results/run.json", [EVALUATE, ("heatmaps", "results")]),
+    "Training folder": ("training/train.json", [TRAIN]),
 }
+
+
+def current_version(name):
+    """As the manual states it. The code agrees if it reads that version's example and refuses the next."""
+    manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text("utf-8")
+    return int(re.search(rf"^\| \[{name}\]\(\S+\) \| (\d+) \|", manual, re.MULTILINE)[1])
 
 
 def make_newer(path, version):
@@ -65,7 +67,7 @@ def assert_refused(command, path, version, capsys):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_newer_version_is_refused_and_left_alone(stored, name, capsys):
-    version, file, commands = FORMATS[name]
+    version, (file, commands) = current_version(name), FORMATS[name]
     make_newer(Path(file), version + 1)
     for command in commands:
         assert_refused(command, Path(file), version + 1, capsys)
@@ -80,9 +82,6 @@ def test_a_newer_result_folder_is_refused_whatever_its_layout(stored, lost, caps
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_version_has_a_stored_example_and_is_in_the_manual(name):
-    version, file, _ = FORMATS[name]
-    releases = [path for path in STORED.iterdir() if path.is_dir()]
-    assert {version_of(release, file) for release in releases} == set(range(1, version + 1))
-    manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text("utf-8")
-    assert re.search(rf"^\| \[{name}\]\(\S+\) \| {version} \|", manual, re.MULTILINE)
+def test_each_version_has_a_stored_example(name):
+    versions = {version_of(STORED / release, FORMATS[name][0]) for release in RELEASES}
+    assert versions == set(range(1, current_version(name) + 1))

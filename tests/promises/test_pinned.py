@@ -1,0 +1,27 @@
+"""What a release stored is never edited: it stands for the files and the programs that users have."""
+
+import hashlib
+
+import pytest
+
+from tests.promises.examples import STORED
+
+# A new release adds two lines. No line ever changes.
+DIGESTS = {
+    "0.1.0": "c73a676a6d418c3de7a064889567cbf7116611af579cb2f340a6e8e4d8d66dc8",
+    "0.1.0-runs": "952d4d496bbab6bfd9b80b94d42389ec09a5ed7a23a57a9a73ab1a8e5309b9c1",
+}
+
+
+def digest(folder):
+    """Of every file's path and contents."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*") if path.is_file()}
+    lines = (f"{hashlib.sha256(files[name].read_bytes()).hexdigest()}  {name}\n" for name in sorted(files))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("name", sorted({*DIGESTS, *(p.name for p in STORED.iterdir() if p.is_dir())}))
+def test_the_stored_examples_are_untouched(name):
+    found = digest(STORED / name)
+    assert name in DIGESTS, f"pin the new folder in DIGESTS, as {found}"
+    assert found == DIGESTS[name], f"stored/{name} has changed; restore it from git"

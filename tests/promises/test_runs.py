@@ -1,0 +1,83 @@
+"""Each kind of run gives what each release gave, and finishes what that release began."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from seg_uncertainty.cli import main
+from tests.promises import examples, runs
+from tests.promises.compare import (
+    assert_holds,
+    assert_identical,
+    assert_same_arrays,
+    assert_same_results,
+    read_json,
+)
+
+
+@pytest.mark.parametrize("name", runs.FOLDERS)
+def test_a_command_writes_the_same_folder(stored, name):
+    assert runs.write_folder(name, "again") == 0
+    assert_same_results(Path("again"), Path("finished", name))
+
+
+@pytest.mark.parametrize("name", runs.FOLDERS)
+def test_an_interrupted_command_resumes(stored, name, capsys):
+    folder = Path("unfinished", name)
+    examples.as_if_made_here(folder)
+    done = {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("maps/*")}
+    assert len(done) >= 2
+    assert runs.write_folder(name, folder) == 0
+    assert "resuming: 2 of 3" in capsys.readouterr().err
+    assert {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in done} == done
+    assert_same_results(folder, Path("finished", name))
+    assert_page_names_each_input(folder)
+
+
+@pytest.mark.parametrize("network", runs.NETWORKS)
+def test_calibrating_again_gives_the_same_binding(stored, network):
+    assert runs.calibrate(network, "again.safetensors") == 0
+    new, old = map(runs.calibration_record, ("again.safetensors", f"calibrations/{network}.safetensors"))
+    assert_identical(new["binding"], old["binding"], "binding")
+
+
+@pytest.mark.parametrize("name", runs.EVALUATORS)
+def test_an_evaluator_gives_the_same_for_a_batch(stored, name):
+    (arrays, figures), promised = runs.use_evaluator(name), read_json(f"evaluators/{name}.json")
+    with np.load(f"evaluators/{name}.npz") as promised_arrays:
+        assert_same_arrays(arrays, promised_arrays)
+    assert_holds(figures["metrics"], promised["metrics"], "metrics")
+    assert_identical(figures["binding"], promised["binding"], "binding")
+
+
+@pytest.mark.parametrize("hidden_files", ["kept", "lost"])
+def test_heatmaps_draws_the_page_and_the_overlays_of_a_new_run(stored, hidden_files):
+    folder, style = Path("finished/ensemble"), ["--map", "entropy", "--colormap", "Blues"]
+    assert runs.write_folder("ensemble", "new") == 0
+    other_style = overlays(Path("new"))
+    assert main(["heatmaps", "new", *style]) == 0
+    shutil.rmtree("inputs")
+    if hidden_files == "lost":
+        shutil.rmtree(folder / ".state")
+    assert not (folder / "report.html").exists()
+    assert main(["heatmaps", folder, *style]) == 0
+    assert_page_names_each_input(folder)
+    for drawn, same, other in zip(overlays(folder), overlays(Path("new")), other_style, strict=True):
+        # Not equal, since without the input its picture comes from a JPEG.
+        assert np.abs(drawn - same).mean() < np.abs(drawn - other).mean() / 5
+
+
+def overlays(folder):
+    pictures = []
+    for name in runs.INPUTS:
+        with Image.open(folder / "overlays" / f"{name}.png") as overlay:
+            pictures.append(np.asarray(overlay.convert("RGB").resize((32, 32)), float))
+    return pictures
+
+
+def assert_page_names_each_input(folder):
+    page = (folder / "report.html").read_text("utf-8")
+    assert [name for name in runs.INPUTS if name not in page] == []
