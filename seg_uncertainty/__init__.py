@@ -12,20 +12,20 @@ from seg_uncertainty.core.version import __version__
 if TYPE_CHECKING:
     from seg_uncertainty import regression
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
+    from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
     from seg_uncertainty.core.prediction import Prediction
+    from seg_uncertainty.drawing.overlay import overlay
     from seg_uncertainty.inference.evaluator import EpistemicEvaluator
-    from seg_uncertainty.io.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
     from seg_uncertainty.models.bayesian import kl_divergence, make_bayesian
     from seg_uncertainty.models.dropout import add_dropout, dropout_sites, remove_dropout
     from seg_uncertainty.models.factory import create_model
     from seg_uncertainty.models.noise import add_noise_head, noise_loss
     from seg_uncertainty.moments.variance import predictive_variance
-    from seg_uncertainty.report.overlay import overlay
 
 _HOMES = {
     "Calibration": "calibration.calibration",
-    "Checkpoint": "io.checkpoint",
+    "Checkpoint": "checkpoints.checkpoint",
     "EpistemicEvaluator": "inference.evaluator",
     "Prediction": "core.prediction",
     "SegUncertaintyError": "core.errors",
@@ -36,13 +36,13 @@ _HOMES = {
     "dropout_sites": "models.dropout",
     "kl_divergence": "models.bayesian",
     "load_calibration": "calibration.calibration",
-    "load_checkpoint": "io.checkpoint",
+    "load_checkpoint": "checkpoints.checkpoint",
     "make_bayesian": "models.bayesian",
     "noise_loss": "models.noise",
-    "overlay": "report.overlay",
+    "overlay": "drawing.overlay",
     "predictive_variance": "moments.variance",
     "remove_dropout": "models.dropout",
-    "save_checkpoint": "io.checkpoint",
+    "save_checkpoint": "checkpoints.checkpoint",
 }
 
 __all__ = [

@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 from seg_uncertainty.cli import main
-from tests.io.test_public_masks import READINGS
+from tests.data.test_public_masks import READINGS
 from tests.public_sets import SETS, options
 
 pytestmark = [pytest.mark.slow, pytest.mark.realdata]

@@ -16,7 +16,7 @@ from seg_uncertainty.cli.flags import build_parser
 from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.core.settings.run import SamplingSettings
 from tests.manual import examples, read_page, run_commands
-from tests.workflows.training.toy import write_pairs
+from tests.training.toy import write_pairs
 
 README, PAGE = read_page("README.md"), read_page("docs/commands.md")
 # Only the training is cut short, and it downloads nothing.

@@ -26,7 +26,8 @@ from seg_uncertainty import Calibration, Checkpoint, Prediction, load_checkpoint
 from seg_uncertainty.calibration.calibration import ImageSummary, apply_calibration, image_score
 from seg_uncertainty.calibration.fitting import CalibrationFitter, threshold_of
 from seg_uncertainty.core.hardware import resolve_device
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.metrics.metric import Batch
 from seg_uncertainty.metrics.suite import MetricSuite
 
@@ -131,7 +132,9 @@ def separation(familiar: list[Any], foreign: list[Any]) -> dict[str, Any]:
     }
 
 
-def measure(checkpoint: Checkpoint, data: Path, predictor: Predictor, seed: int, out: Path | None) -> dict:
+def measure(
+    checkpoint: Checkpoint, data: Path, predictor: SampledPredictor, seed: int, out: Path | None
+) -> dict:
     fitter = None
     for image, target in camvid(checkpoint, data, "val"):
         prediction = predictor.predict(image)
@@ -191,7 +194,7 @@ def main() -> None:
             parser.error(f"there are no images at {arguments.data / pattern}")
     checkpoint = load_checkpoint(arguments.checkpoint)
     model = checkpoint.model.to(resolve_device(arguments.device))
-    predictor = Predictor(model, samples=arguments.samples, seed=arguments.seed)
+    predictor = SampledPredictor(model, SamplingOptions(samples=arguments.samples, seed=arguments.seed))
     print(json.dumps(measure(checkpoint, arguments.data, predictor, arguments.seed, arguments.out), indent=2))
 
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.flags import Parser, parse_settings
+from seg_uncertainty.core.console import ExitStatus, explain, note
 from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
-from seg_uncertainty.workflows.console import ExitStatus, explain, note
 
 PROGRAM = "seg-uncertainty"
 

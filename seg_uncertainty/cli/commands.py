@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from seg_uncertainty.workflows.console import waiting
+from seg_uncertainty.core.console import waiting
 
 
 @dataclass(frozen=True)

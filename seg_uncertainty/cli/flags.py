@@ -11,8 +11,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.config import read_config
-from seg_uncertainty.cli.values import Raw, alternatives, as_flag_text, convert, is_sequence
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.values import Raw, alternatives, as_flag_text, convert, is_sequence
 from seg_uncertainty.core.version import __version__
 
 _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}

@@ -4,6 +4,8 @@ import torch
 
 from seg_uncertainty.core.errors import InputError
 
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     """`"auto"` is CUDA where present. A CUDA device comes back with its index."""

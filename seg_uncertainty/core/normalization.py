@@ -9,6 +9,7 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError
 
 _FULL_RANGE = {"uint8": 255.0, "uint16": 65535.0}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,19 @@ PRESETS = {
     "none": Normalization(max_value=1.0),
     "per-image": Normalization(per_image=True),
 }
+
+
+def match_channels(pixels: np.ndarray, channels: int, name: object) -> np.ndarray:
+    """`(*spatial, C)` to `(*spatial, channels)` of the same dtype. Only grey and colour convert."""
+    found = pixels.shape[-1]
+    if found == channels:
+        return pixels
+    if (found, channels) == (1, 3):
+        return np.repeat(pixels, 3, axis=-1)
+    if (found, channels) == (3, 1):
+        grey = (pixels @ _LUMA)[..., None]
+        return (grey if pixels.dtype.kind == "f" else grey.round()).astype(pixels.dtype)
+    raise InputError(
+        f"{name} has {found} channel{'s' * (found != 1)} and the network takes {channels}; "
+        "give it the bands that it was trained on"
+    )

@@ -1,6 +1,7 @@
 """The Python interface to sampling, scoring and calibrating a network."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.batches import LabelledBatches, checked_images
 from seg_uncertainty.inference.fields import fill_missing
 from seg_uncertainty.inference.pipeline import Pipeline
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.metrics.suite import MetricSuite
 
 
@@ -66,20 +68,9 @@ class EpistemicEvaluator:
                 f"calibration must be a Calibration, not a {type(calibration).__name__}; "
                 "read a file with load_calibration(path)"
             )
-        self._predictor = Predictor(
-            model,
-            samples=samples,
-            seed=seed,
-            device=device,
-            precision=precision,
-            memory_budget=memory_budget,
-            output=output,
-            size_multiple=size_multiple,
-            draws=draws,
-            flips=flips,
-            backend=backend,
-            plan=plan,
-        )
+        arguments = locals()
+        options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
+        self._predictor = SampledPredictor(model, options)
         self._seed, self._tile, self._overlap, self._calibration = seed, tile, overlap, calibration
         self._pipeline(calibration)  # refuses a bad tile now
 

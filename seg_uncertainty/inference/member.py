@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
-from seg_uncertainty.sampling.options import Options
 from seg_uncertainty.sampling.structure import structure_of
 
 
 class Member:
-    def __init__(self, model: nn.Module, index: int, options: Options) -> None:
+    def __init__(self, model: nn.Module, index: int, options: SamplingOptions) -> None:
         self.model, self._index, self._options = unwrap(model), index, options
         self.sampler: NetworkSampler | None = None
         self._placed = self.model

@@ -1,1 +1,1 @@
-"""Overlays, plots and the review page. Reads results, never a model."""
+"""Plots, the review page and the terminal's summary. It reads `Results`, never a model."""

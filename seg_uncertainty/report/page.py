@@ -12,9 +12,9 @@ import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.io.results.folder import ResultFolder
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
 from seg_uncertainty.report.verdict import BASELINE, best_map, ranked_scores, score_title, verdict
+from seg_uncertainty.results.folder import ResultFolder
 
 
 def write_report(folder: Path) -> Path:

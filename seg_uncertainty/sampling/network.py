@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory, usable_bytes
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
 from seg_uncertainty.sampling.draws import Seed
-from seg_uncertainty.sampling.options import PRECISIONS, Options
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.planner import Planner
 from seg_uncertainty.sampling.sampler import Chunk
@@ -34,7 +35,7 @@ _DEPENDS_ON_MODE = (
 class NetworkSampler:
     """One network on its own device, probed on a corner of `image`."""
 
-    def __init__(self, model: nn.Module, member: int, options: Options, image: Tensor) -> None:
+    def __init__(self, model: nn.Module, member: int, options: SamplingOptions, image: Tensor) -> None:
         self._options, self._device = options, image.device
         floats = (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
         self._dtype = next(floats, torch.float32)

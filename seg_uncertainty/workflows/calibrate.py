@@ -7,15 +7,15 @@ from pathlib import Path
 
 from seg_uncertainty.calibration.calibration import load_calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
+from seg_uncertainty.core.console import ExitStatus, counted, note, say, waiting
 from seg_uncertainty.core.errors import InputError, NewerFormatError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.settings.run import CalibrateSettings
-from seg_uncertainty.io.masks import decide_masks
-from seg_uncertainty.io.pairing import find_items
-from seg_uncertainty.workflows.console import ExitStatus, counted, note, say, waiting
+from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.masks import decide_masks
+from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import launched
-from seg_uncertainty.workflows.reading import OpenItem, read_ahead
 from seg_uncertainty.workflows.segmenter import Segmenter
 
 
@@ -75,8 +75,8 @@ def _bound_flags(settings: CalibrateSettings) -> str:
     words = ["--calibration", str(settings.out), "--samples", str(settings.samples)]
     if settings.draws != CalibrateSettings.draws:
         words += ["--draws", settings.draws]
-    if settings.flips:
-        words += ["--flips", "horizontal" if settings.flips is True else settings.flips]
+    if settings.flips != "none":
+        words += ["--flips", str(settings.flips)]
     return shlex.join(words)
 
 

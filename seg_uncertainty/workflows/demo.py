@@ -8,10 +8,10 @@ import tifffile
 from PIL import Image
 
 from seg_uncertainty.core.atomic import atomic_path, write_text
+from seg_uncertainty.core.console import note, say
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.run import EvaluateSettings
 from seg_uncertainty.core.settings.train import DemoSettings, TrainSettings
-from seg_uncertainty.workflows.console import note, say
 from seg_uncertainty.workflows.demo_picture import write_picture
 from seg_uncertainty.workflows.predict import predict
 from seg_uncertainty.workflows.train import train

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.report.backdrop import backdrop
-from seg_uncertainty.report.overlay import overlay
-from seg_uncertainty.report.scales import default_scale
+from seg_uncertainty.drawing.backdrop import backdrop
+from seg_uncertainty.drawing.overlay import overlay
+from seg_uncertainty.drawing.scales import default_scale
 
 _WRONG = (255, 70, 60)
 

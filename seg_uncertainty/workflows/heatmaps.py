@@ -1,12 +1,12 @@
 """The `heatmaps` command: a result folder's pictures drawn again from its saved maps, with no model."""
 
+from seg_uncertainty.core.console import ExitStatus, counted, say
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
-from seg_uncertainty.io.results.claim import locked
-from seg_uncertainty.io.results.folder import ResultFolder
 from seg_uncertainty.report.page import write_report
-from seg_uncertainty.workflows.console import ExitStatus, counted, say
-from seg_uncertainty.workflows.redraw import check_map, describe_look, finished_records, redraw
+from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.redraw import check_map, describe_look, finished_records, redraw
+from seg_uncertainty.results.reuse import locked
 
 
 def heatmaps(settings: HeatmapSettings) -> int:

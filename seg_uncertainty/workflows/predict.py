@@ -10,22 +10,22 @@ from dataclasses import asdict
 from typing import Any
 
 from seg_uncertainty.calibration.calibration import ImageSummary, image_score
+from seg_uncertainty.core.console import ExitStatus, counted, note
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import maps_of
 from seg_uncertainty.core.settings.run import EvaluateSettings, PredictSettings
 from seg_uncertainty.core.version import __version__
-from seg_uncertainty.io.masks import MaskDecoder, decide_masks
-from seg_uncertainty.io.pairing import Item, find_items
+from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.pairing import Item, find_items
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.workflows.console import ExitStatus, counted, note
+from seg_uncertainty.report.summary import print_summary
+from seg_uncertainty.results.background import Writers
+from seg_uncertainty.results.redraw import check_map
+from seg_uncertainty.results.run import ResultRun
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import Ranks, join_ranks
-from seg_uncertainty.workflows.reading import OpenItem, read_ahead
-from seg_uncertainty.workflows.redraw import check_map
-from seg_uncertainty.workflows.results import ResultRun
 from seg_uncertainty.workflows.segmenter import Segmenter
-from seg_uncertainty.workflows.summary import print_summary
-from seg_uncertainty.workflows.writing import Writers
 
 # A GPU samples an image in less time than one thread takes to compress its maps.
 _WRITER_THREADS = {"cpu": 1, "cuda": 4}

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.console import explain, note
 from seg_uncertainty.core.errors import SegUncertaintyError
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.inference.tiling import Window
-from seg_uncertainty.io.pairing import Item
-from seg_uncertainty.workflows.console import explain, note
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
 _LINE = "{desc}: {n:.1f} of {total} images after {elapsed}, about {remaining} to go"

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,24 @@ from typing import Any
 import torch
 
 from seg_uncertainty.calibration.calibration import check_binding, load_calibration
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.foreign import weights_file
+from seg_uncertainty.checkpoints.networks import load_networks
 from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.console import explain, waiting
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.prediction import maps_of
 from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.pipeline import Block, Pipeline
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.inference.tiling import Window
-from seg_uncertainty.io.checkpoint import Checkpoint
-from seg_uncertainty.io.classes import read_classes
-from seg_uncertainty.io.foreign import weights_file
-from seg_uncertainty.io.masks import MaskDecoder
-from seg_uncertainty.io.pairing import Item
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.workflows.console import explain, waiting
-from seg_uncertainty.workflows.networks import load_networks
-from seg_uncertainty.workflows.reading import OpenItem
 
 # The settings that change the maps. The others change only how they are computed or drawn.
 _SAMPLING = ("samples", "draws", "seed", "precision", "output", "size_multiple")
@@ -53,12 +54,9 @@ class Segmenter:
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         self._layers = _digest_layers(members[0].model) if settings.model_factory else None
         self._dims = spatial_dims(self.checkpoint.model)
-        self._flips = "horizontal" if settings.flips is True else settings.flips or "none"
-        self.predictor = Predictor(
-            [member.model.to(device) for member in members],
-            device=device,
-            flips=self._flips,
-            **{name: getattr(settings, name) for name in (*_SAMPLING, "memory_budget", "backend", "plan")},
+        self._flips = settings.flips
+        self.predictor = SampledPredictor(
+            [member.model.to(device) for member in members], replace(settings, device=str(device))
         )
         self._pipelines = {
             slices: Pipeline(

@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint, check_channels, save_checkpoint
+from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.hardware import computes_natively, resolve_device
 from seg_uncertainty.core.settings.train import TrainSettings
-from seg_uncertainty.io.checkpoint import Checkpoint, check_channels, save_checkpoint
-from seg_uncertainty.io.foreign import weights_file
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
-from seg_uncertainty.workflows.console import counted, note, waiting
-from seg_uncertainty.workflows.training.crops import Crops
-from seg_uncertainty.workflows.training.dataset import (
+from seg_uncertainty.training.crops import Crops
+from seg_uncertainty.training.dataset import (
     choose_normalization,
+    measure_split,
     open_dataset,
-    survey_split,
     warn_of_missing_classes,
 )
-from seg_uncertainty.workflows.training.folder import TrainingFolder
-from seg_uncertainty.workflows.training.forward import Forward, probe_network
-from seg_uncertainty.workflows.training.inputs import Inputs
-from seg_uncertainty.workflows.training.loop import Loop
-from seg_uncertainty.workflows.training.network import make_random, read_init_and_classes, starting_network
-from seg_uncertainty.workflows.training.objective import Objective
-from seg_uncertainty.workflows.training.validation import Validation
+from seg_uncertainty.training.folder import TrainingFolder
+from seg_uncertainty.training.forward import Forward, probe_network
+from seg_uncertainty.training.inputs import Inputs
+from seg_uncertainty.training.loop import Loop
+from seg_uncertainty.training.network import make_random, read_init_and_classes, starting_network
+from seg_uncertainty.training.objective import Objective
+from seg_uncertainty.training.validation import Validation
 
 # A run may be resumed with other values of these. Files count by their content, so they can move.
 _NOT_IDENTITY = {
@@ -59,21 +59,21 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
 
     anchored = int(settings.steps * settings.batch_size * settings.balanced_crops)
-    survey = survey_split(data.train, classes, channels, dims, anchored)
-    warn_of_missing_classes(survey, classes)
+    statistics = measure_split(data.train, classes, channels, dims, anchored)
+    warn_of_missing_classes(statistics, classes)
     imagenet = start.from_imagenet and channels == 3
-    normalization = choose_normalization(settings, init, data.train.layout, survey, imagenet)
+    normalization = choose_normalization(settings, init, data.train.layout, statistics, imagenet)
     check_channels(normalization, channels)
     if init is None:
         note(f"normalisation: {normalization}")
 
-    state = folder.inspect(_identity(settings, classes, survey.checksum, init), settings.overwrite)
+    state = folder.inspect(_identity(settings, classes, statistics.checksum, init), settings.overwrite)
     if state == "finished":
         note(f"{folder.model} is already trained; add --overwrite to train it again")
         return
 
     feed = partial(Inputs, normalization=normalization, channels=channels, dims=dims)
-    crops = Crops(feed(data.train.examples, data.train.layout.shapes), survey.anchors, settings)
+    crops = Crops(feed(data.train.examples, data.train.layout.shapes), statistics.anchors, settings)
     probe, size = probe_network(model, channels, crops.size)
     boundary = Boundary.of(probe, size, "auto")
     if boundary.classes != len(classes):
@@ -84,9 +84,9 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     make_random(model, settings, is_random=bool(probe.layers))
     dtype = _dtype(settings.precision, device)
     forward = Forward(model, boundary, device, dtype)
-    objective, validation = Objective(forward, size, survey, settings), None
+    objective, validation = Objective(forward, size, statistics, settings), None
     if data.validation is not None:
-        survey_split(data.validation, classes, channels, dims)
+        measure_split(data.validation, classes, channels, dims)
         held_out = feed(data.validation.examples, data.validation.layout.shapes)
         validation = Validation(held_out, forward, size, objective.weights)
 

@@ -4,14 +4,15 @@ from torch import nn
 
 from seg_uncertainty import EpistemicEvaluator
 from seg_uncertainty.core.prediction import derive_prediction, tensors_of
+from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.pipeline import Pipeline, reader
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models.noise import add_noise_head
 from tests.inference.nets import batches_for, noise, pointwise
 
 
 def predictor_for(model):
-    return Predictor(model, samples=5, size_multiple=1, backend="einsum")
+    return SampledPredictor(model, SamplingOptions(samples=5, size_multiple=1, backend="einsum"))
 
 
 def assert_same(found, expected):

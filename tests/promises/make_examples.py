@@ -22,7 +22,7 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.workflows.training.folder import TrainingFolder
+from seg_uncertainty.training.folder import TrainingFolder
 from tests.promises import examples
 from tests.promises.examples import CLASSES, VOID
 

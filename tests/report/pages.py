@@ -9,10 +9,10 @@ from PIL import Image
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.prediction import derive_prediction, maps_of
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
-from seg_uncertainty.io.images import open_image
-from seg_uncertainty.io.pairing import Item
+from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.workflows.results import ResultRun
+from seg_uncertainty.results.run import ResultRun
 
 MARKUP = '<img src=x onerror="document.title=1">'
 CLASSES = ClassTable.of({3: "road", 7: f"</script>{MARKUP}", 9: "{{ sky }} & ü"})

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.sampled import SampledPredictor
 
 
 class Net(nn.Module):
@@ -81,7 +82,10 @@ def assert_reduces(prediction, samples, atol=3e-6):
 def checked_plan(model, *inputs, **options):
     """Require that `model` is captured, and that its plan equals the plain loop. Gives the repeated calls."""
     options = {"samples": 3, "size_multiple": 1, **options}
-    planned, plain = Predictor(model, **options), Predictor(model, plan=False, **options)
+    planned, plain = (
+        SampledPredictor(model, SamplingOptions(**options)),
+        SampledPredictor(model, SamplingOptions(plan=False, **options)),
+    )
     for batch in inputs or [images()]:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the network cannot be captured")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import seg_uncertainty as su
-from seg_uncertainty.inference import predictor
+from seg_uncertainty.inference import sampled as predictor
 from seg_uncertainty.inference.member import Member
 from tests.sampling.support import Net, assert_reduces, evaluator, images, samples_of, small_net
 

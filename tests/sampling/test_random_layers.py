@@ -8,7 +8,8 @@ from timm.layers import DropPath
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.sampled import SampledPredictor
 from tests.sampling.support import Net, batch_norm, conv, evaluator, images, samples_of, small_net
 
 
@@ -53,7 +54,7 @@ RANDOM_LAYERS = {
 @pytest.mark.parametrize("name", RANDOM_LAYERS)
 def test_each_kind_of_randomness_is_sampled_recorded_and_repeatable(name):
     model, inputs = small_net(RANDOM_LAYERS[name]()), images(2)
-    predictor = Predictor(model, samples=8, size_multiple=1)
+    predictor = SampledPredictor(model, SamplingOptions(samples=8, size_multiple=1))
     samples = torch.cat(list(predictor.sample(inputs)))
     assert samples.var(dim=0).mean() > 1e-5
     layers = predictor.record()["members"][0]["random_layers"]
@@ -156,7 +157,9 @@ def by_mode(in_training, in_eval):
 @pytest.mark.filterwarnings("error::seg_uncertainty.SegUncertaintyWarning")
 def test_a_softmax_that_only_eval_mode_applies_is_not_applied_twice():
     model = by_mode(lambda y: y, lambda y: y.softmax(1))
-    torch.testing.assert_close(Predictor(model, size_multiple=1).single_pass(images()), model(images()))
+    torch.testing.assert_close(
+        SampledPredictor(model, SamplingOptions(size_multiple=1)).single_pass(images()), model(images())
+    )
 
 
 def test_training_mode_that_does_more_than_dropout_warns():

@@ -8,7 +8,8 @@ from PIL import Image
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.sampled import SampledPredictor
 
 
 def save(pixels, path):
@@ -35,7 +36,7 @@ def test_the_figures_on_exchangeable_scenes(tmp_path):
     su.save_checkpoint(model, tmp_path / "model.safetensors", classes=2, normalization="unit")
     checkpoint = su.load_checkpoint(tmp_path / "model.safetensors", model=model)
 
-    figures = tool.measure(checkpoint, tmp_path, Predictor(model, samples=4), 0, None)
+    figures = tool.measure(checkpoint, tmp_path, SampledPredictor(model, SamplingOptions(samples=4)), 0, None)
 
     # Two normal distributions 55 apart with a deviation of 30 are told apart with probability Φ(55 / 60).
     assert figures["pixel_accuracy"] == pytest.approx(0.82, abs=0.01)

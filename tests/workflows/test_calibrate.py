@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 import seg_uncertainty as su
-from tests.workflows.folders import contents
+from tests.results.folders import contents
 from tests.workflows.runs import Scene, network
 
 

@@ -11,7 +11,7 @@ from seg_uncertainty.cli import main
 from seg_uncertainty.core.settings.train import DemoSettings
 from seg_uncertainty.workflows.demo import outlined, recipe, write_data
 from seg_uncertainty.workflows.train import train
-from tests.workflows.training.toy import history
+from tests.training.toy import history
 
 
 def test_touching_nuclei_get_a_boundary_between_them():

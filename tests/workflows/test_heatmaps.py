@@ -9,10 +9,10 @@ from PIL import Image
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
-from seg_uncertainty.io.pairing import Item
-from seg_uncertainty.workflows import redraw as module
+from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.results import redraw as module
 from seg_uncertainty.workflows.heatmaps import heatmaps
-from tests.workflows.folders import complete, contents, geotiff, picture
+from tests.results.folders import complete, contents, geotiff, picture
 
 RAMP = np.linspace(0, 1, 32)
 RESULTS = {"a": {"variance": 0.002 + 0.01 * RAMP}, "b": {"variance": 0.002 + 0.1 * RAMP}}

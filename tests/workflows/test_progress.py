@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.io.pairing import Item
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.workflows import progress as module
 from seg_uncertainty.workflows.progress import Progress
 

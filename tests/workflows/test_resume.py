@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seg_uncertainty.workflows.results import ResultRun
+from seg_uncertainty.results.run import ResultRun
 from seg_uncertainty.workflows.segmenter import Segmenter
 from tests.workflows.runs import ROOT, Scene, network
 

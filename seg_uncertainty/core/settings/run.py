@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_SAMPLES
@@ -10,40 +9,22 @@ from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.core.settings.model import CheckpointSettings
 from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.sampling import SamplingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingSettings(CheckpointSettings):
-    """The arguments of `EpistemicEvaluator`, under the same names."""
-
-    samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
-    draws: Literal["independent", "stratified"] = option(
-        "stratified drops each unit in a share p of the passes, which steadies the mean.", "independent"
-    )
-    flips: bool | Literal["none", "horizontal", "all"] = option(
-        "Also sample the mirrored image; with all, every combination of flipped axes.", False
-    )
-    seed: int = option("Fixes the draws.", 0)
+class SamplingSettings(SamplingOptions, CheckpointSettings):
     tile: tuple[int, ...] = option(
         "Run in tiles of this side, or one side for each axis. Default: only inputs of more than "
         f"{AUTO_TILE_PIXELS:,} pixels are tiled.",
         (),
     )
     overlap: tuple[int, ...] = option("The pixels that neighbouring tiles share. Default: an eighth.", ())
-    device: str = option("auto, cpu, cuda or cuda:N.", "auto")
-    precision: Literal["fp32", "bf16", "fp16"] = option("The network's arithmetic.", "fp32")
-    memory_budget: str | None = option(
-        "The memory for activations and scratch, such as 512MiB. Default: a share of what is free.", None
-    )
-    output: Literal["auto", "logits", "probabilities"] = option("What the network returns.", "auto")
-    size_multiple: int = option("Inputs are padded to a multiple of this, and results cropped back.", 32)
-    backend: Literal["auto", "einsum", "numba", "triton"] = option("The kernel that reduces samples.", "auto")
-    plan: bool = option("Repeat only the part of the network that differs between passes.", True)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not 1 <= self.samples <= MAX_SAMPLES:
             raise InputError(f"--samples must be from 1 to {MAX_SAMPLES}; got {self.samples}")
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

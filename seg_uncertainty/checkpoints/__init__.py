@@ -1,0 +1,1 @@
+"""Our checkpoints, and other programs' weights."""

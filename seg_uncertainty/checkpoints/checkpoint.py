@@ -1,0 +1,177 @@
+"""Saving a network with all that is needed to use it, and loading ours and other people's."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from seg_uncertainty.checkpoints.file import CheckpointFile
+from seg_uncertainty.checkpoints.foreign import channels_and_classes
+from seg_uncertainty.checkpoints.record import Record, optional_integer
+from seg_uncertainty.checkpoints.tensors import write_tensors
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.models.blueprint import Blueprint
+from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
+
+Classes = int | Iterable[str] | Mapping[int, str]
+Scaling = Normalization | str | Mapping[str, Any] | Sequence[Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checkpoint:
+    """A trained network, and how to feed it and read it.
+
+    Attributes:
+        model: The network, in eval mode.
+        classes: The class names in the order of the network's channels; `classes.ids` has their mask values.
+        ignore_index: The mask value of void pixels, or None.
+        normalization: How `preprocess` scales pixels. It can be handed to `save_checkpoint`.
+        in_channels: The channels that the network takes; None where that is not known.
+    """
+
+    model: nn.Module = field(repr=False)
+    classes: ClassTable
+    ignore_index: int | None
+    normalization: Normalization
+    in_channels: int | None
+
+    def preprocess(self, array: ArrayLike) -> Tensor:
+        """One image `(*spatial, C)` or `(*spatial)`, in its file's dtype, to float32 `(1, C, *spatial)`.
+
+        Colour is RGB. Pixels that are not finite become 0, the normalised mean.
+        """
+        pixels, dims = np.asarray(array), spatial_dims(self.model)
+        if pixels.ndim not in (dims, dims + 1) or not pixels.size or pixels.dtype.kind not in "biuf":
+            raise InputError(
+                f"preprocess takes one {dims}D image of numbers, with any channels last; "
+                f"got shape {pixels.shape} and dtype {pixels.dtype}"
+            )
+        if pixels.ndim == dims:
+            pixels = pixels[..., None]
+        if self.in_channels is not None:
+            pixels = match_channels(pixels, self.in_channels, f"the array of shape {np.shape(array)}")
+        valid = np.isfinite(pixels).all(axis=-1) if pixels.dtype.kind == "f" else None
+        scaled = self.normalization.apply(pixels, valid)
+        return torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
+
+
+def save_checkpoint(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    classes: Classes,
+    normalization: Scaling,
+    ignore_index: int | None = None,
+) -> None:
+    """Write one safetensors file, atomically, with the weights and all that is needed to use them.
+
+    Our networks, and unaltered smp and torchvision ones, load again from the file alone. Any other loads
+    with `load_checkpoint(path, model=...)`. Added dropout and Bayesian layers are recorded either way.
+
+    Args:
+        model: The network. It is not changed.
+        path: The file to write.
+        classes: The names in channel order, a mapping from mask values to names, or a count.
+        normalization: How training scaled pixels: `"imagenet"`, `"unit"`, `"none"`, `"per-image"`, a
+            `(mean, std)` pair, or a mapping of `mean`, `std` and `max_value`. Without `max_value` they apply
+            to pixels scaled to 0..1, unless a mean is above 1 or a std above 10: then to the raw values.
+        ignore_index: The mask value of void pixels.
+    """
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
+    model = unwrap(model)
+    table, scaling = ClassTable.of(classes), read_scaling(normalization)
+    channels, count = channels_and_classes(model, None)
+    if count is not None:  # only then are the channels more than a guess
+        if count != len(table):
+            raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
+        check_channels(scaling, channels)
+    record = Record(
+        blueprint=Blueprint.of(model),
+        classes=table,
+        normalization=scaling,
+        ignore_index=optional_integer(ignore_index, "ignore_index"),
+        in_channels=channels,
+    )
+    state = {uncompiled(key): value for key, value in model.state_dict().items()}
+    write_tensors(Path(os.path.expanduser(path)), state, record.to_metadata())
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    classes: Classes | None = None,
+    normalization: Scaling | None = None,
+    ignore_index: int | None = None,
+) -> Checkpoint:
+    """Load a checkpoint. This never runs code from the file, and never downloads.
+
+    Args:
+        path: A file of ours, a state dict, a Lightning `.ckpt`, a safetensors file, or the folder of a
+            training run or of smp's `save_pretrained`.
+        model: A network to fill in place, where the file cannot build its own. One that we build is on
+            the CPU; this one stays on its device.
+        classes, normalization, ignore_index: As for `save_checkpoint`. They replace what the file stores.
+            Other programs' files store none: their classes are numbered, and a warning says which
+            normalisation is assumed.
+    """
+    file = CheckpointFile.read(path)
+    table = None if classes is None else ClassTable.of(classes)
+    scaling = None if normalization is None else read_scaling(normalization)
+    checkpoint = assemble(file, model, table, scaling, optional_integer(ignore_index, "ignore_index"))
+    if scaling is None and file.record is None:
+        message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
+        warnings.warn(f"{message}; give normalization= to set it", SegUncertaintyWarning, stacklevel=2)
+    return checkpoint
+
+
+def assemble(
+    file: CheckpointFile,
+    model: nn.Module | None,
+    classes: ClassTable | None,
+    normalization: Normalization | None,
+    ignore_index: int | None,
+    in_channels: int | None = None,
+) -> Checkpoint:
+    """What the caller gives wins over what the file stores, and that over what is assumed."""
+    network, record = file.network(model), file.record
+    channels, count = channels_and_classes(unwrap(network), in_channels)
+    if normalization is None:
+        normalization = record.normalization if record else file.assumed_normalization(network, channels)
+    else:
+        check_channels(normalization, channels)
+    return Checkpoint(
+        model=network,
+        classes=file.classes(count, classes),
+        ignore_index=record.ignore_index if record and ignore_index is None else ignore_index,
+        normalization=normalization,
+        in_channels=channels,
+    )
+
+
+def read_scaling(value: Scaling) -> Normalization:
+    """A mean such as 123.675 cannot be that of values between 0 and 1, so it is in pixel units."""
+    scaling = Normalization.of(value)
+    stated = isinstance(value, Normalization | str) or (isinstance(value, Mapping) and "max_value" in value)
+    if not stated and (max(map(abs, scaling.mean)) > 1 or max(scaling.std) > 10):
+        return replace(scaling, max_value=1.0)
+    return scaling
+
+
+def check_channels(normalization: Normalization, channels: int | None) -> None:
+    count = max(len(normalization.mean), len(normalization.std))
+    if channels is not None and count not in (1, channels):
+        raise InputError(
+            f"the normalisation is for {count} channels, and the network takes {channels}; "
+            "give one mean and std, or one for each channel"
+        )

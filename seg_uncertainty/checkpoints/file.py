@@ -1,0 +1,94 @@
+"""A weights file, ours or another program's, and the steps from it to a working network."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from seg_uncertainty.checkpoints.foreign import saved_architecture, weights_file, with_current_names
+from seg_uncertainty.checkpoints.keys import load_tensors, warn_of_scaling
+from seg_uncertainty.checkpoints.record import Record
+from seg_uncertainty.checkpoints.tensors import read_tensors
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
+from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.models.architectures import Architecture
+from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.inputs import spatial_dims, unwrap
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    """`record` is None for a file that is not ours."""
+
+    path: Path
+    tensors: dict[str, Tensor] = field(repr=False)
+    record: Record | None
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "CheckpointFile":
+        file = weights_file(Path(os.path.expanduser(path)))
+        tensors, metadata = read_tensors(file)
+        return cls(file, tensors, Record.from_metadata(metadata, file))
+
+    def architecture(self) -> Architecture | None:
+        return self.record.blueprint.architecture if self.record else saved_architecture(self.path)
+
+    def network(self, model: nn.Module | None = None) -> nn.Module:
+        """`model`, or else the network that the file describes, with the file's weights, in eval mode."""
+        if model is not None and not isinstance(model, nn.Module):
+            raise ModelError(f"model= takes a torch.nn.Module, not a {type(model).__name__}")
+        architecture = self.architecture() if model is None else None
+        try:
+            if architecture is not None:
+                model = build_quietly(architecture)
+            if model is not None and self.record:
+                self.record.blueprint.complete(unwrap(model))
+        except SegUncertaintyError as error:
+            raise ModelError(f"{self.path}: {error}") from error
+        if model is None and self.record:
+            raise ModelError(
+                f"{self.path} holds a network that only your code can build; give it with "
+                "--model-factory package.module:function (model= in Python)"
+            )
+        if model is None:
+            raise ModelError(
+                f"{self.path} holds weights but no architecture; give --model and --encoder, or "
+                "--model-factory package.module:function (model= in Python)"
+            )
+        load_tensors(unwrap(model), with_current_names(self.tensors, unwrap(model)), self.path)
+        return model.eval()
+
+    def classes(self, count: int | None, given: ClassTable | None) -> ClassTable:
+        """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
+        stored = self.record.classes if self.record else None
+        count = count or (len(stored) if stored else None)
+        if table := given or stored:
+            if count not in (None, len(table)):
+                raise ModelError(
+                    f"the network in {self.path} predicts {count} classes, but {len(table)} were given; list "
+                    "each of its classes, background included, and give a void label separately"
+                )
+            return _reconciled(stored, table) if stored and len(stored) == count else table
+        if count is None:
+            raise ModelError(f"{self.path} does not name its classes; give --classes (classes= in Python)")
+        return ClassTable.of(count)
+
+    def assumed_normalization(self, model: nn.Module, in_channels: int | None) -> Normalization:
+        """For a file that stores none: the usual one for RGB networks, and 0 to 1 for others."""
+        warn_of_scaling(self.tensors, model, self.path)
+        return PRESETS["imagenet" if in_channels == 3 and spatial_dims(model) == 2 else "unit"]
+
+
+def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
+    """A bare count changes nothing, and a table that lists the same names in another order is reordered."""
+    if given == ClassTable.of(len(given)):
+        return stored
+    rows = {name.casefold(): row for row, name in enumerate(given.names)}
+    if len(rows) < len(given) or rows.keys() != {name.casefold() for name in stored.names}:
+        return given
+    order = [rows[name.casefold()] for name in stored.names]
+    colors = tuple(given.colors[row] for row in order) if given.colors else stored.colors
+    names, ids = tuple(given[row] for row in order), tuple(given.ids[row] for row in order)
+    return ClassTable(names, ids, colors, given.void_colors or stored.void_colors)

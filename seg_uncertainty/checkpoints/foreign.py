@@ -1,0 +1,92 @@
+"""Finding the network that belongs to weights which other programs saved."""
+
+import copy
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.checkpoints.keys import network_tensors
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_TEXT_BYTES
+from seg_uncertainty.models.architectures import SMP, Architecture, head_of, logit_channels
+from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.factory import named_architecture
+from seg_uncertainty.models.inputs import class_names, convolutions, input_channels
+from seg_uncertainty.models.trial import trial_pass
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def weights_file(path: Path) -> Path:
+    """`path` itself, or the weights in a training run's folder or a `save_pretrained` folder."""
+    if not path.is_dir():
+        return path
+    for name in _WEIGHT_FILES:
+        if (path / name).is_file():
+            return path / name
+    raise InputError(f"the folder {path} has no {' or '.join(_WEIGHT_FILES)}; give the weights file itself")
+
+
+def saved_architecture(weights: Path) -> Architecture | None:
+    """The architecture in the `config.json` that smp's `save_pretrained` writes beside the weights."""
+    path = weights.with_name("config.json")
+    if weights.name not in _WEIGHT_FILES or not path.is_file():
+        return None
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than {MAX_TEXT_BYTES} bytes, so it is not a network's config")
+    try:
+        config = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON object; save the network again") from error
+    kind = str(config.get("_model_class"))
+    return Architecture(kind.lower(), config) if kind in SMP.values() else None
+
+
+def with_current_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Transformers saves some networks' tensors under older names, which only its own loader can map."""
+    if "transformers.PreTrainedModel" not in class_names(model):
+        return tensors
+    own = model.state_dict().keys()
+    if own.isdisjoint(tensors) or own <= tensors.keys():
+        return tensors
+    # Whatever does not fit is left for the caller to report.
+    with suppress(RuntimeError, ValueError), torch.random.fork_rng(devices=[]):
+        twin, faults = type(model).from_pretrained(
+            None, config=copy.deepcopy(model.config), state_dict=dict(tensors), output_loading_info=True
+        )
+        if not any(faults.values()):
+            return twin.state_dict()
+    return tensors
+
+
+def build_to_fit(
+    name: str, encoder: str | None, tensors: Mapping[str, Tensor], path: Path, *, noise_head: bool = False
+) -> nn.Module:
+    """Build a named architecture, with the numbers of channels and classes that the weights have."""
+    architecture = named_architecture(name, encoder, 3, 2)
+    model = build_quietly(architecture)
+    means = {key: tensor for key, tensor in tensors.items() if not key.endswith("_rho")}
+    found = network_tensors(model, means, path)
+    first, head = (found[f"{layer}.weight"] for layer in (next(iter(convolutions(model))), head_of(model)))
+    if first.ndim == head.ndim == 4:
+        sizes = {"in_channels": first.shape[1], "classes": head.shape[0] - noise_head}
+        if sizes != {"in_channels": 3, "classes": 2}:
+            return build_quietly(replace(architecture, options={**architecture.options, **sizes}))
+    return model
+
+
+def channels_and_classes(model: nn.Module, in_channels: int | None) -> tuple[int | None, int | None]:
+    """What a network takes and predicts; None where neither its layers nor a small pass say."""
+    declared = in_channels or input_channels(model)
+    if (logits := logit_channels(model)) is not None:
+        return declared, max(logits, 2)
+    trial = trial_pass(model, in_channels)
+    if trial is None:
+        return declared, None
+    return trial.in_channels, trial.logits and max(trial.logits, 2)

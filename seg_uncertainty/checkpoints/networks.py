@@ -1,0 +1,116 @@
+"""From the flags to loaded networks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint, assemble, read_scaling
+from seg_uncertainty.checkpoints.file import CheckpointFile
+from seg_uncertainty.checkpoints.foreign import build_to_fit
+from seg_uncertainty.checkpoints.model_factory import call_factory
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
+from seg_uncertainty.models.architectures import canonical_name
+from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
+from seg_uncertainty.models.inputs import spatial_dims, unwrap
+
+
+def load_network(
+    path: Path, settings: NetworkSettings, classes: ClassTable | None, ignore: int | None
+) -> Checkpoint:
+    """Load one checkpoint, ours or another program's, and say on stderr how it will be fed."""
+    file = CheckpointFile.read(path)
+    normalization = given_normalization(settings)
+    model = _given_network(file, settings, classes)
+    checkpoint = assemble(file, model, classes, normalization, ignore, settings.in_channels)
+    if normalization is None and settings.max_value is not None:
+        scaled = replace(checkpoint.normalization, max_value=settings.max_value)
+        checkpoint = replace(checkpoint, normalization=scaled)
+    assumed = normalization is None and file.record is None
+    advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
+    note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
+    if settings.add_dropout is not None:
+        _set_dropout(checkpoint.model, settings.add_dropout, settings)
+    return checkpoint
+
+
+def load_networks(
+    settings: CheckpointSettings, classes: ClassTable | None, ignore: int | None
+) -> list[Checkpoint]:
+    """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
+    members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint]
+    first = _interface(members[0])
+    for path, member in zip(settings.checkpoint[1:], members[1:], strict=True):
+        for what, value in _interface(member).items():
+            if value != first[what]:
+                raise ModelError(
+                    f"{settings.checkpoint[0]} and {path} differ in their {what} ({first[what]!s:.80} and "
+                    f"{value!s:.80}); the members of an ensemble must agree"
+                )
+    return members
+
+
+def given_normalization(settings: NetworkSettings) -> Normalization | None:
+    """What `--normalization`, or `--mean` and `--std`, ask for; None where they are all absent."""
+    if settings.normalization:
+        chosen = Normalization.of(settings.normalization)
+    elif settings.mean is not None or settings.std is not None:
+        mean, std = settings.mean, settings.std
+        chosen = read_scaling((0.0 if mean is None else mean, 1.0 if std is None else std))
+    else:
+        return None
+    return chosen if settings.max_value is None else replace(chosen, max_value=settings.max_value)
+
+
+def factory_network(settings: NetworkSettings, classes: int | None, in_channels: int | None) -> nn.Module:
+    """A new network from `--model-factory`."""
+    assert settings.model_factory is not None
+    known = {"num_classes": classes, "in_channels": settings.in_channels or in_channels}
+    return unwrap(call_factory(settings.model_factory, known))
+
+
+def _given_network(
+    file: CheckpointFile, settings: NetworkSettings, classes: ClassTable | None
+) -> nn.Module | None:
+    """The network that the flags describe; None leaves it to the file."""
+    record = file.record
+    if settings.model_factory:
+        table = record.classes if record else classes
+        return factory_network(
+            settings, len(table) if table else None, record.in_channels if record else None
+        )
+    if not settings.model and not settings.encoder:
+        return None
+    if stored := file.architecture():
+        encoder = stored.options.get("encoder_name")
+        other_model = canonical_name(settings.model or stored.name) != stored.name
+        if other_model or (encoder and settings.encoder not in (None, encoder)):
+            described = f"{stored.name} on {encoder}" if encoder else stored.name
+            note(f"{file.path} describes its own network, {described}; --model and --encoder are not used")
+        return None
+    noise_head = record is not None and record.blueprint.noise_head
+    name = settings.model or "unet"
+    return build_to_fit(name, settings.encoder, file.tensors, file.path, noise_head=noise_head)
+
+
+def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> None:
+    """The flags replace dropout that was added before, at the same sites unless they name others."""
+    where = settings.dropout_at or [entry["site"] for entry in added_dropout(model)] or None
+    remove_dropout(model)
+    if rate:
+        add_dropout(model, rate, where=where, kind=settings.dropout_kind)
+        note(f"dropout {rate:g} added after {', '.join(entry['site'] for entry in added_dropout(model))}")
+
+
+def _interface(member: Checkpoint) -> dict[str, object]:
+    return {
+        "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
+        "void label": member.ignore_index,
+        "normalisation": member.normalization,
+        "input channels": member.in_channels,
+        "spatial dimensions": spatial_dims(member.model),
+    }

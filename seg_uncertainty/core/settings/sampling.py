@@ -1,0 +1,65 @@
+"""The options of sampling, for the commands and `EpistemicEvaluator` alike."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_SAMPLES
+from seg_uncertainty.core.settings.option import option
+
+SEEDS = (-(2**63), 2**64 - 1)
+_RANGES = {"samples": (1, MAX_SAMPLES), "size_multiple": (1, 4096), "seed": SEEDS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """How a network is sampled. `flips` is kept as one of its three words."""
+
+    samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
+    draws: Literal["independent", "stratified"] = option(
+        "stratified drops each unit in a share p of the passes, which steadies the mean.", "independent"
+    )
+    flips: bool | Literal["none", "horizontal", "all"] = option(
+        "Also sample the mirrored image; with all, every combination of flipped axes.", False
+    )
+    seed: int = option("Fixes the draws.", 0)
+    device: str = option("auto, cpu, cuda or cuda:N.", "auto")
+    precision: Literal["fp32", "bf16", "fp16"] = option("The network's arithmetic.", "fp32")
+    memory_budget: str | None = option(
+        "The memory for activations and scratch, such as 512MiB. Default: half of what is free on a GPU, "
+        "and 64MiB on a CPU, which never takes more.",
+        None,
+    )
+    output: Literal["auto", "logits", "probabilities"] = option("What the network returns.", "auto")
+    size_multiple: int = option("Inputs are padded to a multiple of this, and results cropped back.", 32)
+    backend: Literal["auto", "einsum", "numba", "triton"] = option("The kernel that reduces samples.", "auto")
+    plan: bool = option("Repeat only the part of the network that differs between passes.", True)
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        if isinstance(self.flips, bool):
+            object.__setattr__(self, "flips", "horizontal" if self.flips else "none")
+        for name in ("draws", "flips", "precision", "output", "backend"):
+            kind = SamplingOptions.__annotations__[name]
+            if getattr(self, name) not in (choices := get_args(get_args(kind)[-1]) or get_args(kind)):
+                raise InputError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}")
+        for name, (low, high) in _RANGES.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
+        if self.plan not in (True, False):
+            raise InputError(f"plan must be True or False; got {self.plan!r}")
+
+    @property
+    def budget(self) -> int | None:
+        """`memory_budget` in bytes."""
+        from seg_uncertainty.core.budget import parse_bytes  # which loads torch
+
+        return None if self.memory_budget is None else parse_bytes(self.memory_budget)
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    """As a Python integer: NumPy's print differently, and the seed is hashed as text."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}; got {value!r}")
+    return int(value)

@@ -1,0 +1,1 @@
+"""The user's files: images, masks and class tables, and their pairing."""

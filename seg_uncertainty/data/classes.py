@@ -1,0 +1,95 @@
+"""From what `--classes` says to a class table and its void label."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_text
+from seg_uncertainty.data.tables import about, fold, integer, is_json, parse_json, read_text
+
+_VOID_NAMES = ("void", "ignore", "ignored", "nodata")
+# These are often trained as a class, so they are void only with the id 255.
+_VOID_NAMES_AT_255 = ("unlabeled", "unlabelled", "unknown", "undefined", "border", "boundary")
+# Names are printed, so terminal codes and line breaks are taken out.
+_CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
+
+
+def read_classes(
+    spec: str, *, ignore: int | None = None, outputs: int | None = None
+) -> tuple[ClassTable, int | None]:
+    """Read a count, names between commas, or a file. Returns the classes by rising id, and the void id.
+
+    The void id is `ignore`, or else that of a row named void or ignore. That row is no class, unless a
+    network with `outputs` channels already has one for it.
+    """
+    if (count := integer(spec)) is not None:
+        with about("--classes"):
+            return _of_count(count, None if outputs == count else ignore), ignore
+    path = Path(os.path.expanduser(spec))
+    if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
+        with about("--classes"):
+            rows = [
+                Row(f"name {place}", name.strip()) for place, name in enumerate(spec.strip(",").split(","), 1)
+            ]
+            return _of_rows(rows, ignore, outputs)
+    with about(f"the class table {spec}"):
+        text = read_text(path)
+        return _of_rows(
+            rows_of_json(parse_json(text)) if is_json(path, text) else rows_of_text(text), ignore, outputs
+        )
+
+
+def _of_count(count: int, ignore: int | None) -> ClassTable:
+    """A void label that is the last id was counted in. Any other is stepped over."""
+    table = ClassTable.of(count)
+    if ignore not in table.ids:
+        return table
+    ids = range(count if ignore == count - 1 and count > 2 else count + 1)
+    return ClassTable.of({number: f"class_{number}" for number in ids if number != ignore})
+
+
+def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[ClassTable, int | None]:
+    rows = _numbered(rows)
+    void = [row for row in rows if _is_void(row, ignore)]
+    if len(rows) - len(void) < 2 and ignore is None:
+        # "void" beside a single class is its background.
+        void = []
+    if ignore is None and void:
+        ignore = min(void, key=lambda row: row.id in (-1, 255)).id
+    kept = rows if outputs == len(rows) else [row for row in rows if row not in void]
+    _check_colors(kept)
+    kept = sorted(kept, key=lambda row: row.id or 0)
+    table = ClassTable(
+        tuple(_CONTROL.sub(" ", row.name or "").strip() or f"class_{row.id}" for row in kept),
+        tuple(row.id or 0 for row in kept),
+        tuple(row.color for row in kept if row.color) or None,
+        tuple(row.color for row in void if row.color),
+    )
+    return table, ignore
+
+
+def _numbered(rows: list[Row]) -> list[Row]:
+    """Rows without ids count from 0, after labelme's `__ignore__`, which is -1."""
+    missing = [row for row in rows if row.id is None]
+    if len(missing) == len(rows):
+        start = -1 if rows and rows[0].name == "__ignore__" else 0
+        return [replace(row, id=number) for number, row in enumerate(rows, start)]
+    if missing:
+        raise InputError(f"{missing[0].where} has no id; give every class one, or none")
+    return rows
+
+
+def _is_void(row: Row, ignore: int | None) -> bool:
+    name = fold(row.name or "")
+    if row.id in (ignore, -1) or (row.id == 255 and name in _VOID_NAMES + _VOID_NAMES_AT_255):
+        return True
+    return ignore is None and name in _VOID_NAMES
+
+
+def _check_colors(rows: list[Row]) -> None:
+    missing = [row for row in rows if row.color is None]
+    if 0 < len(missing) < len(rows):
+        raise InputError(f"{missing[0].where} has no colour; give every class one, or none")

@@ -1,0 +1,113 @@
+"""PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid
+
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
+_DEEP_GREY = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
+
+
+class PictureSource(ImageSource):
+    """Grey or RGB, upright. As a mask, a palette stays indices and one bit becomes bool."""
+
+    def __init__(self, path: Path, *, mask: bool = False) -> None:
+        super().__init__(path, mask=mask)
+        with _open(path) as image:
+            layout = str(image.tile[0].args) if image.format == "PNG" else ""
+            # Pillow would cut these to 8 bits.
+            self._deep_color = layout in ("RGB;16B", "RGBA;16B", "LA;16B")
+            self._orientation = _orientation(image)
+            self.shape = image.size if self._orientation > 4 else image.size[::-1]
+            self.lossy = image.format in ("JPEG", "MPO")
+            self.dtype = np.dtype("uint16" if self._deep_color else _DEEP_GREY.get(image.mode, "uint8"))
+            self.channels = 1 if image.mode in ("1", "L", "LA", *_DEEP_GREY) or layout == "LA;16B" else 3
+            self._check_size()
+            # A camera's MPO is a JPEG with previews behind it.
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+                raise InputError(f"{path} is an animation; save each of its frames as a file")
+            if mask and image.mode == "1":
+                self.dtype = np.dtype(bool)
+            if mask and image.mode == "P":
+                self.channels, self.palette = 1, np.zeros((256, 3), np.uint8)
+                self._whole = self._convert(image)
+                colors = image.getpalette() or []
+                self.palette.flat[: len(colors)] = colors
+
+    def _decode(self) -> Pixels:
+        with _open(self.path) as image:
+            return self._convert(image)
+
+    def _convert(self, image: Image.Image) -> Pixels:
+        if self._deep_color:
+            array = _read_deep_color(self.path, self.channels)
+        elif self.palette is not None or self.dtype != np.uint8:
+            array = np.asarray(image).astype(self.dtype, copy=False)
+            # Pillow's true is the byte 255, which NumPy does not expect of a bool.
+            array = array.view(np.uint8) != 0 if self.dtype == bool else array
+        else:
+            # The one transparent colour of a mask is still a label.
+            transparent = "A" in image.mode if self._mask else image.has_transparency_data
+            mode = ("L" if self.channels == 1 else "RGB") + "A" * transparent
+            array = np.asarray(image if image.mode == mode else image.convert(mode))
+        array = upright(np.atleast_3d(array), self._orientation)
+        return split_alpha(array, self.channels, mask=self._mask)
+
+
+def upright(array: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn `(H, W, C)` as EXIF orientation 1 to 8 says."""
+    if orientation > 4:
+        array = array.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        array = array[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        array = array[::-1]
+    return np.ascontiguousarray(array)
+
+
+def split_alpha(array: np.ndarray, channels: int, *, mask: bool, nodata: float | None = None) -> Pixels:
+    """What is wholly transparent is no data in an image, and the unpainted background in a mask."""
+    if array.shape[-1] == channels:
+        return array, find_valid(array, nodata)
+    pixels, alpha = np.ascontiguousarray(array[..., :channels]), array[..., -1]
+    if not mask:
+        return pixels, find_valid(pixels, nodata, alpha)
+    if alpha.min() == 0 and (not pixels.any() or (pixels == alpha.max()).all()):
+        # All black or all white, on nothing: the shape is in the alpha alone.
+        return np.repeat(alpha[..., None], channels, axis=-1), None
+    return pixels * (alpha != 0)[..., None], None
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
+    # Our own limit is checked instead, before any pixel is decoded.
+    Image.MAX_IMAGE_PIXELS = None
+    try:
+        # Given a name, Pillow maps the file into memory, and scrambles a TIFF that needs turning.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"{path} is not a PNG, JPEG, TIFF, BMP, GIF or WebP picture, or is damaged; convert or remove it"
+        ) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF itself. Its PNG reader would decode the whole picture in search of a late tag.
+    found = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    return int(found) if found and found in range(1, 9) else 1
+
+
+def _read_deep_color(path: Path, channels: int) -> np.ndarray:
+    import cv2
+
+    array = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if array is None:
+        raise ValueError("its pixels cannot be decoded")
+    return array[..., [0, 3] if channels == 1 else [2, 1, 0, 3][: array.shape[-1]]]

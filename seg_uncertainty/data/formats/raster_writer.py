@@ -1,0 +1,132 @@
+"""Results of a GeoTIFF, written and read back window by window.
+
+Opening a raster with `open_image` bounds GDAL's block cache, and so the memory that writing takes.
+"""
+
+import errno
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.data.images import ImageSource, Window, open_image
+from seg_uncertainty.results.folder import ResultFolder
+
+_BLOCK = 256
+# Sparse, so that a run which stops early does not first fill in every remaining block.
+_LAYOUT = {
+    "tiled": True,
+    "blockxsize": _BLOCK,
+    "blockysize": _BLOCK,
+    "bigtiff": "if_safer",
+    "sparse_ok": True,
+}
+
+
+class RasterWriter:
+    """Writes `labels/NAME.tif` and `maps/NAME.tif`. They appear when `stack` closes without an error."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        folder: ResultFolder,
+        name: str,
+        source: ImageSource,
+        code: LabelCode,
+        maps: Sequence[str],
+    ) -> None:
+        self._code, self._names = code, list(maps)
+        labels = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
+        self._labels = stack.enter_context(_writing(folder.labels(name, "raster"), source, labels))
+        self._labels.dataset.write_colormap(1, code.colors)
+        # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
+        bands = {"count": len(maps), "dtype": "float32", "nodata": np.nan, "interleave": "band"}
+        self._maps = stack.enter_context(_writing(folder.maps(name, "raster"), source, bands))
+        self._maps.dataset.descriptions = tuple(maps)
+
+    def add(self, window: Window, labels: np.ndarray, maps: Mapping[str, np.ndarray]) -> None:
+        self._labels.write(window, self._code.encode(labels)[None])
+        self._maps.write(window, np.stack([maps[name] for name in self._names], dtype=np.float32))
+
+
+def read_raster_maps(
+    folder: ResultFolder, name: str, maps: Sequence[str]
+) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+    """`maps` names the file's bands."""
+    with open_image(folder.maps(name, "raster")) as saved:
+        for window in saved.blocks():
+            yield window, dict(zip(maps, np.moveaxis(saved.read(window)[0], -1, 0), strict=True))
+
+
+class _Tiff:
+    def __init__(self, dataset: Any, partial: Path, path: Path) -> None:
+        self.dataset, self._partial, self._path = dataset, partial, path
+        self.checksum = 0
+
+    def write(self, window: Window, values: np.ndarray) -> None:
+        bounds = [part.indices(size)[:2] for part, size in zip(window, self.dataset.shape, strict=True)]
+        try:
+            self.dataset.write(values, window=tuple(bounds))
+        except OSError as error:
+            raise _write_error(self._partial, self._path) from error
+        self.checksum += _checksum(values)
+
+
+@contextmanager
+def _writing(path: Path, source: ImageSource, profile: Mapping[str, Any]) -> Iterator[_Tiff]:
+    """GDAL only logs a write that fails as the file closes, so the file is read back and compared."""
+    rasterio = import_extra("rasterio", "geo")
+    geometry, (height, width) = source.geometry, source.shape
+    points, points_crs = geometry.gcps
+    place = {"gcps": points, "crs": points_crs or rasterio.CRS()} if points else {"crs": geometry.crs}
+    if geometry.transform.is_identity:
+        warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    else:
+        place = {"crs": geometry.crs, "transform": geometry.transform}
+    with atomic_path(path) as partial:
+        try:
+            dataset = rasterio.open(
+                partial.absolute(),
+                "w",
+                "GTiff",
+                width,
+                height,
+                rpcs=geometry.rpcs,
+                **place,
+                **_LAYOUT,
+                **profile,
+            )
+        except OSError as error:
+            raise _write_error(partial, path) from error
+        with dataset:
+            yield (tiff := _Tiff(dataset, partial, path))
+        try:
+            with open_image(partial, mask=True) as saved:
+                found = sum(_checksum(saved.read(window)[0]) for window in saved.blocks())
+        except InputError as error:
+            raise _write_error(partial, path) from error
+        if found != tiff.checksum:
+            raise _write_error(partial, path)
+
+
+def _checksum(values: np.ndarray) -> int:
+    """A sum of the values' bits, which the order of the windows cannot change. Every NaN counts alike."""
+    if values.dtype.kind == "f":
+        values = np.where(np.isnan(values), np.float32(-1), values).view(np.uint32)
+    return int(values.sum(dtype=np.uint64))
+
+
+def _write_error(partial: Path, path: Path) -> OSError:
+    """GDAL does not pass on why a write failed, so write once more and let the system say."""
+    try:
+        with partial.open("ab") as file:
+            file.write(bytes(4 * _BLOCK**2))
+    except OSError as error:
+        return OSError(error.errno, error.strerror, str(path))
+    return OSError(errno.EIO, "could not be written in full; check the disk's free space", str(path))

@@ -1,0 +1,64 @@
+"""NIfTI volumes."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid
+
+
+@dataclass(frozen=True, eq=False)
+class VolumeGeometry:
+    """The voxel-to-world `(4, 4)` affine, and nibabel's header."""
+
+    affine: np.ndarray
+    header: Any
+
+    def matches(self, other: "VolumeGeometry", shape: tuple[int, ...]) -> bool:
+        """Whether the corners of two grids of this shape lie within half a voxel."""
+        corners = np.vstack([np.c_[np.zeros(3), np.diag(shape)], np.ones(4)])
+        voxel = np.linalg.norm(self.affine[:3, :3], axis=0).min()
+        return bool(np.abs((self.affine - other.affine) @ corners).max() <= voxel / 2)
+
+
+class VolumeSource(ImageSource):
+    """The axes as stored. Any beyond the third are channels, and the header's scaling is applied."""
+
+    kind = "volume"
+
+    def __init__(self, path: Path, *, mask: bool = False) -> None:
+        super().__init__(path, mask=mask)
+        try:
+            nibabel = import_extra("nibabel", "medical")
+        except InputError as error:
+            raise InputError(f"{path} is a NIfTI volume, and {error}") from error
+        # nibabel would look for the file under another spelling.
+        if not {".nii", ".NII"} & set(path.suffixes[-2:]):
+            raise InputError(f"{path} has its extension in mixed letter case; rename it to .nii or .nii.gz")
+        image = nibabel.load(path, mmap=False)
+        self._voxels = image.dataobj
+        stored = image.get_data_dtype()
+        self.geometry = VolumeGeometry(image.affine, image.header)
+        self.shape = tuple(int(size) for size in (*image.shape, 1, 1)[:3])
+        # NIfTI's colour types are records of bytes.
+        self.channels = math.prod(map(int, image.shape[3:])) * (len(stored.names) if stored.names else 1)
+        scaled = (self._voxels.slope, self._voxels.inter) != (1, 0)
+        self.dtype = np.dtype("uint8" if stored.names else "float32" if scaled else stored.name)
+        self._check_size("crop or resample it")
+
+    def _decode(self) -> Pixels:
+        voxels = np.asanyarray(self._voxels)
+        if voxels.dtype.names:
+            voxels = structured_to_unstructured(voxels)
+        if self._mask and self._voxels.slope != 1:
+            # Ids saved through a scale factor come back a little off.
+            voxels = np.where(
+                np.abs(voxels - voxels.round()) <= abs(self._voxels.slope), voxels.round(), voxels
+            )
+        voxels = np.ascontiguousarray(voxels, self.dtype).reshape(*self.shape, self.channels)
+        return voxels, find_valid(voxels)

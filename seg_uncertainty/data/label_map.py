@@ -1,0 +1,112 @@
+"""Turning the raw ids in masks into class ids."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.tables import (
+    about,
+    content_lines,
+    fold,
+    integer,
+    is_json,
+    parse_json,
+    read_text,
+    rows_under_header,
+)
+
+_SOURCES = ("from", "raw", "rawid", "source", "old", "oldid", "original", "id", "labelid")
+_TARGETS = ("to", "trainid", "train", "target", "new", "newid", "classid", "class")
+_RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
+_MAX_ENTRIES = 2**17
+# The raw ids of the 19 classes that the benchmark scores, in the order of their training ids.
+_CITYSCAPES = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
+
+Target = int | str
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    """A target is an id, "void" or "keep". `rest` is that of unlisted ids, or None to refuse them."""
+
+    targets: dict[int, Target]
+    rest: Target | None = None
+
+    def target(self, raw: float) -> float | str | None:
+        found = self.targets.get(int(raw), self.rest) if raw == int(raw) else None
+        return raw if found == "keep" else found
+
+    def to_json(self) -> dict[str, Any]:
+        return {**{str(raw): target for raw, target in sorted(self.targets.items())}, "*": self.rest}
+
+
+def read_label_map(spec: str) -> LabelMap:
+    """Read `cityscapes`, pairs such as `7=0,8-10=1,*=void`, or a JSON or two-column file of them."""
+    path = Path(os.path.expanduser(spec))
+    if not os.path.isfile(path):
+        if spec.lower() == "cityscapes":
+            return LabelMap({raw: target for target, raw in enumerate(_CITYSCAPES)}, "void")
+        if re.search(r"[\d*]\s*[=:]", spec):
+            with about("--label-map"):
+                return _of_pairs(_pair(repr(part), part) for part in re.split("[,;]", spec.strip("{},; ")))
+    with about(f"the label map {spec}"):
+        text = read_text(path)
+        if not is_json(path, text):
+            return _of_pairs(_pairs_of_text(text))
+        document = parse_json(text)
+        if not isinstance(document, dict):
+            raise InputError('it must map raw ids to class ids, such as {"7": 0, "*": "void"}')
+        return _of_pairs((f"the entry {raw[:60]!r}", raw, str(target)) for raw, target in document.items())
+
+
+def _pairs_of_text(text: str) -> list[tuple[str, str, str]]:
+    lines = content_lines(text)
+    rows = rows_under_header(
+        lines, lambda cells: any(c in cells for c in _SOURCES) and any(c in cells for c in _TARGETS)
+    )
+    if rows:
+        source, target = (next(key for key in keys if key in rows[0][1]) for keys in (_SOURCES, _TARGETS))
+        return [(f"line {number}", cells[source], cells[target]) for number, cells in rows]
+    while lines and lines[0][1].lstrip('" \t,;')[:1].isalpha():
+        del lines[0]
+    return [_pair(f"line {number}", line) for number, line in lines]
+
+
+def _pair(where: str, text: str) -> tuple[str, str, str]:
+    cells = re.findall(r"[^\s,;|:=\"']+", text.split("#")[0].replace("->", " "))
+    if len(cells) != 2:
+        raise InputError(f"{where} is not a raw id and a class id, such as 7=0; or add the header from,to")
+    return where, cells[0], cells[1]
+
+
+def _of_pairs(pairs: Iterable[tuple[str, str, str]]) -> LabelMap:
+    targets: dict[int, Target] = {}
+    rest = None
+    entries = 0
+    for where, source, text in pairs:
+        number = integer(text)
+        target = (
+            {"void": "void", "ignore": "void", "keep": "keep"}.get(fold(text)) if number is None else number
+        )
+        if target is None:
+            raise InputError(f"{where} maps to {text[:60]!r}; give a class id, void or keep")
+        if source.strip() == "*":
+            rest = target
+            continue
+        ends = match.groups() if (match := _RANGE.fullmatch(source.strip())) else (source, source)
+        first, last = map(integer, ends)
+        if first is None or last is None or first > last:
+            raise InputError(f"{where} maps {source[:60]!r}; give a raw id, a range such as 1-9, or *")
+        entries += last - first + 1
+        if entries > _MAX_ENTRIES:
+            raise InputError(f"it lists more than {_MAX_ENTRIES:,} ids, the limit; use * for the rest")
+        for raw in range(first, last + 1):
+            if targets.setdefault(raw, target) != target:
+                raise InputError(f"{where} maps {raw} a second time; keep one")
+    if not targets and rest is None:
+        raise InputError("it maps nothing; write rows such as 7,0")
+    return LabelMap(targets, rest)

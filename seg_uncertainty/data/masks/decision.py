@@ -1,0 +1,251 @@
+"""Deciding, once for a data set, how its masks are encoded. docs/data.md states the rules."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.data.label_map import read_label_map
+from seg_uncertainty.data.masks.contents import MaskContents
+from seg_uncertainty.data.masks.decoder import USUAL_VOID, Encoding, MaskDecoder
+from seg_uncertainty.data.masks.values import GREY, WHITE, brightness, list_colors, pack
+from seg_uncertainty.data.pairing import Item
+
+_MAX_UNKNOWN_SHARE = 0.01
+# JPEG moves black and white by up to about this share of the range.
+_RINGING = 1 / 16
+
+
+def decide_masks(
+    items: Sequence[Item], settings: MaskSettings, classes: ClassTable, ignore: int | None
+) -> MaskDecoder:
+    """Read every mask and choose one encoding. A fault that most masks share is raised here.
+
+    `ignore` may come from a checkpoint or a class table, and then gives way where 255 is the foreground.
+    """
+    label_map = read_label_map(settings.label_map) if settings.label_map else None
+    images = {item.mask: item.image for item in items if item.mask}
+    contents = MaskContents(images)
+    as_grey = _palette_is_grey(contents, classes, ignore)
+    encoding = settings.mask_encoding
+    if encoding == "auto":
+        encoding = "ids" if label_map else _choose(contents, classes, ignore, as_grey)
+    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, images=images)
+    try:
+        if encoding == "binary":
+            return _binary(decoder, contents, settings)
+        if encoding == "colors":
+            return _colors(decoder, contents)
+        return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), contents)
+    except InputError as error:
+        if 2 * contents.photos > contents.files:
+            error.add_note("if these files are the images, swap --images and --masks")
+        raise
+
+
+def _choose(contents: MaskContents, classes: ClassTable, ignore: int | None, as_grey: bool) -> Encoding:
+    known = {pack(color) for color in (*(classes.colors or ()), *classes.void_colors)}
+    two = classes.ids in ((0, 1), (0, 255))
+    colored = contents.colored.pixels
+    # An empty mask is grey in any encoding, and one photo among the masks should fail alone.
+    drawn = max((n for value, n in contents.plain.files_with.items() if value), default=0)
+    if colored and (contents.colored.files > drawn + contents.indexed.files or colored.keys() <= known):
+        painted = len(colored.keys() - {0}) == 1 or (
+            contents.lossy and _is_soft(_levels(contents, True), True)
+        )
+        return "binary" if two and painted and (contents.lossy or not known) else "colors"
+    if contents.indexed.files and not as_grey:
+        if _palettes_differ(contents) and two and not known and len(contents.colors().keys() - {0}) == 1:
+            return "binary"
+        return (
+            "colors" if _palettes_differ(contents) or _palette_is_table(contents, classes, known) else "ids"
+        )
+    levels = _levels(contents, as_grey, colored=False)
+    values = levels.keys() - {ignore if ignore != 255 else None} - (contents.nodata - {0, 1, 255, 65535})
+    white_first = bool(classes.colors and pack(classes.colors[0]) == WHITE)
+    if two and not white_first and not (classes.ids == (0, 1) and 255 in contents.nodata):
+        if _is_soft(Counter({value: levels[value] for value in values if value >= 0}), contents.lossy > 0):
+            return "binary"
+        if classes.ids == (0, 255) and values == {0, 1}:
+            return "binary"
+    if values and all(value * GREY in known for value in values):
+        are_ids = values <= {*classes.ids, *USUAL_VOID}
+        if not are_ids or contents.grey_rgb or white_first:
+            return "colors"
+    return "ids"
+
+
+def _levels(contents: MaskContents, as_grey: bool, colored: bool = True) -> Counter[float]:
+    """The pixels of each id or level of brightness."""
+    levels = Counter(contents.plain.pixels)
+    for (index, color), count in contents.indexed.pixels.items():
+        levels[brightness(color) if as_grey else index] += count
+    for color, count in contents.colored.pixels.items() if colored else ():
+        levels[brightness(color)] += count
+    return levels
+
+
+def _top(levels: Counter[float]) -> float:
+    """The value of white: the end of the range if the brightest pixel is in its upper half."""
+    brightest = max(levels, default=0)
+    return next((top for top in (1, 255, 65535) if top / 2 < brightest <= top), brightest or 255)
+
+
+def _is_soft(levels: Counter[float], lossy: bool) -> bool:
+    """Whether the levels are black and white, with at most the greys that edges leave."""
+    top = _top(levels)
+    if not any(levels) or (top == 1 and levels.keys() <= {0, 1}):
+        return False
+    if lossy or top == 1:
+        return top in (1, 255)
+    white = sum(count for value, count in levels.items() if value >= top * (1 - _RINGING))
+    between = {value: count for value, count in levels.items() if 0 < value < top * (1 - _RINGING)}
+    if top not in (255, 65535) or not white:
+        return False
+    middle = sum(count for value, count in between.items() if value > top * _RINGING)
+    # An edge is not a few small ids beside a void 255, nor a third class with many pixels of one value,
+    # nor instance ids, which are spread evenly: they put a fourteenth as many in the white as in the middle.
+    few_ids = len(between) < 4 and not middle
+    return not between or (not few_ids and white > 2 * max(between.values()) and 7 * white > middle)
+
+
+def _palettes_differ(contents: MaskContents) -> bool:
+    """Whether the files number the same colours differently, so that their indices mean nothing."""
+    entries = contents.indexed.pixels
+    return all(len({entry[side] for entry in entries}) < len(entries) for side in (0, 1))
+
+
+def _palette_is_table(contents: MaskContents, classes: ClassTable, known: set[int]) -> bool:
+    """Whether most colours in use are the table's, and say something else than their indices."""
+    entries = [(index, color) for index, color in contents.indexed.pixels if index != 255 or color in known]
+    colors = {color for _, color in entries}
+    agreed = set(zip(classes.ids, map(pack, classes.colors or ()), strict=False))
+    return 2 * len(colors & known) > len(colors) and any(e not in agreed for e in entries if e[1] in known)
+
+
+def _palette_is_grey(contents: MaskContents, classes: ClassTable, ignore: int | None) -> bool:
+    """GIF writers turn grey levels into a palette and number it afresh."""
+    colors = {color for _, color in contents.indexed.pixels}
+    if not colors or any(color % GREY for color in colors):
+        return False
+    greys = {color // GREY for color in colors}
+    if greys <= {0, 255}:
+        return len(classes) == 2
+    indices = {index for index, _ in contents.indexed.pixels}
+    allowed = {*classes.ids, ignore, 255}
+    return greys <= allowed or not indices <= allowed or _palettes_differ(contents)
+
+
+def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskSettings) -> MaskDecoder:
+    if len(decoder.classes) != 2:
+        raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
+    if contents.photos and settings.mask_encoding == "auto":
+        text = f"{contents.first_photo} looks more like a photograph than a mask"
+        text += f" ({contents.photos:,} of the {contents.files:,} masks do)" * (contents.photos > 1)
+        if 2 * contents.photos > contents.files:
+            raise InputError(f"{text}; add --mask-encoding binary to cut masks at half of white anyway")
+        warnings.warn(f"{text}; masks are cut at half of white", SegUncertaintyWarning, stacklevel=3)
+    levels = _levels(contents, True)
+    if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
+        raise InputError(
+            f"the masks in {settings.masks} are black and white, so --ignore 255 would leave no foreground; "
+            "leave it out, or add --mask-encoding ids if 255 really is void"
+        )
+    if settings.ignore is not None:
+        del levels[settings.ignore]
+    top = _top(levels)
+    ignore = None if decoder.ignore in (0, top) and settings.ignore is None else decoder.ignore
+    dark, bright = decoder.classes.names
+    void = "" if ignore is None else f"; {ignore} is void"
+    text = f"masks are binary: up to {top / 2:g} is {dark}, and above it {bright}{void}"
+    return replace(decoder, ignore=ignore, threshold=top / 2, description=text)
+
+
+def _colors(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
+    found, table = contents.colors(), decoder.classes.colors
+    if not table:
+        held = f"the masks hold the colours {list_colors(found)}"
+        if _palettes_differ(contents):
+            held += ", under palette indices that differ from file to file"
+        raise InputError(
+            f"{held}; give --classes a table with a colour for each class, or set --mask-encoding"
+        )
+    if twice := [color for color, count in Counter(map(pack, table)).items() if count > 1 and color in found]:
+        raise InputError(f"the class table gives #{twice[0]:06X} to two classes; give each its own colour")
+    unknown = Counter(
+        {color: count for color, count in found.items() if decoder.label_of_color(color) is None}
+    )
+    total = contents.plain.total + contents.colored.total + contents.indexed.total
+    stray = total - found.total() + unknown.total()
+    for (index, color), count in contents.indexed.pixels.items():
+        if color in unknown and decoder.label_of_entry(index, color) == VOID:
+            unknown[color] -= count
+            stray -= count
+    if stray:
+        unknown = +unknown
+        commonest = max(unknown, key=unknown.__getitem__, default=None)
+        text = (
+            f"{stray / total:.2%} of the masks' pixels have colours that the class table lacks: "
+            f"{list_colors(unknown)}{_example(contents, commonest)}"
+        )
+        if stray >= _MAX_UNKNOWN_SHARE * total:
+            raise InputError(
+                f"{text}; give --classes a table with these colours (a row named void is left out)"
+            )
+        warnings.warn(f"{text}; they count as void", SegUncertaintyWarning, stacklevel=3)
+    void = ", ".join(f"#{pack(color):06X}" for color in decoder.classes.void_colors)
+    return replace(
+        decoder, description="masks hold the class table's colours" + (void and f"; {void} is void")
+    )
+
+
+def _example(contents: MaskContents, color: int | None) -> str:
+    paths = [
+        contents.colored.first.get(color),
+        *(p for (_, c), p in contents.indexed.first.items() if c == color),
+    ]
+    paths.append(contents.plain.first.get((color or 0) / GREY))
+    return next((f", as in {path}" for path in paths if path), "")
+
+
+def _ids(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
+    levels = _levels(contents, decoder.palette_as_grey, colored=False)
+    labels = {
+        value: decoder.label_of_value(value, value if value in contents.nodata else None) for value in levels
+    }
+    unknown = {value: levels[value] for value, label in labels.items() if label is None}
+    files, first = Counter(contents.plain.files_with), dict(contents.plain.first)
+    for entry, path in contents.indexed.first.items():
+        value = brightness(entry[1]) if decoder.palette_as_grey else entry[0]
+        files[value] += contents.indexed.files_with[entry]
+        first.setdefault(value, path)
+    commonest = max(unknown, key=files.__getitem__, default=None)
+    if commonest is not None and 2 * files[commonest] > contents.files:
+        error = decoder.refusal(first[commonest], unknown)
+        if contents.files > 1:
+            error = InputError(str(error).replace(" holds ", " and others hold ", 1))
+        raise error
+    void = sorted(value for value, label in labels.items() if label == VOID)
+    if (
+        len(decoder.classes) == 2
+        and void == [255]
+        and 1 in contents.plain.pixels
+        and not contents.one_beside_255
+    ):
+        warnings.warn(
+            f"some masks hold 0 and 1, and others 0 and 255, such as {first[255]}; 255 is read as void, so "
+            "add --label-map '255=1,*=keep' if it is foreground",
+            SegUncertaintyWarning,
+            stacklevel=3,
+        )
+    usual = [value for value in USUAL_VOID if value in void]
+    ignore = usual[0] if decoder.ignore is None and usual and not decoder.label_map else decoder.ignore
+    text = "masks hold " + ("raw ids, turned by --label-map" if decoder.label_map else "class ids")
+    if contents.indexed.files:
+        text += " as the greys of a palette" if decoder.palette_as_grey else " as palette indices"
+    listed = ", ".join(f"{value:.10g}" for value in void[:20])
+    text += f"; {listed} {'are' if len(void) > 1 else 'is'} void" if void else "; no pixel is void"
+    return replace(decoder, ignore=ignore, description=text)

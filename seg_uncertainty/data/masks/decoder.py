@@ -1,0 +1,208 @@
+"""From a mask's pixels to labels: the index of a class, or VOID."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.data.formats.source import format_shape
+from seg_uncertainty.data.images import ImageSource, Window, open_image
+from seg_uncertainty.data.label_map import LabelMap
+from seg_uncertainty.data.masks.values import (
+    GREY,
+    brightness,
+    list_colors,
+    list_values,
+    open_mask,
+    pack,
+    read_runs,
+)
+
+Encoding = Literal["ids", "colors", "binary"]
+
+# Void wherever they are not a class.
+USUAL_VOID = (255, -1)
+
+
+@dataclass(frozen=True)
+class MaskDecoder:
+    """How the masks of one data set are read.
+
+    Attributes:
+        ignore: The void id, for writing labels.
+        threshold: For `binary`, the value above which a pixel is the second class.
+        palette_as_grey: Whether a palette mask holds its grey levels, as GIFs do, instead of its indices.
+        images: The image of each mask, to check that georeferenced pairs lie on one grid.
+    """
+
+    encoding: Encoding
+    classes: ClassTable
+    ignore: int | None = None
+    threshold: float = 0.0
+    palette_as_grey: bool = False
+    label_map: LabelMap | None = None
+    description: str = ""
+    images: Mapping[Path, Path] = field(default_factory=dict, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "encoding": self.encoding,
+            "ignore": self.ignore,
+            "threshold": self.threshold if self.encoding == "binary" else None,
+            "palette_as_grey": self.palette_as_grey,
+            "label_map": self.label_map and self.label_map.to_json(),
+        }
+
+    @contextmanager
+    def open(self, path: Path, shape: Sequence[int]) -> Iterator["MaskReader"]:
+        """Open the mask of an image of that spatial `shape`."""
+        with open_mask(path) as source:
+            if source.shape != tuple(shape):
+                turned = source.shape == tuple(shape)[::-1]
+                raise InputError(
+                    f"the mask {path} is {format_shape(source.shape)} and its image "
+                    f"{format_shape(tuple(shape))}; "
+                    + (
+                        "one is turned, maybe by an EXIF tag; save both upright"
+                        if turned
+                        else "make them one size"
+                    )
+                )
+            self._check_grid(source)
+            yield MaskReader(self, source)
+
+    def label_of_value(self, value: float, nodata: float | None = None) -> int | None:
+        """The label of an id or grey level, or None if it has none."""
+        if self.encoding == "colors":
+            return self.label_of_color(int(value) * GREY) if value in range(256) else None
+        if self.encoding == "binary":
+            void = value == self.ignore or value < 0 or (value == nodata and value not in (0, self.top))
+            return VOID if void else int(value > self.threshold)
+        target = self.label_map.target(value) if self.label_map else value
+        if target == "void" or (target is not None and target == self.ignore):
+            return VOID
+        if target in self._by_id:
+            return self._by_id[target]
+        return VOID if (value if target is None else target) in (*USUAL_VOID, nodata) else None
+
+    def label_of_color(self, color: int) -> int | None:
+        if self.encoding == "colors":
+            return self._by_color.get(color)
+        return (
+            self.label_of_value(brightness(color)) if self.encoding == "binary" or not color % GREY else None
+        )
+
+    def label_of_entry(self, index: int, color: int, nodata: float | None = None) -> int | None:
+        """The label of a palette entry."""
+        if self.encoding == "colors":
+            return self._by_color.get(color, VOID if index in (255, nodata) else None)
+        if self.encoding == "binary" or self.palette_as_grey:
+            return self.label_of_color(color)
+        return self.label_of_value(index, nodata)
+
+    @property
+    def top(self) -> float:
+        return 2 * self.threshold
+
+    def refusal(self, path: Path, values: Mapping[float, int]) -> InputError:
+        """The error for a mask that holds `values` without a label."""
+        ids = self.classes.ids
+        span = (
+            f"{ids[0]} to {ids[-1]}"
+            if ids == tuple(range(ids[0], ids[-1] + 1))
+            else ", ".join(map(str, ids[:30]))
+        )
+        if self.label_map:
+            fix = "map it to a class in --label-map, or add *=void there"
+        elif len(values) == 1 and (value := next(iter(values))) == int(value):
+            fix = f"add --ignore {int(value)} if it is void, or fix --classes"
+        elif len(ids) == 2:
+            fix = (
+                "fix --classes, or add --label-map '0=0,*=1' for instances, --mask-encoding binary for greys"
+            )
+        else:
+            fix = "fix --classes or give --label-map; JPEG and smooth resizing also leave stray ids"
+        return InputError(f"the mask {path} holds {list_values(values)}, outside the class ids {span}; {fix}")
+
+    @cached_property
+    def _by_id(self) -> dict[object, int]:
+        return {number: label for label, number in enumerate(self.classes.ids)}
+
+    @cached_property
+    def _by_color(self) -> dict[int, int]:
+        rows = enumerate(zip(self.classes.colors or (), self.classes.ids, strict=False))
+        labels = {pack(color): VOID if number == self.ignore else label for label, (color, number) in rows}
+        return {pack(color): VOID for color in self.classes.void_colors} | labels
+
+    def _check_grid(self, mask: ImageSource) -> None:
+        if mask.geometry is None or mask.path not in self.images:
+            return
+        with open_image(self.images[mask.path]) as image:
+            if image.kind == mask.kind and not image.geometry.matches(mask.geometry, mask.shape):
+                warnings.warn(
+                    f"the header of {mask.path} places it elsewhere than {image.path}; they are compared "
+                    "pixel by pixel, so resample the mask if its header is right",
+                    SegUncertaintyWarning,
+                    stacklevel=2,
+                )
+
+
+class MaskReader:
+    def __init__(self, decoder: MaskDecoder, source: ImageSource) -> None:
+        self._decoder, self._source = decoder, source
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        """int16 labels `(*spatial)`."""
+        if window is not None:
+            return self._read(window)
+        labels = np.empty(self._source.shape, np.int16)
+        for block in self._source.blocks():
+            labels[block] = self._read(block)
+        return labels
+
+    def _read(self, window: Window) -> np.ndarray:
+        runs, valid, shape = read_runs(self._source, window)
+        values = runs.distinct.tolist()
+        found = [self._label(value) for value in values]
+        if None in found and self._decoder.encoding != "colors":
+            counts = runs.counts
+            if valid is not None:
+                counts[runs.distinct == 0] -= valid.size - valid.sum()
+            rows = zip(values, counts.tolist(), found, strict=True)
+            if unknown := {value: count for value, count, label in rows if label is None and count}:
+                raise self._refusal(unknown)
+        table = np.array([VOID if label is None else label for label in found], np.int16)
+        labels = np.repeat(table[runs.index], runs.lengths).reshape(shape)
+        if valid is not None:
+            labels[~valid] = VOID
+        return labels
+
+    def _label(self, value: Any) -> int | None:
+        source, decoder = self._source, self._decoder
+        if source.palette is not None:
+            return decoder.label_of_entry(value, pack(source.palette[value]), source.nodata)
+        if source.dtype == bool and len(decoder.classes) == 2 and not decoder.label_map:
+            return decoder.label_of_value(value) if decoder.encoding == "colors" else int(value > 0)
+        return (
+            decoder.label_of_color(value)
+            if source.channels == 3
+            else decoder.label_of_value(value, source.nodata)
+        )
+
+    def _refusal(self, unknown: dict[Any, int]) -> InputError:
+        path = self._source.path
+        if self._source.channels == 1:
+            return self._decoder.refusal(path, unknown)
+        if any(color % GREY for color in unknown):
+            return InputError(
+                f"the mask {path} holds the colours {list_colors(unknown)}, and masks are being read as ids; "
+                "give --classes a table with these colours, or save the mask as ids"
+            )
+        return self._decoder.refusal(path, {color // GREY: count for color, count in unknown.items()})

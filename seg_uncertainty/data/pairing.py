@@ -1,0 +1,193 @@
+"""Pairing images with masks by their names. docs/data.md states the rule."""
+
+import re
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.data.listing import Found, list_files, result_names, some
+
+_MASK_WORD = re.compile(
+    r"mask(?!ed)|label|annot|truth|manual|segmentation|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I
+)
+_IMAGE_WORD = re.compile(r"image|img|photo|volume|(?<![a-z])(raw|rgb)(?![a-z])", re.I)
+# A trailing word starts with a letter, or is nnU-Net's first channel. Numbers tell images apart.
+_LAST_WORD = re.compile(r"[_\-. ]+(?:[^\W\d_][^\W_]*|0000)$")
+_FIRST_WORD = re.compile(r"[A-Za-z]+(?:[_\-. ]+|(?=\d))")
+_MAX_SUFFIX_WORDS = 3
+_PATTERNS = "say which is which with --image-pattern and --mask-pattern"
+
+Place = Callable[[Found], tuple[str, ...]]
+Rank = tuple[int, bool, bool]
+# Images by their place, a core of their name, and whether an affix was cut off for it.
+Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An image, its mask if any, and the posix path that its results are named by."""
+
+    name: str
+    image: Path
+    mask: Path | None = None
+
+
+def find_items(settings: ImageSettings) -> list[Item]:
+    """The images, sorted by name; with masks, those that have one."""
+    root: Path | None = getattr(settings, "masks", None)
+    pattern: str | None = getattr(settings, "mask_pattern", None)
+    skipped = [folder for folder in (root, settings.images) if folder]
+    images = list_files(settings.images, settings.image_pattern, "image", skipped)
+    masks = list_files(root, pattern, "mask", skipped) if root else []
+    pairs: dict[Found, Found] = {}
+    if root and root.is_file() and settings.images.is_file():
+        pairs = {images[0]: masks[0]}
+    elif root:
+        if settings.images.is_file():
+            masks = [mask for mask in masks if mask.path.absolute() != settings.images.absolute()]
+        elif root.samefile(settings.images):
+            images, masks = _separate(images, masks, root, bool(settings.image_pattern), bool(pattern))
+        if pattern or settings.image_pattern:
+            # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
+            with suppress(InputError):
+                pairs = _pair(*([file.as_named() for file in files] for files in (images, masks)))
+        pairs = pairs or _pair(images, masks)
+        _report(images, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
+    items = [
+        Item(name, image.path, pairs[image].path if root else None)
+        for name, image in zip(result_names(images), images, strict=True)
+        if image in pairs or not root
+    ]
+    return sorted(items, key=lambda item: item.name)
+
+
+def _separate(
+    images: list[Found], masks: list[Found], root: Path, image_pattern: bool, mask_pattern: bool
+) -> tuple[list[Found], list[Found]]:
+    """Tell the images from the masks in one folder. Of two patterns that match a file, the masks' wins."""
+    if mask_pattern:
+        taken = {mask.relative for mask in masks}
+    elif image_pattern:
+        taken = {mask.relative for mask in masks} - {image.relative for image in images}
+    else:
+        photos = {(file.folders, file.stem) for file in images if _is_jpeg(file)}
+        taken = {
+            file.relative
+            for file in masks
+            if any(map(_MASK_WORD.search, file.folders))
+            or any(affix == "_L" or _MASK_WORD.search(affix) for _, affix in _readings(file.stem))
+            or ((file.folders, file.stem) in photos and not _is_jpeg(file))
+        }
+    images = [image for image in images if image.relative not in taken]
+    if not (images and taken):
+        raise InputError(f"cannot tell the images from the masks in {root}; {_PATTERNS}")
+    return images, [mask for mask in masks if mask.relative in taken]
+
+
+def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
+    """First within the same subfolder, then within like ones, and by name alone if one side has none."""
+    pairs = _match(images, masks, lambda file: file.folders)
+    used = set(pairs.values())
+    rest = [image for image in images if image not in pairs], [mask for mask in masks if mask not in used]
+    pairs |= _match(*rest, _place)
+    flat = not (any(map(_place, images)) and any(map(_place, masks)))
+    return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
+
+
+def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
+    """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
+    index: Index = defaultdict(list)
+    for image in images:
+        for core, affix in _readings(image.stem):
+            index[place(image), _fold(core), bool(affix)].append(image)
+    claims = [(*claim, mask) for mask in masks if (claim := _claim(mask, place(mask), index))]
+    ranks: dict[Found, Rank] = {}
+    offers: dict[Found, list[Found]] = defaultdict(list)
+    for rank, wanted, mask in sorted(claims, key=lambda claim: claim[0], reverse=True):
+        owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
+        owners = [image for image in owners if image.stem == mask.stem] or owners
+        if len({(image.folders, image.stem) for image in owners}) > 1:
+            names = some([image.relative for image in owners])
+            raise InputError(f"{mask.path} could be the mask of {names}; {_PATTERNS}")
+        for image in owners:
+            offers[image].append(mask)
+    return {image: _choose(image, rivals) for image, rivals in offers.items()}
+
+
+def _claim(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
+    """The images that share the longest core with a mask, and how close they are."""
+    for core, affix in _readings(mask.stem):
+        # cat_left and cat_mask are a pair. cat_left and cat_right are not, nor is cat_right_mask.
+        named = not affix or _MASK_WORD.search(re.split(r"[_\-. ]+", affix.lstrip("_-. "))[0])
+        for image_affix in (False, True) if named else (False,):
+            if images := index.get((place, _fold(core), image_affix)):
+                return (len(core), not image_affix, not affix), images
+    return None
+
+
+def _choose(image: Found, rivals: list[Found]) -> Found:
+    # Where a.png and a.tif are both images, each has the mask of its own name.
+    rivals = [mask for mask in rivals if mask.path.name == image.path.name] or rivals
+    if len(rivals) > 1:
+        raise InputError(
+            f"{image.path} has {len(rivals)} possible masks: {some([mask.relative for mask in rivals])}; "
+            f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'"
+        )
+    return rivals[0]
+
+
+def _readings(stem: str) -> Iterator[tuple[str, str]]:
+    """The ways to read a name as a core and an affix that may only say what the file is."""
+    core = stem
+    yield core, ""
+    for _ in range(_MAX_SUFFIX_WORDS):
+        if not (word := _LAST_WORD.search(core, 1)):
+            break
+        core = core[: word.start()]
+        yield core, stem[len(core) :]
+    if (word := _FIRST_WORD.match(stem)) and (_MASK_WORD.search(word[0]) or _IMAGE_WORD.search(word[0])):
+        yield stem[word.end() :], word[0]
+
+
+def _place(file: Found) -> tuple[str, ...]:
+    return tuple(
+        _fold(name) for name in file.folders if not (_MASK_WORD.search(name) or _IMAGE_WORD.search(name))
+    )
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _is_jpeg(file: Found) -> bool:
+    return file.path.suffix.lower() in (".jpg", ".jpeg", ".jfif")
+
+
+def _ending(image: Found, mask: Found) -> str:
+    shared = [core for core, _ in _readings(image.stem) if mask.path.name.startswith(core)]
+    return mask.path.name.removeprefix(shared[0]) if shared else mask.path.suffix
+
+
+def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], *, every_mask: bool) -> None:
+    if not pairs:
+        raise InputError(
+            f"no image has a mask of its name: the images are {some([file.path for file in images], 2)}, and "
+            f"the masks {some([file.path for file in masks], 2) or 'missing'}; {_PATTERNS}"
+        )
+    owners: dict[Found, list[Found]] = defaultdict(list)
+    for image, mask in pairs.items():
+        owners[mask].append(image)
+    notes = {
+        "images left out for want of a mask": [image for image in images if image not in pairs],
+        "masks left out for want of an image": [mask for mask in masks if every_mask and mask not in owners],
+        "images that share a mask": [image for group in owners.values() if len(group) > 1 for image in group],
+    }
+    for note, files in notes.items():
+        if files:
+            warnings.warn(f"{note}: {some([file.relative for file in files], 10)}", SegUncertaintyWarning, 3)

@@ -1,0 +1,125 @@
+"""How an input becomes one flat picture: as it is, or for a volume as a sheet of slices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from seg_uncertainty.drawing.color_bar import MIN_WIDTH
+
+Size = tuple[int, int]
+
+PREVIEW_SIDE = 1024
+THUMBNAIL_SIDE = 192
+_SLICES = 6
+
+
+@dataclass(frozen=True)
+class FlatView:
+    """Sizes are `(width, height)`.
+
+    Attributes:
+        grid: The shape of the fields that are drawn.
+        slices: The indices along a volume's last axis that are shown. Each has the first axis running to
+            the right and the second upwards.
+        aspect: A voxel's height over its width, as drawn.
+    """
+
+    grid: Sequence[int]
+    slices: Sequence[int] = ()
+    aspect: float = 1.0
+
+    @classmethod
+    def of(cls, doubt: np.ndarray, aspect: float = 1.0) -> "FlatView":
+        """A volume's slices come in falling order of their total doubt."""
+        if doubt.ndim == 2:
+            return cls(doubt.shape)
+        totals = doubt.sum(axis=(0, 1), dtype=np.float64, where=~np.isnan(doubt))
+        return cls(doubt.shape, np.argsort(-totals, kind="stable")[:_SLICES].tolist(), aspect)
+
+    @property
+    def flat_size(self) -> Size:
+        """The size of what `flatten` returns. Slices lie one cell apart."""
+        if not self.slices:
+            return self.grid[1], self.grid[0]
+        rows = math.ceil(len(self.slices) / self._columns)
+        return self._columns * (self.grid[0] + 1) - 1, rows * (self.grid[1] + 1) - 1
+
+    @property
+    def overlay_size(self) -> Size:
+        """Small inputs are enlarged by a whole factor, until the colour bar or the slices' numbers fit."""
+        width, height = self.flat_size
+        height = max(1, round(height * self.aspect))
+        factor = math.ceil(MIN_WIDTH * (2 if self.slices else 1) / max(width, height))
+        return width * factor, height * factor
+
+    @property
+    def preview_size(self) -> Size:
+        return fit(self.overlay_size, PREVIEW_SIDE)
+
+    def flatten(self, values: np.ndarray, fill: Any) -> np.ndarray:
+        """`(*grid, ...)` to `(height, width, ...)`."""
+        if not self.slices:
+            return values
+        width, height = self.flat_size
+        flat = np.full((height, width, *values.shape[3:]), fill, values.dtype)
+        for place, index in enumerate(self.slices):
+            left, top = self._corner(place)
+            flat[top : top + self.grid[1], left : left + self.grid[0]] = np.rot90(values[:, :, index])
+        return flat
+
+    def number(self, picture: np.ndarray) -> np.ndarray:
+        """Write each slice's index into an RGB picture of the sheet, in place."""
+        across, down = np.divide(picture.shape[1::-1], self.flat_size)
+        for place, index in enumerate(self.slices):
+            left, top = self._corner(place)
+            x, y, text = round(left * across), round(top * down), f"slice {index}"
+            (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
+            picture[y : y + height + 8, x : x + width + 8] = 0
+            origin = (x + 4, y + height + 3)
+            cv2.putText(picture, text, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.45, (255,) * 3, 1, cv2.LINE_AA)
+        return picture
+
+    def box(self, start: Sequence[int], stop: Sequence[int], shape: Sequence[int]) -> list[float] | None:
+        """A box in the input's pixels as `[left, top, width, height]` in shares of the sheet.
+
+        In a volume it lies on the first slice shown that it crosses; None where there is none.
+        """
+        if not self.slices:
+            box = [start[1], start[0], stop[1] - start[1], stop[0] - start[0]]
+            size = [shape[1], shape[0]]
+        else:
+            crossed = [place for place, index in enumerate(self.slices) if start[2] <= index < stop[2]]
+            if not crossed:
+                return None
+            left, top = self._corner(crossed[0])
+            box = [left + start[0], top + shape[1] - stop[1], stop[0] - start[0], stop[1] - start[1]]
+            size = list(self.flat_size)
+        return [round(value / whole, 4) for value, whole in zip(box, size * 2, strict=True)]
+
+    @property
+    def _columns(self) -> int:
+        return math.ceil(math.sqrt(len(self.slices)))
+
+    def _corner(self, place: int) -> tuple[int, int]:
+        row, column = divmod(place, self._columns)
+        return column * (self.grid[0] + 1), row * (self.grid[1] + 1)
+
+
+def fit(size: Size, side: int) -> Size:
+    """Shrink a size until neither side exceeds `side`."""
+    factor = min(1.0, side / max(size))
+    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+
+
+def resize(pixels: np.ndarray, size: Size, *, average: bool = True) -> np.ndarray:
+    """Enlarge in square pixels. Shrink by averaging, unless the values are labels."""
+    if pixels.shape[1::-1] == size:
+        return pixels
+    shrinks = size[0] < pixels.shape[1] or size[1] < pixels.shape[0]
+    return cv2.resize(
+        pixels, size, interpolation=cv2.INTER_AREA if average and shrinks else cv2.INTER_NEAREST
+    )

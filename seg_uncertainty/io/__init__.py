@@ -1,1 +1,0 @@
-"""Reading and writing images, masks, class tables, checkpoints and result folders."""

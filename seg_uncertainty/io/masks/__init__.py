@@ -1,6 +1,0 @@
-"""Masks: a census of what they hold, one decision for the data set, and the decoder that follows it."""
-
-from seg_uncertainty.io.masks.decision import decide_masks
-from seg_uncertainty.io.masks.decoder import MaskDecoder, MaskReader
-
-__all__ = ["MaskDecoder", "MaskReader", "decide_masks"]

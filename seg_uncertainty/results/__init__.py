@@ -1,0 +1,1 @@
+"""The result folder: writing, resuming, summarising and opening it."""

@@ -1,0 +1,98 @@
+"""Gathering an input's blocks of results into one copy in memory, reduced where the input is large."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.data.images import Window
+
+# The longest side of a raster's reduced copy.
+RASTER_SIDE = 2048
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Results on a grid whose cells are `step` pixels a side.
+
+    A cell's maps are the means of its valid pixels, or NaN; its labels are those of its first pixel.
+    `shape` is that of the input.
+    """
+
+    shape: tuple[int, ...]
+    step: int
+    maps: dict[str, np.ndarray]
+    labels: np.ndarray
+    target: np.ndarray | None
+
+
+def step_for(kind: str, shape: Sequence[int]) -> int:
+    return math.ceil(max(shape) / RASTER_SIDE) if kind == "raster" else 1
+
+
+class FieldCollector:
+    """Takes disjoint blocks, in any order. It copies them, so the caller may reuse its buffers."""
+
+    def __init__(self, shape: Sequence[int], step: int) -> None:
+        self._shape, self._step = tuple(shape), step
+        self._grid = tuple(math.ceil(size / step) for size in shape)
+        self._maps: dict[str, np.ndarray] = {}
+        self._labels = np.full(self._grid, VOID, np.int16)
+        self._target: np.ndarray | None = None
+        self._counts = np.zeros(self._grid if step > 1 else 0, np.float32)
+
+    def add(
+        self,
+        window: Window,
+        maps: Mapping[str, np.ndarray],
+        labels: np.ndarray | None = None,
+        target: np.ndarray | None = None,
+    ) -> None:
+        step = self._step
+        spans = [range(*part.indices(size)) for part, size in zip(window, self._shape, strict=True)]
+        firsts = tuple(slice(-span.start % step, None, step) for span in spans)
+        begun = tuple(slice(math.ceil(span.start / step), math.ceil(span.stop / step)) for span in spans)
+        if labels is not None:
+            self._labels[begun] = labels[firsts]
+        if target is not None:
+            if self._target is None:
+                self._target = np.full(self._grid, VOID, np.int16)
+            self._target[begun] = target[firsts]
+        if not self._maps:
+            self._maps = {name: np.zeros(self._grid, np.float32) for name in maps}
+        if step == 1:
+            for name, values in maps.items():
+                self._maps[name][window] = values
+            return
+        touched = tuple(slice(span.start // step, math.ceil(span.stop / step)) for span in spans)
+        valid = ~np.isnan(next(iter(maps.values())))
+        self._counts[touched] += self._cell_sums(valid.astype(np.float32), spans)
+        for name, values in maps.items():
+            self._maps[name][touched] += self._cell_sums(np.where(valid, values, 0), spans)
+
+    def fields(self) -> Fields:
+        """Call this once, after the last block."""
+        if self._step > 1:
+            with np.errstate(invalid="ignore"):
+                for sums in self._maps.values():
+                    sums /= self._counts
+        return Fields(self._shape, self._step, self._maps, self._labels, self._target)
+
+    def _cell_sums(self, values: np.ndarray, spans: Sequence[range]) -> np.ndarray:
+        for axis, span in enumerate(spans):
+            starts = np.arange(-(span.start % self._step), len(span), self._step).clip(0)
+            values = np.add.reduceat(values, starts, axis=axis)
+        return values
+
+
+def reduce_fields(fields: Fields, factor: int, names: Sequence[str]) -> Fields:
+    """A coarser copy, with only the named maps."""
+    if factor == 1:
+        return fields
+    collector = FieldCollector(fields.labels.shape, factor)
+    whole = tuple(slice(None) for _ in fields.shape)
+    collector.add(whole, {name: fields.maps[name] for name in names}, fields.labels, fields.target)
+    coarse = collector.fields()
+    return Fields(fields.shape, fields.step * factor, coarse.maps, coarse.labels, coarse.target)

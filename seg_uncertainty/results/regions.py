@@ -1,0 +1,113 @@
+"""The places to look at first: where the model doubts, and where it is sure that the mask is wrong.
+
+A region is a JSON-ready mapping: `score`, `pixels`, `predicted` (a channel index; a label error also has
+`labelled`), and its box as `start` and `stop` along each axis of the input.
+"""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.data.images import Window
+from seg_uncertainty.results.fields import Fields, reduce_fields
+
+Region = dict[str, Any]
+
+# The smoothed value below which nothing is worth a look, for each map that can rank.
+FLOORS = {"error_probability": 0.2, "variance": 1e-3}
+SURE = 0.9
+_CELLS = 2**21
+
+
+def ranking_map(maps: Container[str]) -> str:
+    """The map that ranks images and regions."""
+    return "error_probability" if "error_probability" in maps else "variance"
+
+
+def coarse(fields: Fields) -> Fields:
+    """The copy on which regions are found."""
+    factor = math.ceil((fields.labels.size / _CELLS) ** (1 / fields.labels.ndim))
+    return reduce_fields(fields, factor, [ranking_map(fields.maps), "confidence"])
+
+
+def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
+    """The peaks of the smoothed map, each cut at about half its height, and scored by the map's sum.
+
+    Every class boundary is a thin line of doubt, and one threshold would join them all into a web. So the
+    map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
+    """
+    name = ranking_map(fields.maps)
+    valid = fields.labels != VOID
+    doubt = np.where(valid, np.fmax(fields.maps[name], 0), 0)
+    width = 1 + 2 * min(4, max(1, max(doubt.shape) // 120))
+    smooth = ndimage.uniform_filter(doubt, [min(width, size) for size in doubt.shape])
+    level, regions = float(smooth.max()), list[Region]()
+    seen = np.zeros(doubt.shape, bool)
+    while level > FLOORS[name] and len(regions) < limit:
+        level = max(level / 2, FLOORS[name])
+        above = (smooth >= level) & valid
+        patches, count = ndimage.label(above)
+        sizes = np.bincount(patches[above], minlength=count + 1)
+        totals = np.bincount(patches[above], doubt[above], count + 1)
+        # A patch that has only just appeared is a speck; the next level shows more of it.
+        large = sizes >= width**2
+        new = large.copy()
+        new[patches[seen]] = False
+        seen = large[patches]
+        numbers = np.flatnonzero(new)
+        numbers = numbers[np.argsort(-totals[numbers], kind="stable")][: limit - len(regions)]
+        boxes = ndimage.find_objects(patches)
+        for number in numbers:
+            inside = patches[boxes[number - 1]] == number
+            regions.append(_region(fields, boxes[number - 1], inside, totals[number]))
+    return sorted(regions, key=lambda region: -region["score"])
+
+
+def label_errors(fields: Fields, limit: int) -> list[Region]:
+    """Patches where the model is sure and disagrees with the mask, scored by their summed confidence."""
+    assert fields.target is not None
+    labels, target, confidence = fields.labels, fields.target, fields.maps["confidence"]
+    disputed = (labels != target) & (labels != VOID) & (target != VOID) & (confidence >= SURE)
+    disputed = _without_slivers(disputed)
+    if not disputed.any():
+        return []
+    patches, _ = ndimage.label(disputed)
+    totals = np.bincount(patches[disputed], confidence[disputed])[1:]
+    boxes, regions = ndimage.find_objects(patches), []
+    for index in np.argsort(-totals, kind="stable")[:limit]:
+        box = boxes[index]
+        inside = patches[box] == index + 1
+        region = _region(fields, box, inside, totals[index])
+        inside &= labels[box] == region["predicted"]
+        regions.append({**region, "labelled": _commonest(target[box][inside])})
+    return regions
+
+
+def _without_slivers(mask: np.ndarray) -> np.ndarray:
+    """Under three pixels wide is an outline drawn a little off. One slice alone may still be mislabelled."""
+    square, planes = np.ones((3, 3), np.uint8), np.moveaxis(np.atleast_3d(mask).view(np.uint8), -1, 0)
+    opened = [cv2.morphologyEx(plane, cv2.MORPH_OPEN, square, borderValue=(0,)) for plane in planes]
+    return np.stack(opened, axis=-1).reshape(mask.shape).view(bool)
+
+
+def _region(fields: Fields, box: Window, inside: np.ndarray, total: float) -> Region:
+    cell = fields.step**inside.ndim
+    start = [part.start * fields.step for part in box]
+    stop = [min(part.stop * fields.step, size) for part, size in zip(box, fields.shape, strict=True)]
+    extent = math.prod(end - begin for begin, end in zip(start, stop, strict=True))
+    return {
+        "score": float(f"{total * cell:.6g}"),
+        "pixels": min(extent, int(inside.sum()) * cell),
+        "predicted": _commonest(fields.labels[box][inside]),
+        "start": start,
+        "stop": stop,
+    }
+
+
+def _commonest(labels: np.ndarray) -> int:
+    return int(np.bincount(labels).argmax())

@@ -1,0 +1,94 @@
+"""Taking a result folder for one run, without mixing in or destroying what is already there."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from seg_uncertainty.core.errors import InputError, NewerFormatError
+from seg_uncertainty.core.lock import holding
+from seg_uncertainty.results.folder import FOLDERS, SUMMARIES, ResultFolder
+
+
+def locked(folder: ResultFolder) -> AbstractContextManager[None]:
+    # With a dot, so that no folder of inputs has its name.
+    return holding(folder.private / ".lock", folder.root)
+
+
+def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
+    """Refuse a newer folder, and one that we never wrote to if it has files where ours would go."""
+    if folder.root.exists() and not folder.root.is_dir():
+        raise InputError(f"{folder.root} is a file; give a folder as --out")
+    try:
+        folder.read_run()
+        return
+    except InputError as error:
+        # A later release may keep its results where we would see none, and start afresh.
+        if isinstance(error, NewerFormatError) and not overwrite:
+            raise InputError(f"{error}, or choose another --out") from None
+        if folder.private.is_dir():
+            return
+    # Not even --overwrite reaches into these: a data set's labels/ is its ground truth.
+    for name in FOLDERS:
+        path = folder.root / name
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists, and {folder.root} is not a result folder; choose another --out")
+    for name in (folder.run.name, *SUMMARIES):
+        if not overwrite and (folder.root / name).exists():
+            raise InputError(
+                f"{folder.root / name} would be replaced; choose another --out, or add --overwrite"
+            )
+
+
+def refuse_inputs_inside(folder: ResultFolder, inputs: Iterable[Path]) -> None:
+    """Earlier labels that were corrected in place, and are now given as masks, must not be cleared away."""
+    ours = tuple(os.path.realpath(folder.root / name) + os.sep for name in FOLDERS)
+    for path in inputs:
+        if os.path.realpath(path).startswith(ours):
+            raise InputError(f"{path} is an input, and results would replace it; choose another --out")
+
+
+def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
+    """Return the record of the earlier run that this one continues, or clear the folder and return None."""
+    unmarked = [(entry["name"], entry["kind"]) for entry in folder.unmarked()]
+    if overwrite or not (unmarked or folder.names(done=True)):
+        earlier = None
+    else:
+        try:
+            earlier = folder.read_run()
+        except InputError as error:
+            cause = str(error) if folder.run.exists() else f"{folder.root} holds results but no run.json"
+            raise InputError(f"{cause}; add --overwrite to start the folder again") from None
+        if changes := _differences(_compared(earlier), _compared(json.loads(json.dumps(run, default=str)))):
+            raise InputError(
+                f"{folder.root} holds results made with other settings or weights ({'; '.join(changes)}); "
+                "choose another --out, or add --overwrite to replace them"
+            )
+    for name, kind in unmarked:
+        folder.mark(name, kind)
+    folder.remove_summaries()
+    kept = set(folder.names(done=True)) if earlier else set()
+    for name in {*folder.names(), *folder.names(done=True)} - kept:
+        folder.remove(name)
+    folder.tidy()
+    return earlier
+
+
+def _compared(run: Mapping[str, Any]) -> dict[str, Any]:
+    return {"classes": run.get("classes"), "void": run.get("void"), **run.get("identity", {})}
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changes = []
+    for key in {**old, **new}:
+        before, now = old.get(key), new.get(key)
+        if before == now:
+            continue
+        if isinstance(before, dict) and isinstance(now, dict):
+            changes += _differences(before, now) or [key]
+        else:
+            values = f"was {json.dumps(before)}, now {json.dumps(now)}"
+            changes.append(f"{key} {values if len(values) <= 80 else 'changed'}")
+    return changes

@@ -1,0 +1,84 @@
+"""The private record of one finished input: what the summaries, a resumed run and a redraw need of it."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.results.folder import ResultFolder
+
+# What NumPy raises for an archive that is missing, cut short or not ours.
+ARCHIVE_ERRORS = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+
+_METRIC = "metric."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """Regions hold channel indices, and boxes in the input's pixels."""
+
+    name: str
+    kind: str
+    file: str
+    image: list[Any] | None
+    mask: list[Any] | None
+    shape: list[int]
+    maps: list[str]
+    sheet: dict[str, Any]
+    columns: dict[str, Any]
+    regions: list[dict[str, Any]]
+    label_errors: list[dict[str, Any]] | None
+
+
+def fingerprint(path: Path | None) -> list[Any] | None:
+    """The path, size and time of change, which tell whether a result still belongs to its input."""
+    if path is None or not path.is_file():
+        return None
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
+
+
+def write_state(folder: ResultFolder, record: Record, metric_state: Mapping[str, np.ndarray] | None) -> None:
+    arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
+    arrays["record"] = np.frombuffer(json.dumps(vars(record)).encode(), np.uint8)
+    with atomic_path(folder.state(record.name)) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_record(folder: ResultFolder, name: str) -> Record | None:
+    """None where the input is not done, or its state is damaged."""
+    try:
+        with folder.state(name).open("rb") as file, np.load(file) as archive:
+            return Record(**json.loads(archive["record"].tobytes()))
+    except ARCHIVE_ERRORS:
+        return None
+
+
+def drawable_records(folder: ResultFolder) -> Iterator[tuple[str, Record | None]]:
+    """Each finished input's name and record. Without `.state`, the index gives enough of one to draw it."""
+    for name in folder.names(done=True):
+        yield name, read_record(folder, name)
+    maps = folder.read_run().get("maps", [])
+    for entry in folder.unmarked():
+        kept = {key: entry[key] for key in ("name", "kind", "shape", "sheet", "columns")}
+        lost: dict[str, Any] = {"image": None, "mask": None, "regions": [], "label_errors": None}
+        yield entry["name"], Record(**kept, **lost, file=entry["name"], maps=maps)
+
+
+def read_metric_state(folder: ResultFolder, name: str) -> dict[str, np.ndarray]:
+    with np.load(folder.state(name)) as archive:
+        return {key.removeprefix(_METRIC): archive[key] for key in archive if key.startswith(_METRIC)}
+
+
+def files_exist(folder: ResultFolder, record: Record) -> bool:
+    """A power cut can leave a renamed file empty, so that counts as missing."""
+    paths = {folder.maps(record.name, record.kind, map) for map in record.maps}
+    paths |= {folder.labels(record.name, record.kind), folder.overlay(record.name)}
+    paths |= {folder.preview(record.name, layer) for layer in ("image", "thumbnail", "labels", *record.maps)}
+    return all(path.is_file() and path.stat().st_size for path in paths)

@@ -1,0 +1,92 @@
+"""Finding a run's images, masks and classes, and choosing how their pixels are scaled."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.networks import given_normalization
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.console import counted, note
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.data.listing import some
+from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.training.examples import Examples
+from seg_uncertainty.training.statistics import Layout, SplitStatistics, read_layout
+
+
+@dataclass(frozen=True)
+class Split:
+    examples: Examples
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    validation: Split | None
+    decoder: MaskDecoder
+
+
+def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | None) -> Dataset:
+    """One decision on how masks are encoded covers both splits."""
+    items, held_out = find_items(settings), []
+    if settings.val_images is not None:
+        folders = replace(settings, images=settings.val_images, masks=settings.val_masks)
+        held_out = find_items(folders)
+        seen = {item.image.resolve() for item in items}
+        if shared := [item.image for item in held_out if item.image.resolve() in seen]:
+            message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
+            warnings.warn(f"{message}: the scores will be too good", SegUncertaintyWarning, stacklevel=2)
+    decoder = decide_masks([*items, *held_out], settings, classes, ignore)
+    note(decoder.description)
+    train, validation = Examples(items, decoder), Examples(held_out, decoder)
+    return Dataset(
+        Split(train, read_layout(train)),
+        Split(validation, read_layout(validation)) if held_out else None,
+        decoder,
+    )
+
+
+def measure_split(
+    split: Split, classes: ClassTable, channels: int, dims: int, crops: int = 0
+) -> SplitStatistics:
+    """Read a split once. Refuses one that the network cannot take, or that teaches nothing."""
+    first = split.examples.items[0]
+    if dims == 3 and not split.layout.volumes:
+        raise InputError(f"the network is 3D, and {first.image} is not a volume; give NIfTI files")
+    statistics = SplitStatistics(split.examples, split.layout, len(classes), channels, crops)
+    if not statistics.pixels.any():
+        raise InputError(
+            f"{first.mask} and the masks beside it hold no labelled pixel; check --ignore and --classes"
+        )
+    return statistics
+
+
+def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) -> None:
+    if missing := [name for name, count in zip(classes.names, statistics.pixels, strict=True) if not count]:
+        names = some(missing, 8)
+        message = f"the training masks never show {names}, so the network will not learn to predict that"
+        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+
+
+def choose_normalization(
+    settings: TrainSettings,
+    init: Checkpoint | None,
+    layout: Layout,
+    statistics: SplitStatistics,
+    imagenet: bool,
+) -> Normalization:
+    """`imagenet` says that the encoder was pretrained there and takes three channels."""
+    if init is not None:
+        return init.normalization
+    if given := given_normalization(settings):
+        return given
+    if layout.volumes or len(layout.dtypes) > 1:
+        # A scanner's units differ from scan to scan, and mixed dtypes have no common scale.
+        return PRESETS["per-image"]
+    if layout.dtypes != {"uint8"} or settings.max_value is not None:
+        return statistics.standardization(settings.max_value or 1.0)
+    return PRESETS["imagenet"] if imagenet else replace(statistics.standardization(255), max_value=None)

@@ -1,0 +1,86 @@
+"""Image and mask pairs, read window by window through a cache of bounded size."""
+
+import itertools
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.data.pairing import Item
+
+Window = tuple[slice, ...]
+
+CACHE_BYTES = 2**29
+# A raster up to this size is cached whole, like a picture. A larger one is read from disk for every crop.
+_WHOLE_RASTER_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Raw `pixels (*spatial, C)`, `valid (*spatial)` or None, and `labels (*spatial)`, VOID where invalid."""
+
+    pixels: np.ndarray
+    valid: np.ndarray | None
+    labels: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return self.pixels.nbytes + self.labels.nbytes + (0 if self.valid is None else self.valid.nbytes)
+
+    def __getitem__(self, window: tuple[slice | int, ...]) -> "Patch":
+        valid = None if self.valid is None else self.valid[window]
+        return Patch(self.pixels[window], valid, self.labels[window])
+
+
+class Examples:
+    """The pairs of a data set. `read` may be called from several threads, and its arrays are shared."""
+
+    def __init__(self, items: Sequence[Item], decoder: MaskDecoder, cache_bytes: int = CACHE_BYTES) -> None:
+        self.items = items
+        self._decoder = decoder
+        self._cache: OrderedDict[int, Patch] = OrderedDict()
+        self._room = cache_bytes
+        self._lock = threading.Lock()
+
+    def read(self, index: int, window: Window) -> Patch:
+        with self._lock:
+            if index in self._cache:
+                self._cache.move_to_end(index)
+                return self._cache[index][window]
+        item = self.items[index]
+        assert item.mask is not None
+        with open_image(item.image) as source, self._decoder.open(item.mask, source.shape) as mask:
+            size = math.prod(source.shape) * source.channels * np.dtype(source.dtype).itemsize
+            part = window if source.kind == "raster" and size > _WHOLE_RASTER_BYTES else None
+            pixels, valid = source.read(part)
+            labels = mask.read(part)
+        patch = Patch(pixels, valid, labels if valid is None else np.where(valid, labels, VOID))
+        if part is not None:
+            return patch
+        self._keep(index, patch)
+        return patch[window]
+
+    def _keep(self, index: int, patch: Patch) -> None:
+        with self._lock:
+            if index not in self._cache:
+                self._cache[index] = patch
+                self._room -= patch.nbytes
+            # The newest always stays, or a picture larger than the cache would be decoded for each window.
+            while self._room < 0 and len(self._cache) > 1:
+                self._room += self._cache.popitem(last=False)[1].nbytes
+
+
+def cover(shape: Sequence[int], sides: Sequence[int]) -> Iterator[Window]:
+    """Disjoint windows of nearly equal size, at most `sides` long, that cover `shape`."""
+    axes = []
+    for size, side in zip(shape, sides, strict=True):
+        count = math.ceil(size / side)
+        edges = [size * part // count for part in range(count + 1)]
+        axes.append([slice(start, stop) for start, stop in itertools.pairwise(edges)])
+    return itertools.product(*axes)

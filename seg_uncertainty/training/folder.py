@@ -1,0 +1,113 @@
+"""The folder of a training run. It holds one run, which is resumed or left alone unless told otherwise."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_bytes, write_text
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.lock import holding
+from seg_uncertainty.core.version import __version__
+
+FORMAT_VERSION = 1
+
+_REMEDY = "choose another --out, or add --overwrite to start again"
+
+
+class TrainingFolder:
+    """`train.json` says which run this is. `state.safetensors` exists until that run has finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model, self.table, self.curve = (
+            path / "model.safetensors",
+            path / "history.csv",
+            path / "loss.png",
+        )
+        self._record, self._state = path / "train.json", path / "state.safetensors"
+        self._identity: dict[str, Any] = {}
+        self._claimed = False
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; --out names the folder of the run")
+        new, lock = not self.path.exists(), self.path / ".train.lock"
+        with holding(lock, self.path):
+            for partial in self.path.glob(f"{PARTIAL_PREFIX}*"):
+                partial.unlink()
+            try:
+                yield
+            finally:
+                if new and not self._claimed:  # a false start leaves no empty run behind
+                    with suppress(OSError):
+                        lock.unlink()
+                        self.path.rmdir()
+
+    def inspect(self, identity: dict[str, Any], overwrite: bool) -> str:
+        """`"new"`, `"unfinished"` or `"finished"` for the run `identity`. Changes nothing on disk."""
+        self._identity = json.loads(json.dumps(identity, default=str))
+        present = [path for path in self._files if path.exists()]
+        if overwrite or not present:
+            return "new"
+        if self._record not in present:
+            raise InputError(f"{present[0]} exists, and no train.json says which run made it; {_REMEDY}")
+        record = self._read_record()
+        for name, now in self._identity.items():
+            # A setting that the record lacks is newer than the run.
+            if (then := record["identity"].get(name, now)) != now:
+                change = "differs" if name.endswith("checksum") else f"was {then}, and is now {now}"
+                what = name.replace("_", " ")
+                raise InputError(f"{self.path} holds another run ({what} {change}); {_REMEDY}")
+        if record.get("finished") and self.model in present:
+            return "finished"
+        self._claimed = True
+        return "unfinished" if self._state in present else "new"
+
+    def claim(self) -> None:
+        """Replace any earlier run. This waits for the first save, so that a false start destroys nothing."""
+        if not self._claimed:
+            for path in self._files:
+                path.unlink(missing_ok=True)
+            self._write_record(finished=False)
+            self._claimed = True
+
+    def write_state(self, tensors: dict[str, Tensor]) -> None:
+        # Copies, because safetensors refuses tied weights and channels-last strides.
+        copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        write_bytes(self._state, safetensors.torch.save(copies))
+
+    @contextmanager
+    def reading_state(self) -> Iterator[dict[str, Tensor]]:
+        try:
+            yield safetensors.torch.load(self._state.read_bytes())
+        except (safetensors.SafetensorError, LookupError, RuntimeError, ValueError) as error:
+            raise InputError(f"{self._state} is damaged or fits another network; {_REMEDY}") from error
+
+    def finish(self) -> None:
+        self._write_record(finished=True)
+        self._state.unlink(missing_ok=True)
+
+    @property
+    def _files(self) -> tuple[Path, ...]:
+        return (self.model, self._state, self.table, self.curve, self._record)
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self._record.read_bytes())
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and "format_version" in record:
+            check_format_version(record["format_version"], FORMAT_VERSION, self._record)
+            if isinstance(record.get("identity"), dict):
+                return record
+        raise InputError(f"{self._record} is damaged or is not our file; {_REMEDY}")
+
+    def _write_record(self, finished: bool) -> None:
+        record = {"format_version": FORMAT_VERSION, "version": __version__, "finished": finished}
+        write_text(self._record, json.dumps({**record, "identity": self._identity}, indent=2) + "\n")

@@ -1,0 +1,58 @@
+"""Running any network on a batch, with gradients, and reading logits from what it returns."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
+from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.sampling.probe import Probe, find_random_layers
+from seg_uncertainty.sampling.switch import Root
+from seg_uncertainty.training.inputs import SIZE_MULTIPLE
+
+
+def probe_network(model: nn.Module, channels: int, crop: Sequence[int]) -> tuple[Probe, tuple[int, ...]]:
+    """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts."""
+    generator, first = torch.Generator().manual_seed(0), None
+    for size in dict.fromkeys([tuple(crop), *padded_sizes(crop, SIZE_MULTIPLE)]):
+        try:
+            with torch.no_grad():
+                example = torch.randn(1, channels, *size, generator=generator)
+                return find_random_layers(Root(model), example), size
+        except Exception as error:  # networks refuse a size with errors of every kind
+            if isinstance(error, SegUncertaintyError) or is_out_of_memory(error):
+                raise
+            first = first or error
+    reason = " ".join(str(first).split())[:200]
+    raise ModelError(
+        f"the network fails on a crop of shape {(channels, *crop)} ({reason}); check --crop and --in-channels"
+    ) from first
+
+
+class Forward:
+    """Moves the network to `device`, channels-last if it is 2D, and runs it in `dtype`."""
+
+    def __init__(
+        self, model: nn.Module, boundary: Boundary, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.model, self.device, self._boundary, self._dtype = model.to(device), device, boundary, dtype
+        for parameter in model.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """Logits `(B, K, *spatial)` of images seen padded to `size`, and a noise head's log variance."""
+        spatial = images.shape[2:]
+        images = pad_to(images.to(self.device), size)
+        images = images.contiguous(
+            memory_format=torch.channels_last if len(size) == 2 else torch.contiguous_format
+        )
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            output = self.model(images)
+        logits, log_variance = main_output(output)
+        if log_variance is not None:
+            log_variance = crop_to(resize_to(log_variance.float(), size), spatial)
+        return self._boundary.read(logits, size, spatial).logits, log_variance

@@ -1,0 +1,124 @@
+"""The network that a run starts from: new or fine-tuned, with its dropout, Bayesian layers and noise head."""
+
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.file import CheckpointFile
+from seg_uncertainty.checkpoints.foreign import channels_and_classes
+from seg_uncertainty.checkpoints.networks import factory_network, load_network
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.models.architectures import canonical_name, head_of
+from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
+from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
+from seg_uncertainty.models.factory import DEFAULT_ENCODER, create_model
+from seg_uncertainty.models.inputs import convolutions
+from seg_uncertainty.models.noise import add_noise_head, has_noise_head
+
+_NEW_MODEL_DROPOUT, _ADDED_DROPOUT = 0.5, 0.2
+
+
+@dataclass(frozen=True)
+class Start:
+    model: nn.Module
+    channels: int
+    from_imagenet: bool = False
+
+
+def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
+    """The checkpoint to fine-tune, if any, and the classes and void label to train on."""
+    path, spec, ignore = settings.init, settings.classes, settings.ignore
+    classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
+    if path is None:
+        assert classes is not None
+        return None, classes, void
+    # Dropout is added later, with the rest of the method.
+    plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
+    init = load_network(path, plain, classes if settings.model_factory else None, void)
+    if spec is None or settings.model_factory:
+        return init, init.classes, init.ignore_index
+    classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
+    if len(classes) != len(init.classes):
+        return init, classes, void
+    # The same classes in another order keep their channels.
+    classes = CheckpointFile.read(path).classes(len(init.classes), classes)
+    return init, classes, init.ignore_index if void is None else void
+
+
+def starting_network(
+    settings: TrainSettings, init: Checkpoint | None, classes: ClassTable, channels: int
+) -> Start:
+    """`channels` is what the images have. A network that fixes its own keeps them."""
+    channels = settings.in_channels or channels
+    if init is not None:
+        if len(init.classes) != len(classes):
+            _renew_classifier(init, len(classes), settings)
+        return Start(init.model.cpu(), init.in_channels or channels)
+    if settings.model_factory:
+        model = factory_network(settings, len(classes), channels).cpu().eval()
+        return Start(model, channels_and_classes(model, settings.in_channels)[0] or channels)
+    name = canonical_name(settings.model or "unet")
+    pretrained = name != "segnet-basic" if settings.pretrained is None else settings.pretrained
+    model = create_model(
+        name,
+        num_classes=len(classes),
+        in_channels=channels,
+        encoder=settings.encoder or DEFAULT_ENCODER,
+        pretrained=pretrained,
+        dropout=0,
+    )
+    return Start(model, channels, pretrained and name != "segnet-basic")
+
+
+def make_random(model: nn.Module, settings: TrainSettings, *, is_random: bool) -> None:
+    """Add what the method asks for, in place. `is_random`: the network as it came can be sampled."""
+    if settings.noise_head:
+        add_noise_head(model)
+    rate = settings.add_dropout if settings.dropout is None else settings.dropout
+    if settings.method == "bayes-by-backprop":
+        # A checkpoint's own Bayesian layers are trained further, and no others are added unasked.
+        if settings.bayesian_layers or bayesian_spec(model) is None:
+            make_bayesian(
+                model,
+                settings.bayesian_layers or None,
+                sigma_share=settings.sigma_share,
+                prior=settings.prior,
+                prior_sigma=settings.prior_sigma,
+            )
+        rate = rate or 0.0
+    elif rate is None and not (settings.init or settings.model_factory):
+        rate = _NEW_MODEL_DROPOUT
+    elif rate is None and not is_random:
+        rate = _ADDED_DROPOUT
+    if rate is None:
+        return
+    earlier = added_dropout(model)
+    remove_dropout(model)
+    if rate:
+        where = settings.dropout_at or [entry["site"] for entry in earlier] or None
+        kind = earlier[0]["kind"] if earlier and settings.add_dropout is None else settings.dropout_kind
+        add_dropout(model, rate, where=where, kind=kind)
+        note(f"dropout {rate:g} after {', '.join(entry['site'] for entry in added_dropout(model))}")
+    elif bayesian_spec(model) is None and not is_random:
+        note("the network has no dropout; to sample it later, use --add-dropout, --flips or an ensemble")
+
+
+def _renew_classifier(init: Checkpoint, count: int, settings: TrainSettings) -> None:
+    """Give the last convolution fresh weights for `count` classes."""
+    model, head = init.model, head_of(init.model)
+    mismatch = f"{settings.init} predicts {len(init.classes)} classes, and --classes lists {count}"
+    if head is None or has_noise_head(model):
+        raise InputError(f"{mismatch}; this network's classifier cannot be replaced, so use its classes")
+    # LR-ASPP adds the logits of two classifiers.
+    for name in {head, head.replace("high_classifier", "low_classifier")}:
+        layer = convolutions(model)[name]
+        if "weight_rho" in layer._parameters:
+            raise ModelError(f"{mismatch}; its classifier is Bayesian, so start from one that is not")
+        fresh = nn.Conv2d(layer.in_channels, count, layer.kernel_size, bias=layer.bias is not None)
+        layer.weight, layer.bias, layer.out_channels = fresh.weight, fresh.bias, count
+    note(f"{mismatch}: {head} starts afresh")

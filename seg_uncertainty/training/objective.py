@@ -1,0 +1,48 @@
+"""What a step minimises: cross-entropy or the noise head's loss, plus the KL of any Bayesian weights."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
+from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
+from seg_uncertainty.models.noise import sampled_noise_loss
+from seg_uncertainty.training.forward import Forward
+from seg_uncertainty.training.statistics import SplitStatistics
+
+_POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
+
+
+class Objective:
+    """The likelihood is a mean over pixels, so the KL is divided by the labelled pixels of the data set."""
+
+    def __init__(
+        self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, settings: TrainSettings
+    ) -> None:
+        self._forward, self._size = forward, size
+        power = _POWERS[settings.class_weights]
+        self.weights = median_frequency_weights(statistics.pixels, statistics.pixels_where_present, power)
+        self.weights = self.weights.to(forward.device)
+        self._kl_factor = settings.kl_temperature / int(statistics.pixels.sum())
+        self._rhos = variational_parameters(forward.model)[1]
+
+    def __call__(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """`loss`, in nats per pixel. With Bayesian weights also `likelihood`, and `kl` in nats in all."""
+        logits, log_variance = self._forward(images, self._size)
+        labels = labels.to(logits.device)
+        if log_variance is None:
+            likelihood = cross_entropy(logits, labels, self.weights)
+        else:
+            likelihood = sampled_noise_loss(logits, log_variance, labels, weight=self.weights)
+        if not self._rhos:
+            return {"loss": likelihood}
+        kl = kl_divergence(self._forward.model)
+        return {"loss": likelihood + self._kl_factor * kl, "likelihood": likelihood, "kl": kl}
+
+    def median_sigma(self) -> dict[str, float]:
+        """Over all Bayesian weights; empty where there are none."""
+        if not self._rhos:
+            return {}
+        median = torch.cat([rho.detach().flatten() for rho in self._rhos]).median()
+        return {"median_sigma": functional.softplus(median).item()}

@@ -1,0 +1,112 @@
+"""One pass over the training data, before the first step. It also finds bad files while that is cheap."""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.statistics import ChannelStatistics
+from seg_uncertainty.training.examples import Examples, Window, cover
+
+# The least and the most for one class.
+_ANCHORS = (2**9, 2**14)
+_BLOCK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the headers say about a data set."""
+
+    shapes: list[tuple[int, ...]]
+    channels: int
+    dtypes: frozenset[str]
+
+    @property
+    def volumes(self) -> bool:
+        return len(self.shapes[0]) == 3
+
+
+def read_layout(examples: Examples) -> Layout:
+    shapes: list[tuple[int, ...]] = []
+    channels: Counter[int] = Counter()
+    dtypes = set()
+    for item in tqdm(examples.items, desc="listing", unit="image", leave=False, delay=2, disable=None):
+        with open_image(item.image) as source:
+            shapes.append(tuple(source.shape))
+            channels[source.channels] += 1
+            dtypes.add(np.dtype(source.dtype).name)
+        if len(shapes[-1]) != len(shapes[0]):
+            first = examples.items[0].image
+            raise InputError(f"{item.image} and {first} are not both volumes; train on one kind at a time")
+    # Grey pictures among colour ones become colour. Any other odd file is named when it is read.
+    common = 3 if channels.keys() == {1, 3} else channels.most_common(1)[0][0]
+    return Layout(shapes, common, frozenset(dtypes))
+
+
+class SplitStatistics:
+    """Statistics of a data set, of a size that does not depend on it.
+
+    Attributes:
+        pixels: `(K,)`, the labelled pixels of each class.
+        pixels_where_present: `(K,)`, the labelled pixels of the images that hold the class.
+        anchors: For each class present, rows `(image, *position)`: a uniform sample of its pixels.
+            There are about `crops` in all, so that a long run does not keep returning to the same ones.
+        checksum: Of all pixels and labels, so that a run is never resumed on other data.
+    """
+
+    def __init__(
+        self, examples: Examples, layout: Layout, num_classes: int, channels: int, crops: int = 0
+    ) -> None:
+        self._capacity = int(np.clip(crops // num_classes, *_ANCHORS))
+        self.pixels = np.zeros(num_classes, np.int64)
+        self.pixels_where_present = np.zeros(num_classes, np.int64)
+        self.anchors: dict[int, np.ndarray] = {}
+        self.checksum = 0
+        self._keys: dict[int, np.ndarray] = {}
+        self._random = np.random.default_rng(0)
+        self._statistics = ChannelStatistics(channels)
+        for index, shape in enumerate(
+            tqdm(layout.shapes, desc="reading", unit="image", leave=False, delay=2, disable=None)
+        ):
+            side = int((_BLOCK_VALUES / channels) ** (1 / len(shape)))
+            counts = np.zeros(num_classes, np.int64)
+            for window in cover(shape, [side] * len(shape)):
+                patch = examples.read(index, window)
+                pixels = match_channels(patch.pixels, channels, str(examples.items[index].image))
+                self._add_pixels(pixels.reshape(-1, channels) if patch.valid is None else pixels[patch.valid])
+                counts += self._add_labels(patch.labels, index, window)
+            self.pixels += counts
+            self.pixels_where_present += counts.sum() * (counts > 0)
+
+    def standardization(self, max_value: float) -> Normalization:
+        return self._statistics.standardization(max_value)
+
+    def _add_pixels(self, values: np.ndarray) -> None:
+        self.checksum = zlib.crc32(values.tobytes(), self.checksum)
+        self._statistics.add(values)
+
+    def _add_labels(self, labels: np.ndarray, index: int, window: Window) -> np.ndarray:
+        flat = labels.astype(np.int16).ravel()
+        self.checksum = zlib.crc32(flat.tobytes(), self.checksum)
+        counts = np.bincount(flat - VOID, minlength=len(self.pixels) + 1)
+        order, ends = np.argsort(flat, kind="stable"), np.cumsum(counts)
+        for label in np.flatnonzero(counts[1:]).tolist():
+            # Every pixel gets a random key and the smallest keys are kept: a reservoir sample.
+            keys, held = self._random.random(counts[label + 1]), self._keys.get(label, np.empty(0))
+            hopeful = keys < (held[-1] if len(held) == self._capacity else 1)
+            if not hopeful.any():
+                continue
+            offsets = np.unravel_index(order[ends[label] : ends[label + 1]][hopeful], labels.shape)
+            positions = [offset + axis.start for offset, axis in zip(offsets, window, strict=True)]
+            rows = np.column_stack([np.full(hopeful.sum(), index), *positions])
+            keys = np.concatenate([held, keys[hopeful]])
+            kept = np.argsort(keys)[: self._capacity]
+            self._keys[label] = keys[kept]
+            self.anchors[label] = np.concatenate([self.anchors.get(label, rows[:0]), rows])[kept]
+        return counts[1:]

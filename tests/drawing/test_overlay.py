@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+from matplotlib import colormaps, colors
+from PIL import Image
+
+import seg_uncertainty as su
+from seg_uncertainty.drawing.backdrop import backdrop
+from seg_uncertainty.drawing.color_bar import color_bar
+from seg_uncertainty.drawing.scales import DEFAULT_SCALES, NO_DATA, TOP, fitted_scale
+from seg_uncertainty.results.folder import MAP_NAMES
+
+IMAGE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+HEAT = np.geomspace(1e-5, 0.5, 48, dtype=np.float32).reshape(6, 8)
+
+
+@pytest.mark.parametrize("map", MAP_NAMES)
+def test_levels_follow_matplotlibs_norms(map):
+    scale = DEFAULT_SCALES[map]
+    values = np.geomspace(1e-6, 20, 300)
+    place = (colors.LogNorm if scale.log else colors.Normalize)(scale.low, scale.high)(values).clip(0, 1)
+    assert np.abs(scale.levels(values) - TOP * (1 - place if scale.reversed else place)).max() <= 0.501
+    ends = [TOP, TOP, 0] if scale.reversed else [0, 0, TOP]
+    assert scale.levels(np.array([-1, 0, np.inf, np.nan])).tolist() == [*ends, NO_DATA]
+
+
+@pytest.mark.parametrize(("map", "doubt"), [("variance", -1), ("confidence", 0)])
+def test_the_bar_shows_the_colormap_with_doubt_at_its_bright_end(map, doubt):
+    bar = color_bar(DEFAULT_SCALES[map], "inferno", 480)
+    ramp = bar[24, 24:-24]
+    assert tuple(ramp[doubt]) == colormaps["inferno"](1.0, bytes=True)[:3]
+    assert tuple(ramp[-1 - doubt]) == colormaps["inferno"](0.0, bytes=True)[:3]
+    assert bar[:18].min() < 64 and bar[35:].min() < 64  # the title, and the ticks' labels
+
+
+def test_a_fitted_scale_pools_its_blocks():
+    values = np.random.default_rng(0).gamma(2, 0.2, 9000).astype(np.float32)
+    scale = fitted_scale("entropy", [values[:10], np.array([np.nan]), values[10:]])
+    assert [scale.low, scale.high] == pytest.approx(np.percentile(values, [0.5, 99.5]), rel=0.02)
+    for degenerate in ([], [np.zeros(4)], [np.full(4, -0.0)], [np.full(4, np.nan)]):
+        assert fitted_scale("variance", degenerate) == DEFAULT_SCALES["variance"]
+
+
+def test_the_scale_is_fixed_and_red_stays_red():
+    red = np.full((6, 8, 3), (255, 0, 0), np.uint8)
+    assert su.overlay(red, np.zeros((6, 8)))[0, 0].tolist() == pytest.approx([166, 0, 0], abs=1)
+    top = np.multiply(colormaps["inferno"](1.0)[:3], 255)
+    assert su.overlay(red, np.ones((6, 8)))[0, 0] == pytest.approx(0.9 * top + 0.1 * red[0, 0], abs=2)
+    np.testing.assert_array_equal(su.overlay(IMAGE, HEAT)[:2], su.overlay(IMAGE[:2], HEAT[:2]))
+    np.testing.assert_array_equal(su.overlay(IMAGE, HEAT * np.nan), IMAGE)
+
+
+def test_limits_move_the_scale():
+    linear = su.overlay(IMAGE, HEAT, "variance", (0, 0.5))
+    np.testing.assert_array_equal(linear, su.overlay(IMAGE, HEAT * 2, "error_probability"))
+    assert su.overlay(IMAGE, HEAT / 1e4, limits="auto").mean() > su.overlay(IMAGE, HEAT / 1e4).mean()
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        Image.fromarray(IMAGE),
+        Image.fromarray(IMAGE).convert("RGBA"),
+        IMAGE / 255,
+        np.asfortranarray(IMAGE),
+        torch.tensor(IMAGE).permute(2, 0, 1),
+        (torch.tensor(IMAGE).permute(2, 0, 1)[None] / 255).requires_grad_(),
+    ],
+)
+def test_every_form_of_an_image_gives_one_overlay(image):
+    heat = HEAT.copy()
+    result = su.overlay(image, torch.from_numpy(heat)[None])
+    np.testing.assert_array_equal(result, su.overlay(IMAGE, HEAT), strict=True)
+    np.testing.assert_array_equal(heat, HEAT)
+
+
+@pytest.mark.cuda
+def test_tensors_on_a_gpu_are_drawn():
+    result = su.overlay(torch.tensor(IMAGE).cuda(), torch.tensor(HEAT).cuda())
+    np.testing.assert_array_equal(result, su.overlay(IMAGE, HEAT))
+
+
+def test_deep_pixels_are_stretched_without_their_no_data():
+    pixels = np.linspace(1000, 3000, 400).astype(np.uint16).reshape(20, 20, 1)
+    valid = np.arange(400).reshape(20, 20) >= 100
+    shown = backdrop(np.where(valid[..., None], pixels, 65535), valid)
+    np.testing.assert_array_equal(shown[5:], backdrop(pixels[5:]))
+    assert (shown[5:].min(), shown[5:].max()) == (0, pytest.approx(255, abs=1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((IMAGE, HEAT.T), "one height and width"),
+        ((IMAGE, np.stack([HEAT, HEAT])), "pick one image"),
+        (("photo.png", HEAT), "not a str"),
+        ((IMAGE, HEAT, "varianse"), "choose from variance"),
+        ((IMAGE, HEAT, "variance", (1, 1)), "lower first"),
+        ((IMAGE, HEAT, "variance", "12"), "two numbers"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message):
+    with pytest.raises(su.SegUncertaintyError, match=message):
+        su.overlay(*arguments)

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.regions import doubtful_regions, label_errors
+
+SHAPE = (360, 480)
+
+
+def fields(labels=None, target=None, **maps):
+    return Fields(SHAPE, 1, maps, np.zeros(SHAPE, np.int16) if labels is None else labels, target)
+
+
+def boxes(regions):
+    return np.array([[*region["start"], *region["stop"]] for region in regions])
+
+
+def test_patches_stand_out_from_a_web_of_boundaries():
+    variance = np.zeros(SHAPE, np.float32)
+    variance[::60], variance[:, ::60] = 0.1, 0.1
+    variance[50:90, 100:150], variance[200:230, 290:330] = 0.08, 0.1
+    found = doubtful_regions(fields(variance=variance), 10)
+    assert boxes(found[:2]) == pytest.approx(np.array([[50, 100, 90, 150], [200, 290, 230, 330]]), abs=2)
+
+
+def test_a_weak_patch_is_found_beside_a_strong_one_and_the_limit_holds():
+    variance = np.zeros(SHAPE, np.float32)
+    for number, value in enumerate((0.004, 0.3, 0.03)):
+        variance[100:140, 100 * number + 20 : 100 * number + 60] = value
+    for limit, scores in ((10, [0.3, 0.03, 0.004]), (2, [0.3, 0.03])):
+        found = doubtful_regions(fields(variance=variance), limit)
+        assert [region["score"] / 1600 for region in found] == pytest.approx(scores, rel=0.15)
+
+
+def test_a_sure_image_has_no_regions_and_a_calibration_takes_over():
+    variance, error = np.full(SHAPE, 1e-4, np.float32), np.zeros(SHAPE, np.float32)
+    error[10:50, 20:70] = 0.8
+    assert doubtful_regions(fields(variance=variance), 10) == []
+    found = doubtful_regions(fields(variance=variance, error_probability=error), 10)
+    assert boxes(found).tolist() == [[10, 20, 50, 70]]
+
+
+def test_label_errors_are_sure_thick_and_labelled():
+    labels, target = np.zeros(SHAPE, np.int16), np.zeros(SHAPE, np.int16)
+    confidence = np.full(SHAPE, 0.95, np.float32)
+    target[10:20, 10:30], target[100:150, 100:150] = 1, 2
+    target[200:202] = 1  # an outline that is a little off
+    target[250:280, :50] = VOID
+    target[300:340, :50], confidence[300:340] = 1, 0.6
+    found = label_errors(fields(labels, target, confidence=confidence), 10)
+    assert boxes(found).tolist() == [[100, 100, 150, 150], [10, 10, 20, 30]]
+    assert [(region["predicted"], region["labelled"]) for region in found] == [(0, 2), (0, 1)]
+    assert found[0]["score"] == pytest.approx(0.95 * 2500)
+
+
+def test_a_speck_does_not_outrank_a_patch():
+    variance = np.zeros(SHAPE, np.float32)
+    variance[:3, :3], variance[100:140, 100:140] = 0.3, 0.1
+    assert boxes(doubtful_regions(fields(variance=variance), 10))[0] == pytest.approx(
+        [100, 100, 140, 140], abs=1
+    )
