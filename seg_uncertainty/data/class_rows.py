@@ -1,47 +1,37 @@
-"""The rows of a class table, in the layouts that labelling tools and people write."""
+"""The rows of a class table, in the layouts that labelling tools and people write.
+
+Each layout becomes fields by column name, and `_row` reads them all.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from statistics import mode
+from typing import Any, NamedTuple
 
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_CLASSES
-from seg_uncertainty.data.tables import Line, content_lines, fold, integer, rows_under_header
+from seg_uncertainty.data.tables import Lines, fold, integer, rows_under_header
 
-_IDS = (
-    "id",
-    "index",
-    "idx",
-    "value",
-    "pixelvalue",
-    "classid",
-    "labelid",
-    "trainid",
-    "classindex",
-    "categoryid",
-)
+_INDEXES = ("index", "idx", "value", "pixelvalue", "classindex")
+_IDS = ("id", "classid", "labelid", "trainid", "categoryid", *_INDEXES)
 _NAMES = ("name", "classname", "labelname", "categoryname", "title", "names", "classnames")
-# These hold ids in one table and names in another.
-_EITHER = ("class", "label", "category", "classes", "labels")
+_EITHER = ("class", "label", "category", "classes", "labels")  # ids in one table, names in another
 _COLORS = ("color", "rgb", "hex", "hexcolor", "colorhex", "colorrgb", "rgbcolor", "colorcode", "hexcode")
 _TRIPLES = (("r", "g", "b"), ("red", "green", "blue"))
 _COLUMNS = frozenset((*_IDS, *_NAMES, *_EITHER, *_COLORS, *_TRIPLES[0], *_TRIPLES[1]))
 _LISTS = ("classes", "categories", "labels", "id2label", "names", "classnames")
+# Without a header, the count of numbers in a row says what they are. 5 is FreeSurfer's, 7 ITK-SNAP's.
+_LAYOUTS = {0: (), 1: ("id",), 3: ("r", "g", "b")} | dict.fromkeys((4, 5, 7), ("id", "r", "g", "b"))
 
 _HEX = re.compile(r"(?:#|0x)?([0-9a-f]{6})(?:[0-9a-f]{2})?", re.I)
 _PUNCTUATION = " \t,;|:=\"'"
 _TOKEN = re.compile(r"[^\s,;|:=\"'()\[\]]+")
 _TITLE = re.compile(r"\b(classes|labels|categories|legend|names)\b|:$|^(name|class|label)$", re.I)
-# By the count of numbers in a row: where its id and its colour stand. 5 is FreeSurfer's, 7 ITK-SNAP's.
-_LAYOUTS = {0: (None, None), 1: (0, None), 3: (None, 0), 4: (0, 1), 5: (0, 1), 7: (0, 1)}
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
+    """One class as its table gives it. `where` is its place, for messages."""
+
     where: str
     name: str | None
     id: int | None = None
@@ -52,57 +42,57 @@ def rows_of_json(document: Any) -> list[Row]:
     """A list of names or records, or a mapping between ids, names and colours; maybe under one key."""
     if isinstance(document, dict):
         keys = {fold(key): value for key, value in document.items() if isinstance(value, dict | list)}
-        if "names" in keys and keys.keys() & {"ids", "colors"}:
-            return _rows_of_columns(keys)
         document = next((keys[key] for key in _LISTS if key in keys), document)
+        if "names" in keys and keys.keys() & {"ids", "colors"}:  # `ClassTable.to_json`, as in a run's record
+            lists = {key[:-1]: keys[key] for key in ("names", "ids", "colors") if key in keys}
+            if len(set(map(len, lists.values()))) > 1:
+                raise InputError("its names, ids and colors differ in number")
+            document = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        elif isinstance(document, dict) and document is keys.get("labels") and "0" in document.values():
+            _refuse_regions(document)
+    if not isinstance(document, dict | list):
+        raise InputError("it must hold a list of classes, or a mapping from ids to names")
     _check_length(document)
     if isinstance(document, list):
         return [_entry(f"entry {place}", None, value) for place, value in enumerate(document, 1)]
-    if isinstance(document, dict):
-        return [_entry(f"the entry {key[:60]!r}", key, value) for key, value in document.items()]
-    raise InputError("it must hold a list of classes, or a mapping from ids to names")
+    return [_entry(f"the entry {key[:60]!r}", key, value) for key, value in document.items()]
 
 
-def rows_of_text(text: str) -> list[Row]:
-    lines = content_lines(text)
+def rows_of_lines(lines: Lines) -> list[Row]:
+    """Rows under a header, one line of names, rows such as `R G B name`, or one name a line."""
     _check_length(lines)
-    headed = rows_under_header(lines, lambda cells: len(_COLUMNS.intersection(cells)) >= 2)
-    if headed is not None:
-        return [_record(f"line {number}", cells) for number, cells in headed]
-    if len(lines) == 1 and not _split(lines[0][1])[0][:-1]:
-        return [
-            Row("line 1", name.strip(_PUNCTUATION)) for name in re.split("[,;\t]", lines[0][1].strip(",;\t"))
-        ]
+    if (rows := rows_under_header(lines, lambda cells: len(_COLUMNS & cells) >= 2)) is not None:
+        return [_row(where, fields) for where, fields in rows.items()]
+    if len(lines) == 1 and len(_split(line := lines[0][1])[0]) < 2:
+        return [Row("line 1", name.strip(_PUNCTUATION)) for name in re.split("[,;\t]", line.strip(",;\t"))]
     return _bare_rows(lines) or _names(lines)
 
 
-def _check_length(entries: object) -> None:
+def _check_length(entries: list[Any] | dict[str, Any]) -> None:
     """Refuse a far too long table before parsing it. The exact limit waits until titles and void are out."""
-    if isinstance(entries, list | dict) and len(entries) > 2 * MAX_CLASSES:
+    if len(entries) > 2 * MAX_CLASSES:
         raise InputError(f"it has {len(entries):,} rows, and the limit is {MAX_CLASSES} classes")
 
 
-def _rows_of_columns(columns: Mapping[str, Any]) -> list[Row]:
-    """`ClassTable.to_json`, as found in a run's record."""
-    lists = {key[:-1]: columns[key] for key in ("names", "ids", "colors") if key in columns}
-    _check_length(lists["name"])
-    if len({len(values) for values in lists.values()}) > 1:
-        raise InputError("its names, ids and colors differ in number")
-    records = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
-    return [_record(f"entry {place}", record) for place, record in enumerate(records, 1)]
+def _refuse_regions(labels: dict[str, Any]) -> None:
+    if regions := [name for name, ids in labels.items() if isinstance(ids, list) and integer(name) is None]:
+        raise InputError(
+            f"{regions[0][:60]!r} is an nnU-Net region, a class that joins several labels. Overlapping "
+            "classes are not supported; give a table with one class for each label in the masks"
+        )
 
 
 def _entry(where: str, key: str | None, value: Any) -> Row:
     fields = {} if key is None else {"name" if integer(key) is None else "id": key}
     if isinstance(value, dict):
-        return _record(where, fields | {fold(name): field for name, field in value.items()})
+        return _row(where, fields | {fold(name): field for name, field in value.items()})
     if isinstance(value, list) or str(value).startswith("#"):
-        return _record(where, fields | {"color": value})
-    return _record(where, fields | {"id" if "name" in fields else "name": value})
+        return _row(where, fields | {"color": value})
+    return _row(where, fields | {"id" if "name" in fields else "name": value})
 
 
-def _record(where: str, fields: Mapping[str, Any]) -> Row:
-    given = {key: value for key, value in fields.items() if key in _COLUMNS and value not in ("", None)}
+def _row(where: str, fields: dict[str, Any]) -> Row:
+    given = {key: value for key, value in fields.items() if value not in ("", None)}
     either = [given[key] for key in _EITHER if key in given]
     names = [given[key] for key in _NAMES if key in given] + [v for v in either if integer(v) is None]
     ids = {key: integer(given[key]) for key in _IDS if key in given}
@@ -131,63 +121,45 @@ def _color(where: str, value: Any) -> Color:
 
 def _split(line: str) -> tuple[list[str], str]:
     """The numbers and hex colours at the two ends of a line, and the name between them."""
-    tokens = list(_TOKEN.finditer(line))
-    words = [
-        place
-        for place, token in enumerate(tokens)
-        if integer(token[0]) is None and not token[0].startswith("#")
-    ]
+    words = [token for token in _TOKEN.finditer(line) if integer(token[0]) is None and token[0][0] != "#"]
     if not words:
-        return [token[0] for token in tokens], ""
-    first, last = words[0], words[-1]
-    gaps = [line[left.end() : right.start()] for left, right in pairwise(tokens[last:])]
+        return _TOKEN.findall(line), ""
+    start, end = words[0].start(), words[-1].end()
+    before, after, gaps = _TOKEN.findall(line[:start]), _TOKEN.findall(line[end:]), _TOKEN.split(line[end:])
     # The 2 is part of the name in "3 grade 2" and "grade 2,#808080", but not in "sky 2,4,8".
-    if gaps[:1] == [" "] and integer(tokens[last + 1][0]) is not None:
-        last += bool(first) if len(gaps) == 1 else gaps[1].strip(" ") != "" and len(gaps) != 3
-    name = line[tokens[first].start() : tokens[last].end()].split("\t")[0].strip(_PUNCTUATION)
-    name += ")" * (name.count("(") - name.count(")"))
-    return [token[0] for token in tokens[:first] + tokens[last + 1 :]], name
+    apart = before if len(after) < 2 else gaps[1].strip(" ") and len(after) != 3
+    if apart and after and gaps[0] == " " and after[0][0] != "#":
+        end += 1 + len(after.pop(0))
+    name = line[start:end].split("\t")[0].strip(_PUNCTUATION)
+    return before + after, name + ")" * (name.count("(") - name.count(")"))
 
 
-def _bare_rows(lines: list[Line]) -> list[Row] | None:
-    """Rows without a header, such as `R G B name` or `id,name`. None if the lines are just names."""
-    split = [(number, line, *_split(line)) for number, line in lines]
-    # A number after a space alone may belong to a name, as in "grade 2".
-    spaced = [
-        len(values) == 1 and line.strip(_PUNCTUATION) == f"{name} {values[0]}"
-        for _, line, values, name in split
-    ]
-    if any(spaced) and not (all(spaced) and len({name for *_, name in split}) == len(split)):
-        split = [(*row[:2], [], row[1]) if doubt else row for row, doubt in zip(split, spaced, strict=True)]
-    counts = Counter(len(values) for _, _, values, _ in reversed(split))
-    width = counts.most_common(1)[0][0] if counts else 0
-    if not width:
-        return None
+def _bare_rows(lines: Lines) -> list[Row]:
+    """Rows without a header, such as `R G B name` or `id,name`. Empty if the lines are just names."""
+    split = {line: _split(line) for _, line in lines}
+    # In "grade 2" the number is an id only if every line is like that, and no name then repeats.
+    single = {line: f"{name} {values[0]}" for line, (values, name) in split.items() if len(values) == 1}
+    spaced = [line for line in single if line.strip(_PUNCTUATION) == single[line]]
+    if len({split[line][1] for line in spaced}) < len(lines):
+        split |= {line: ([], line) for line in spaced}
+    width = mode([len(split[line][0]) for _, line in reversed(lines)] or [0])
     rows: list[Row] = []
-    for number, line, values, name in split:
+    for number, line in lines if width else ():
+        values, name = split[line]
         if not rows and len(values) != width and line.lstrip(_PUNCTUATION)[:1].isalpha():
-            continue
-        hexes = [value for value in values if value.startswith("#")]
-        numbers = [integer(value) for value in values if value not in hexes]
+            continue  # a title
+        numbers = [value for value in values if value[0] != "#"]
         if len(values) != width or len(numbers) not in _LAYOUTS:
             raise InputError(
                 f"line {number} ({line.strip()[:60]!r}) is not a row like `id name` or `R G B name`, or not "
                 "like the other rows; fix it, or add a header such as id,name,color"
             )
-        where, (id_at, color_at) = f"line {number}", _LAYOUTS[len(numbers)]
-        colors = [*hexes, *([] if color_at is None else [numbers[color_at : color_at + 3]])]
-        rows.append(
-            Row(
-                where,
-                name or None,
-                None if id_at is None else numbers[id_at],
-                _color(where, colors[0]) if colors else None,
-            )
-        )
+        fields = {"name": name, "color": next((value for value in values if value[0] == "#"), None)}
+        rows.append(_row(f"line {number}", fields | dict(zip(_LAYOUTS[len(numbers)], numbers, strict=False))))
     return rows
 
 
-def _names(lines: list[Line]) -> list[Row]:
+def _names(lines: Lines) -> list[Row]:
     rows = [Row(f"line {number}", line.strip(_PUNCTUATION)) for number, line in lines]
     titles = [place for place, (_, line) in enumerate(lines[:3]) if _TITLE.search(line.strip(' \t,;"'))]
     if titles and (titles[0] == 0 or fold(lines[titles[-1]][1]) in _COLUMNS):

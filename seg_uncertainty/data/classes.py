@@ -2,13 +2,12 @@
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_text
-from seg_uncertainty.data.tables import about, fold, integer, is_json, parse_json, read_text
+from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_lines
+from seg_uncertainty.data.tables import about, fold, integer, read_table
 
 _VOID_NAMES = ("void", "ignore", "ignored", "nodata")
 # These are often trained as a class, so they are void only with the id 255.
@@ -31,15 +30,10 @@ def read_classes(
     path = Path(os.path.expanduser(spec))
     if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
         with about("--classes"):
-            rows = [
-                Row(f"name {place}", name.strip()) for place, name in enumerate(spec.strip(",").split(","), 1)
-            ]
-            return _of_rows(rows, ignore, outputs)
+            names = enumerate(spec.strip(",").split(","), 1)
+            return _of_rows([Row(f"name {place}", name.strip()) for place, name in names], ignore, outputs)
     with about(f"the class table {spec}"):
-        text = read_text(path)
-        return _of_rows(
-            rows_of_json(parse_json(text)) if is_json(path, text) else rows_of_text(text), ignore, outputs
-        )
+        return _of_rows(read_table(path, rows_of_json, rows_of_lines), ignore, outputs)
 
 
 def _of_count(count: int, ignore: int | None) -> ClassTable:
@@ -52,7 +46,10 @@ def _of_count(count: int, ignore: int | None) -> ClassTable:
 
 
 def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[ClassTable, int | None]:
-    rows = _numbered(rows)
+    if not _all_have(rows, "id"):
+        # They count from 0, after labelme's `__ignore__`, which is -1.
+        start = -1 if rows and rows[0].name == "__ignore__" else 0
+        rows = [row._replace(id=number) for number, row in enumerate(rows, start)]
     void = [row for row in rows if _is_void(row, ignore)]
     if len(rows) - len(void) < 2 and ignore is None:
         # "void" beside a single class is its background.
@@ -60,26 +57,14 @@ def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[
     if ignore is None and void:
         ignore = min(void, key=lambda row: row.id in (-1, 255)).id
     kept = rows if outputs == len(rows) else [row for row in rows if row not in void]
-    _check_colors(kept)
     kept = sorted(kept, key=lambda row: row.id or 0)
     table = ClassTable(
         tuple(_CONTROL.sub(" ", row.name or "").strip() or f"class_{row.id}" for row in kept),
         tuple(row.id or 0 for row in kept),
-        tuple(row.color for row in kept if row.color) or None,
+        tuple(row.color for row in kept if row.color) if _all_have(kept, "color") else None,
         tuple(row.color for row in void if row.color),
     )
     return table, ignore
-
-
-def _numbered(rows: list[Row]) -> list[Row]:
-    """Rows without ids count from 0, after labelme's `__ignore__`, which is -1."""
-    missing = [row for row in rows if row.id is None]
-    if len(missing) == len(rows):
-        start = -1 if rows and rows[0].name == "__ignore__" else 0
-        return [replace(row, id=number) for number, row in enumerate(rows, start)]
-    if missing:
-        raise InputError(f"{missing[0].where} has no id; give every class one, or none")
-    return rows
 
 
 def _is_void(row: Row, ignore: int | None) -> bool:
@@ -89,7 +74,9 @@ def _is_void(row: Row, ignore: int | None) -> bool:
     return ignore is None and name in _VOID_NAMES
 
 
-def _check_colors(rows: list[Row]) -> None:
-    missing = [row for row in rows if row.color is None]
+def _all_have(rows: list[Row], field: str) -> bool:
+    missing = [row.where for row in rows if getattr(row, field) is None]
     if 0 < len(missing) < len(rows):
-        raise InputError(f"{missing[0].where} has no colour; give every class one, or none")
+        word = field.replace("color", "colour")
+        raise InputError(f"{missing[0]} has no {word}; give every class one, or none")
+    return not missing

@@ -4,20 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.tables import (
-    about,
-    content_lines,
-    fold,
-    integer,
-    is_json,
-    parse_json,
-    read_text,
-    rows_under_header,
-)
+from seg_uncertainty.data.tables import Lines, about, fold, integer, read_table, rows_under_header
 
 _SOURCES = ("from", "raw", "rawid", "source", "old", "oldid", "original", "id", "labelid")
 _TARGETS = ("to", "trainid", "train", "target", "new", "newid", "classid", "class")
@@ -54,26 +46,23 @@ def read_label_map(spec: str) -> LabelMap:
             with about("--label-map"):
                 return _of_pairs(_pair(repr(part), part) for part in re.split("[,;]", spec.strip("{},; ")))
     with about(f"the label map {spec}"):
-        text = read_text(path)
-        if not is_json(path, text):
-            return _of_pairs(_pairs_of_text(text))
-        document = parse_json(text)
-        if not isinstance(document, dict):
-            raise InputError('it must map raw ids to class ids, such as {"7": 0, "*": "void"}')
-        return _of_pairs((f"the entry {raw[:60]!r}", raw, str(target)) for raw, target in document.items())
+        return _of_pairs(read_table(path, _pairs_of_json, _pairs_of_lines))
 
 
-def _pairs_of_text(text: str) -> list[tuple[str, str, str]]:
-    lines = content_lines(text)
-    rows = rows_under_header(
-        lines, lambda cells: any(c in cells for c in _SOURCES) and any(c in cells for c in _TARGETS)
-    )
-    if rows:
-        source, target = (next(key for key in keys if key in rows[0][1]) for keys in (_SOURCES, _TARGETS))
-        return [(f"line {number}", cells[source], cells[target]) for number, cells in rows]
-    while lines and lines[0][1].lstrip('" \t,;')[:1].isalpha():
-        del lines[0]
-    return [_pair(f"line {number}", line) for number, line in lines]
+def _pairs_of_json(document: Any) -> list[tuple[str, str, str]]:
+    if not isinstance(document, dict):
+        raise InputError('it must map raw ids to class ids, such as {"7": 0, "*": "void"}')
+    return [(f"the entry {raw[:60]!r}", raw, str(target)) for raw, target in document.items()]
+
+
+def _pairs_of_lines(lines: Lines) -> list[tuple[str, str, str]]:
+    sides = (_SOURCES, _TARGETS)
+    if rows := rows_under_header(lines, lambda cells: all(cells & set(keys) for keys in sides)):
+        header = next(iter(rows.values()))
+        source, target = (next(key for key in keys if key in header) for keys in sides)
+        return [(where, cells[source], cells[target]) for where, cells in rows.items()]
+    untitled = dropwhile(lambda line: line[1].lstrip('" \t,;')[:1].isalpha(), lines)
+    return [_pair(f"line {number}", line) for number, line in untitled]
 
 
 def _pair(where: str, text: str) -> tuple[str, str, str]:

@@ -5,14 +5,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import product, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
 
-Line = tuple[int, str]
+T = TypeVar("T")
+Lines = list[tuple[int, str]]  # each with its number
 
 _SEPARATORS = "\t;,| "
 _MAX_TITLE_LINES = 20
@@ -31,68 +33,37 @@ def about(source: object) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from error
 
 
-def read_text(path: Path) -> str:
+def read_table(path: Path, of_json: Callable[[Any], T], of_lines: Callable[[Lines], T]) -> T:
+    """Give `of_json` the document, its numbers as text; or `of_lines` all but comments and empty rows."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".xml", ".yaml", ".yml"):
         raise InputError(f"we do not read {path.suffix} tables; save it as CSV or JSON")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from error
-    except UnicodeError as error:
-        raise InputError("it is not UTF-8 text; save it as UTF-8") from error
+    if re.search("[\0\udc80-\udcff]", text):
+        raise InputError("it is not UTF-8 text; save it as UTF-8")
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a table")
-    if "\0" in text:
-        raise InputError("it is not UTF-8 text; save it as UTF-8")
-    return text
-
-
-def is_json(path: Path, text: str) -> bool:
-    return path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
-
-
-def parse_json(text: str) -> Any:
-    too_deep = InputError(f"it is nested more than {MAX_NESTING} deep, the limit for a table")
-    try:
-        document = json.loads(text, object_pairs_hook=_unique_keys, parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
-    except RecursionError as error:
-        raise too_deep from error
-    level = [document]
-    for _ in range(MAX_NESTING):
-        nested = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        level = [value for values in nested for value in values]
-    if any(isinstance(item, dict | list) for item in level):
-        raise too_deep
-    return document
-
-
-def content_lines(text: str) -> list[Line]:
-    """The numbered lines, less comments and empty rows."""
-    lines = []
-    for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
-        if len(line) > _MAX_LINE and len(line.rstrip(_SEPARATORS)) > _MAX_LINE:
-            raise InputError(f"line {number} is longer than {_MAX_LINE} characters; write one entry a line")
-        if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line):
-            lines.append((number, line[:_MAX_LINE]))
-    return lines
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
+    return of_json(_json(text)) if is_json else of_lines(list(_lines(text)))
 
 
 def rows_under_header(
-    lines: list[Line], is_header: Callable[[list[str]], bool]
-) -> list[tuple[int, dict[str, str]]] | None:
-    """The numbered rows, keyed by folded column name; None without a header. Titles above it are skipped."""
-    for place, (_, line) in enumerate(lines[:_MAX_TITLE_LINES]):
-        for separator in _SEPARATORS:
-            header = [fold(cell) for cell in _cells(line, separator)]
-            if is_header(header):
-                return _rows(lines[place + 1 :], header, separator)
+    lines: Lines, is_header: Callable[[set[str]], bool]
+) -> dict[str, dict[str, str]] | None:
+    """Each row by its place, with its cells by folded column name. None without a header."""
+    for (top, title), separator in product(lines[:_MAX_TITLE_LINES], _SEPARATORS):
+        if is_header(set(header := [fold(cell) for cell in _cells(title, separator)])):
+            rows = {f"line {number}": _cells(line, separator) for number, line in lines if number > top}
+            if long := [where for where, cells in rows.items() if any(cells[len(header) :])]:
+                raise InputError(f"{long[0]} has more cells than the header; quote values with {separator!r}")
+            return {
+                where: _unique([pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]])
+                for where, cells in rows.items()
+                if list(map(fold, cells)) != header
+            }
     return None
 
 
@@ -107,19 +78,28 @@ def integer(value: object) -> int | None:
     return int(float(text)) if _INTEGER.fullmatch(text) and float(text).is_integer() else None
 
 
-def _rows(lines: list[Line], header: list[str], separator: str) -> list[tuple[int, dict[str, str]]]:
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise InputError(f"the column {twice[0]!r} appears twice; keep one")
-    rows = []
-    for number, line in lines:
-        cells = _cells(line, separator)
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"line {number} has more cells than the header; put values with {separator!r} in quotes"
-            )
-        if [fold(cell) for cell in cells] != header:
-            rows.append((number, dict(zip(header, cells + [""] * len(header), strict=False))))
-    return rows
+def _json(text: str) -> Any:
+    try:
+        with suppress(RecursionError):
+            document = json.loads(text, object_pairs_hook=_unique, parse_int=str, parse_float=str)
+            if _depth(document) <= MAX_NESTING:
+                return document
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+    raise InputError(f"it is nested more than {MAX_NESTING} deep, the limit for a table")
+
+
+def _depth(value: Any) -> int:
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, parts), default=0) if isinstance(parts, list) else 0
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
+        if len(line.rstrip(_SEPARATORS)) > _MAX_LINE:
+            raise InputError(f"line {number} is longer than {_MAX_LINE} characters; write one entry a line")
+        if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line):
+            yield number, line[:_MAX_LINE]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -127,7 +107,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, T]]) -> dict[str, T]:
     if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise InputError(f"the key {twice[0][:60]!r} appears twice; keep one")
+        raise InputError(f"the key or column {twice[0][:60]!r} appears twice; keep one")
     return dict(pairs)
