@@ -1,5 +1,6 @@
 """From the flags to loaded networks."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from seg_uncertainty.checkpoints.foreign import build_to_fit
 from seg_uncertainty.checkpoints.model_factory import call_factory
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
 from seg_uncertainty.models.architectures import canonical_name
@@ -27,6 +28,8 @@ def load_network(
     normalization = given_normalization(settings)
     model = _given_network(file, settings, classes)
     checkpoint = assemble(file, model, classes, normalization, ignore, settings.in_channels)
+    if classes and not (file.record and file.record.classes.ids == classes.ids):
+        _warn_of_shifted_ids(classes, ignore)
     if normalization is None and settings.max_value is not None:
         scaled = replace(checkpoint.normalization, max_value=settings.max_value)
         checkpoint = replace(checkpoint, normalization=scaled)
@@ -95,6 +98,16 @@ def _given_network(
     noise_head = record is not None and record.blueprint.noise_head
     name = settings.model or "unet"
     return build_to_fit(name, settings.encoder, file.tensors, file.path, noise_head=noise_head)
+
+
+def _warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
+    """A count steps over the void id, and the weights cannot say whether their network did."""
+    if ignore in range(count := len(classes)) and classes[-1] == f"class_{count}":
+        message = (
+            f"--classes {count} --ignore {ignore} takes the network to have no output for {ignore}, so its "
+            f"last output is the id {count}; if it has one, give --classes a name for each output"
+        )
+        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
 
 
 def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> None:
