@@ -37,6 +37,8 @@ __all__ = [
 
 FORMAT_VERSION = 1
 _KEY = "seg_uncertainty_calibration"
+# On a GPU, small images share their launches. The features take a few hundred bytes for each pixel.
+_PIXELS_TOGETHER = 2**21
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,9 +154,11 @@ def apply_calibration(
     with torch.autocast(valid.device.type, enabled=False):
         probs = apply_temperature(prediction.probs, calibration.temperature)
         errors = torch.empty_like(prediction.confidence, memory_format=torch.contiguous_format)
-        for image in range(len(errors)):
-            features = pixel_features(prediction, image, valid[image])
-            errors[image] = calibration._error_model.probability(features).view(errors.shape[1:])
+        step = max(1, _PIXELS_TOGETHER // errors.shape[1:].numel()) if errors.is_cuda else 1
+        for start in range(0, len(errors), step):
+            some = slice(start, start + step)
+            features = pixel_features(prediction, some, valid[some])
+            errors[some] = calibration._error_model.probability(features).view_as(errors[some])
     threshold = calibration._threshold
     sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)
     return replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)

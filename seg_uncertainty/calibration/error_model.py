@@ -14,7 +14,8 @@ _BATCH = 1024
 _STEPS = (200, 2000)
 _EPOCHS = 5
 _PENALTY = 1e-4
-_PIXELS_AT_ONCE = 2**14
+# What fits a CPU's cache, and what keeps a GPU busy.
+_PIXELS_AT_ONCE = {"cpu": 2**14, "cuda": 2**19}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +39,14 @@ class ErrorModel:
 
     def probability(self, features: Features) -> Tensor:
         """`(N,)`, on the features' device."""
-        model = ErrorModel(**{name: value.to(features.classes.device) for name, value in vars(self).items()})
+        device = features.classes.device
+        model = ErrorModel(
+            **{name: value.to(device, non_blocking=True) for name, value in vars(self).items()}
+        )
         result = torch.empty_like(features.columns[0])
-        for start in range(0, len(result), _PIXELS_AT_ONCE):
-            some = slice(start, start + _PIXELS_AT_ONCE)
+        step = _PIXELS_AT_ONCE[device.type]
+        for start in range(0, len(result), step):
+            some = slice(start, start + step)
             result[some] = model.logits(*features.rows(some))
         return result.sigmoid_()
 

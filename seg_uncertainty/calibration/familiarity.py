@@ -12,6 +12,7 @@ from torch import Tensor
 
 from seg_uncertainty.calibration.features import floored_log, pixels_with_data
 from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.metrics.metric import tally
 
 # Frames of one clip barely differ, and beside them every other scene would look strange. These are about
 # what a change of framing and light does to the two deviations, and the score that such a change stays under.
@@ -30,11 +31,13 @@ class ImageSummary:
     def update(self, prediction: Prediction, valid: Tensor | None = None) -> None:
         """Add a block of the image. `valid` is bool `(1, *spatial)`."""
         keep = pixels_with_data(prediction, valid)
-        labels = prediction.labels[keep]
-        doubt = floored_log(prediction.entropy[keep]).sum(dtype=torch.float64)
-        counts = torch.bincount(labels, minlength=prediction.probs.shape[1])
-        self._sums = self._sums + torch.cat([doubt[None], counts.double()]).cpu()
-        self.pixels += len(labels)
+        doubt = torch.where(keep, floored_log(prediction.entropy), 0).sum(dtype=torch.float64)
+        # The other pixels go to a bin of their own: to pick these out would wait for the device.
+        classes = prediction.probs.shape[1]
+        counts = tally(torch.where(keep, prediction.labels, classes).flatten(), classes + 1)[:classes]
+        sums = torch.cat([doubt[None], counts.double()]).cpu()
+        self._sums = self._sums + sums
+        self.pixels += int(sums[1:].sum())
 
     def means(self) -> Tensor:
         """Float64 `(1 + K,)`: the mean log entropy, and each class's share of the pixels."""

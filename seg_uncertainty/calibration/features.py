@@ -36,9 +36,14 @@ def pixels_with_data(prediction: Prediction, valid: Tensor | None) -> Tensor:
     return known if valid is None else known & valid.to(known.device)
 
 
-def pixel_features(prediction: Prediction, image: int, valid: Tensor) -> Features:
-    """The features of one image in a batch. Pixels outside `valid`, `(*spatial)`, are nobody's neighbours."""
-    probs, top = prediction.probs[image], prediction.confidence[image]
+def pixel_features(prediction: Prediction, image: int | slice, valid: Tensor) -> Features:
+    """The features of one image in a batch, or of several. Pixels outside `valid` are nobody's neighbours.
+
+    `valid` has the shape of `prediction.labels[image]`.
+    """
+    if isinstance(image, int):
+        image, valid = slice(image, image + 1), valid[None]
+    probs, top = prediction.probs[image].transpose(0, 1), prediction.confidence[image]
     labels = prediction.labels[image].clamp_min(0)
     second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
     entropy, information = prediction.entropy[image], prediction.mutual_information[image]
@@ -60,7 +65,7 @@ def pixel_features(prediction: Prediction, image: int, valid: Tensor) -> Feature
 
 
 def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
-    """`(scales, 2, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
+    """`(scales, 2, B, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
     result = probs.new_zeros(_SCALES, *classes.shape)
     for first in range(0, len(probs), _CLASSES_AT_ONCE):
         some = probs[first : first + _CLASSES_AT_ONCE]
@@ -72,18 +77,18 @@ def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
 
 
 def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
-    """Sums of `(C, *spatial)` over each size of box.
+    """Sums of `(C, B, *spatial)` over each size of box.
 
     Three boxes side by side make the next, so every size costs two additions for each axis, and a pixel's sum
     does not depend on where its tile starts, as it would with running sums.
     """
     # A box that is centred beyond the edge can still reach the image, so it needs a place.
-    margins = [min(HALO // 3, size - 1) for size in valid.shape]
-    spans = (slice(margin, margin + size) for margin, size in zip(margins, valid.shape, strict=True))
-    image = (slice(None), *spans)
+    margins = [min(HALO // 3, size - 1) for size in valid.shape[1:]]
+    spans = (slice(margin, margin + size) for margin, size in zip(margins, valid.shape[1:], strict=True))
+    image = (slice(None), slice(None), *spans)
     fields = F.pad(torch.where(valid, fields, 0.0), [margin for margin in margins[::-1] for _ in range(2)])
     for scale in range(_SCALES):
-        for axis in range(1, fields.ndim):
+        for axis in range(2, fields.ndim):
             step, length = 3**scale, fields.shape[axis] - 3**scale
             if length > 0:
                 wider = fields.clone()

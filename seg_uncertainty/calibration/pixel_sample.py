@@ -27,7 +27,7 @@ class PixelSample:
         self.seen += len(positions)
         keys = torch.rand(len(positions), dtype=torch.float64, generator=generator, device="cpu")
         keys, chosen = keys.topk(min(size, len(keys)), largest=False)
-        fields = [field.cpu() for field in read(positions[chosen.to(positions.device)])]
+        fields = [field.cpu() for field in read(positions[chosen.to(positions.device, non_blocking=True)])]
         if self.fields:
             fields = [torch.cat(pair) for pair in zip(self.fields, fields, strict=True)]
         self._keys, self.fields = torch.cat([self._keys, keys]), fields

@@ -22,11 +22,11 @@ class ErrorDetection(Metric):
 
     def __init__(self, score: str) -> None:
         self.score = score
-        self.sums = {"outcomes": np.zeros(2 * BINS, np.int64)}  # right, wrong for each bin
+        super().__init__(outcomes=np.zeros(2 * BINS, np.int64))  # right, wrong for each bin
 
     def update(self, batch: Batch) -> None:
         bins = self._doubt(batch).view(torch.int32).clamp_min(0) >> _DROPPED_BITS
-        self.sums["outcomes"] += tally(bins.mul_(2).add_(batch.wrong), 2 * BINS)
+        self.add("outcomes", tally(bins.mul_(2).add_(batch.wrong), 2 * BINS))
 
     def _doubt(self, batch: Batch) -> Tensor:
         """Float32 `(N,)` that rises with doubt.

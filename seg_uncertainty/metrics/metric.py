@@ -71,7 +71,25 @@ class Batch:
 class Metric(ABC):
     """Sums over pixels, in int64 or float64, whose size depends only on the number of classes."""
 
-    sums: dict[str, np.ndarray]
+    def __init__(self, **sums: np.ndarray) -> None:
+        self._sums = sums
+        self._on_device: dict[tuple[str, torch.device], Tensor] = {}
+
+    @property
+    def sums(self) -> dict[str, np.ndarray]:
+        """Reading them waits for the device."""
+        while self._on_device:
+            (name, _), values = self._on_device.popitem()
+            self._sums[name] += values.cpu().numpy()
+        return self._sums
+
+    def add(self, name: str, values: Tensor) -> None:
+        """Add to one of the sums. What a GPU has counted stays there until it is read."""
+        values, key = values.detach(), (name, values.device)
+        if values.is_cpu:
+            self._sums[name] += values.numpy()
+        else:
+            self._on_device[key] = self._on_device[key] + values if key in self._on_device else values
 
     @abstractmethod
     def update(self, batch: Batch) -> None:
@@ -105,20 +123,25 @@ def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
             f"the masks have shape {tuple(target.shape)} and the images {tuple(prediction.labels.shape)}; "
             "give one label for each pixel"
         )
-    target = target.to(prediction.labels.device, torch.int64)
+    target = target.long()
     num_classes = prediction.probs.shape[1]
-    for value in map(int, torch.aminmax(target) if target.numel() else ()):
+    for value in torch.stack(torch.aminmax(target)).tolist() if target.numel() else ():
         if not VOID <= value < num_classes:
             raise InputError(
                 f"a mask holds the label {value}, and the network has {num_classes} classes; "
                 "if it marks void pixels, give it as the label to ignore"
             )
-    return target.masked_fill(prediction.labels == VOID, VOID)
+    return target.to(prediction.labels.device).masked_fill(prediction.labels == VOID, VOID)
 
 
-def tally(index: Tensor, size: int, weights: Tensor | None = None) -> np.ndarray:
+def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     """`(size,)`: the int64 count, or the float64 sum of `weights`, for each value of `index`."""
-    return torch.bincount(index, None if weights is None else weights.double(), size).cpu().numpy()
+    weights = None if weights is None else weights.double()
+    if index.is_cpu:
+        return torch.bincount(index, weights, size)
+    # CUDA's `bincount` waits to learn the greatest index, and with weights it has no deterministic form.
+    weights = index.new_ones(1, dtype=torch.int64).expand(len(index)) if weights is None else weights
+    return weights.new_zeros(size).index_add_(0, index, weights)
 
 
 def ratio(numerator: Any, denominator: Any) -> float | None:

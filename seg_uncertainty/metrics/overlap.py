@@ -11,16 +11,16 @@ class Overlap(Metric):
     """Keeps the diagonal and the two margins of one confusion matrix, which is all these figures need."""
 
     def __init__(self, num_classes: int) -> None:
-        self.sums = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}
-        self.sums["variance"] = np.zeros(num_classes)
+        counts = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}
+        super().__init__(**counts, variance=np.zeros(num_classes))
 
     def update(self, batch: Batch) -> None:
-        size = len(self.sums["hits"])
-        by_outcome = tally(2 * batch.truth + batch.wrong, 2 * size).reshape(size, 2)
-        self.sums["hits"] += by_outcome[:, 0]
-        self.sums["true"] += by_outcome.sum(axis=1)
-        self.sums["predicted"] += tally(batch.predicted, size)
-        self.sums["variance"] += tally(batch.truth, size, batch.pick(batch.prediction.variance))
+        size = batch.prediction.probs.shape[1]
+        by_outcome = tally(2 * batch.truth + batch.wrong, 2 * size).view(size, 2)
+        self.add("hits", by_outcome[:, 0])
+        self.add("true", by_outcome.sum(dim=1))
+        self.add("predicted", tally(batch.predicted, size))
+        self.add("variance", tally(batch.truth, size, batch.pick(batch.prediction.variance)))
 
     def compute(self, void: int | None = None) -> dict[str, Any]:
         """`void` is the network's channel for the void label. To predict it is wrong, but it is no class."""

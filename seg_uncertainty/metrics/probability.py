@@ -15,26 +15,26 @@ class ProbabilityQuality(Metric):
 
     def __init__(self, field: str) -> None:
         self.field = field
-        self.sums = {
-            "outcomes": np.zeros((BINS, 2), np.int64),  # right, wrong
-            "confidence": np.zeros(BINS),
-            "losses": np.zeros(2),  # NLL, Brier
-        }
+        super().__init__(
+            outcomes=np.zeros((BINS, 2), np.int64),  # right, wrong
+            confidence=np.zeros(BINS),
+            losses=np.zeros(2),  # NLL, Brier
+        )
 
     def update(self, batch: Batch) -> None:
         probs = getattr(batch.prediction, self.field)
         top = batch.prediction.confidence if self.field == "probs" else probs.amax(dim=1)
         confidence = batch.pick(top).double()
         bins = (confidence * BINS).ceil_().long().sub_(1).clamp_(0, BINS - 1)
-        self.sums["outcomes"] += tally(2 * bins + batch.wrong, 2 * BINS).reshape(BINS, 2)
-        self.sums["confidence"] += tally(bins, BINS, confidence)
+        self.add("outcomes", tally(2 * bins + batch.wrong, 2 * BINS).view(BINS, 2))
+        self.add("confidence", tally(bins, BINS, confidence))
 
         # A probability that underflowed to 0 costs 87 nats, not infinity.
         true = batch.pick(batch.at_truth(probs)).double().clamp_min_(torch.finfo(torch.float32).tiny)
         # Σp² − 2p + 1 would cancel on confident pixels, so the true class is squared apart from the others.
         others = probs.square().scatter_(1, batch.channel, 0.0).sum(dim=1)
         brier = batch.pick(others).sum(dtype=torch.float64) + (1 - true).square_().sum()
-        self.sums["losses"] += (-true.log_().sum().item(), brier.item())
+        self.add("losses", torch.stack([-true.log_().sum(), brier]))
 
     def compute(self) -> dict[str, Any]:
         right, confidence = self.sums["outcomes"][:, 0], self.sums["confidence"]

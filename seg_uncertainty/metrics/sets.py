@@ -12,10 +12,10 @@ class SetQuality(Metric):
     """The risk is a mean over images, as the conformal guarantee is; the size is a mean over pixels."""
 
     def __init__(self) -> None:
-        self.sums = {
-            "risk": np.zeros(2),  # sum of the images' risks, images with a labelled pixel
-            "size": np.zeros(2, np.int64),  # labels in sets, pixels
-        }
+        super().__init__(
+            risk=np.zeros(2),  # sum of the images' risks, images with a labelled pixel
+            size=np.zeros(2, np.int64),  # labels in sets, pixels
+        )
         # Missed and labelled pixels of each image that a further block would extend.
         self._latest = np.zeros((2, 0), np.int64)
 
@@ -23,8 +23,10 @@ class SetQuality(Metric):
         sets = batch.prediction.label_sets
         assert sets is not None
         missed = batch.labelled & ~batch.at_truth(sets)
-        counts = torch.stack([missed, batch.labelled]).flatten(2).count_nonzero(dim=2).cpu().numpy()
-        self.sums["size"] += (int(batch.pick(batch.scores["set_size"]).long().sum()), counts[1].sum())
+        sizes = torch.where(batch.labelled, batch.scores["set_size"], 0).long()
+        totals = torch.stack([part.flatten(1).sum(dim=1) for part in (missed, batch.labelled, sizes)])
+        counts, labels = np.split(totals.cpu().numpy(), [2])
+        self.sums["size"] += (labels.sum(), counts[1].sum())
         if batch.same_image and self._latest.size:
             self.sums["risk"] -= _contribution(*self._latest)
             counts += self._latest

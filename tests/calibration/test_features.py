@@ -15,8 +15,8 @@ def boxes(field, width):
 def test_box_sums_are_exact_at_edges_and_holes(shape):
     field = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     valid = field > 0.2
-    for scale, sums in enumerate(_box_sums(field[None].where(valid, torch.nan), valid), start=1):
-        np.testing.assert_allclose(sums[0], boxes(field * valid, 3**scale), rtol=1e-5, atol=1e-8)
+    for scale, sums in enumerate(_box_sums(field[None, None].where(valid, torch.nan), valid[None]), start=1):
+        np.testing.assert_allclose(sums[0, 0], boxes(field * valid, 3**scale), rtol=1e-5, atol=1e-8)
 
 
 def test_class_sums_follow_each_pixel_s_own_classes_however_many_there_are():
@@ -24,5 +24,5 @@ def test_class_sums_follow_each_pixel_s_own_classes_however_many_there_are():
     probs = torch.rand(40, 9, 7, generator=generator)
     classes = torch.randint(40, (2, 9, 7), generator=generator)
     every = np.stack([boxes(field, 3) for field in probs])
-    found = _class_sums(probs, classes, torch.ones(9, 7, dtype=torch.bool))[0]
+    found = _class_sums(probs[:, None], classes[:, None], torch.ones(1, 9, 7, dtype=torch.bool))[0, :, 0]
     np.testing.assert_allclose(found, np.take_along_axis(every, classes.numpy(), axis=0), rtol=1e-5)
