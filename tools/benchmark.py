@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 from benchmarks.accuracy import accuracy
+from benchmarks.calibrated import calibrated
 from benchmarks.contenders import MODELS, contenders
 from benchmarks.sampling import memory, race, sizes
 from benchmarks.variance import variance
 
-PARTS = {part.__name__: part for part in (race, memory, sizes, variance, accuracy)}
+PARTS = {part.__name__: part for part in (race, memory, sizes, variance, accuracy, calibrated)}
 
 
 def main() -> None:

@@ -8,6 +8,8 @@ import torch
 
 from seg_uncertainty.core.errors import InputError
 
+# Many CUDA kernels index with 32 bits, and fail or fall back to slow code on a larger tensor.
+MAX_ELEMENTS = 2**31 - 1
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -40,3 +42,10 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def may_be_out_of_memory(error: BaseException) -> bool:
+    """Whether a smaller batch might work. cuDNN has the same words for no workspace and for no kernel."""
+    signs = ("unable to find an engine", "unable to find a valid cudnn algorithm")
+    unsure = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return unsure or is_out_of_memory(error)

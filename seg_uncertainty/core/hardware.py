@@ -1,5 +1,9 @@
 """Choosing a device, and what it can do."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 
 from seg_uncertainty.core.errors import InputError
@@ -31,6 +35,24 @@ def computes_natively(device: torch.device, dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return _cpu_has("avx512_bf16") or _cpu_has("amx_tile")
     return dtype != torch.float16 or _cpu_has("amx_fp16")
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """For a CUDA device, compute in full float32. That holds for the whole process, until the block ends.
+
+    torch's older `allow_tf32` switches write through to these settings, and cannot be read once a program
+    has used both kinds, so they are left alone.
+    """
+    every: Any = torch.backends
+    # A setting that was never given reads as its parent's. Parents go first, so that it stays that way.
+    settings = every, every.cudnn, every.cudnn.conv, every.cudnn.rnn, every.cuda.matmul
+    with ExitStack() as undo:
+        for setting in settings if device.type == "cuda" else ():
+            if (before := setting.fp32_precision) != "ieee":
+                setting.fp32_precision = "ieee"
+                undo.callback(setattr, setting, "fp32_precision", before)
+        yield
 
 
 def _cpu_has(feature: str) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.structure import structure_of
@@ -21,26 +22,32 @@ class Member:
         self._placed = self.model
         self._inspected: set[nn.Module] = set()
         self._made_for: object = None
+        self._copied: object = None  # the fingerprint of the weights that the copy holds
 
     @property
     def device(self) -> torch.device | None:
         """Where its weights are; None if it has none."""
         return next((tensor.device for _, tensor in _tensors(self.model)), None)
 
-    def sampler_for(self, image: Tensor) -> NetworkSampler:
+    def sampler_for(self, images: Tensor, device: torch.device) -> NetworkSampler:
         """The sampler, made anew if the network's structure or the kind of input has changed."""
-        kind = image.ndim, image.shape[1], image.device
+        kind = images.ndim, images.shape[1], device
         if self.sampler is None or self._made_for != (kind, structure_of(self.model, self._inspected)):
-            elsewhere = self.device not in (None, image.device)
+            elsewhere = self.device not in (None, device)
             self.sampler = None
-            self._placed = _copy_to(self.model, image.device) if elsewhere else self.model
-            self.sampler = NetworkSampler(self._placed, self._index, self._options, image)
+            self._placed = _copy_to(self.model, device) if elsewhere else self.model
+            self._copied = fingerprint(_tensors(self.model)) if elsewhere else None
+            self.sampler = NetworkSampler(
+                self._placed, self._index, self._options, images[:1].detach().to(device)
+            )
             replaced = self.sampler.planner.entered | self.sampler.loop.probe.training
             pairs = zip(self.model.modules(), self._placed.modules(), strict=True)
             self._inspected = {own for own, placed in pairs if elsewhere or placed in replaced}
             self._made_for = kind, structure_of(self.model, self._inspected)
-        elif self._placed is not self.model:
+        elif self._placed is not self.model and (found := fingerprint(_tensors(self.model))) != self._copied:
+            self._copied = None  # in case the copying is cut off
             _refresh(self._placed, self.model)
+            self._copied = found
         return self.sampler
 
 

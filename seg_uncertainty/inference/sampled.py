@@ -1,28 +1,32 @@
 """Images in, samples reduced to a `Prediction` out. Tiles and calibration are built on top of this."""
 
-import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.budget import usable_bytes
+from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
 from seg_uncertainty.core.prediction import Prediction, tensors_of
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.member import Member
+from seg_uncertainty.inference.weights import WeightsHash
 from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.ensemble import Ensemble
 from seg_uncertainty.sampling.flips import Flips, flip_axes
+from seg_uncertainty.sampling.groups import group_size, in_groups
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.plain import NOTHING_RANDOM
 from seg_uncertainty.sampling.sampler import Sampler
 
 _CPU_SAMPLE_BYTES = 2**27
+# A batch of this size hides the cost of its launches. A larger one would only take the caller's memory.
+_BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22
 
 
 class SampledPredictor:
@@ -39,6 +43,7 @@ class SampledPredictor:
         if options.samples * len(models) < 2 and options.flips == "none":
             raise InputError("one sample has no variance: ask for at least two samples, an ensemble or flips")
         self._members = [Member(member, index, self._options) for index, member in enumerate(models)]
+        self._weights = WeightsHash([member.model for member in self._members])
         self._device = None if options.device == "auto" else resolve_device(options.device)
         if not computes_natively(self.device, PRECISIONS[precision]):
             message = f"{self.device} has no {precision} arithmetic, so fp32 would be faster"
@@ -51,25 +56,35 @@ class SampledPredictor:
             raise ModelError(f"the model is on {device}, which is not supported; pass device='cpu'")
         return device
 
+    def batch_size(self, images: Tensor) -> int:
+        """How many images like this `(1, C, *spatial)` one it is worth handing over at once."""
+        self._sampler(images)
+        most = min(_BATCH_IMAGES, _BATCH_PIXELS // images.shape[2:].numel())
+        return group_size(self._networks(), images.shape[2:], most)
+
     def predict(self, images: Tensor) -> Prediction:
-        """Reduce the samples of each of the `(B, C, *spatial)` images."""
-        sampler = self._sampler(images)
+        """Reduce the samples of the `(B, C, *spatial)` images, as many at once as the budget allows."""
+        reduce = partial(self._reduce, self._sampler(images), images)
         fields: dict[str, Tensor] = {}
-        for index in range(len(images)):
-            moments = None
-            for logits, noise in sampler.chunks(self._image(images, index), range(sampler.count)):
-                moments = moments or Moments(logits.shape[1:], logits.device, self._options.backend)
-                moments.update(logits, noise)
-                del logits, noise
-            assert moments is not None
-            self._check(moments.is_finite(), index)
-            if len(images) == 1:
-                return moments.compute()
-            for name, value in tensors_of(moments.compute()).items():
+        for group, (prediction, finite) in in_groups(self._networks(), images, reduce):
+            self._check(finite, group.start)
+            if len(finite) == len(images):
+                return prediction
+            for name, value in tensors_of(prediction).items():
                 if name not in fields:
                     fields[name] = value.new_empty((len(images), *value.shape[1:]))
-                fields[name][index] = value[0]
+                fields[name][group] = value
+            del prediction, value
         return Prediction(**fields)
+
+    def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
+        images, moments = self._placed(images[group]), None
+        for logits, noise in sampler.chunks(images, range(sampler.count)):
+            moments = moments or Moments(logits.shape[1:], logits.device, self._options.backend, len(images))
+            moments.update(logits, noise)
+            del logits, noise
+        assert moments is not None
+        return moments.compute(), moments.finite()
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """The `(t, B, K, *spatial)` probabilities that `predict` reduces, a few samples at a time."""
@@ -79,38 +94,49 @@ class SampledPredictor:
     def _samples(self, sampler: Sampler, images: Tensor) -> Iterator[Tensor]:
         shape = (len(images), self._networks()[0].boundary.classes, *images.shape[2:])
         room = usable_bytes(self._budget, self.device, _CPU_SAMPLE_BYTES) // 2
-        step = max(1, room // (4 * torch.Size(shape).numel()))
+        step = max(1, min(room // 4, MAX_ELEMENTS) // torch.Size(shape).numel())
         for start in range(0, sampler.count, step):
             samples = range(sampler.count)[start : start + step]
             result = torch.empty((len(samples), *shape), dtype=torch.float32, device=self.device)
-            for index in range(len(images)):
-                done = 0
-                for logits, _ in sampler.chunks(self._image(images, index), samples):
-                    result[done : done + len(logits), index] = self._softmax(logits, index)
-                    done += len(logits)
+            fill = partial(self._fill, result, sampler, samples, images)
+            for group, finite in in_groups(self._networks(), images, fill):
+                self._check(finite, group.start)
             yield result
+
+    def _fill(self, result: Tensor, sampler: Sampler, samples: range, images: Tensor, group: slice) -> Tensor:
+        """Write a group's probabilities into `result`. Returns which of its images had finite logits."""
+        done, finite = 0, []
+        for logits, _ in sampler.chunks(self._placed(images[group]), samples):
+            by_sample = logits.unflatten(0, (-1, group.stop - group.start))
+            result[done : done + len(by_sample), group] = by_sample.softmax(dim=2)
+            finite.append(_finite(logits).view(len(by_sample), -1))
+            done += len(by_sample)
+        return torch.cat(finite).all(dim=0)
 
     def single_pass(self, images: Tensor) -> Tensor:
         """`(B, K, *spatial)` probabilities of the first member: unflipped, no dropout, mean weights."""
         self._sampler(images)
         first = self._networks()[0]
-        passes = (first.single_pass(self._image(images, index)).logits for index in range(len(images)))
-        return torch.cat([self._softmax(logits, index) for index, logits in enumerate(passes)]).contiguous()
+
+        def run(group: slice) -> Tensor:
+            return first.single_pass(self._placed(images[group])).logits
+
+        parts = []
+        for group, logits in in_groups([first], images, run):
+            self._check(_finite(logits), group.start)
+            parts.append(logits.softmax(dim=1))
+        return torch.cat(parts).contiguous()
 
     def binding(self) -> Binding:
         """What a calibration of this predictor is bound to. Valid after the first prediction."""
-        digest = hashlib.sha256()
-        for member in self._members:
-            for name, tensor in sorted(member.model.state_dict().items()):
-                if isinstance(tensor, Tensor):
-                    digest.update(f"{name}{tuple(tensor.shape)}".encode())
-                    digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         networks, options = self._networks(), self._options
         layers = [
             "; ".join(f"{name}: {kind}" for name, kind in n.loop.probe.layers.items()) for n in networks
         ]
         draws = options.draws if networks[0].is_random else "independent"
-        return Binding(digest.hexdigest(), " | ".join(layers), networks[0].count, draws, str(options.flips))
+        return Binding(
+            self._weights.hexdigest(), " | ".join(layers), networks[0].count, draws, str(options.flips)
+        )
 
     def record(self) -> dict[str, Any]:
         """How each member was sampled, as JSON. Valid after the first prediction."""
@@ -129,8 +155,7 @@ class SampledPredictor:
         return [member.sampler for member in self._members if member.sampler]
 
     def _sampler(self, images: Tensor) -> Sampler:
-        image = self._image(images, 0)
-        networks = [member.sampler_for(image) for member in self._members]
+        networks = [member.sampler_for(images, self.device) for member in self._members]
         if len({network.is_random for network in networks}) > 1:
             raise ModelError(
                 "the ensemble mixes random members with fixed ones, which would weigh them unequally: "
@@ -145,17 +170,20 @@ class SampledPredictor:
             raise ModelError(NOTHING_RANDOM)
         return sampler
 
-    def _image(self, images: Tensor, index: int) -> Tensor:
-        return images[index : index + 1].detach().to(self.device)
+    def _placed(self, images: Tensor) -> Tensor:
+        # Every call goes on to wait for its check of the logits, so the upload need not wait too.
+        return images.detach().to(self.device, non_blocking=images.is_cpu)
 
-    def _softmax(self, logits: Tensor, index: int) -> Tensor:
-        self._check(bool(logits.isfinite().all()), index)
-        return logits.softmax(dim=1)
-
-    def _check(self, finite: bool, index: int) -> None:
-        if not finite:
+    def _check(self, finite: Tensor, first: int) -> None:
+        """`finite` has a flag for each image from number `first` on."""
+        if not all(flags := finite.tolist()):
+            index = first + flags.index(False)
             overflow = "; fp16 may have overflowed, so try bf16 or fp32" * (self._options.precision == "fp16")
             raise InputError(
                 f"the network gives NaN or infinite logits for image {index}: "
                 f"check the image, its normalisation and the weights{overflow}"
             )
+
+
+def _finite(logits: Tensor) -> Tensor:
+    return logits.isfinite().all(dim=tuple(range(1, logits.ndim)))

@@ -11,12 +11,15 @@ from seg_uncertainty.moments.backends import fused_kernels
 
 
 class Moments:
-    """The float32 mean, squared deviations and mean entropy of one image's sampled probabilities."""
+    """The float32 mean, squared deviations and mean entropy of some images' sampled probabilities."""
 
-    def __init__(self, shape: Sequence[int], device: torch.device, backend: str = "auto") -> None:
+    def __init__(
+        self, shape: Sequence[int], device: torch.device, backend: str = "auto", images: int = 1
+    ) -> None:
         """`shape` is `(K, *spatial)`."""
         self.count = 0
-        self._shape = tuple(shape)
+        # To the kernels, the images are one long row of pixels.
+        self._shape = (shape[0], images, *shape[1:])
         self._mean = torch.zeros(self._shape, dtype=torch.float32, device=device).view(shape[0], -1)
         self._squares = torch.zeros_like(self._mean)
         self._entropy = torch.zeros_like(self._mean[0])
@@ -24,22 +27,35 @@ class Moments:
         self._kernels = fused_kernels(backend, device, self._mean.numel()) or einsum
 
     def update(self, logits: Tensor, noise: Tensor | None = None) -> None:
-        """Add `(t, K, *spatial)` logits and, from a data-noise head, their `(t, 1, *spatial)` variance."""
-        self._kernels.accumulate(logits.flatten(2), self.count, self._mean, self._squares, self._entropy)
-        self.count += len(logits)
+        """Add `(t·B, K, *spatial)` logits, each sample's B images in turn.
+
+        `noise` is their `(t·B, 1, *spatial)` variance, from a data-noise head.
+        """
+        by_sample = logits.unflatten(0, (-1, self._shape[1])).transpose(1, 2).flatten(2)
+        self._kernels.accumulate(by_sample, self.count, self._mean, self._squares, self._entropy)
+        self.count += len(by_sample)
         if noise is not None:
-            self._noise = noise.sum(dim=0) if self._noise is None else self._noise + noise.sum(dim=0)
+            total = noise.reshape(-1, *self._shape[1:]).sum(dim=0)
+            self._noise = total if self._noise is None else self._noise + total
+
+    def finite(self) -> Tensor:
+        """Bool `(B,)`: false for an image once any of its logits was NaN or infinite."""
+        total = self._entropy.view(self._shape[1], -1).sum(dim=1)
+        return (total if self._noise is None else total + self._noise.flatten(1).amax(dim=1)).isfinite()
 
     def is_finite(self) -> bool:
-        """False once any logit was NaN or infinite. It waits for the device, so ask after the loop."""
-        total = self._entropy.sum() if self._noise is None else self._entropy.sum() + self._noise.max()
-        return bool(total.isfinite())
+        """Whether all images are. It waits for the device, so ask after the loop."""
+        return bool(self.finite().all())
 
     def compute(self) -> Prediction:
-        """The prediction, with a batch of one. Its `probs` share this object's memory."""
+        """The prediction. Its `probs` may share this object's memory."""
+        probs, class_variance = (
+            values.view(self._shape).transpose(0, 1).contiguous()
+            for values in (self._mean, self._squares / self.count)
+        )
         return derive_prediction(
-            self._mean.view(1, *self._shape),
-            (self._squares / self.count).view(1, *self._shape),
-            expected_entropy=self._entropy.view(1, *self._shape[1:]),
+            probs,
+            class_variance,
+            expected_entropy=self._entropy.view(self._shape[1:]),
             aleatoric=None if self._noise is None else self._noise / self.count,
         )

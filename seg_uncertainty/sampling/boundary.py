@@ -29,7 +29,7 @@ def padded_sizes(spatial: Sequence[int], multiple: int) -> Iterator[tuple[int, .
 
 
 def pad_to(image: Tensor, size: Sequence[int]) -> Tensor:
-    """Repeat the last row and column of `(1, C, *spatial)` up to `size`."""
+    """Repeat the last row and column of `(B, C, *spatial)` up to `size`."""
     extra = [wanted - found for wanted, found in zip(size, image.shape[2:], strict=True)]
     if not any(extra):
         return image

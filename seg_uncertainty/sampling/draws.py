@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from seg_uncertainty.sampling.dropout import KINDS, apply_dropout, dropout_arguments
 from seg_uncertainty.sampling.masks import Masks, key_of
+from seg_uncertainty.sampling.sampler import BatchRefused
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Draws(TorchFunctionMode):
 
     The `opaque` layers draw from torch's generator in ways that we cannot intercept, so it is seeded as each
     of them starts. Being a function mode also keeps transformer layers off their fused, dropout-free path.
+    The batch holds each sample's `images` in turn, and they share its masks.
     """
 
     def __init__(
@@ -38,8 +40,10 @@ class Draws(TorchFunctionMode):
         layers: Collection[str],
         opaque: Collection[str],
         device: torch.device,
+        images: int = 1,
     ) -> None:
         super().__init__()
+        self._images = images
         self._seed, self._samples, self._device = seed, samples, device
         self._layers, self._opaque = layers, opaque
         self._calls: Counter[tuple[str, str]] = Counter()
@@ -62,8 +66,10 @@ class Draws(TorchFunctionMode):
         if p == 0 or layer not in self._layers:
             return values
         self.rows.append((layer, len(values)))
+        if self._images > 1 and len(values) != self._images * len(self._samples):
+            raise BatchRefused(f"the first axis of the input of {layer} is not the batch")
         masks = Masks.draw(self._next_call(layer, "mask"), p, self._samples, self._seed.strata)
-        result = apply_dropout(values, kind, p, masks, share_rows=self._seed.share_rows)
+        result = apply_dropout(values, kind, p, masks, share_rows=self._seed.share_rows or self._images > 1)
         return values.copy_(result) if inplace else result
 
     def _next_call(self, layer: str, use: str) -> tuple[object, ...]:

@@ -54,6 +54,11 @@ def apply_dropout(values: Tensor, kind: str, p: float, masks: Masks, *, share_ro
         result = dropped.sub_(p * _SELU_FLOOR).mul_(gain)
     elif tuple(shape) == by_sample.shape[1:]:
         result = masks.scale_kept(by_sample, _scale(p))
+    elif tuple(shape[1:]) == by_sample.shape[2:] and not kind.startswith("channel"):
+        # One row's factors come from the fused kernels, in float32 so that the scale is not rounded.
+        ones = values.new_ones(shape, dtype=torch.promote_types(values.dtype, torch.float32))
+        factors = masks.scale_kept(ones.expand(len(by_sample), *shape), _scale(p))
+        result = torch.mul(by_sample, factors, out=values.new_empty(by_sample.shape))
     else:
         result = by_sample * (masks.kept(shape, values.device).to(values.dtype) * _scale(p))
 

@@ -16,6 +16,6 @@ class Ensemble:
     def count(self) -> int:
         return sum(member.count for member in self.members)
 
-    def chunks(self, image: Tensor, samples: range) -> Iterator[Chunk]:
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
         for index, own in share_out(samples, [member.count for member in self.members]):
-            yield from self.members[index].chunks(image, own)
+            yield from self.members[index].chunks(images, own)

@@ -24,10 +24,10 @@ class Flips:
     def count(self) -> int:
         return self.inner.count * len(self.views)
 
-    def chunks(self, image: Tensor, samples: range) -> Iterator[Chunk]:
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
         for index, own in share_out(samples, [self.inner.count] * len(self.views)):
             if not (axes := self.views[index]):
-                yield from self.inner.chunks(image, own)
+                yield from self.inner.chunks(images, own)
                 continue
-            for logits, noise in self.inner.chunks(image.flip(axes), own):
+            for logits, noise in self.inner.chunks(images.flip(axes), own):
                 yield Chunk(logits.flip(axes), None if noise is None else noise.flip(axes))

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.budget import is_out_of_memory, usable_bytes
+from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, SegUncertaintyWarning
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.sampling.capacity import Capacity
 from seg_uncertainty.sampling.draws import Seed
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.planner import Planner
@@ -22,10 +23,6 @@ from seg_uncertainty.sampling.switch import isolated
 
 T = TypeVar("T")
 
-# A larger chunk falls out of a CPU's cache, and is slower for each sample.
-_CPU_WORKING_SET = 2**26
-# Convolutions take workspace that the probe cannot see.
-_HEADROOM = 1.5
 _DEPENDS_ON_MODE = (
     "a module that calls a dropout function is sampled in training mode, and that mode changes the network's "
     "output in other ways too; give that module an nn.Dropout layer instead"
@@ -46,8 +43,6 @@ class NetworkSampler:
                 f"the precision {options.precision} cannot be used with {self._dtype} weights; "
                 "leave it at its default, or convert them with model.float()"
             )
-        self._largest_chunk = options.samples
-        self._warned = False
         seed = Seed(options.seed, member, options.samples if options.draws == "stratified" else None)
 
         def probe(size: Sequence[int]) -> tuple[PlainLoop, Tensor]:
@@ -69,6 +64,8 @@ class NetworkSampler:
             self.planner = Planner(
                 self.loop, example, enabled=options.plan and self.is_random, reduced=reduced
             )
+        classes, channels = self.boundary.classes, image.shape[1]
+        self._capacity = Capacity(self.loop.probe, channels, classes, options.budget, self._device)
 
     @property
     def is_random(self) -> bool:
@@ -78,70 +75,66 @@ class NetworkSampler:
     def count(self) -> int:
         return self._options.samples if self.is_random else 1
 
-    def chunks(self, image: Tensor, samples: range) -> Iterator[Chunk]:
+    def batch_size(self, spatial: Sequence[int], most: int) -> int:
+        """How many images of this size to run together, up to `most`."""
+        pixels = math.prod(next(padded_sizes(spatial, self._options.size_multiple)))
+        # Samples fill a chunk first, as they share the plan's fixed part.
+        count = min(most, self._capacity.images(pixels, self.count if self.planner.batches else 1))
+        return count if count > 1 and self.planner.batches_images() else 1
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        """Give it at most `batch_size` images. If they fail together, they may still run in smaller parts."""
+
         def begin(size: Sequence[int]) -> tuple[Chunk, Iterator[Chunk]]:
-            stream = self._stream(image, size, samples)
+            stream = self._stream(images, size, samples)
             return next(stream), stream
 
-        first, rest = self._at_an_accepted_size(begin, image)
+        first, rest = self._at_an_accepted_size(begin, images)
         yield first
         del first
         yield from rest
 
-    def single_pass(self, image: Tensor) -> Chunk:
+    def single_pass(self, images: Tensor) -> Chunk:
         """One ordinary forward pass: no dropout, and mean weights."""
 
         def run(size: Sequence[int]) -> Chunk:
             with isolated(self._device, self._precision):
-                output = self.loop.run(self.planner.lay_out(pad_to(image, size).to(self._dtype)), None)
-                return self.boundary.read(output, size, image.shape[2:])
+                output = self.loop.run(self.planner.lay_out(pad_to(images, size).to(self._dtype)), None)
+                return self.boundary.read(output, size, images.shape[2:])
 
-        return self._at_an_accepted_size(run, image)
+        return self._at_an_accepted_size(run, images)
 
-    def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], image: Tensor) -> T:
-        sizes = list(padded_sizes(image.shape[2:], self._options.size_multiple))
-        return _first_accepted(attempt, sizes, sizes[0], image)
+    def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], images: Tensor) -> T:
+        sizes = list(padded_sizes(images.shape[2:], self._options.size_multiple))
+        return _first_accepted(attempt, sizes, sizes[0], images)
 
-    def _stream(self, image: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
-        padded = pad_to(image, size).to(self._dtype)
-        run = self.planner.runner(padded)
-        step = self._chunk_size(padded)
+    def _stream(self, images: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
+        run = self.planner.runner(pad_to(images, size).to(self._dtype))
+        step = self._capacity.samples(math.prod(size), len(images))
         while samples:
             # The planner may find on the way that its plan cannot take batches at this size.
-            chunk = samples[: min(step, self._largest_chunk) if self.planner.batches else 1]
+            chunk = samples[: step if self.planner.batches else 1]
             # Nothing stays switched across a yield, so an abandoned iterator leaves no trace.
-            result = self._draw(partial(run, chunk), len(chunk), size, image.shape[2:])
-            if result is not None:
-                samples = samples[len(chunk) :]
-                yield result
-                del result
+            result = self._draw(partial(run, chunk), len(chunk), size, images)
+            if result is None:
+                step = len(chunk) // 2
+                continue
+            samples = samples[len(chunk) :]
+            yield result
+            del result
+        self._capacity.recover()
 
-    def _draw(
-        self, run: Callable[[], Any], count: int, size: Sequence[int], spatial: Sequence[int]
-    ) -> Chunk | None:
-        """One chunk; or None, with the chunk size halved, if the device ran out of memory."""
+    def _draw(self, run: Callable[[], Any], count: int, size: Sequence[int], images: Tensor) -> Chunk | None:
+        """One chunk; or None if the device ran out of memory, and fewer samples might fit."""
         try:
             with isolated(self._device, self._precision):
-                return self.boundary.read(run(), size, spatial)
+                return self.boundary.read(run(), size, images.shape[2:])
         except Exception as error:
-            if not is_out_of_memory(error) or count == 1:
-                raise
-        self._largest_chunk = count // 2
-        return None
-
-    def _chunk_size(self, padded: Tensor) -> int:
-        logits = 4 * self.boundary.classes * padded[0, 0].numel()
-        each = _HEADROOM * self.loop.probe.bytes_per_value * padded.numel() + logits
-        budget = self._options.budget
-        if budget is not None and budget < each and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the memory budget of {budget / 2**20:.3g} MiB is below the {each / 2**20:.3g} MiB that one "
-                "sample needs, so samples run one at a time; raise the budget or use tiles",
-                SegUncertaintyWarning,
-                stacklevel=2,
-            )
-        return max(1, int(usable_bytes(budget, self._device, _CPU_WORKING_SET) / each))
+            if may_be_out_of_memory(error) and count * len(images) > 1:
+                self._capacity.ran_out(count * len(images) * math.prod(size))
+                if count > 1:
+                    return None
+            raise
 
 
 def _first_accepted(
@@ -158,11 +151,13 @@ def _first_accepted(
         except SegUncertaintyError:
             raise
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or (len(image) > 1 and may_be_out_of_memory(error)):
                 raise
             # The frames of a failed pass hold its activations.
             refusals[size] = error if size == natural else error.with_traceback(None)
     reason = " ".join(str(refusals[natural]).split()) or type(refusals[natural]).__name__
+    if may_be_out_of_memory(refusals[natural]):
+        reason += "; cuDNN also says this when memory is short, so try tiles"
     raise ModelError(
         f"the network fails on an input of shape {(1, image.shape[1], *natural)}: {reason}"
     ) from refusals[natural]

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.hardware import without_tf32
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
 from seg_uncertainty.sampling.probe import find_random_layers, layer_names
+from seg_uncertainty.sampling.provenance import Provenance
 from seg_uncertainty.sampling.switch import Root, isolated, preserved, switched, watched
 
 NOTHING_RANDOM = (
@@ -21,6 +23,7 @@ NOTHING_RANDOM = (
     "su.add_dropout(model) or --add-dropout P, or use an ensemble or flips"
 )
 CHECK_SAMPLES = range(2)
+_TRIES_WITH_UNPOOLING = 4
 
 
 class PlainLoop:
@@ -35,31 +38,40 @@ class PlainLoop:
         self.probe = find_random_layers(self.root, example)
         self._random = {module: name for module, name in self.names.items() if name in self.probe.layers}
         self._unseen = {module: self.names[module] for module in self.probe.unseen}
-        self.batches = self._can_batch(example)
+        self.batches = self.holds(self._can_batch, example)
 
     def _can_batch(self, example: Tensor) -> bool:
         """Samples can share a batch only if every draw is ours and no sample affects another."""
         if not self.probe.layers or self.probe.opaque or self.probe.branches_on_samples:
             return False
         expected = self.one_by_one(example)
-        try:
-            with preserved(self.root), self.drawing(CHECK_SAMPLES) as draws:
-                found = main_output(self.root(torch.cat([example] * len(CHECK_SAMPLES))))[0]
-        except Exception:
-            return False
+        with preserved(self.root), self.drawing(CHECK_SAMPLES) as draws:
+            found = main_output(self.root(torch.cat([example] * len(CHECK_SAMPLES))))[0]
         # A dropout whose first axis is not the batch may matter too little to show in the output.
         rows = [(layer, count * len(CHECK_SAMPLES)) for layer, count in self.probe.rows]
         return draws.rows == rows and agrees(found, expected)
 
+    def may_batch_images(self, example: Tensor) -> bool:
+        """What no comparison of outputs could show: the images must share each draw, and steer no branch."""
+        if self.probe.branches_on_images or any(count != 1 for _, count in self.probe.rows):
+            return False
+        # Bayesian weights are drawn alike for any batch. Stochastic depth draws for each image.
+        return not self.probe.opaque or self._drawn(example) == self._drawn(torch.cat([example] * 2))
+
+    def _drawn(self, images: Tensor) -> list[torch.Size]:
+        with preserved(self.root), Provenance(str, self.device) as provenance:
+            self.run(images, range(1))
+        return provenance.drawn
+
     @contextmanager
-    def drawing(self, samples: range | None) -> Iterator[Draws]:
+    def drawing(self, samples: range | None, images: int = 1) -> Iterator[Draws]:
         """Switch on the random layers, for these samples. None switches all randomness off.
 
         Callers of a dropout function stay in training mode even then, so that the output keeps its form.
         """
         probe = self.probe
         layers, opaque = (probe.layers, probe.opaque) if samples else ((), ())
-        draws = Draws(self.seed, samples or range(1), layers, opaque, self.device)
+        draws = Draws(self.seed, samples or range(1), layers, opaque, self.device, images)
         with (
             preserved(self.root, copy_buffers=True) if probe.writes_buffers else nullcontext(),
             switched(self.names, probe.training if samples else probe.functional),
@@ -72,13 +84,26 @@ class PlainLoop:
     def run(self, inputs: Tensor, samples: range | None) -> Any:
         """The network's output for a copy of `inputs` for each sample, or for one ordinary pass."""
         batch = torch.cat([inputs] * len(samples or range(1)))
-        with self.drawing(samples):
+        with self.drawing(samples, 1 if self.seed.share_rows else len(inputs)):
             return self.root(batch)
 
     def one_by_one(self, example: Tensor) -> Tensor:
         """The reference that faster ways of drawing `CHECK_SAMPLES` must reproduce."""
         with preserved(self.root):
             return torch.cat([main_output(self.run(example, range(t, t + 1)))[0] for t in CHECK_SAMPLES])
+
+    def holds(self, check: Callable[[Tensor], bool], example: Tensor) -> bool:
+        """Whether `check` passes on `example`, in full float32. One that raises has failed.
+
+        Rounding can change which pixel wins a pooling, and unpooling then moves a whole value. That strikes
+        some inputs, where a real fault strikes all, so a network that unpools gets a few tries.
+        """
+        tries = _TRIES_WITH_UNPOOLING if self.probe.unpools else 1
+        with without_tf32(self.device):
+            try:
+                return any(check(example.roll(shift, -1)) for shift in range(tries))
+            except Exception:
+                return False
 
     def depends_on_mode(self, example: Tensor) -> bool:
         """Whether training mode changes the output by more than its dropout and a last activation."""
@@ -99,10 +124,10 @@ def _warn_of_unseen(layer: str) -> None:
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:
-    """Equal but for rounding: a GPU's convolutions round to 10 bits by default, as does half precision."""
+    """Equal but for rounding. Half precision rounds far more, as would TF32, which `holds` turns off."""
     if found.shape != expected.shape:
         return False
-    coarse = found.is_cuda or found.element_size() < 4
+    coarse = found.element_size() < 4
     error, size = (found - expected).float().abs().max(), expected.float().abs().max()
     return bool(error <= (2e-2 if coarse else 1e-4) * size)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,10 @@ class Probe:
     has_noise: bool
     activation: str | None
     bytes_per_value: float  # the peak of live activations, for each value of the input
+    largest_per_value: float  # the elements of the largest activation, likewise
     branches_on_samples: bool
+    branches_on_images: bool
+    unpools: bool
 
 
 def layer_names(root: Root) -> dict[nn.Module, str]:
@@ -71,7 +75,10 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         has_noise=noise is not None,
         activation=origin.activation,
         bytes_per_value=seen.provenance.peak_bytes / example.numel() + example.element_size(),
+        largest_per_value=max(seen.provenance.largest / example.numel(), 1),
         branches_on_samples=seen.provenance.reads_random_values,
+        branches_on_images=seen.provenance.reads_image_values,
+        unpools=seen.provenance.unpools,
     )
 
 
@@ -90,14 +97,24 @@ class _Observer(Draws):
         self.rates.setdefault(layer, []).append(f"{kind} dropout p={p:g}")
         self.rows.append((layer, values.shape[:1].numel()))
         result = values if inplace else values.clone()
-        self.provenance.mark(result, Origin(self.provenance.origin(values).layers | {layer}))
+        origin = self.provenance.origin(values)
+        self.provenance.mark(result, Origin(origin.layers | {layer}, of_image=origin.of_image))
         return result
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # These read a tensor's values without an operator.
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            self.provenance.reads_image_values |= self.provenance.origin(args[0]).of_image
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _observe(
     root: Root, example: Tensor, training: Collection[nn.Module]
 ) -> tuple[_Observer, tuple[Tensor, Tensor | None]]:
     names, observer, images = layer_names(root), _Observer(example.device), example.clone()
+    observer.provenance.mark(images, Origin(of_image=True))
     before = dict(root.named_buffers())
     with preserved(root, copy_buffers=True):
         with (

@@ -22,6 +22,7 @@ _READ_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
 class Origin:
     layers: frozenset[str] = frozenset()  # the random layers that reach the tensor
     activation: str | None = None  # "sigmoid" or "softmax", if it was made from their results alone
+    of_image: bool = False  # the image's values reach the tensor
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -38,7 +39,9 @@ class Provenance(TorchDispatchMode):
         self._live = 0
         self.drawing: set[str] = set()
         self.peak_bytes = 0
-        self.reads_random_values = False
+        self.largest = 0  # the elements of the largest tensor made from the image
+        self.drawn: list[torch.Size] = []  # the shape of each draw from a generator
+        self.reads_random_values = self.reads_image_values = self.unpools = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -65,12 +68,16 @@ class Provenance(TorchDispatchMode):
         inputs = list(tensors_in((args, kwargs)))
         layers = frozenset[str]().union(*(self.origin(tensor).layers for tensor in inputs))
         self.reads_random_values |= bool(layers) and name in _READ_VALUES
+        of_image = any(self.origin(tensor).of_image for tensor in inputs)
+        self.reads_image_values |= of_image and name in _READ_VALUES
+        self.unpools |= name.startswith("max_unpool")
 
         # The tag alone is not enough: attention carries it even when its dropout is off.
         before = self._generators() if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **kwargs)
         if before is not None and (kwargs.get("generator") is not None or before != self._generators()):
             self.drawing.add(self._current_layer())
+            self.drawn += [tensor.shape for tensor in tensors_in(result)]
             layers |= {self._current_layer()}
 
         activation = _ACTIVATIONS.get(name)
@@ -83,7 +90,8 @@ class Provenance(TorchDispatchMode):
         for tensor in tensors_in(result):
             fresh = id(tensor.untyped_storage()) not in given
             if fresh or func._schema.is_mutable:
-                self.mark(tensor, Origin(layers, activation), fresh=fresh)
+                self.mark(tensor, Origin(layers, activation, of_image), fresh=fresh)
+                self.largest = max(self.largest, tensor.numel() * of_image)
         return result
 
     def _generators(self) -> list[bytes]:

@@ -5,12 +5,18 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from seg_uncertainty.core.errors import ModelError
+
 
 class Chunk(NamedTuple):
-    """Some samples of one image."""
+    """Some samples of a batch of B images. The first axis holds each sample's images in turn."""
 
-    logits: Tensor  # float32 (t, K, *spatial)
-    noise: Tensor | None  # (t, 1, *spatial), the variance from a data-noise head
+    logits: Tensor  # float32 (t·B, K, *spatial)
+    noise: Tensor | None  # (t·B, 1, *spatial), the variance from a data-noise head
+
+
+class BatchRefused(ModelError):
+    """The network must be given these images one at a time."""
 
 
 class Sampler(Protocol):
@@ -18,8 +24,8 @@ class Sampler(Protocol):
     def count(self) -> int:
         """The number of samples."""
 
-    def chunks(self, image: Tensor, samples: range) -> Iterator[Chunk]:
-        """These samples of a `(1, C, *spatial)` image, in order."""
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        """These samples of `(B, C, *spatial)` images, in order."""
 
 
 def share_out(samples: range, counts: Sequence[int]) -> Iterator[tuple[int, range]]:

@@ -50,6 +50,11 @@ def evaluator(model, **options):
     return su.EpistemicEvaluator(model, **{"samples": 4, "size_multiple": 1, **options})
 
 
+def sampled(model, **options):
+    """The predictor inside an evaluator."""
+    return SampledPredictor(model, SamplingOptions(**{"samples": 4, "size_multiple": 1, **options}))
+
+
 def samples_of(model, inputs, **options):
     return torch.cat(list(evaluator(model, **options).sample(inputs)))
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
@@ -30,41 +31,45 @@ class Plan:
         self._once = _schedule([node for node in nodes[:-1] if not facts(node).random], keep=self._shared)
         self._each = _schedule([node for node in nodes if node in repeated], keep=[self._output])
 
-    def prepare(self, image: Tensor) -> Values:
-        """The fixed values that the samples of `image` read. It may change `image` in place."""
-        values = {self._image: image}
+    def prepare(self, images: Tensor) -> Values:
+        """The fixed values that the samples of `images` read. It may change `images` in place."""
+        values = {self._image: images}
         with self._loop.drawing(None):
-            self._run(self._once, values, None)
+            for step in self._once:
+                self._run(*step, values, None)
         return {node: values[node] for node in self._shared}
 
-    def single_rows(self, fixed: Values) -> list[bool]:
+    def single_rows(self, fixed: Values, images: int) -> list[bool]:
         """Which fixed tensors `run` would repeat for each sample.
 
         It can differ between sizes, as where a network moves an image's windows into the batch axis.
         """
         values = [value for node, value in fixed.items() if facts(node).of_image]
-        return [tensor.shape[:1] == (1,) for tensor in tensors_in(values)]
+        return [tensor.shape[:1] in ((1,), (images,)) for tensor in tensors_in(values)]
 
-    def run(self, fixed: Values, samples: range) -> Any:
-        """The network's output for these samples, along its batch axis."""
+    def run(self, fixed: Values, samples: range, images: int) -> Any:
+        """The network's output, with each sample's `images` in turn along its batch axis."""
 
         def widen(tensor: Tensor) -> Tensor:
-            batched = len(samples) > 1 and tensor.ndim and len(tensor) == 1
-            return tensor.expand(len(samples), *tensor.shape[1:]) if batched else tensor
+            if tensor.shape[:1] == (1,):
+                return tensor.expand(len(samples) * images, *tensor.shape[1:])
+            return torch.cat([tensor] * len(samples)) if tensor.shape[:1] == (images,) else tensor
 
-        values = {
-            node: tree_map_only(Tensor, widen, value) if facts(node).of_image else value
-            for node, value in fixed.items()
-        }
-        with self._loop.drawing(samples) as draws:
-            self._run(self._each, values, draws)
+        values = dict(fixed)
+        narrow = {node for node in fixed if facts(node).of_image and len(samples) > 1}
+        with self._loop.drawing(samples, images) as draws:
+            for node, finished in self._each:
+                # Repeating several images takes memory, so it waits until they are read.
+                for source in narrow.intersection(node.all_input_nodes):
+                    values[source] = tree_map_only(Tensor, widen, values[source])
+                    narrow.remove(source)
+                self._run(node, finished, values, draws)
         return values[self._output]
 
-    def _run(self, steps: Sequence[tuple[Node, list[Node]]], values: Values, draws: Draws | None) -> None:
-        for node, finished in steps:
-            values[node] = evaluate(node, values, self._loop.root, draws)
-            for source in finished:
-                del values[source]
+    def _run(self, node: Node, finished: list[Node], values: Values, draws: Draws | None) -> None:
+        values[node] = evaluate(node, values, self._loop.root, draws)
+        for source in finished:
+            del values[source]
 
 
 def _schedule(nodes: Sequence[Node], keep: Collection[Node]) -> list[tuple[Node, list[Node]]]:

@@ -1,13 +1,14 @@
 """Making a network's one plan, trusting it only once it has matched the plain loop, and falling back."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import SegUncertaintyWarning
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.plain import CHECK_SAMPLES, PlainLoop, agrees
@@ -21,6 +22,7 @@ from seg_uncertainty.sampling.plan.passes.convolutions import unify_convolutions
 from seg_uncertainty.sampling.plan.passes.relu import fuse_relu
 from seg_uncertainty.sampling.plan.passes.upsampling import fuse_upsampling
 from seg_uncertainty.sampling.plan.plan import Plan, Values
+from seg_uncertainty.sampling.sampler import BatchRefused
 from seg_uncertainty.sampling.switch import isolated, preserved
 
 PASSES = (unify_convolutions, fold_batch_norm, split_concatenations, fuse_upsampling, fuse_relu)
@@ -38,40 +40,77 @@ class Planner:
         self.plan: Plan | None = None
         self.entered: set[nn.Module] = set()
         self.batches = loop.batches
+        self._batches_images: bool | None = None
         self.reason: str | None = None
         if enabled and (reason := self._build()):
             self._give_up(reason)
 
-    def lay_out(self, image: Tensor) -> Tensor:
-        """A copy of `image`: channels-last, unless the network cannot take that."""
-        layout = CHANNELS_LAST.get(image.ndim) if self._channels_last else None
-        return image.clone(memory_format=layout or torch.contiguous_format)
+    def lay_out(self, images: Tensor) -> Tensor:
+        """A copy of `images`: channels-last, unless the network cannot take that."""
+        layout = CHANNELS_LAST.get(images.ndim) if self._channels_last else None
+        return images.clone(memory_format=layout or torch.contiguous_format)
 
-    def runner(self, image: Tensor) -> Callable[[range], Any]:
+    def runner(self, images: Tensor) -> Callable[[range], Any]:
         """A function from a chunk of samples to the network's output, to be called under `isolated`."""
         prepared: dict[Plan, Values] = {}
 
         def run(samples: range) -> Any:
+            if len(images) > 1 and not self.batches_images():
+                raise BatchRefused("the network does not give a batch the results of its single images")
             if (plan := self.plan) is None:
-                return self._loop.run(image.contiguous(), samples)
+                return self._loop.run(images.contiguous(), samples)
             try:
                 if plan not in prepared:
-                    prepared[plan] = plan.prepare(self.lay_out(image))
-                    self.batches &= plan.single_rows(prepared[plan]) == self._single_rows
+                    prepared[plan] = plan.prepare(self.lay_out(images))
+                    self.batches &= plan.single_rows(prepared[plan], len(images)) == self._single_rows
                 if len(samples) > 1 and not self.batches:
-                    return self._loop.run(image.contiguous(), samples)
-                return plan.run(prepared[plan], samples)
+                    return self._loop.run(images.contiguous(), samples)
+                return plan.run(prepared[plan], samples, len(images))
             except Exception as error:
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) or (
+                    len(samples) * len(images) > 1 and may_be_out_of_memory(error)
+                ):
                     raise
                 module, reason = (error.module if isinstance(error, GuardFailed) else ""), _explain(error)
             prepared.clear()
             # If this raises too, the fault is the input's and the plan stays.
-            output = self._loop.run(image.contiguous(), samples)
+            output = self._loop.run(images.contiguous(), samples)
             self._recover(module, reason)
             return output
 
         return run
+
+    def batches_images(self) -> bool:
+        """Whether several images may share a pass. It is checked when it is first asked."""
+        if self._batches_images is None:
+            with isolated(self._loop.device):
+                self._batches_images = self._loop.holds(self._pairs, self._example)
+        return self._batches_images
+
+    def refuse_images(self) -> None:
+        """For a network that passed the check, and then failed on a real batch."""
+        self._batches_images = False
+
+    def _pairs(self, image: Tensor) -> bool:
+        """Whether two images together give what each gives alone, on every route that a batch can take."""
+        # The second has another range, mean and spread, so a statistic of the whole batch shows.
+        loop, pair = self._loop, torch.cat([image, 2 * image.flip(-2) + 0.5])
+
+        def outputs(run: Callable[[Any], Any], parts: Iterable[Any]) -> Tensor:
+            with preserved(loop.root):
+                return torch.cat([main_output(run(part))[0] for part in parts])
+
+        if not loop.may_batch_images(image):
+            return False
+        ordinary = partial(loop.run, samples=None)
+        if not agrees(outputs(ordinary, [self.lay_out(pair)]), outputs(ordinary, pair.split(1))):
+            return False
+        if not loop.probe.layers:
+            return True
+        expected = torch.stack([loop.one_by_one(one) for one in pair.split(1)], dim=1).flatten(0, 1)
+        if not agrees(outputs(partial(loop.run, pair), _chunks(loop.batches)), expected):
+            return False
+        return self.plan is None or self._reproduces(self.plan, pair, _chunks(self.batches), expected)
 
     def _recover(self, module: str, reason: str) -> None:
         """Capture again, with the module whose branch went the other way as a single call."""
@@ -96,33 +135,37 @@ class Planner:
 
         # Another image than the captured one shows up any value that was recorded as a constant.
         image = self._example.flip(-1) * 0.9
-        expected = self._loop.one_by_one(image)
-        singly = [range(t, t + 1) for t in CHECK_SAMPLES]
         for self._channels_last in (True, False):
-            for chunks in ([CHECK_SAMPLES], singly) if self._loop.batches else (singly,):
-                if self._reproduces(plan, image, chunks, expected):
-                    self.plan, self.batches = plan, len(chunks) == 1
+            for together in (True, False) if self._loop.batches else (False,):
+                if self._loop.holds(partial(self._reproduces, plan, chunks=_chunks(together)), image):
+                    self.plan, self.batches, self._batches_images = plan, together, None
                     return None
         return "its captured graph does not reproduce it"
 
-    def _reproduces(self, plan: Plan, image: Tensor, chunks: list[range], expected: Tensor) -> bool:
-        try:
-            with preserved(self._loop.root):
-                fixed = plan.prepare(self.lay_out(image))
-                self._single_rows = plan.single_rows(fixed)
-                found = torch.cat([main_output(plan.run(fixed, chunk))[0] for chunk in chunks])
-        except Exception:
-            return False
+    def _reproduces(
+        self, plan: Plan, images: Tensor, chunks: list[range], expected: Tensor | None = None
+    ) -> bool:
+        expected = self._loop.one_by_one(images) if expected is None else expected
+        with preserved(self._loop.root):
+            fixed = plan.prepare(self.lay_out(images))
+            if len(images) == 1:
+                self._single_rows = plan.single_rows(fixed, 1)
+            found = torch.cat([main_output(plan.run(fixed, chunk, len(images)))[0] for chunk in chunks])
         return agrees(found, expected)
 
     def _give_up(self, reason: str) -> None:
         self.plan, self.reason, self.batches, self._channels_last = None, reason, self._loop.batches, False
+        self._batches_images = None
         warnings.warn(
             f"the network cannot be captured as a graph ({reason}), so it runs in the plain loop: "
             "the results are the same, but slower; plan=False asks for that without this warning",
             SegUncertaintyWarning,
             stacklevel=2,
         )
+
+
+def _chunks(together: bool) -> list[range]:
+    return [CHECK_SAMPLES] if together else [range(t, t + 1) for t in CHECK_SAMPLES]
 
 
 def _explain(error: Exception) -> str:
