@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.models.spectral.autograd import spectral_convolutions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
 from seg_uncertainty.sampling.probe import Probe, find_random_layers
 from seg_uncertainty.sampling.switch import Root
@@ -50,7 +51,8 @@ class Forward:
         images = images.contiguous(
             memory_format=torch.channels_last if len(size) == 2 else torch.contiguous_format
         )
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+        precision = torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
+        with precision, spectral_convolutions(self.model):
             output = self.model(images)
         logits, log_variance = main_output(output)
         if log_variance is not None:
