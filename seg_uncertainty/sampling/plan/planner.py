@@ -19,13 +19,23 @@ from seg_uncertainty.sampling.plan.nodes import GuardFailed
 from seg_uncertainty.sampling.plan.passes.batch_norm import fold_batch_norm
 from seg_uncertainty.sampling.plan.passes.concatenation import split_concatenations
 from seg_uncertainty.sampling.plan.passes.convolutions import unify_convolutions
+from seg_uncertainty.sampling.plan.passes.pointwise import fold_pointwise
 from seg_uncertainty.sampling.plan.passes.relu import fuse_relu
+from seg_uncertainty.sampling.plan.passes.spectra import use_spectra
 from seg_uncertainty.sampling.plan.passes.upsampling import fuse_upsampling
 from seg_uncertainty.sampling.plan.plan import Plan, Values
 from seg_uncertainty.sampling.sampler import BatchRefused
 from seg_uncertainty.sampling.switch import isolated, preserved
 
-PASSES = (unify_convolutions, fold_batch_norm, split_concatenations, fuse_upsampling, fuse_relu)
+PASSES = (
+    unify_convolutions,
+    fold_batch_norm,
+    fold_pointwise,
+    split_concatenations,
+    fuse_upsampling,
+    fuse_relu,
+    use_spectra,
+)
 
 
 class Planner:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.models.spectral.convolution import SpectralConvolution
 from tests.sampling.support import Net, batch_norm, checked_plan, conv, images
 
 
@@ -95,3 +96,69 @@ def test_a_unet_repeats_only_convolutions_and_dropout():
     calls = checked_plan(model, images(size=(32, 64)), images(size=(70, 33)), size_multiple=32)
     assert not {"batch_norm", "cat", "interpolate", "conv2d"} & set(calls)
     assert sum(call.startswith("convolve") for call in calls) == 9
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "folded"),
+    [
+        (conv(4, 6), conv(6, 3, 1), True),
+        (conv(4, 6, stride=2, bias=False), conv(6, 3, 1), True),
+        (conv(4, 6, dilation=2), conv(6, 3, 1, bias=False), True),
+        (conv(4, 2), conv(2, 3, 1), False),
+        (conv(4, 6), conv(6, 3), False),
+        (conv(4, 6), conv(6, 3, 1, padding=1), False),
+        (conv(4, 6), conv(6, 3, 1, stride=2), False),
+        (conv(4, 6), conv(6, 3, 1, groups=3), False),
+        (conv(4, 6, groups=2), conv(6, 3, 1), False),
+        (nn.ConvTranspose2d(4, 6, 3, padding=1), conv(6, 3, 1), False),
+        (nn.Sequential(conv(4, 6), nn.ReLU()), conv(6, 3, 1), False),
+    ],
+)
+def test_a_pointwise_convolution_goes_into_the_one_before(first, second, folded):
+    def forward(net, random, fixed):
+        return F.interpolate(net.second(net.first(random)), size=fixed.shape[2:])
+
+    calls = checked_plan(after_dropout(forward, first=first, second=second))
+    assert calls.count("convolve") == 2 - folded
+
+
+def test_a_convolution_with_another_user_keeps_its_pointwise_one_apart():
+    net = after_dropout(lambda n, r, _: n.b(y := n.a(r)) + y, a=conv(4, 4), b=conv(4, 4, 1))
+    assert checked_plan(net).count("convolve") == 2
+
+
+@pytest.fixture
+def spectra(monkeypatch):
+    """The shape of each kernel whose spectrum is taken."""
+    shapes, spectrum = [], SpectralConvolution.spectrum
+    monkeypatch.setattr(
+        SpectralConvolution, "spectrum", lambda self, w: shapes.append(w.shape) or spectrum(self, w)
+    )
+    return shapes
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "used"),
+    [
+        ((64, 43, 7), {}, True),
+        ((256, 128, 3), {"padding": 0}, True),
+        ((64, 43, 7), {"dilation": 2}, False),
+        ((64, 43, 7), {"stride": 2}, False),
+        ((64, 44, 7), {"groups": 2}, False),
+        ((64, 43, 3), {}, False),
+    ],
+)
+def test_dear_convolutions_go_through_spectra(shape, options, used, spectra):
+    torch.manual_seed(0)
+    layers = conv(3, shape[0]), nn.Dropout(), conv(*shape, **options), batch_norm(shape[1]), nn.ReLU()
+    net = Net(lambda n, x: F.interpolate(n.all(x), size=x.shape[2:]), all=nn.Sequential(*layers)).eval()
+    checked_plan(net, images(size=(31, 45)), images(size=(8, 12)))
+    assert bool(spectra) == used
+
+
+def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra):
+    torch.manual_seed(0)
+    model = su.create_model("segnet-basic", num_classes=11).eval()
+    calls = checked_plan(model, images(size=(48, 64)), torch.ones(1, 3, 48, 64))
+    assert [call for call in calls if call.startswith("conv")] == ["convolve", *["convolve_spectra"] * 4]
+    assert (64, 64, 7, 7) in spectra
