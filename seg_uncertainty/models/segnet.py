@@ -5,6 +5,7 @@ The decoder has no skip connections: it puts each value back where the encoder's
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -77,6 +78,12 @@ class SegNetBasic(_EncoderDecoder):
         down = [_convolutions([channels, 64], kernel=7) for channels in (in_channels, 64, 64, 64)]
         up = [_convolutions([64, 64], kernel=7, relu=False) for _ in range(4)]
         super().__init__(down, up, nn.Conv2d(64, classes, 1))
+        # Unpooled maps are mostly holes, which random kernels turn into noise that takes long to unlearn.
+        # So the decoder starts as a blur of each channel, and the encoder with its weight near the centre.
+        for layers in down:
+            _taper(layers[0], sigma=1.0)
+        for layers in up:
+            _taper(layers[0], sigma=1.5, mixing=torch.eye(64)[:, :, None, None])
 
 
 def load_vgg16(model: SegNet) -> None:
@@ -106,3 +113,12 @@ def _convolutions(widths: list[int], *, kernel: int, relu: bool = True) -> nn.Se
         if relu:
             layers.append(nn.ReLU(inplace=True))
     return layers
+
+
+@torch.no_grad()
+def _taper(layer: nn.Module, *, sigma: float, mixing: Tensor | None = None) -> None:
+    """Multiply the kernels, or `mixing` in their place, by a Gaussian. The weights keep their norm."""
+    weight = layer.get_parameter("weight")
+    bell = torch.signal.windows.gaussian(weight.shape[-1], std=sigma)
+    tapered = (weight if mixing is None else mixing) * bell.outer(bell)
+    weight.copy_(tapered * (weight.norm() / tapered.norm()))

@@ -90,3 +90,14 @@ def test_a_short_run_fits_a_few_images(name):
     assert masks.flatten().bincount().max() / masks.numel() < 0.5
     assert right.float().mean() > 0.85
     assert prediction.variance[~right].mean() > prediction.variance[right].mean()
+
+
+def test_a_new_segnet_basic_fills_the_holes_of_unpooling():
+    """Random kernels would give noise whose spread is above its mean."""
+    stage = su.create_model("segnet-basic", num_classes=2).decoder[-1].eval()
+    indices = F.max_pool2d(torch.rand(1, 64, 32, 32, generator=torch.manual_seed(0)), 2, return_indices=True)[
+        1
+    ]
+    with torch.no_grad():
+        filled = stage(torch.ones(1, 64, 16, 16), indices, [32, 32])[..., 4:-4, 4:-4]
+    assert filled.std() < filled.mean() / 4

@@ -16,7 +16,7 @@ def parse(*arguments):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("camvid_*.yaml")), ids=lambda path: path.stem)
 def test_camvid_configs_parse_and_name_no_folder(path):
-    init = ["--init", "run"] if "bayes" in path.stem else []
+    init = ["--init", "run"] if "--init" in path.read_text(encoding="utf-8") else []
     assert parse("--config", path, *FOLDERS, *init).steps >= 200
     with pytest.raises(ValueError, match=r"needs --images PATH, --masks PATH, --out PATH"):
         parse("--config", path)
