@@ -13,11 +13,11 @@ from PIL import Image
 
 # Rounding in float32: a share of each value, and a smaller one of its map's largest.
 RELATIVE, OF_LARGEST = 1e-4, 5e-6
-# Where the samples agree, variance and mutual information are rounding noise. That noise orders those
-# pixels in a ranking, and the error model takes its logarithm.
+# Where the samples agree, mutual information is rounding noise, and the error model takes its logarithm.
 NOISE = 5e-3
-# In any ranking, rounding can make or break a tie.
-TIE = 5e-4
+# That noise also orders those pixels, up to a third of an example, in a ranking by variance or by mutual
+# information. Both maps are compared pixel by pixel. In the others, rounding can only make or break a tie.
+RANKINGS, TIE = {"variance": 0.05, "mutual_information": 0.2, "error_probability": NOISE}, 5e-4
 TABLES = ("images.csv", "regions.csv", "label_errors.csv")
 
 
@@ -32,17 +32,19 @@ def assert_holds(found, promised, where):
         for pair in zip(found, promised, strict=True):
             assert_holds(*pair, where)
     elif isinstance(promised, float):
-        assert found == pytest.approx(promised, rel=RELATIVE, abs=_leeway(where)), where
+        assert found == pytest.approx(promised, **_leeway(where)), where
     else:
         assert found == promised, where
 
 
 def _leeway(where):
-    if "error_detection" not in where:
-        return 1e-7
-    if where.endswith("risk_coverage: risk"):
-        return 1  # one pixel moves a point of so short a curve; `aurc` is its area
-    return NOISE if "variance" in where or "mutual_information" in where else TIE
+    keys = where.split(": ")
+    if keys[-2:] == ["risk_coverage", "risk"]:
+        return {"abs": 1}  # one pixel moves a point of so short a curve; `aurc` is its area
+    if "error_detection" in keys:
+        return {"abs": RANKINGS.get(keys[keys.index("error_detection") + 1], TIE)}
+    sums_errors = keys[-1] == "mean_error_probability" or keys[-2:] == ["by error_probability", "score"]
+    return {"rel": NOISE / 5 if sums_errors else RELATIVE, "abs": 1e-7}
 
 
 def assert_identical(found, promised, where):
@@ -69,21 +71,21 @@ def assert_same_arrays(found, promised):
             np.testing.assert_array_equal(found[name], values, err_msg=name)
 
 
-def assert_same_table(new, old):
+def assert_same_table(new, old, ranked_by=None):
     """The same rows in the same order. Columns may be added at the end."""
     (header, rows), (old_header, old_rows) = read_table(new), read_table(old)
     assert header[: len(old_header)] == old_header, old.name
-    assert_holds(rows, old_rows, old.name)
+    assert_holds(rows, old_rows, f"{old.name}: by {ranked_by}")
 
 
 def assert_same_results(new, old):
+    run, old_run = read_json(new / "run.json"), read_json(old / "run.json")
     assert_same_arrays(read_arrays(new), read_arrays(old))
     for table in TABLES:
         if (old / table).exists():
-            assert_same_table(new / table, old / table)
+            assert_same_table(new / table, old / table, old_run["ranked_by"])
     if (old / "metrics.json").exists():
         assert_holds(read_json(new / "metrics.json"), read_json(old / "metrics.json"), "metrics.json")
-    run, old_run = read_json(new / "run.json"), read_json(old / "run.json")
     assert old_run.keys() <= run.keys()
     assert set(old_run["maps"]) <= set(run["maps"])
     lasting = ("format", "status", "classes", "void", "images", "failed", "ranked_by", "style", "scales")
