@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.train import TrainSettings
@@ -109,6 +109,8 @@ class Loop:
             except (RuntimeError, ValueError, MemoryError) as error:
                 if is_out_of_memory(error):
                     raise ModelError("out of memory; lower --batch-size or --crop") from error
+                if may_be_out_of_memory(error):
+                    raise ModelError(f"{error}; if memory is short, lower --batch-size or --crop") from error
                 if "more than 1 value per channel" in str(error):
                     raise ModelError("this network's batch norm needs a --batch-size of 2 or more") from error
                 raise

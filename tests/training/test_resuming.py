@@ -92,9 +92,10 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(folder, at, tensor
     assert kept == [(folder / "run" / "model.safetensors").read_bytes()]
 
 
-def test_running_out_of_memory_names_the_remedy(folder):
+@pytest.mark.parametrize("message", ["CUDA out of memory", "FIND was unable to find an engine"])
+def test_running_out_of_memory_names_the_remedy(folder, message):
     def exhaust(model):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise RuntimeError(message)
 
     assert "--batch-size" in str(disturbed(toy.settings(folder), 1, exhaust, ModelError))
 
