@@ -28,10 +28,9 @@ def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[obj
                 [(name, t.shape, t.dtype, t.device) for name, t in tensors if t is not None],
                 # Any module's setting may turn on a dropout or a softmax. Its integers may be counters.
                 {
-                    name: _frozen(value)
-                    for name, value in state.items()
-                    if name != "training"
-                    and (type(value) in _SETTINGS or (own and name not in _OF_EVERY_MODULE))
+                    name: _frozen(state[name])
+                    for name in state.keys() - _OF_EVERY_MODULE
+                    if own or type(state[name]) in _SETTINGS
                 },
             )
         )

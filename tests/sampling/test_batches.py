@@ -107,6 +107,29 @@ def test_large_batches_through_the_fused_kernels(backend):
     assert_each_as_alone(predictor, inputs)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.filterwarnings("ignore:cpu has no")
+def test_a_batch_on_each_device_and_precision(device, precision):
+    model, inputs = with_skip(), images(5, (32, 32))
+    predictor, alone = sampled(model, device=device, precision=precision), sampled(model)
+    found = predictor.predict(inputs).probs.cpu()
+    assert predictor.batch_size(inputs[:1]) >= 5
+    expected = torch.cat([alone.predict(image).probs for image in inputs.split(1)])
+    assert (found - expected).abs().mean() < 2e-3
+
+
+def test_only_a_network_that_unpools_is_checked_on_further_inputs():
+    def tries(model):
+        predictor, seen = sampled(model), []
+        predictor.predict(images())
+        passed = predictor._networks()[0].loop.holds(lambda x: seen.append(x) or len(seen) == 2, images())
+        return passed, len({tuple(x.flatten().tolist()) for x in seen})
+
+    assert tries(small_net()) == (False, 1)
+    assert tries(before(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2))) == (True, 2)
+
+
 def rows_seen(model):
     seen = []
     model[-1].register_forward_pre_hook(lambda module, inputs: seen.append(len(inputs[0])))
