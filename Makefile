@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # One torch thread for each test process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/seg-uncertainty demo
@@ -21,6 +21,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Given PYTHON=..., it runs in that interpreter and installs nothing. ARGS go to the script.
+IN_VENV := $(filter file,$(origin PYTHON))
+gpu-check: $(if $(IN_VENV),$(VENV)/.dev)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(IN_VENV),$(BIN)/python,$(PYTHON)) tools/gpu_check.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

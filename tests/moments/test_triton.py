@@ -11,6 +11,8 @@ import torch
 
 import seg_uncertainty as su
 from seg_uncertainty.moments import backends
+from seg_uncertainty.sampling.masks import Masks
+from tests.sampling.support import evaluator, images, small_net
 
 pytest.importorskip("triton")
 
@@ -108,6 +110,27 @@ def test_auto_takes_no_kernel_that_is_missing_or_interpreted(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setitem(sys.modules, triton_kernels.__name__, None)
     assert backends.fused_kernels("auto", CUDA, 10**9) is None
+
+
+def test_where_triton_cannot_launch_auto_gives_the_cpus_maps(gpu, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    model, inputs = small_net(), images(size=(160, 160))
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    with warnings.catch_warnings(action="error"):
+        found = evaluator(model, device="cuda").predict(inputs)
+    assert backends.trial_failure.cache_info().currsize == 2
+    assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
+    torch.testing.assert_close(found.variance.cpu(), evaluator(model).predict(inputs).variance)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_on_a_gpu_dropout_takes_the_kernel_and_gives_the_cpus_values(dtype, monkeypatch):
+    masks, values = Masks.draw(("layer",), 0.3, range(4), None), images(4, (300, 400)).to(dtype)
+    expected = masks.scale_kept(values, 1 / 0.7)
+    assert backends.trial_failure(masks_triton.__name__, CUDA, dtype) is None
+    monkeypatch.delattr(Masks, "kept")
+    assert torch.equal(masks.scale_kept(values.to(CUDA), 1 / 0.7).cpu(), expected)
 
 
 @on_triton

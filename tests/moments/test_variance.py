@@ -56,6 +56,13 @@ def test_any_budget_dtype_and_layout(shape, budget, dtype, transposed):
     assert torch.equal(samples, kept)
 
 
+@pytest.mark.parametrize("budget", [10**4, 10**5, None])
+def test_einsum_stays_centred_when_the_samples_come_in_chunks(budget):
+    samples = probabilities(50, 2, 3, 7, 60, spread=1e-3, sharpness=6)
+    found = su.predictive_variance(samples, backend="einsum", memory_budget=budget)
+    torch.testing.assert_close(found.double(), exact(samples), rtol=1e-4, atol=1e-35)
+
+
 def test_the_fused_kernel_covers_several_blocks():
     samples = probabilities(3, 2, 2, 10_001)
     torch.testing.assert_close(su.predictive_variance(samples).double(), exact(samples), rtol=1e-5, atol=0)

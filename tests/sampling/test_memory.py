@@ -19,8 +19,9 @@ def peak_bytes(function):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def test_the_variance_of_stored_samples_keeps_to_its_budget():
-    samples, result = torch.rand(20, 2, 5, 100, 100), 4 * 2 * 100 * 100
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_variance_of_stored_samples_keeps_to_its_budget(dtype):
+    samples, result = torch.rand(20, 2, 5, 100, 100, dtype=dtype), 4 * 2 * 100 * 100
     peak = peak_bytes(lambda: su.predictive_variance(samples, backend="einsum", memory_budget=2**19))
     assert result < peak <= result + 2**19
 

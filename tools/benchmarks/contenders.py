@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
 
@@ -23,11 +22,12 @@ def build(name: str) -> nn.Module:
     """Random weights, and ordinary dropout modules that every library can find."""
     torch.manual_seed(0)
     if name.startswith("unet"):
-        model = smp.Unet(name.partition("-")[2] or "tu-resnet18", encoder_weights=None, classes=CLASSES)
+        encoder = name.partition("-")[2] or "tu-resnet18"
+        model = su.create_model("unet", num_classes=CLASSES, encoder=encoder, dropout=0)
         for block in list(model.decoder.blocks)[:3]:
             block.conv2.append(nn.Dropout(0.5))
     elif name == "fpn":
-        model = smp.FPN("tu-resnet18", encoder_weights=None, classes=CLASSES)
+        model = su.create_model("fpn", num_classes=CLASSES, dropout=0)
     else:
         model = su.create_model(name, num_classes=CLASSES, dropout=0)
         for site in su.dropout_sites(model):
@@ -62,8 +62,8 @@ def textbook(model: nn.Module, samples: int) -> Run:
     return torch.no_grad()(lambda image: textbook_variance([model(image).softmax(1) for _ in range(samples)]))
 
 
-def _variance_of(logits: Tensor, class_axis: int, sample_axis: int) -> Tensor:
-    """The peers return logits. This is the least work that turns them into a variance map."""
+def variance_of(logits: Tensor, class_axis: int, sample_axis: int) -> Tensor:
+    """The least work that turns logits into a variance map."""
     probs = logits.softmax(class_axis)
     mean = probs.mean(sample_axis)
     return (probs.square_().mean(sample_axis) - mean.square_()).sum(1)
@@ -79,14 +79,14 @@ def baal(model: nn.Module, samples: int, *, cache: bool, replicate: bool) -> Run
         TrainingArgs(replicate_in_memory=replicate, use_cuda=False),
     )
     wrapper.eval()
-    return lambda image: _variance_of(wrapper.predict_on_batch(image, samples), 1, -1)
+    return lambda image: variance_of(wrapper.predict_on_batch(image, samples), 1, -1)
 
 
 def torch_uncertainty(model: nn.Module, samples: int, *, on_batch: bool) -> Run:
     from torch_uncertainty.methods import mc_dropout
 
     wrapped = mc_dropout(copy.deepcopy(model), samples, on_batch=on_batch, task="segmentation").eval()
-    return torch.no_grad()(lambda image: _variance_of(wrapped(image).unflatten(0, (samples, -1)), 2, 0))
+    return torch.no_grad()(lambda image: variance_of(wrapped(image).unflatten(0, (samples, -1)), 2, 0))
 
 
 def ours(model: nn.Module, samples: int, **options: Any) -> Run:

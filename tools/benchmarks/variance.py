@@ -19,9 +19,19 @@ def _scratch(device: str) -> float:
     return added_mib(lambda: job(samples), device) - samples[0, :, 0].nbytes / 2**20
 
 
+def _elementwise(samples: torch.Tensor) -> torch.Tensor:
+    """The formula as running sums, without the matrix products that make its einsums slow."""
+    total, squares = torch.zeros_like(samples[0]), torch.zeros_like(samples[0])
+    for sample in samples:
+        total += sample
+        squares.addcmul_(sample, sample)
+    return squares.addcmul_(total, total, value=-1 / len(samples)).sum(1) / len(samples)
+
+
 def variance(options: Namespace) -> None:
     samples = torch.randn(SHAPE, device=options.device).softmax(2)
     jobs = {"textbook formula": partial(textbook_variance, samples), "sum()": samples.sum}
+    jobs["the formula as running sums"] = partial(_elementwise, samples)
     for backend in ("einsum", "numba" if options.device == "cpu" else "triton"):
         jobs[backend] = partial(su.predictive_variance, samples, backend=backend)
     interleaved(jobs, 1)

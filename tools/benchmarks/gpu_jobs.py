@@ -1,0 +1,128 @@
+"""The measurements of tools/gpu_check.py. Each stands alone, and gives one number."""
+
+import copy
+import importlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+
+import seg_uncertainty as su
+from benchmarks.contenders import CLASSES, Run, build, ours, variance_of
+from benchmarks.measure import interleaved, seconds
+from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.moments.backends import trial_failure
+from seg_uncertainty.sampling.masks import Masks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MASKS = "seg_uncertainty.sampling.masks_triton"
+# A kernel is called this often between two waits for the device, so that its launch is hidden.
+_CALLS = 10
+
+
+def trials(device: str) -> int:
+    """The number of trials that `backend="auto"` runs, if all pass."""
+    place = resolve_device(device)
+    failures = [trial_failure("seg_uncertainty.moments.triton_kernels", place)]
+    failures += [trial_failure(_MASKS, place, dtype) for dtype in DTYPES.values()]
+    if any(failures):
+        raise RuntimeError("; ".join(dict.fromkeys(filter(None, failures))))
+    return len(failures)
+
+
+def kernel_seconds(task: str, way: str, count: int, size: Sequence[int], rounds: int, device: str) -> float:
+    """A `task` on float32 samples. The `way` is a backend, or a plain "read" or "copy"."""
+    samples = torch.rand(count, 1, CLASSES, *size, device=device)
+    job: Callable[[], object]
+    if way in ("read", "copy"):
+        job = samples.sum if way == "read" else partial(torch.mul, samples, 2)
+    elif task == "variance":
+        job = partial(su.predictive_variance, samples, backend=way)
+    elif task == "moments":
+        module = {"einsum": "einsum", "triton": "triton_kernels"}[way]
+        accumulate = importlib.import_module(f"seg_uncertainty.moments.{module}").accumulate
+        logits = samples[:, 0].flatten(2)
+        job = partial(accumulate, logits, 0, *map(torch.zeros_like, (logits[0], logits[0], logits[0, 0])))
+    else:
+        masks = Masks.draw(("layer",), 0.5, range(count), None)
+        job = partial(importlib.import_module(_MASKS).scale_kept, masks, samples, 2.0)
+
+    def calls() -> None:
+        for _ in range(_CALLS):
+            job()
+
+    seconds(job)
+    return interleaved({way: calls}, rounds)[way] / _CALLS
+
+
+def sampling_seconds(
+    name: str, precision: str, way: str, count: int, size: Sequence[int], rounds: int, device: str
+) -> float:
+    """From an image on the device to its variance map. The `way` is "ours", "looped" or "batched"."""
+    model, image = copy.deepcopy(_network(name)).to(device), _image(size).to(device)
+    run = (
+        ours(model, count, precision=precision) if way == "ours" else _textbook(model, count, precision, way)
+    )
+    # The first calls capture the graph, compile the kernels and fill the allocator's cache.
+    for _ in range(2):
+        variance = run(image)
+    if not (variance.isfinite().all() and variance.mean() > 0):
+        raise ArithmeticError("the variance is not finite, or is 0")
+    return interleaved({way: partial(run, image)}, rounds)[way]
+
+
+def map_error(name: str, count: int, size: Sequence[int], device: str) -> float:
+    """The device's mean distance from the CPU's maps over another seed's, for the map where that is most.
+
+    Rounding can change which pixel wins SegNet's pooling, so a fixed tolerance would not do.
+    """
+
+    def predict(**options: object) -> su.Prediction:
+        return su.EpistemicEvaluator(_network(name), samples=count, **options).predict(_image(size))
+
+    expected, other_seed = predict(), predict(seed=1)
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        found = predict(device=device)
+    finally:
+        convolutions.fp32_precision = before
+
+    def distance(prediction: su.Prediction, field: str) -> Tensor:
+        return (getattr(prediction, field).cpu() - getattr(expected, field)).abs().mean()
+
+    fields = ("probs", "variance", "entropy", "mutual_information")
+    return float(torch.stack([distance(found, f) / distance(other_seed, f) for f in fields]).max())
+
+
+def _textbook(model: nn.Module, count: int, precision: str, way: str) -> Run:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout | nn.Dropout2d):
+            module.train()
+
+    @torch.no_grad()
+    def run(image: Tensor) -> Tensor:
+        with torch.autocast(image.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            batches = [image] * count if way == "looped" else [image.repeat(count, 1, 1, 1)]
+            outputs = [model(batch) for batch in batches]
+        logits = torch.cat(outputs) if way == "looped" else outputs[0]
+        return variance_of(logits[:, None].float(), 2, 0)
+
+    return run
+
+
+@cache
+def _network(name: str) -> nn.Module:
+    """Random weights, with batch norm fitted so that the logits are neither flat nor huge."""
+    model = build(name)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(2, 3, 128, 128))
+    return model.eval()
+
+
+def _image(size: Sequence[int]) -> Tensor:
+    return torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(1))
