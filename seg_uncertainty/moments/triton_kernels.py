@@ -121,8 +121,8 @@ def _accumulate(
     entropies = tl.load(entropy + pixel, mask=pixel < pixels, other=0.0)
 
     offset = row * class_stride + pixel[None, :] * pixel_stride
-    end = seen + count
-    while seen < end:
+    # Triton 3.5 cannot compile this as a `while` loop.
+    for _ in range(count):
         seen += 1
         share = 1.0 / seen.to(tl.float32)
         values = tl.load(logits + offset, mask=inside, other=0.0).to(tl.float32)
