@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import seg_uncertainty as su
 from benchmarks.contenders import CLASSES, Run, build, ours, variance_of
 from benchmarks.measure import interleaved, seconds
-from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.hardware import resolve_device, without_tf32
 from seg_uncertainty.moments.backends import trial_failure
 from seg_uncertainty.sampling.masks import Masks
 
@@ -82,12 +82,8 @@ def map_error(name: str, count: int, size: Sequence[int], device: str) -> float:
         return su.EpistemicEvaluator(_network(name), samples=count, **options).predict(_image(size))
 
     expected, other_seed = predict(), predict(seed=1)
-    convolutions = torch.backends.cudnn.conv
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
+    with without_tf32(torch.device(device)):
         found = predict(device=device)
-    finally:
-        convolutions.fp32_precision = before
 
     def distance(prediction: su.Prediction, field: str) -> Tensor:
         return (getattr(prediction, field).cpu() - getattr(expected, field)).abs().mean()
