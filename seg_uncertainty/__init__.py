@@ -11,6 +11,7 @@ from seg_uncertainty.core.version import __version__
 
 if TYPE_CHECKING:
     from seg_uncertainty import regression
+    from seg_uncertainty.api.commands import calibrate, evaluate, heatmaps, predict, train
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
@@ -22,27 +23,22 @@ if TYPE_CHECKING:
     from seg_uncertainty.models.factory import create_model
     from seg_uncertainty.models.noise import add_noise_head, noise_loss
     from seg_uncertainty.moments.variance import predictive_variance
+    from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
-    "Calibration": "calibration.calibration",
-    "Checkpoint": "checkpoints.checkpoint",
-    "EpistemicEvaluator": "inference.evaluator",
-    "Prediction": "core.prediction",
-    "SegUncertaintyError": "core.errors",
-    "SegUncertaintyWarning": "core.errors",
-    "add_dropout": "models.dropout",
-    "add_noise_head": "models.noise",
-    "create_model": "models.factory",
-    "dropout_sites": "models.dropout",
-    "kl_divergence": "models.bayesian",
-    "load_calibration": "calibration.calibration",
-    "load_checkpoint": "checkpoints.checkpoint",
-    "make_bayesian": "models.bayesian",
-    "noise_loss": "models.noise",
-    "overlay": "drawing.overlay",
-    "predictive_variance": "moments.variance",
-    "remove_dropout": "models.dropout",
-    "save_checkpoint": "checkpoints.checkpoint",
+    "api.commands": ("calibrate", "evaluate", "heatmaps", "predict", "train"),
+    "calibration.calibration": ("Calibration", "load_calibration"),
+    "checkpoints.checkpoint": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
+    "core.errors": ("SegUncertaintyError", "SegUncertaintyWarning"),
+    "core.prediction": ("Prediction",),
+    "drawing.overlay": ("overlay",),
+    "inference.evaluator": ("EpistemicEvaluator",),
+    "models.bayesian": ("kl_divergence", "make_bayesian"),
+    "models.dropout": ("add_dropout", "dropout_sites", "remove_dropout"),
+    "models.factory": ("create_model",),
+    "models.noise": ("add_noise_head", "noise_loss"),
+    "moments.variance": ("predictive_variance",),
+    "results.reader": ("Results", "open_results"),
 }
 
 __all__ = [
@@ -50,31 +46,39 @@ __all__ = [
     "Checkpoint",
     "EpistemicEvaluator",
     "Prediction",
+    "Results",
     "SegUncertaintyError",
     "SegUncertaintyWarning",
     "__version__",
     "add_dropout",
     "add_noise_head",
+    "calibrate",
     "create_model",
     "dropout_sites",
+    "evaluate",
+    "heatmaps",
     "kl_divergence",
     "load_calibration",
     "load_checkpoint",
     "make_bayesian",
     "noise_loss",
+    "open_results",
     "overlay",
+    "predict",
     "predictive_variance",
     "regression",
     "remove_dropout",
     "save_checkpoint",
+    "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name == "regression":
         return importlib.import_module(f"{__name__}.regression")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -145,7 +145,7 @@ def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int
     import seg_uncertainty as su
     from seg_uncertainty.core.hardware import resolve_device
     from seg_uncertainty.core.settings.data import ImageSettings
-    from seg_uncertainty.data.images import open_image
+    from seg_uncertainty.data.formats import open_image
     from seg_uncertainty.data.pairing import find_items
 
     device, checkpoint = resolve_device(options.device), su.load_checkpoint(options.checkpoint)

@@ -138,15 +138,15 @@ def measure(
     fitter = None
     for image, target in camvid(checkpoint, data, "val"):
         prediction = predictor.predict(image)
-        fitter = fitter or CalibrationFitter(predictor.binding(), RISK, seed)
+        fitter = fitter or CalibrationFitter(RISK, seed)
         fitter.add(prediction, target)
     assert fitter is not None
-    calibration = fitter.finish()
+    calibration = fitter.finish(predictor.binding())
     if out:
         calibration.save(out)
 
     suite, oracle = MetricSuite(len(checkpoint.classes)), Oracle(len(checkpoint.classes))
-    halvings = Halvings(CalibrationFitter(predictor.binding(), RISK, seed), calibration.temperature)
+    halvings = Halvings(CalibrationFitter(RISK, seed), calibration.temperature)
     familiar = []
     for index, (image, target) in enumerate(camvid(checkpoint, data, "test")):
         prediction = apply_calibration(calibration, predictor.predict(image))

@@ -46,11 +46,16 @@ def pixel_features(prediction: Prediction, image: int | slice, valid: Tensor) ->
     probs, top = prediction.probs[image].transpose(0, 1), prediction.confidence[image]
     labels = prediction.labels[image].clamp_min(0)
     second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
-    entropy, information = prediction.entropy[image], prediction.mutual_information[image]
+    entropy = prediction.entropy[image]
+    # Without samples these two are constant, and so carry no weight.
+    variance, information = (
+        torch.zeros_like(top) if values is None else values[image]
+        for values in (prediction.variance, prediction.mutual_information)
+    )
     columns = [
         _log_odds(top),
         top - second,
-        floored_log(prediction.variance[image]),
+        floored_log(variance),
         entropy,
         floored_log(information),
     ]

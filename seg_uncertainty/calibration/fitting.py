@@ -1,6 +1,6 @@
 """Fitting a calibration in one pass over labelled images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from operator import itemgetter
@@ -18,7 +18,7 @@ from seg_uncertainty.calibration.temperature import apply_temperature, fit_tempe
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.prediction import Prediction, map_tensors
+from seg_uncertainty.core.prediction import Block, Prediction, map_tensors
 from seg_uncertainty.metrics.metric import checked_target
 
 # Each kind of sample holds at most this many pixels over all images, and this many probabilities.
@@ -53,9 +53,8 @@ def check_risk(risk: float | None, images: int | None = None) -> None:
 class CalibrationFitter:
     """Keeps a random sample of each image's pixels, which shrinks as more images arrive."""
 
-    def __init__(self, binding: Binding, risk: float | None = None, seed: int = 0) -> None:
+    def __init__(self, risk: float | None = None, seed: int = 0) -> None:
         check_risk(risk)
-        self._binding = binding
         self._risk = None if risk is None else float(risk)
         self._generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self._num_classes = 0
@@ -82,7 +81,18 @@ class CalibrationFitter:
             image = map_tensors(prediction, itemgetter(slice(index, index + 1)))
             self._add_block(evidence, image, target[index].flatten(), valid[index])
 
-    def finish(self) -> Calibration:
+    def add_blocks(self, blocks: Iterable[Block]) -> None:
+        """Add one input from its blocks. If that fails part-way, nothing of it is kept."""
+        kept = len(self.images)
+        try:
+            for number, (_, prediction, target) in enumerate(blocks):
+                assert target is not None
+                self.add(prediction, target, same_image=number > 0)
+        except BaseException:
+            del self.images[kept:]
+            raise
+
+    def finish(self, binding: Binding) -> Calibration:
         images = [image for image in self.images if image.labelled.seen]
         if not images:
             raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
@@ -94,7 +104,7 @@ class CalibrationFitter:
             threshold = None if self._risk is None else threshold_of(conformal, temperature, self._risk)
             # The label sets do not depend on the image score, so their images may serve it too.
             familiarity = fit_familiarity([image.summary for image in images])
-        return Calibration(temperature, self._risk, threshold, self._binding, model, familiarity)
+        return Calibration(temperature, self._risk, threshold, binding, model, familiarity)
 
     def _sizes(self) -> tuple[int, int]:
         """How many pixels an image may keep the features of, and the probabilities of."""

@@ -1,7 +1,6 @@
 """Saving a network with all that is needed to use it, and loading ours and other people's."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from seg_uncertainty.checkpoints.foreign import channels_and_classes
 from seg_uncertainty.checkpoints.record import Record, optional_integer
 from seg_uncertainty.checkpoints.tensors import write_tensors
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
@@ -131,7 +130,7 @@ def load_checkpoint(
     checkpoint = assemble(file, model, table, scaling, optional_integer(ignore_index, "ignore_index"))
     if scaling is None and file.record is None:
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
-        warnings.warn(f"{message}; give normalization= to set it", SegUncertaintyWarning, stacklevel=2)
+        warn(f"{message}; give normalization= to set it")
     return checkpoint
 
 

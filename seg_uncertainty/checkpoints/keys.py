@@ -1,6 +1,5 @@
 """Matching a file's tensors to a network's, whatever the training code wrapped around them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.models.inputs import uncompiled
 
 # Where a file holds several networks, the one inside only these wrappers is the one that was trained.
@@ -69,11 +68,9 @@ def warn_of_scaling(tensors: Mapping[str, Tensor], model: nn.Module, path: Path)
         and tensor.numel() <= 64
     }
     if len(beside) == 2:
-        warnings.warn(
+        warn(
             f"{path} holds mean [{beside['mean']}] and std [{beside['std']}] outside the network; "
-            "if training scaled the images by them, give them as the normalisation",
-            SegUncertaintyWarning,
-            stacklevel=2,
+            "if training scaled the images by them, give them as the normalisation"
         )
 
 

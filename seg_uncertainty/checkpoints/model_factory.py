@@ -1,8 +1,11 @@
 """Running the function that `--model-factory` names. Only settings lead here, never a checkpoint."""
 
+import copy
+import hashlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,13 +16,42 @@ from types import ModuleType
 from torch import nn
 
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.models.inputs import unwrap
+from seg_uncertainty.models.weights import weights_sha256
 
 
-def call_factory(spec: str, known: Mapping[str, int | None]) -> nn.Module:
+class GivenNetwork:
+    """A network that a Python caller gave, standing where `--model-factory` names a function.
+
+    It makes copies, so the caller's own is never changed. As text it tells one network from another.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = unwrap(model)
+        digest = hashlib.sha256(f"{digest_layers(self._model)}{weights_sha256([self._model])}".encode())
+        self._name = f"{type(self._model).__name__} {digest.hexdigest()[:16]}"
+
+    def __call__(self) -> nn.Module:
+        try:
+            return copy.deepcopy(self._model)
+        except (RuntimeError, TypeError) as error:
+            raise ModelError(f"model= cannot be copied ({_one_line(error)}); use model_factory=") from error
+
+    def __str__(self) -> str:
+        return self._name
+
+
+def digest_layers(model: nn.Module) -> str:
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(model)).encode()).hexdigest()
+
+
+def call_factory(spec: str | GivenNetwork, known: Mapping[str, int | None]) -> nn.Module:
     """Call `package.module:function` or `file.py:function`.
 
     Each parameter that it requires is filled by name from `known`, such as `num_classes`.
     """
+    if isinstance(spec, GivenNetwork):
+        return spec()
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"--model-factory takes package.module:function or file.py:function, not {spec!r}")

@@ -1,6 +1,5 @@
 """From the flags to loaded networks."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +8,10 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, assemble, read_scaling
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import build_to_fit
-from seg_uncertainty.checkpoints.model_factory import call_factory
+from seg_uncertainty.checkpoints.model_factory import GivenNetwork, call_factory
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
 from seg_uncertainty.models.architectures import canonical_name
@@ -21,10 +20,18 @@ from seg_uncertainty.models.inputs import spatial_dims, unwrap
 
 
 def load_network(
-    path: Path, settings: NetworkSettings, classes: ClassTable | None, ignore: int | None
+    path: Path | None, settings: NetworkSettings, classes: ClassTable | None, ignore: int | None
 ) -> Checkpoint:
-    """Load one checkpoint, ours or another program's, and say on stderr how it will be fed."""
-    file = CheckpointFile.read(path)
+    """Load one checkpoint, ours or another program's, and say on stderr how it will be fed.
+
+    Without a path, the weights are those that the network given as `model=` already has.
+    """
+    if path is not None:
+        file = CheckpointFile.read(path)
+    elif isinstance(given := settings.model_factory, GivenNetwork):
+        file = CheckpointFile(path := Path("model"), given().state_dict(), None)
+    else:
+        raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     normalization = given_normalization(settings)
     model = _given_network(file, settings, classes)
     checkpoint = assemble(file, model, classes, normalization, ignore, settings.in_channels)
@@ -45,7 +52,7 @@ def load_networks(
     settings: CheckpointSettings, classes: ClassTable | None, ignore: int | None
 ) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
-    members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint]
+    members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint or [None]]
     first = _interface(members[0])
     for path, member in zip(settings.checkpoint[1:], members[1:], strict=True):
         for what, value in _interface(member).items():
@@ -55,6 +62,12 @@ def load_networks(
                     f"{value!s:.80}); the members of an ensemble must agree"
                 )
     return members
+
+
+def load_trained(folder: Path, settings: NetworkSettings) -> Checkpoint:
+    """What a training run with these settings has saved."""
+    file = CheckpointFile.read(folder)
+    return assemble(file, _given_network(file, settings, None), None, None, None, settings.in_channels)
 
 
 def given_normalization(settings: NetworkSettings) -> Normalization | None:
@@ -107,7 +120,7 @@ def _warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
             f"--classes {count} --ignore {ignore} takes the network to have no output for {ignore}, so its "
             f"last output is the id {count}; if it has one, give --classes a name for each output"
         )
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+        warn(message)
 
 
 def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> None:

@@ -9,13 +9,22 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import IntEnum
 
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.flags import Parser, parse_settings
-from seg_uncertainty.core.console import ExitStatus, explain, note
-from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.core.console import explain, note
+from seg_uncertainty.core.errors import FilesFailedError, SegUncertaintyError, SegUncertaintyWarning
 
 PROGRAM = "seg-uncertainty"
+
+
+class ExitStatus(IntEnum):
+    DONE = 0
+    STOPPED = 1
+    USAGE = 2
+    FILES_FAILED = 3
+    INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,10 +74,11 @@ def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
             except SystemExit:  # argparse's way to end after --help and --version
                 return ExitStatus.DONE
             failure = ExitStatus.STOPPED
-            return int(command.run(settings))
+            command.run(settings)
+            return ExitStatus.DONE
     except (SegUncertaintyError, OSError, MemoryError) as error:
         note(f"error: {explain(error)}")
-        return failure
+        return ExitStatus.FILES_FAILED if isinstance(error, FilesFailedError) else failure
     except KeyboardInterrupt as interrupt:
         note("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         return ExitStatus.INTERRUPTED

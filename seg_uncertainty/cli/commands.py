@@ -22,13 +22,11 @@ class Command:
     def settings(self) -> Any:
         return resolve_name(f"seg_uncertainty.core.settings.{self.settings_name}")
 
-    def run(self, settings: Any) -> int:
-        """Call the workflow, and give its exit status."""
+    def run(self, settings: Any) -> None:
         name = self.workflow_name or f"{self.name}:{self.name}"
         with waiting("loading libraries"):
             workflow = resolve_name(f"seg_uncertainty.workflows.{name}")
-        outcome = workflow(settings)
-        return outcome if isinstance(outcome, int) else 0
+        workflow(settings)
 
 
 COMMANDS = {

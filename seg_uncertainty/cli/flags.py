@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, get_args, get_type_hints
 
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.config import read_config
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.values import Raw, alternatives, as_flag_text, convert, is_sequence
+from seg_uncertainty.core.settings.values import Raw, alternatives, choices, converted, is_sequence
 from seg_uncertainty.core.version import __version__
 
 _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
@@ -57,7 +57,6 @@ def build_parser(command: Command, prog: str) -> Parser:
 def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any:
     """An instance of the command's settings class: defaults, under the config, under the flags."""
     parser = build_parser(command, prog)
-    kinds = get_type_hints(command.settings)
     names = [field.name for field in fields(command.settings)]
     namespace, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -76,15 +75,7 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
     if absent:
         parser.error(f"{command.name} needs {', '.join(_spelling(name, command) for name in absent)}")
 
-    values = {}
-    for name, (origin, raw) in given.items():
-        # A key left blank, as in a template, is a key not given.
-        if raw is not None or NoneType in alternatives(kinds[name]):
-            try:
-                values[name] = convert(as_flag_text(name, raw), kinds[name])
-            except ValueError as error:
-                raise InputError(f"{origin} {error}") from error
-    return command.settings(**values)
+    return command.settings(**converted(command.settings, given))
 
 
 def _hint(flag: str, command: Command) -> str:
@@ -121,8 +112,8 @@ def _shape(kind: Any) -> dict[str, Any]:
     elif any(map(is_sequence, members)):
         shape = {"nargs": "+", "action": "extend"}
     leaves = [get_args(member)[0] if is_sequence(member) else member for member in members]
-    if all(leaf is bool or get_origin(leaf) is Literal for leaf in leaves):
-        words = [word for leaf in leaves for word in (("true", "false") if leaf is bool else get_args(leaf))]
+    if all(leaf is bool or choices(leaf) for leaf in leaves):
+        words = [word for leaf in leaves for word in (("true", "false") if leaf is bool else choices(leaf))]
         shape["metavar"] = "{" + ",".join(map(str, words)) + "}"
     elif len(leaves) == 1 and leaves[0] in _PLACEHOLDERS:
         shape["metavar"] = _PLACEHOLDERS[leaves[0]]

@@ -1,21 +1,14 @@
-"""What a command tells its user: one-line notes, the words for an error, and the exit status."""
+"""What a command tells its user: one-line notes, progress, and the words for an error."""
 
 import errno
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from enum import IntEnum
+from typing import Any
 
 from tqdm import tqdm
 
 from seg_uncertainty.core.errors import SegUncertaintyError
-
-
-class ExitStatus(IntEnum):
-    DONE = 0
-    STOPPED = 1
-    USAGE = 2
-    FILES_FAILED = 3
-    INTERRUPTED = 130
 
 
 def note(message: str) -> None:
@@ -28,9 +21,19 @@ def say(line: str) -> None:
     print(_printable(line), flush=True)
 
 
+def is_watched() -> bool:
+    """Whether stderr is a terminal or a notebook's cell, and not a log."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def progress_bar(steps: Iterable[Any] | None = None, **options: Any) -> Any:
+    """A tqdm bar that shows only to someone who is watching, and by default is gone once it is full."""
+    return tqdm(steps, **{"leave": False, "disable": not is_watched(), **options})
+
+
 def waiting(activity: str) -> AbstractContextManager[object]:
-    """Show a terminal what is being done, for as long as it takes. A log gets nothing."""
-    return tqdm(desc=activity, bar_format="{desc}...", leave=False, disable=None)
+    """Show what is being done, for as long as it takes."""
+    return progress_bar(desc=activity, bar_format="{desc}...")
 
 
 def _printable(text: str) -> str:

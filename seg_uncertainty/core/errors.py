@@ -1,6 +1,7 @@
 """Errors that users can act on. Each message is one line that names the cause and the fix."""
 
 import importlib
+import warnings
 from types import ModuleType
 
 
@@ -20,8 +21,16 @@ class ModelError(SegUncertaintyError):
     """A network cannot be built, loaded or sampled."""
 
 
+class FilesFailedError(SegUncertaintyError):
+    """A command did its work, but for some files, which it has named."""
+
+
 class SegUncertaintyWarning(UserWarning):
     """The work goes on, but not in the way that the caller may expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

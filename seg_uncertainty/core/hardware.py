@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, warn
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -26,6 +26,15 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if (chosen.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs; use cpu")
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def warn_of_other_device(folder: object, before: object, now: object) -> None:
+    """For a resumed run. `before` is None where the folder does not say."""
+    if before and (kind := str(before).partition(":")[0]) != now:
+        warn(
+            f"{folder} was begun on {kind} and resumes on {now}, which rounds differently and draws other "
+            "Bayesian weights; add --overwrite to do all of it on one device"
+        )
 
 
 def computes_natively(device: torch.device, dtype: torch.dtype) -> bool:
@@ -53,6 +62,14 @@ def without_tf32(device: torch.device) -> Iterator[None]:
                 setting.fp32_precision = "ieee"
                 undo.callback(setattr, setting, "fp32_precision", before)
         yield
+
+
+def training_dtype(precision: str, device: torch.device) -> torch.dtype:
+    native = computes_natively(device, torch.bfloat16)
+    if precision == "bf16" and not native:
+        message = f"{device} has no bf16 arithmetic, so --precision fp32 would be faster"
+        warn(message)
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
 
 
 def _cpu_has(feature: str) -> bool:

@@ -17,13 +17,15 @@ _CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
 
 
 def read_classes(
-    spec: str, *, ignore: int | None = None, outputs: int | None = None
+    spec: str | ClassTable, *, ignore: int | None = None, outputs: int | None = None
 ) -> tuple[ClassTable, int | None]:
     """Read a count, names between commas, or a file. Returns the classes by rising id, and the void id.
 
     The void id is `ignore`, or else that of a row named void or ignore. That row is no class, unless a
     network with `outputs` channels already has one for it.
     """
+    if isinstance(spec, ClassTable):
+        return spec, ignore
     if (count := integer(spec)) is not None:
         with about("--classes"):
             return _of_count(count, None if outputs == count else ignore), ignore

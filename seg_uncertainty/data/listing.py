@@ -2,16 +2,15 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.results.folder import FOLDERS, ResultFolder
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.result_folders import FOLDERS, is_result_folder
+from seg_uncertainty.data.formats import extensions
 
-EXTENSIONS = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".nii", ".nii.gz")
 # Images that we cannot read. Other files, such as notes and sidecars, are passed over in silence.
 _UNREAD = (".avif", ".dcm", ".exr", ".heic", ".jp2", ".mha", ".npy", ".nrrd", ".pgm", ".ppm", ".tga")
 _READ = "we read PNG, JPEG, TIFF, BMP, GIF, WebP and NIfTI"
@@ -41,10 +40,10 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
         raise InputError(f"{root} does not exist; give --{flag}s a folder or a file")
     matcher = _compile(pattern) if pattern else None
     others: Counter[str] = Counter()
-    found, unmatched = [], []
+    found, unmatched, known = [], [], extensions()
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
     for relative in _walk(root, "", skipped):
-        if not relative.lower().endswith(EXTENSIONS):
+        if not relative.lower().endswith(known):
             others[Path(relative).suffix.lower() or "no extension"] += 1
         elif (key := _key(relative, matcher)) is None:
             unmatched.append(relative)
@@ -59,7 +58,7 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
         raise InputError(f"{root} holds no {flag}s{held}; {_READ}")
     if not pattern and (unread := [f"{others[kind]:,} {kind}" for kind in _UNREAD if others[kind]]):
-        warnings.warn(f"files left out of {root}: {some(unread)}; {_READ}", SegUncertaintyWarning, 2)
+        warn(f"files left out of {root}: {some(unread)}; {_READ}")
     return found
 
 
@@ -75,7 +74,8 @@ def result_names(files: Sequence[Found]) -> list[str]:
 
 
 def without_extension(name: str) -> str:
-    return name[: -len(".nii.gz")] if name.lower().endswith(".nii.gz") else os.path.splitext(name)[0]
+    known = max((len(ending) for ending in extensions() if name.lower().endswith(ending)), default=0)
+    return name[:-known] if known else os.path.splitext(name)[0]
 
 
 def some(names: Sequence[object], most: int = 5) -> str:
@@ -105,7 +105,7 @@ def _walk(folder: Path, prefix: str, skipped: frozenset[str]) -> Iterator[str]:
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:
     """Where an earlier command wrote pictures into this folder. They are neither images nor masks."""
-    results = FOLDERS if "run.json" in names and ResultFolder(folder).exists() else ()
+    results = FOLDERS if "run.json" in names and is_result_folder(folder) else ()
     return (*results, "loss.png") if "train.json" in names else results
 
 

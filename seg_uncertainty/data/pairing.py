@@ -2,14 +2,13 @@
 
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.settings.data import ImageSettings
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
 
@@ -190,4 +189,4 @@ def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], 
     }
     for note, files in notes.items():
         if files:
-            warnings.warn(f"{note}: {some([file.relative for file in files], 10)}", SegUncertaintyWarning, 3)
+            warn(f"{note}: {some([file.relative for file in files], 10)}")

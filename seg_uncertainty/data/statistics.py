@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.data.formats.source import ImageSource
 
 
 class ChannelStatistics:
@@ -24,3 +25,21 @@ class ChannelStatistics:
         std = np.sqrt(self._squares / max(self._count, 1)) / max_value
         std[std == 0] = 1
         return Normalization(tuple((self._mean / max_value).tolist()), tuple(std.tolist()), max_value)
+
+
+def normalization_for(
+    source: ImageSource, normalization: Normalization, channels: int | None = None
+) -> Normalization:
+    """Fix a per-image normalisation to the statistics of the whole image, so that every window shares them.
+
+    `channels` is what `match_channels` will make of the pixels.
+    """
+    if not normalization.per_image:
+        return normalization
+    channels = channels or source.channels
+    statistics = ChannelStatistics(channels)
+    for window in source.blocks():
+        pixels, valid = source.read(window)
+        known = pixels.reshape(-1, source.channels) if valid is None else pixels[valid]
+        statistics.add(match_channels(known, channels, source.path))
+    return statistics.standardization(1.0)

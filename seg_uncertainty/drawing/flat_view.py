@@ -1,4 +1,4 @@
-"""How an input becomes one flat picture: as it is, or for a volume as a sheet of slices."""
+"""How an input becomes one flat picture: as it is, or for a volume as a grid of slices."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _SLICES = 6
 
 @dataclass(frozen=True)
 class FlatView:
-    """Sizes are `(width, height)`.
+    """Lays an input out as one picture. Sizes are `(width, height)`.
 
     Attributes:
         grid: The shape of the fields that are drawn.
@@ -72,7 +72,7 @@ class FlatView:
         return flat
 
     def number(self, picture: np.ndarray) -> np.ndarray:
-        """Write each slice's index into an RGB picture of the sheet, in place."""
+        """Write each slice's index into an RGB picture of the view, in place."""
         across, down = np.divide(picture.shape[1::-1], self.flat_size)
         for place, index in enumerate(self.slices):
             left, top = self._corner(place)
@@ -84,7 +84,7 @@ class FlatView:
         return picture
 
     def box(self, start: Sequence[int], stop: Sequence[int], shape: Sequence[int]) -> list[float] | None:
-        """A box in the input's pixels as `[left, top, width, height]` in shares of the sheet.
+        """A box in the input's pixels as `[left, top, width, height]` in shares of the view.
 
         In a volume it lies on the first slice shown that it crosses; None where there is none.
         """

@@ -9,7 +9,7 @@ import numpy as np
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.drawing.backdrop import backdrop
-from seg_uncertainty.drawing.scales import TOP, color_table, default_scale, fitted_scale
+from seg_uncertainty.drawing.scales import TOP, Scale, color_table, fitted_scale
 
 # The heatmap's opacity at each level: the image shows where the model is sure, and at no-data.
 _OPACITY = np.append(np.interp(np.linspace(0, 1, TOP + 1), [0, 0.6, 1], [0.35, 0.8, 0.9]), 0)[:, None]
@@ -34,7 +34,7 @@ def overlay(
         limits: `(low, high)` in place of that scale's ends, or `"auto"` to fit them to this heatmap.
         colormap: A Matplotlib colormap's name.
     """
-    scale, values = default_scale(map), _array(heatmap, "heatmap")
+    scale, values = Scale.of(map), _array(heatmap, "heatmap")
     if values.ndim == 3 and len(values) == 1:
         values = values[0]
     if values.ndim != 2 or not values.size:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.settings.heatmaps import checked_limits, colormap_name
 
 # Levels run from 0 (sure) to TOP (doubtful); one more marks no-data.
@@ -18,13 +18,18 @@ NO_DATA_COLOR = (128, 128, 128)
 
 @dataclass(frozen=True)
 class Scale:
-    """`reversed` is for a map whose low values mean doubt, so that doubt is always the colormap's far end."""
+    """Turns values into colours. It is `reversed` where low means doubt, which always gets the far end."""
 
     title: str
     low: float
     high: float
     log: bool = False
     reversed: bool = False
+
+    @classmethod
+    def of(cls, map: str) -> "Scale":
+        known = map_named(map)
+        return cls(known.title, *known.limits, known.log, known.low_is_doubtful)
 
     def with_limits(self, limits: object) -> "Scale":
         low, high = checked_limits(limits)
@@ -52,26 +57,9 @@ class Scale:
         return place.astype(np.uint8)
 
 
-DEFAULT_SCALES = {
-    "variance": Scale("variance", 1e-4, 0.3, log=True),
-    "entropy": Scale("entropy, nats", 0.0, 1.5),
-    "mutual_information": Scale("mutual information, nats", 1e-3, 0.5, log=True),
-    "confidence": Scale("confidence", 0.3, 1.0, reversed=True),
-    "aleatoric": Scale("aleatoric variance of the logits", 1e-2, 10.0, log=True),
-    "error_probability": Scale("probability of error", 0.0, 1.0),
-    "set_size": Scale("classes in the label set", 1.0, 5.0),
-}
-
-
-def default_scale(map: str) -> Scale:
-    if map not in DEFAULT_SCALES:
-        raise InputError(f"there is no map {map!r}; choose from {', '.join(DEFAULT_SCALES)}")
-    return DEFAULT_SCALES[map]
-
-
 def fitted_scale(map: str, blocks: Iterable[np.ndarray]) -> Scale:
     """One scale from the 0.5th to the 99.5th percentile of all the blocks' values, to within 1%."""
-    scale, counts = default_scale(map), np.zeros(2**15, np.int64)
+    scale, counts = Scale.of(map), np.zeros(2**15, np.int64)
     for values in blocks:
         # The upper half of a float that is not negative is a bin that rises with it.
         known = np.abs(values[np.isfinite(values)].astype(np.float32).clip(0))

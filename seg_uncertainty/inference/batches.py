@@ -1,6 +1,7 @@
 """Checking the tensors that a caller gives, and turning a loader's masks into targets."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.windows import Window, part_of
 
 _FOREGROUND_255 = (
     "the two-class masks hold 255 and never 1, so 255 is probably the foreground; divide the masks by 255. "
@@ -29,6 +31,19 @@ def checked_images(images: Any) -> Tensor:
     return images.as_subclass(Tensor)
 
 
+class Batch:
+    """A loader's batch, as an input of the loop. `labels` gives its targets for a number of classes."""
+
+    def __init__(self, images: Tensor, labels: Callable[[int], Tensor]) -> None:
+        self.shape, self._images, self._labels = tuple(images.shape[2:]), images, labels
+
+    def read(self, window: Window) -> Tensor:
+        return part_of(self._images, window)
+
+    def target(self, window: Window, classes: int) -> Tensor:
+        return part_of(self._labels(classes), window)
+
+
 class LabelledBatches:
     """One pass over `(images, masks)` batches. What only the whole set can show is checked at its end."""
 
@@ -41,8 +56,7 @@ class LabelledBatches:
         self._count = 0
         self._saw_one = self._saw_255 = False
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images, and their masks as int64 `(B, *spatial)`."""
+    def __iter__(self) -> Iterator[Batch]:
         for batch in self._loader:
             if not isinstance(batch, Sequence) or len(batch) < 2:
                 raise InputError(
@@ -50,15 +64,16 @@ class LabelledBatches:
                     f"{type(batch).__name__} that is not one"
                 )
             images = checked_images(batch[0])
-            yield images, self._labels(batch[1], images.shape[:1] + images.shape[2:])
+            masks = self._labels(batch[1], images.shape[:1] + images.shape[2:])
+            yield Batch(images, partial(self._target, masks))
             self._count += 1
         if not self._count:
             raise InputError("the loader is empty; it must yield at least one (images, masks) batch")
         if self._saw_255 and not self._saw_one:
             raise InputError(_FOREGROUND_255)
 
-    def target(self, masks: Tensor, num_classes: int, valid: Tensor | None) -> Tensor:
-        """Channel indices, with VOID for the ignored label and outside `valid`."""
+    def _target(self, masks: Tensor, num_classes: int) -> Tensor:
+        """Channel indices, with VOID for the ignored label."""
         void = torch.zeros_like(masks, dtype=torch.bool) if self._ignore is None else masks == self._ignore
         stray = masks[~void & ((masks < 0) | (masks >= num_classes))].unique().tolist()
         if num_classes == 2:
@@ -72,7 +87,7 @@ class LabelledBatches:
                 f"classes are 0 to {num_classes - 1} and ignore_index is {self._ignore}; "
                 "remap the labels, or pass the void label as ignore_index"
             )
-        return masks.masked_fill(void if valid is None else void | ~valid.to(void), VOID)
+        return masks.masked_fill(void, VOID)
 
     def _labels(self, given: Any, shape: torch.Size) -> Tensor:
         try:

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration
-from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
+from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.settings.sampling import SamplingOptions
-from seg_uncertainty.inference.batches import LabelledBatches, checked_images
-from seg_uncertainty.inference.fields import fill_missing
-from seg_uncertainty.inference.pipeline import Pipeline
+from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
+from seg_uncertainty.inference.calibrated import Calibrated
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.loop import predict_each
+from seg_uncertainty.inference.predictor import Joined, Predictor, fill_missing
 from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.inference.single_pass import WithSinglePass
+from seg_uncertainty.inference.tiled import Tiled
 from seg_uncertainty.metrics.suite import MetricSuite
 
 
@@ -42,6 +46,10 @@ class EpistemicEvaluator:
         calibration: From `calibrate` or `load_calibration`. Each call checks that it fits the weights.
         backend: The kernel that reduces the samples. `"einsum"` always works.
         plan: False runs the whole network for each sample, instead of only what differs between samples.
+
+    >>> prediction = su.EpistemicEvaluator(network, samples=4).predict(torch.randn(1, 3, 16, 16))
+    >>> prediction.variance.shape
+    torch.Size([1, 16, 16])
     """
 
     def __init__(
@@ -70,34 +78,37 @@ class EpistemicEvaluator:
             )
         arguments = locals()
         options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
-        self._predictor = SampledPredictor(model, options)
-        self._seed, self._tile, self._overlap, self._calibration = seed, tile, overlap, calibration
-        self._pipeline(calibration)  # refuses a bad tile now
+        self._source, self._layout = SampledPredictor(model, options), Layout(tile, overlap)
+        self._seed, self._calibration = seed, calibration
 
     def predict(self, images: Tensor) -> Prediction:
         """The segmentation and its maps, detached, on the device that computed them."""
-        return self._pipeline(self._calibration).predict(checked_images(images)).prediction
+        return self._wrapped(self._source).predict(checked_images(images))
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """Chunks `(t, B, K, *spatial)` of the probabilities that `predict` reduces. It never tiles."""
-        images, valid = fill_missing(checked_images(images), None)
-        chunks = self._predictor.sample(images)
-        if valid is None:
+        images, void = fill_missing(checked_images(images))
+        chunks = self._source.sample(images)
+        if void is None:
             return chunks
-        return (chunk.masked_fill(~valid.to(chunk.device)[:, None], torch.nan) for chunk in chunks)
+        return (chunk.masked_fill(void.to(chunk.device)[:, None], torch.nan) for chunk in chunks)
 
     def evaluate(self, loader: Iterable[Any], ignore_index: int | None = 255) -> dict[str, Any]:
         """Score `(images, masks)` batches, pooled over all pixels. The result is shaped like metrics.json.
 
         Masks hold class indices, as `(B, *spatial)` or `(B, 1, *spatial)`. `ignore_index` is the void label.
         """
-        batches, pipeline = LabelledBatches(loader, ignore_index), self._pipeline(self._calibration)
         suite = None
-        for images, masks in batches:
-            block = pipeline.predict(images, single_pass=True)
-            num_classes = block.prediction.probs.shape[1]
-            suite = suite or MetricSuite(num_classes)
-            suite.update(block.prediction, batches.target(masks, num_classes, block.valid), block.single_pass)
+
+        def add(batch: Batch, blocks: Iterator[Block]) -> None:
+            nonlocal suite
+            [(_, prediction, target)] = blocks
+            assert target is not None
+            suite = suite or MetricSuite(prediction.probs.shape[1])
+            suite.update(prediction, target, prediction._single_pass)
+
+        predictor = Joined(self._wrapped(WithSinglePass(self._source)))
+        predict_each(predictor, LabelledBatches(loader, ignore_index), add)
         assert suite is not None
         return suite.compute(ignore=ignore_index)
 
@@ -108,17 +119,12 @@ class EpistemicEvaluator:
 
         With a `risk`, it also gives label sets that are expected to miss at most that share of an image.
         """
-        check_risk(risk)
-        batches, pipeline = LabelledBatches(loader, ignore_index), self._pipeline(None)
-        fitter = None
-        for images, masks in batches:
-            block = pipeline.predict(images)
-            num_classes = block.prediction.probs.shape[1]
-            fitter = fitter or CalibrationFitter(self._predictor.binding(), risk=risk, seed=self._seed)
-            fitter.add(block.prediction, batches.target(masks, num_classes, block.valid), block.valid)
-        assert fitter is not None
-        return fitter.finish()
+        fitter, predictor = CalibrationFitter(risk, self._seed), Joined(Tiled(self._source, self._layout))
+        batches = LabelledBatches(loader, ignore_index)
+        predict_each(predictor, batches, lambda _, blocks: fitter.add_blocks(blocks))
+        return fitter.finish(self._source.binding())
 
-    def _pipeline(self, calibration: Calibration | None) -> Pipeline:
-        # A pipeline checks its calibration once, and the weights may change between our calls.
-        return Pipeline(self._predictor, tile=self._tile, overlap=self._overlap, calibration=calibration)
+    def _wrapped(self, source: Predictor) -> Predictor:
+        # Made for each call: it checks its calibration once, and the weights may change between our calls.
+        tiled = Tiled(source, self._layout)
+        return tiled if self._calibration is None else Calibrated(tiled, self._calibration)

@@ -15,36 +15,25 @@ AUTO_TILE = {2: 1024, 3: 128}
 
 
 class Layout:
-    """`tile` and `overlap` in pixels: one number for all axes, or one for each axis that the network sees.
+    """How inputs are cut. `tile` and `overlap` are pixels: one number for all axes, or one for each."""
 
-    With `slices`, the network does not see the input's last axis, and each slice is a tile of its own.
-    """
-
-    def __init__(self, tile: Size = None, overlap: Size = None, slices: bool = False) -> None:
+    def __init__(self, tile: Size = None, overlap: Size = None) -> None:
         self._tile = _whole_numbers("tile", tile, least=1)
         self._overlap = _whole_numbers("overlap", overlap, least=0)
-        self._slices = slices
         if self._tile:
             self._sides(max(len(self._tile), len(self._overlap)), self._tile)
 
     def axes(self, shape: Sequence[int]) -> list[Axis]:
-        seen = shape[:-1] if self._slices else shape
-        if len(seen) not in AUTO_TILE or min(shape) < 1:
+        if len(shape) not in AUTO_TILE or min(shape) < 1:
             raise InputError(f"an input needs two or three spatial axes, none empty; got {tuple(shape)}")
-        if self._tile or math.prod(seen) > AUTO_TILE_PIXELS:
-            sides = self._sides(len(seen), self._tile or (AUTO_TILE[len(seen)],))
-            axes = [Axis(size, *side) for size, side in zip(seen, sides, strict=True)]
-        else:
-            axes = [Axis(size, size, 0) for size in seen]
-        return [*axes, Axis(shape[-1], 1, 0)] if self._slices else axes
-
-    def halos(self, axes: Sequence[Axis], halo: int) -> list[int]:
-        """The context on each axis. A slice is calibrated alone, as a picture would be."""
-        return [*[halo] * (len(axes) - 1), 0 if self._slices else halo]
+        if not self._tile and math.prod(shape) <= AUTO_TILE_PIXELS:
+            return [Axis(size, size, 0) for size in shape]
+        sides = self._sides(len(shape), self._tile or (AUTO_TILE[len(shape)],))
+        return [Axis(size, *side) for size, side in zip(shape, sides, strict=True)]
 
     def _sides(self, count: int, tile: tuple[int, ...]) -> list[tuple[int, int]]:
-        tiles = _for_each_axis("tile", tile, count)
-        overlaps = _for_each_axis("overlap", self._overlap or tuple(side // 8 for side in tiles), count)
+        tiles = for_each_axis("tile", tile, count)
+        overlaps = for_each_axis("overlap", self._overlap or tuple(side // 8 for side in tiles), count)
         sides = list(zip(tiles, overlaps, strict=True))
         for side, overlap in sides:
             if 2 * overlap > side:
@@ -66,7 +55,7 @@ def _whole_numbers(name: str, given: Size, least: int) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
-def _for_each_axis(name: str, values: tuple[int, ...], count: int) -> tuple[int, ...]:
+def for_each_axis(name: str, values: tuple[int, ...], count: int) -> tuple[int, ...]:
     if len(values) not in (1, count):
         raise InputError(f"{name} has {len(values)} values for {count} axes; give one, or one for each axis")
     return values * (count // len(values))

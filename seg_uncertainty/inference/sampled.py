@@ -1,6 +1,5 @@
-"""Images in, samples reduced to a `Prediction` out. Tiles and calibration are built on top of this."""
+"""The predictor that samples a network, and reduces the samples as they come."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,12 +9,14 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
-from seg_uncertainty.core.prediction import Prediction, tensors_of
+from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.member import Member
+from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.weights import WeightsHash
+from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.ensemble import Ensemble
 from seg_uncertainty.sampling.flips import Flips, flip_axes
@@ -29,7 +30,7 @@ _CPU_SAMPLE_BYTES = 2**27
 _BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22
 
 
-class SampledPredictor:
+class SampledPredictor(Predictor):
     """Samples a network, or an ensemble of them. Use it from one thread at a time."""
 
     def __init__(self, model: nn.Module | Sequence[nn.Module], options: SamplingOptions) -> None:
@@ -43,11 +44,12 @@ class SampledPredictor:
         if options.samples * len(models) < 2 and options.flips == "none":
             raise InputError("one sample has no variance: ask for at least two samples, an ensemble or flips")
         self._members = [Member(member, index, self._options) for index, member in enumerate(models)]
+        self.dims = spatial_dims(self._members[0].model)
         self._weights = WeightsHash([member.model for member in self._members])
         self._device = None if options.device == "auto" else resolve_device(options.device)
         if not computes_natively(self.device, PRECISIONS[precision]):
             message = f"{self.device} has no {precision} arithmetic, so fp32 would be faster"
-            warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
+            warn(message)
 
     @property
     def device(self) -> torch.device:
@@ -57,7 +59,6 @@ class SampledPredictor:
         return device
 
     def batch_size(self, images: Tensor) -> int:
-        """How many images like this `(1, C, *spatial)` one it is worth handing over at once."""
         self._sampler(images)
         most = min(_BATCH_IMAGES, _BATCH_PIXELS // images.shape[2:].numel())
         return group_size(self._networks(), images.shape[2:], most)
@@ -75,7 +76,7 @@ class SampledPredictor:
                     fields[name] = value.new_empty((len(images), *value.shape[1:]))
                 fields[name][group] = value
             del prediction, value
-        return Prediction(**fields)
+        return from_tensors(fields)
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
         images, moments = self._placed(images[group]), None
@@ -128,7 +129,6 @@ class SampledPredictor:
         return torch.cat(parts).contiguous()
 
     def binding(self) -> Binding:
-        """What a calibration of this predictor is bound to. Valid after the first prediction."""
         networks, options = self._networks(), self._options
         layers = [
             "; ".join(f"{name}: {kind}" for name, kind in n.loop.probe.layers.items()) for n in networks
@@ -139,7 +139,6 @@ class SampledPredictor:
         )
 
     def record(self) -> dict[str, Any]:
-        """How each member was sampled, as JSON. Valid after the first prediction."""
         members = [
             {
                 "random_layers": network.loop.probe.layers,
@@ -150,6 +149,11 @@ class SampledPredictor:
             for network in self._networks()
         ]
         return {"device": str(self.device), "members": members}
+
+    def _describe(self, image: Tensor) -> Description:
+        self._sampler(image)
+        first, maps = self._networks()[0], ("variance", "entropy", "mutual_information", "confidence")
+        return Description(first.boundary.classes, maps + ("aleatoric",) * first.loop.probe.has_noise)
 
     def _networks(self) -> list[NetworkSampler]:
         return [member.sampler for member in self._members if member.sampler]

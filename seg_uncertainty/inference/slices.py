@@ -1,42 +1,47 @@
-"""Running a 2D network on the slices of a volume."""
+"""Running a 2D predictor on the slices of a volume."""
 
-from typing import Protocol
+from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
-from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.prediction import Prediction, map_tensors
+from seg_uncertainty.core.prediction import Block, map_tensors
+from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.inference.predictor import Description, Images, Wrapper
 
 
-class Predicts(Protocol):
-    """What a pipeline needs of a predictor. Images are `(B, C, *spatial)`."""
+class Slices(Wrapper):
+    """Hands on a volume's slices along its last axis as a batch of pictures. Other inputs pass as they are.
 
-    def predict(self, images: Tensor) -> Prediction: ...
+    Each slice comes back as a block of its own, so it is calibrated as a picture would be.
+    """
 
-    def single_pass(self, images: Tensor) -> Tensor: ...
+    def describe(self, example: Images) -> Description:
+        return self.inner.describe(_flat(example, 0, 1) if len(example.shape) > self.dims else example)
 
-    def binding(self) -> Binding: ...
+    def batch_size(self, images: Tensor) -> int:
+        return 1 if images.ndim - 2 > self.dims else self.inner.batch_size(images)
 
-
-class SlicePredictor:
-    """A 2D predictor as a 3D one. The volume's last axis becomes part of the batch."""
-
-    def __init__(self, inner: Predicts) -> None:
-        self._inner = inner
-
-    def predict(self, images: Tensor) -> Prediction:
-        return map_tensors(self._inner.predict(_split(images)), lambda field: _join(field, len(images)))
-
-    def single_pass(self, images: Tensor) -> Tensor:
-        return _join(self._inner.single_pass(_split(images)), len(images))
-
-    def binding(self) -> Binding:
-        return self._inner.binding()
-
-
-def _split(volumes: Tensor) -> Tensor:
-    return volumes.movedim(-1, 1).flatten(0, 1)
+    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
+        if len(images.shape) <= self.dims:
+            yield from self.inner.stream(images, context)
+            return
+        *plane, depth = images.shape
+        count = self.inner.batch_size(_flat(images, 0, 1).read(whole(plane))[:1])
+        for start in range(0, depth, count):
+            stop = min(depth, start + count)
+            for window, prediction, _ in self.inner.stream(_flat(images, start, stop), context):
+                for index in range(start, stop):
+                    one = map_tensors(prediction, partial(_pick, slice(index - start, None, stop - start)))
+                    yield Block((*window, slice(index, index + 1)), one)
 
 
-def _join(slices: Tensor, batch: int) -> Tensor:
-    return slices.unflatten(0, (batch, -1)).movedim(1, -1).contiguous()
+def _flat(volumes: Images, start: int, stop: int) -> Images:
+    def read(window: Window) -> Tensor:
+        return volumes.read((*window, slice(start, stop))).movedim(-1, 1).flatten(0, 1)
+
+    return Images(volumes.shape[:-1], read)
+
+
+def _pick(rows: slice, field: Tensor) -> Tensor:
+    return field[rows, ..., None]

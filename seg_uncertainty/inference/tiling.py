@@ -7,7 +7,7 @@ the strip that a later neighbour shares. Fields are `(B, F, *spatial)`; nothing 
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
@@ -15,7 +15,7 @@ from tempfile import SpooledTemporaryFile
 import torch
 from torch import Tensor
 
-Window = tuple[slice, ...]
+from seg_uncertainty.core.windows import Window, crop
 
 # The most memory that the strips along one axis may take.
 STRIP_BYTES = 2**23
@@ -53,50 +53,63 @@ class Piece:
     fields: Tensor
 
 
-def blend_tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
-    """Disjoint finished pieces that cover the input. `compute` gives a tile's fields, which we may change."""
-    pieces = _tiles(compute, axes)
-    for number in reversed(range(len(axes))):
-        if axes[number].overlap:
-            pieces = _cross_fade(pieces, number, axes[number])
-    return pieces
+def tile_views(axes: Sequence[Axis]) -> Iterator[Window]:
+    """The windows that the network sees, in row-major order."""
+    return itertools.product(*(map(axis.view, range(axis.count)) for axis in axes))
 
 
-def with_context(
-    pieces: Iterable[Piece], axes: Sequence[Axis], halos: Sequence[int]
-) -> Iterator[tuple[Window, Piece]]:
-    """Disjoint windows that cover the input, each with a piece that reaches each axis's halo beyond it.
+def blend_tiles(
+    tiles: Iterable[Tensor], axes: Sequence[Axis], pixels: int = 0
+) -> tuple[Iterator[Piece], list[Axis]]:
+    """Disjoint finished pieces that cover the input, from the fields of its tiles, which we may change.
+
+    Neighbours are joined into pieces of up to about `pixels`. The axes that come back are those pieces'.
+    """
+    pieces, axes = _pieces(tiles, axes), list(axes)
+    for number, axis in reversed(list(enumerate(axes))):
+        if axis.overlap:
+            pieces = _cross_fade(pieces, number, axis)
+        count = pixels // math.prod(min(each.tile, each.size) for each in axes)
+        if min(count, axis.count) > 1 and all(later.count == 1 for later in axes[number + 1 :]):
+            pieces = _joined(pieces, number, count)
+            axes[number] = Axis(axis.size, count * (axis.tile - axis.overlap) + axis.overlap, axis.overlap)
+    return pieces, axes
+
+
+def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> Iterator[tuple[Window, Piece]]:
+    """Disjoint windows that cover the input, each with a piece that reaches `halo` beyond it.
 
     The windows lag a halo behind the pieces, because the context ahead is known only then.
     """
-    for number in reversed(range(len(axes))):
-        if halos[number]:
-            pieces = _extend_back(pieces, number, axes[number], 2 * halos[number])
+    for number in reversed(range(len(axes)) if halo else ()):
+        pieces = _extend_back(pieces, number, axes[number], 2 * halo)
     for piece in pieces:
         window = []
-        for index, outer, axis, halo in zip(piece.index, piece.window, axes, halos, strict=True):
+        for index, outer, axis in zip(piece.index, piece.window, axes, strict=True):
             stop = axis.size if index == axis.count - 1 else outer.stop - halo
             window.append(slice(max(0, axis.span(index).start - halo), stop))
         if all(part.start < part.stop for part in window):
             yield tuple(window), piece
 
 
-def crop(tensor: Tensor, covered: Window, wanted: Window) -> Tensor:
-    """The part of a tensor, whose last axes cover `covered`, that lies in `wanted`."""
-    pairs = zip(covered, wanted, strict=True)
-    return part_of(tensor, tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))
-
-
-def part_of(tensor: Tensor, window: Window) -> Tensor:
-    """A view of a window of the last axes."""
-    return tensor[(slice(None),) * (tensor.ndim - len(window)) + window]
-
-
-def _tiles(compute: Callable[[Window], Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
-    for index in itertools.product(*(range(axis.count) for axis in axes)):
-        view = tuple(map(Axis.view, axes, index))
+def _pieces(tiles: Iterable[Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
+    indices = itertools.product(*(range(axis.count) for axis in axes))
+    for index, view, fields in zip(indices, tile_views(axes), tiles, strict=True):
         span = tuple(map(Axis.span, axes, index))
-        yield Piece(index, span, crop(compute(view), view, span))
+        yield Piece(index, span, crop(fields, view, span))
+
+
+def _joined(pieces: Iterable[Piece], number: int, count: int) -> Iterator[Piece]:
+    """Every `count` pieces along one axis as one. They must follow each other."""
+
+    def place(piece: Piece) -> tuple[int, ...]:
+        return (*piece.index[:number], piece.index[number] // count, *piece.index[number + 1 :])
+
+    for index, neighbours in itertools.groupby(pieces, place):
+        row = list(neighbours)
+        span = slice(row[0].window[number].start, row[-1].window[number].stop)
+        fields = torch.cat([piece.fields for piece in row], 2 + number)
+        yield _respan(Piece(index, row[0].window, fields), number, span, fields)
 
 
 class _Strips:
@@ -146,7 +159,8 @@ def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Pi
         for piece in pieces:
             fields, start = piece.fields, piece.window[number].start
             if piece.index[number] > 0:
-                weight = fade.to(fields).view(-1, *[1] * (fields.ndim - dim - 1))
+                fade = fade.to(fields)
+                weight = fade.view(-1, *[1] * (fields.ndim - dim - 1))
                 fields.narrow(dim, 0, axis.overlap).lerp_(strips.before(piece), weight)
             if piece.index[number] < axis.count - 1:
                 strips.keep(piece, axis.overlap)

@@ -1,6 +1,5 @@
 """Noticing that weights have changed, also through `.data` or NumPy, which leave no trace but the values."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from types import ModuleType
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seg_uncertainty.models.weights import named_weights, weights_sha256
 from seg_uncertainty.moments.backends import SMALL, load
 
 _ROW = 2**11
@@ -24,14 +24,8 @@ class WeightsHash:
         self._digest = ""
 
     def hexdigest(self) -> str:
-        entries = (entry for model in self._models for entry in sorted(model.state_dict().items()))
-        tensors = [(name, tensor) for name, tensor in entries if isinstance(tensor, Tensor)]
-        if (found := fingerprint(tensors)) != self._fingerprint:
-            digest = hashlib.sha256()
-            for name, tensor in tensors:
-                digest.update(f"{name}{tuple(tensor.shape)}".encode())
-                digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            self._fingerprint, self._digest = found, digest.hexdigest()
+        if (found := fingerprint(named_weights(self._models))) != self._fingerprint:
+            self._fingerprint, self._digest = found, weights_sha256(self._models)
         return self._digest
 
 

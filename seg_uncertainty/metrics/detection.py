@@ -1,6 +1,5 @@
 """How well a map finds the wrong pixels, from a histogram of fixed size."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.metrics import ranking
 from seg_uncertainty.metrics.metric import Batch, Metric, tally
 
 # A positive float32 sorts as its bits do. Its exponent and 8 bits of its mantissa give 256 bins for each
-# doubling over the whole range, so no scale has to be known before the data is seen.
+# doubling over the whole range, so no scale has to be known before the data is seen. Negative scores have
+# BINS more, after those, in falling order.
 _DROPPED_BITS = 15
 BINS = 2**16
 
@@ -22,11 +23,14 @@ class ErrorDetection(Metric):
 
     def __init__(self, score: str) -> None:
         self.score = score
-        super().__init__(outcomes=np.zeros(2 * BINS, np.int64))  # right, wrong for each bin
+        self._map = map_named("confidence" if score == "single_pass" else score)
+        self._cells = (2 if self._map.bounds else 4) * BINS  # right, wrong for each bin
+        super().__init__(outcomes=np.zeros(self._cells, np.int64))
 
     def update(self, batch: Batch) -> None:
-        bins = self._doubt(batch).view(torch.int32).clamp_min(0) >> _DROPPED_BITS
-        self.add("outcomes", tally(bins.mul_(2).add_(batch.wrong), 2 * BINS))
+        # Adding 0 turns -0 into 0.
+        bins = ((self._doubt(batch) + 0.0).view(torch.int32) >> _DROPPED_BITS) & (self._cells // 2 - 1)
+        self.add("outcomes", tally(bins.mul_(2).add_(batch.wrong), self._cells))
 
     def _doubt(self, batch: Batch) -> Tensor:
         """Float32 `(N,)` that rises with doubt.
@@ -35,16 +39,16 @@ class ErrorDetection(Metric):
         get fine bins at each.
         """
         values = batch.pick(batch.scores[self.score]).float()
-        num_classes = batch.prediction.probs.shape[1]
-        if self.score in ("confidence", "single_pass"):
-            return _odds(1 - values, values - 1 / num_classes)
-        if self.score == "entropy":
-            return _odds(values, math.log(num_classes) - values)
-        return _odds(values, 1 - values) if self.score == "error_probability" else values
+        if self._map.bounds is None:
+            return -values if self._map.low_is_doubtful else values
+        least, most = self._map.bounds(batch.prediction.probs.shape[1])
+        doubtful, sure = (values - least, most - values)[:: -1 if self._map.low_is_doubtful else 1]
+        return doubtful.clamp_min_(0) / sure.clamp_min_(1e-30)
 
     def compute(self) -> dict[str, Any]:
-        outcomes = self.sums["outcomes"]
-        right, wrong = outcomes.reshape(BINS, 2)[(outcomes[::2] | outcomes[1::2]) > 0].T.astype(np.float64)
+        bins = self.sums["outcomes"].reshape(-1, 2)
+        bins = np.concatenate([bins[BINS:][::-1], bins[:BINS]])
+        right, wrong = bins[bins.any(axis=1)].T.astype(np.float64)
         return {
             "auroc": ranking.auroc(right, wrong),
             "ap": ranking.average_precision(right, wrong),
@@ -62,7 +66,3 @@ class ErrorDetection(Metric):
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         steps, counts = state["cells"].astype(np.int64)
         self.sums["outcomes"][steps.cumsum()] = counts
-
-
-def _odds(above_least: Tensor, below_most: Tensor) -> Tensor:
-    return above_least / below_most.clamp_min(1e-30)

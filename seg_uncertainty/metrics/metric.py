@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.prediction import Prediction, maps_of
+from seg_uncertainty.core.prediction import Prediction
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Batch:
     def scores(self) -> dict[str, Tensor]:
         """Every `(B, *spatial)` map that is judged as a finder of errors."""
         baseline = {} if self.single_pass is None else {"single_pass": self.single_pass.amax(dim=1)}
-        return maps_of(self.prediction) | baseline
+        return self.prediction.maps | baseline
 
     @cached_property
     def labelled(self) -> Tensor:

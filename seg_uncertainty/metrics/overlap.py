@@ -20,7 +20,11 @@ class Overlap(Metric):
         self.add("hits", by_outcome[:, 0])
         self.add("true", by_outcome.sum(dim=1))
         self.add("predicted", tally(batch.predicted, size))
-        self.add("variance", tally(batch.truth, size, batch.pick(batch.prediction.variance)))
+        # Without samples the sums become NaN, and the means None.
+        variance = (
+            batch.scores["variance"] if "variance" in batch.scores else batch.prediction.entropy * np.nan
+        )
+        self.add("variance", tally(batch.truth, size, batch.pick(variance)))
 
     def compute(self, void: int | None = None) -> dict[str, Any]:
         """`void` is the network's channel for the void label. To predict it is wrong, but it is no class."""
@@ -37,7 +41,7 @@ class Overlap(Metric):
                 "dice": ratio(2 * hits, true + predicted),
                 "precision": ratio(hits, predicted),
                 "recall": ratio(hits, true),
-                "mean_variance": ratio(variance, true),
+                "mean_variance": None if np.isnan(variance) else ratio(variance, true),
             }
             for hits, true, predicted, variance in zip(*columns, strict=True)
         ]

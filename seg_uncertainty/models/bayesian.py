@@ -4,7 +4,6 @@ Training minimises KL(q(w) ‖ p(w)) − log p(D|w), with w drawn afresh at each
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.models.inputs import CONVOLUTIONS, Network, check_network, unwrap
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.priors import Prior
@@ -81,7 +80,7 @@ def make_bayesian(
     layers = _select(model, where)
     if any(isinstance(layer, Bayesian) and layer.prior != chosen for layer in layers):
         message = "some layers were Bayesian already, and keep their earlier prior"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+        warn(message)
     fresh = [layer for layer in layers if not isinstance(layer, Bayesian)]
     _convert(model, {layer: sigma_share * _spread(layer) for layer in fresh}, chosen)
     return model
@@ -178,7 +177,7 @@ def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Modu
         raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
     if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:
         message = f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
+        warn(message)
     return [layer for layer in layers if _owns_weights(layer)]
 
 

@@ -1,11 +1,10 @@
 """A network with dropout, in one line."""
 
-import warnings
 from numbers import Integral
 
 from torch import nn
 
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.architectures import SMP, Architecture, build, canonical_name
 from seg_uncertainty.models.dropout import add_dropout, check_rate
@@ -41,7 +40,7 @@ def create_model(
     architecture = named_architecture(name, encoder, int(in_channels), int(num_classes))
     if pretrained and architecture.name == "segnet-basic":
         message = "segnet-basic has no pretrained weights; it starts from random ones"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+        warn(message)
     model = build(architecture, pretrained=bool(pretrained))
     if pretrained and isinstance(model, SegNet):
         try:
@@ -59,5 +58,5 @@ def named_architecture(name: str, encoder: str | None, in_channels: int, classes
         return Architecture(name, {"encoder_name": encoder or DEFAULT_ENCODER, **sizes})
     if encoder not in (None, DEFAULT_ENCODER):
         message = f"{name} has an encoder of its own, so {encoder!r} is not used"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
+        warn(message)
     return Architecture(name, sizes)

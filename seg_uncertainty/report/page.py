@@ -12,16 +12,20 @@ import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
 from seg_uncertainty.report.verdict import BASELINE, best_map, ranked_scores, score_title, verdict
-from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.reader import Results
 
 
-def write_report(folder: Path) -> Path:
-    """Write the page from `run.json`, `metrics.json` and the index of the previews, and return its path."""
-    results = ResultFolder(folder)
-    run, metrics = results.read_run(), _read_metrics(folder / "metrics.json")
-    images = _Images(results.read_index())
+def write_report(results: Results) -> Path:
+    """Write the page, and return its path."""
+    folder, run, metrics = results._folder.root, results.run, results.metrics
+    try:
+        sentences = verdict(metrics)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{folder / 'metrics.json'} is damaged; run evaluate again to restore it") from error
+    images = _Images(results._folder.read_index())
     scores = ranked_scores(metrics)
     plots = {}
     if metrics and metrics["pixels"]:
@@ -33,9 +37,8 @@ def write_report(folder: Path) -> Path:
         run=run,
         details=json.dumps(run, indent=2, ensure_ascii=False),
         metrics=metrics,
-        verdict=verdict(metrics)
-        if images.rows
-        else ["No image was finished, so there is nothing to review."],
+        verdict=sentences if images.rows else ["No image was finished, so there is nothing to review."],
+        meanings={name: MAPS[name].meaning for name in run["maps"]},
         scores=scores,
         baseline=BASELINE,
         best=best_map(metrics),
@@ -83,17 +86,6 @@ def _region(region: Mapping[str, Any]) -> list[Any]:
 
 def _short(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
-
-
-def _read_metrics(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        metrics = json.loads(path.read_bytes())
-        verdict(metrics)
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is damaged; run evaluate again to write it afresh") from error
-    return metrics
 
 
 def _template() -> jinja2.Template:

@@ -1,84 +1,55 @@
 """Writing results in background threads, so that the sampling does not wait for the disk."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import cycle
-from typing import Any
 
-from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.results.run import ResultRun
-from seg_uncertainty.workflows.progress import Progress
 
-# The calls that may wait for each thread: opening, one block, finishing and closing an image.
-_BACKLOG = 4
+Step = Callable[[], object]
 
-
-class _Unfinished(Exception):
-    """Tells a writer to discard its partial files."""
+# The steps that may wait for each thread: all of an input that has one block.
+_BACKLOG = 5
 
 
-class _Job:
-    """One image's writer. All its methods run in one thread, in order, and after a fault do nothing."""
+class Background:
+    """Runs each input's steps in order on one of `threads`. The backlog is bounded, and so is its memory.
 
-    def __init__(self, run: ResultRun, opened: OpenItem) -> None:
-        self._run, self._opened = run, opened
-        self._files = ExitStack()
-        self._writer: Any = None
+    A step's fault is raised in the caller's thread, inside its input's `guard`.
+    """
 
-    def start(self) -> None:
-        self._writer = self._files.enter_context(self._run.image(self._opened.item, self._opened.source))
-
-    def call(self, method: str, *arguments: Any) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            getattr(writer, method)(*arguments)
-            self._writer = writer
-            if method == "finish":
-                self._files.close()
-
-    def close(self) -> None:
-        try:
-            self._files.__exit__(_Unfinished, _Unfinished(), None)
-        finally:
-            self._opened.close()
-
-
-class Writers:
-    """Each image goes to one of `threads`. The backlog is bounded, and so is the memory that it holds."""
-
-    def __init__(self, run: ResultRun, progress: Progress, threads: int) -> None:
-        self._run, self._progress = run, progress
+    def __init__(self, threads: int, guard: Callable[[Item], AbstractContextManager[object]]) -> None:
         self._threads = [ThreadPoolExecutor(1, "writer") for _ in range(threads)]
-        self._turns = cycle(self._threads)
-        self._waiting: deque[tuple[Item, Future[None]]] = deque()
+        self._turns, self._guard = cycle(self._threads), guard
+        self._waiting: deque[tuple[Item, Future[object]]] = deque()
 
     @contextmanager
-    def image(self, opened: OpenItem) -> Iterator[Callable[..., None]]:
-        """Yield `send(method, *arguments)`, which queues a call of the image's writer. Closes `opened`."""
-        job, thread = _Job(self._run, opened), next(self._turns)
+    def steps(self, item: Item, last: Sequence[Step]) -> Iterator[Callable[[Step], None]]:
+        """Yield a function that queues a step. After one has failed, only the `last` still run."""
+        thread = next(self._turns)
+        latest: Future[object] | None = None
 
-        def queue(function: Callable[..., None], *arguments: Any) -> None:
-            self._waiting.append((opened.item, thread.submit(function, *arguments)))
-
-        def send(method: str, *arguments: Any) -> None:
-            queue(job.call, method, *arguments)
+        def later(step: Step) -> None:
+            nonlocal latest
+            if latest and latest.done():
+                latest.result()  # so that the caller stops making steps for a lost input
+            latest = thread.submit(lambda before: (before and before.result(), step())[1], latest)
+            self._waiting.append((item, latest))
             self.wait(leaving=_BACKLOG * len(self._threads))
 
         try:
-            queue(job.start)
-            yield send
+            yield later
         finally:
-            queue(job.close)
+            self._waiting += [(item, thread.submit(step)) for step in last]
 
     def wait(self, leaving: int = 0) -> None:
-        """Wait until at most `leaving` calls are outstanding. A thread's fault is raised here."""
+        """Wait until at most `leaving` steps are outstanding."""
         while self._waiting and (len(self._waiting) > leaving or self._waiting[0][1].done()):
-            item, call = self._waiting.popleft()
-            with self._progress.guard(item):
-                call.result()
+            item, step = self._waiting.popleft()
+            with self._guard(item):
+                step.result()
 
     def close(self) -> None:
         """Let the threads finish, so that an interrupted run keeps the images that it had sampled."""

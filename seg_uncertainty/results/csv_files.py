@@ -1,4 +1,4 @@
-"""Ranked tables of any length, in memory that does not grow with their rows' contents."""
+"""Writing and reading our CSV files, and ranking their rows in memory that does not grow with them."""
 
 import csv
 import json
@@ -13,6 +13,7 @@ from seg_uncertainty.core.atomic import atomic_path
 
 # A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
 _ACTIVE = tuple("=+-@'＝＋－＠")
+_TEXT = ("name", "file", "class", "labelled", "unit")
 
 
 class Ranking:
@@ -45,6 +46,18 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
         csv.writer(file).writerow(columns)
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+
+
+def read_csv(path: Path) -> list[dict[str, Any]]:
+    """The rows as they were given to `write_csv`."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [{key: _value(key, cell) for key, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def _value(column: str, cell: str) -> Any:
+    if not isinstance(cell, str):
+        raise ValueError("a row is longer or shorter than the header")
+    return cell.removeprefix("'") if column in _TEXT else json.loads(cell.lower() or "null")
 
 
 def _inert(value: Any) -> Any:

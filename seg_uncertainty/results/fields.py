@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.data.images import Window
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource
 
 # The longest side of a raster's reduced copy.
 RASTER_SIDE = 2048
@@ -28,12 +29,12 @@ class Fields:
     target: np.ndarray | None
 
 
-def step_for(kind: str, shape: Sequence[int]) -> int:
-    return math.ceil(max(shape) / RASTER_SIDE) if kind == "raster" else 1
+def step_for(format: type[ImageSource], shape: Sequence[int]) -> int:
+    return math.ceil(max(shape) / RASTER_SIDE) if format.windowed else 1
 
 
 class FieldCollector:
-    """Takes disjoint blocks, in any order. It copies them, so the caller may reuse its buffers."""
+    """Builds `Fields` from disjoint blocks, in any order. It copies them, so their buffers may be reused."""
 
     def __init__(self, shape: Sequence[int], step: int) -> None:
         self._shape, self._step = tuple(shape), step

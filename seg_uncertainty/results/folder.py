@@ -3,19 +3,19 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
-from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
-from seg_uncertainty.core.settings.heatmaps import MapName
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.lock import holding
+from seg_uncertainty.core.maps import MAPS
+from seg_uncertainty.core.result_folders import FOLDERS, FORMAT
+from seg_uncertainty.data.formats import format_of, result_formats
 
-FORMAT = "seg-uncertainty results"
 FORMAT_VERSION = 1
 
-MAP_NAMES: tuple[str, ...] = get_args(MapName)
-FOLDERS = ("labels", "maps", "overlays", "previews")
 SUMMARIES = (
     "report.html",
     "metrics.json",
@@ -25,10 +25,6 @@ SUMMARIES = (
     "previews/index.jsonl",
 )
 
-_LABEL_SUFFIXES = {"picture": ".png", "raster": ".tif", "volume": ".nii.gz"}
-_MAP_SUFFIXES = {"picture": ".npz", "raster": ".tif", "volume": ".{map}.nii.gz"}
-# No longer than ".npz", so that they fit wherever a state's name does.
-_MARKER_SUFFIXES = {"picture": ".pic", "raster": ".geo", "volume": ".vol"}
 _CLASS_LAYERS = ("labels", "truth", "errors")
 
 
@@ -39,12 +35,16 @@ class ResultFolder:
         self.index = self.root / "previews" / "index.jsonl"
         self.private = self.root / ".state"
 
+    def locked(self) -> AbstractContextManager[None]:
+        # With a dot, so that no folder of inputs has its name.
+        return holding(self.private / ".lock", self.root)
+
     def labels(self, name: str, kind: str) -> Path:
-        return self.root / "labels" / (name + _LABEL_SUFFIXES[kind])
+        return self.root / "labels" / (name + format_of(kind).label_suffix)
 
     def maps(self, name: str, kind: str, map: str = "") -> Path:
-        """Only a volume has a file for each map."""
-        return self.root / "maps" / (name + _MAP_SUFFIXES[kind].format(map=map))
+        """The format decides whether each map has a file of its own."""
+        return self.root / "maps" / (name + format_of(kind).map_suffix.format(map=map))
 
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
@@ -60,22 +60,12 @@ class ResultFolder:
 
     def marker(self, name: str, kind: str) -> Path:
         """An empty file that precedes an input's results, so that even those of a killed run are known."""
-        return self.private / (name + _MARKER_SUFFIXES[kind])
+        return self.private / (name + format_of(kind).marker_suffix)
 
     def mark(self, name: str, kind: str) -> None:
         marker = self.marker(name, kind)
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
-
-    def exists(self) -> bool:
-        """Whether a run has written here, in this release or a later one."""
-        try:
-            self.read_run()
-        except NewerFormatError:
-            return True
-        except (InputError, OSError):
-            return False
-        return True
 
     def read_run(self) -> dict[str, Any]:
         try:
@@ -105,7 +95,7 @@ class ResultFolder:
 
     def names(self, *, done: bool = False) -> list[str]:
         """The inputs that have files here; with `done`, those that have a state."""
-        endings = (".npz",) if done else tuple(_MARKER_SUFFIXES.values())
+        endings = (".npz",) if done else tuple(each.marker_suffix for each in result_formats().values())
         found = set()
         for parent, _, files in os.walk(self.private):
             prefix = Path(parent).relative_to(self.private)
@@ -120,28 +110,25 @@ class ResultFolder:
             with suppress(ValueError, KeyError, TypeError):
                 for entry in self.read_index():
                     name = Path(entry["name"])
-                    if entry["kind"] in _MARKER_SUFFIXES and not name.anchor and ".." not in name.parts:
+                    if entry["kind"] in result_formats() and not name.anchor and ".." not in name.parts:
                         yield entry
 
     def remove(self, name: str) -> None:
         """Remove one input's results: the state first, so that it is never done with files missing."""
         _remove(self.state(name))
-        for kind in _LABEL_SUFFIXES:
+        for kind in result_formats():
             if os.path.isfile(self.marker(name, kind)):
                 for path in (
                     self.labels(name, kind),
-                    *{self.maps(name, kind, map) for map in MAP_NAMES},
+                    *{self.maps(name, kind, map) for map in MAPS},
                     self.overlay(name),
-                    *(
-                        self.preview(name, layer)
-                        for layer in ("image", "thumbnail", *_CLASS_LAYERS, *MAP_NAMES)
-                    ),
+                    *(self.preview(name, layer) for layer in ("image", "thumbnail", *_CLASS_LAYERS, *MAPS)),
                     self.marker(name, kind),
                 ):
                     _remove(path)
 
     def remove_summaries(self) -> None:
-        for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAP_NAMES)):
+        for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAPS)):
             path.unlink(missing_ok=True)
 
     def tidy(self) -> None:

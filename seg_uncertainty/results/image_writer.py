@@ -1,53 +1,75 @@
-"""Writing everything that a result folder holds of one input."""
+"""Scoring one input, and writing everything that a result folder holds of it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from seg_uncertainty.calibration.calibration import Calibration, ImageSummary, image_score
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.data.formats.raster_writer import RasterWriter
-from seg_uncertainty.data.images import ImageSource, Window
+from seg_uncertainty.core.maps import ranking_map
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource, ResultFiles, WriteWindow
 from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.drawing.backdrop import backdrop
-from seg_uncertainty.drawing.flat_view import FlatView, resize
-from seg_uncertainty.results.fields import RASTER_SIDE, FieldCollector, step_for
+from seg_uncertainty.drawing.flat_view import FlatView
+from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.results.background import Step
+from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
-from seg_uncertainty.results.picture import write_picture
-from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers
-from seg_uncertainty.results.regions import coarse, doubtful_regions, label_errors, ranking_map
+from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, flat_backdrop
+from seg_uncertainty.results.regions import coarse, doubtful_regions, label_errors
 from seg_uncertainty.results.state import Record, fingerprint, write_state
-from seg_uncertainty.results.volume import voxel_aspect, write_volume
-
-# The most regions, and the most label errors, that are listed for one input.
-_REGIONS = {"picture": 10, "volume": 10, "raster": 100}
 
 
 class ImageWriter:
-    """Takes one input's results block by block. `stack` holds the files that are open meanwhile."""
+    """Takes one input's results block by block: `start`, `add`, `finish`, and in any case `close`.
+
+    Unless `finish` succeeds, the input is left with no results, old or new.
+    """
 
     def __init__(
-        self,
-        stack: ExitStack,
-        folder: ResultFolder,
-        item: Item,
-        source: ImageSource,
-        code: LabelCode,
-        look: Look,
+        self, folder: ResultFolder, item: Item, source: ImageSource, code: LabelCode, look: Look
     ) -> None:
-        self._stack, self._folder, self._item, self._source = stack, folder, item, source
-        self._code, self._look = code, look
+        self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look
         # Taken now, so that an input which changes meanwhile is done again next time.
         self._inputs = fingerprint(item.image), fingerprint(item.mask)
-        self._collector = FieldCollector(source.shape, step_for(source.kind, source.shape))
-        self._raster: RasterWriter | None = None
+        self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
+        self._open_files = ExitStack()
+        self._write_window: WriteWindow | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._covered = self._pixels = self._labelled = self._wrong = 0
-        self.finished = False
+        self._finished = False
+
+    def write(
+        self, blocks: Iterable[Block], calibration: Calibration | None, later: Callable[[Step], None]
+    ) -> None:
+        """Score each block where it was computed, and leave the work on files to `later`."""
+        suite, summary = MetricSuite(len(self._code.classes)), ImageSummary()
+        later(self.start)
+        for window, prediction, target in blocks:
+            if target is not None:
+                suite.update(prediction, target, prediction._single_pass, images=int(not suite.images))
+            if calibration is not None:
+                summary.update(prediction)
+            maps = {name: values[0].cpu().numpy() for name, values in prediction.maps.items()}
+            truth = None if target is None else target[0].cpu().numpy()
+            later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth))
+            # Otherwise the fields of every class would stay alive while the next tile is sampled.
+            del prediction
+        columns: dict[str, Any] = {}
+        if calibration is not None:
+            columns["image_score"], columns["unfamiliar"] = image_score(calibration, summary)
+        later(partial(self.finish, suite.state() if suite.images else None, columns))
+
+    def start(self) -> None:
+        self._folder.remove(self._item.name)
+        self._folder.mark(self._item.name, self._source.kind)
 
     def add(
         self,
@@ -57,12 +79,10 @@ class ImageWriter:
         target: np.ndarray | None = None,
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
-        source = self._source
-        if source.kind == "raster":
-            self._raster = self._raster or RasterWriter(
-                self._stack, self._folder, self._item.name, source, self._code, list(maps)
-            )
-            self._raster.add(window, labels, maps)
+        if self._source.windowed:
+            if self._write_window is None:
+                self._write_window = self._source.write_windows(self._files(maps), self._open_files)
+            self._write_window(window, labels, maps)
         self._collector.add(window, maps, labels, target)
         valid = labels != VOID
         pixels = int(np.count_nonzero(valid))
@@ -82,29 +102,23 @@ class ImageWriter:
     ) -> None:
         folder, name, source = self._folder, self._item.name, self._source
         assert self._covered == np.prod(source.shape), "the blocks must cover the input once"
-        self._stack.close()
-        fields, aspect = self._collector.fields(), 1.0
-        if source.kind == "picture":
-            write_picture(folder, name, fields, self._code)
-        elif source.kind == "volume":
-            write_volume(folder, name, fields, source.geometry.header, self._code)
-            aspect = voxel_aspect(source.geometry.header)
+        self._open_files.close()
+        fields = self._collector.fields()
+        if not source.windowed:
+            source.write_results(self._files(fields.maps), fields.labels, fields.maps)
 
         ranked_by = ranking_map(fields.maps)
-        sheet = FlatView.of(fields.maps[ranked_by], aspect)
-        picture = flat_backdrop(source, sheet)
-        draw_layers(folder, name, sheet, picture, fields, self._code.classes)
-        draw_heatmaps(folder, name, sheet, picture, fields.maps, self._look)
+        view = FlatView.of(fields.maps[ranked_by], source.aspect)
+        picture = flat_backdrop(source, view)
+        draw_layers(folder, name, view, picture, fields, self._code.classes)
+        draw_heatmaps(folder, name, view, picture, fields.maps, self._look)
 
-        small, limit, masked = coarse(fields), _REGIONS[source.kind], fields.target is not None
+        # The most regions, and the most label errors, that are listed for one input.
+        small, limit, masked = coarse(fields), 100 if source.windowed else 10, fields.target is not None
         regions = doubtful_regions(small, limit)
         means = {f"mean_{map}": _share(total, self._pixels) for map, total in self._sums.items()}
-        columns = {
-            "score": means[f"mean_{ranked_by}"],
-            "pixels": self._pixels,
-            **means,
-            "regions": len(regions),
-        }
+        columns = {"score": means[f"mean_{ranked_by}"], "pixels": self._pixels, **means}
+        columns["regions"] = len(regions)
         if masked:
             columns["error_rate"] = _share(self._wrong, self._labelled)
         record = Record(
@@ -115,23 +129,25 @@ class ImageWriter:
             mask=self._inputs[1],
             shape=list(source.shape),
             maps=list(fields.maps),
-            sheet=asdict(sheet),
+            sheet=asdict(view),
             columns=columns | {key: _plain(value) for key, value in (extra_columns or {}).items()},
             regions=regions,
             label_errors=label_errors(small, limit) if masked else None,
         )
         write_state(folder, record, metric_state)
-        self.finished = True
+        self._finished = True
 
+    def close(self) -> None:
+        if not self._finished:
+            with suppress(OSError):
+                # An error tells the files that are still open not to move into place.
+                self._open_files.__exit__(GeneratorExit, GeneratorExit(), None)
+                self._folder.remove(self._item.name)
 
-def flat_backdrop(source: ImageSource, sheet: FlatView) -> np.ndarray:
-    """The input as 8-bit RGB, at the sheet's flat size."""
-    pixels, valid = source.reduced(RASTER_SIDE) if source.kind == "raster" else source.read()
-    if source.kind != "volume":
-        return resize(backdrop(pixels, valid), sheet.flat_size)
-    # A volume's channels are modalities, not colours.
-    known = sheet.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
-    return backdrop(sheet.flatten(pixels[..., :1], 0), known, stretch=True)
+    def _files(self, maps: Iterable[str]) -> ResultFiles:
+        folder, name, kind = self._folder, self._item.name, self._source.kind
+        paths = {map: folder.maps(name, kind, map) for map in maps}
+        return ResultFiles(folder.labels(name, kind), paths, self._code)
 
 
 def _share(total: float, count: int) -> float | None:

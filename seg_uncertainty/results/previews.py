@@ -1,18 +1,28 @@
 """The pictures of one input: its overlay, and the layers that the report stacks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.heatmaps import StyleSettings
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.picture_files import write_image, write_paletted
+from seg_uncertainty.drawing.backdrop import backdrop
 from seg_uncertainty.drawing.color_bar import MIN_WIDTH, color_bar
 from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, fit, resize
 from seg_uncertainty.drawing.overlay import blend, paint
-from seg_uncertainty.drawing.scales import DEFAULT_SCALES, Scale, color_table
-from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.drawing.scales import Scale, color_table
+from seg_uncertainty.results.fields import RASTER_SIDE, Fields
 from seg_uncertainty.results.folder import ResultFolder
-from seg_uncertainty.results.picture import write_image, write_paletted
+from seg_uncertainty.results.state import Record, fingerprint
 
 _WRONG = np.array([[0, 0, 0, 0], [255, 32, 32, 255]], np.uint8)
 
@@ -25,40 +35,87 @@ class Look:
     scale: Scale
     colormap: str
 
+    @classmethod
+    def of(cls, style: StyleSettings) -> "Look":
+        """As far as it is known before the maps are."""
+        scale = Scale.of(style.map)
+        fixed = style.limits is None or style.limits == "auto"
+        return cls(style.map, scale if fixed else scale.with_limits(style.limits), style.colormap)
+
     def scale_of(self, map: str) -> Scale:
-        return self.scale if map == self.map else DEFAULT_SCALES[map]
+        return self.scale if map == self.map else Scale.of(map)
+
+    def over(self, picture: np.ndarray, view: FlatView, values: np.ndarray) -> np.ndarray:
+        """The values of its map over the flattened backdrop."""
+        levels = self.scale.levels(view.flatten(values, np.nan))
+        return resize(blend(picture, levels, self.colormap), view.overlay_size)
+
+
+def style_record(style: StyleSettings) -> dict[str, Any]:
+    limits = list(style.limits) if isinstance(style.limits, tuple) else style.limits
+    return {"map": style.map, "colormap": style.colormap, "limits": limits}
+
+
+def describe_look(
+    folder: ResultFolder, style: StyleSettings, look: Look, maps: Sequence[str]
+) -> dict[str, Any]:
+    """Draw each map's colour bar, and return what run.json says of the look."""
+    for map in maps:
+        write_image(folder.color_bar(map), color_bar(look.scale_of(map), look.colormap, 480))
+    return {"style": style_record(style), "scales": {map: asdict(look.scale_of(map)) for map in maps}}
+
+
+def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:
+    """The input as 8-bit RGB, at the view's flat size."""
+    pixels, valid = source.reduced(RASTER_SIDE) if source.windowed else source.read()
+    if not view.slices:
+        return resize(backdrop(pixels, valid), view.flat_size)
+    # A volume's channels are modalities, not colours.
+    known = view.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
+    return backdrop(view.flatten(pixels[..., :1], 0), known, stretch=True)
+
+
+def saved_backdrop(folder: ResultFolder, record: Record, view: FlatView) -> np.ndarray:
+    """From the input while it is still there and unchanged, and otherwise from its preview."""
+    if record.image and fingerprint(Path(record.image[0])) == record.image:
+        with suppress(InputError, OSError), open_image(Path(record.image[0])) as source:
+            return flat_backdrop(source, view)
+    path = folder.preview(record.name, "image")
+    try:
+        with Image.open(path) as preview:
+            return resize(np.asarray(preview.convert("RGB")), view.flat_size)
+    except OSError as error:
+        raise InputError(f"neither {record.file} nor {path} can be read; run predict again") from error
 
 
 def draw_heatmaps(
     folder: ResultFolder,
     name: str,
-    sheet: FlatView,
+    view: FlatView,
     picture: np.ndarray,
     maps: Mapping[str, np.ndarray],
     look: Look,
 ) -> None:
     """Everything that depends on the look. `picture` is the flattened backdrop."""
     for map, values in maps.items():
-        levels = look.scale_of(map).levels(sheet.flatten(values, np.nan))
-        colors = resize(paint(levels, color_table(look.colormap)), sheet.preview_size)
-        write_image(folder.preview(name, map), sheet.number(colors))
-        if map == look.map:
-            blended = resize(blend(picture, levels, look.colormap), sheet.overlay_size)
-            thumbnail = resize(blended, fit(sheet.overlay_size, THUMBNAIL_SIDE))
-            write_image(folder.preview(name, "thumbnail"), thumbnail)
-            write_image(folder.overlay(name), _with_bar(sheet.number(blended), look))
+        levels = look.scale_of(map).levels(view.flatten(values, np.nan))
+        colors = resize(paint(levels, color_table(look.colormap)), view.preview_size)
+        write_image(folder.preview(name, map), view.number(colors))
+    blended = look.over(picture, view, maps[look.map])
+    write_image(folder.preview(name, "thumbnail"), resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE)))
+    write_image(folder.overlay(name), with_color_bar(view.number(blended), look))
 
 
 def draw_layers(
-    folder: ResultFolder, name: str, sheet: FlatView, picture: np.ndarray, fields: Fields, classes: ClassTable
+    folder: ResultFolder, name: str, view: FlatView, picture: np.ndarray, fields: Fields, classes: ClassTable
 ) -> None:
     """The image, the labels, and with a mask the truth and the errors."""
-    write_image(folder.preview(name, "image"), sheet.number(resize(picture, sheet.preview_size).copy()))
+    write_image(folder.preview(name, "image"), view.number(resize(picture, view.preview_size).copy()))
     # The first entry is for VOID, and is transparent.
     palette = np.array([(0, 0, 0, 0), *((*color, 255) for color in classes.palette)], np.uint8)
     layers = {"labels": fields.labels} | ({} if fields.target is None else {"truth": fields.target})
     for layer, labels in layers.items():
-        layers[layer] = resize(sheet.flatten(labels, VOID), sheet.preview_size, average=False)
+        layers[layer] = resize(view.flatten(labels, VOID), view.preview_size, average=False)
         indices = layers[layer] - VOID
         if len(palette) <= 256:
             write_paletted(folder.preview(name, layer), indices.astype(np.uint8), palette)
@@ -70,7 +127,7 @@ def draw_layers(
         write_paletted(folder.preview(name, "errors"), wrong.view(np.uint8), _WRONG)
 
 
-def _with_bar(picture: np.ndarray, look: Look) -> np.ndarray:
+def with_color_bar(picture: np.ndarray, look: Look) -> np.ndarray:
     height, width = picture.shape[:2]
     # A bar as wide as a long, thin image would dwarf it.
     bar = color_bar(look.scale, look.colormap, max(MIN_WIDTH, min(width, 4 * height)))

@@ -5,7 +5,6 @@ A region is a JSON-ready mapping: `score`, `pixels`, `predicted` (a channel inde
 """
 
 import math
-from collections.abc import Container
 from typing import Any
 
 import cv2
@@ -13,20 +12,14 @@ import numpy as np
 from scipy import ndimage
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.data.images import Window
+from seg_uncertainty.core.maps import MAPS, ranking_map
+from seg_uncertainty.core.windows import Window
 from seg_uncertainty.results.fields import Fields, reduce_fields
 
 Region = dict[str, Any]
 
-# The smoothed value below which nothing is worth a look, for each map that can rank.
-FLOORS = {"error_probability": 0.2, "variance": 1e-3}
 SURE = 0.9
 _CELLS = 2**21
-
-
-def ranking_map(maps: Container[str]) -> str:
-    """The map that ranks images and regions."""
-    return "error_probability" if "error_probability" in maps else "variance"
 
 
 def coarse(fields: Fields) -> Fields:
@@ -42,14 +35,14 @@ def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
     map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
     """
     name = ranking_map(fields.maps)
-    valid = fields.labels != VOID
+    valid, floor = fields.labels != VOID, MAPS[name].floor
     doubt = np.where(valid, np.fmax(fields.maps[name], 0), 0)
     width = 1 + 2 * min(4, max(1, max(doubt.shape) // 120))
     smooth = ndimage.uniform_filter(doubt, [min(width, size) for size in doubt.shape])
     level, regions = float(smooth.max()), list[Region]()
     seen = np.zeros(doubt.shape, bool)
-    while level > FLOORS[name] and len(regions) < limit:
-        level = max(level / 2, FLOORS[name])
+    while level > floor and len(regions) < limit:
+        level = max(level / 2, floor)
         above = (smooth >= level) & valid
         patches, count = ndimage.label(above)
         sizes = np.bincount(patches[above], minlength=count + 1)

@@ -1,20 +1,14 @@
-"""Taking a result folder for one run, without mixing in or destroying what is already there."""
+"""Starting a run in a folder that may hold files, without mixing them in or destroying them."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.errors import InputError, NewerFormatError
-from seg_uncertainty.core.lock import holding
-from seg_uncertainty.results.folder import FOLDERS, SUMMARIES, ResultFolder
-
-
-def locked(folder: ResultFolder) -> AbstractContextManager[None]:
-    # With a dot, so that no folder of inputs has its name.
-    return holding(folder.private / ".lock", folder.root)
+from seg_uncertainty.core.result_folders import FOLDERS
+from seg_uncertainty.results.folder import SUMMARIES, ResultFolder
 
 
 def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:

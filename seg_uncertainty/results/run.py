@@ -1,34 +1,41 @@
 """One run of `predict` or `evaluate`, as its result folder sees it."""
 
-import warnings
+import json
+import platform
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.console import counted, waiting
-from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.console import counted, note
+from seg_uncertainty.core.errors import warn
+from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.core.maps import ranking_map
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
-from seg_uncertainty.data.images import ImageSource
+from seg_uncertainty.core.version import __version__
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.report.page import write_report
+from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.results.folder import ResultFolder, write_json
 from seg_uncertainty.results.image_writer import ImageWriter
-from seg_uncertainty.results.redraw import describe_look, fixed_look, redraw, style_record
-from seg_uncertainty.results.regions import ranking_map
-from seg_uncertainty.results.reuse import locked, refuse_foreign, refuse_inputs_inside, resume_or_clear
+from seg_uncertainty.results.previews import Look, describe_look, style_record
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.redraw import redraw
+from seg_uncertainty.results.reuse import refuse_foreign, refuse_inputs_inside, resume_or_clear
 from seg_uncertainty.results.state import files_exist, fingerprint, read_metric_state, read_record
 from seg_uncertainty.results.tables import write_tables
 
+_LIBRARIES = ("torch", "torchvision", "segmentation_models_pytorch", "numpy", "numba")
+
 
 class ResultRun:
-    """One process holds `claimed` from before the first image until after `finish`.
+    """Starts or resumes a result folder, hands out a writer for each input, and sums up.
 
-    Any thread or process may call `image` meanwhile, each for its own inputs.
+    One process holds `running` from before the first image until after `finish`. Any thread or process may
+    call `image` meanwhile, each for its own inputs.
 
     Args:
         identity: Whatever decides the results, as JSON. A folder is resumed only where it is the same.
@@ -44,9 +51,10 @@ class ResultRun:
         ignore_index: int | None,
         overwrite: bool,
         style: StyleSettings,
+        device: str = "cpu",
     ) -> None:
-        self._folder, self._overwrite = ResultFolder(out), overwrite
-        self._code, self._style, self._look = LabelCode(classes, ignore_index), style, fixed_look(style)
+        self._folder, self._overwrite, self._ignore = ResultFolder(out), overwrite, ignore_index
+        self._code, self._style, self._look = LabelCode(classes, ignore_index), style, Look.of(style)
         self._redraw = style.limits == "auto"
         self._run = {
             "identity": dict(identity),
@@ -56,16 +64,19 @@ class ResultRun:
             ],
             "void": self._code.void,
             "style": style_record(style),
+            "device": device,
         }
 
     @contextmanager
-    def claimed(self, items: Iterable[Item] = ()) -> Iterator[None]:
+    def running(self, items: Iterable[Item] = ()) -> Iterator[None]:
         folder = self._folder
         refuse_foreign(folder, self._overwrite)
         refuse_inputs_inside(folder, (path for item in items for path in (item.image, item.mask) if path))
-        with locked(folder):
+        with folder.locked():
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
                 self._redraw |= earlier.get("redraw", False) or earlier.get("style") != self._run["style"]
+                before = earlier.get("device") or (earlier.get("sampling") or {}).get("device")
+                warn_of_other_device(folder.root, before, self._run["device"])
             folder.write_run({"status": "running", **self._run, "redraw": self._redraw})
             yield
 
@@ -78,25 +89,22 @@ class ResultRun:
             and files_exist(self._folder, record)
         )
 
-    @contextmanager
-    def image(self, item: Item, source: ImageSource) -> Iterator[ImageWriter]:
-        """Unless the writer's `finish` succeeds, the item is left with no results, old or new."""
-        folder = self._folder
-        folder.remove(item.name)
-        folder.mark(item.name, source.kind)
-        stack = ExitStack()
-        writer = ImageWriter(stack, folder, item, source, self._code, self._look)
-        try:
-            yield writer
-        finally:
-            if not writer.finished:
-                with suppress(OSError):
-                    stack.__exit__(_Abandoned, _Abandoned(), None)
-                    folder.remove(item.name)
+    def pending(self, items: Sequence[Item]) -> list[Item]:
+        pending = [item for item in items if not self.is_done(item)]
+        if len(pending) < len(items):
+            note(f"resuming: {len(items) - len(pending):,} of {counted(len(items), 'image')} already done")
+        return pending
 
-    def metric_states(self, items: Iterable[Item]) -> Iterator[dict[str, np.ndarray]]:
-        """Those of the items that are done and have one."""
-        return filter(None, (read_metric_state(self._folder, i.name) for i in items if self.is_done(i)))
+    def image(self, item: Item, source: ImageSource) -> ImageWriter:
+        return ImageWriter(self._folder, item, source, self._code, self._look)
+
+    def pooled_metrics(self, items: Iterable[Item]) -> dict[str, Any] | None:
+        """Merged from the stored states in the items' order, so it is the same whoever did each image."""
+        suite = MetricSuite(len(self._code.classes))
+        for item in items:
+            if self.is_done(item) and (state := read_metric_state(self._folder, item.name)):
+                suite.merge(MetricSuite.from_state(state))
+        return suite.compute(self._code.classes, self._ignore) if suite.images else None
 
     def finish(
         self,
@@ -105,8 +113,8 @@ class ResultRun:
         metrics: Mapping[str, Any] | None,
         record: Mapping[str, Any],
         failed: Sequence[Mapping[str, Any]],
-    ) -> Path:
-        """Summarise those of the items that are done, and return the report's path."""
+    ) -> None:
+        """Summarise those of the items that are done."""
         folder, look, names = self._folder, self._look, []
         for item in items:
             if self.is_done(item):
@@ -114,15 +122,15 @@ class ResultRun:
             else:
                 folder.remove(item.name)
         if (changed := len(items) - len(names) - len(failed)) > 0:
-            _warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
+            warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
         if others := sorted({*folder.names(done=True)} - {*names}):
-            _warn(
+            warn(
                 f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
                 f"this run (such as {others[0]}); the tables and the report leave them out, and "
                 "--overwrite removes them"
             )
         if self._redraw:
-            look, *_ = redraw(folder, self._style)
+            look, *_ = redraw(Results(folder.root), self._style)
         count = write_tables(
             folder, filter(None, (read_record(folder, n) for n in names)), self._code.classes
         )
@@ -130,18 +138,20 @@ class ResultRun:
             write_json(folder.root / "metrics.json", metrics)
         first = read_record(folder, names[0]) if names else None
         maps = first.maps if first else []
-        summary = {"images": count, "failed": list(failed), "maps": maps, "ranked_by": ranking_map(maps)}
+        summary = {
+            "images": count,
+            "failed": list(failed),
+            "maps": maps,
+            "ranked_by": ranking_map(maps or ["variance"]),
+        }
         looks = describe_look(folder, self._style, look, maps)
         own = {"status": "finished", **summary, **self._run, **looks}
         folder.write_run({**own, **record, **own})
         folder.tidy()
-        with waiting("writing the report"):
-            return write_report(folder.root)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
-
-
-class _Abandoned(Exception):
-    """Tells the files that are still open not to move into place."""
+def provenance(settings: object) -> dict[str, Any]:
+    """What run.json says of the command and the libraries."""
+    versions = {"seg-uncertainty": __version__, "python": platform.python_version()}
+    versions |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    return {"settings": json.loads(json.dumps(vars(settings), default=str)), "versions": versions}

@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.results.folder import ResultFolder
 
 # What NumPy raises for an archive that is missing, cut short or not ours.
-ARCHIVE_ERRORS = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+_ARCHIVE_ERRORS = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 _METRIC = "metric."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """Regions hold channel indices, and boxes in the input's pixels."""
+    """One finished input. `sheet` holds its `FlatView`. Regions hold channel indices, and boxes in pixels."""
 
     name: str
     kind: str
@@ -56,19 +56,8 @@ def read_record(folder: ResultFolder, name: str) -> Record | None:
     try:
         with folder.state(name).open("rb") as file, np.load(file) as archive:
             return Record(**json.loads(archive["record"].tobytes()))
-    except ARCHIVE_ERRORS:
+    except _ARCHIVE_ERRORS:
         return None
-
-
-def drawable_records(folder: ResultFolder) -> Iterator[tuple[str, Record | None]]:
-    """Each finished input's name and record. Without `.state`, the index gives enough of one to draw it."""
-    for name in folder.names(done=True):
-        yield name, read_record(folder, name)
-    maps = folder.read_run().get("maps", [])
-    for entry in folder.unmarked():
-        kept = {key: entry[key] for key in ("name", "kind", "shape", "sheet", "columns")}
-        lost: dict[str, Any] = {"image": None, "mask": None, "regions": [], "label_errors": None}
-        yield entry["name"], Record(**kept, **lost, file=entry["name"], maps=maps)
 
 
 def read_metric_state(folder: ResultFolder, name: str) -> dict[str, np.ndarray]:

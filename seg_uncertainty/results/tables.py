@@ -32,7 +32,7 @@ def write_tables(folder: ResultFolder, records: Iterable[Record], classes: Class
                     box = _box(region["start"], region["stop"])
                     ranking.add(region["score"], {"name": record.name, **_named(region, classes), **box})
             columns |= record.columns
-            volumes |= record.kind == "volume"
+            volumes |= len(record.shape) == 3
             masked |= record.label_errors is not None
 
         corner, extent = ["x", "y", "z"][: 2 + volumes], ["width", "height", "depth"][: 2 + volumes]
@@ -65,11 +65,11 @@ def _named(region: Region, classes: ClassTable) -> dict[str, Any]:
 
 
 def _index_entry(record: Record, classes: ClassTable) -> Mapping[str, Any]:
-    sheet = FlatView(**record.sheet)
+    view = FlatView(**record.sheet)
 
     def shown(regions: list[Region]) -> list[dict[str, Any]]:
         return [
-            {**_named(region, classes), "box": sheet.box(region["start"], region["stop"], record.shape)}
+            {**_named(region, classes), "box": view.box(region["start"], region["stop"], record.shape)}
             for region in regions
         ]
 
@@ -77,8 +77,8 @@ def _index_entry(record: Record, classes: ClassTable) -> Mapping[str, Any]:
         "name": record.name,
         "kind": record.kind,
         "shape": record.shape,
-        "preview": sheet.preview_size,
-        "slices": sheet.slices,
+        "preview": view.preview_size,
+        "slices": view.slices,
         "sheet": record.sheet,
         "masked": record.label_errors is not None,
         "columns": record.columns,

@@ -1,7 +1,6 @@
 """Bringing any network to one form: an image of any size in, logits of that size out."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
 from seg_uncertainty.sampling.probe import Probe
@@ -108,9 +107,7 @@ def _check_size(shape: torch.Size, spatial: tuple[int, ...]) -> None:
         found < size and all(abs(size / stride - found) > 1 for stride in range(1, size + 1))
         for found, size in zip(shape[2:], spatial, strict=True)
     ):
-        warnings.warn(
+        warn(
             f"the network returns {tuple(shape[2:])} pixels for {spatial}, and they are stretched to fit; "
-            "if its convolutions crop the border, the maps are shifted: pad the input inside the network",
-            SegUncertaintyWarning,
-            stacklevel=2,
+            "if its convolutions crop the border, the maps are shifted: pad the input inside the network"
         )

@@ -1,12 +1,11 @@
 """How many images and samples may run together."""
 
 import math
-import warnings
 
 import torch
 
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
-from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.errors import warn
 from seg_uncertainty.sampling.probe import Probe
 
 # A larger chunk falls out of a CPU's cache, and is slower for each sample.
@@ -44,11 +43,9 @@ class Capacity:
         each = pixels * self._sample_bytes
         if self._budget is not None and self._budget < each and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"the memory budget of {self._budget / 2**20:.3g} MiB is below the {each / 2**20:.3g} MiB "
-                "that one sample needs, so samples run one at a time; raise the budget or use tiles",
-                SegUncertaintyWarning,
-                stacklevel=2,
+                "that one sample needs, so samples run one at a time; raise the budget or use tiles"
             )
         return max(1, min(int(self._usable() / each), self._ceiling // pixels) // images)
 

@@ -1,7 +1,6 @@
 """The samples of one network: padded, drawn in chunks that fit the budget, and cropped back."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
@@ -60,7 +59,7 @@ class NetworkSampler:
             self.loop, example = _first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             self.boundary = Boundary.of(self.loop.probe, example.shape[2:], options.output)
             if self.loop.depends_on_mode(example):
-                warnings.warn(_DEPENDS_ON_MODE, SegUncertaintyWarning, stacklevel=2)
+                warn(_DEPENDS_ON_MODE)
             self.planner = Planner(
                 self.loop, example, enabled=options.plan and self.is_random, reduced=reduced
             )

@@ -1,7 +1,6 @@
 """The plain loop: the whole network, once for each chunk of samples. It always works."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.hardware import without_tf32
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.models.outputs import main_output
@@ -120,7 +119,7 @@ class PlainLoop:
 
 def _warn_of_unseen(layer: str) -> None:
     message = f"the dropout {layer} runs only for some inputs, and not for the probed one, so it stays off"
-    warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+    warn(message)
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:

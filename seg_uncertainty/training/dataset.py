@@ -1,13 +1,12 @@
 """Finding a run's images, masks and classes, and choosing how their pixels are scaled."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.listing import some
@@ -39,7 +38,7 @@ def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | Non
         seen = {item.image.resolve() for item in items}
         if shared := [item.image for item in held_out if item.image.resolve() in seen]:
             message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
-            warnings.warn(f"{message}: the scores will be too good", SegUncertaintyWarning, stacklevel=2)
+            warn(f"{message}: the scores will be too good")
     decoder = decide_masks([*items, *held_out], settings, classes, ignore)
     note(decoder.description)
     train, validation = Examples(items, decoder), Examples(held_out, decoder)
@@ -69,7 +68,7 @@ def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) ->
     if missing := [name for name, count in zip(classes.names, statistics.pixels, strict=True) if not count]:
         names = some(missing, 8)
         message = f"the training masks never show {names}, so the network will not learn to predict that"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
+        warn(message)
 
 
 def choose_normalization(

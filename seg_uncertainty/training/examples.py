@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item
-
-Window = tuple[slice, ...]
 
 CACHE_BYTES = 2**29
 # A raster up to this size is cached whole, like a picture. A larger one is read from disk for every crop.
@@ -57,7 +56,7 @@ class Examples:
         assert item.mask is not None
         with open_image(item.image) as source, self._decoder.open(item.mask, source.shape) as mask:
             size = math.prod(source.shape) * source.channels * np.dtype(source.dtype).itemsize
-            part = window if source.kind == "raster" and size > _WHOLE_RASTER_BYTES else None
+            part = window if source.windowed and size > _WHOLE_RASTER_BYTES else None
             pixels, valid = source.read(part)
             labels = mask.read(part)
         patch = Patch(pixels, valid, labels if valid is None else np.where(valid, labels, VOID))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_bytes, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.lock import holding
 from seg_uncertainty.core.version import __version__
 
@@ -20,7 +21,7 @@ _REMEDY = "choose another --out, or add --overwrite to start again"
 
 
 class TrainingFolder:
-    """`train.json` says which run this is. `state.safetensors` exists until that run has finished."""
+    """A run's files. `train.json` says which run it is; `state.safetensors` exists until it has finished."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,7 +32,7 @@ class TrainingFolder:
         )
         self._record, self._state = path / "train.json", path / "state.safetensors"
         self._identity: dict[str, Any] = {}
-        self._claimed = False
+        self._is_ours, self._device = False, "cpu"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -44,14 +45,14 @@ class TrainingFolder:
             try:
                 yield
             finally:
-                if new and not self._claimed:  # a false start leaves no empty run behind
+                if new and not self._is_ours:  # a false start leaves no empty run behind
                     with suppress(OSError):
                         lock.unlink()
                         self.path.rmdir()
 
-    def inspect(self, identity: dict[str, Any], overwrite: bool) -> str:
+    def inspect(self, identity: dict[str, Any], overwrite: bool, device: str = "cpu") -> str:
         """`"new"`, `"unfinished"` or `"finished"` for the run `identity`. Changes nothing on disk."""
-        self._identity = json.loads(json.dumps(identity, default=str))
+        self._identity, self._device = json.loads(json.dumps(identity, default=str)), device
         present = [path for path in self._files if path.exists()]
         if overwrite or not present:
             return "new"
@@ -66,16 +67,17 @@ class TrainingFolder:
                 raise InputError(f"{self.path} holds another run ({what} {change}); {_REMEDY}")
         if record.get("finished") and self.model in present:
             return "finished"
-        self._claimed = True
+        warn_of_other_device(self.path, record.get("device"), device)
+        self._is_ours = True
         return "unfinished" if self._state in present else "new"
 
-    def claim(self) -> None:
+    def take_over(self) -> None:
         """Replace any earlier run. This waits for the first save, so that a false start destroys nothing."""
-        if not self._claimed:
+        if not self._is_ours:
             for path in self._files:
                 path.unlink(missing_ok=True)
             self._write_record(finished=False)
-            self._claimed = True
+            self._is_ours = True
 
     def write_state(self, tensors: dict[str, Tensor]) -> None:
         # Copies, because safetensors refuses tied weights and channels-last strides.
@@ -110,4 +112,7 @@ class TrainingFolder:
 
     def _write_record(self, finished: bool) -> None:
         record = {"format_version": FORMAT_VERSION, "version": __version__, "finished": finished}
-        write_text(self._record, json.dumps({**record, "identity": self._identity}, indent=2) + "\n")
+        write_text(
+            self._record,
+            json.dumps({**record, "device": self._device, "identity": self._identity}, indent=2) + "\n",
+        )

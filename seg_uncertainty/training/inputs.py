@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.data.images import normalization_for, open_image
-from seg_uncertainty.training.examples import Examples, Patch, Window
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.statistics import normalization_for
+from seg_uncertainty.training.examples import Examples, Patch
 
 # The stride of the usual encoders.
 SIZE_MULTIPLE = 32

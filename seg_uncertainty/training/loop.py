@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
-from seg_uncertainty.core.console import note
+from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.training.crops import Batch, Crops
@@ -59,7 +58,9 @@ class Loop:
         with (
             self._explaining_failures(),
             closing(crops.batches(steps, workers)) as batches,
-            tqdm(desc="training", unit="step", initial=self.saved, total=settings.steps, disable=None) as bar,
+            progress_bar(
+                desc="training", unit="step", initial=self.saved, total=settings.steps, leave=True
+            ) as bar,
         ):
             for step, batch in zip(steps, batches, strict=True):
                 bar.set_postfix(loss=f"{self._step(step, batch):.3f}", refresh=False)
@@ -89,7 +90,7 @@ class Loop:
             raise _diverged(done)
         figures = self._objective.median_sigma() | (self._validation() if self._validation else {})
         self.history.record(done - 1, figures)
-        self._folder.claim()
+        self._folder.take_over()
         self._save_model(self._folder.model)
         self.history.write_table(self._folder.table, done)
         self.history.write_curve(self._folder.curve, done)

@@ -5,14 +5,15 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.statistics import ChannelStatistics
-from seg_uncertainty.training.examples import Examples, Window, cover
+from seg_uncertainty.training.examples import Examples, cover
 
 # The least and the most for one class.
 _ANCHORS = (2**9, 2**14)
@@ -36,7 +37,7 @@ def read_layout(examples: Examples) -> Layout:
     shapes: list[tuple[int, ...]] = []
     channels: Counter[int] = Counter()
     dtypes = set()
-    for item in tqdm(examples.items, desc="listing", unit="image", leave=False, delay=2, disable=None):
+    for item in progress_bar(examples.items, desc="listing", unit="image", delay=2):
         with open_image(item.image) as source:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
@@ -71,9 +72,7 @@ class SplitStatistics:
         self._keys: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)
         self._statistics = ChannelStatistics(channels)
-        for index, shape in enumerate(
-            tqdm(layout.shapes, desc="reading", unit="image", leave=False, delay=2, disable=None)
-        ):
+        for index, shape in enumerate(progress_bar(layout.shapes, desc="reading", unit="image", delay=2)):
             side = int((_BLOCK_VALUES / channels) ** (1 / len(shape)))
             counts = np.zeros(num_classes, np.int64)
             for window in cover(shape, [side] * len(shape)):

@@ -2,72 +2,53 @@
 
 import shlex
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 from seg_uncertainty.calibration.calibration import load_calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
-from seg_uncertainty.core.console import ExitStatus, counted, note, say, waiting
-from seg_uncertainty.core.errors import InputError, NewerFormatError
+from seg_uncertainty.core.console import counted, say, waiting
+from seg_uncertainty.core.errors import FilesFailedError, InputError, NewerFormatError
 from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import CalibrateSettings
-from seg_uncertainty.data.inputs import OpenItem, read_ahead
-from seg_uncertainty.data.masks import decide_masks
+from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.workflows.pipeline import Pipeline
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import launched
-from seg_uncertainty.workflows.segmenter import Segmenter
 
 
-def calibrate(settings: CalibrateSettings) -> int:
-    """Fit and save a calibration, and return the exit status. Under torchrun the first process does it."""
-    if launched()[0] > 0:
-        return ExitStatus.DONE
+def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, alone: bool = False) -> None:
+    """Fit and save a calibration. Under torchrun, unless `alone`, only the first process does."""
+    if not alone and launched()[0] > 0:
+        return
     items = find_items(settings)
     check_risk(settings.risk, len(items))
     _check_destination(settings.out)
-    segmenter = Segmenter(settings, resolve_device(settings.device))
-    decoder = decide_masks(items, settings, segmenter.checkpoint.classes, segmenter.checkpoint.ignore_index)
-    note(decoder.description)
-    fitter = None
-    if segmenter.rehearse(items):
-        fitter = CalibrationFitter(segmenter.predictor.binding(), settings.risk, settings.seed)
-    with (
-        closing(Progress("sampling", len(items))) as progress,
-        closing(read_ahead(items, lambda item: segmenter.open(item, decoder))) as openings,
-    ):
-        for item, opening in openings:
-            progress.start_image()
-            with progress.guard(item), closing(opening.result()) as opened:
-                _add_image(opened, segmenter, fitter, progress)
-    used = len(items) - len(progress.failed)
-    if fitter is None or not used:
+    pipeline = Pipeline(settings, resolve_device(settings.device), given)
+    decoder, fitter = pipeline.decide_masks(items), CalibrationFitter(settings.risk, settings.seed)
+    pipeline.try_out(items)
+
+    def add(image: OpenItem, blocks: Iterator[Block]) -> None:
+        with closing(image):
+            fitter.add_blocks(blocks)
+
+    with closing(Progress("sampling", len(items))) as progress:
+        pipeline.run(items, decoder, add, progress)
+    if not (used := len(items) - len(progress.failed)):
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
-        calibration = fitter.finish()
+        calibration = fitter.finish(pipeline.source.predictor.binding())
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
     say(f"Give predict or evaluate the same network, and {_bound_flags(settings)}")
     if progress.failed:
-        note(f"error: {len(progress.failed):,} of {counted(len(items), 'image')} failed and were left out")
-    return ExitStatus.FILES_FAILED if progress.failed else ExitStatus.DONE
-
-
-def _add_image(
-    opened: OpenItem, segmenter: Segmenter, fitter: CalibrationFitter | None, progress: Progress
-) -> None:
-    """Without a fitter no image is usable, and sampling one only finds out why."""
-    kept = len(fitter.images) if fitter else 0
-    try:
-        for number, block in enumerate(segmenter.blocks(opened)):
-            if fitter and (target := opened.target(block)) is not None:
-                fitter.add(block.prediction, target, block.valid, same_image=number > 0)
-            progress.advance(block.window, opened.source.shape)
-    except BaseException:
-        if fitter:
-            del fitter.images[kept:]
-        raise
+        failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
+        raise FilesFailedError(f"{failed} and were left out of {settings.out}")
 
 
 def _bound_flags(settings: CalibrateSettings) -> str:

@@ -12,7 +12,8 @@ from seg_uncertainty.core.console import note, say
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.run import EvaluateSettings
 from seg_uncertainty.core.settings.train import DemoSettings, TrainSettings
-from seg_uncertainty.workflows.demo_picture import write_picture
+from seg_uncertainty.report.demo_picture import write_picture
+from seg_uncertainty.results.reader import Results
 from seg_uncertainty.workflows.predict import predict
 from seg_uncertainty.workflows.train import train
 
@@ -21,7 +22,7 @@ _BOUNDARY_WIDTH = 2
 _MARKER = ".seg-uncertainty-demo"
 
 
-def demo(settings: DemoSettings) -> int:
+def demo(settings: DemoSettings) -> None:
     """Everything is made afresh each time, so the folder must be new, empty or an earlier demo's."""
     out, results = settings.out, settings.out / "results"
     if out.exists() and not (out.is_dir() and ((out / _MARKER).exists() or not any(out.iterdir()))):
@@ -31,7 +32,7 @@ def demo(settings: DemoSettings) -> int:
     note("Training a U-Net with dropout on the right half of an image of nuclei.")
     train(recipe(settings))
     note("Mapping the left half, which the network has not seen.")
-    status = predict(
+    predict(
         EvaluateSettings(
             checkpoint=(out / "run" / "model.safetensors",),
             images=out / "data" / "test" / "images",
@@ -42,11 +43,9 @@ def demo(settings: DemoSettings) -> int:
             device=settings.device,
         )
     )
-    if not status:
-        write_picture(out / "demo.png", out / "data" / "test", results, "bottom_left")
-        say(f"One image, its errors and its uncertainty are side by side in {out / 'demo.png'}")
-        say(f"Open the report in a browser: {(results / 'report.html').resolve()}")
-    return status
+    write_picture(out / "demo.png", out / "data" / "test", Results(results), "bottom_left")
+    say(f"One image, its errors and its uncertainty are side by side in {out / 'demo.png'}")
+    say(f"Open the report in a browser: {(results / 'report.html').resolve()}")
 
 
 def recipe(settings: DemoSettings) -> TrainSettings:

@@ -2,18 +2,19 @@
 
 import errno
 import math
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from seg_uncertainty.core.budget import is_out_of_memory
-from seg_uncertainty.core.console import explain, note
+from seg_uncertainty.core.console import explain, is_watched, note, progress_bar
 from seg_uncertainty.core.errors import SegUncertaintyError
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.inference.tiling import Window
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
 _LINE = "{desc}: {n:.1f} of {total} images after {elapsed}, about {remaining} to go"
@@ -21,39 +22,47 @@ _LOG_SECONDS = 60
 
 
 class Progress:
-    """`failed` has each failed item's one-line reason, by name."""
+    """Shows how far a run has got. `failed` has each failed item's one-line reason, by name."""
 
     def __init__(self, label: str, images: int, *, shown: bool = True) -> None:
         self.failed: dict[str, str] = {}
         self._label, self._images = label, images
         self._started, self._done = 0, 0.0
-        terminal = sys.stderr.isatty()
-        self._bar = tqdm(
-            desc=label,
-            total=images,
-            bar_format=_BAR,
-            miniters=0,
-            leave=False,
-            disable=not (shown and terminal),
+        watched = is_watched()
+        self._bar = progress_bar(
+            desc=label, total=images, bar_format=_BAR, miniters=0, disable=not (shown and watched)
         )
         # A log file gets a plain line a minute instead, and none for a short run.
         self._began = time.monotonic()
-        self._next_line = self._began + _LOG_SECONDS if shown and not terminal else math.inf
+        self._next_line = self._began + _LOG_SECONDS if shown and not watched else math.inf
 
-    def start_image(self) -> None:
+    def opened(self, openings: Iterable[tuple[Item, Future[OpenItem]]]) -> Iterator[OpenItem]:
+        """The items that open. The others have failed."""
+        for item, opening in openings:
+            with self.guard(item):
+                opening.result()
+            if item.name in self.failed:
+                self._started += 1
+            else:
+                yield opening.result()
+
+    def follow(self, blocks: Iterator[Block], shape: tuple[int, ...]) -> Iterator[Block]:
+        """Start an image. A block counts as its share of it, so that one huge raster shows progress too."""
         self._reach(self._started)
         self._started += 1
 
-    def advance(self, window: Window, shape: tuple[int, ...]) -> None:
-        """Count a block as its share of the image, so that one huge raster shows progress too."""
-        share = math.prod(part.stop - part.start for part in window) / math.prod(shape)
-        self._reach(min(self._done + share, self._started))
+        def count(block: Block) -> Block:
+            share = math.prod(part.stop - part.start for part in block.window) / math.prod(shape)
+            self._reach(min(self._done + share, self._started))
+            return block
+
+        return map(count, blocks)
 
     @contextmanager
     def guard(self, item: Item) -> Iterator[None]:
         """Report a fault that is this item's own, and go on. Any other fault ends the run.
 
-        After the rehearsal, a network that refuses an image refuses only that image or its size.
+        Once it has been tried out, a network that refuses an image refuses only that image or its size.
         """
         try:
             yield

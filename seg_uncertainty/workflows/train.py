@@ -1,20 +1,14 @@
 """The `train` command: images and masks in, a checkpoint that can be sampled out."""
 
-import warnings
-import zlib
-from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import torch
-from torch import nn
 
-from seg_uncertainty.checkpoints.checkpoint import Checkpoint, check_channels, save_checkpoint
+from seg_uncertainty.checkpoints.checkpoint import check_channels, save_checkpoint
 from seg_uncertainty.checkpoints.foreign import weights_file
-from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note, waiting
-from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
-from seg_uncertainty.core.hardware import computes_natively, resolve_device
+from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
@@ -27,17 +21,12 @@ from seg_uncertainty.training.dataset import (
 )
 from seg_uncertainty.training.folder import TrainingFolder
 from seg_uncertainty.training.forward import Forward, probe_network
+from seg_uncertainty.training.identity import run_identity
 from seg_uncertainty.training.inputs import Inputs
 from seg_uncertainty.training.loop import Loop
 from seg_uncertainty.training.network import make_random, read_init_and_classes, starting_network
 from seg_uncertainty.training.objective import Objective
 from seg_uncertainty.training.validation import Validation
-
-# A run may be resumed with other values of these. Files count by their content, so they can move.
-_NOT_IDENTITY = {
-    *("out", "overwrite", "device", "precision", "workers", "save_every"),
-    *("images", "masks", "classes", "label_map", "init", "val_images", "val_masks"),
-}
 
 
 def train(settings: TrainSettings) -> None:
@@ -67,7 +56,9 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     if init is None:
         note(f"normalisation: {normalization}")
 
-    state = folder.inspect(_identity(settings, classes, statistics.checksum, init), settings.overwrite)
+    state = folder.inspect(
+        run_identity(settings, classes, statistics.checksum, init), settings.overwrite, device.type
+    )
     if state == "finished":
         note(f"{folder.model} is already trained; add --overwrite to train it again")
         return
@@ -82,7 +73,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
             "each of its classes, background included, and give a void label with --ignore"
         )
     make_random(model, settings, is_random=bool(probe.layers))
-    dtype = _dtype(settings.precision, device)
+    dtype = training_dtype(settings.precision, device)
     forward = Forward(model, boundary, device, dtype)
     objective, validation = Objective(forward, size, statistics, settings), None
     if data.validation is not None:
@@ -102,30 +93,3 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     )
     loop.run(crops, 4 * (device.type == "cuda") if settings.workers is None else settings.workers)
     note(f"wrote {folder.model}")
-
-
-def _dtype(precision: str, device: torch.device) -> torch.dtype:
-    native = computes_natively(device, torch.bfloat16)
-    if precision == "bf16" and not native:
-        message = f"{device} has no bf16 arithmetic, so --precision fp32 would be faster"
-        warnings.warn(message, SegUncertaintyWarning, stacklevel=2)
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
-
-
-def _identity(
-    settings: TrainSettings, classes: ClassTable, checksum: int, init: Checkpoint | None
-) -> dict[str, Any]:
-    identity = {name: value for name, value in asdict(settings).items() if name not in _NOT_IDENTITY}
-    return identity | {
-        "class_names": classes.names,
-        "class_ids": classes.ids,
-        "data_checksum": checksum,
-        "init_checksum": init and _weights_checksum(init.model),
-    }
-
-
-def _weights_checksum(model: nn.Module) -> int:
-    checksum = 0
-    for tensor in model.state_dict().values():
-        checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
-    return checksum

@@ -9,6 +9,6 @@ BINDING = Binding(
 
 
 def fit(prediction, target, valid=None, **options):
-    fitter = CalibrationFitter(BINDING, **options)
+    fitter = CalibrationFitter(**options)
     fitter.add(prediction, target, valid)
-    return fitter.finish()
+    return fitter.finish(BINDING)

@@ -76,10 +76,10 @@ def test_the_seed_alone_decides_the_fit():
     state = torch.get_rng_state()
     plain = serialize(fit(prediction, target, risk=0.3))
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        fitter = CalibrationFitter(BINDING, risk=0.3)
+        fitter = CalibrationFitter(risk=0.3)
         for image in range(4):
             fitter.add(part(prediction, [image]), target[[image]])
-        assert serialize(fitter.finish()) == plain
+        assert serialize(fitter.finish(BINDING)) == plain
     assert serialize(fit(prediction, target, risk=0.3, seed=1)) != plain
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -104,7 +104,7 @@ def test_images_that_are_all_right_or_all_wrong_fit(options, shift):
 
 def test_blocks_belong_to_their_own_images():
     prediction, target, _ = synthetic(images=3)
-    fitter = CalibrationFitter(BINDING, risk=0.5)
+    fitter = CalibrationFitter(risk=0.5)
     for rows in (slice(0, 10), slice(10, None)):
         fitter.add(part(prediction, window=(rows, slice(None))), target[:, rows], same_image=rows.start > 0)
     wrong = (target != VOID) & (target != prediction.labels)
@@ -114,7 +114,7 @@ def test_blocks_belong_to_their_own_images():
 def test_what_is_kept_does_not_grow_with_the_images(monkeypatch):
     monkeypatch.setattr(fitting, "_PIXELS", 1024)
     prediction, target, _ = synthetic(images=1)
-    fitter = CalibrationFitter(BINDING, risk=0.1)
+    fitter = CalibrationFitter(risk=0.1)
     for _ in range(20):
         fitter.add(prediction, target)
         for kind in ("features", "labelled", "wrong"):

@@ -12,7 +12,7 @@ import pytest
 import seg_uncertainty
 from seg_uncertainty.cli import main
 from seg_uncertainty.cli.commands import COMMANDS, Command
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import FilesFailedError, InputError, SegUncertaintyWarning
 
 ROOT = Path(__file__).parents[2]
 
@@ -116,7 +116,12 @@ def test_an_outcome_is_one_line_and_a_status(work, status, message, capsys, monk
 )
 def test_a_script_runs_its_command(script, arguments, command, monkeypatch):
     ran = []
-    monkeypatch.setattr(Command, "run", lambda self, settings: ran.append(self.name) or 3)
+
+    def run(self, settings):
+        ran.append(self.name)
+        raise FilesFailedError("1 of 2 images failed")
+
+    monkeypatch.setattr(Command, "run", run)
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     with pytest.raises(SystemExit) as raised:
         runpy.run_path(str(ROOT / "tools" / f"{script}.py"), run_name="__main__")

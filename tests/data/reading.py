@@ -6,7 +6,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.data.classes import read_classes
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
 

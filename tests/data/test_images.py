@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats import source as source_module
-from seg_uncertainty.data.images import normalization_for, open_image
+from seg_uncertainty.data.statistics import normalization_for
 from tests.data.reading import noise, read, with_palette
 
 

@@ -7,8 +7,8 @@ import tifffile
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats import source as source_module
-from seg_uncertainty.data.images import open_image
 from tests.data.reading import decide, noise, read, user_ids, write_raster, write_volume
 
 rasterio = pytest.importorskip("rasterio")
@@ -197,7 +197,8 @@ import re, sys
 from pathlib import Path
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.data import MaskSettings
-from seg_uncertainty.data.images import normalization_for, open_image
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.statistics import normalization_for
 from tests.data.reading import decide
 path = Path(sys.argv[1])
 _, decoder = decide(MaskSettings(images=path, masks=path, classes="2"))

@@ -5,18 +5,18 @@ from matplotlib import colormaps, colors
 from PIL import Image
 
 import seg_uncertainty as su
+from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.drawing.backdrop import backdrop
 from seg_uncertainty.drawing.color_bar import color_bar
-from seg_uncertainty.drawing.scales import DEFAULT_SCALES, NO_DATA, TOP, fitted_scale
-from seg_uncertainty.results.folder import MAP_NAMES
+from seg_uncertainty.drawing.scales import NO_DATA, TOP, Scale, fitted_scale
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 HEAT = np.geomspace(1e-5, 0.5, 48, dtype=np.float32).reshape(6, 8)
 
 
-@pytest.mark.parametrize("map", MAP_NAMES)
+@pytest.mark.parametrize("map", MAPS)
 def test_levels_follow_matplotlibs_norms(map):
-    scale = DEFAULT_SCALES[map]
+    scale = Scale.of(map)
     values = np.geomspace(1e-6, 20, 300)
     place = (colors.LogNorm if scale.log else colors.Normalize)(scale.low, scale.high)(values).clip(0, 1)
     assert np.abs(scale.levels(values) - TOP * (1 - place if scale.reversed else place)).max() <= 0.501
@@ -26,7 +26,7 @@ def test_levels_follow_matplotlibs_norms(map):
 
 @pytest.mark.parametrize(("map", "doubt"), [("variance", -1), ("confidence", 0)])
 def test_the_bar_shows_the_colormap_with_doubt_at_its_bright_end(map, doubt):
-    bar = color_bar(DEFAULT_SCALES[map], "inferno", 480)
+    bar = color_bar(Scale.of(map), "inferno", 480)
     ramp = bar[24, 24:-24]
     assert tuple(ramp[doubt]) == colormaps["inferno"](1.0, bytes=True)[:3]
     assert tuple(ramp[-1 - doubt]) == colormaps["inferno"](0.0, bytes=True)[:3]
@@ -38,7 +38,7 @@ def test_a_fitted_scale_pools_its_blocks():
     scale = fitted_scale("entropy", [values[:10], np.array([np.nan]), values[10:]])
     assert [scale.low, scale.high] == pytest.approx(np.percentile(values, [0.5, 99.5]), rel=0.02)
     for degenerate in ([], [np.zeros(4)], [np.full(4, -0.0)], [np.full(4, np.nan)]):
-        assert fitted_scale("variance", degenerate) == DEFAULT_SCALES["variance"]
+        assert fitted_scale("variance", degenerate) == Scale.of("variance")
 
 
 def test_the_scale_is_fixed_and_red_stays_red():

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.windows import crop, widened
 from seg_uncertainty.inference.layout import Layout
-from seg_uncertainty.inference.tiling import Axis, blend_tiles, crop, with_context
+from seg_uncertainty.inference.tiling import Axis, blend_tiles, tile_views, with_context
 
 
 @st.composite
@@ -37,20 +38,28 @@ def assemble(pieces, like):
     return whole
 
 
-def blended(compute, axes, like):
-    return assemble(((piece.window, piece.fields) for piece in blend_tiles(compute, axes)), like)
+def streamed(compute, axes, halo=0, pixels=0):
+    return with_context(*blend_tiles(map(compute, tile_views(axes)), axes, pixels), halo)
+
+
+def blended(compute, axes, like, pixels):
+    pieces = streamed(compute, axes, pixels=pixels)
+    return assemble(((window, piece.fields) for window, piece in pieces), like)
+
+
+JOINED_PIXELS = st.sampled_from([0, 50, 400, 10**6])
 
 
 @settings(max_examples=60)
-@given(grids())
-def test_tiles_that_agree_give_back_the_field_exactly(axes):
+@given(grids(), JOINED_PIXELS)
+def test_tiles_that_agree_give_back_the_field_exactly(axes, pixels):
     field = field_for(axes)
-    assert torch.equal(blended(lambda window: field[(..., *window)].clone(), axes, field), field)
+    assert torch.equal(blended(lambda window: field[(..., *window)].clone(), axes, field, pixels), field)
 
 
 @settings(max_examples=60)
-@given(grids())
-def test_streaming_equals_a_weighted_sum_of_all_tiles(axes):
+@given(grids(), JOINED_PIXELS)
+def test_streaming_equals_a_weighted_sum_of_all_tiles(axes, pixels):
     field, generator = field_for(axes), torch.Generator().manual_seed(1)
     total = torch.zeros(field.shape, dtype=torch.float64)
 
@@ -68,20 +77,19 @@ def test_streaming_equals_a_weighted_sum_of_all_tiles(axes):
         total[(..., *window)] += weight * tile
         return tile
 
-    torch.testing.assert_close(blended(compute, axes, field).double(), total, atol=1e-6, rtol=0)
+    torch.testing.assert_close(blended(compute, axes, field, pixels).double(), total, atol=1e-6, rtol=0)
 
 
 @settings(max_examples=60)
-@given(grids(), st.integers(0, 4))
-def test_a_filter_on_pieces_with_context_equals_the_filter_on_the_whole(axes, halo):
+@given(grids(), st.integers(0, 4), JOINED_PIXELS)
+def test_a_filter_on_pieces_with_context_equals_the_filter_on_the_whole(axes, halo, pixels):
     def smooth(field):
         pool = F.avg_pool2d if len(axes) == 2 else F.avg_pool3d
         return pool(F.pad(field, [halo] * 2 * len(axes)), 2 * halo + 1, stride=1)
 
     field = field_for(axes)
-    pieces = with_context(
-        blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, [halo] * len(axes)
-    )
+    pieces = list(streamed(lambda window: field[(..., *window)].clone(), axes, halo, pixels))
+    assert all(piece.window == widened(window, halo, field.shape[2:]) for window, piece in pieces)
     filtered = ((window, crop(smooth(piece.fields), piece.window, window)) for window, piece in pieces)
     torch.testing.assert_close(assemble(filtered, field), smooth(field))
 
@@ -94,10 +102,7 @@ def test_finished_tiles_are_let_go():
         tiles.append(weakref.ref(tile.untyped_storage()))
         return tile
 
-    alive = [
-        sum(ref() is not None for ref in tiles)
-        for _ in with_context(blend_tiles(compute, axes), axes, (3, 3))
-    ]
+    alive = [sum(ref() is not None for ref in tiles) for _ in streamed(compute, axes, 3)]
     assert len(alive) == 15 * 15
     assert 1 <= max(alive) <= 3
 
@@ -115,7 +120,6 @@ def test_only_large_inputs_are_tiled_without_being_asked():
     assert Layout().axes((2048, 2048)) == [Axis(2048, 2048, 0)] * 2
     assert Layout().axes((2048, 2049)) == [Axis(2048, 1024, 128), Axis(2049, 1024, 128)]
     assert Layout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
-    assert Layout(slices=True).axes((512, 512, 99)) == [Axis(512, 512, 0)] * 2 + [Axis(99, 1, 0)]
 
 
 def test_each_axis_can_have_its_own_tile_and_overlap():
@@ -151,7 +155,7 @@ def test_the_memory_of_a_stream_does_not_grow_with_its_width(monkeypatch):
         field = torch.arange(float(width)).expand(1, 8, 100, width)
         before = tensor_bytes()
         tracemalloc.start()
-        pieces = with_context(blend_tiles(lambda window: field[(..., *window)].clone(), axes), axes, (4, 4))
+        pieces = streamed(lambda window: field[(..., *window)].clone(), axes, 4)
         for _, piece in pieces:
             error = max(error, float((piece.fields - field[(..., *piece.window)]).abs().max()))
             if piece.index == (1, 0):

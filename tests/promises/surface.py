@@ -7,11 +7,12 @@ import inspect
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
-from typing import Literal, Union, get_args, get_origin, get_type_hints
+from typing import Union, get_args, get_origin, get_type_hints
 
 import seg_uncertainty
 from seg_uncertainty.cli import COMMANDS, ExitStatus
 from seg_uncertainty.cli.flags import build_parser
+from seg_uncertainty.core.settings.values import choices
 
 HERE = Path(__file__).parent
 
@@ -70,8 +71,8 @@ def _kind(kind):
     origin, members = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return " | ".join(sorted(_kind(member) for member in members if member is not NoneType))
-    if origin is Literal:
-        return " | ".join(sorted(map(repr, members)))
+    if choices(kind):
+        return " | ".join(sorted(map(repr, choices(kind))))
     if origin is not None:
         return f"[{', '.join('...' if member is ... else _kind(member) for member in members)}]"
     return kind.__name__

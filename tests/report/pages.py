@@ -7,12 +7,15 @@ import torch
 from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.prediction import derive_prediction, maps_of
+from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.report.page import write_report
+from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.run import ResultRun
+from tests.results.folders import writing
 
 MARKUP = '<img src=x onerror="document.title=1">'
 CLASSES = ClassTable.of({3: "road", 7: f"</script>{MARKUP}", 9: "{{ sky }} & ü"})
@@ -40,20 +43,21 @@ def write_results(root, names=NAMES, *, masks=True, failed=(), volume=False):
     run = ResultRun(
         root / "out", identity={}, classes=CLASSES, ignore_index=None, overwrite=False, style=style
     )
-    with run.claimed():
+    with run.running():
         for index, name in enumerate(names):
             path = _write_volume(root / f"{index}.nii") if volume else _write_picture(root / f"{index}.png")
             items.append(Item(name, path, path if masks else None))
-            with open_image(path) as source, run.image(items[-1], source) as writer:
+            with open_image(path) as source, writing(run, items[-1], source) as writer:
                 prediction, target = fields(0.05 / (1 + index), source.shape)
                 target[0, -1, : 10 * index] = 1
                 suite.update(prediction, target, torch.full_like(prediction.probs, 1 / 3))
-                maps = {key: values[0].numpy() for key, values in maps_of(prediction).items()}
+                maps = {key: values[0].numpy() for key, values in prediction.maps.items()}
                 whole = tuple(slice(0, size) for size in source.shape)
                 writer.add(whole, prediction.labels[0].numpy(), maps, target[0].numpy() if masks else None)
                 writer.finish(None, {"unfamiliar": index == 2})
         metrics = suite.compute(CLASSES) if masks else None
-        return run.finish(items, metrics=metrics, record={"note": MARKUP}, failed=failed)
+        run.finish(items, metrics=metrics, record={"note": MARKUP}, failed=failed)
+    return write_report(Results(root / "out"))
 
 
 def multiply(folder, count):

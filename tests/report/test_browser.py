@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from seg_uncertainty.report.page import write_report
+from seg_uncertainty.results.reader import Results
 from tests.report.pages import CLASSES, DOUBTFUL, MARKUP, MISLABELLED, NAMES, SHAPE, multiply, write_results
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -159,7 +160,7 @@ def test_a_run_in_which_every_file_failed(page, tmp_path):
 def test_five_thousand_images_make_only_one_page_of_cards(page, report, tmp_path):
     folder = shutil.copytree(report.parent, tmp_path / "many")
     multiply(folder, 5000)
-    many = write_report(folder)
+    many = write_report(Results(folder))
     assert many.stat().st_size < 5000 * 2000
     page.goto(many.as_uri())
     page.select_option("#sort", "error_rate")

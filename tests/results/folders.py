@@ -2,14 +2,17 @@
 
 import csv
 import itertools
+from contextlib import closing, contextmanager
 
 import numpy as np
 from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.report.page import write_report
+from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.run import ResultRun
 
 CLASSES = ClassTable(("road", "tree", "car"), (1, 5, 9), ((255, 0, 0), (0, 255, 0), (0, 0, 255)))
@@ -58,8 +61,15 @@ def windows(shape, side):
     return itertools.product(*spans)
 
 
+@contextmanager
+def writing(run, item, source):
+    with closing(run.image(item, source)) as writer:
+        writer.start()
+        yield writer
+
+
 def write(run, item, variance=0.01, labels=0, target=None, side=10**6, state=None):
-    with open_image(item.image) as source, run.image(item, source) as writer:
+    with open_image(item.image) as source, writing(run, item, source) as writer:
         maps = maps_from(np.broadcast_to(variance, source.shape))
         labels = np.broadcast_to(labels, source.shape)
         for window in windows(source.shape, side):
@@ -71,11 +81,12 @@ def write(run, item, variance=0.01, labels=0, target=None, side=10**6, state=Non
 def complete(out, items, *, results=None, metrics=None, **options):
     """Run to the end, and return the names that had to be computed. `results` gives `write`'s arguments."""
     run = new_run(out, **options)
-    with run.claimed(items):
+    with run.running(items):
         pending = [item for item in items if not run.is_done(item)]
         for item in pending:
             write(run, item, **(results or {}).get(item.name, {}))
         run.finish(items, metrics=metrics, record={}, failed=[])
+        write_report(Results(out))
     return [item.name for item in pending]
 
 

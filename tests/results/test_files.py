@@ -198,7 +198,7 @@ def test_rasters_written_at_once_do_not_disturb_each_other(tmp_path):
     # Together they overflow the block cache that GDAL shares between files.
     made, run = scene((1200, 1200)), new_run(tmp_path / "out")
     items = [geotiff(tmp_path, name, (1200, 1200)) for name in "abcd"]
-    with run.claimed(), ThreadPoolExecutor(4) as threads:
+    with run.running(), ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda item: write(run, item, **made, side=224), items))
     for name in "abcd":
         with rasterio.open(tmp_path / f"out/maps/{name}.tif") as maps:

@@ -15,10 +15,12 @@ import pytest
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.data.images import open_image
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.metrics.suite import MetricSuite
+from tests.predictions import synthetic
 from tests.results.folders import (
+    CLASSES,
     complete,
     contents,
     geotiff,
@@ -28,6 +30,7 @@ from tests.results.folders import (
     rows,
     windows,
     write,
+    writing,
 )
 
 
@@ -68,12 +71,13 @@ def test_a_changed_image_or_mask_is_done_again(out, items, tmp_path):
         assert complete(out, items) == [name]
 
 
-def test_metric_states_come_back_for_finished_items_only(out, items):
-    run = new_run(out)
-    with run.claimed():
-        write(run, items[1], state={"record": np.arange(3), "a.b": np.array(["x"])})
-        (state,) = run.metric_states(items)
-    assert {key: values.tolist() for key, values in state.items()} == {"record": [0, 1, 2], "a.b": ["x"]}
+def test_the_metrics_are_pooled_over_the_finished_items_only(out, items):
+    run, suite = new_run(out), MetricSuite(3)
+    suite.update(*synthetic(images=1, classes=3))
+    with run.running():
+        assert run.pooled_metrics(items) is None
+        write(run, items[1], state=suite.state() | {"record": np.arange(3)})
+        assert run.pooled_metrics(items) == suite.compute(CLASSES)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +154,7 @@ def test_a_damaged_or_newer_record_needs_overwrite(out, items, record, message):
 
 
 def test_a_folder_in_use_is_refused(out, items):
-    with new_run(out).claimed(), pytest.raises(InputError, match="in use"):
+    with new_run(out).running(), pytest.raises(InputError, match="in use"):
         complete(out, items, overwrite=True)
     assert complete(out, items) == ["a", "sub/b"]
 
@@ -159,7 +163,7 @@ def test_old_results_are_never_shown_as_new(out, items):
     complete(out, items, metrics=MetricSuite(3).compute())
     items[0].image.write_bytes(b"damaged")
     run, failed = new_run(out), [{"file": "a.png", "error": "damaged"}]
-    with run.claimed():
+    with run.running():
         assert sorted(path.name for path in out.glob("*.*") if path.is_file()) == ["run.json"]
         assert json.loads((out / "run.json").read_text())["status"] == "running"
         run.finish(items, metrics=None, record={}, failed=failed)
@@ -227,7 +231,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(out, tmp_path, kind):
 def test_an_abandoned_raster_leaves_nothing(out, tmp_path):
     pytest.importorskip("rasterio")
     item, run = geotiff(tmp_path, "x", (40, 40)), new_run(out)
-    with run.claimed(), open_image(item.image) as source, run.image(item, source) as writer:
+    with run.running(), open_image(item.image) as source, writing(run, item, source) as writer:
         writer.add((slice(0, 20), slice(0, 40)), np.zeros((20, 40), int), maps_from(np.zeros((20, 40))))
     assert contents(out).keys() <= {"run.json", ".state/.lock"}
 
@@ -239,7 +243,7 @@ def test_arrays_do_not_grow_with_the_raster(out, tmp_path):
     for side in (2048, 4096):
         item = geotiff(tmp_path, f"r{side}", (side, side))
         tracemalloc.start()
-        with run.claimed(), open_image(item.image) as source, run.image(item, source) as writer:
+        with run.running(), open_image(item.image) as source, writing(run, item, source) as writer:
             for window in windows(source.shape, 512):
                 writer.add(window, np.zeros((512, 512), int), maps_from(np.full((512, 512), 0.1)))
             writer.finish()
@@ -260,7 +264,7 @@ def test_a_folder_without_its_state_is_still_known_as_ours(out, items):
 
 def test_an_input_that_changes_during_the_run_is_reported(out, items):
     run = new_run(out)
-    with run.claimed():
+    with run.running():
         write(run, items[0])
         os.utime(items[0].image, (1, 1))
         with pytest.warns(SegUncertaintyWarning, match="1 input changed"):
@@ -271,7 +275,7 @@ def test_an_input_that_changes_during_the_run_is_reported(out, items):
 def test_a_name_too_long_fails_alone(out, items):
     fits, long = (replace(items[0], name="x" * length) for length in (251, 252))
     run = new_run(out)
-    with run.claimed():
+    with run.running():
         write(run, fits)
         with pytest.raises(OSError, match="too long"):
             write(run, long)

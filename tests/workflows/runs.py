@@ -138,20 +138,20 @@ def assert_maps_close(found, expected):
 
 def _main():
     """`FAULT NAME ARGUMENTS...`: the signal FAULT, or with `crash` an error, strikes at the image NAME."""
-    from seg_uncertainty.workflows.segmenter import Segmenter
+    from seg_uncertainty.results.image_writer import ImageWriter
 
     fault, name, *arguments = sys.argv[1:]
-    blocks = Segmenter.blocks
+    write = ImageWriter.write
 
-    def faulty(self, opened, **options):
-        for block in blocks(self, opened, **options):
-            yield block
-            if opened.item.name == name and fault == "crash":
-                raise RuntimeError("the device fell over")
-            if opened.item.name == name:
-                os.kill(os.getpid(), getattr(signal, fault))
+    def faulty(blocks):
+        yield next(blocks)
+        if fault == "crash":
+            raise RuntimeError("the device fell over")
+        os.kill(os.getpid(), getattr(signal, fault))
 
-    Segmenter.blocks = faulty
+    ImageWriter.write = lambda self, blocks, *more: write(
+        self, faulty(blocks) if self._item.name == name else blocks, *more
+    )
     return main(arguments)
 
 

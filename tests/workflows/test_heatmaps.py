@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from seg_uncertainty.cli import main
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.data.pairing import Item
@@ -44,7 +45,7 @@ def test_redrawing_equals_drawing_for_every_kind_of_input(tmp_path, items):
     complete(tmp_path / "one", items, results=results)
     complete(tmp_path / "two", items, results=results, **style)
     before = contents(tmp_path / "one")
-    assert heatmaps(HeatmapSettings(folder=tmp_path / "one", **style)) == 0
+    heatmaps(HeatmapSettings(folder=tmp_path / "one", **style))
     assert pictures(tmp_path / "one") == pictures(tmp_path / "two")
     after = contents(tmp_path / "one")
     assert after["run.json"] == (tmp_path / "two/run.json").read_bytes()
@@ -106,7 +107,7 @@ def test_damaged_maps_are_named_and_the_rest_are_drawn(out, capsys, damage):
         path.write_bytes(path.read_bytes()[:999])
     else:
         path.unlink()
-    assert heatmaps(HeatmapSettings(folder=out, limits="auto")) != 0
+    assert main(["heatmaps", out, "--limits", "auto"]) == 3
     assert str(path) in capsys.readouterr().err
     assert not (out / "overlays/a.png").exists()
     assert pictures(out)["overlays/b.png"] != before["overlays/b.png"]

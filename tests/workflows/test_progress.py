@@ -1,11 +1,14 @@
 import errno
+import io
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.workflows import progress as module
 from seg_uncertainty.workflows.progress import Progress
@@ -14,8 +17,7 @@ ITEM = Item("a", Path("in/a.png"))
 
 
 def half_an_image(progress):
-    progress.start_image()
-    progress.advance((slice(0, 5), slice(0, 10)), (10, 10))
+    list(progress.follow([Block((slice(0, 5), slice(0, 10)), None)], (10, 10)))
     progress.close()
 
 
@@ -32,6 +34,14 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     half_an_image(Progress("sampling", 2))
     assert "0.0/2 images" in capsys.readouterr().err
+
+
+def test_a_notebook_gets_a_bar_too(monkeypatch):
+    cell = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr(sys, "stderr", cell)
+    half_an_image(Progress("sampling", 2))
+    assert list(progress_bar([1], desc="training")) == [1]
+    assert "0.0/2 images" in cell.getvalue() and "training" in cell.getvalue()
 
 
 @pytest.mark.parametrize(

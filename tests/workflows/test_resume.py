@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from seg_uncertainty.results.run import ResultRun
-from seg_uncertainty.workflows.segmenter import Segmenter
+from seg_uncertainty.results.image_writer import ImageWriter
+from seg_uncertainty.workflows.pipeline import Pipeline
 from tests.workflows.runs import ROOT, Scene, network
 
 
@@ -24,13 +24,13 @@ def scene(tmp_path_factory):
 
 
 def before_sampling(monkeypatch, action):
-    blocks = Segmenter.blocks
+    write = ImageWriter.write
 
-    def watched(self, opened, **options):
-        action(opened.item.name)
-        return blocks(self, opened, **options)
+    def watched(self, *arguments):
+        action(self._item.name)
+        return write(self, *arguments)
 
-    monkeypatch.setattr(Segmenter, "blocks", watched)
+    monkeypatch.setattr(ImageWriter, "write", watched)
 
 
 def test_ctrl_c_keeps_what_was_sampled_and_only_the_rest_is_done(scene, monkeypatch, capsys, request):
@@ -92,24 +92,24 @@ def test_a_factory_that_now_makes_another_network_is_noticed(tmp_path, monkeypat
 def test_reading_and_writing_overlap_the_sampling(scene, monkeypatch):
     """The next image is opened while this one waits to be sampled; the last is still unwritten."""
     opened_next, sampling = threading.Event(), threading.Event()
-    open_item, write, waits = Segmenter.open, ResultRun.image, []
+    open_item, write, waits = Pipeline.open, ImageWriter.start, []
 
     def watched_open(self, item, decoder=None):
         if item.name == "im2":
             opened_next.set()
         return open_item(self, item, decoder)
 
-    def held_write(self, item, source):
+    def held_write(self):
         waits.append(sampling.wait(60))
-        return write(self, item, source)
+        return write(self)
 
     def sample(name):
         if name == "im1":
             waits.append(opened_next.wait(60))
             sampling.set()
 
-    monkeypatch.setattr(Segmenter, "open", watched_open)
-    monkeypatch.setattr(ResultRun, "image", held_write)
+    monkeypatch.setattr(Pipeline, "open", watched_open)
+    monkeypatch.setattr(ImageWriter, "start", held_write)
     before_sampling(monkeypatch, sample)
     assert scene.run("predict", "overlapped") == 0
     assert waits == [True] * 5

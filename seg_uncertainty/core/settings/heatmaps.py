@@ -8,10 +8,7 @@ from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.option import option
-
-MapName = Literal[
-    "variance", "entropy", "mutual_information", "confidence", "aleatoric", "error_probability", "set_size"
-]
+from seg_uncertainty.core.settings.values import MapName
 
 
 @dataclass(frozen=True, kw_only=True)

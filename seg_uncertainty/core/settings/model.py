@@ -9,7 +9,7 @@ from seg_uncertainty.core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSettings:
-    """Our own checkpoints need none of these."""
+    """Describes a network from elsewhere, or a new one. Our own checkpoints need none of it."""
 
     model: str | None = option(
         "The architecture: unet, segnet, segnet-basic, any other of segmentation-models-pytorch (fpn, "
@@ -68,10 +68,6 @@ class NetworkSettings:
 class CheckpointSettings(NetworkSettings):
     checkpoint: tuple[Path, ...] = option(
         "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file or an "
-        "smp save_pretrained folder. Repeat it for an ensemble."
+        "smp save_pretrained folder. Repeat it for an ensemble.",
+        (),
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.checkpoint:
-            raise InputError("no network was given; add --checkpoint FILE")

@@ -47,7 +47,7 @@ class PredictSettings(StyleSettings, SamplingSettings, ImageSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(PredictSettings, MaskSettings):
-    """Without `masks` it only predicts."""
+    """The settings of `evaluate`. Without `masks` it only predicts."""
 
 
 @dataclass(frozen=True, kw_only=True)

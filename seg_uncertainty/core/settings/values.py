@@ -1,17 +1,24 @@
-"""Turning the text of a flag or a config key into the type that its setting declares.
+"""Turning the text of a flag, a config key or a keyword into the type that its setting declares.
 
-Flags and configs share this one conversion, so `1e-3`, `no` and `007` mean the same in both.
+They share this one conversion, so `1e-3`, `no` and `007` mean the same in all.
 """
 
 import math
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import MAPS
 
 Raw = str | list["Raw"] | dict[str, "Raw"] | None
+
+# The type of a setting that names any map in the table.
+MapName = NewType("MapName", str)
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # 1.000 and 1,024 may each be one number with its thousands marked, or 1 and a pair of numbers.
@@ -25,8 +32,26 @@ def alternatives(kind: Any) -> tuple[Any, ...]:
     return tuple(sorted(members, key=lambda m: (m is NoneType, is_sequence(m), m in (str, Path))))
 
 
+def choices(kind: Any) -> tuple[Any, ...]:
+    """The words that a type allows, if it is a choice among words."""
+    return tuple(MAPS) if kind is MapName else get_args(kind) if get_origin(kind) is Literal else ()
+
+
 def is_sequence(kind: Any) -> bool:
     return get_origin(kind) in (tuple, list)
+
+
+def converted(settings: type, given: Mapping[str, tuple[str, Raw]]) -> dict[str, Any]:
+    """The arguments of a settings class, from what each is called in messages, and its text."""
+    kinds, values = get_type_hints(settings), {}
+    for name, (origin, raw) in given.items():
+        # A key left blank, as in a template, is a key not given.
+        if raw is not None or NoneType in alternatives(kinds[name]):
+            try:
+                values[name] = convert(_as_flag_text(name, raw), kinds[name])
+            except ValueError as error:
+                raise InputError(f"{origin} {error}") from error
+    return values
 
 
 def convert(raw: Raw, kind: Any) -> Any:
@@ -40,7 +65,7 @@ def convert(raw: Raw, kind: Any) -> Any:
     raise ValueError(f"must be {describe(kind)}, not {found}{advice}")
 
 
-def as_flag_text(name: str, raw: Raw) -> Raw:
+def _as_flag_text(name: str, raw: Raw) -> Raw:
     """A config may hold `classes` as a list, and `label_map` as a mapping; a flag has them between commas."""
     if name == "classes" and isinstance(raw, list):
         rows = [[item] for item in raw]
@@ -59,8 +84,8 @@ def describe(kind: Any) -> str:
 
 
 def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(str, get_args(kind)))
+    if choices(kind):
+        return "one of " + ", ".join(choices(kind))
     if is_sequence(kind):
         count = "" if _length(kind) is None else f"{_length(kind)} "
         return f"a list of {count}values, each {describe(get_args(kind)[0])}"
@@ -106,7 +131,7 @@ def _scalar(text: str, kind: Any) -> Any:
         return Path(os.path.expanduser(text))
     if kind in (int, float):
         return _number(text, kind)
-    words = _TRUTH if kind is bool else {fold(str(choice)): choice for choice in get_args(kind)}
+    words = _TRUTH if kind is bool else {fold(choice): choice for choice in choices(kind)}
     if fold(text) not in words:
         raise ValueError
     return words[fold(text)]

@@ -1,1 +1,34 @@
-"""One reader for each kind of file. `io.images.open_image` chooses among them."""
+"""The table of file formats. Each is an `ImageSource` in a file of its own."""
+
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.formats.picture import PictureSource
+from seg_uncertainty.data.formats.raster import RasterSource
+from seg_uncertainty.data.formats.source import ImageSource, reading
+from seg_uncertainty.data.formats.tiff import TiffSource
+from seg_uncertainty.data.formats.volume import VolumeSource
+
+# The first that recognises a file opens it. Pictures go by their bytes, whatever their name, so come last.
+FORMATS: list[type[ImageSource]] = [VolumeSource, RasterSource, TiffSource, PictureSource]
+
+
+def open_image(path: Path, *, mask: bool = False) -> ImageSource:
+    path = Path(path)
+    with reading(path):
+        return next(filter(None, (format.open(path, mask) for format in FORMATS)))
+
+
+def extensions() -> tuple[str, ...]:
+    return tuple(extension for format in FORMATS for extension in format.extensions)
+
+
+def result_formats() -> dict[str, type[ImageSource]]:
+    """The format that writes and reads each kind of result."""
+    return {format.kind: format for format in FORMATS}
+
+
+def format_of(kind: str) -> type[ImageSource]:
+    if kind not in (known := result_formats()):
+        raise InputError(f"this release cannot read results of the kind {kind!r}; upgrade seg-uncertainty")
+    return known[kind]

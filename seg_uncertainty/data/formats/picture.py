@@ -15,7 +15,13 @@ _DEEP_GREY = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int3
 
 
 class PictureSource(ImageSource):
-    """Grey or RGB, upright. As a mask, a palette stays indices and one bit becomes bool."""
+    """A picture, as grey or RGB, upright. As a mask, a palette stays indices and one bit becomes bool."""
+
+    extensions = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp")
+
+    @classmethod
+    def open(cls, path: Path, mask: bool) -> ImageSource:
+        return cls(path, mask=mask)
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)

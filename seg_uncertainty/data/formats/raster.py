@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,13 @@ import numpy as np
 
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_RASTER_PIXELS
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.raster_writer import raster_writer
 from seg_uncertainty.data.formats.source import (
     ImageSource,
     Pixels,
-    Window,
+    ResultFiles,
+    WriteWindow,
     find_valid,
     format_shape,
     is_transparency,
@@ -29,7 +34,7 @@ _ALPHA_PROBE = 64
 
 @dataclass(frozen=True)
 class RasterGeometry:
-    """rasterio's objects. `gcps` is its pair of points and their CRS, with no points in most files."""
+    """Where a raster lies, as rasterio's objects. `gcps` is its points, mostly none, and their CRS."""
 
     crs: Any
     transform: Any
@@ -48,7 +53,8 @@ class RasterGeometry:
 
 
 class RasterSource(ImageSource):
-    kind = "raster"
+    kind, label_suffix, map_suffix, marker_suffix = "raster", ".tif", ".tif", ".geo"
+    windowed = True
     # GDAL has one cache for the process.
     _reserved = 0
 
@@ -98,6 +104,17 @@ class RasterSource(ImageSource):
         shown = [*range(1, min(3, self._file.count - self._has_alpha) + 1)]
         bands = shown + [self._file.count] * self._has_alpha
         return self._read(bands, out_shape=reduced_shape(self.shape, max_side))
+
+    def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
+        return raster_writer(self, files, stack)
+
+    @classmethod
+    def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+        with cls(next(iter(paths.values()))) as saved:
+            bands = [saved._file.descriptions.index(map) + 1 for map in paths]
+            for window in saved.blocks():
+                values = saved._read(bands, window=tuple((part.start, part.stop) for part in window))[0]
+                yield window, dict(zip(paths, np.moveaxis(values, -1, 0), strict=True))
 
     def close(self) -> None:
         with self._lock:

@@ -1,11 +1,8 @@
-"""Results of a GeoTIFF, written and read back window by window.
-
-Opening a raster with `open_image` bounds GDAL's block cache, and so the memory that writing takes.
-"""
+"""Writing a GeoTIFF's results window by window. Its being open bounds GDAL's cache, and so the memory."""
 
 import errno
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +11,8 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
-from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.data.images import ImageSource, Window, open_image
-from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteWindow, reading
 
 _BLOCK = 256
 # Sparse, so that a run which stops early does not first fill in every remaining block.
@@ -29,39 +25,22 @@ _LAYOUT = {
 }
 
 
-class RasterWriter:
-    """Writes `labels/NAME.tif` and `maps/NAME.tif`. They appear when `stack` closes without an error."""
+def raster_writer(source: ImageSource, files: ResultFiles, stack: ExitStack) -> WriteWindow:
+    """One file of labels, and one with a band for each map. They appear if `stack` closes with no error."""
+    code, names = files.code, tuple(files.maps)
+    ids = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
+    label_file = stack.enter_context(_writing(files.labels, source, ids))
+    label_file.dataset.write_colormap(1, code.colors)
+    # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
+    bands = {"count": len(names), "dtype": "float32", "nodata": np.nan, "interleave": "band"}
+    map_file = stack.enter_context(_writing(files.maps[names[0]], source, bands))
+    map_file.dataset.descriptions = names
 
-    def __init__(
-        self,
-        stack: ExitStack,
-        folder: ResultFolder,
-        name: str,
-        source: ImageSource,
-        code: LabelCode,
-        maps: Sequence[str],
-    ) -> None:
-        self._code, self._names = code, list(maps)
-        labels = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
-        self._labels = stack.enter_context(_writing(folder.labels(name, "raster"), source, labels))
-        self._labels.dataset.write_colormap(1, code.colors)
-        # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
-        bands = {"count": len(maps), "dtype": "float32", "nodata": np.nan, "interleave": "band"}
-        self._maps = stack.enter_context(_writing(folder.maps(name, "raster"), source, bands))
-        self._maps.dataset.descriptions = tuple(maps)
+    def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
+        label_file.write(window, code.encode(labels)[None])
+        map_file.write(window, np.stack([maps[name] for name in names], dtype=np.float32))
 
-    def add(self, window: Window, labels: np.ndarray, maps: Mapping[str, np.ndarray]) -> None:
-        self._labels.write(window, self._code.encode(labels)[None])
-        self._maps.write(window, np.stack([maps[name] for name in self._names], dtype=np.float32))
-
-
-def read_raster_maps(
-    folder: ResultFolder, name: str, maps: Sequence[str]
-) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
-    """`maps` names the file's bands."""
-    with open_image(folder.maps(name, "raster")) as saved:
-        for window in saved.blocks():
-            yield window, dict(zip(maps, np.moveaxis(saved.read(window)[0], -1, 0), strict=True))
+    return write
 
 
 class _Tiff:
@@ -107,7 +86,7 @@ def _writing(path: Path, source: ImageSource, profile: Mapping[str, Any]) -> Ite
         with dataset:
             yield (tiff := _Tiff(dataset, partial, path))
         try:
-            with open_image(partial, mask=True) as saved:
+            with reading(partial), type(source)(partial, mask=True) as saved:
                 found = sum(_checksum(saved.read(window)[0]) for window in saved.blocks())
         except InputError as error:
             raise _write_error(partial, path) from error

@@ -1,30 +1,49 @@
-"""What every reader offers."""
+"""What every file format provides: reading its pixels, and writing results in its geometry."""
 
-import itertools
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, NamedTuple, Self
 
+import cv2
 import numpy as np
 
+from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.limits import MAX_PIXELS
+from seg_uncertainty.core.windows import Window, grid
+from seg_uncertainty.data.picture_files import write_image, write_paletted
 
-Window = tuple[slice, ...]
 Pixels = tuple[np.ndarray, np.ndarray | None]
+Maps = Mapping[str, np.ndarray]
+WriteWindow = Callable[[Window, np.ndarray, Maps], None]
 
 # Up to four channels may fill the whole pixel limit; more leave room for fewer pixels.
 _MAX_VALUES = 4 * MAX_PIXELS
 _BLOCK_VALUES = 2**21
 
 
+class ResultFiles(NamedTuple):
+    """Where an input's labels and maps go, and how the labels are written. Maps may share a file."""
+
+    labels: Path
+    maps: dict[str, Path]
+    code: LabelCode
+
+
 class ImageSource:
     """An open file. Opening reads the header, and pixels are decoded when first asked for.
 
+    A format sets `extensions`, gives `shape`, `channels` and `dtype`, and writes `_decode`. Its results are
+    a picture's, unless it also has a `kind` and suffixes of its own, `write_results` and `read_maps`.
+
     Attributes:
+        windowed: Whether it is read, and its results are written, a window at a time.
+        marker_suffix: Of the empty file that shows an input's kind. At most four characters.
+        aspect: A pixel's extent along the second axis over that along the first.
         shape: The spatial axes, as a viewer shows them.
         geometry: A `RasterGeometry`, a `VolumeGeometry`, or None for a picture.
         nodata: The value that the file declares to mean no data.
@@ -32,7 +51,10 @@ class ImageSource:
         lossy: Whether compression has changed the values.
     """
 
-    kind: Literal["picture", "raster", "volume"] = "picture"
+    extensions: tuple[str, ...] = ()
+    kind, label_suffix, map_suffix, marker_suffix = "picture", ".png", ".npz", ".pic"
+    windowed = False
+    aspect = 1.0
     shape: tuple[int, ...]
     channels: int
     dtype: np.dtype
@@ -46,6 +68,11 @@ class ImageSource:
         self._mask = mask
         self._lock = threading.Lock()
         self._whole: Pixels | None = None
+
+    @classmethod
+    def open(cls, path: Path, mask: bool) -> "ImageSource | None":
+        """None for a file of another format."""
+        return cls(path, mask=mask) if path.name.lower().endswith(cls.extensions) else None
 
     def read(self, window: Window | None = None) -> Pixels:
         """Pixels `(*spatial, C)` as stored, maybe read-only, and `valid (*spatial)` or None if all are."""
@@ -65,8 +92,6 @@ class ImageSource:
         if shape == self.shape:
             return pixels, valid
         if valid is None and self.dtype.name in ("uint8", "uint16", "float32"):
-            import cv2
-
             small = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
             return small.reshape(*shape, -1), None
         centres = [
@@ -76,12 +101,31 @@ class ImageSource:
 
     def blocks(self) -> Iterator[Window]:
         """Windows of bounded size that cover the image, in an order that is quick to read."""
-        sides = self._block_shape(max(1, _BLOCK_VALUES // self.channels))
-        axes = [
-            [slice(start, min(start + side, size)) for start in range(0, size, side)]
-            for size, side in zip(self.shape, sides, strict=True)
-        ]
-        return itertools.product(*axes)
+        return grid(self.shape, self._block_shape(max(1, _BLOCK_VALUES // self.channels)))
+
+    def write_results(self, files: ResultFiles, labels: np.ndarray, maps: Maps) -> None:
+        """Write the whole of the labels, which are channel indices or VOID, and of the maps."""
+        ids, colors = files.code.encode(labels), files.code.colors
+        # With exactly 256 classes only the void label needs 16 bits, and most pictures have none.
+        if max(colors) <= 255 and ids.max() <= 255:
+            palette = np.zeros((256, 3), np.uint8)
+            palette[list(colors)] = list(colors.values())
+            write_paletted(files.labels, ids.astype(np.uint8), palette)
+        else:
+            write_image(files.labels, ids)
+        # Deflate takes some thirty times as long, and saves about an eighth on these maps.
+        with atomic_path(*{*files.maps.values()}) as partial, partial.open("wb") as file:
+            np.savez(file, **dict[str, Any](maps))
+
+    def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
+        """For a `windowed` format, in place of `write_results`. The files appear as `stack` closes."""
+        raise NotImplementedError
+
+    @classmethod
+    def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+        """Windows that cover the saved maps of these names. An empty window is the whole."""
+        with next(iter(paths.values())).open("rb") as file, np.load(file) as archive:
+            yield (), {map: archive[map] for map in paths}
 
     def close(self) -> None:
         self._whole = None

@@ -14,12 +14,13 @@ from seg_uncertainty.data.formats.source import ImageSource, Pixels, is_transpar
 
 # Pixel scale, tie points, transformation, geo keys and RPCs.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
+_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WORLD_FILES = (".tfw", ".TFW", ".tifw", ".wld")
 _ORIENTATION = 274
 _NODATA = 42113
 
 
-def open_tiff(path: Path, *, mask: bool = False) -> ImageSource:
+def _open_tiff(path: Path, mask: bool) -> ImageSource:
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         series = [part for part in file.series if not (part.keyframe.is_reduced or part.keyframe.is_mask)]
@@ -43,6 +44,15 @@ def open_tiff(path: Path, *, mask: bool = False) -> ImageSource:
 
 
 class TiffSource(ImageSource):
+    """A TIFF of plain bands. It hands one that is on the map, or has other colours, to those formats."""
+
+    extensions = (".tif", ".tiff")
+
+    @classmethod
+    def open(cls, path: Path, mask: bool) -> ImageSource | None:
+        with path.open("rb") as file:
+            return _open_tiff(path, mask) if file.read(4) in _MAGIC else None
+
     def __init__(self, path: Path, series: Any, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
         page = series.keyframe

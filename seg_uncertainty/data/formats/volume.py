@@ -1,6 +1,7 @@
 """NIfTI volumes."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource, Maps, Pixels, ResultFiles, find_valid
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +30,10 @@ class VolumeGeometry:
 
 
 class VolumeSource(ImageSource):
-    """The axes as stored. Any beyond the third are channels, and the header's scaling is applied."""
+    """A NIfTI volume, with its axes as stored and its scaling applied. Axes beyond the third are channels."""
 
-    kind = "volume"
+    extensions = (".nii", ".nii.gz")
+    kind, label_suffix, map_suffix, marker_suffix = "volume", ".nii.gz", ".{map}.nii.gz", ".vol"
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
@@ -50,6 +54,33 @@ class VolumeSource(ImageSource):
         scaled = (self._voxels.slope, self._voxels.inter) != (1, 0)
         self.dtype = np.dtype("uint8" if stored.names else "float32" if scaled else stored.name)
         self._check_size("crop or resample it")
+        first, second = (*image.header.get_zooms(), 1)[:2]
+        if 0 < first < np.inf and second > 0:
+            self.aspect = float(np.clip(second / first, 1 / 16, 16))
+
+    def write_results(self, files: ResultFiles, labels: np.ndarray, maps: Maps) -> None:
+        self._write(files.labels, files.code.encode(labels), "label")
+        for map, values in maps.items():
+            self._write(files.maps[map], values, "none")
+
+    @classmethod
+    def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+        yield (), {map: cls(path).read()[0][..., 0] for map, path in paths.items()}
+
+    def _write(self, path: Path, values: np.ndarray, intent: str) -> None:
+        nibabel, header = import_extra("nibabel", "medical"), self.geometry.header
+        kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
+        # Only the geometry is kept: the scan's scaling, display range and notes are not true of a result.
+        image = kind(values, None)
+        for key in (
+            *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+            *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
+        ):
+            image.header[key] = header[key]
+        image.header["pixdim"][:4] = header["pixdim"][:4]
+        image.header.set_intent(intent)
+        with atomic_path(path) as partial:
+            image.to_filename(partial)
 
     def _decode(self) -> Pixels:
         voxels = np.asanyarray(self._voxels)

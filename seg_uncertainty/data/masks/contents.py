@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.images import ImageSource
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.masks.values import GREY, brightness, open_mask, pack, read_runs
 
 # Above the class limit, and reached only by soft edges, instance ids, or a photo among the masks.
@@ -57,7 +56,7 @@ class MaskContents:
         self.first_photo: Path | None = None
         self.one_beside_255 = False
         self.nodata: set[float] = set()
-        for path in tqdm(paths, desc="reading masks", unit="mask", leave=False, delay=2, disable=None):
+        for path in progress_bar(paths, desc="reading masks", unit="mask", delay=2):
             try:
                 with open_mask(path) as source:
                     self._add(source)

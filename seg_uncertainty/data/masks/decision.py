@@ -1,12 +1,11 @@
 """Deciding, once for a data set, how its masks are encoded. docs/data.md states the rules."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.data.label_map import read_label_map
 from seg_uncertainty.data.masks.contents import MaskContents
@@ -147,7 +146,7 @@ def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskSettings
         text += f" ({contents.photos:,} of the {contents.files:,} masks do)" * (contents.photos > 1)
         if 2 * contents.photos > contents.files:
             raise InputError(f"{text}; add --mask-encoding binary to cut masks at half of white anyway")
-        warnings.warn(f"{text}; masks are cut at half of white", SegUncertaintyWarning, stacklevel=3)
+        warn(f"{text}; masks are cut at half of white")
     levels = _levels(contents, True)
     if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
         raise InputError(
@@ -195,7 +194,7 @@ def _colors(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
             raise InputError(
                 f"{text}; give --classes a table with these colours (a row named void is left out)"
             )
-        warnings.warn(f"{text}; they count as void", SegUncertaintyWarning, stacklevel=3)
+        warn(f"{text}; they count as void")
     void = ", ".join(f"#{pack(color):06X}" for color in decoder.classes.void_colors)
     return replace(
         decoder, description="masks hold the class table's colours" + (void and f"; {void} is void")
@@ -235,11 +234,9 @@ def _ids(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
         and 1 in contents.plain.pixels
         and not contents.one_beside_255
     ):
-        warnings.warn(
+        warn(
             f"some masks hold 0 and 1, and others 0 and 255, such as {first[255]}; 255 is read as void, so "
-            "add --label-map '255=1,*=keep' if it is foreground",
-            SegUncertaintyWarning,
-            stacklevel=3,
+            "add --label-map '255=1,*=keep' if it is foreground"
         )
     usual = [value for value in USUAL_VOID if value in void]
     ignore = usual[0] if decoder.ignore is None and usual and not decoder.label_map else decoder.ignore

@@ -1,6 +1,5 @@
 """From a mask's pixels to labels: the index of a class, or VOID."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.data.formats.source import format_shape
-from seg_uncertainty.data.images import ImageSource, Window, open_image
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.source import ImageSource, format_shape
 from seg_uncertainty.data.label_map import LabelMap
 from seg_uncertainty.data.masks.values import (
     GREY,
@@ -146,11 +146,9 @@ class MaskDecoder:
             return
         with open_image(self.images[mask.path]) as image:
             if image.kind == mask.kind and not image.geometry.matches(mask.geometry, mask.shape):
-                warnings.warn(
+                warn(
                     f"the header of {mask.path} places it elsewhere than {image.path}; they are compared "
-                    "pixel by pixel, so resample the mask if its header is right",
-                    SegUncertaintyWarning,
-                    stacklevel=2,
+                    "pixel by pixel, so resample the mask if its header is right"
                 )
 
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.images import ImageSource, Window, open_image
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.source import ImageSource
 
 # A colour is the number 0xRRGGBB, so the grey g is g * GREY.
 GREY = 0x010101

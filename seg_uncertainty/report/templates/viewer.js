@@ -22,7 +22,7 @@ function showImage(image) {
   byId("on").ariaDisabled = index === viewer.order.length - 1;
   byId("overlay").href = `overlays/${image.path}.png`;
   byId("about").textContent =
-    image.kind === "volume"
+    image.shape.length === 3
       ? `Rank ${image.rank}. A volume of ${image.shape.join(" × ")}. Its most uncertain slices: ${image.slices.join(", ")}.`
       : `Rank ${image.rank}. ${image.shape[1]} × ${image.shape[0]} pixels.`;
   byId("figures").replaceChildren(
@@ -53,6 +53,7 @@ function drawLayers() {
   }
   if (byId("compare").selectedOptions[0].disabled) byId("compare").value = "labels";
   const [map, compare] = [byId("map").value, byId("compare").value];
+  byId("meaning").textContent = `${columnTitle(map)}: ${data.meanings[map]}`;
   [map, compare].forEach((layer, index) => {
     const pane = stage.panes[index];
     Object.assign(pane.querySelector(".picture"), { src: previewOf(image, "image"), alt: image.name });
@@ -79,7 +80,7 @@ function drawRegions() {
       showRegion(region);
       viewer.dialog.focus();
     };
-    const size = `${written(region.pixels)} ${image.kind === "volume" ? "voxels" : "px"}`;
+    const size = `${written(region.pixels)} ${image.shape.length === 3 ? "voxels" : "px"}`;
     const title = region.box ? "Zoom to this region" : "It lies on none of these slices";
     const properties = { type: "button", className: chosen(region), disabled: !region.box, title, onclick };
     return element("button", properties, element("span", {}, classesOf(region)), element("small", {}, size));

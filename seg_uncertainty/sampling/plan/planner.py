@@ -1,6 +1,5 @@
 """Making a network's one plan, trusting it only once it has matched the plain loop, and falling back."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
-from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.errors import warn
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.plain import CHECK_SAMPLES, PlainLoop, agrees
 from seg_uncertainty.sampling.plan.capture import capture
@@ -166,11 +165,9 @@ class Planner:
     def _give_up(self, reason: str) -> None:
         self.plan, self.reason, self.batches, self._channels_last = None, reason, self._loop.batches, False
         self._batches_images = None
-        warnings.warn(
+        warn(
             f"the network cannot be captured as a graph ({reason}), so it runs in the plain loop: "
-            "the results are the same, but slower; plan=False asks for that without this warning",
-            SegUncertaintyWarning,
-            stacklevel=2,
+            "the results are the same, but slower; plan=False asks for that without this warning"
         )
 
 

@@ -1,0 +1,102 @@
+"""A function for each command. Its flags are keywords, and where it would exit with an error, this raises.
+
+A call runs in the caller's process alone, also under torchrun.
+"""
+
+from typing import Any, Unpack
+
+from seg_uncertainty.api import keywords
+from seg_uncertainty.api.arguments import documented, settings_from
+from seg_uncertainty.calibration.calibration import Calibration, load_calibration
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.networks import load_trained
+from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
+from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
+from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.workflows import calibrate as calibrating
+from seg_uncertainty.workflows import heatmaps as redrawing
+from seg_uncertainty.workflows import predict as predicting
+
+
+@documented(TrainSettings)
+def train(**options: Unpack[keywords.Train]) -> Checkpoint:
+    """Train or fine-tune a network that can be sampled, or resume that, and return its checkpoint.
+
+    A network given as `model=` is left as it is: a copy is trained.
+
+    >>> data = {"images": "images", "masks": "masks", "classes": ["sky", "road"]}
+    >>> su.train(model=network, **data, steps=2, out="trained").classes.names
+    ('sky', 'road')
+    """
+    from seg_uncertainty.workflows import train as training  # albumentations takes seconds to load
+
+    settings = settings_from(TrainSettings, options)
+    training.train(settings)
+    return load_trained(settings.out, settings)
+
+
+@documented(PredictSettings)
+def predict(**options: Unpack[keywords.Predict]) -> Results:
+    """Write labels, uncertainty maps and a review page for images, or resume that, and open the folder.
+
+    Give a `checkpoint`, or a network as `model=`, or both, to load the one into a copy of the other.
+    If some files fail, the others are done before the error is raised.
+
+    >>> results = su.predict(model=network, normalization="unit", images="images", out="mapped")
+    >>> results.images[0]["rank"]
+    1
+    """
+    return _results(PredictSettings, dict(options))
+
+
+@documented(EvaluateSettings)
+def evaluate(**options: Unpack[keywords.Evaluate]) -> Results:
+    """As `predict`, and score the labels and the maps against masks.
+
+    >>> results = su.evaluate(checkpoint="run", images="images", masks="masks", out="scored")
+    >>> sorted(results.metrics["error_detection"])
+    ['confidence', 'entropy', 'mutual_information', 'single_pass', 'variance']
+    """
+    if options.get("masks") is None:
+        raise TypeError("missing the keyword 'masks'")
+    return _results(EvaluateSettings, dict(options))
+
+
+@documented(CalibrateSettings)
+def calibrate(**options: Unpack[keywords.Calibrate]) -> Calibration:
+    """Fit a temperature, an error map and label sets on held-out masks, save them, and return them.
+
+    >>> data = {"checkpoint": "run", "images": "images"}
+    >>> calibration = su.calibrate(**data, masks="masks", out="calibration.safetensors")
+    >>> su.predict(**data, calibration="calibration.safetensors", out="calibrated").run["ranked_by"]
+    'error_probability'
+    """
+    settings, predictor = _with_predictor(CalibrateSettings, dict(options))
+    calibrating.calibrate(settings, predictor, alone=True)
+    return load_calibration(settings.out)
+
+
+@documented(HeatmapSettings)
+def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Style]) -> Results:
+    """Draw a result folder's overlays and page again from its maps, with no model.
+
+    >>> results = su.predict(checkpoint="run", images="images", out="results")
+    >>> su.heatmaps(results, map="entropy").run["style"]["map"]
+    'entropy'
+    """
+    path = folder.path if isinstance(folder, Results) else folder
+    redrawing.heatmaps(settings := settings_from(HeatmapSettings, {"folder": path, **options}))
+    return Results(settings.folder)
+
+
+def _results(kind: type, options: dict[str, Any]) -> Results:
+    settings, predictor = _with_predictor(kind, options)
+    predicting.predict(settings, predictor, alone=True)
+    return Results(settings.out)
+
+
+def _with_predictor(kind: type, options: dict[str, Any]) -> tuple[Any, Predictor | None]:
+    predictor = options.pop("model") if isinstance(options.get("model"), Predictor) else None
+    return settings_from(kind, options), predictor

@@ -1,0 +1,109 @@
+"""The keywords of each command's function, for editors and type checkers.
+
+Each is the flag of the same name, whose default and help stand in `core.settings`.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal, Required, TypedDict
+
+import torch
+from torch import nn
+
+PathLike = str | os.PathLike[str]
+Sides = int | Sequence[int]
+
+
+class Style(TypedDict, total=False):
+    map: str
+    colormap: str
+    limits: Literal["auto"] | tuple[float, float] | None
+
+
+class Network(TypedDict, total=False):
+    seed: int
+    device: str | torch.device
+    images: Required[PathLike]
+    image_pattern: str | None
+    out: Required[PathLike]
+    classes: int | PathLike | Sequence[str] | Mapping[int, str] | None
+    ignore: int | None
+    model: nn.Module | str | None
+    encoder: str | None
+    in_channels: int | None
+    model_factory: str | None
+    normalization: Literal["imagenet", "unit", "none", "per-image"] | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    max_value: float | None
+    add_dropout: float | None
+    dropout_at: str | Sequence[str]
+    dropout_kind: Literal["element", "channel"]
+
+
+class Masks(TypedDict, total=False):
+    masks: Required[PathLike]
+    mask_pattern: str | None
+    mask_encoding: Literal["auto", "ids", "colors", "binary"]
+    label_map: PathLike | Mapping[int | str, int | str] | None
+
+
+class Sampling(Network, total=False):
+    checkpoint: PathLike | Sequence[PathLike]
+    samples: int
+    draws: Literal["independent", "stratified"]
+    flips: bool | Literal["none", "horizontal", "all"]
+    tile: Sides | None
+    overlap: Sides | None
+    precision: Literal["fp32", "bf16", "fp16"]
+    memory_budget: int | str | None
+    output: Literal["auto", "logits", "probabilities"]
+    size_multiple: int
+    backend: Literal["auto", "einsum", "numba", "triton"]
+    plan: bool
+
+
+class Predict(Sampling, Style, total=False):
+    overwrite: bool
+    calibration: PathLike | None
+
+
+class Evaluate(Predict, Masks):
+    pass
+
+
+class Calibrate(Sampling, Masks, total=False):
+    risk: float | None
+
+
+class Train(Network, Masks, total=False):
+    overwrite: bool
+    init: PathLike | None
+    pretrained: bool | None
+    steps: int
+    batch_size: int
+    optimizer: Literal["adamw", "sgd"]
+    learning_rate: float | None
+    schedule: Literal["one-cycle", "constant"]
+    weight_decay: float
+    class_weights: Literal["sqrt-median-frequency", "median-frequency", "none"]
+    val_images: PathLike | None
+    val_masks: PathLike | None
+    save_every: int
+    precision: Literal["auto", "fp32", "bf16"]
+    workers: int | None
+    crop: Sides
+    scale: tuple[float, float]
+    flips: Literal["none", "horizontal", "all"]
+    rotate: float
+    brightness: float
+    balanced_crops: float
+    method: Literal["dropout", "bayes-by-backprop"]
+    dropout: float | None
+    bayesian_layers: str | Sequence[str]
+    sigma_share: float
+    prior: Literal["gaussian", "mixture"]
+    prior_sigma: float
+    kl_temperature: float
+    rho_learning_rate: float
+    noise_head: bool

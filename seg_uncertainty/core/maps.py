@@ -1,0 +1,91 @@
+"""The table of maps. The files, the metrics, the overlays and the page all loop over it."""
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from seg_uncertainty.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Map:
+    """All that the package knows of one kind of map.
+
+    Attributes:
+        title: Labels its colour bar.
+        meaning: One sentence, for the page.
+        limits: The ends of its fixed colour scale, which is logarithmic with `log`.
+        low_is_doubtful: Whether doubt rises as the value falls.
+        bounds: From the number of classes, the least and the greatest value, if it has both.
+        floor: The doubt below which a region is not worth a look, where this map ranks them.
+        needs: What a run must have to give it.
+    """
+
+    title: str
+    meaning: str
+    limits: tuple[float, float]
+    log: bool = False
+    low_is_doubtful: bool = False
+    bounds: Callable[[int], tuple[float, float]] | None = None
+    floor: float = 0.0
+    needs: str = "more than one sample"
+
+
+MAPS = {
+    "variance": Map("variance", "How far the samples disagree.", (1e-4, 0.3), log=True, floor=1e-3),
+    "entropy": Map(
+        "entropy, nats",
+        "How evenly the probability is spread over the classes.",
+        (0.0, 1.5),
+        bounds=lambda classes: (0, math.log(classes)),
+        floor=0.3,
+    ),
+    "mutual_information": Map(
+        "mutual information, nats", "The part of the entropy that is disagreement.", (1e-3, 0.5), log=True
+    ),
+    "confidence": Map(
+        "confidence",
+        "The probability of the predicted class.",
+        (0.3, 1.0),
+        low_is_doubtful=True,
+        bounds=lambda classes: (1 / classes, 1),
+    ),
+    "aleatoric": Map(
+        "aleatoric variance of the logits",
+        "The noise that the network has learnt to expect in the data.",
+        (1e-2, 10.0),
+        log=True,
+        needs="a network with a data-noise head",
+    ),
+    "error_probability": Map(
+        "probability of error",
+        "The calibrated chance that the predicted class is wrong.",
+        (0.0, 1.0),
+        bounds=lambda _: (0, 1),
+        floor=0.2,
+        needs="a --calibration",
+    ),
+    "set_size": Map(
+        "classes in the label set",
+        "How many classes the calibration cannot rule out.",
+        (1.0, 5.0),
+        needs="a calibration with a --risk",
+    ),
+}
+
+
+def map_named(name: str, present: Container[str] = MAPS) -> Map:
+    """A map's record. It must be among the `present` ones."""
+    if name not in MAPS:
+        raise InputError(f"there is no map {name!r}; choose from {', '.join(MAPS)}")
+    if name not in present:
+        raise InputError(
+            f"these results have no {name} map, which needs {MAPS[name].needs}; "
+            f"choose from {', '.join(other for other in MAPS if other in present)}"
+        )
+    return MAPS[name]
+
+
+def ranking_map(present: Container[str]) -> str:
+    """The map that ranks images and regions."""
+    return next(name for name in ("error_probability", "variance", "entropy") if name in present)

@@ -1,0 +1,36 @@
+"""Windows: a slice for each spatial axis of an input."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+Window = tuple[slice, ...]
+
+
+def whole(shape: Sequence[int]) -> Window:
+    return tuple(slice(0, size) for size in shape)
+
+
+def grid(shape: Sequence[int], sides: Sequence[int]) -> Iterator[Window]:
+    """Disjoint windows with these sides, or less at the far edges, that cover `shape` in row-major order."""
+    axes = [
+        [slice(start, min(start + side, size)) for start in range(0, size, side)]
+        for size, side in zip(shape, sides, strict=True)
+    ]
+    return itertools.product(*axes)
+
+
+def widened(window: Window, margin: int, shape: Sequence[int]) -> Window:
+    pairs = zip(window, shape, strict=True)
+    return tuple(slice(max(0, part.start - margin), min(size, part.stop + margin)) for part, size in pairs)
+
+
+def part_of(values: Any, window: Window) -> Any:
+    """A view of a window of an array's or tensor's last axes."""
+    return values[(..., *window)]
+
+
+def crop(values: Any, covered: Window, wanted: Window) -> Any:
+    """The part of an array or tensor, whose last axes cover `covered`, that lies in `wanted`."""
+    pairs = zip(covered, wanted, strict=True)
+    return part_of(values, tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))

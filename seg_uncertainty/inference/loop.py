@@ -1,0 +1,80 @@
+"""The one loop over inputs, for the commands and `EpistemicEvaluator` alike."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import SegUncertaintyError
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
+from seg_uncertainty.core.prediction import Block, map_tensors
+from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.inference.predictor import Images, Predictor
+
+# Whatever goes wrong with a batch is found again, under its own name, when its inputs run singly.
+_FAULTS = (SegUncertaintyError, RuntimeError, MemoryError)
+
+
+class Input(Protocol):
+    """An open file or a batch of tensors. `shape` and `read` are those of `Images`."""
+
+    shape: tuple[int, ...]
+
+    def read(self, window: Window) -> Tensor: ...
+
+    def target(self, window: Window, classes: int) -> Tensor | None:
+        """The true labels `(B, *window)`, as channel indices or VOID; None without a mask."""
+
+
+T = TypeVar("T", bound=Input)
+
+
+def predict_each(
+    predictor: Predictor,
+    inputs: Iterable[T],
+    consume: Callable[[T, Iterator[Block]], None],
+    *,
+    guard: Callable[[T], AbstractContextManager[object]] = nullcontext,
+    together: int = 1,
+) -> None:
+    """Hand each input to `consume`, with its blocks, which are computed as it asks for them.
+
+    A fault of one input is raised inside its `guard`. Up to `together` neighbours of one size share a batch.
+    """
+    for _, alike in groupby(inputs, lambda each: each.shape):
+        for first in alike:
+            group = [first, *islice(alike, _batch_size(predictor, first, together) - 1)]  # noqa: B031
+            for each, blocks in zip(group, _blocks(predictor, group), strict=True):
+                with guard(each):
+                    consume(each, map(partial(_with_target, each), blocks))
+
+
+def _batch_size(predictor: Predictor, first: Input, most: int) -> int:
+    with suppress(*_FAULTS):
+        if most > 1 and math.prod(first.shape) <= AUTO_TILE_PIXELS:
+            return min(most, predictor.batch_size(first.read(whole(first.shape))))
+    return 1
+
+
+def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
+    with suppress(*_FAULTS):
+        if len(group) > 1:
+            window = whole(group[0].shape)
+            batch = predictor.predict(torch.cat([each.read(window) for each in group]))
+            rows = (itemgetter(slice(row, row + 1)) for row in range(len(group)))
+            return [[Block(window, map_tensors(batch, row))] for row in rows]
+    return [predictor.stream(Images(each.shape, each.read)) for each in group]
+
+
+def _with_target(source: Input, block: Block) -> Block:
+    labels = block.prediction.labels
+    if (target := source.target(block.window, block.prediction.probs.shape[1])) is not None:
+        target = target.to(labels.device).masked_fill(labels == VOID, VOID)
+    return block._replace(target=target)

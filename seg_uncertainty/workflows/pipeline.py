@@ -1,0 +1,138 @@
+"""What `predict`, `evaluate` and `calibrate` share: a source, its wrappers, and the files on their way in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from seg_uncertainty.calibration.calibration import check_binding, load_calibration
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.console import explain, note, waiting
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.inference.calibrated import Calibrated
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.loop import predict_each
+from seg_uncertainty.inference.predictor import Description, Images, Predictor
+from seg_uncertainty.inference.single_pass import OnlySinglePass, WithSinglePass
+from seg_uncertainty.inference.slices import Slices
+from seg_uncertainty.inference.tiled import Tiled
+from seg_uncertainty.workflows.progress import Progress
+from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source, sha256_of
+
+# A network that fails on this many images in a row is at fault itself.
+_TRIES = 10
+# The files that may share a batch. On a CPU it would gain little, and make rounding depend on the neighbours.
+_TOGETHER = {"cpu": 1, "cuda": 16}
+
+
+class Pipeline:
+    """Runs the `given` predictor, or else the networks that the settings name, on files."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        device: torch.device,
+        given: Predictor | None = None,
+        calibration: Path | None = None,
+    ) -> None:
+        self.device, self._settings, self._calibration_file = device, settings, calibration
+        self._layout = Layout(settings.tile or None, settings.overlap or None)
+        self.calibration = load_calibration(calibration) if calibration else None
+        with waiting("loading the network"):
+            self.source = given_source(given, settings) if given else sampled_source(settings, device)
+        self.identity = self.source.identity | {
+            "calibration": calibration and sha256_of(calibration),
+            "normalization": self.source.normalization.to_json(),
+            "tile": settings.tile,
+            "overlap": settings.overlap,
+        }
+        note(f"running on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
+
+    def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
+        if not (items and items[0].mask):
+            return None
+        decoder = decide_masks(items, self._settings, self.source.classes, self.source.ignore)  # type: ignore[arg-type]
+        note(decoder.description)
+        return decoder
+
+    def run(
+        self,
+        items: Sequence[Item],
+        decoder: MaskDecoder | None,
+        consume: Callable[[OpenItem, Iterator[Block]], None],
+        progress: Progress,
+        *,
+        single_pass: bool = False,
+    ) -> None:
+        """Give `consume` each item that opens, which it must close, and its blocks."""
+        source, together = self.source.predictor, _TOGETHER[self.device.type]
+        with closing(read_ahead(items, partial(self.open, decoder=decoder), together)) as openings:
+            predict_each(
+                self._wrapped(WithSinglePass(source) if single_pass else source),
+                progress.opened(openings),
+                lambda image, blocks: consume(image, progress.follow(blocks, image.shape)),
+                guard=lambda image: progress.guard(image.item),
+                together=together,
+            )
+
+    def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
+        image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
+        if len(image.shape) < self.source.predictor.dims:
+            image.close()
+            raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
+        return image
+
+    def try_out(self, items: Sequence[Item]) -> Description | None:
+        """Make one pass on the first usable image, and describe the results; None if no image opens.
+
+        What is wrong for every image, such as a network without dropout, shows before a file is touched.
+        """
+        with waiting("trying the network"):
+            if (description := self._first_pass(items)) is None:
+                return None
+        if description.classes != len(self.source.classes):
+            raise InputError(
+                f"the network predicts {description.classes} classes, and {len(self.source.classes)} are "
+                "listed; give --classes with each of its classes, background included"
+            )
+        if self.calibration is not None:
+            try:
+                check_binding(self.calibration, self.source.predictor.binding(), description.classes)
+            except InputError as error:
+                raise InputError(f"{self._calibration_file}: {error}") from error
+        return description
+
+    def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
+        tiled = Tiled(source, self._layout)
+        return Slices(Calibrated(tiled, self.calibration) if calibrated and self.calibration else tiled)
+
+    def _first_pass(self, items: Sequence[Item]) -> Description | None:
+        source, faults = self.source.predictor, []
+        for item in items:
+            try:
+                image = self.open(item)
+            except (InputError, MemoryError):
+                continue
+            try:
+                images = Images(image.shape, image.read)
+                next(self._wrapped(OnlySinglePass(source), calibrated=False).stream(images))
+                return self._wrapped(source).describe(images)
+            except InputError as error:
+                faults.append(InputError(f"{item.image}: {error}"))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                faults.append(InputError(f"{item.image}: {explain(MemoryError())}"))
+            finally:
+                image.close()
+            if len(faults) == _TRIES:
+                break
+        if faults:
+            raise faults[0]
+        return None

@@ -1,0 +1,92 @@
+"""The source of a command's predictions, loaded as its settings say."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.foreign import weights_file
+from seg_uncertainty.checkpoints.model_factory import digest_layers
+from seg_uncertainty.checkpoints.networks import given_normalization, load_networks
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.moments.backends import fused_kernels
+
+Settings = PredictSettings | CalibrateSettings
+
+# The settings that change a network's maps. The others change only how they are computed or drawn.
+_IDENTITY = (
+    *("samples", "draws", "flips", "seed", "precision", "output", "size_multiple"),
+    *("model", "encoder", "model_factory", "add_dropout", "dropout_at", "dropout_kind"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A predictor, and how files are fed to it and its labels read.
+
+    `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
+    """
+
+    predictor: Predictor
+    classes: ClassTable
+    ignore: int | None
+    normalization: Normalization
+    channels: int | None
+    identity: dict[str, Any]
+
+
+def given_source(predictor: Predictor, settings: Settings) -> Source:
+    """For a predictor that is already made. The settings say what a checkpoint would."""
+    if settings.classes is None:
+        raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
+    classes, void = read_classes(settings.classes, ignore=settings.ignore)
+    scaling = given_normalization(settings) or Normalization(max_value=settings.max_value)
+    identity = {"predictor": type(predictor).__qualname__}
+    return Source(predictor, classes, void, scaling, settings.in_channels, identity)
+
+
+def sampled_source(settings: Settings, device: torch.device) -> Source:
+    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
+    members = _load_members(settings)
+    first = members[0]
+    identity = {
+        "checkpoint": [sha256_of(weights_file(path)) for path in settings.checkpoint],
+        # The user's code can change between runs, and with it a dropout rate, while the weights stay.
+        "layers": digest_layers(first.model) if settings.model_factory else None,
+        **{name: getattr(settings, name) for name in _IDENTITY},
+    }
+    networks = [member.model.to(device) for member in members]
+    predictor = SampledPredictor(networks, replace(settings, device=str(device)))
+    return Source(
+        predictor, first.classes, first.ignore_index, first.normalization, first.in_channels, identity
+    )
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _load_members(settings: Settings) -> list[Checkpoint]:
+    if settings.classes is None:
+        return load_networks(settings, None, settings.ignore)
+    classes, void = read_classes(settings.classes, ignore=settings.ignore)
+    try:
+        return load_networks(settings, classes, void)
+    except ModelError:
+        # Some networks have an output channel for the table's void row too.
+        with suppress(InputError, ModelError):
+            wider, void = read_classes(settings.classes, ignore=settings.ignore, outputs=len(classes) + 1)
+            if len(wider) > len(classes):
+                return load_networks(settings, wider, void)
+        raise
