@@ -2,11 +2,12 @@
 """Train the CamVid networks, score every method, and write the tables and plots of docs/results.md.
 
 DATA holds train, trainannot, val, valannot, test and testannot. Networks and figures are kept in WORK, and
-the same command goes on from what is there. A table is written once WORK holds all its figures. The costs
-are timings, so leave the machine idle for them.
+the same command goes on from what is there. A network's rows in a table are written once WORK holds all
+their figures, and other rows stay. The costs are timings, so leave the machine idle for them.
 """
 
 import argparse
+import fnmatch
 import shlex
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import torch
 from camvid import experiments, plots, tables
-from camvid.experiments import COUNT_RUNS, FULL, METHODS, SEGNET, SHIFT_RUNS, Figures
+from camvid.experiments import Figures
+from camvid.groups import GROUPS, SEGNET, UNET, Group
 from camvid.study import Study
 
 from seg_uncertainty.core.atomic import write_text
@@ -23,13 +25,15 @@ from seg_uncertainty.core.hardware import resolve_device
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 
 
-def measurements(study: Study, segnet: bool) -> dict[str, Callable[[], Figures]]:
-    methods = METHODS | FULL | (SEGNET if segnet else {})
+def measurements(study: Study, group: Group) -> dict[str, Callable[[], Figures]]:
+    def job(measure: Callable[..., Figures], *arguments: object) -> Callable[[], Figures]:
+        return partial(measure, study, group, *arguments)
+
     return {
-        **{name: partial(experiments.score_method, study, name) for name in methods},
-        **{name: partial(experiments.score_count, study, *run) for name, run in COUNT_RUNS.items()},
-        **{name: partial(experiments.score_shift, study, *run) for name, run in SHIFT_RUNS.items()},
-        "costs": partial(experiments.time_methods, study),
+        **{name: job(experiments.score_method, name) for name in group.methods | group.best},
+        **{name: job(experiments.score_count, *run) for name, run in group.counts.items()},
+        **{name: job(experiments.score_shift, *run) for name, run in group.shifts.items()},
+        **({group.costs: job(experiments.time_methods)} if group.methods else {}),
     }
 
 
@@ -47,16 +51,22 @@ def main() -> None:
         metavar="FLAGS",
         help="also run camvid_segnet.yaml, with these flags of train, as in --segnet='--steps 900'",
     )
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="measure only these")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="measure only these; 'basic-*' is SegNet-Basic"
+    )
     arguments = parser.parse_args()
     for split in ("train", "trainannot", "val", "valannot", "test", "testannot"):
         if not (arguments.data / split).is_dir():
             parser.error(f"there is no folder {arguments.data / split}")
     device, flags = resolve_device(arguments.device), arguments.segnet
     study = Study(arguments.data, arguments.work, arguments.seed, device, tuple(flags or ()))
-    jobs = measurements(study, segnet=flags is not None)
-    if unknown := set(arguments.only or ()) - set(jobs):
-        parser.error(f"--only takes {', '.join(jobs)}; not {', '.join(sorted(unknown))}")
+    groups = [group for group in GROUPS if group is not SEGNET or flags is not None]
+    jobs = {name: job for group in groups for name, job in measurements(study, group).items()}
+    chosen: list[str] = []
+    for pattern in arguments.only or ["*"]:
+        if not (matches := fnmatch.filter(jobs, pattern)):
+            parser.error(f"--only takes {', '.join(jobs)}; not {pattern}")
+        chosen += matches
     now = {"seed": study.seed, "hardware": study.hardware(), "torch": torch.__version__.split("+")[0]}
     setting = study.stored("setting", lambda: now)
     if setting["seed"] != study.seed:
@@ -67,16 +77,17 @@ def main() -> None:
     ):
         parser.error(f"{study.folder} holds a SegNet with the flags {held}; choose another WORK")
 
-    for name in arguments.only or jobs:
+    for name in chosen:
         study.stored(name, jobs[name])
     results = {name: study.stored(name, job) for name, job in jobs.items() if study.holds(name)}
-    if complete := tables.complete(results):
-        line = "Seed {seed}, on {hardware}, with torch {torch}.".format(**setting)
-        write_text(PAGE, tables.fill(PAGE.read_text(encoding="utf-8"), results, line))
-        print(f"wrote {', '.join(table.__name__ for table in complete)} to {PAGE}")
-    if tables.counts in complete:
+    line = "seed {seed}, on {hardware}, with torch {torch}.".format(**setting)
+    write_text(PAGE, tables.fill(PAGE.read_text(encoding="utf-8"), results, line))
+    for group in groups:
+        if complete := tables.complete(results, group):
+            print(f"wrote {group.title} in {', '.join(table.__name__ for table in complete)} of {PAGE}")
+    if tables.counts in tables.complete(results, UNET):
         plots.plot_counts(results, PAGE.parent / "images" / "samples.png")
-    if tables.shifts in complete:
+    if tables.shifts in tables.complete(results, UNET):
         plots.plot_shifts(results, PAGE.parent / "images" / "shift.png")
 
 

@@ -50,7 +50,7 @@ class Scores:
         for name, metric in self._metrics().items():
             parts = {key: np.stack([sums[key] for sums in self._sums[name]]) for key in metric.sums}
             for row in weights:
-                metric.sums = {key: np.tensordot(row, values, 1) for key, values in parts.items()}
+                metric.sums.update({key: np.tensordot(row, values, 1) for key, values in parts.items()})
                 for key, value in metric.compute().items():
                     if isinstance(value, float):
                         found[key].append(value)

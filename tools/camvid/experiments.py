@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import cv2
@@ -13,56 +12,18 @@ from torch import Tensor
 
 import seg_uncertainty as su
 from camvid.bootstrap import Scores, resamples
+from camvid.groups import MAPS, Group, Method
 from camvid.study import Study
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.metrics.metric import Batch
+from seg_uncertainty.models.spectral.autograd import spectral_convolutions
 
 Figures = dict[str, list[float]]
 Predict = Callable[[Tensor], su.Prediction]
 
 SAMPLES = 10
-MAPS = ("confidence", "entropy", "variance", "mutual_information")
-COUNTS = (2, 5, 10, 20, 50)
-DRAWS = ("independent", "stratified")
 # Neighbouring frames are alike, so the two sweeps take every tenth one.
 SWEEP_EVERY = 10
-SHIFTS = {"blur": (1, 2, 4), "noise": (5, 10, 20), "darkness": (2, 4, 8)}
-# The runs of the two sweeps, by the names that their figures are stored under.
-COUNT_RUNS = {f"{draws}-{count}": (count, draws) for draws in DRAWS for count in COUNTS}
-SHIFT_RUNS = {"none-0": ("none", 0)} | {f"{kind}-{s}": (kind, s) for kind in SHIFTS for s in SHIFTS[kind]}
-
-
-@dataclass(frozen=True)
-class Method:
-    title: str
-    networks: tuple[str, ...]
-    dropout: float | None = None  # None keeps the network's own, and 0 removes it
-    one_pass: bool = False
-    calibrated: bool = False
-    options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def maps(self) -> tuple[str, ...]:
-        return ("error_probability",) if self.calibrated else MAPS[:2] if self.one_pass else MAPS
-
-
-METHODS = {
-    "one-pass": Method("One pass", ("recipe",), one_pass=True),
-    "dropout": Method("Monte Carlo dropout", ("recipe",)),
-    "calibrated": Method("Monte Carlo dropout, calibrated", ("recipe",), calibrated=True),
-    "flips": Method("Flips", ("recipe",), dropout=0, options={"flips": True}),
-    "bayes": Method("Bayes by Backprop", ("bayes",)),
-    "ensemble": Method("Ensemble of three", ("recipe", "stock", "stock-2"), dropout=0),
-    "stock": Method("Trained without dropout: one pass", ("stock",), one_pass=True),
-    "added": Method("Trained without dropout: dropout added", ("stock",), dropout=0.2),
-}
-FULL, SEGNET = (
-    {
-        f"{network}-one-pass": Method("One pass", (network,), one_pass=True),
-        network: Method("Monte Carlo dropout", (network,)),
-    }
-    for network in ("full", "segnet")
-)
 
 
 def predictor(study: Study, method: Method, **options: Any) -> Predict:
@@ -75,11 +36,13 @@ def predictor(study: Study, method: Method, **options: Any) -> Predict:
         if method.dropout:
             su.add_dropout(model, method.dropout)
     options = {"samples": SAMPLES, "seed": study.seed, **method.options, **options}
-    if method.calibrated:
-        path = study.folder / "calibration.safetensors"
+    if method.calibrated_every:
+        network = method.networks[0]
+        path = study.folder / f"{'calibration' if network == 'recipe' else network}.safetensors"
         if not path.exists():
             evaluator = su.EpistemicEvaluator(models, **options)
-            evaluator.calibrate(study.batches(method.networks[0], "val"), ignore_index=-1).save(path)
+            frames = study.batches(network, "val", method.calibrated_every)
+            evaluator.calibrate(frames, ignore_index=-1).save(path)
         options["calibration"] = su.load_calibration(path)
     return su.EpistemicEvaluator(models, **options).predict
 
@@ -94,7 +57,8 @@ def _forward(model: torch.nn.Module, image: Tensor) -> Tensor:
 
 
 def _one_pass(model: torch.nn.Module, image: Tensor) -> su.Prediction:
-    probs = _forward(model, image)
+    with spectral_convolutions(model):
+        probs = _forward(model, image)
     return derive_prediction(probs, torch.zeros_like(probs), mutual_information=torch.zeros_like(probs[:, 0]))
 
 
@@ -106,28 +70,25 @@ def _score(predict: Predict, batches: Iterable[tuple[Tensor, Tensor]], *scores: 
     return [score.figures() for score in scores]
 
 
-@cache
-def _score_dropout(study: Study) -> dict[str, Figures]:
-    """A calibration leaves the raw maps alone, so one run serves both methods."""
-    method = METHODS["calibrated"]
-    scores = Scores(MAPS), Scores(method.maps, "calibrated_probs")
-    raw, calibrated = _score(predictor(study, method), study.batches("recipe", "test"), *scores)
-    return {"dropout": raw, "calibrated": calibrated}
+def score_method(study: Study, group: Group, name: str) -> Figures:
+    method = (group.methods | group.best)[name]
+    batches = study.batches(method.networks[0], "test")
+    if name not in (group.dropout, group.calibrated):
+        return _score(predictor(study, method), batches, Scores(method.maps))[0]
+    # A calibration leaves the raw maps alone, so one run serves both methods.
+    method = group.methods[group.calibrated]
+    both = _score(predictor(study, method), batches, Scores(MAPS), Scores(method.maps, "calibrated_probs"))
+    found = dict(zip((group.dropout, group.calibrated), both, strict=True))
+    return {key: study.stored(key, figures.copy) for key, figures in found.items()}[name]
 
 
-def score_method(study: Study, name: str) -> Figures:
-    if name in ("dropout", "calibrated"):
-        return _score_dropout(study)[name]
-    method = (METHODS | FULL | SEGNET)[name]
-    return _score(predictor(study, method), study.batches(method.networks[0], "test"), Scores(method.maps))[0]
+def score_count(study: Study, group: Group, samples: int, draws: str) -> Figures:
+    method = group.methods[group.dropout]
+    predict = predictor(study, method, samples=samples, draws=draws)
+    return _score(predict, study.batches(method.networks[0], "test", SWEEP_EVERY), Scores(MAPS))[0]
 
 
-def score_count(study: Study, samples: int, draws: str) -> Figures:
-    predict = predictor(study, METHODS["dropout"], samples=samples, draws=draws)
-    return _score(predict, study.batches("recipe", "test", SWEEP_EVERY), Scores(MAPS))[0]
-
-
-def score_shift(study: Study, kind: str, strength: float) -> Figures:
+def score_shift(study: Study, group: Group, kind: str, strength: float) -> Figures:
     generator = np.random.default_rng(study.seed)
     changes = {
         "none": lambda pixels: pixels,
@@ -139,16 +100,18 @@ def score_shift(study: Study, kind: str, strength: float) -> Figures:
     def change(pixels: np.ndarray) -> np.ndarray:
         return changes[kind](pixels).round().clip(0, 255).astype(np.uint8)
 
-    batches = study.batches("recipe", "test", SWEEP_EVERY, change)
-    return _score(predictor(study, METHODS["calibrated"]), batches, Scores((*MAPS, "error_probability")))[0]
+    method = group.methods[group.calibrated]
+    batches = study.batches(method.networks[0], "test", SWEEP_EVERY, change)
+    return _score(predictor(study, method), batches, Scores((*MAPS, "error_probability")))[0]
 
 
-def time_methods(study: Study) -> Figures:
+def time_methods(study: Study, group: Group) -> Figures:
     """Each method's time over that of one forward pass and softmax. They take turns on each image."""
-    jobs = {name: predictor(study, method) for name, method in METHODS.items()}
-    jobs |= {name: partial(_forward, study.model(m.networks[0])) for name, m in METHODS.items() if m.one_pass}
+    methods = group.methods
+    jobs = {name: predictor(study, method) for name, method in methods.items()}
+    jobs |= {name: partial(_forward, study.model(m.networks[0])) for name, m in methods.items() if m.one_pass}
     times = []
-    for image, _ in study.batches("recipe", "test", 20):
+    for image, _ in study.batches(methods[group.dropout].networks[0], "test", 20):
         times.append([])
         for job in jobs.values():
             start = time.perf_counter()

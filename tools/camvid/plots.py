@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from camvid.experiments import COUNTS, DRAWS, MAPS, SHIFTS
+from camvid.groups import COUNTS, DRAWS, MAPS, SHIFTS
 from camvid.tables import Results, doubt, interval
 
 

@@ -29,8 +29,11 @@ NETWORKS: dict[str, tuple[str, int, tuple[str, ...]]] = {
     "stock-2": ("camvid_unet", 2, ("--dropout", "0")),
     "bayes": ("camvid_unet_bayes", 0, ()),
     "full": ("camvid_unet_full", 0, ()),
+    "segnet-basic-start": ("camvid_segnet_basic_start", 0, ()),
+    "segnet-basic": ("camvid_segnet_basic", 0, ()),
     "segnet": ("camvid_segnet", 0, ()),
 }
+STARTS_FROM = {"bayes": "recipe", "segnet-basic": "segnet-basic-start"}
 
 
 def labelled_pictures(data: Path, split: str, every: int = 1) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -53,9 +56,9 @@ class Study:
         run = self.folder / "models" / name
         if not ((run / "train.json").exists() and json.loads((run / "train.json").read_text())["finished"]):
             config, offset, flags = NETWORKS[name]
-            if name == "bayes":
-                self.checkpoint("recipe")
-                flags += ("--init", str(run.with_name("recipe")))
+            if first := STARTS_FROM.get(name):
+                self.checkpoint(first)
+                flags += ("--init", str(run.with_name(first)))
             if name == "segnet":
                 flags += self.segnet_flags
             options = {

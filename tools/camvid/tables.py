@@ -4,23 +4,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from camvid.experiments import (
-    COUNT_RUNS,
-    COUNTS,
-    DRAWS,
-    FULL,
-    MAPS,
-    METHODS,
-    SEGNET,
-    SHIFT_RUNS,
-    SHIFTS,
-    Figures,
-    Method,
-)
+from camvid.experiments import Figures
+from camvid.groups import GROUPS, MAPS, UNET, Group
 
 Results = Mapping[str, Figures]
+Rows = list[list[str]]  # the titles, then the rows
+Table = Callable[[Results, Group], Rows]
 
-SHIFT_TITLES = {"blur": "Blur, σ = {} px", "noise": "Noise, σ = {} of 255", "darkness": "Brightness / {}"}
+SHIFT_TITLES = {
+    "none": "None",
+    "blur": "Blur, σ = {} px",
+    "noise": "Noise, σ = {} of 255",
+    "darkness": "Brightness / {}",
+}
 
 
 def interval(values: Sequence[float]) -> tuple[float, float]:
@@ -37,45 +33,41 @@ def _gain(values: Sequence[float], base: Sequence[float], digits: int = 3, scale
     return "" if values is base else _cell(np.subtract(values, base), digits, scale, "+")
 
 
-def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (titles, ["---"] * len(titles), *rows))
-
-
-def methods(results: Results) -> str:
-    base, rows = results["one-pass"], []
-    for name, method in METHODS.items():
+def methods(results: Results, group: Group) -> Rows:
+    base, rows = results[next(iter(group.methods))], []
+    for name, method in group.methods.items():
         found = results[name]
-        miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
-        cost = "1" if method.one_pass else _cell(results["costs"][name], 1)
-        rows.append([method.title, *miou, _cell(found["nll"]), _cell(found["ece"]), cost])
-    return _table(["Method", "mIoU", "Over one pass", "NLL", "ECE", "Cost in passes"], rows)
+        cost = _cell(results[group.costs][name], 1) if group.costs in results else "not timed"
+        scores = *_miou(found, base), _cell(found["nll"]), _cell(found["ece"])
+        rows.append([method.title, *scores, "1" if method.one_pass else cost])
+    return [["Method", "mIoU", "Over one pass", "NLL", "ECE", "Cost in passes"], *rows]
 
 
-def detection(results: Results) -> str:
-    base, rows = results["one-pass"], []
-    for name, method in METHODS.items():
+def _miou(found: Figures, base: Figures) -> tuple[str, str]:
+    return _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
+
+
+def detection(results: Results, group: Group) -> Rows:
+    base, rows = results[next(iter(group.methods))], []
+    for name, method in group.methods.items():
         for index, score in enumerate(method.maps):
             auroc, ap = (results[name][f"{figure} {score}"] for figure in ("auroc", "ap"))
             gain = _gain(auroc, base["auroc confidence"])
             rows.append(["" if index else method.title, f"`{score}`", _cell(auroc), gain, _cell(ap)])
-    return _table(["Method", "Map", "AUROC", "Over one pass's confidence", "AP"], rows)
+    return [["Method", "Map", "AUROC", "Over one pass's confidence", "AP"], *rows]
 
 
-def counts(results: Results) -> str:
-    base, rows = results[f"independent-{COUNTS[-1]}"], []
-    for draws in DRAWS:
-        for count in COUNTS:
-            found = results[f"{draws}-{count}"]
-            keys = ("nll", "auroc variance", "auroc mutual_information")
-            if found is base:
-                cells = [f"**{_cell(found['miou'], 1, 100)}**", *(f"**{_cell(found[key])}**" for key in keys)]
-            else:
-                cells = [
-                    _gain(found["miou"], base["miou"], 2, 100),
-                    *(_gain(found[k], base[k], 4) for k in keys),
-                ]
-            rows.append([draws, count, *cells])
-    return _table(["Draws", "T", "mIoU", "NLL", "AUROC of `variance`", "AUROC of `mutual_information`"], rows)
+def counts(results: Results, group: Group) -> Rows:
+    base, rows = results[max(group.counts, key=lambda name: group.counts[name][0])], []
+    keys = ("nll", "auroc variance", "auroc mutual_information")
+    for name, (count, draws) in group.counts.items():
+        found = results[name]
+        if found is base:
+            cells = [f"**{_cell(found['miou'], 1, 100)}**", *(f"**{_cell(found[key])}**" for key in keys)]
+        else:
+            cells = [_gain(found["miou"], base["miou"], 2, 100), *(_gain(found[k], base[k], 4) for k in keys)]
+        rows.append([draws, str(count), *cells])
+    return [["Draws", "T", "mIoU", "NLL", "AUROC of `variance`", "AUROC of `mutual_information`"], *rows]
 
 
 def doubt(found: Figures, score: str) -> np.ndarray:
@@ -84,64 +76,69 @@ def doubt(found: Figures, score: str) -> np.ndarray:
     return 1 - mean if score == "confidence" else mean
 
 
-def shifts(results: Results) -> str:
-    clean, scores = results["none-0"], (*MAPS, "error_probability")
-    rows = [["None", _cell(clean["pixel_accuracy"], 1, 100), *["1"] * len(scores)]]
-    for kind, strengths in SHIFTS.items():
-        for strength in strengths:
-            found = results[f"{kind}-{strength}"]
-            ratios = (_cell(doubt(found, score) / doubt(clean, score), 2) for score in scores)
-            rows.append(
-                [SHIFT_TITLES[kind].format(strength), _cell(found["pixel_accuracy"], 1, 100), *ratios]
-            )
-    return _table(["Shift", "Pixel accuracy", "1 − `confidence`", *(f"`{s}`" for s in scores[1:])], rows)
-
-
-_ACCURACIES = ("Class accuracy", "Pixel accuracy")
-
-
-def _accuracies(found: Figures, base: Figures) -> list[str]:
-    miou = _cell(found["miou"], 1, 100), _gain(found["miou"], base["miou"], 1, 100)
-    return [*miou, *(_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))]
-
-
-def _one_network(results: Results, runs: Mapping[str, Method]) -> str:
-    """The first of `runs` is the network's one pass."""
-    base, rows, keys = results[next(iter(runs))], [], ("auroc confidence", "auroc variance")
-    for name, method in runs.items():
+def shifts(results: Results, group: Group) -> Rows:
+    clean, scores, rows = results[next(iter(group.shifts))], (*MAPS, "error_probability"), []
+    for name, (kind, strength) in group.shifts.items():
         found = results[name]
-        aurocs = (_cell(found[key]) if key in found else "" for key in keys)
-        rows.append([method.title, *_accuracies(found, base), *aurocs])
-    titles = ["mIoU", "Over one pass", *_ACCURACIES, "AUROC of `confidence`", "AUROC of `variance`"]
-    return _table(["Method", *titles], rows)
+        ratios = ("1" if found is clean else _cell(doubt(found, s) / doubt(clean, s), 2) for s in scores)
+        rows.append([SHIFT_TITLES[kind].format(strength), _cell(found["pixel_accuracy"], 1, 100), *ratios])
+    return [["Shift", "Pixel accuracy", "1 − `confidence`", *(f"`{s}`" for s in scores[1:])], *rows]
 
 
-def full(results: Results) -> str:
-    return _one_network(results, FULL)
+def full(results: Results, group: Group) -> Rows:
+    base, rows = results[next(iter(group.best))], []
+    for name, method in group.best.items():
+        found = results[name]
+        accuracies = (_cell(found[key], 1, 100) for key in ("class_accuracy", "pixel_accuracy"))
+        aurocs = (_cell(found[key]) if key in found else "" for key in ("auroc confidence", "auroc variance"))
+        rows.append([method.title, *_miou(found, base), *accuracies, *aurocs])
+    titles = ["Class accuracy", "Pixel accuracy", "AUROC of `confidence`", "AUROC of `variance`"]
+    return [["Method", "mIoU", "Over one pass", *titles], *rows]
 
 
-def segnet(results: Results) -> str:
-    return _one_network(results, SEGNET)
-
-
-# The measurements that each table needs.
-NEEDS = {
-    methods: [*METHODS, "costs"],
-    detection: [*METHODS],
-    counts: [*COUNT_RUNS],
-    shifts: [*SHIFT_RUNS],
-    full: [*FULL],
-    segnet: [*SEGNET],
-}
-
-
-def complete(results: Results) -> list[Callable[[Results], str]]:
-    return [table for table, needs in NEEDS.items() if all(name in results for name in needs)]
+def complete(results: Results, group: Group) -> list[Table]:
+    """The tables for which `results` hold all of the group's rows."""
+    needs: dict[Table, Iterable[str]] = {
+        methods: group.methods,
+        detection: group.methods,
+        counts: group.counts,
+        shifts: group.shifts,
+        full: group.best,
+    }
+    return [table for table, names in needs.items() if names and all(name in results for name in names)]
 
 
 def fill(page: str, results: Results, setting: str) -> str:
-    """Put each complete table, and its setting, between its `<!-- NAME -->` and the next `<!-- end -->`."""
-    for table in complete(results):
-        before, marker, rest = page.partition(f"<!-- {table.__name__} -->")
-        page = f"{before}{marker}\n\n{table(results)}\n\n{setting}\n\n{rest[rest.index('<!-- end -->') :]}"
+    """Rewrite each complete group between a table's `<!-- NAME -->` and the next `<!-- end -->`."""
+    for group in GROUPS:
+        for table in complete(results, group):
+            before, marker, rest = page.partition(f"<!-- {table.__name__} -->")
+            end = rest.index("<!-- end -->")
+            page = (
+                f"{before}{marker}\n\n{_merge(rest[:end], group, table(results, group), setting)}{rest[end:]}"
+            )
     return page
+
+
+def _merge(old: str, group: Group, table: Rows, setting: str) -> str:
+    """Other groups keep their rows, and their line that says where those were measured."""
+    titles, *new = table
+    rows: dict[str, list[str]] = {each.title: [] for each in GROUPS}
+    owner = UNET.title
+    for line in [line for line in old.splitlines() if line.startswith("|")][2:]:
+        # A row without a name continues the one above, and the U-Net's names carry no title.
+        if name := line.split("|")[1].strip():
+            owner = next((title for title in rows if name.startswith(f"{title}: ")), UNET.title)
+        rows[owner].append(line)
+    label = "" if group is UNET else f"{group.title}: "
+    rows[group.title] = [_line([name and label + name, *cells]) for name, *cells in new]
+    settings = {line.partition(":")[0]: line for line in old.splitlines()}
+    settings[group.title] = f"{group.title}: {setting}"
+    lines = [_line(titles), _line(["---"] * len(titles)), *(line for own in rows.values() for line in own)]
+    return "".join(
+        f"{part}\n\n" for part in ("\n".join(lines), *(settings[t] for t in rows if t in settings))
+    )
+
+
+def _line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
