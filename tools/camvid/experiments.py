@@ -22,8 +22,6 @@ Figures = dict[str, list[float]]
 Predict = Callable[[Tensor], su.Prediction]
 
 SAMPLES = 10
-# Neighbouring frames are alike, so the two sweeps take every tenth one.
-SWEEP_EVERY = 10
 
 
 def predictor(study: Study, method: Method, **options: Any) -> Predict:
@@ -85,7 +83,7 @@ def score_method(study: Study, group: Group, name: str) -> Figures:
 def score_count(study: Study, group: Group, samples: int, draws: str) -> Figures:
     method = group.methods[group.dropout]
     predict = predictor(study, method, samples=samples, draws=draws)
-    return _score(predict, study.batches(method.networks[0], "test", SWEEP_EVERY), Scores(MAPS))[0]
+    return _score(predict, study.batches(method.networks[0], "test", group.sweep_every), Scores(MAPS))[0]
 
 
 def score_shift(study: Study, group: Group, kind: str, strength: float) -> Figures:
@@ -101,7 +99,7 @@ def score_shift(study: Study, group: Group, kind: str, strength: float) -> Figur
         return changes[kind](pixels).round().clip(0, 255).astype(np.uint8)
 
     method = group.methods[group.calibrated]
-    batches = study.batches(method.networks[0], "test", SWEEP_EVERY, change)
+    batches = study.batches(method.networks[0], "test", group.sweep_every, change)
     return _score(predictor(study, method), batches, Scores((*MAPS, "error_probability")))[0]
 
 

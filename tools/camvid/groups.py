@@ -1,6 +1,6 @@
 """The networks that have rows in the tables, and what is run on each. Keys name the stored figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MAPS = ("confidence", "entropy", "variance", "mutual_information")
@@ -33,6 +33,7 @@ class Group:
     best: dict[str, Method] = field(default_factory=dict)  # set beside the published figures
     counts: dict[str, tuple[int, str]] = field(default_factory=dict)
     shifts: dict[str, tuple[str, int]] = field(default_factory=dict)
+    sweep_every: int = 10  # neighbouring frames are alike, so `counts` and `shifts` skip most
 
     @property
     def costs(self) -> str:
@@ -69,17 +70,18 @@ UNET = Group(
     counts={f"{draws}-{count}": (count, draws) for draws in DRAWS for count in COUNTS},
     shifts={"none-0": ("none", 0)} | {f"{kind}-{s}": (kind, s) for kind in SHIFTS for s in SHIFTS[kind]},
 )
-# A sample of it costs more, so it gets fewer runs.
-_BASIC = _once_and_sampled("segnet-basic", "basic-one-pass", "basic-dropout")
+# A sample of it costs more, so it gets fewer samples, runs and frames.
+_BASIC = _once_and_sampled("segnet-basic", "basic-one-pass", "basic-dropout", samples=4)
+_CALIBRATED = replace(_BASIC["basic-dropout"], title="Monte Carlo dropout, calibrated", calibrated_every=4)
 SEGNET_BASIC = Group(
     "SegNet-Basic",
     "basic-",
-    methods=_BASIC
-    | {"basic-calibrated": Method("Monte Carlo dropout, calibrated", ("segnet-basic",), calibrated_every=3)},
+    methods=_BASIC | {"basic-calibrated": _CALIBRATED},
     best=_BASIC,
     counts={f"basic-independent-{count}": (count, "independent") for count in (2, 5, 20)},
     shifts={"basic-none-0": ("none", 0)}
     | {f"basic-{kind}-{s[1]}": (kind, s[1]) for kind, s in SHIFTS.items()},
+    sweep_every=20,
 )
 SEGNET = Group("SegNet", "segnet-", best=_once_and_sampled("segnet", "segnet-one-pass", "segnet"))
 GROUPS = (UNET, SEGNET_BASIC, SEGNET)
