@@ -37,7 +37,7 @@ def write_users_files():
     torch.save(model.state_dict(), "unet.pt")
     lightning = {"epoch": 1, "state_dict": model.state_dict(prefix="model.")}
     torch.save(lightning, "last.ckpt")
-    torch.save({**lightning, "hyper_parameters": argparse.Namespace(lr=0.1)}, "with_objects.ckpt")
+    torch.save({**lightning, "hyper_parameters": argparse.FileType()}, "with_objects.ckpt")
     torch.save(UNet(2, 3, 3, (8, 16, 32), (2, 2), num_res_units=2).state_dict(), "monai.pt")
 
 

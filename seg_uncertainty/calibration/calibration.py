@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
 __all__ = [
     "HALO",
@@ -33,6 +35,7 @@ __all__ = [
     "check_binding",
     "image_score",
     "load_calibration",
+    "read_calibration",
 ]
 
 FORMAT_VERSION = 1
@@ -69,8 +72,6 @@ class Calibration:
 
 def serialize(calibration: Calibration) -> bytes:
     """The file's bytes. Equal calibrations give equal bytes."""
-    import safetensors.torch
-
     record, tensors = _contents(calibration)
     return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
 
@@ -95,20 +96,22 @@ def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tenso
 
 def load_calibration(path: str | os.PathLike[str]) -> Calibration:
     """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code."""
-    import safetensors
+    return read_calibration(path)[0]
 
+
+def read_calibration(path: str | os.PathLike[str]) -> tuple[Calibration, str]:
+    """With the SHA-256 of the bytes that it was made from, whatever has since become of the file."""
     path, remedy = Path(path).expanduser(), "write one with `seg-uncertainty calibrate`"
     if not path.is_file():
         raise InputError(f"there is no calibration file {path}; {remedy}")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            record = json.loads(file.metadata()[_KEY])
-            check_format_version(record["format_version"], FORMAT_VERSION, path)
-            parts: dict[str, dict[str, Tensor]] = {"error_model": {}, "familiarity": {}}
-            for key in file.keys():  # noqa: SIM118 - the file is not iterable
-                part, name = key.split(".")
-                # A copy, so that the calibration outlives a change to its memory-mapped file.
-                parts[part][name] = file.get_tensor(key).clone()
+        tensors, metadata = parse_safetensors(content := path.read_bytes())
+        record = json.loads(metadata[_KEY])
+        check_format_version(record["format_version"], FORMAT_VERSION, path)
+        parts: dict[str, dict[str, Tensor]] = {"error_model": {}, "familiarity": {}}
+        for key, tensor in tensors.items():
+            part, name = key.split(".")
+            parts[part][name] = tensor
         calibration = Calibration(
             record["temperature"],
             record["risk"],
@@ -121,9 +124,9 @@ def load_calibration(path: str | os.PathLike[str]) -> Calibration:
             raise ValueError("the checksum differs")
     except InputError:
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or is not a calibration file; {remedy}") from error
-    return calibration
+    return calibration, hashlib.sha256(content).hexdigest()
 
 
 def check_binding(calibration: Calibration, binding: Binding, num_classes: int) -> None:

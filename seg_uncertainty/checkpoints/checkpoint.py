@@ -42,6 +42,7 @@ class Checkpoint:
     ignore_index: int | None
     normalization: Normalization
     in_channels: int | None
+    _sha256: str | None = field(default=None, repr=False)
 
     def preprocess(self, array: ArrayLike) -> Tensor:
         """One image `(*spatial, C)` or `(*spatial)`, in its file's dtype, to float32 `(1, C, *spatial)`.
@@ -112,6 +113,7 @@ def load_checkpoint(
     classes: Classes | None = None,
     normalization: Scaling | None = None,
     ignore_index: int | None = None,
+    weights_key: str | None = None,
 ) -> Checkpoint:
     """Load a checkpoint. This never runs code from the file, and never downloads.
 
@@ -123,8 +125,9 @@ def load_checkpoint(
         classes, normalization, ignore_index: As for `save_checkpoint`. They replace what the file stores.
             Other programs' files store none: their classes are numbered, and a warning says which
             normalisation is assumed.
+        weights_key: Where the weights are in a file that holds several sets, such as `"model_ema"`.
     """
-    file = CheckpointFile.read(path)
+    file = CheckpointFile.read(path, weights_key)
     table = None if classes is None else ClassTable.of(classes)
     scaling = None if normalization is None else read_scaling(normalization)
     checkpoint = assemble(file, model, table, scaling, optional_integer(ignore_index, "ignore_index"))
@@ -155,6 +158,7 @@ def assemble(
         ignore_index=record.ignore_index if record and ignore_index is None else ignore_index,
         normalization=normalization,
         in_channels=channels,
+        _sha256=file.sha256,
     )
 
 

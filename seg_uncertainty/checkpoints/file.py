@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.foreign import saved_architecture, weights_file, with_current_names
-from seg_uncertainty.checkpoints.keys import load_tensors, warn_of_scaling
+from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under, warn_of_scaling
 from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.checkpoints.tensors import read_tensors
 from seg_uncertainty.core.classes import ClassTable
@@ -20,17 +20,21 @@ from seg_uncertainty.models.inputs import spatial_dims, unwrap
 
 @dataclass(frozen=True)
 class CheckpointFile:
-    """`record` is None for a file that is not ours."""
+    """`record` is None for a file that is not ours. `sha256` is of the bytes that were read."""
 
     path: Path
     tensors: dict[str, Tensor] = field(repr=False)
     record: Record | None
+    sha256: str | None = None
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "CheckpointFile":
+    def read(cls, path: str | os.PathLike[str], weights_key: str | None = None) -> "CheckpointFile":
         file = weights_file(Path(os.path.expanduser(path)))
-        tensors, metadata = read_tensors(file)
-        return cls(file, tensors, Record.from_metadata(metadata, file))
+        tensors, metadata, sha256 = read_tensors(file)
+        record = Record.from_metadata(metadata, file)
+        if weights_key is not None and record is None:  # one of ours holds one network
+            tensors = tensors_under(str(weights_key), tensors, file)
+        return cls(file, tensors, record, sha256)
 
     def architecture(self) -> Architecture | None:
         return self.record.blueprint.architecture if self.record else saved_architecture(self.path)

@@ -27,7 +27,7 @@ def load_network(
     Without a path, the weights are those that the network given as `model=` already has.
     """
     if path is not None:
-        file = CheckpointFile.read(path)
+        file = CheckpointFile.read(path, settings.weights_key)
     elif isinstance(given := settings.model_factory, GivenNetwork):
         file = CheckpointFile(path := Path("model"), given().state_dict(), None)
     else:

@@ -1,40 +1,55 @@
 """Reading the tensors out of a weights file without running any of it, and writing them."""
 
+import hashlib
 import pickle
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from seg_uncertainty.checkpoints.pickles import unpickle
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.limits import MAX_NESTING
+from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
 _CONVERT = (
     "if you trust the file, convert it once in Python: load it with torch.load(FILE, weights_only=False), "
     "and write only its state dict with torch.save"
 )
+# How files of other frameworks start. ONNX has no signature, but its first field is a small version number.
+_OTHER_FORMATS = {
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": "an ONNX model",
+    rb"\x89HDF": "a Keras or other HDF5 file",
+    rb"(?s)....TFL3": "a TensorFlow Lite model",
+}
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A file's tensors on the CPU by dotted name, and any safetensors metadata. Content tells the kind."""
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
+    """A file's tensors on the CPU by dotted name, any safetensors metadata, and the SHA-256 of what was read.
+
+    Content tells the kind. The file is read once, since training may replace it at any moment.
+    """
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
-        # A safetensors file starts with the length of its JSON header, in 8 bytes.
-        tensors, metadata = _read_safetensors(path) if start[8:9] == b"{" else (_read_pickle(path), {})
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    # A safetensors file starts with the length of its JSON header, in 8 bytes.
+    if content[8:9] == b"{":
+        try:
+            tensors, metadata = parse_safetensors(content)
+        except ValueError as error:
+            raise _damaged(path) from error
+    else:
+        tensors, metadata = _read_pickle(content, path), {}
     if not tensors:
         raise InputError(f"{path} holds no named tensors; save the network's state_dict()")
-    return tensors, metadata
+    return tensors, metadata, hashlib.sha256(content).hexdigest()
 
 
 def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str]) -> None:
@@ -48,21 +63,15 @@ def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, s
     write_bytes(path, safetensors.torch.save(tensors, metadata))
 
 
-def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _read_pickle(content: bytes, path: Path) -> dict[str, Tensor]:
+    for start, kind in _OTHER_FORMATS.items():
+        if re.match(start, content):
+            raise InputError(
+                f"{path} is {kind}, which is not supported; give PyTorch weights, as a state dict or a "
+                "safetensors file, with --model or --model-factory (model= in Python)"
+            )
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise _damaged(path) from error
-
-
-def _read_pickle(path: Path) -> dict[str, Tensor]:
-    try:
-        # Given a path, torch would choose its reader by the extension.
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            content = torch.load(file, map_location="cpu", weights_only=True)
+        stored = unpickle(content)
     except Exception as error:  # a cut-off pickle can fail in almost any way
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
             cause = f"{path} holds a Python object ({found[1][:80]}), and loading that could run code"
@@ -78,7 +87,7 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
             ) from error
         raise _damaged(path) from error
     tensors: dict[str, Tensor] = {}
-    _flatten(content, (), tensors, set())
+    _flatten(stored, (), tensors, set())
     return tensors
 
 

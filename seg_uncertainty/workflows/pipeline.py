@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from seg_uncertainty.calibration.calibration import check_binding, load_calibration
+from seg_uncertainty.calibration.calibration import Calibration, check_binding, read_calibration
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError
@@ -23,7 +23,7 @@ from seg_uncertainty.inference.single_pass import OnlySinglePass, WithSinglePass
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.inference.tiled import Tiled
 from seg_uncertainty.workflows.progress import Progress
-from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source, sha256_of
+from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -43,11 +43,12 @@ class Pipeline:
     ) -> None:
         self.device, self._settings, self._calibration_file = device, settings, calibration
         self._layout = Layout(settings.tile or None, settings.overlap or None)
-        self.calibration = load_calibration(calibration) if calibration else None
+        self.calibration: Calibration | None
+        self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
         with waiting("loading the network"):
             self.source = given_source(given, settings) if given else sampled_source(settings, device)
         self.identity = self.source.identity | {
-            "calibration": calibration and sha256_of(calibration),
+            "calibration": sha256,
             "normalization": self.source.normalization.to_json(),
             "tile": settings.tile,
             "overlap": settings.overlap,

@@ -1,15 +1,12 @@
 """The source of a command's predictions, loaded as its settings say."""
 
-import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
-from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.checkpoints.model_factory import digest_layers
 from seg_uncertainty.checkpoints.networks import given_normalization, load_networks
 from seg_uncertainty.core.classes import ClassTable
@@ -26,7 +23,7 @@ Settings = PredictSettings | CalibrateSettings
 # The settings that change a network's maps. The others change only how they are computed or drawn.
 _IDENTITY = (
     *("samples", "draws", "flips", "seed", "precision", "output", "size_multiple"),
-    *("model", "encoder", "model_factory", "add_dropout", "dropout_at", "dropout_kind"),
+    *("model", "encoder", "model_factory", "weights_key", "add_dropout", "dropout_at", "dropout_kind"),
 )
 
 
@@ -60,7 +57,7 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
     members = _load_members(settings)
     first = members[0]
     identity = {
-        "checkpoint": [sha256_of(weights_file(path)) for path in settings.checkpoint],
+        "checkpoint": [member._sha256 for member in members if member._sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
         **{name: getattr(settings, name) for name in _IDENTITY},
@@ -70,11 +67,6 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
     return Source(
         predictor, first.classes, first.ignore_index, first.normalization, first.in_channels, identity
     )
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _load_members(settings: Settings) -> list[Checkpoint]:

@@ -1,9 +1,15 @@
 """Weights that other programs saved."""
 
 import argparse
+import collections
+import datetime
 import json
+import pathlib
+import pickle
+import types
 import zipfile
 
+import numpy as np
 import pytest
 import safetensors.torch
 import segmentation_models_pytorch as smp
@@ -167,13 +173,63 @@ def test_weights_that_do_not_fit_are_an_error_and_change_nothing(change, message
     assert same_weights(model, before)
 
 
-@pytest.mark.parametrize("extra", [Counted(), argparse.Namespace(lr=0.1), nn.Conv2d(1, 1, 1)])
-def test_a_pickle_of_more_than_weights_is_never_unpickled(extra, path):
-    torch.save({"state_dict": Net().state_dict(), "extra": extra}, path)
+@pytest.mark.parametrize("extra", [Counted(), nn.Conv2d(1, 1, 1)])
+@pytest.mark.parametrize("holder", [dict, argparse.Namespace, lambda extra: np.array([extra, None])])
+def test_a_pickle_of_more_than_weights_is_never_unpickled(extra, holder, path):
+    torch.save({"state_dict": Net().state_dict(), "extra": holder(extra=extra)}, path)
     with pytest.raises(su.SegUncertaintyError, match=rf"{type(extra).__name__}.*convert it") as caught:
         su.load_checkpoint(path, model=Net())
     assert "\n" not in str(caught.value)
     assert Counted.loads == 0
+
+
+@pytest.mark.parametrize("writer", ["zip", "legacy"])
+def test_plain_values_beside_the_weights_are_skipped(writer, path):
+    trained, allowed = Net(), set(torch.serialization.get_safe_globals())
+    values = [
+        *(np.float64(0.7), np.int32(3), np.bool_(True), np.arange(3), np.empty(0), np.random.get_state()),
+        *(pathlib.Path("runs"), pathlib.PureWindowsPath("C:/runs"), datetime.datetime.now(datetime.UTC)),
+        *(types.SimpleNamespace(lr=0.1), range(3), frozenset("ab"), torch.__version__, b""),
+    ]
+    weights = collections.defaultdict(list, trained.state_dict())
+    WRITERS[writer]({"model": weights, "args": argparse.Namespace(values=values), "more": values}, path)
+    assert same_weights(su.load_checkpoint(path, model=Net()).model, trained)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(path, weights_only=True)
+
+
+def without_counters(state):
+    return {key: value for key, value in state.items() if "num_batches" not in key}
+
+
+def test_batch_norms_counters_may_be_missing_and_do_not_decide_between_copies(path):
+    trained = Net()
+    torch.save({"model": without_counters(trained.state_dict()), "ema": Net().state_dict()}, path)
+    assert same_weights(su.load_checkpoint(path, model=Net()).model, trained)
+
+
+@pytest.mark.parametrize(
+    ("layout", "last_key", "key"),
+    [
+        (lambda last, mean: {"model": last, "model_ema": mean}, "model", "model_ema"),
+        (lambda last, mean: {"ema": prefixed("module.", mean), "net": last}, "net", "ema.module"),
+        (lambda last, mean: lightning(last) | {"callbacks": {"ema": mean}}, "model", "ema"),
+        (lambda last, mean: {"state_dict": {"model": last, "ema": mean}}, "model", "ema"),
+    ],
+)
+def test_a_second_set_of_weights_is_pointed_out_and_can_be_chosen(layout, last_key, key, path, capsys):
+    last, mean = Net(), Net()
+    torch.save(layout(last.state_dict(), mean.state_dict()), path)
+    assert same_weights(su.load_checkpoint(path, model=Net()).model, last)
+    assert f"{key}', give --weights-key" in capsys.readouterr().err
+    assert same_weights(su.load_checkpoint(path, model=Net(), weights_key=key).model, mean)
+    assert same_weights(su.load_checkpoint(path, model=Net(), weights_key=last_key).model, last)
+    torch.save(layout(last.state_dict(), last.state_dict()), path)
+    su.load_checkpoint(path, model=Net())
+    assert not capsys.readouterr().err
+    with pytest.raises(su.SegUncertaintyError, match=f"no weights under 'swa'.*'{last_key}'"):
+        su.load_checkpoint(path, model=Net(), weights_key="swa")
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -184,6 +240,8 @@ def test_a_pickle_of_more_than_weights_is_never_unpickled(extra, path):
         (lambda path: path.mkdir(), "has no model.safetensors"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda path: path.write_text("<!DOCTYPE html><title>Sign in</title>"), "not a checkpoint"),
+        (lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch"), "ONNX model, which is not supported"),
+        (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n"), "Keras.*give PyTorch weights"),
         (lambda path: torch.jit.script(Net()).save(str(path)), "TorchScript.*convert"),
         (lambda path: torch.save(Net().state_dict(), path), "no architecture.*model="),
     ],

@@ -25,6 +25,9 @@ class NetworkSettings:
         "the current folder or the Python path, and run.",
         None,
     )
+    weights_key: str | None = option(
+        "Where the weights are in a file that holds several sets, such as model_ema.", None
+    )
     normalization: str | None = option(
         "How pixels are scaled for the network: imagenet, unit (0 to 1), none (raw values) or per-image.",
         None,
