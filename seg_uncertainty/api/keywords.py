@@ -32,6 +32,7 @@ class Network(TypedDict, total=False):
     encoder: str | None
     in_channels: int | None
     model_factory: str | None
+    output_key: int | str | None
     weights_key: str | None
     normalization: Literal["imagenet", "unit", "none", "per-image"] | None
     mean: float | Sequence[float] | None

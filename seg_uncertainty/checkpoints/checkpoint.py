@@ -71,6 +71,7 @@ def save_checkpoint(
     classes: Classes,
     normalization: Scaling,
     ignore_index: int | None = None,
+    output_key: int | str | None = None,
 ) -> None:
     """Write one safetensors file, atomically, with the weights and all that is needed to use them.
 
@@ -85,12 +86,13 @@ def save_checkpoint(
             `(mean, std)` pair, or a mapping of `mean`, `std` and `max_value`. Without `max_value` they apply
             to pixels scaled to 0..1, unless a mean is above 1 or a std above 10: then to the raw values.
         ignore_index: The mask value of void pixels.
+        output_key: The index or name of the segmentation, where the network returns several outputs.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
     table, scaling = ClassTable.of(classes), read_scaling(normalization)
-    channels, count = channels_and_classes(model, None)
+    channels, count = channels_and_classes(model, None, output_key)
     if count is not None:  # only then are the channels more than a guess
         if count != len(table):
             raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
@@ -144,10 +146,11 @@ def assemble(
     normalization: Normalization | None,
     ignore_index: int | None,
     in_channels: int | None = None,
+    output_key: int | str | None = None,
 ) -> Checkpoint:
     """What the caller gives wins over what the file stores, and that over what is assumed."""
     network, record = file.network(model), file.record
-    channels, count = channels_and_classes(unwrap(network), in_channels)
+    channels, count = channels_and_classes(unwrap(network), in_channels, output_key)
     if normalization is None:
         normalization = record.normalization if record else file.assumed_normalization(network, channels)
     else:

@@ -34,7 +34,9 @@ def load_network(
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     normalization = given_normalization(settings)
     model = _given_network(file, settings, classes)
-    checkpoint = assemble(file, model, classes, normalization, ignore, settings.in_channels)
+    checkpoint = assemble(
+        file, model, classes, normalization, ignore, settings.in_channels, settings.output_key
+    )
     if classes and not (file.record and file.record.classes.ids == classes.ids):
         _warn_of_shifted_ids(classes, ignore)
     if normalization is None and settings.max_value is not None:
@@ -67,7 +69,15 @@ def load_networks(
 def load_trained(folder: Path, settings: NetworkSettings) -> Checkpoint:
     """What a training run with these settings has saved."""
     file = CheckpointFile.read(folder)
-    return assemble(file, _given_network(file, settings, None), None, None, None, settings.in_channels)
+    return assemble(
+        file,
+        _given_network(file, settings, None),
+        None,
+        None,
+        None,
+        settings.in_channels,
+        settings.output_key,
+    )
 
 
 def given_normalization(settings: NetworkSettings) -> Normalization | None:

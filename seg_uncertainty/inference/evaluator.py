@@ -38,6 +38,7 @@ class EpistemicEvaluator:
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the network. The moments stay in float32.
         memory_budget: For activations and scratch, as bytes or `"512MiB"`. None is a share of free memory.
         output: What the network returns: `"logits"`, `"probabilities"`, or `"auto"` to find out.
+        output_key: The index or name of the segmentation, where the network returns several outputs.
         size_multiple: Inputs are padded to a multiple of this, and results are cropped back.
         draws: `"independent"`, or `"stratified"` to drop each unit in a share p of the samples.
         flips: True adds the left-right flip, and `"all"` every combination of flipped axes.
@@ -62,6 +63,7 @@ class EpistemicEvaluator:
         precision: str = "fp32",
         memory_budget: int | str | None = None,
         output: str = "auto",
+        output_key: int | str | None = None,
         size_multiple: int = 32,
         draws: str = "independent",
         flips: bool | str = False,

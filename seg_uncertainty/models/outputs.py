@@ -1,6 +1,8 @@
 """Finding the segmentation in whatever a network returns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +12,57 @@ from seg_uncertainty.core.errors import ModelError
 
 _KEYS = ("out", "logits")
 _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+OutputKey = int | str | None
+
+
+def entries_of(output: Any) -> dict[Any, Any]:
+    """The parts of an output by name, or by index where they have no names."""
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, tuple | list):
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    return dict(vars(output)) if is_dataclass(output) or isinstance(output, SimpleNamespace) else {}
+
+
+def chosen_output(output: Any, key: OutputKey) -> Any:
+    """`output` with only the part that `key` names, and its noise.
+
+    A lone tensor stays, because many networks add their other outputs only in training.
+    """
+    if key is None or isinstance(output, Tensor):
+        return output
+    entries = entries_of(output)
+    if key in entries or str(key) in entries:
+        part = entries[key if key in entries else str(key)]
+    elif isinstance(key, int) and -len(entries) <= key < len(entries):
+        part = list(entries.values())[key]
+    elif not isinstance(part := getattr(output, str(key), None), Tensor):
+        raise ModelError(f"--output-key {key} is none of the network's outputs, which are {list(entries)}")
+    return {"out": part, "log_variance": entries["log_variance"]} if "log_variance" in entries else part
+
+
+def doubt_about(output: Any, dims: int) -> str | None:
+    """What to tell the user if the segmentation is taken for coming first, and another part could be it."""
+    entries = entries_of(output)
+    if named := [key for key in _KEYS if key in entries]:
+        return doubt_about(entries[named[0]], dims)
+    if len(entries) < 2:
+        return next((doubt_about(part, dims) for part in entries.values()), None)
+    shapes = [[tuple(t.shape[1:]) for t in _tensors(part)] for part in entries.values()]
+    if not any(len(shape) >= dims for part in shapes[1:] for shape in part):
+        return None
+    listed = ", ".join(f"{key}: {part[0]}" for key, part in zip(entries, shapes, strict=True) if part)
+    return (
+        f"the network returns several outputs ({listed:.200}), and the first is taken as the segmentation; "
+        "confirm that with --output-key 0 (output_key= in Python), or give another index"
+    )
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() else []
+    return [tensor for part in entries_of(output).values() for tensor in _tensors(part)]
 
 
 def main_output(output: Any) -> tuple[Tensor, Tensor | None]:
@@ -22,7 +75,10 @@ def main_output(output: Any) -> tuple[Tensor, Tensor | None]:
     if isinstance(output, Mapping):
         keys = [key for key in _KEYS if key in output] or list(output)
         if not keys or (len(keys) > 1 and keys[0] not in _KEYS):
-            raise ModelError(f"the network returns the keys {keys}; name the segmentation 'out' or 'logits'")
+            raise ModelError(
+                f"the network returns the keys {keys}; name the segmentation 'out' or 'logits', "
+                "or choose it with --output-key (output_key= in Python)"
+            )
         return main_output(output[keys[0]])[0], output.get("log_variance")
     for key in _KEYS:
         if hasattr(output, key):
@@ -31,7 +87,7 @@ def main_output(output: Any) -> tuple[Tensor, Tensor | None]:
         return main_output(output[0])
     raise ModelError(
         f"the network returns a {type(output).__name__}; it must return a tensor, a tuple, "
-        "a dict with 'out', or an object with .logits"
+        "a dict with 'out', or an object with .logits; --output-key takes another name"
     )
 
 

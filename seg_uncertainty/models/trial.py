@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from seg_uncertainty.models.inputs import CONVOLUTIONS, input_channels, spatial_dims, unwrap
-from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.models.outputs import OutputKey, chosen_output, main_output
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def on_trial(model: nn.Module) -> Iterator[list[Any]]:
         yield layers
 
 
-def trial_pass(model: nn.Module, in_channels: int | None = None) -> Trial | None:
+def trial_pass(model: nn.Module, in_channels: int | None = None, key: OutputKey = None) -> Trial | None:
     """None for a network that needs some other input."""
     model = unwrap(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -48,7 +48,7 @@ def trial_pass(model: nn.Module, in_channels: int | None = None) -> Trial | None
         for channels in [in_channels] if in_channels else dict.fromkeys([input_channels(model) or 3, 3, 1]):
             layers.clear()
             try:
-                output = main_output(model(weight.new_zeros(1, channels, *side)))[0]
+                output = main_output(chosen_output(model(weight.new_zeros(1, channels, *side)), key))[0]
             except Exception:  # the sampler reports real faults, on real images
                 continue
             logits = {2: output.shape[1:2].numel(), 1: 1}.get(output.ndim - len(side))

@@ -49,7 +49,7 @@ class NetworkSampler:
             # Noise makes the checks on this example telling even if the corner is blank.
             noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
             example = example * (1 - noise.to(example) / 4) + noise.to(example) / 4
-            return PlainLoop(model, example, seed), example
+            return PlainLoop(model, example, seed, options.output_key), example
 
         corner = [min(size, 64 if image.ndim < 5 else 32) for size in image.shape[2:]]
         whole = next(padded_sizes(image.shape[2:], options.size_multiple))
@@ -58,6 +58,8 @@ class NetworkSampler:
             sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
             self.loop, example = _first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             self.boundary = Boundary.of(self.loop.probe, example.shape[2:], options.output)
+            if self.loop.probe.doubt:
+                warn(self.loop.probe.doubt)
             if self.loop.depends_on_mode(example):
                 warn(_DEPENDS_ON_MODE)
             self.planner = Planner(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.hardware import without_tf32
 from seg_uncertainty.models.inputs import unwrap
-from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.models.outputs import OutputKey, main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
 from seg_uncertainty.sampling.probe import find_random_layers, layer_names
 from seg_uncertainty.sampling.provenance import Provenance
@@ -28,11 +28,11 @@ _TRIES_WITH_UNPOOLING = 4
 class PlainLoop:
     """A probed network. Call its methods under `isolated`."""
 
-    def __init__(self, model: nn.Module, example: Tensor, seed: Seed) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, seed: Seed, key: OutputKey = None) -> None:
         tensors = itertools.chain(model.named_parameters(), model.named_buffers())
         if lazy := next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None):
             raise ModelError(f"the lazy layer's {lazy} has no values yet; load the network's weights first")
-        self.root, self.seed, self.device = Root(model), seed, example.device
+        self.root, self.seed, self.device = Root(model, key), seed, example.device
         self.names = layer_names(self.root)
         self.probe = find_random_layers(self.root, example)
         self._random = {module: name for module, name in self.names.items() if name in self.probe.layers}

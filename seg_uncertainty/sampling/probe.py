@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
-from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.models.outputs import doubt_about, main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
 from seg_uncertainty.sampling.provenance import Origin, Provenance
 from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
@@ -26,6 +26,7 @@ class Probe:
     rows: tuple[tuple[str, int], ...]  # see `Draws.rows`
     writes_buffers: bool
     output: Tensor
+    doubt: str | None  # that `output` is the segmentation
     has_noise: bool
     activation: str | None
     bytes_per_value: float  # the peak of live activations, for each value of the input
@@ -55,7 +56,8 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
 
     drawing = first.rates.keys() | first.provenance.drawing
     training = dropouts | {module for module in candidates if names[module] in drawing}
-    seen, (output, noise) = _observe(root, example, training)
+    seen, returned = _observe(root, example, training)
+    output, noise = main_output(returned)
     origin = seen.provenance.origin(output)
     reached = origin.layers | (frozenset() if noise is None else seen.provenance.origin(noise).layers)
     opaque = reached & seen.provenance.drawing
@@ -72,6 +74,7 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         rows=tuple(entry for entry in seen.rows if entry[0] in reached),
         writes_buffers=seen.writes_buffers,
         output=output,
+        doubt=doubt_about(returned, example.ndim - 2) if root.key is None else None,
         has_noise=noise is not None,
         activation=origin.activation,
         bytes_per_value=seen.provenance.peak_bytes / example.numel() + example.element_size(),
@@ -110,9 +113,7 @@ class _Observer(Draws):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _observe(
-    root: Root, example: Tensor, training: Collection[nn.Module]
-) -> tuple[_Observer, tuple[Tensor, Tensor | None]]:
+def _observe(root: Root, example: Tensor, training: Collection[nn.Module]) -> tuple[_Observer, Any]:
     names, observer, images = layer_names(root), _Observer(example.device), example.clone()
     observer.provenance.mark(images, Origin(of_image=True))
     before = dict(root.named_buffers())
@@ -123,7 +124,7 @@ def _observe(
             observer,
             observer.provenance,
         ):
-            output = main_output(root(images))
+            output = root(images)
         # By value, because batch norm and writes through `.data` leave a tensor's version as it was.
         observer.writes_buffers = not all(
             name not in before or _same(buffer, before[name]) for name, buffer in root.named_buffers()

@@ -9,18 +9,23 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
+
+from seg_uncertainty.models.outputs import OutputKey, chosen_output
 
 
 class Root(nn.Module):
     """A parent for the network, so that even a scripted one has a module that takes hooks."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, key: OutputKey = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.key = model, key
 
     def forward(self, images: torch.Tensor) -> Any:
-        return self.model(images)
+        output = self.model(images)
+        if self.key is not None and isinstance(output, fx.Proxy):  # its parts show only when the graph runs
+            return output.tracer.create_proxy("call_function", chosen_output, (output, self.key), {})
+        return chosen_output(output, self.key)
 
 
 def is_dropout(module: nn.Module) -> bool:

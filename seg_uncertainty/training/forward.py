@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
-from seg_uncertainty.models.outputs import main_output, resize_to
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
+from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
 from seg_uncertainty.models.spectral.autograd import spectral_convolutions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
 from seg_uncertainty.sampling.probe import Probe, find_random_layers
@@ -15,14 +15,16 @@ from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE
 
 
-def probe_network(model: nn.Module, channels: int, crop: Sequence[int]) -> tuple[Probe, tuple[int, ...]]:
+def probe_network(
+    model: nn.Module, channels: int, crop: Sequence[int], key: OutputKey = None
+) -> tuple[Probe, tuple[int, ...]]:
     """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts."""
     generator, first = torch.Generator().manual_seed(0), None
     for size in dict.fromkeys([tuple(crop), *padded_sizes(crop, SIZE_MULTIPLE)]):
         try:
             with torch.no_grad():
                 example = torch.randn(1, channels, *size, generator=generator)
-                return find_random_layers(Root(model), example), size
+                return find_random_layers(Root(model, key), example), size
         except Exception as error:  # networks refuse a size with errors of every kind
             if isinstance(error, SegUncertaintyError) or is_out_of_memory(error):
                 raise
@@ -37,9 +39,15 @@ class Forward:
     """Moves the network to `device`, channels-last if it is 2D, and runs it in `dtype`."""
 
     def __init__(
-        self, model: nn.Module, boundary: Boundary, device: torch.device, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        boundary: Boundary,
+        device: torch.device,
+        dtype: torch.dtype,
+        key: OutputKey = None,
     ) -> None:
         self.model, self.device, self._boundary, self._dtype = model.to(device), device, boundary, dtype
+        self._key, self._in_doubt = key, key is None
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
@@ -53,7 +61,11 @@ class Forward:
         )
         precision = torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
         with precision, spectral_convolutions(self.model):
-            output = self.model(images)
+            output = chosen_output(self.model(images), self._key)
+        # Not from the probe: a network may return its other outputs only in training.
+        if self._in_doubt and (doubt := doubt_about(output, len(size))):
+            self._in_doubt = False
+            warn(doubt)
         logits, log_variance = main_output(output)
         if log_variance is not None:
             log_variance = crop_to(resize_to(log_variance.float(), size), spatial)

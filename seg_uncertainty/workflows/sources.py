@@ -22,7 +22,7 @@ Settings = PredictSettings | CalibrateSettings
 
 # The settings that change a network's maps. The others change only how they are computed or drawn.
 _IDENTITY = (
-    *("samples", "draws", "flips", "seed", "precision", "output", "size_multiple"),
+    *("samples", "draws", "flips", "seed", "precision", "output", "output_key", "size_multiple"),
     *("model", "encoder", "model_factory", "weights_key", "add_dropout", "dropout_at", "dropout_kind"),
 )
 

@@ -65,7 +65,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
 
     feed = partial(Inputs, normalization=normalization, channels=channels, dims=dims)
     crops = Crops(feed(data.train.examples, data.train.layout.shapes), statistics.anchors, settings)
-    probe, size = probe_network(model, channels, crops.size)
+    probe, size = probe_network(model, channels, crops.size, settings.output_key)
     boundary = Boundary.of(probe, size, "auto")
     if boundary.classes != len(classes):
         raise ModelError(
@@ -74,14 +74,21 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
         )
     make_random(model, settings, is_random=bool(probe.layers))
     dtype = training_dtype(settings.precision, device)
-    forward = Forward(model, boundary, device, dtype)
+    forward = Forward(model, boundary, device, dtype, settings.output_key)
     objective, validation = Objective(forward, size, statistics, settings), None
     if data.validation is not None:
         measure_split(data.validation, classes, channels, dims)
         held_out = feed(data.validation.examples, data.validation.layout.shapes)
         validation = Validation(held_out, forward, size, objective.weights)
 
-    save = partial(save_checkpoint, model, classes=classes, normalization=normalization, ignore_index=ignore)
+    save = partial(
+        save_checkpoint,
+        model,
+        classes=classes,
+        normalization=normalization,
+        ignore_index=ignore,
+        output_key=settings.output_key,
+    )
     loop = Loop(model, objective, validation, folder, save, settings)
     if state == "unfinished":
         loop.restore()

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.sampling import OutputChoice
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkSettings:
+class NetworkSettings(OutputChoice):
     """Describes a network from elsewhere, or a new one. Our own checkpoints need none of it."""
 
     model: str | None = option(
@@ -51,8 +52,7 @@ class NetworkSettings:
     dropout_kind: str = option("What --add-dropout drops: element (single values) or channel.", "element")
 
     def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+        super().__post_init__()
         if self.model_factory and (self.model or self.encoder):
             raise InputError("give either --model-factory or --model and --encoder, not both")
         if self.in_channels is not None and self.in_channels < 1:

@@ -13,7 +13,24 @@ _RANGES = {"samples": (1, MAX_SAMPLES), "size_multiple": (1, 4096), "seed": SEED
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
+class OutputChoice:
+    """The one setting that both describes a network and is an option of the evaluator."""
+
+    output_key: int | str | None = option(
+        "Which of several outputs is the segmentation: an index, from 0 or back from -1, or a name. "
+        "Default: the one named out or logits, or else the first.",
+        None,
+    )
+
+    def __post_init__(self) -> None:
+        if following := getattr(super(), "__post_init__", None):
+            following()
+        if not isinstance(key := self.output_key, str | None):
+            object.__setattr__(self, "output_key", whole_number("output_key", key, -1000, 1000))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(OutputChoice):
     """How a network is sampled. `flips` is kept as one of its three words."""
 
     samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
@@ -37,8 +54,7 @@ class SamplingOptions:
     plan: bool = option("Repeat only the part of the network that differs between passes.", True)
 
     def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+        super().__post_init__()
         if isinstance(self.flips, bool):
             object.__setattr__(self, "flips", "horizontal" if self.flips else "none")
         for name in ("draws", "flips", "precision", "output", "backend"):
