@@ -36,7 +36,8 @@ class EpistemicEvaluator:
         seed: Fixes the draws. Sample t is one network, applied to every image.
         device: `"auto"` is the model's own device.
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the network. The moments stay in float32.
-        memory_budget: For activations and scratch, as bytes or `"512MiB"`. None is a share of free memory.
+        memory_budget: For activations and scratch, as bytes or `"512MiB"`. None is half of what is free
+            on a GPU, and 64 MiB on a CPU, which never takes more.
         output: What the network returns: `"logits"`, `"probabilities"`, or `"auto"` to find out.
         output_key: The index or name of the segmentation, where the network returns several outputs.
         size_multiple: Inputs are padded to a multiple of this, and results are cropped back.
