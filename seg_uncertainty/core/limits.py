@@ -5,6 +5,8 @@ MAX_SAMPLES = 100_000
 # For a picture or volume that is held whole. GeoTIFFs are read window by window.
 MAX_PIXELS = 2**28
 MAX_RASTER_PIXELS = 2**36
+# For the text and colour profile in a PNG, once unpacked.
+MAX_PNG_TEXT_BYTES = 2**28
 # For configs, class tables and label maps.
 MAX_TEXT_BYTES = 2**20
 MAX_NESTING = 16

@@ -3,12 +3,15 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, redirect_stderr
+from functools import partial
 
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import PredictSettings
+from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
+from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item, find_items
@@ -98,9 +101,12 @@ def _map_images(
     """Sample in this thread while others read the next images and write the last. Returns the failures."""
 
     def write(image: OpenItem, blocks: Iterator[Block]) -> None:
-        writer = run.image(image.item, image.source)
+        warn_of_lost_position(image.source)
+        in_memory = partial(held_whole, image.item.image, unless=image.source.windowed)
+        with in_memory():
+            writer = run.image(image.item, image.source)
         with background.steps(image.item, last=(writer.close, image.close)) as later:
-            writer.write(blocks, pipeline.calibration, later)
+            writer.write(blocks, pipeline.calibration, lambda step: later(in_memory()(step)))
 
     label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"
     with (

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import decide_masks
@@ -48,6 +49,11 @@ def write_volume(path, voxels, affine=None):
 def decide(settings):
     items = find_items(settings)
     return items, decide_masks(items, settings, *read_classes(settings.classes, ignore=settings.ignore))
+
+
+def mask_of(image, mask, classes="2", **options):
+    (item,), decoder = decide(MaskSettings(images=image, masks=mask, classes=classes, **options))
+    return user_ids(decoder, item)
 
 
 def user_ids(decoder, item):

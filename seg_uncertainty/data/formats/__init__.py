@@ -5,7 +5,7 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats.picture import PictureSource
 from seg_uncertainty.data.formats.raster import RasterSource
-from seg_uncertainty.data.formats.source import ImageSource, reading
+from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
 from seg_uncertainty.data.formats.tiff import TiffSource
 from seg_uncertainty.data.formats.volume import VolumeSource
 
@@ -15,7 +15,7 @@ FORMATS: list[type[ImageSource]] = [VolumeSource, RasterSource, TiffSource, Pict
 
 def open_image(path: Path, *, mask: bool = False) -> ImageSource:
     path = Path(path)
-    with reading(path):
+    with held_whole(path), reading(path):
         return next(filter(None, (format.open(path, mask) for format in FORMATS)))
 
 

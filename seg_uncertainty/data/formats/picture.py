@@ -1,17 +1,24 @@
 """PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, GifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid
+from seg_uncertainty.core.limits import MAX_PNG_TEXT_BYTES
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid, format_shape, is_inverting
 
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 _DEEP_GREY = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
+# No PNG, JPEG or GIF packs more pixels into a byte. Below `_SMALL` pixels a false header costs little.
+_MOST_PIXELS_PER_BYTE = 2**14
+_SMALL = 2**24
+_GEOJSON = re.compile(rb'"type"\s*:\s*"(Feature|FeatureCollection|Polygon|MultiPolygon)"')
 
 
 class PictureSource(ImageSource):
@@ -45,15 +52,21 @@ class PictureSource(ImageSource):
                 self._whole = self._convert(image)
                 colors = image.getpalette() or []
                 self.palette.flat[: len(colors)] = colors
+                if len(colors) == self.palette.size and is_inverting(self.palette):
+                    self.palette = None
 
     def _decode(self) -> Pixels:
         with _open(self.path) as image:
             return self._convert(image)
 
     def _convert(self, image: Image.Image) -> Pixels:
+        size = self.path.stat().st_size
+        bounded = image.format in ("PNG", "JPEG", "GIF")
+        if bounded and math.prod(self.shape) > max(_SMALL, size * _MOST_PIXELS_PER_BYTE):
+            raise ValueError(f"{size:,} bytes cannot hold {format_shape(self.shape)} pixels")
         if self._deep_color:
             array = _read_deep_color(self.path, self.channels)
-        elif self.palette is not None or self.dtype != np.uint8:
+        elif (self._mask and image.mode == "P") or self.dtype != np.uint8:
             array = np.asarray(image).astype(self.dtype, copy=False)
             # Pillow's true is the byte 255, which NumPy does not expect of a bool.
             array = array.view(np.uint8) != 0 if self.dtype == bool else array
@@ -90,18 +103,44 @@ def split_alpha(array: np.ndarray, channels: int, *, mask: bool, nodata: float |
     return pixels * (alpha != 0)[..., None], None
 
 
+class _StillGif(GifImagePlugin.GifImageFile):
+    """On opening, Pillow would fill a frame of the claimed size, to clear the first one away with."""
+
+    disposal_method = property(lambda self: 0, lambda self, method: None)
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     # Our own limit is checked instead, before any pixel is decoded.
     Image.MAX_IMAGE_PIXELS = None
-    try:
-        # Given a name, Pillow maps the file into memory, and scrambles a TIFF that needs turning.
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
-            yield image
-    except UnidentifiedImageError as error:
-        raise InputError(
-            f"{path} is not a PNG, JPEG, TIFF, BMP, GIF or WebP picture, or is damaged; convert or remove it"
-        ) from error
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = MAX_PNG_TEXT_BYTES
+    # Given a name, Pillow maps the file into memory, and scrambles a TIFF that needs turning.
+    with path.open("rb") as file:
+        start = file.read(4096)
+        file.seek(0)
+        try:
+            with _StillGif(file) if start[:4] == b"GIF8" else Image.open(file, formats=_FORMATS) as image:
+                yield image
+        except UnidentifiedImageError as error:
+            raise InputError(f"{path} {_what_it_is(path, start)}") from error
+        except ValueError as error:
+            if "MAX_TEXT" not in str(error):
+                raise
+            raise InputError(
+                f"{path} holds text or a colour profile above the limit of {MAX_PNG_TEXT_BYTES >> 20} MiB; "
+                "save it without its metadata"
+            ) from error
+
+
+def _what_it_is(path: Path, start: bytes) -> str:
+    if path.suffix.lower() == ".geojson" or _GEOJSON.search(start):
+        return (
+            "is GeoJSON, which holds shapes and no pixels; to use it as a mask, draw its shapes on the "
+            "image's grid, as gdal_rasterize or QGIS's Rasterize does, and give that TIFF or PNG"
+        )
+    if path.suffix.lower() in (".json", ".xml", ".shp", ".gpkg", ".kml"):
+        return "holds shapes or notes, and no pixels; export the annotations as PNG or TIFF masks"
+    return "is not a PNG, JPEG, TIFF, BMP, GIF or WebP picture, or is damaged; convert or remove it"
 
 
 def _orientation(image: Image.Image) -> int:

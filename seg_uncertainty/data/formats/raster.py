@@ -21,6 +21,7 @@ from seg_uncertainty.data.formats.source import (
     WriteWindow,
     find_valid,
     format_shape,
+    is_inverting,
     is_transparency,
     reading,
     reduced_shape,
@@ -86,7 +87,11 @@ class RasterSource(ImageSource):
         if file.count == 1 and file.colorinterp[0].name == "palette":
             self._colors = np.array([color[:3] for _, color in sorted(file.colormap(1).items())], np.uint8)
             if mask:
-                self.palette, self._colors = self._colors, None
+                # As in a plain TIFF, white-is-zero labels are as stored, unless a fax coder wrote them.
+                tags = file.tags(ns="IMAGE_STRUCTURE")
+                stored = "MINISWHITE" in tags and not tags.get("COMPRESSION", "").startswith("CCITT")
+                self.palette = None if stored or is_inverting(self._colors) else self._colors
+                self._colors = None
             else:
                 self.channels, self.dtype = 3, np.dtype(np.uint8)
 

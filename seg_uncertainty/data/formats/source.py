@@ -1,5 +1,6 @@
 """What every file format provides: reading its pixels, and writing results in its geometry."""
 
+import errno
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -76,7 +77,7 @@ class ImageSource:
 
     def read(self, window: Window | None = None) -> Pixels:
         """Pixels `(*spatial, C)` as stored, maybe read-only, and `valid (*spatial)` or None if all are."""
-        with self._lock, reading(self.path):
+        with self._lock, held_whole(self.path), reading(self.path):
             if self._whole is None:
                 self._whole = self._decode()
             pixels, valid = self._whole
@@ -167,20 +168,42 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file in whatever a decoder raises. On damaged bytes they raise nearly any type."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
     except Exception as error:
+        if _lacks_memory(error):
+            raise MemoryError from error
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         cause = " ".join(str(error.__cause__ or error).split())[:200] or type(error).__name__
         raise InputError(f"{path} is damaged or cut short ({cause}); replace or remove it") from error
 
 
+@contextmanager
+def held_whole(path: Path, *, unless: bool = False) -> Iterator[None]:
+    """Around work on all of a picture or volume, where smaller tiles or batches would free nothing."""
+    try:
+        yield
+    except Exception as error:
+        if unless or not _lacks_memory(error):
+            raise
+        raise InputError(
+            f"{path} does not fit in memory: pictures and volumes are held whole, with their maps; allow "
+            "more memory, cut it up, or convert a picture to a GeoTIFF, which is read in parts"
+        ) from error
+
+
+def _lacks_memory(error: Exception) -> bool:
+    if isinstance(error, cv2.error):
+        return error.code == cv2.Error.StsNoMem
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+
+
 def find_valid(
     pixels: np.ndarray, nodata: float | None = None, alpha: np.ndarray | None = None
 ) -> np.ndarray | None:
     """Where `(*spatial, C)` pixels hold data, or None if everywhere."""
-    tests = [] if alpha is None else [alpha != 0]
+    tests = [] if alpha is None else [alpha > 0]
     if pixels.dtype.kind == "f":
         tests.append(np.isfinite(pixels).all(axis=-1))
     if nodata is not None and math.isfinite(nodata):
@@ -195,9 +218,16 @@ def find_valid(
 
 def is_transparency(band: np.ndarray) -> bool:
     """Whether a band tagged as alpha is that. TIFF writers tag any fourth band so, near infrared included."""
-    if band.dtype.kind != "u":
-        return False
-    return bool(2 * np.count_nonzero(band == np.iinfo(band.dtype).max) >= np.count_nonzero(band))
+    full = 1 if band.dtype.kind in "bf" else np.iinfo(band.dtype).max
+    # A change of type often leaves the band's values as they were.
+    with np.errstate(over="ignore"):
+        opaque = max(np.count_nonzero(band == value) for value in {full, 255, 65535})
+    return bool(2 * opaque >= np.count_nonzero(band > 0))
+
+
+def is_inverting(palette: np.ndarray) -> bool:
+    """Whether a mask's palette is ImageJ's inverting table, which only changes how the labels are shown."""
+    return palette.shape == (256, 3) and bool((np.arange(255, -1, -1) == palette.T).all())
 
 
 def reduced_shape(shape: tuple[int, ...], max_side: int) -> tuple[int, ...]:

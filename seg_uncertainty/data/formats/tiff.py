@@ -10,37 +10,60 @@ import tifffile
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats.picture import PictureSource, split_alpha, upright
 from seg_uncertainty.data.formats.raster import RasterSource
+from seg_uncertainty.data.formats.sidecars import position_file
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, is_transparency
+from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
 
 # Pixel scale, tie points, transformation, geo keys and RPCs.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
 _MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_WORLD_FILES = (".tfw", ".TFW", ".tifw", ".wld")
+_FAX = (2, 3, 4)
 _ORIENTATION = 274
 _NODATA = 42113
 
 
 def _open_tiff(path: Path, mask: bool) -> ImageSource:
     with tifffile.TiffFile(path) as file:
-        page = file.pages.first
-        series = [part for part in file.series if not (part.keyframe.is_reduced or part.keyframe.is_mask)]
-        if len(series) != 1 or series[0].axes not in ("YX", "YXS", "SYX", "CYX", "YXC"):
-            count = max(len(file.pages), sum(part.size // part.keyframe.size for part in series))
-            if count > 1:
-                raise InputError(
-                    f"{path} is a stack of {count} pages; save each page as a file, a volume as NIfTI, or "
-                    "channels as the bands of one page"
-                )
-        if any(code in page.tags for code in _GEO_TAGS) or any(
-            path.with_suffix(suffix).exists() for suffix in _WORLD_FILES
-        ):
-            return RasterSource(path, mask=mask)
+        index = _main_series(path, file)
+        series = file.series[index]
+        check_whole(file, series)
+        page, first = series.keyframe, file.pages.first
         plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-        if page.bitspersample <= 8 and (not plain or page.bitspersample < 8):
-            return PictureSource(path, mask=mask)
-        if not plain and page.photometric != tifffile.PHOTOMETRIC.MINISWHITE:
+        inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+        # ImageJ and tifffile store labels as they are under this tag. A fax coder inverts them to suit it.
+        stored_labels = mask and inverted and page.compression not in _FAX
+        if any(code in part.tags for code in _GEO_TAGS for part in (page, first)) or position_file(path):
+            other: type[ImageSource] = RasterSource
+        elif page.bitspersample <= 8 and (not plain or page.bitspersample < 8) and not stored_labels:
+            other = PictureSource
+        elif plain or inverted:
+            return TiffSource(path, series, index, mask=mask)
+        else:
             raise InputError(f"{path} has {page.bitspersample}-bit colours that are not RGB; save it as RGB")
-        return TiffSource(path, file.series[0], mask=mask)
+        # Those formats read the first page alone.
+        if page.offset != first.offset:
+            raise InputError(f"{path} starts with a thumbnail; save its full picture as a file of one page")
+        if series.size > page.size:
+            raise InputError(f"{path} has a page for each channel; save them as the bands of one page")
+        return other(path, mask=mask)
+
+
+def _main_series(path: Path, file: Any) -> int:
+    """Which of the file's series is its one picture. Thumbnails, overviews and masks may lie on any side."""
+    full = {
+        index: series
+        for index, series in enumerate(file.series)
+        if not (series.keyframe.is_reduced or series.keyframe.is_mask)
+    } or {0: file.series[0]}
+    index = min(full)
+    if len(full) > 1 or full[index].axes not in ("YX", "YXS", "SYX", "CYX", "YXC"):
+        count = sum(series.size // series.keyframe.size for series in full.values())
+        if count > 1:
+            raise InputError(
+                f"{path} is a stack of {count} pages; save each page as a file, a volume as NIfTI, or "
+                "channels as the bands of one page"
+            )
+    return index
 
 
 class TiffSource(ImageSource):
@@ -53,19 +76,19 @@ class TiffSource(ImageSource):
         with path.open("rb") as file:
             return _open_tiff(path, mask) if file.read(4) in _MAGIC else None
 
-    def __init__(self, path: Path, series: Any, *, mask: bool = False) -> None:
+    def __init__(self, path: Path, series: Any, index: int, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
-        page = series.keyframe
+        page, self._series = series.keyframe, index
         self._axes = (series.axes.index("Y"), series.axes.index("X"))
         self._orientation = int(page.tags.valueof(_ORIENTATION, 1))
-        self._inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+        self._inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not mask
         self.shape = tuple(series.shape[axis] for axis in self._axes)[:: -1 if self._orientation > 4 else 1]
         self.channels = series.size // max(1, math.prod(self.shape))
         self.dtype = np.dtype(series.dtype.name)
         self.lossy = page.compression == tifffile.COMPRESSION.JPEG
         self.nodata = float(page.tags.valueof(_NODATA)) if _NODATA in page.tags else None
         self._check_size()
-        if self.channels in (2, 4) and any(page.extrasamples[-1:]):
+        if self.channels not in (1, 3) and any(page.extrasamples[-1:]):
             array = self._bands()
             self.channels -= int(mask or is_transparency(array[..., -1]))
             self._whole = split_alpha(array, self.channels, mask=mask, nodata=self.nodata)
@@ -75,6 +98,8 @@ class TiffSource(ImageSource):
 
     def _bands(self) -> np.ndarray:
         with tifffile.TiffFile(self.path) as file:
-            array = np.moveaxis(file.series[0].asarray(maxworkers=1), self._axes, (0, 1))
+            series = file.series[self._series]
+            with raising_logged_errors():
+                array = np.moveaxis(series.asarray(maxworkers=1), self._axes, (0, 1))
         array = array.reshape(*array.shape[:2], -1).astype(self.dtype, copy=False)
         return upright(~array if self._inverted and self.dtype.kind == "u" else array, self._orientation)

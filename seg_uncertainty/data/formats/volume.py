@@ -1,5 +1,6 @@
 """NIfTI volumes."""
 
+import gzip
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource, Maps, Pixels, ResultFiles, find_valid
+
+# A compressed file that claims more bytes than this, and more than this many times its own, is counted first.
+_SMALL, _USUAL_RATIO = 2**26, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +86,20 @@ class VolumeSource(ImageSource):
         with atomic_path(path) as partial:
             image.to_filename(partial)
 
+    def _check_stored(self) -> None:
+        """nibabel takes the memory that the header asks for, and only then finds the file too short."""
+        end = self._voxels.offset + math.prod(map(int, self._voxels.shape)) * self._voxels.dtype.itemsize
+        size = self.path.stat().st_size
+        if self.path.suffix.lower() == ".gz":
+            if end <= max(_SMALL, size * _USUAL_RATIO):
+                return
+            with gzip.open(self.path) as file:
+                size = file.seek(end)
+        if size < end and self.path.suffix.lower() in (".nii", ".gz"):
+            raise ValueError(f"it holds {size:,} bytes, and its header claims {end:,}")
+
     def _decode(self) -> Pixels:
+        self._check_stored()
         voxels = np.asanyarray(self._voxels)
         if voxels.dtype.names:
             voxels = structured_to_unstructured(voxels)

@@ -6,20 +6,14 @@ import pytest
 import tifffile
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats import source as source_module
-from tests.data.reading import decide, noise, read, user_ids, write_raster, write_volume
+from tests.data.reading import mask_of, noise, read, write_raster, write_volume
 
 rasterio = pytest.importorskip("rasterio")
 nibabel = pytest.importorskip("nibabel")
 
 TILED = {"tiled": True, "blockxsize": 16, "blockysize": 16}
-
-
-def mask_of(image, mask, classes="2", **options):
-    (item,), decoder = decide(MaskSettings(images=image, masks=mask, classes=classes, **options))
-    return user_ids(decoder, item)
 
 
 @pytest.mark.parametrize("layout", [{}, TILED])
