@@ -4,8 +4,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable
 # One torch thread for each test process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+# The newest Python that torch supports. It gets later releases of the libraries that read files.
+NEWEST := 3.14
+NEWEST_VENV := .venv-$(NEWEST)
+READERS := imagecodecs nibabel numpy opencv-python-headless pillow rasterio tifffile tqdm
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow test-newest lint gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/seg-uncertainty demo
@@ -15,6 +19,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# Only the reading of files, which needs no torch.
+test-newest: $(NEWEST_VENV)/.readers
+	$(NEWEST_VENV)/bin/python -m pytest -q -m "not slow" tests/data/formats
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,3 +47,14 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing the test tools into $(VENV). With torch, the first time takes a few minutes."
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/.package
+
+$(NEWEST_VENV)/bin/pip:
+	@if python$(NEWEST) -c 'import ensurepip' 2>/dev/null; then python$(NEWEST) -m venv $(NEWEST_VENV); \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create -qy -p "$(CURDIR)/$(NEWEST_VENV)" --override-channels -c conda-forge python=$(NEWEST) pip; \
+	else echo "This needs python$(NEWEST) with venv on the PATH, or micromamba to install it." >&2; exit 1; fi
+
+$(NEWEST_VENV)/.readers: Makefile | $(NEWEST_VENV)/bin/pip
+	$(NEWEST_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --upgrade \
+		--only-binary :all: $(READERS) hypothesis pytest
+	@touch $@

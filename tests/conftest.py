@@ -4,16 +4,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
-from tests.gpu.standin import StandIn
+# tests/data/formats also runs where only the reading libraries are installed.
+torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 # Triton reads this as it decorates a kernel. With a GPU, the same tests run on that.
-if not torch.cuda.is_available():
+if torch and not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 DATA = Path(os.environ.get("SEG_UNCERTAINTY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
@@ -47,6 +47,8 @@ def backend(request):
 @pytest.fixture
 def gpu():
     """A stand-in for a GPU, as `cuda:0`. Beside a real one, the two would share what is cached by device."""
+    from tests.gpu.standin import StandIn
+
     if torch.cuda.is_available():
         pytest.skip("there is a real GPU")
     with StandIn() as standin:
