@@ -2,6 +2,9 @@
 
 T is the number of samples, N of examples and D of outputs. `tau` is the precision of the observation noise,
 in the inverse square of the targets' unit. `dropout` is the probability of dropping a unit.
+
+>>> su.regression.sample(torch.nn.Dropout(0.5), torch.ones(3, 1), samples=10).shape
+torch.Size([10, 3, 1])
 """
 
 import math

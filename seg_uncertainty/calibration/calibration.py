@@ -53,6 +53,10 @@ class Calibration:
     Attributes:
         temperature: Divides the logarithm of the mean probabilities.
         risk: The bound α of the label sets; None where it was fitted without one, and gives no sets.
+
+    >>> batch = torch.randn(2, 3, 16, 16), torch.randint(2, (2, 16, 16))
+    >>> su.EpistemicEvaluator(network, samples=4).calibrate([batch]).temperature > 0
+    True
     """
 
     temperature: float
@@ -95,12 +99,19 @@ def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tenso
 
 
 def load_calibration(path: str | os.PathLike[str]) -> Calibration:
-    """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code."""
+    """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code.
+
+    >>> fitted = su.calibrate(checkpoint="run", images="images", masks="masks", out="fit.safetensors")
+    >>> su.load_calibration("fit.safetensors").temperature == fitted.temperature
+    True
+    """
     return read_calibration(path)[0]
 
 
-def read_calibration(path: str | os.PathLike[str]) -> tuple[Calibration, str]:
+def read_calibration(path: str | os.PathLike[str] | Calibration) -> tuple[Calibration, str]:
     """With the SHA-256 of the bytes that it was made from, whatever has since become of the file."""
+    if isinstance(path, Calibration):
+        return path, hashlib.sha256(serialize(path)).hexdigest()
     path, remedy = Path(path).expanduser(), "write one with `seg-uncertainty calibrate`"
     if not path.is_file():
         raise InputError(f"there is no calibration file {path}; {remedy}")

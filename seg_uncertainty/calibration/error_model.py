@@ -20,7 +20,7 @@ _PIXELS_AT_ONCE = {"cpu": 2**14, "cuda": 2**19}
 
 @dataclass(frozen=True, eq=False)
 class ErrorModel:
-    """One hidden layer over the standardised features and the pixel's two most probable classes."""
+    """Predicts errors by one hidden layer over a pixel's features and its two most probable classes."""
 
     center: Tensor  # (NUM_FEATURES,)
     spread: Tensor  # (NUM_FEATURES,)

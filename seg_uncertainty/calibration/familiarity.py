@@ -22,7 +22,7 @@ _QUANTILE = 0.99
 
 
 class ImageSummary:
-    """Sums over one image's valid pixels, of a size that depends only on the number of classes."""
+    """What one image's score is made from: sums whose size depends only on the number of classes."""
 
     def __init__(self) -> None:
         self.pixels = 0
@@ -46,7 +46,7 @@ class ImageSummary:
 
 @dataclass(frozen=True, eq=False)
 class Familiarity:
-    """The calibration images' mean summary, how far they stray from it, and their scores."""
+    """Scores an image against the calibration images' mean summary, spread and own scores."""
 
     center: Tensor  # (1 + K,)
     spread: Tensor  # (2,)

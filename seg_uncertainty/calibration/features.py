@@ -20,7 +20,7 @@ _CLASSES_AT_ONCE = 16
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Of N pixels: `columns`, NUM_FEATURES float32 `(N,)`; `classes`, `(2, N)`, the two most probable."""
+    """What the error model sees of N pixels: NUM_FEATURES `columns`, and the two likeliest `classes`."""
 
     columns: list[Tensor]
     classes: Tensor

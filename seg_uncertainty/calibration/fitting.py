@@ -51,7 +51,7 @@ def check_risk(risk: float | None, images: int | None = None) -> None:
 
 
 class CalibrationFitter:
-    """Keeps a random sample of each image's pixels, which shrinks as more images arrive."""
+    """Fits a `Calibration` on a random sample of each image's pixels, which shrinks as more arrive."""
 
     def __init__(self, risk: float | None = None, seed: int = 0) -> None:
         check_risk(risk)

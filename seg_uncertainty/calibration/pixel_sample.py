@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class PixelSample:
-    """Gives every pixel a random key and keeps those with the smallest keys, on the CPU.
+    """A uniform sample of pixels, on the CPU: each gets a random key, and the smallest keys stay.
 
     Attributes:
         seen: How many pixels were offered.

@@ -35,6 +35,9 @@ class Checkpoint:
         ignore_index: The mask value of void pixels, or None.
         normalization: How `preprocess` scales pixels. It can be handed to `save_checkpoint`.
         in_channels: The channels that the network takes; None where that is not known.
+
+    >>> su.load_checkpoint("run").preprocess(torch.zeros(16, 24, 3).byte().numpy()).shape
+    torch.Size([1, 3, 16, 24])
     """
 
     model: nn.Module = field(repr=False)
@@ -87,6 +90,10 @@ def save_checkpoint(
             to pixels scaled to 0..1, unless a mean is above 1 or a std above 10: then to the raw values.
         ignore_index: The mask value of void pixels.
         output_key: The index or name of the segmentation, where the network returns several outputs.
+
+    >>> su.save_checkpoint(network, "mine.safetensors", classes=["sky", "road"], normalization="unit")
+    >>> su.load_checkpoint("mine.safetensors", model=network).classes.names
+    ('sky', 'road')
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
@@ -128,6 +135,9 @@ def load_checkpoint(
             Other programs' files store none: their classes are numbered, and a warning says which
             normalisation is assumed.
         weights_key: Where the weights are in a file that holds several sets, such as `"model_ema"`.
+
+    >>> su.load_checkpoint("run").classes.names
+    ('sky', 'road')
     """
     file = CheckpointFile.read(path, weights_key)
     table = None if classes is None else ClassTable.of(classes)

@@ -20,7 +20,7 @@ from seg_uncertainty.models.inputs import spatial_dims, unwrap
 
 @dataclass(frozen=True)
 class CheckpointFile:
-    """`record` is None for a file that is not ours. `sha256` is of the bytes that were read."""
+    """The tensors of a file of weights, and its `record`, which is None for a file that is not ours."""
 
     path: Path
     tensors: dict[str, Tensor] = field(repr=False)

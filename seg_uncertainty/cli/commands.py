@@ -9,7 +9,7 @@ from seg_uncertainty.core.console import waiting
 
 @dataclass(frozen=True)
 class Command:
-    """Classes and workflows are named, not imported, so that `--help` starts at once."""
+    """One row of the table. Its workflow is named, not imported, so that `--help` starts at once."""
 
     name: str
     summary: str

@@ -19,7 +19,7 @@ MAX_VALUES = 20_000
 
 
 class _Loader(yaml.BaseLoader):
-    """Leaves scalars as text. YAML's own guesses read `1e-3` as text, `no` as false and `010` as 8."""
+    """Reads YAML with its scalars as text: YAML's own guesses take `no` as false and `010` as 8."""
 
     depth = 0
     aliases = 0

@@ -19,7 +19,7 @@ _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a fault in one line, without the usage text."""
+    """An argument parser that reports a fault in one line, without the usage text."""
 
     def __init__(self, prog: str, description: str, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.

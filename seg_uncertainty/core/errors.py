@@ -6,7 +6,12 @@ from types import ModuleType
 
 
 class SegUncertaintyError(ValueError):
-    """A fault in what the caller gave us. The command line prints these without a traceback."""
+    """A fault in what the caller gave us. The command line prints these without a traceback.
+
+    >>> su.open_results("images")
+    Traceback (most recent call last):
+    seg_uncertainty.core.errors.InputError: ...images has no run.json; ...
+    """
 
 
 class InputError(SegUncertaintyError):
@@ -26,7 +31,11 @@ class FilesFailedError(SegUncertaintyError):
 
 
 class SegUncertaintyWarning(UserWarning):
-    """The work goes on, but not in the way that the caller may expect."""
+    """The work goes on, but not in the way that the caller may expect.
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", su.SegUncertaintyWarning)  # stop instead
+    """
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ from seg_uncertainty.core.classes import ClassTable, Color
 
 
 class LabelCode:
-    """`void` is the user's void label where the files can hold it, and otherwise the highest free value."""
+    """Turns labels into class ids. `void` is the user's if files can hold it, else the highest free one."""
 
     def __init__(self, classes: ClassTable, ignore_index: int | None) -> None:
         self.classes = classes

@@ -14,7 +14,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 @dataclass(frozen=True)
 class Normalization:
-    """`(pixels / max_value - mean) / std`, with one mean and std for all channels or one for each.
+    """Scales pixels as `(pixels / max_value - mean) / std`, for all channels alike or for each.
 
     Without a `max_value`, 8-bit and 16-bit unsigned pixels are divided by their full range and all others
     by 1. With `per_image`, each channel of each image or volume is standardised by its own statistics.

@@ -23,7 +23,7 @@ Target = int | str
 
 @dataclass(frozen=True)
 class LabelMap:
-    """A target is an id, "void" or "keep". `rest` is that of unlisted ids, or None to refuse them."""
+    """Turns raw ids into an id, "void" or "keep". `rest` is for unlisted ids; None refuses them."""
 
     targets: dict[int, Target]
     rest: Target | None = None

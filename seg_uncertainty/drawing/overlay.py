@@ -33,6 +33,9 @@ def overlay(
         map: Which map it is. This picks the fixed scale that result folders use.
         limits: `(low, high)` in place of that scale's ends, or `"auto"` to fit them to this heatmap.
         colormap: A Matplotlib colormap's name.
+
+    >>> su.overlay(torch.rand(3, 16, 24), torch.rand(16, 24), map="entropy").shape
+    (16, 24, 3)
     """
     scale, values = Scale.of(map), _array(heatmap, "heatmap")
     if values.ndim == 3 and len(values) == 1:

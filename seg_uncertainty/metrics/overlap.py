@@ -8,7 +8,7 @@ from seg_uncertainty.metrics.metric import Batch, Metric, ratio, tally
 
 
 class Overlap(Metric):
-    """Keeps the diagonal and the two margins of one confusion matrix, which is all these figures need."""
+    """IoU, Dice and accuracy, from the diagonal and the two margins of one confusion matrix."""
 
     def __init__(self, num_classes: int) -> None:
         counts = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}

@@ -9,7 +9,7 @@ from seg_uncertainty.metrics.metric import Batch, Metric, ratio
 
 
 class SetQuality(Metric):
-    """The risk is a mean over images, as the conformal guarantee is; the size is a mean over pixels."""
+    """Judges label sets: their risk as a mean over images, like the guarantee, and their mean size."""
 
     def __init__(self) -> None:
         super().__init__(

@@ -22,7 +22,7 @@ _RHO = {"weight": "weight_rho", "bias": "bias_rho"}
 
 
 class Bayesian(nn.Module):
-    """Mixed into a linear or convolution layer, whose own `forward` then runs on drawn weights.
+    """Makes a layer's weights random. It is mixed into the layer, whose own `forward` runs on draws.
 
     `weight` and `bias` are μ, except during a call in train mode. Optimisers, initialisers and tracers all
     read those attributes and expect the parameters.
@@ -73,6 +73,9 @@ def make_bayesian(
         sigma_share: the first σ, as a share of the standard deviation of each layer's weights.
         prior: "gaussian" is N(0, prior_sigma²). "mixture" is `prior_wide_share` of that, and the rest
             N(0, prior_narrow_sigma²).
+
+    >>> [name for name in su.make_bayesian(network, where="0").state_dict() if "rho" in name]
+    ['0.weight_rho', '0.bias_rho']
     """
     if not 0 < sigma_share < math.inf:
         raise InputError(f"sigma_share must be positive and finite, not {sigma_share}")
@@ -91,6 +94,9 @@ def kl_divergence(model: nn.Module) -> Tensor:
 
     Beside a cross-entropy that is a mean over pixels, divide it by the number of labelled training pixels.
     With the mixture prior it is an unbiased estimate from one draw, and so differs from call to call.
+
+    >>> su.kl_divergence(su.make_bayesian(network)).item() > 0
+    True
     """
     check_network(model)
     terms = []

@@ -29,7 +29,7 @@ _CHANNEL_DROPOUT = {1: nn.Dropout1d, 2: nn.Dropout2d, 3: nn.Dropout3d}
 
 
 class DropOutput:
-    """The hook. A class, not a closure, so that it follows the network through deepcopy and pickle."""
+    """A hook that drops a module's output. Unlike a closure, it survives deepcopy and pickle."""
 
     def __init__(self, dropout: Any, kind: str) -> None:
         self.dropout = dropout
@@ -59,6 +59,9 @@ def add_dropout(
         p: The chance of dropping a unit, at least 0 and below 1.
         where: Dotted names from `model.named_modules()`. None takes `dropout_sites(model)`.
         kind: `"element"` drops single values; `"channel"` drops whole feature maps.
+
+    >>> su.add_dropout(network, p=0.1, where="1") is network
+    True
     """
     check_rate(p)
     if kind not in ("element", "channel"):
@@ -80,13 +83,21 @@ def add_dropout(
 
 
 def dropout_sites(model: nn.Module) -> list[str]:
-    """The dotted names of the modules after which `add_dropout` puts dropout by default."""
+    """The dotted names of the modules after which `add_dropout` puts dropout by default.
+
+    >>> su.dropout_sites(su.create_model("segnet-basic", num_classes=2))
+    ['encoder.2', 'encoder.3', 'decoder.0', 'decoder.1']
+    """
     _check_module(model)
     return choose_sites(model)
 
 
 def remove_dropout(model: Network) -> Network:
-    """Undo `add_dropout`, in place, and return the network. Dropout in the network's own code stays."""
+    """Undo `add_dropout`, in place, and return the network. Dropout in the network's own code stays.
+
+    >>> su.remove_dropout(su.add_dropout(network, where="1")) is network
+    True
+    """
     _check_module(model)
     for site in list(model.modules()):
         _detach(site)

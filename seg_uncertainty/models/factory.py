@@ -32,6 +32,9 @@ def create_model(
         encoder: For the smp architectures: an smp encoder, or `tu-` and a timm name.
         pretrained: Start the encoder from ImageNet weights, which are downloaded on first use.
         dropout: The rate at `dropout_sites(model)`. 0 adds none.
+
+    >>> su.create_model("segnet-basic", num_classes=5)(torch.randn(1, 3, 32, 32)).shape
+    torch.Size([1, 5, 32, 32])
     """
     check_rate(dropout)
     for what, value in (("num_classes", num_classes), ("in_channels", in_channels)):

@@ -25,7 +25,7 @@ _MAX_LOG_VARIANCE = 20.0
 
 
 class WithNoise(nn.Module):
-    """Mixed into a network whose last convolution has one channel more than there are classes."""
+    """Splits a network's output into logits and their log variance, which is its last channel."""
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """`out` is the logits `(B, K, *spatial)`, and `log_variance` is `(B, 1, *spatial)`."""
@@ -45,6 +45,9 @@ def add_noise_head(model: Network) -> Network:
     The convolution that gives the logits gains one channel, so call this before making the optimiser. The
     network then returns a dict: `out` is the same logits `(B, K, *spatial)` as before, and `log_variance`
     is `(B, 1, *spatial)`. Train it with `noise_loss`, and predictions have an `aleatoric` map.
+
+    >>> list(su.add_noise_head(network)(torch.randn(1, 3, 16, 16)))
+    ['out', 'log_variance']
     """
     check_network(model)
     network = unwrap(model)
@@ -75,6 +78,9 @@ def noise_loss(
         weight: Class weights `(K,)`, as for `cross_entropy`.
         ignore_index: The void label.
         samples: The draws of noise for each pixel; an even number.
+
+    >>> output = su.add_noise_head(network)(torch.randn(1, 3, 16, 16))
+    >>> su.noise_loss(output, torch.randint(2, (1, 16, 16))).backward()
     """
     logits, log_variance = main_output(output)
     if log_variance is None:

@@ -13,7 +13,7 @@ KINDS = ("gaussian", "mixture")
 
 @dataclass(frozen=True)
 class Prior:
-    """N(0, sigma²), or for a mixture `wide_share` of that and the rest of N(0, narrow_sigma²)."""
+    """The prior on weights: N(0, sigma²), or `wide_share` of that and the rest N(0, narrow_sigma²)."""
 
     kind: str
     sigma: float

@@ -24,6 +24,9 @@ def predictive_variance(
 
     Returns:
         `(B, *spatial)` on the samples' device: float32, or float64 for float64 samples.
+
+    >>> su.predictive_variance(torch.tensor([[1.0, 0.0], [0.0, 1.0]]).view(2, 1, 2, 1, 1)).item()
+    0.5
     """
     if not isinstance(samples, Tensor) or not samples.is_floating_point() or samples.ndim < 3:
         found = f"{samples.dtype} {tuple(samples.shape)}" if isinstance(samples, Tensor) else type(samples)

@@ -26,7 +26,7 @@ class Seed:
 
 
 class Draws(TorchFunctionMode):
-    """While active, dropout in `layers` takes the masks of `samples`, and all other dropout does nothing.
+    """Supplies dropout's masks while active: those of `samples` in `layers`, and none elsewhere.
 
     The `opaque` layers draw from torch's generator in ways that we cannot intercept, so it is seeded as each
     of them starts. Being a function mode also keeps transformer layers off their fused, dropout-free path.

@@ -29,7 +29,7 @@ _DEPENDS_ON_MODE = (
 
 
 class NetworkSampler:
-    """One network on its own device, probed on a corner of `image`."""
+    """Draws the samples of one network on its own device, after probing it on a corner of `image`."""
 
     def __init__(self, model: nn.Module, member: int, options: SamplingOptions, image: Tensor) -> None:
         self._options, self._device = options, image.device

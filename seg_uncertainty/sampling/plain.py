@@ -26,7 +26,7 @@ _TRIES_WITH_UNPOOLING = 4
 
 
 class PlainLoop:
-    """A probed network. Call its methods under `isolated`."""
+    """Samples a probed network by running all of it each time. Call its methods under `isolated`."""
 
     def __init__(self, model: nn.Module, example: Tensor, seed: Seed, key: OutputKey = None) -> None:
         tensors = itertools.chain(model.named_parameters(), model.named_buffers())

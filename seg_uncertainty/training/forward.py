@@ -36,7 +36,7 @@ def probe_network(
 
 
 class Forward:
-    """Moves the network to `device`, channels-last if it is 2D, and runs it in `dtype`."""
+    """Runs a network for training: in `dtype`, moved to `device`, and channels-last if it is 2D."""
 
     def __init__(
         self,

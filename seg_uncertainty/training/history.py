@@ -11,7 +11,7 @@ COLUMNS = ("learning_rate", "loss", "likelihood", "kl", "median_sigma", "val_los
 
 
 class History:
-    """`values` is `(steps, len(COLUMNS))` float64, NaN where a figure was not taken."""
+    """The figures of every step: `values` is `(steps, len(COLUMNS))`, NaN where one was not taken."""
 
     def __init__(self, steps: int) -> None:
         self.values = np.full((steps, len(COLUMNS)), np.nan)

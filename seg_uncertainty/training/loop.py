@@ -24,7 +24,7 @@ _DRAWS = 2  # a stream of the seed that the crops do not use
 
 
 class Loop:
-    """`save_model` writes the checkpoint that users load. `saved` is the number of steps that are on disk."""
+    """Takes a run's steps and saves them. `save_model` writes the checkpoint; `saved` steps are on disk."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ _POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
 
 
 class Objective:
-    """The likelihood is a mean over pixels, so the KL is divided by the labelled pixels of the data set."""
+    """A batch's loss. That is a mean over pixels, so the KL is divided by all the labelled pixels."""
 
     def __init__(
         self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, settings: TrainSettings

@@ -22,7 +22,7 @@ def one_cycle(step: int, steps: int) -> float:
 
 
 class Optimizer:
-    """Weight decay stays off biases and norms, and off μ and ρ, which the prior regularises."""
+    """Updates the weights. Decay stays off biases and norms, and off μ and ρ, which have a prior."""
 
     def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
         self._model, self._steps, self._cycles = model, settings.steps, settings.schedule == "one-cycle"

@@ -14,7 +14,7 @@ _WINDOW = {2: 1024, 3: 96}
 
 
 class Validation:
-    """`least` is the size of a training input. A network that refuses larger ones is scored at that size."""
+    """Scores held-out images; at `least`, the size of a training input, if the network needs that."""
 
     def __init__(
         self, inputs: Inputs, forward: Forward, least: tuple[int, ...], weights: torch.Tensor

@@ -37,7 +37,7 @@ class Tally:
 
 
 class MaskContents:
-    """Masks that cannot be read are passed over; each is reported when its turn comes.
+    """The values that a set of masks holds. One that cannot be read is reported later, when it is used.
 
     Attributes:
         plain: The values of one-channel masks, and the grey levels of RGB masks without colour.

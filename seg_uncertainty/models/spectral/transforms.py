@@ -17,7 +17,7 @@ WINOGRAD_KERNEL, WINOGRAD_TILE, _POINTS = (3, 3), (4, 4), (0, 0.625, -0.625, 1.5
 
 
 class Transforms(NamedTuple):
-    """`rows` gives G bands, and `columns` turns each into P values. `kernel` gives all G × P at once."""
+    """The matrices into a spectrum: `rows` to G bands, `columns` to P values each, `kernel` to all."""
 
     rows: Tensor
     columns: Tensor

@@ -21,7 +21,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Built in the fixed part of each call, so it always follows the network's current weights."""
+    """A convolution's prepared weights. Each call's fixed part builds them, so they follow the model."""
 
     weight: Tensor
     bias: Tensor | None

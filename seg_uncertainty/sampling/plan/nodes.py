@@ -14,7 +14,7 @@ from seg_uncertainty.sampling.draws import Draws
 
 @dataclass
 class Facts:
-    """Observed on the example, while the graph was captured."""
+    """What was observed of a node on the example, while the graph was captured."""
 
     random: bool = False  # differs between samples
     draws: bool = False  # is itself a source of randomness
