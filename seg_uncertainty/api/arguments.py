@@ -6,10 +6,14 @@ import os
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, fields
+from numbers import Number
 from typing import Any, TypeVar, get_args, get_type_hints
 
+import torch
 from torch import nn
 
+from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError
@@ -19,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def settings_from(settings: type, keywords: Mapping[str, Any]) -> Any:
-    """A network given as `model=` takes the place of a factory, and a class table that of its file."""
+    """A network takes the place of a factory; a checkpoint, calibration or class table that of its file."""
     names, objects = {field.name for field in fields(settings)}, dict[str, Any]()
     for name in keywords.keys() - names:
         close = difflib.get_close_matches(name, names, n=1)
@@ -27,6 +31,18 @@ def settings_from(settings: type, keywords: Mapping[str, Any]) -> Any:
     given = {name: value for name, value in keywords.items() if value is not None}
     if missing := [f.name for f in fields(settings) if f.default is MISSING and f.name not in given]:
         raise TypeError(f"missing the keyword {missing[0]!r}")
+    if isinstance(trained := given.get("checkpoint"), Checkpoint):
+        stored = {
+            "classes": trained.classes,
+            "ignore": trained.ignore_index,
+            "in_channels": trained.in_channels,
+        }
+        given = {name: value for name, value in stored.items() if value is not None} | given
+        given["model"] = given.pop("checkpoint").model
+        if not given.keys() & {"normalization", "mean", "std"}:
+            objects["normalization"] = trained.normalization
+    if isinstance(given.get("calibration"), Calibration):
+        objects["calibration"] = given.pop("calibration")
     if isinstance(given.get("model"), nn.Module):
         if "model_factory" in given or "encoder" in given:
             raise InputError("a network given as model= needs neither model_factory nor encoder")
@@ -45,7 +61,11 @@ def _text(value: Any) -> Raw:
         return {str(key): _text(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [_text(item) for item in value]
-    return os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
+    if isinstance(value, str | Number | torch.device | None):
+        return str(value)
+    if not isinstance(value, os.PathLike | bytes):
+        raise InputError(f"a {type(value).__name__} cannot be given here; give the path of its file")
+    return os.fsdecode(value)
 
 
 def documented(settings: type) -> Callable[[F], F]:

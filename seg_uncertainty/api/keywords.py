@@ -10,6 +10,9 @@ from typing import Literal, Required, TypedDict
 import torch
 from torch import nn
 
+from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+
 PathLike = str | os.PathLike[str]
 Sides = int | Sequence[int]
 
@@ -51,7 +54,7 @@ class Masks(TypedDict, total=False):
 
 
 class Sampling(Network, total=False):
-    checkpoint: PathLike | Sequence[PathLike]
+    checkpoint: PathLike | Sequence[PathLike] | Checkpoint
     samples: int
     draws: Literal["independent", "stratified"]
     flips: bool | Literal["none", "horizontal", "all"]
@@ -67,7 +70,7 @@ class Sampling(Network, total=False):
 
 class Predict(Sampling, Style, total=False):
     overwrite: bool
-    calibration: PathLike | None
+    calibration: PathLike | Calibration | None
 
 
 class Evaluate(Predict, Masks):

@@ -49,6 +49,8 @@ class ClassTable(Sequence[str]):
         if isinstance(classes, str):
             raise InputError(f"classes must be a count or a list of names, not the text {classes!r}")
         named = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
+        if not all(str(id).strip().isdecimal() or not isinstance(id, str) for id in named):
+            raise InputError("a mapping of classes goes from ids to names, such as {0: 'sky', 1: 'road'}")
         return cls(tuple(map(str, named.values())), tuple(map(int, named)))
 
     @property

@@ -1,6 +1,7 @@
 """The few lines that end `predict` and `evaluate`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, say
@@ -17,8 +18,8 @@ _FIGURES = {
 }
 
 
-def print_summary(results: Results) -> None:
-    out, metrics = results._folder.root, results.metrics
+def print_summary(results: Results, out: Path) -> None:
+    metrics = results.metrics
     say(f"{counted(results.run['images'], 'image')} mapped into {out}")
     if metrics is not None:
         say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items()))

@@ -44,7 +44,7 @@ class Results:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._folder = ResultFolder(Path(path).expanduser())
+        self._folder = ResultFolder(self.path)
         self.run = self._folder.read_run()
 
     def __repr__(self) -> str:
@@ -81,7 +81,7 @@ class Results:
     def labels(self, name: str) -> np.ndarray:
         """An input's class ids, with `run["void"]` where it has no data."""
         record = self._record(name)
-        path = self._folder.labels(name, record.kind)
+        path = self._folder.labels(record.name, record.kind)
         with reading(path), format_of(record.kind)(path, mask=True) as saved:
             return saved.read()[0][..., 0].copy()
 
@@ -130,7 +130,7 @@ class Results:
         }
 
     def _record(self, name: str) -> Record:
-        if record := read_record(self._folder, name) or self._indexed.get(name):
+        if record := isinstance(name, str) and (read_record(self._folder, name) or self._indexed.get(name)):
             return record
         raise InputError(f"{self._folder.root} has no results of {name!r}; the names are in its images.csv")
 

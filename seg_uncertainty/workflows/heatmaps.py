@@ -29,7 +29,7 @@ def heatmaps(settings: HeatmapSettings) -> None:
             write_report(Results(folder.root))
     say(
         f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
-        f"{look.scale.low:g} to {look.scale.high:g}, in {folder.root / 'overlays'}"
+        f"{look.scale.low:g} to {look.scale.high:g}, in {settings.folder / 'overlays'}"
     )
     if failed:
         raise FilesFailedError(f"{failed:,} of {counted(drawn + failed, 'overlay')} could not be drawn")

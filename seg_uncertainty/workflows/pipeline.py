@@ -39,7 +39,7 @@ class Pipeline:
         settings: Settings,
         device: torch.device,
         given: Predictor | None = None,
-        calibration: Path | None = None,
+        calibration: Path | Calibration | None = None,
     ) -> None:
         self.device, self._settings, self._calibration_file = device, settings, calibration
         self._layout = Layout(settings.tile or None, settings.overlap or None)

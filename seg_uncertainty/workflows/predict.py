@@ -70,7 +70,7 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
             again = "again without --overwrite" if settings.overwrite else "again"
             error.add_note(f"finished images are kept in {settings.out}: run the command {again} to resume")
             raise
-    print_summary(results)
+    print_summary(results, settings.out)
     if failed:
         share = f"{len(failed):,} of {counted(len(items), 'image')}"
         raise FilesFailedError(f"{share} failed; {settings.out / 'run.json'} lists them")

@@ -89,6 +89,27 @@ def test_train_calibrate_and_predict_follow_each_other(scene):
     )
 
 
+def test_what_train_and_calibrate_return_stands_for_their_files(scene):
+    data = {"images": scene.root / "images", "masks": scene.root / "masks"}
+    trained = su.train(model=network(), **data, classes=3, steps=2, crop=16, out=scene.root / "run")
+    fitted = su.calibrate(checkpoint=trained, **data, samples=3, out=(file := scene.root / "fit.safetensors"))
+    data |= {"samples": 3, "model": network()}
+    files = su.evaluate(checkpoint=scene.root / "run", calibration=file, **data, out=scene.root / "files")
+    live = su.evaluate(checkpoint=trained, calibration=fitted, **data, out=scene.root / "live")
+    scene.assert_same("live", "files")
+    assert live.run["identity"]["calibration"] == files.run["identity"]["calibration"]
+
+
+def test_results_outlive_a_change_of_the_current_folder(scene, monkeypatch):
+    monkeypatch.chdir(scene.root)
+    results = su.evaluate(**keywords(scene, "out", model=network()) | {"out": "out"})
+    monkeypatch.chdir("images")
+    assert results.labels(results.images[0]["name"]).ndim == 2
+    for wrong in (0, results.images[0]):
+        with pytest.raises(su.SegUncertaintyError, match="the names are in"):
+            results.show(wrong)
+
+
 def test_failed_files_raise_once_the_others_are_done(scene):
     (scene.root / "images" / "im0.png").write_bytes(b"no picture")
     with pytest.raises(su.SegUncertaintyError, match="1 of 2 images failed"):
@@ -111,6 +132,8 @@ def test_a_call_under_torchrun_waits_for_no_other_process(scene, monkeypatch):
         ({"model": None}, su.SegUncertaintyError, "no network was given"),
         ({"model": [network()]}, su.SegUncertaintyError, "one nn.Module"),
         ({"encoder": "resnet18"}, su.SegUncertaintyError, "neither"),
+        ({"images": Image.new("L", (4, 4))}, su.SegUncertaintyError, "give the path of its file"),
+        ({"classes": {"red": 0, "green": 1}}, su.SegUncertaintyError, "from ids to names"),
         ({"samples": 2.5}, su.SegUncertaintyError, "samples must be a whole number"),
         ({"map": "doubt"}, su.SegUncertaintyError, "map must be one of variance"),
     ],
