@@ -71,6 +71,9 @@ class Sampling(Network, total=False):
 class Predict(Sampling, Style, total=False):
     overwrite: bool
     calibration: PathLike | Calibration | None
+    rank_by: str | None
+    keep_maps: str | Sequence[str]
+    compact: bool
 
 
 class Evaluate(Predict, Masks):

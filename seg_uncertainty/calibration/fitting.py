@@ -17,13 +17,14 @@ from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
 from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.prediction import Block, Prediction, map_tensors
 from seg_uncertainty.metrics.metric import checked_target
 
 # Each kind of sample holds at most this many pixels over all images, and this many probabilities.
 _PIXELS = 2**19
 _PROBABILITIES = 2**23
+_LEAST_ERRORS, _LEAST_RIGHT = 30, 0.05
 
 
 @dataclass
@@ -100,6 +101,7 @@ class CalibrationFitter:
             fitting, conformal = split_images(images, self._risk, self._generator)
             temperature = fit_temperature(*pool([image.labelled for image in fitting]))
             rows, classes, wrong = pool([image.features for image in fitting])
+            _warn_if_one_sided(wrong)
             model = fit_error_model(rows, classes, wrong, self._num_classes, self._generator)
             threshold = None if self._risk is None else threshold_of(conformal, temperature, self._risk)
             # The label sets do not depend on the image score, so their images may serve it too.
@@ -133,6 +135,22 @@ class CalibrationFitter:
         image.labelled.offer(labelled, lambda at: (probs[at], truth[at]), wide, self._generator)
         if self._risk is not None:
             image.wrong.offer(wrong, lambda at: (probs[at], truth[at]), wide, self._generator)
+
+
+def _warn_if_one_sided(wrong: Tensor) -> None:
+    """A fit needs pixels of both outcomes. Without, it learns to be sure of everything, or of nothing."""
+    errors, count = int(wrong.sum()), len(wrong)
+    if errors < _LEAST_ERRORS:
+        warn(
+            f"the network is wrong on only {errors} of the {count:,} pixels that the calibration sees, so "
+            "error_probability will be near 0 whatever the image, and cannot be trusted; calibrate on more "
+            "and harder images, which the network was not trained on"
+        )
+    elif count - errors < max(_LEAST_ERRORS, _LEAST_RIGHT * count):
+        warn(
+            f"the network is wrong on {errors / count:.1%} of the pixels that the calibration sees, so "
+            "it cannot be trusted; check the masks' class ids and the normalisation"
+        )
 
 
 def split_images(

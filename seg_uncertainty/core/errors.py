@@ -2,6 +2,9 @@
 
 import importlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 
 
@@ -38,7 +41,21 @@ class SegUncertaintyWarning(UserWarning):
     """
 
 
+_heard: ContextVar[dict[str, None]] = ContextVar("heard")
+
+
+@contextmanager
+def recording_warnings(into: dict[str, None]) -> Iterator[dict[str, None]]:
+    """Keep this thread's warnings as keys, whatever the filters show. The innermost record gets them."""
+    token = _heard.set(into)
+    try:
+        yield into
+    finally:
+        _heard.reset(token)
+
+
 def warn(message: str) -> None:
+    _heard.get({})[message] = None
     warnings.warn(message, SegUncertaintyWarning, stacklevel=3)
 
 

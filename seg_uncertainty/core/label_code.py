@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seg_uncertainty.core.classes import ClassTable, Color
+from seg_uncertainty.core.classes import VOID, ClassTable, Color
 
 
 class LabelCode:
@@ -21,3 +21,8 @@ class LabelCode:
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         return self._ids.take(labels)
+
+    def decode(self, ids: np.ndarray) -> np.ndarray:
+        labels = np.full(2**16, VOID, np.int16)
+        labels[list(self.classes.ids)] = np.arange(len(self.classes))
+        return labels.take(ids)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 from seg_uncertainty.core.errors import InputError
 
@@ -18,6 +19,7 @@ class Map:
         low_is_doubtful: Whether doubt rises as the value falls.
         bounds: From the number of classes, the least and the greatest value, if it has both.
         floor: The doubt below which a region is not worth a look, where this map ranks them.
+            Without one, it is a sixteenth of the input's peak.
         needs: What a run must have to give it.
     """
 
@@ -28,7 +30,11 @@ class Map:
     low_is_doubtful: bool = False
     bounds: Callable[[int], tuple[float, float]] | None = None
     floor: float = 0.0
-    needs: str = "more than one sample"
+    needs: str = "a source that gives it"
+
+    def doubt(self, values: Any) -> Any:
+        """Values, as a number or an array, turned so that they rise with doubt."""
+        return self.limits[1] - values if self.low_is_doubtful else values
 
 
 MAPS = {
@@ -41,7 +47,11 @@ MAPS = {
         floor=0.3,
     ),
     "mutual_information": Map(
-        "mutual information, nats", "The part of the entropy that is disagreement.", (1e-3, 0.5), log=True
+        "mutual information, nats",
+        "The part of the entropy that is disagreement.",
+        (1e-3, 0.5),
+        log=True,
+        floor=5e-3,
     ),
     "confidence": Map(
         "confidence",
@@ -49,6 +59,7 @@ MAPS = {
         (0.3, 1.0),
         low_is_doubtful=True,
         bounds=lambda classes: (1 / classes, 1),
+        floor=0.1,
     ),
     "aleatoric": Map(
         "aleatoric variance of the logits",
@@ -69,6 +80,7 @@ MAPS = {
         "classes in the label set",
         "How many classes the calibration cannot rule out.",
         (1.0, 5.0),
+        floor=1.2,
         needs="a calibration with a --risk",
     ),
 }
@@ -80,12 +92,12 @@ def map_named(name: str, present: Container[str] = MAPS) -> Map:
         raise InputError(f"there is no map {name!r}; choose from {', '.join(MAPS)}")
     if name not in present:
         raise InputError(
-            f"these results have no {name} map, which needs {MAPS[name].needs}; "
+            f"these results have no {name} map, which needs {MAPS[name].needs}, or --keep-maps left it out; "
             f"choose from {', '.join(other for other in MAPS if other in present)}"
         )
     return MAPS[name]
 
 
 def ranking_map(present: Container[str]) -> str:
-    """The map that ranks images and regions."""
+    """The map that ranks images and regions, unless another is asked for."""
     return next(name for name in ("error_probability", "variance", "entropy") if name in present)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.errors import warn
+from seg_uncertainty.core.errors import recording_warnings, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.data.formats import open_image
@@ -32,7 +32,7 @@ class OpenItem:
     ) -> None:
         self.item, self._channels = item, channels
         self._pixels = self._labels = self._mask = None
-        with ExitStack() as files:
+        with recording_warnings({}) as self.warnings, ExitStack() as files:
             self.source = source = files.enter_context(open_image(item.image))
             self.shape = source.shape
             self._normalization = normalization_for(source, normalization, channels)

@@ -43,6 +43,9 @@ class ErrorDetection(Metric):
             return -values if self._map.low_is_doubtful else values
         least, most = self._map.bounds(batch.prediction.probs.shape[1])
         doubtful, sure = (values - least, most - values)[:: -1 if self._map.low_is_doubtful else 1]
+        if self.score in ("confidence", "single_pass"):
+            # 1 less the confidence rounds to 0 from a margin of 17 on. The other classes' sum does not.
+            doubtful = batch.pick(batch.other_classes(self.score))
         return doubtful.clamp_min_(0) / sure.clamp_min_(1e-30)
 
     def compute(self) -> dict[str, Any]:

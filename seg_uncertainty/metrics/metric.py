@@ -34,6 +34,13 @@ class Batch:
         baseline = {} if self.single_pass is None else {"single_pass": self.single_pass.amax(dim=1)}
         return self.prediction.maps | baseline
 
+    def other_classes(self, score: str) -> Tensor:
+        """`(B, *spatial)`: the probability that `confidence` or `single_pass` leaves to the other classes."""
+        probs, top = self.single_pass if score == "single_pass" else self.prediction.probs, self.scores[score]
+        assert probs is not None
+        # A class this probable is alone at the top, and below that the subtraction loses nothing.
+        return torch.where(top > 0.9, probs.masked_fill(probs > 0.9, 0).sum(dim=1), 1 - top)
+
     @cached_property
     def labelled(self) -> Tensor:
         return self.target != VOID

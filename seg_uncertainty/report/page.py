@@ -12,9 +12,16 @@ import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import MAPS
+from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
-from seg_uncertainty.report.verdict import BASELINE, best_map, ranked_scores, score_title, verdict
+from seg_uncertainty.report.verdict import (
+    BASELINE,
+    best_map,
+    better_ranking,
+    ranked_scores,
+    score_title,
+    verdict,
+)
 from seg_uncertainty.results.reader import Results
 
 
@@ -38,7 +45,8 @@ def write_report(results: Results) -> Path:
         details=json.dumps(run, indent=2, ensure_ascii=False),
         metrics=metrics,
         verdict=sentences if images.rows else ["No image was finished, so there is nothing to review."],
-        meanings={name: MAPS[name].meaning for name in run["maps"]},
+        meanings={name: map_named(name).meaning for name in run["maps"]},
+        better_ranking=better_ranking(metrics, run["ranked_by"]),
         scores=scores,
         baseline=BASELINE,
         best=best_map(metrics),

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seg_uncertainty.core.console import counted, say
-from seg_uncertainty.report.verdict import ranked_scores, verdict
+from seg_uncertainty.core.console import counted, note, say
+from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
 
 _NAMED = 3
@@ -26,6 +26,8 @@ def print_summary(results: Results, out: Path) -> None:
         _print_detection(metrics)
         for sentence in verdict(metrics):
             say(sentence)
+        if advice := better_ranking(metrics, results.run["ranked_by"]):
+            note(advice)
     doubtful: list[str] = []
     unfamiliar = 0
     for entry in results._folder.read_index():

@@ -8,6 +8,7 @@ import numpy as np
 BASELINE = "single_pass"
 # A smaller difference of AP or AUROC is not called a win or a loss.
 MARGIN = 0.005
+_CLEAR_GAIN = 0.05
 _USEFUL_AUROC = 0.6
 _SET_ASIDE = 0.2
 
@@ -25,6 +26,19 @@ def ranked_scores(metrics: Mapping[str, Any] | None) -> list[str]:
 
 def best_map(metrics: Mapping[str, Any] | None) -> str | None:
     return next((score for score in ranked_scores(metrics) if score != BASELINE), None)
+
+
+def better_ranking(metrics: Mapping[str, Any] | None, ranked_by: str) -> str | None:
+    """A sentence, where the masks show that another map would give a clearly better order."""
+    if not (metrics and (best := best_map(metrics)) and ranked_by in ranked_scores(metrics)):
+        return None
+    ours, theirs = (metrics["error_detection"][name]["ap"] for name in (ranked_by, best))
+    if theirs - ours < _CLEAR_GAIN:
+        return None
+    return (
+        f"Images and regions are ranked by {score_title(ranked_by)}, which finds errors less well than "
+        f"{score_title(best)} (AP {ours:.3f} against {theirs:.3f}). Add --rank-by {best} to change that."
+    )
 
 
 def verdict(metrics: Mapping[str, Any] | None) -> list[str]:

@@ -13,6 +13,7 @@ from seg_uncertainty.core.lock import holding
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.result_folders import FOLDERS, FORMAT
 from seg_uncertainty.data.formats import format_of, result_formats
+from seg_uncertainty.results.run_record import damaged_key
 
 FORMAT_VERSION = 1
 
@@ -79,6 +80,8 @@ class ResultFolder:
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise InputError(f"{self.run} is damaged or is not the record of a result folder")
         check_format_version(run.get("format_version"), FORMAT_VERSION, self.run)
+        if key := damaged_key(run):
+            raise InputError(f"{self.run} is damaged: its {key!r} is missing or is not as we wrote it")
         return run
 
     def write_run(self, run: Mapping[str, Any]) -> None:

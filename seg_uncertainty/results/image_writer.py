@@ -12,10 +12,11 @@ import numpy as np
 from seg_uncertainty.calibration.calibration import Calibration, ImageSummary, image_score
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.maps import ranking_map
+from seg_uncertainty.core.maps import MAPS, ranking_map
 from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.settings.heatmaps import StorageSettings
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource, ResultFiles, WriteWindow
+from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteWindow
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.metrics.suite import MetricSuite
@@ -23,7 +24,8 @@ from seg_uncertainty.results.background import Step
 from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, flat_backdrop
-from seg_uncertainty.results.regions import coarse, doubtful_regions, label_errors
+from seg_uncertainty.results.ranking import score_of
+from seg_uncertainty.results.regions import doubtful_regions, label_errors, region_limit
 from seg_uncertainty.results.state import Record, fingerprint, write_state
 
 
@@ -34,8 +36,15 @@ class ImageWriter:
     """
 
     def __init__(
-        self, folder: ResultFolder, item: Item, source: ImageSource, code: LabelCode, look: Look
+        self,
+        folder: ResultFolder,
+        item: Item,
+        source: ImageSource,
+        code: LabelCode,
+        look: Look,
+        storage: StorageSettings,
     ) -> None:
+        self._storage, self.warnings = storage, dict[str, None]()
         self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look
         # Taken now, so that an input which changes meanwhile is done again next time.
         self._inputs = fingerprint(item.image), fingerprint(item.mask)
@@ -80,9 +89,10 @@ class ImageWriter:
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
         if self._source.windowed:
+            kept = self._kept(maps)
             if self._write_window is None:
-                self._write_window = self._source.write_windows(self._files(maps), self._open_files)
-            self._write_window(window, labels, maps)
+                self._write_window = self._source.write_windows(self._files(kept), self._open_files)
+            self._write_window(window, labels, self._stored(kept))
         self._collector.add(window, maps, labels, target)
         valid = labels != VOID
         pixels = int(np.count_nonzero(valid))
@@ -104,20 +114,19 @@ class ImageWriter:
         assert self._covered == np.prod(source.shape), "the blocks must cover the input once"
         self._open_files.close()
         fields = self._collector.fields()
+        kept, masked = self._kept(fields.maps), fields.target is not None
         if not source.windowed:
-            source.write_results(self._files(fields.maps), fields.labels, fields.maps)
+            source.write_results(self._files(kept), fields.labels, self._stored(kept))
 
-        ranked_by = ranking_map(fields.maps)
-        view = FlatView.of(fields.maps[ranked_by], source.aspect)
+        ranked_by = self._storage.rank_by or ranking_map(fields.maps)
+        view = FlatView.of(MAPS[ranked_by].doubt(fields.maps[ranked_by]), source.aspect)
         picture = flat_backdrop(source, view)
         draw_layers(folder, name, view, picture, fields, self._code.classes)
-        draw_heatmaps(folder, name, view, picture, fields.maps, self._look)
+        draw_heatmaps(folder, name, view, picture, kept, self._look)
 
-        # The most regions, and the most label errors, that are listed for one input.
-        small, limit, masked = coarse(fields), 100 if source.windowed else 10, fields.target is not None
-        regions = doubtful_regions(small, limit)
+        regions = doubtful_regions(fields, ranked_by, limit := region_limit(type(source)))
         means = {f"mean_{map}": _share(total, self._pixels) for map, total in self._sums.items()}
-        columns = {"score": means[f"mean_{ranked_by}"], "pixels": self._pixels, **means}
+        columns = {"score": score_of(ranked_by, means), "pixels": self._pixels, **means}
         columns["regions"] = len(regions)
         if masked:
             columns["error_rate"] = _share(self._wrong, self._labelled)
@@ -128,11 +137,13 @@ class ImageWriter:
             image=self._inputs[0],
             mask=self._inputs[1],
             shape=list(source.shape),
-            maps=list(fields.maps),
+            maps=list(kept),
             sheet=asdict(view),
             columns=columns | {key: _plain(value) for key, value in (extra_columns or {}).items()},
             regions=regions,
-            label_errors=label_errors(small, limit) if masked else None,
+            label_errors=label_errors(fields, limit) if masked else None,
+            ranked_by=self._storage.rank_by,
+            warnings=list(self.warnings) or None,
         )
         write_state(folder, record, metric_state)
         self._finished = True
@@ -144,10 +155,19 @@ class ImageWriter:
                 self._open_files.__exit__(GeneratorExit, GeneratorExit(), None)
                 self._folder.remove(self._item.name)
 
+    def _kept(self, maps: Maps) -> Maps:
+        return {name: maps[name] for name in maps if name in (self._storage.keep_maps or maps)}
+
+    def _stored(self, maps: Maps) -> Maps:
+        if not self._storage.compact:
+            return maps
+        most = float(np.finfo(np.float16).max)
+        return {name: values.clip(-most, most).astype(np.float16) for name, values in maps.items()}
+
     def _files(self, maps: Iterable[str]) -> ResultFiles:
         folder, name, kind = self._folder, self._item.name, self._source.kind
         paths = {map: folder.maps(name, kind, map) for map in maps}
-        return ResultFiles(folder.labels(name, kind), paths, self._code)
+        return ResultFiles(folder.labels(name, kind), paths, self._code, self._storage.compact)
 
 
 def _share(total: float, count: int) -> float | None:

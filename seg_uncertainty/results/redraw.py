@@ -15,9 +15,12 @@ from seg_uncertainty.results.previews import Look, draw_heatmaps, saved_backdrop
 from seg_uncertainty.results.reader import Results
 
 
-def redraw(results: Results, style: StyleSettings) -> tuple[Look, int, int]:
-    """Draw every finished input again. Returns the look, and how many were drawn and how many failed."""
-    folder, look, drawn, failed = results._folder, Look.of(style), 0, 0
+def redraw(results: Results, style: StyleSettings) -> tuple[Look, int, list[str]]:
+    """Draw every finished input again. Returns the look, how many were drawn, and those that could not be.
+
+    Their pictures stay, since they may be all that is left of them.
+    """
+    folder, look, drawn, stale = results._folder, Look.of(style), 0, []
     if style.limits == "auto":
         look = replace(look, scale=fitted_scale(style.map, _all_values(results, style.map)))
     total = len(folder.names(done=True)) or None
@@ -29,13 +32,11 @@ def redraw(results: Results, style: StyleSettings) -> tuple[Look, int, int]:
             picture = saved_backdrop(folder, record, view)
         except InputError as error:
             note(f"error: {error}")
-            failed += 1
-            # It is on the old scale. Without it, a resumed run also does this input again.
-            folder.overlay(name).unlink(missing_ok=True)
+            stale.append(name)
         else:
             draw_heatmaps(folder, name, view, picture, maps, look)
             drawn += 1
-    return look, drawn, failed
+    return look, drawn, stale
 
 
 def _all_values(results: Results, map: str) -> Iterator[np.ndarray]:

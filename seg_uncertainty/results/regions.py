@@ -12,8 +12,9 @@ import numpy as np
 from scipy import ndimage
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.maps import MAPS, ranking_map
+from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.results.fields import Fields, reduce_fields
 
 Region = dict[str, Any]
@@ -22,25 +23,29 @@ SURE = 0.9
 _CELLS = 2**21
 
 
-def coarse(fields: Fields) -> Fields:
+def region_limit(format: type[ImageSource]) -> int:
+    """The most regions, and the most label errors, that are listed for one input."""
+    return 100 if format.windowed else 10
+
+
+def _coarse(fields: Fields, map: str) -> Fields:
     """The copy on which regions are found."""
-    factor = math.ceil((fields.labels.size / _CELLS) ** (1 / fields.labels.ndim))
-    return reduce_fields(fields, factor, [ranking_map(fields.maps), "confidence"])
+    return reduce_fields(fields, math.ceil((fields.labels.size / _CELLS) ** (1 / fields.labels.ndim)), [map])
 
 
-def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
+def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
     """The peaks of the smoothed map, each cut at about half its height, and scored by the map's sum.
 
     Every class boundary is a thin line of doubt, and one threshold would join them all into a web. So the
     map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
     """
-    name = ranking_map(fields.maps)
-    valid, floor = fields.labels != VOID, MAPS[name].floor
-    doubt = np.where(valid, np.fmax(fields.maps[name], 0), 0)
+    fields = _coarse(fields, map)
+    valid = fields.labels != VOID
+    doubt = np.where(valid, np.fmax(MAPS[map].doubt(fields.maps[map]), 0), 0)
     width = 1 + 2 * min(4, max(1, max(doubt.shape) // 120))
     smooth = ndimage.uniform_filter(doubt, [min(width, size) for size in doubt.shape])
     level, regions = float(smooth.max()), list[Region]()
-    seen = np.zeros(doubt.shape, bool)
+    seen, floor = np.zeros(doubt.shape, bool), MAPS[map].floor or level / 16
     while level > floor and len(regions) < limit:
         level = max(level / 2, floor)
         above = (smooth >= level) & valid
@@ -63,6 +68,7 @@ def doubtful_regions(fields: Fields, limit: int) -> list[Region]:
 
 def label_errors(fields: Fields, limit: int) -> list[Region]:
     """Patches where the model is sure and disagrees with the mask, scored by their summed confidence."""
+    fields = _coarse(fields, "confidence")
     assert fields.target is not None
     labels, target, confidence = fields.labels, fields.target, fields.maps["confidence"]
     disputed = (labels != target) & (labels != VOID) & (target != VOID) & (confidence >= SURE)

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from seg_uncertainty.core.errors import InputError, NewerFormatError
+from seg_uncertainty.core.console import counted
+from seg_uncertainty.core.errors import InputError, NewerFormatError, warn
 from seg_uncertainty.core.result_folders import FOLDERS
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.results.folder import SUMMARIES, ResultFolder
+from seg_uncertainty.results.state import fingerprint, read_record
 
 
 def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
@@ -68,6 +71,20 @@ def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: boo
         folder.remove(name)
     folder.tidy()
     return earlier
+
+
+def warn_of_other_files(folder: ResultFolder, pending: Iterable[Item]) -> None:
+    """Say so before results are replaced by those of another file. One that was only moved is the same."""
+    replaced = []
+    for item in pending:
+        record, now = read_record(folder, item.name), fingerprint(item.image)
+        if record and record.image and now and record.image[0] != now[0] and record.image[1:] != now[1:]:
+            replaced.append(record.image[0])
+    if replaced:
+        warn(
+            f"{folder.root} holds results of {counted(len(replaced), 'other file')} with the same names, "
+            f"such as {replaced[0]}, and this run replaces them; another --out would keep them"
+        )
 
 
 def _compared(run: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import platform
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,7 @@ from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.maps import ranking_map
-from seg_uncertainty.core.settings.heatmaps import StyleSettings
+from seg_uncertainty.core.settings.heatmaps import StorageSettings, StyleSettings
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.pairing import Item
@@ -22,12 +22,19 @@ from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.results.folder import ResultFolder, write_json
 from seg_uncertainty.results.image_writer import ImageWriter
 from seg_uncertainty.results.previews import Look, describe_look, style_record
+from seg_uncertainty.results.ranking import rank_again
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.redraw import redraw
-from seg_uncertainty.results.reuse import refuse_foreign, refuse_inputs_inside, resume_or_clear
-from seg_uncertainty.results.state import files_exist, fingerprint, read_metric_state, read_record
+from seg_uncertainty.results.reuse import (
+    refuse_foreign,
+    refuse_inputs_inside,
+    resume_or_clear,
+    warn_of_other_files,
+)
+from seg_uncertainty.results.state import Record, files_exist, fingerprint, read_metric_state, read_record
 from seg_uncertainty.results.tables import write_tables
 
+_WARNINGS = 100
 _LIBRARIES = ("torch", "torchvision", "segmentation_models_pytorch", "numpy", "numba")
 
 
@@ -40,6 +47,7 @@ class ResultRun:
     Args:
         identity: Whatever decides the results, as JSON. A folder is resumed only where it is the same.
         style: Not part of the identity: pictures in another style are drawn again.
+        storage: Its `rank_by` is not part of it either: finished inputs are ranked again.
     """
 
     def __init__(
@@ -51,13 +59,17 @@ class ResultRun:
         ignore_index: int | None,
         overwrite: bool,
         style: StyleSettings,
+        storage: StorageSettings | None = None,
         device: str = "cpu",
     ) -> None:
+        self._storage = storage = storage or StorageSettings()
+        self._stale: list[str] = []
+        stored = {"keep_maps": sorted(set(storage.keep_maps)), "compact": storage.compact}
         self._folder, self._overwrite, self._ignore = ResultFolder(out), overwrite, ignore_index
         self._code, self._style, self._look = LabelCode(classes, ignore_index), style, Look.of(style)
         self._redraw = style.limits == "auto"
         self._run = {
-            "identity": dict(identity),
+            "identity": {**identity, **{name: value for name, value in stored.items() if value}},
             "classes": [
                 {"id": id, "name": name, "color": "#" + bytes(color).hex()}
                 for id, name, color in zip(classes.ids, classes.names, classes.palette, strict=True)
@@ -74,10 +86,12 @@ class ResultRun:
         refuse_inputs_inside(folder, (path for item in items for path in (item.image, item.mask) if path))
         with folder.locked():
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
-                self._redraw |= earlier.get("redraw", False) or earlier.get("style") != self._run["style"]
+                self._stale = earlier.get("stale", [])
+                self._redraw |= bool(earlier.get("redraw") or self._stale)
+                self._redraw |= earlier["style"] != self._run["style"]
                 before = earlier.get("device") or (earlier.get("sampling") or {}).get("device")
                 warn_of_other_device(folder.root, before, self._run["device"])
-            folder.write_run({"status": "running", **self._run, "redraw": self._redraw})
+            folder.write_run({"status": "running", **self._run, "redraw": self._redraw} | _stale(self._stale))
             yield
 
     def is_done(self, item: Item) -> bool:
@@ -87,16 +101,19 @@ class ResultRun:
             record is not None
             and (record.image, record.mask) == (fingerprint(item.image), fingerprint(item.mask))
             and files_exist(self._folder, record)
+            and self._other_ranking(record) in (None, *record.maps)
         )
 
     def pending(self, items: Sequence[Item]) -> list[Item]:
-        pending = [item for item in items if not self.is_done(item)]
+        stale = set(self._stale)
+        pending = [item for item in items if item.name in stale or not self.is_done(item)]
         if len(pending) < len(items):
             note(f"resuming: {len(items) - len(pending):,} of {counted(len(items), 'image')} already done")
+        warn_of_other_files(self._folder, pending)
         return pending
 
     def image(self, item: Item, source: ImageSource) -> ImageWriter:
-        return ImageWriter(self._folder, item, source, self._code, self._look)
+        return ImageWriter(self._folder, item, source, self._code, self._look, self._storage)
 
     def pooled_metrics(self, items: Iterable[Item]) -> dict[str, Any] | None:
         """Merged from the stored states in the items' order, so it is the same whoever did each image."""
@@ -113,41 +130,66 @@ class ResultRun:
         metrics: Mapping[str, Any] | None,
         record: Mapping[str, Any],
         failed: Sequence[Mapping[str, Any]],
+        warnings: Mapping[str, None] | None = None,
     ) -> None:
-        """Summarise those of the items that are done."""
-        folder, look, names = self._folder, self._look, []
-        for item in items:
-            if self.is_done(item):
-                names.append(item.name)
-            else:
-                folder.remove(item.name)
-        if (changed := len(items) - len(names) - len(failed)) > 0:
-            warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
-        if others := sorted({*folder.names(done=True)} - {*names}):
-            warn(
-                f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
-                f"this run (such as {others[0]}); the tables and the report leave them out, and "
-                "--overwrite removes them"
-            )
+        """Summarise those of the items that are done. `warnings` are the run's, and may still grow."""
+        folder, look, results, stale = self._folder, self._look, Results(self._folder.root), list[str]()
+        names = self._keep_done(items, len(failed))
         if self._redraw:
-            look, *_ = redraw(Results(folder.root), self._style)
-        count = write_tables(
-            folder, filter(None, (read_record(folder, n) for n in names)), self._code.classes
-        )
+            look, _, stale = redraw(results, self._style)
+        heard: dict[str, None] = {}
+
+        def records() -> Iterator[Record]:
+            for record in filter(None, map(partial(read_record, folder), names)):
+                heard.update(dict.fromkeys(record.warnings or ()))
+                ranking = self._other_ranking(record)
+                yield rank_again(results, record, ranking, self._code) if ranking else record
+
+        count = write_tables(folder, records(), self._code.classes)
         if metrics is not None:
             write_json(folder.root / "metrics.json", metrics)
         first = read_record(folder, names[0]) if names else None
-        maps = first.maps if first else []
-        summary = {
-            "images": count,
-            "failed": list(failed),
-            "maps": maps,
-            "ranked_by": ranking_map(maps or ["variance"]),
-        }
+        maps, ranked_by = (
+            (first.maps, first.ranked_by or first.default_ranking) if first else ([], "variance")
+        )
+        summary = {"images": count, "failed": list(failed), "maps": maps, "ranked_by": ranked_by}
+        summary["warnings"] = _at_most(_WARNINGS, list({**(warnings or {}), **heard}))
         looks = describe_look(folder, self._style, look, maps)
-        own = {"status": "finished", **summary, **self._run, **looks}
+        own = {"status": "finished", **summary, **self._run, **looks, **_stale(stale)}
         folder.write_run({**own, **record, **own})
         folder.tidy()
+
+    def _keep_done(self, items: Sequence[Item], failed: int) -> list[str]:
+        """The names of those that are done. The others' results go, unless their files are out of reach."""
+        names = []
+        for item in items:
+            if self.is_done(item):
+                names.append(item.name)
+            elif all(fingerprint(path) for path in (item.image, item.mask) if path):
+                self._folder.remove(item.name)
+        if (changed := len(items) - len(names) - failed) > 0:
+            warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
+        if others := sorted({*self._folder.names(done=True)} - {*names}):
+            warn(
+                f"{self._folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
+                f"this run or out of its reach (such as {others[0]}); the tables and the report leave them "
+                "out, and --overwrite removes them"
+            )
+        return names
+
+    def _other_ranking(self, record: Record) -> str | None:
+        """The map that should rank it, where another does."""
+        wanted = self._storage.rank_by or record.default_ranking
+        return None if wanted == (record.ranked_by or record.default_ranking) else wanted
+
+
+def _stale(names: list[str]) -> dict[str, Any]:
+    return {"stale": names} if names else {}
+
+
+def _at_most(count: int, messages: list[str]) -> list[str]:
+    rest = len(messages) - count
+    return [*messages[:count], f"and {counted(rest, 'more warning')}"] if rest > 0 else messages
 
 
 def provenance(settings: object) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The private record of one finished input: what the summaries, a resumed run and a redraw need of it."""
 
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.core.maps import ranking_map
 from seg_uncertainty.results.folder import ResultFolder
 
 # What NumPy raises for an archive that is missing, cut short or not ours.
@@ -34,11 +36,17 @@ class Record:
     columns: dict[str, Any]
     regions: list[dict[str, Any]]
     label_errors: list[dict[str, Any]] | None
+    ranked_by: str | None = None  # None for the usual map
+    warnings: list[str] | None = None
+
+    @property
+    def default_ranking(self) -> str:
+        return ranking_map([column.removeprefix("mean_") for column in self.columns])
 
 
 def fingerprint(path: Path | None) -> list[Any] | None:
     """The path, size and time of change, which tell whether a result still belongs to its input."""
-    if path is None or not path.is_file():
+    if path is None or not os.path.isfile(path):
         return None
     status = path.stat()
     return [str(path.resolve()), status.st_size, status.st_mtime_ns]
@@ -46,7 +54,9 @@ def fingerprint(path: Path | None) -> list[Any] | None:
 
 def write_state(folder: ResultFolder, record: Record, metric_state: Mapping[str, np.ndarray] | None) -> None:
     arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
-    arrays["record"] = np.frombuffer(json.dumps(vars(record)).encode(), np.uint8)
+    # A field at its default is left out, so that earlier releases can read the rest.
+    stated = {key: value for key, value in vars(record).items() if value != getattr(Record, key, ...)}
+    arrays["record"] = np.frombuffer(json.dumps(stated).encode(), np.uint8)
     with atomic_path(folder.state(record.name)) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)
 

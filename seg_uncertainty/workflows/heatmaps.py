@@ -19,11 +19,17 @@ def heatmaps(settings: HeatmapSettings) -> None:
             raise InputError(f"{folder.root} holds no finished image; run predict again")
         for name in (*first.maps, settings.map):
             map_named(name, first.maps)
+        records = (record for _, record in results._records() if record)
+        if not any(folder.maps(each.name, each.kind, settings.map).exists() for each in records):
+            raise InputError(
+                f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them"
+            )
         # Until the last picture is drawn the folder has two looks. This tells a resumed run so.
-        run = {key: value for key, value in results.run.items() if key != "redraw"}
+        run = {key: value for key, value in results.run.items() if key not in ("redraw", "stale")}
         folder.write_run({**run, "redraw": True})
         (folder.root / "report.html").unlink(missing_ok=True)
-        look, drawn, failed = redraw(results, settings)
+        look, drawn, stale = redraw(results, settings)
+        run |= {"stale": stale} if stale else {}
         folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
         if run.get("status") == "finished":
             write_report(Results(folder.root))
@@ -31,5 +37,6 @@ def heatmaps(settings: HeatmapSettings) -> None:
         f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
         f"{look.scale.low:g} to {look.scale.high:g}, in {settings.folder / 'overlays'}"
     )
-    if failed:
-        raise FilesFailedError(f"{failed:,} of {counted(drawn + failed, 'overlay')} could not be drawn")
+    if stale:
+        share = f"{len(stale):,} of {counted(drawn + len(stale), 'overlay')}"
+        raise FilesFailedError(f"{share} could not be drawn again, and keep their earlier look")

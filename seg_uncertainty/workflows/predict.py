@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, nullcontext, redirect_stderr
 from functools import partial
 
 from seg_uncertainty.core.console import counted
-from seg_uncertainty.core.errors import FilesFailedError, InputError
+from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_warnings
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import PredictSettings
@@ -35,13 +35,22 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
     Under torchrun, unless `alone`, every process samples and writes its share. The first also decides what
     there is to do, holds the folder's lock, and sums up; so only it reports the files that failed.
     """
-    with nullcontext(Ranks()) if alone else join_ranks() as ranks, ExitStack() as lock:
+    with (
+        nullcontext(Ranks()) if alone else join_ranks() as ranks,
+        recording_warnings({}) as warnings,
+        ExitStack() as lock,
+    ):
         items = find_items(settings) if ranks.first else []
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):
             pipeline = Pipeline(settings, ranks.device(settings.device), given, settings.calibration)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
-            for name in (*description.maps, settings.map):
+            for name in (
+                *description.maps,
+                settings.map,
+                settings.rank_by or settings.map,
+                *settings.keep_maps,
+            ):
                 map_named(name, description.maps)
         run = _result_run(settings, pipeline, decoder, ranks)
         if ranks.first:
@@ -64,6 +73,7 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
                     "processes": ranks.count,
                 },
                 failed=[{"file": str(i.image), "error": failed[i.name]} for i in items if i.name in failed],
+                warnings=warnings,
             )
             write_report(results := Results(settings.out))
         except BaseException as error:
@@ -91,6 +101,7 @@ def _result_run(
         ignore_index=labels.ignore,
         overwrite=settings.overwrite,
         style=settings,
+        storage=settings,
         device=pipeline.device.type,
     )
 
@@ -101,11 +112,15 @@ def _map_images(
     """Sample in this thread while others read the next images and write the last. Returns the failures."""
 
     def write(image: OpenItem, blocks: Iterator[Block]) -> None:
-        warn_of_lost_position(image.source)
         in_memory = partial(held_whole, image.item.image, unless=image.source.windowed)
         with in_memory():
             writer = run.image(image.item, image.source)
-        with background.steps(image.item, last=(writer.close, image.close)) as later:
+        writer.warnings |= image.warnings
+        with (
+            background.steps(image.item, last=(writer.close, image.close)) as later,
+            recording_warnings(writer.warnings),
+        ):
+            warn_of_lost_position(image.source)
             writer.write(blocks, pipeline.calibration, lambda step: later(in_memory()(step)))
 
     label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"

@@ -10,7 +10,7 @@ from seg_uncertainty.calibration.calibration import HALO, apply_calibration, ser
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk, split_images
 from seg_uncertainty.calibration.pixel_sample import PixelSample
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.prediction import map_tensors, tensors_of
 from seg_uncertainty.metrics.suite import MetricSuite
 from tests.calibration.fits import BINDING, fit
@@ -94,6 +94,7 @@ def test_the_seed_alone_decides_the_fit():
     ],
     ids=["one pixel", "300 classes", "saturated", "constant"],
 )
+@pytest.mark.filterwarnings("ignore:the network is wrong on")
 def test_images_that_are_all_right_or_all_wrong_fit(options, shift):
     prediction = synthetic(images=2, **options)[0]
     target = (prediction.labels + shift) % prediction.probs.shape[1]
@@ -164,3 +165,14 @@ def test_cuda_equals_the_cpu(calibration):
     )
     torch.testing.assert_close(vars(found), vars(expected), check_device=False, atol=1e-3, rtol=0)
     assert fit(moved, target).temperature == pytest.approx(fit(prediction, target).temperature, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("errors", "message"), [(0, "only 0 of"), (5, "only 5 of"), (2290, "99.4%"), (2304, "100")]
+)
+def test_a_fit_with_next_to_no_errors_or_nothing_else_is_not_trusted(errors, message):
+    prediction = synthetic()[0]
+    target = prediction.labels.clone()
+    target.view(-1)[:errors] = (target.view(-1)[:errors] + 1) % 4
+    with pytest.warns(SegUncertaintyWarning, match=f"{message}.*cannot be trusted"):
+        fit(prediction, target)

@@ -83,7 +83,10 @@ def risks(doubt, wrong):
 
 
 def detection(score, batch):
-    doubt = labelled(batch, batch.scores[score]) * (-1 if score in ("confidence", "single_pass") else 1)
+    doubt = labelled(batch, batch.scores[score])
+    if score in ("confidence", "single_pass"):
+        probs = batch.prediction.probs if score == "confidence" else batch.single_pass
+        doubt = labelled(batch, probs.double().sort(dim=1).values[:, :-1].sum(dim=1))
     wrong = labelled(batch, batch.prediction.labels != batch.target)
     return {
         "auroc": metrics.roc_auc_score(wrong, doubt),

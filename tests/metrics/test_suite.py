@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import derive_prediction
@@ -162,3 +163,13 @@ def test_a_newer_or_damaged_state_is_refused():
     for key in state:
         with pytest.raises(InputError, match="damaged"):
             MetricSuite.from_state({name: values for name, values in state.items() if name != key})
+
+
+def test_confidences_that_all_round_to_1_are_still_told_apart():
+    margins = torch.linspace(18, 60, 400).view(1, 20, 20)
+    probs = torch.stack([margins, torch.zeros_like(margins), margins / 100], dim=1).softmax(dim=1)
+    prediction, suite = su.Prediction.from_probs(probs), MetricSuite(3)
+    assert prediction.confidence.min() == 1
+    suite.update(prediction, (margins < 30).long(), probs)
+    for score, figures in suite.compute()["error_detection"].items():
+        assert (figures["auroc"], figures["ap"]) == (1, 1), score

@@ -3,6 +3,7 @@ import tarfile
 
 import pytest
 
+from seg_uncertainty.metrics.metric import Batch
 from tests.promises.examples import RELEASES, STORED
 
 pytest.register_assert_rewrite("tests.promises.compare")
@@ -17,3 +18,12 @@ def stored(request, tmp_path, monkeypatch):
         archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def without_corrections(monkeypatch):
+    """Undo the corrections that the examples show, so that all else is held to rounding.
+
+    0.1.0 tied the pixels whose confidence rounds to 1, which are up to a fifth of an example.
+    """
+    monkeypatch.setattr(Batch, "other_classes", lambda batch, score: 1 - batch.scores[score])

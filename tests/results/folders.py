@@ -82,7 +82,7 @@ def complete(out, items, *, results=None, metrics=None, **options):
     """Run to the end, and return the names that had to be computed. `results` gives `write`'s arguments."""
     run = new_run(out, **options)
     with run.running(items):
-        pending = [item for item in items if not run.is_done(item)]
+        pending = run.pending(items)
         for item in pending:
             write(run, item, **(results or {}).get(item.name, {}))
         run.finish(items, metrics=metrics, record={}, failed=[])

@@ -20,7 +20,7 @@ def test_patches_stand_out_from_a_web_of_boundaries():
     variance = np.zeros(SHAPE, np.float32)
     variance[::60], variance[:, ::60] = 0.1, 0.1
     variance[50:90, 100:150], variance[200:230, 290:330] = 0.08, 0.1
-    found = doubtful_regions(fields(variance=variance), 10)
+    found = doubtful_regions(fields(variance=variance), "variance", 10)
     assert boxes(found[:2]) == pytest.approx(np.array([[50, 100, 90, 150], [200, 290, 230, 330]]), abs=2)
 
 
@@ -29,15 +29,15 @@ def test_a_weak_patch_is_found_beside_a_strong_one_and_the_limit_holds():
     for number, value in enumerate((0.004, 0.3, 0.03)):
         variance[100:140, 100 * number + 20 : 100 * number + 60] = value
     for limit, scores in ((10, [0.3, 0.03, 0.004]), (2, [0.3, 0.03])):
-        found = doubtful_regions(fields(variance=variance), limit)
+        found = doubtful_regions(fields(variance=variance), "variance", limit)
         assert [region["score"] / 1600 for region in found] == pytest.approx(scores, rel=0.15)
 
 
 def test_a_sure_image_has_no_regions_and_a_calibration_takes_over():
     variance, error = np.full(SHAPE, 1e-4, np.float32), np.zeros(SHAPE, np.float32)
     error[10:50, 20:70] = 0.8
-    assert doubtful_regions(fields(variance=variance), 10) == []
-    found = doubtful_regions(fields(variance=variance, error_probability=error), 10)
+    assert doubtful_regions(fields(variance=variance), "variance", 10) == []
+    found = doubtful_regions(fields(variance=variance, error_probability=error), "error_probability", 10)
     assert boxes(found).tolist() == [[10, 20, 50, 70]]
 
 
@@ -57,6 +57,6 @@ def test_label_errors_are_sure_thick_and_labelled():
 def test_a_speck_does_not_outrank_a_patch():
     variance = np.zeros(SHAPE, np.float32)
     variance[:3, :3], variance[100:140, 100:140] = 0.3, 0.1
-    assert boxes(doubtful_regions(fields(variance=variance), 10))[0] == pytest.approx(
+    assert boxes(doubtful_regions(fields(variance=variance), "variance", 10))[0] == pytest.approx(
         [100, 100, 140, 140], abs=1
     )

@@ -99,7 +99,7 @@ def test_it_needs_neither_the_inputs_nor_the_hidden_state_nor_torch(out, tmp_pat
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut", "resized"])
-def test_damaged_maps_are_named_and_the_rest_are_drawn(out, capsys, damage):
+def test_damaged_maps_are_named_and_the_rest_are_drawn(out, items, capsys, damage):
     path, before = out / "maps/a.npz", pictures(out)
     if damage == "resized":
         np.savez(path, **{name: values[:3] for name, values in np.load(path).items()})
@@ -109,8 +109,19 @@ def test_damaged_maps_are_named_and_the_rest_are_drawn(out, capsys, damage):
         path.unlink()
     assert main(["heatmaps", out, "--limits", "auto"]) == 3
     assert str(path) in capsys.readouterr().err
-    assert not (out / "overlays/a.png").exists()
+    assert pictures(out)["overlays/a.png"] == before["overlays/a.png"]
     assert pictures(out)["overlays/b.png"] != before["overlays/b.png"]
+    assert "The pictures of a could not be drawn again" in (out / "report.html").read_text("utf-8")
+    assert complete(out, items, results=RESULTS) == ["a"]
+    assert pictures(out) == before and "stale" not in (out / "run.json").read_text()
+
+
+def test_without_any_maps_nothing_is_touched(out):
+    shutil.rmtree(out / "maps")
+    before = contents(out)
+    with pytest.raises(InputError, match="maps are gone"):
+        heatmaps(HeatmapSettings(folder=out, colormap="gray"))
+    assert contents(out) == before
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""How overlays are drawn."""
+"""How maps are drawn, ranked and stored."""
 
 import difflib
 import math
@@ -31,6 +31,19 @@ class StyleSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StorageSettings:
+    rank_by: MapName | None = option(
+        "The map that orders images and regions. Default: error_probability with a calibration, otherwise "
+        "variance.",
+        None,
+    )
+    keep_maps: tuple[MapName, ...] = option(
+        "Store and show only these maps; the tables and metrics still cover all. Default: all.", ()
+    )
+    compact: bool = option("Store the maps in half precision, compressed where the format allows.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeatmapSettings(StyleSettings):
     folder: Path = option("A result folder of predict or evaluate.")
 
@@ -38,7 +51,7 @@ class HeatmapSettings(StyleSettings):
 def checked_limits(limits: object) -> tuple[float, float]:
     try:
         low, high = () if isinstance(limits, str) else map(float, limits)  # type: ignore[call-overload,misc]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
         raise InputError(f"limits must be auto, or two numbers with the lower first; got {limits!r}")

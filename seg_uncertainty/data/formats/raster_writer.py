@@ -33,6 +33,7 @@ def raster_writer(source: ImageSource, files: ResultFiles, stack: ExitStack) -> 
     label_file.dataset.write_colormap(1, code.colors)
     # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
     bands = {"count": len(names), "dtype": "float32", "nodata": np.nan, "interleave": "band"}
+    bands |= {"nbits": 16} if files.compact else {}
     map_file = stack.enter_context(_writing(files.maps[names[0]], source, bands))
     map_file.dataset.descriptions = names
 

@@ -33,6 +33,7 @@ class ResultFiles(NamedTuple):
     labels: Path
     maps: dict[str, Path]
     code: LabelCode
+    compact: bool = False  # the maps come as float16, and should take as little room as they can
 
 
 class ImageSource:
@@ -114,9 +115,9 @@ class ImageSource:
             write_paletted(files.labels, ids.astype(np.uint8), palette)
         else:
             write_image(files.labels, ids)
-        # Deflate takes some thirty times as long, and saves about an eighth on these maps.
+        # Deflate takes some thirty times as long, and saves about an eighth on float32 maps.
         with atomic_path(*{*files.maps.values()}) as partial, partial.open("wb") as file:
-            np.savez(file, **dict[str, Any](maps))
+            (np.savez_compressed if files.compact else np.savez)(file, **dict[str, Any](maps))
 
     def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
         """For a `windowed` format, in place of `write_results`. The files appear as `stack` closes."""

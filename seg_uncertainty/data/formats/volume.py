@@ -65,7 +65,7 @@ class VolumeSource(ImageSource):
     def write_results(self, files: ResultFiles, labels: np.ndarray, maps: Maps) -> None:
         self._write(files.labels, files.code.encode(labels), "label")
         for map, values in maps.items():
-            self._write(files.maps[map], values, "none")
+            self._write(files.maps[map], values.astype(np.float32, copy=False), "none")
 
     @classmethod
     def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
