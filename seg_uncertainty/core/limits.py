@@ -1,6 +1,8 @@
 """The stated limits. Input past one of them is refused before it is decoded."""
 
 MAX_CLASSES = 4096
+# Of one image, as in nnU-Net's layout. More files of one name are frames or slices.
+MAX_CHANNEL_FILES = 64
 MAX_SAMPLES = 100_000
 # For a picture or volume that is held whole. GeoTIFFs are read window by window.
 MAX_PIXELS = 2**28

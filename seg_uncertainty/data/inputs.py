@@ -13,7 +13,6 @@ from torch import Tensor
 from seg_uncertainty.core.errors import recording_warnings, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window, part_of, whole
-from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.data.statistics import normalization_for
@@ -33,7 +32,7 @@ class OpenItem:
         self.item, self._channels = item, channels
         self._pixels = self._labels = self._mask = None
         with recording_warnings({}) as self.warnings, ExitStack() as files:
-            self.source = source = files.enter_context(open_image(item.image))
+            self.source = source = files.enter_context(item.open())
             self.shape = source.shape
             self._normalization = normalization_for(source, normalization, channels)
             if decoder is not None and item.mask is not None:

@@ -4,17 +4,31 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.result_folders import FOLDERS, is_result_folder
 from seg_uncertainty.data.formats import extensions
+from seg_uncertainty.data.formats.source import check_link
 
 # Images that we cannot read. Other files, such as notes and sidecars, are passed over in silence.
-_UNREAD = (".avif", ".dcm", ".exr", ".heic", ".jp2", ".mha", ".npy", ".nrrd", ".pgm", ".ppm", ".tga")
+_UNREAD = {
+    "pictures": "apng avif dds exr hdr heic heif j2k jp2 jpe jpf jpx jxl mpo pbm pcx pfm pgm pnm ppm psd tga",
+    "cameras": "arw cr2 cr3 dng nef orf raf raw rw2",
+    "films": "avi m4v mkv mov mp4 mpeg mpg webm wmv",
+    "scans": "dcm dicom gipl ima img mgh mgz mha mhd mnc nhdr nrrd rec vtk",
+    "slides": "bif isyntax mrxs ndpi qptiff scn svs svslide vms vmu vsi",
+    "microscopes": "btf czi dm3 dm4 dv ims lif lsm mrc nd2 oib oif oir stk tf2 tf8 zvi",
+    "maps": "bil bip bsq dem ecw fit fits grib grib2 gtiff hgt nc nitf ntf sid vrt",
+    "arrays": "h5 hdf hdf5 mat n5 npy npz zarr",
+}
+_UNREAD_SUFFIXES = frozenset(f".{suffix}" for row in _UNREAD.values() for suffix in row.split())
 _READ = "we read PNG, JPEG, TIFF, BMP, GIF, WebP and NIfTI"
-_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+# Folders that are one array.
+_STORES = (".zarr", ".n5")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +51,28 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
     if root.is_file():
         return [Found(root, root.name, (), without_extension(root.name))]
     if not root.is_dir():
+        check_link(root)
         raise InputError(f"{root} does not exist; give --{flag}s a folder or a file")
     matcher = _compile(pattern) if pattern else None
     others: Counter[str] = Counter()
+    unread: Counter[str] = Counter()
+    unreached: list[str] = []
     found, unmatched, known = [], [], extensions()
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
-    for relative in _walk(root, "", skipped):
+    for relative in _walk(root, "", skipped, unreached):
         if not relative.lower().endswith(known):
             others[Path(relative).suffix.lower() or "no extension"] += 1
+            if not os.path.exists(root / relative):
+                unreached.append(f"{relative} (a link that leads nowhere)")
+            elif _key(relative, matcher) is not None and (kind := _unread_kind(root / relative)):
+                unread[kind] += 1
         elif (key := _key(relative, matcher)) is None:
             unmatched.append(relative)
         else:
             *folders, stem = key.split("/")
             found.append(Found(root / relative, relative, tuple(filter(None, folders)), stem))
+    if unreached:
+        warn(f"left out of {root}, because they cannot be reached: {some(unreached)}")
     if unmatched and not found:
         raise InputError(
             f"--{flag}-pattern {pattern!r} matches nothing in {root}, which has {some(unmatched)}"
@@ -57,8 +80,8 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
     if not found:
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
         raise InputError(f"{root} holds no {flag}s{held}; {_READ}")
-    if not pattern and (unread := [f"{others[kind]:,} {kind}" for kind in _UNREAD if others[kind]]):
-        warn(f"files left out of {root}: {some(unread)}; {_READ}")
+    if kinds := [f"{count:,} {kind}" for kind, count in sorted(unread.items())]:
+        warn(f"files left out of {root}: {some(kinds, 20)}; {_READ}")
     return found
 
 
@@ -84,23 +107,45 @@ def some(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, names[:most])) + rest
 
 
-def _walk(folder: Path, prefix: str, skipped: frozenset[str]) -> Iterator[str]:
-    """Links are followed, except back into a folder that we are inside."""
+def _walk(folder: Path, prefix: str, skipped: frozenset[str], unreached: list[str]) -> Iterator[str]:
+    """Links are followed, except back into a folder that we are inside. Shut subfolders join `unreached`."""
     real = os.path.realpath(folder)
     if real in skipped:
         return
     try:
-        entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder))
+        entries = sorted((entry.name, _is_folder(entry)) for entry in os.scandir(folder))
     except OSError as error:
-        raise InputError(f"cannot list {folder}: {error.strerror}") from error
+        if not prefix:
+            raise InputError(f"cannot list {folder}: {error.strerror}") from error
+        unreached.append(f"{prefix} ({error.strerror})")
+        return
     ours = _our_pictures(folder, {name for name, _ in entries})
     for name, is_folder in entries:
         if name.startswith(".") or name in _LITTER or name in ours:
             continue
         if is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", skipped | {real})
+            yield from _walk(folder / name, f"{prefix}{name}/", skipped | {real}, unreached)
         else:
             yield prefix + name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # The entry's own test raises for a link that goes round in a circle.
+    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    return is_folder and not entry.name.lower().endswith(_STORES)
+
+
+def _unread_kind(path: Path) -> str | None:
+    """What to call an image of a format that we do not read. None for any other file."""
+    name = path.name.lower()
+    suffix = os.path.splitext(name.removesuffix(".gz"))[1]
+    if suffix in _UNREAD_SUFFIXES or suffix in extensions():
+        return name[name.rindex(suffix) :]
+    # Scanners name their files by a number or a dotted identifier.
+    if not suffix[1:].isalpha() and os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return "DICOM" if file.read(132)[128:] == b"DICM" else None
+    return None
 
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:

@@ -6,14 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.data.channel_stack import numbered_cases, open_channels
+from seg_uncertainty.data.formats import ImageSource, open_image
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
 
 _MASK_WORD = re.compile(
     r"mask(?!ed)|label|annot|truth|manual|segmentation|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I
+)
+# Without --masks more is needed to take a file for one: `unlabelled/` and `label_images/` hold images.
+_ONLY_MASKS = re.compile(
+    r"mask(?!ed)|label(?!l?ed)|annot(?!ated)|truth|(?<![a-z])(gt|seg|lbl|manual\d)", re.I
 )
 _IMAGE_WORD = re.compile(r"image|img|photo|volume|(?<![a-z])(raw|rgb)(?![a-z])", re.I)
 # A trailing word starts with a letter, or is nnU-Net's first channel. Numbers tell images apart.
@@ -30,22 +37,36 @@ Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An image, its mask if any, and the posix path that its results are named by."""
+    """An image, its mask if any, and the posix path that its results are named by.
+
+    Where each channel has a file of its own, `image` is the first and `channel_files` are the others.
+    """
 
     name: str
     image: Path
     mask: Path | None = None
+    channel_files: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.image, *self.channel_files)
+
+    def open(self) -> ImageSource:
+        return open_channels(self.files) if self.channel_files else open_image(self.image)
 
 
 def find_items(settings: ImageSettings) -> list[Item]:
-    """The images, sorted by name; with masks, those that have one."""
+    """The images, sorted by name; with masks, those that have one. `join_channels` comes next."""
     root: Path | None = getattr(settings, "masks", None)
     pattern: str | None = getattr(settings, "mask_pattern", None)
     skipped = [folder for folder in (root, settings.images) if folder]
     images = list_files(settings.images, settings.image_pattern, "image", skipped)
     masks = list_files(root, pattern, "mask", skipped) if root else []
     pairs: dict[Found, Found] = {}
-    if root and root.is_file() and settings.images.is_file():
+    later: dict[Found, tuple[Path, ...]] = {}
+    if not root and not settings.image_pattern:
+        images = _without_masks(images, settings.images)
+    elif root and root.is_file() and settings.images.is_file():
         pairs = {images[0]: masks[0]}
     elif root:
         if settings.images.is_file():
@@ -57,13 +78,54 @@ def find_items(settings: ImageSettings) -> list[Item]:
             with suppress(InputError):
                 pairs = _pair(*([file.as_named() for file in files] for files in (images, masks)))
         pairs = pairs or _pair(images, masks)
-        _report(images, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
+        later = _later_channels(images, pairs)
+        taken = {path for paths in later.values() for path in paths}
+        rest = [image for image in images if image.path not in taken]
+        _report(rest, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
     items = [
-        Item(name, image.path, pairs[image].path if root else None)
+        Item(name, image.path, pairs[image].path if root else None, later.get(image, ()))
         for name, image in zip(result_names(images), images, strict=True)
         if image in pairs or not root
     ]
     return sorted(items, key=lambda item: item.name)
+
+
+def _without_masks(files: list[Found], root: Path) -> list[Found]:
+    """Leave out the files that are named as the mask of another."""
+
+    def says_mask(name: str) -> bool:
+        return bool(_ONLY_MASKS.search(name) and _MASK_WORD.search(name) and not _IMAGE_WORD.search(name))
+
+    # A mask's image lies somewhere under the folder that holds its `masks/`.
+    named: dict[int, list[Found]] = defaultdict(list)
+    images, masks = [], set[Found]()
+    for file in files:
+        if depths := [depth for depth, name in enumerate(file.folders) if says_mask(name)]:
+            named[depths[0]].append(file)
+        elif any(says_mask(affix) for _, affix in _readings(file.stem)):
+            named[len(file.folders)].append(file)
+        else:
+            images.append(file)
+    for depth, suspects in named.items():
+        index = _index(images, partial(_top_folders, depth))
+        masks.update(file for file in suspects if _claim(file, file.folders[:depth], index))
+    if not masks:
+        return files
+    names = some([file.relative for file in files if file in masks], 3)
+    warn(f"left out of {root} as the masks of its images: {names}; add --image-pattern '*' to take them too")
+    return [file for file in files if file not in masks]
+
+
+def _later_channels(images: list[Found], pairs: dict[Found, Found]) -> dict[Found, tuple[Path, ...]]:
+    """`a_0001` and on, for each `a_0000` whose mask is that of `a`, if they have no masks of their own."""
+    by_path, later = {image.path: image for image in images}, {}
+    for first, paths in numbered_cases(by_path).items():
+        image, others = by_path.get(first), tuple(path for path in paths if path != first)
+        if image is None or image not in pairs or any(by_path[path] in pairs for path in others):
+            continue
+        if pairs[image].path.name.count("0000") < first.name.count("0000"):
+            later[image] = others
+    return later
 
 
 def _separate(
@@ -101,10 +163,7 @@ def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
 
 def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
     """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
-    index: Index = defaultdict(list)
-    for image in images:
-        for core, affix in _readings(image.stem):
-            index[place(image), _fold(core), bool(affix)].append(image)
+    index = _index(images, place)
     claims = [(*claim, mask) for mask in masks if (claim := _claim(mask, place(mask), index))]
     ranks: dict[Found, Rank] = {}
     offers: dict[Found, list[Found]] = defaultdict(list)
@@ -117,6 +176,14 @@ def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found,
         for image in owners:
             offers[image].append(mask)
     return {image: _choose(image, rivals) for image, rivals in offers.items()}
+
+
+def _index(images: list[Found], place: Place) -> Index:
+    index: Index = defaultdict(list)
+    for image in images:
+        for core, affix in _readings(image.stem):
+            index[place(image), _fold(core), bool(affix)].append(image)
+    return index
 
 
 def _claim(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
@@ -158,6 +225,10 @@ def _place(file: Found) -> tuple[str, ...]:
     return tuple(
         _fold(name) for name in file.folders if not (_MASK_WORD.search(name) or _IMAGE_WORD.search(name))
     )
+
+
+def _top_folders(depth: int, file: Found) -> tuple[str, ...]:
+    return file.folders[:depth]
 
 
 def _fold(name: str) -> str:

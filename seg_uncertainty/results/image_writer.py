@@ -47,7 +47,7 @@ class ImageWriter:
         self._storage, self.warnings = storage, dict[str, None]()
         self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look
         # Taken now, so that an input which changes meanwhile is done again next time.
-        self._inputs = fingerprint(item.image), fingerprint(item.mask)
+        self._inputs = fingerprint(*item.files), fingerprint(item.mask)
         self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
         self._open_files = ExitStack()
         self._write_window: WriteWindow | None = None

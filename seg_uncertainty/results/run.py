@@ -83,7 +83,7 @@ class ResultRun:
     def running(self, items: Iterable[Item] = ()) -> Iterator[None]:
         folder = self._folder
         refuse_foreign(folder, self._overwrite)
-        refuse_inputs_inside(folder, (path for item in items for path in (item.image, item.mask) if path))
+        refuse_inputs_inside(folder, (path for item in items for path in (*item.files, item.mask) if path))
         with folder.locked():
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
                 self._stale = earlier.get("stale", [])
@@ -99,7 +99,7 @@ class ResultRun:
         record = read_record(self._folder, item.name)
         return (
             record is not None
-            and (record.image, record.mask) == (fingerprint(item.image), fingerprint(item.mask))
+            and (record.image, record.mask) == (fingerprint(*item.files), fingerprint(item.mask))
             and files_exist(self._folder, record)
             and self._other_ranking(record) in (None, *record.maps)
         )

@@ -44,12 +44,12 @@ class Record:
         return ranking_map([column.removeprefix("mean_") for column in self.columns])
 
 
-def fingerprint(path: Path | None) -> list[Any] | None:
+def fingerprint(path: Path | None, *more: Path) -> list[Any] | None:
     """The path, size and time of change, which tell whether a result still belongs to its input."""
     if path is None or not os.path.isfile(path):
         return None
     status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, *map(fingerprint, more)]
 
 
 def write_state(folder: ResultFolder, record: Record, metric_state: Mapping[str, np.ndarray] | None) -> None:

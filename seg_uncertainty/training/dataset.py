@@ -1,5 +1,6 @@
 """Finding a run's images, masks and classes, and choosing how their pixels are scaled."""
 
+import os
 from dataclasses import dataclass, replace
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
@@ -9,6 +10,7 @@ from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.pairing import find_items
@@ -28,15 +30,21 @@ class Dataset:
     validation: Split | None
     decoder: MaskDecoder
 
+    @property
+    def has_channel_files(self) -> bool:
+        return any(item.channel_files for item in self.train.examples.items)
 
-def open_dataset(settings: TrainSettings, classes: ClassTable, ignore: int | None) -> Dataset:
-    """One decision on how masks are encoded covers both splits."""
-    items, held_out = find_items(settings), []
+
+def open_dataset(
+    settings: TrainSettings, classes: ClassTable, ignore: int | None, channels: int | None = None
+) -> Dataset:
+    """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
+    items, held_out = join_channels(find_items(settings), channels), []
     if settings.val_images is not None:
         folders = replace(settings, images=settings.val_images, masks=settings.val_masks)
-        held_out = find_items(folders)
-        seen = {item.image.resolve() for item in items}
-        if shared := [item.image for item in held_out if item.image.resolve() in seen]:
+        held_out = join_channels(find_items(folders), max(len(item.files) for item in items))
+        seen = {os.path.realpath(item.image) for item in items}
+        if shared := [item.image for item in held_out if os.path.realpath(item.image) in seen]:
             message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
             warn(f"{message}: the scores will be too good")
     decoder = decide_masks([*items, *held_out], settings, classes, ignore)
@@ -76,9 +84,9 @@ def choose_normalization(
     init: Checkpoint | None,
     layout: Layout,
     statistics: SplitStatistics,
-    imagenet: bool,
+    pretrained: Normalization | None,
 ) -> Normalization:
-    """`imagenet` says that the encoder was pretrained there and takes three channels."""
+    """`pretrained` is how the encoder was fed in its pretraining, if it had one and takes colour."""
     if init is not None:
         return init.normalization
     if given := given_normalization(settings):
@@ -88,4 +96,4 @@ def choose_normalization(
         return PRESETS["per-image"]
     if layout.dtypes != {"uint8"} or settings.max_value is not None:
         return statistics.standardization(settings.max_value or 1.0)
-    return PRESETS["imagenet"] if imagenet else replace(statistics.standardization(255), max_value=None)
+    return pretrained or replace(statistics.standardization(255), max_value=None)

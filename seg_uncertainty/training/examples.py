@@ -11,7 +11,6 @@ import numpy as np
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item
 
@@ -54,7 +53,7 @@ class Examples:
                 return self._cache[index][window]
         item = self.items[index]
         assert item.mask is not None
-        with open_image(item.image) as source, self._decoder.open(item.mask, source.shape) as mask:
+        with item.open() as source, self._decoder.open(item.mask, source.shape) as mask:
             size = math.prod(source.shape) * source.channels * np.dtype(source.dtype).itemsize
             part = window if source.windowed and size > _WHOLE_RASTER_BYTES else None
             pixels, valid = source.read(part)

@@ -1,6 +1,7 @@
 """The folder of a training run. It holds one run, which is resumed or left alone unless told otherwise."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from seg_uncertainty.core.version import __version__
 
 FORMAT_VERSION = 1
 
+_ASIDE = f"{PARTIAL_PREFIX}run"
 _REMEDY = "choose another --out, or add --overwrite to start again"
 
 
@@ -40,6 +42,7 @@ class TrainingFolder:
             raise InputError(f"{self.path} is a file; --out names the folder of the run")
         new, lock = not self.path.exists(), self.path / ".train.lock"
         with holding(lock, self.path):
+            shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
             for partial in self.path.glob(f"{PARTIAL_PREFIX}*"):
                 partial.unlink()
             try:
@@ -71,13 +74,35 @@ class TrainingFolder:
         self._is_ours = True
         return "unfinished" if self._state in present else "new"
 
-    def take_over(self) -> None:
-        """Replace any earlier run. This waits for the first save, so that a false start destroys nothing."""
-        if not self._is_ours:
-            for path in self._files:
-                path.unlink(missing_ok=True)
-            self._write_record(finished=False)
+    def recorded_identity(self) -> dict[str, Any] | None:
+        """Of the run that the folder holds. `inspect` says what is wrong where there is none."""
+        with suppress(OSError, InputError):
+            return dict(self._read_record()["identity"])
+        return None
+
+    @contextmanager
+    def saving(self) -> Iterator["TrainingFolder"]:
+        """Where to write a save. The first goes aside, and replaces an earlier run only once it is whole."""
+        if self._is_ours:
+            yield self
+            return
+        aside = TrainingFolder(self.path / _ASIDE)
+        aside._identity, aside._device = self._identity, self._device
+        try:
+            yield aside
+            aside._write_record(finished=False)
+            # In this order, a kill leaves a model, and never one run's state under another's record.
+            self._state.unlink(missing_ok=True)
+            for old in (self._record, self.model, self.table, self.curve, self._state):
+                if (new := aside.path / old.name).exists():
+                    new.replace(old)
             self._is_ours = True
+        except OSError as error:
+            if error.filename:
+                error.filename = str(error.filename).replace(str(aside.path), str(self.path))
+            raise
+        finally:
+            shutil.rmtree(aside.path, ignore_errors=True)
 
     def write_state(self, tensors: dict[str, Tensor]) -> None:
         # Copies, because safetensors refuses tied weights and channels-last strides.

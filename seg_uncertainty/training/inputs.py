@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.statistics import normalization_for
 from seg_uncertainty.training.examples import Examples, Patch
 
@@ -41,6 +40,6 @@ class Inputs:
         if not self._normalization.per_image:
             return self._normalization
         if index not in self._statistics:
-            with open_image(self._examples.items[index].image) as source:
+            with self._examples.items[index].open() as source:
                 self._statistics[index] = normalization_for(source, self._normalization, self._channels)
         return self._statistics[index]

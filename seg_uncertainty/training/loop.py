@@ -90,14 +90,14 @@ class Loop:
             raise _diverged(done)
         figures = self._objective.median_sigma() | (self._validation() if self._validation else {})
         self.history.record(done - 1, figures)
-        self._folder.take_over()
-        self._save_model(self._folder.model)
-        self.history.write_table(self._folder.table, done)
-        self.history.write_curve(self._folder.curve, done)
-        if done < self._settings.steps:
-            state = {f"model.{name}": tensor for name, tensor in weights.items()}
-            state |= {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
-            self._folder.write_state({**state, "history": torch.from_numpy(self.history.values[:done])})
+        with self._folder.saving() as folder:
+            self._save_model(folder.model)
+            self.history.write_table(folder.table, done)
+            self.history.write_curve(folder.curve, done)
+            if done < self._settings.steps:
+                state = {f"model.{name}": tensor for name, tensor in weights.items()}
+                state |= {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state().items()}
+                folder.write_state({**state, "history": torch.from_numpy(self.history.values[:done])})
         note(f"step {done}/{self._settings.steps}: {self.history.summary(self.saved, done)}")
         self.saved = done
         self._model.train()

@@ -11,9 +11,10 @@ from seg_uncertainty.checkpoints.networks import factory_network, load_network
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.classes import read_classes
-from seg_uncertainty.models.architectures import canonical_name, head_of
+from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.factory import DEFAULT_ENCODER, create_model
@@ -27,7 +28,7 @@ _NEW_MODEL_DROPOUT, _ADDED_DROPOUT = 0.5, 0.2
 class Start:
     model: nn.Module
     channels: int
-    from_imagenet: bool = False
+    pretrained: Normalization | None = None  # how the encoder was fed then
 
 
 def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
@@ -72,7 +73,21 @@ def starting_network(
         pretrained=pretrained,
         dropout=0,
     )
-    return Start(model, channels, pretrained and name != "segnet-basic")
+    if not pretrained or name == "segnet-basic" or channels != 3:
+        return Start(model, channels)
+    return Start(model, channels, _pretraining(model, settings.encoder or DEFAULT_ENCODER, name))
+
+
+def _pretraining(model: nn.Module, encoder: str, name: str) -> Normalization:
+    """The normalisation that the encoder's weights were published with."""
+    if name not in SMP:
+        return PRESETS["imagenet"]
+    published = getattr(getattr(model.encoder, "model", None), "pretrained_cfg", None)  # timm's
+    if published is None:
+        from segmentation_models_pytorch.encoders import get_preprocessing_params
+
+        published = get_preprocessing_params(encoder)  # from a file that came with the weights
+    return Normalization.of((published["mean"], published["std"]))
 
 
 def make_random(model: nn.Module, settings: TrainSettings, *, is_random: bool) -> None:

@@ -11,7 +11,6 @@ from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.statistics import ChannelStatistics
 from seg_uncertainty.training.examples import Examples, cover
 
@@ -38,7 +37,7 @@ def read_layout(examples: Examples) -> Layout:
     channels: Counter[int] = Counter()
     dtypes = set()
     for item in progress_bar(examples.items, desc="listing", unit="image", delay=2):
-        with open_image(item.image) as source:
+        with item.open() as source:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
             dtypes.add(np.dtype(source.dtype).name)

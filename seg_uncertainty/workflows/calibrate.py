@@ -13,6 +13,7 @@ from seg_uncertainty.core.errors import FilesFailedError, InputError, NewerForma
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import CalibrateSettings
+from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.predictor import Predictor
@@ -29,6 +30,7 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     check_risk(settings.risk, len(items))
     _check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device), given)
+    items = join_channels(items, pipeline.source.channels)
     decoder, fitter = pipeline.decide_masks(items), CalibrationFitter(settings.risk, settings.seed)
     pipeline.try_out(items)
 

@@ -9,6 +9,7 @@ from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
+from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
@@ -41,24 +42,33 @@ def train(settings: TrainSettings) -> None:
 
 def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device) -> None:
     init, classes, ignore = read_init_and_classes(settings)
-    data = open_dataset(settings, classes, ignore)
-    classes, ignore = data.decoder.classes, data.decoder.ignore
+    # A run of release 0.1 goes on as it began: on `_0000` files alone, and with ImageNet's normalisation.
+    earlier = None if settings.overwrite else folder.recorded_identity()
+    as_before = {key for key in ("channel_files", "encoder_normalization") if earlier and key not in earlier}
+    data = open_dataset(settings, classes, ignore, 1 if "channel_files" in as_before else None)
     with waiting("building the network"):
-        start = starting_network(settings, init, classes, data.train.layout.channels)
+        start = starting_network(settings, init, data.decoder.classes, data.train.layout.channels)
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
+    if data.has_channel_files and channels != data.train.layout.channels:
+        data = open_dataset(settings, classes, ignore, channels)
+    classes, ignore = data.decoder.classes, data.decoder.ignore
 
     anchored = int(settings.steps * settings.batch_size * settings.balanced_crops)
     statistics = measure_split(data.train, classes, channels, dims, anchored)
     warn_of_missing_classes(statistics, classes)
-    imagenet = start.from_imagenet and channels == 3
-    normalization = choose_normalization(settings, init, data.train.layout, statistics, imagenet)
+    imagenet = PRESETS["imagenet"]
+    pretrained = start.pretrained and (imagenet if "encoder_normalization" in as_before else start.pretrained)
+    normalization = choose_normalization(settings, init, data.train.layout, statistics, pretrained)
     check_channels(normalization, channels)
     if init is None:
         note(f"normalisation: {normalization}")
 
-    state = folder.inspect(
-        run_identity(settings, classes, statistics.checksum, init), settings.overwrite, device.type
-    )
+    identity = run_identity(settings, classes, statistics.checksum, init)
+    if data.has_channel_files:
+        identity["channel_files"] = True
+    if normalization == pretrained != imagenet:
+        identity["encoder_normalization"] = normalization.to_json()
+    state = folder.inspect(identity, settings.overwrite, device.type)
     if state == "finished":
         note(f"{folder.model} is already trained; add --overwrite to train it again")
         return

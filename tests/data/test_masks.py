@@ -1,4 +1,5 @@
 import pickle
+from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -284,3 +285,9 @@ def test_any_window_is_a_lookup_of_its_pixels(tmp_path_factory, stored, rows, co
     expected = np.select([stored == 0, stored == 4, stored == 9], [0, 1, 2], -1)
     with MaskDecoder("ids", ClassTable.of({0: "a", 4: "b", 9: "c"})).open(path, (6, 7)) as mask:
         np.testing.assert_array_equal(mask.read((rows, columns)), expected[rows, columns])
+
+
+@pytest.mark.parametrize(("mask", "classes"), [(DISC, "2"), (DISC * 4, "11"), (DISC * 2, "3")])
+def test_ids_saved_as_jpeg_get_a_warning(saved, mask, classes):
+    with pytest.warns(SegUncertaintyWarning, match=r"1\.jpg is JPEG-compressed, "), suppress(InputError):
+        saved(0 * DISC, mask, classes=classes, extension="jpg")

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -214,3 +216,79 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 )
 def test_no_two_results_have_one_name(relatives):
     assert len(set(result_names([Found(None, relative, (), "") for relative in relatives]))) == len(relatives)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("b.SVS", ".svs"), ("b.mgh.gz", ".mgh.gz"), ("b.ome.zarr/0/0", ".zarr"), ("1.2.840.7", "DICOM")],
+)
+def test_other_formats_are_named_also_under_a_pattern(tmp_path, name, kind):
+    touch(tmp_path, "a.png", name, "README", "a.json")
+    (tmp_path / name).write_bytes(bytes(128) + b"DICM")
+    for pattern in (None, "*"):
+        with pytest.warns(SegUncertaintyWarning, match=f": 1 {kind};"):
+            assert len(find_items(ImageSettings(images=tmp_path, image_pattern=pattern))) == 1
+    assert len(find_items(ImageSettings(images=tmp_path, image_pattern="*.png"))) == 1
+
+
+@pytest.mark.parametrize("target", ["more", "unmounted"])
+def test_links_that_lead_nowhere_are_named(tmp_path, target):
+    touch(tmp_path, "a.png")
+    for suffix in ("", ".png", "_2.nii.gz"):
+        (tmp_path / f"more{suffix}").symlink_to(target + suffix)
+    with pytest.warns(SegUncertaintyWarning, match=r"cannot be reached: more \(a link"):
+        _, *links = find_items(ImageSettings(images=tmp_path))
+    assert [item.name for item in links] == ["more", "more_2"]
+    for item in links:
+        with pytest.raises(InputError, match=f"link to {target}.*cannot be reached"):
+            item.open()
+
+
+def test_a_subfolder_that_cannot_be_listed_is_named_and_the_rest_is_found(tmp_path, monkeypatch):
+    touch(tmp_path, "a.png", "shut/b.png", "z/c.png")
+    scandir = os.scandir
+
+    def refuse(folder):  # permissions do not bind the superuser
+        if folder.name == "shut":
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refuse)
+        with pytest.warns(SegUncertaintyWarning, match=r"shut/ \(Permission denied\)"):
+            assert names(tmp_path) == ["a", "z/c"]
+        with pytest.raises(InputError, match="cannot list"):
+            names(tmp_path / "shut")
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/a.jpg", "masks/a.png"),
+        ("train/a.png", "trainannot/a.png"),
+        ("imagesTr/a_0000.nii.gz", "labelsTr/a.nii.gz"),
+        ("leftImg8bit/x/a_leftImg8bit.png", "gtFine/x/a_gtFine_labelIds.png"),
+        ("a.png", "a_mask.png"),
+    ],
+)
+def test_masks_among_the_images_are_not_mapped_unasked(tmp_path, image, mask):
+    touch(tmp_path, image, mask)
+    with pytest.warns(SegUncertaintyWarning, match=f"masks of its images: {mask};"):
+        assert [item.image for item in find_items(ImageSettings(images=tmp_path))] == [tmp_path / image]
+    assert len(find_items(ImageSettings(images=tmp_path, image_pattern="*"))) == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("images/a.png", "unlabelled/a.png"),
+        ("auto/a.png", "manual/a.png"),
+        ("with_mask/a.png", "without_mask/a.png"),
+        ("a.png", "segment_2/a.png"),
+        ("a.png", "a_L.png"),
+        ("a.png", "masks/b.png"),
+    ],
+)
+def test_images_with_like_names_are_all_mapped(tmp_path, files):
+    touch(tmp_path, *files)
+    assert len(names(tmp_path)) == 2

@@ -158,3 +158,19 @@ def test_damaged_state_is_named(folder, name, content, message):
 def test_a_folder_in_use_is_refused(folder):
     with TrainingFolder(folder / "run").locked(), pytest.raises(InputError, match="another run"):
         train(toy.settings(folder))
+
+
+@pytest.mark.parametrize("failing", [(History, "write_table"), (TrainingFolder, "write_state")])
+def test_the_old_run_stays_whole_until_the_new_one_has_a_whole_save(folder, monkeypatch, failing):
+    def files():
+        return {path.name: path.read_bytes() for path in (folder / "run").iterdir()}
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    disturbed(toy.settings(folder, save_every=1), 3, interrupt, KeyboardInterrupt)
+    before = files()
+    monkeypatch.setattr(*failing, full)
+    with pytest.raises(OSError, match="No space"):
+        train(toy.settings(folder, save_every=1, seed=1, overwrite=True))
+    assert files() == before

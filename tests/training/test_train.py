@@ -13,7 +13,6 @@ from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWa
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.optimizer import one_cycle
-from seg_uncertainty.workflows import train as module
 from seg_uncertainty.workflows.train import train
 from tests.training import toy
 
@@ -123,7 +122,7 @@ def test_the_schedule_rises_to_its_peak_and_falls(steps):
 
 
 def test_bf16_is_chosen_only_where_the_hardware_has_it(folder, monkeypatch, capsys):
-    monkeypatch.setattr(module, "computes_natively", lambda *_: False)
+    monkeypatch.setattr("seg_uncertainty.core.hardware.computes_natively", lambda *_: False)
     train(toy.settings(folder, precision="auto", steps=1))
     assert "in fp32" in capsys.readouterr().err
     with pytest.warns(SegUncertaintyWarning, match="no bf16 arithmetic"):

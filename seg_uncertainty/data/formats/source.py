@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -174,6 +175,7 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:
         if _lacks_memory(error):
             raise MemoryError from error
+        check_link(path)
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         cause = " ".join(str(error.__cause__ or error).split())[:200] or type(error).__name__
@@ -198,6 +200,13 @@ def _lacks_memory(error: Exception) -> bool:
     if isinstance(error, cv2.error):
         return error.code == cv2.Error.StsNoMem
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+
+
+def check_link(path: Path) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise InputError(
+            f"{path} is a link to {os.readlink(path)}, which cannot be reached; mount its drive, or mend it"
+        )
 
 
 def find_valid(

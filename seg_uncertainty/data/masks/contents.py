@@ -43,7 +43,7 @@ class MaskContents:
         plain: The values of one-channel masks, and the grey levels of RGB masks without colour.
         colored: The colours of the other RGB masks.
         indexed: The `(index, colour)` pairs of palette masks.
-        lossy: How many masks are JPEGs.
+        lossy: How many masks are JPEGs; `blurred` of them hold several values, as `first_blurred` does.
         photos: How many are shaded like photographs; `first_photo` is one of them.
         grey_rgb: How many of `plain` have three channels.
         one_beside_255: Whether some mask holds both 1 and 255.
@@ -54,6 +54,7 @@ class MaskContents:
         self.plain, self.colored, self.indexed = Tally(), Tally(), Tally()
         self.lossy = self.grey_rgb = self.photos = 0
         self.first_photo: Path | None = None
+        self.blurred, self.first_blurred = 0, Path()
         self.one_beside_255 = False
         self.nodata: set[float] = set()
         for path in progress_bar(paths, desc="reading masks", unit="mask", delay=2):
@@ -78,6 +79,9 @@ class MaskContents:
     def _add(self, source: ImageSource) -> None:
         counts, total = _count(source)
         self.lossy += source.lossy
+        if source.lossy and len(counts) > 1:
+            self.first_blurred = self.first_blurred if self.blurred else source.path
+            self.blurred += 1
         if source.palette is None and _is_photo(counts, total, colored=source.channels == 3):
             self.photos += 1
             self.first_photo = self.first_photo or source.path

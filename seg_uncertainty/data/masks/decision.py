@@ -36,6 +36,12 @@ def decide_masks(
     try:
         if encoding == "binary":
             return _binary(decoder, contents, settings)
+        if contents.blurred and 2 * contents.photos <= contents.files:
+            others = f" (as are {contents.blurred - 1:,} more)" * (contents.blurred > 1)
+            warn(
+                f"the mask {contents.first_blurred} is JPEG-compressed{others}, which changes the {encoding} "
+                "along edges, so pixels may count as the wrong class; export the masks again as PNG"
+            )
         if encoding == "colors":
             return _colors(decoder, contents)
         return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), contents)

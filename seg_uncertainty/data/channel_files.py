@@ -1,0 +1,76 @@
+"""Deciding whether `a_0000`, `a_0001` and on are one image's channels. docs/data.md states the rule."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
+from seg_uncertainty.data.channel_stack import channel_file, files_needed, numbered_cases
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.listing import some, without_extension
+from seg_uncertainty.data.pairing import Item
+
+Cases = dict[Path, list[Path]]
+
+_NNUNET_FOLDERS = ("imagestr", "imagests")
+
+
+def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
+    """What `find_items` gave, as a network with that many `channels` takes it. None stands for any number.
+
+    A folder is decided as a whole, so that a case which lacks a file is an error, not a grey image.
+    """
+    by_path = {item.image: item for item in items}
+    masked = any(item.mask for item in items)
+    folders: dict[Path, Cases] = defaultdict(dict)
+    for first, files in numbered_cases(path for item in items for path in item.files).items():
+        # Files that each have a mask are separate images.
+        if not masked or [path for path in files if path in by_path] == [first]:
+            folders[first.parent][first] = files
+    joined, names = [], {item.name.casefold() for item in items}
+    for cases in folders.values():
+        count = _channel_count(cases, channels, masked)
+        for first, files in cases.items() if count > 1 else ():
+            item, *_ = [by_path.pop(path) for path in files if path in by_path]
+            name = item.name[: item.name.rfind("/") + 1] + without_extension(first.name).removesuffix("_0000")
+            name = item.name if name.casefold() in names else name
+            names.add(name.casefold())
+            others = (channel_file(first, number) for number in range(1, max(count, files_needed(files))))
+            joined.append(Item(name, first, item.mask, tuple(others)))
+    if unused := [path.name for item in by_path.values() for path in item.channel_files]:
+        warn(f"images left out, being neither paired nor channels that the network takes: {some(unused)}")
+    alone = [replace(item, channel_files=()) for item in by_path.values()]
+    return sorted([*alone, *joined], key=lambda item: item.name)
+
+
+def _channel_count(cases: Cases, channels: int | None, masked: bool) -> int:
+    """The files of each image in one folder."""
+    counts = Counter(map(files_needed, cases.values()))
+    usual, folder = max(counts, key=lambda count: (counts[count], count)), next(iter(cases)).parent
+    # One grey file fits a network of one channel or of three, and no other.
+    count = channels if channels not in (None, 3) else usual
+    if count is None or not 1 < count <= MAX_CHANNEL_FILES or channels not in (None, count):
+        return 1
+    if (dims := _dims_if_grey(files[0] for files in cases.values())) is None:
+        return 1
+    if masked or channels not in (None, 3) or folder.absolute().name.lower() in _NNUNET_FOLDERS:
+        return count
+    if channels == 3 and dims == 3:
+        return count
+    if channels == 3 and all(len(files) == 3 for files in cases.values()):
+        warn(
+            f"{some([path.name for path in next(iter(cases.values()))])} are taken for three grey images; if "
+            f"they are the channels of one, rename {folder} to imagesTs"
+        )
+    return 1
+
+
+def _dims_if_grey(paths: Iterable[Path]) -> int | None:
+    """The spatial axes of the first file that opens, or None if it has several channels."""
+    for path in paths:
+        with suppress(InputError), open_image(path) as source:
+            return len(source.shape) if source.channels == 1 else None
+    return None
