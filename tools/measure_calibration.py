@@ -23,7 +23,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from seg_uncertainty import Calibration, Checkpoint, Prediction, load_checkpoint
-from seg_uncertainty.calibration.calibration import ImageSummary, apply_calibration, image_score
+from seg_uncertainty.calibration.calibration import apply_calibration, image_score
+from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.calibration.fitting import CalibrationFitter, threshold_of
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.settings.sampling import SamplingOptions

@@ -19,24 +19,13 @@ from torch import Tensor
 from seg_uncertainty.calibration.conformal import label_sets
 from seg_uncertainty.calibration.error_model import ErrorModel
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
-from seg_uncertainty.calibration.features import HALO, pixel_features, pixels_with_data
+from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.temperature import apply_temperature
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
-
-__all__ = [
-    "HALO",
-    "Calibration",
-    "ImageSummary",
-    "apply_calibration",
-    "check_binding",
-    "image_score",
-    "load_calibration",
-    "read_calibration",
-]
 
 FORMAT_VERSION = 1
 _KEY = "seg_uncertainty_calibration"
@@ -157,21 +146,15 @@ def check_binding(calibration: Calibration, binding: Binding, num_classes: int) 
         )
 
 
-def apply_calibration(
-    calibration: Calibration, prediction: Prediction, valid: Tensor | None = None
-) -> Prediction:
-    """Add the calibrated fields. A pixel's result depends on the `valid` pixels within HALO of it.
-
-    `valid` is bool `(B, *spatial)`; the results outside it mean nothing.
-    """
-    valid = pixels_with_data(prediction, valid)
-    with torch.autocast(valid.device.type, enabled=False):
+def apply_calibration(calibration: Calibration, prediction: Prediction) -> Prediction:
+    """Add the calibrated fields. Each pixel's depend on those with data within `features.HALO` of it."""
+    with torch.autocast(prediction.probs.device.type, enabled=False):
         probs = apply_temperature(prediction.probs, calibration.temperature)
         errors = torch.empty_like(prediction.confidence, memory_format=torch.contiguous_format)
         step = max(1, _PIXELS_TOGETHER // errors.shape[1:].numel()) if errors.is_cuda else 1
         for start in range(0, len(errors), step):
             some = slice(start, start + step)
-            features = pixel_features(prediction, some, valid[some])
+            features = pixel_features(prediction, some)
             errors[some] = calibration._error_model.probability(features).view_as(errors[some])
     threshold = calibration._threshold
     sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seg_uncertainty.calibration.features import floored_log, pixels_with_data
+from seg_uncertainty.calibration.features import floored_log
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.metric import tally
 
@@ -28,9 +29,9 @@ class ImageSummary:
         self.pixels = 0
         self._sums = torch.zeros((), dtype=torch.float64, device="cpu")
 
-    def update(self, prediction: Prediction, valid: Tensor | None = None) -> None:
-        """Add a block of the image. `valid` is bool `(1, *spatial)`."""
-        keep = pixels_with_data(prediction, valid)
+    def update(self, prediction: Prediction) -> None:
+        """Add a block of the image."""
+        keep = prediction.labels != VOID
         doubt = torch.where(keep, floored_log(prediction.entropy), 0).sum(dtype=torch.float64)
         # The other pixels go to a bin of their own: to pick these out would wait for the device.
         classes = prediction.probs.shape[1]
@@ -54,9 +55,8 @@ class Familiarity:
 
     def score(self, summary: ImageSummary) -> float:
         """The distance from the centre, in units of the spread. An image without data scores 0."""
-        return (
-            float((_deviations(summary.means(), self.center) / self.spread).norm()) if summary.pixels else 0.0
-        )
+        deviations = _deviations(summary.means(), self.center)
+        return float((deviations / self.spread).norm()) if summary.pixels else 0.0
 
     def is_unfamiliar(self, score: float) -> bool:
         return score > max(float(self.scores.quantile(_QUANTILE, interpolation="higher")), _LEAST_LIMIT)

@@ -30,26 +30,15 @@ class Features:
         return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
 
 
-def pixels_with_data(prediction: Prediction, valid: Tensor | None) -> Tensor:
-    """Bool `(B, *spatial)`: the pixels inside `valid` that the prediction has not marked VOID."""
-    known = prediction.labels != VOID
-    return known if valid is None else known & valid.to(known.device)
-
-
-def pixel_features(prediction: Prediction, image: int | slice, valid: Tensor) -> Features:
-    """The features of one image in a batch, or of several. Pixels outside `valid` are nobody's neighbours.
-
-    `valid` has the shape of `prediction.labels[image]`.
-    """
-    if isinstance(image, int):
-        image, valid = slice(image, image + 1), valid[None]
-    probs, top = prediction.probs[image].transpose(0, 1), prediction.confidence[image]
-    labels = prediction.labels[image].clamp_min(0)
+def pixel_features(prediction: Prediction, images: slice) -> Features:
+    """The features of some images of a batch. Pixels without data are nobody's neighbours."""
+    probs, top = prediction.probs[images].transpose(0, 1), prediction.confidence[images]
+    labels, valid = prediction.labels[images].clamp_min(0), prediction.labels[images] != VOID
     second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
-    entropy = prediction.entropy[image]
+    entropy = prediction.entropy[images]
     # Without samples these two are constant, and so carry no weight.
     variance, information = (
-        torch.zeros_like(top) if values is None else values[image]
+        torch.zeros_like(top) if values is None else values[images]
         for values in (prediction.variance, prediction.mutual_information)
     )
     columns = [

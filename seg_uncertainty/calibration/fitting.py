@@ -12,7 +12,7 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.conformal import fit_threshold, images_needed
 from seg_uncertainty.calibration.error_model import fit_error_model
 from seg_uncertainty.calibration.familiarity import ImageSummary, fit_familiarity
-from seg_uncertainty.calibration.features import pixel_features, pixels_with_data
+from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
 from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
 from seg_uncertainty.core.binding import Binding
@@ -28,7 +28,7 @@ _LEAST_ERRORS, _LEAST_RIGHT = 30, 0.05
 
 
 @dataclass
-class Evidence:
+class KeptPixels:
     """What is kept of one image. Which part is used is decided once the images have been counted."""
 
     summary: ImageSummary = field(default_factory=ImageSummary)
@@ -60,27 +60,18 @@ class CalibrationFitter:
         self._generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self._num_classes = 0
         self._room = 1  # the number of images that the samples are sized for
-        self.images: list[Evidence] = []
+        self.images: list[KeptPixels] = []
 
-    def add(
-        self, prediction: Prediction, target: Tensor, valid: Tensor | None = None, *, same_image: bool = False
-    ) -> None:
-        """Add a batch of images, or with `same_image` a further block of the last batch.
-
-        Args:
-            target: Integer `(B, *spatial)`, channel indices or VOID.
-            valid: Bool `(B, *spatial)`, false where the image has no data, as are VOID predictions.
-        """
+    def add(self, prediction: Prediction, target: Tensor, *, same_image: bool = False) -> None:
+        """Add a batch and its true channels or VOID; with `same_image`, a further block of the last batch."""
         target = checked_target(prediction, target)
         self._num_classes = prediction.probs.shape[1]
-        valid = pixels_with_data(prediction, valid)
-        target = target.masked_fill(~valid, VOID)
         if not (same_image and self.images):
             for _ in target:
                 self._start_image()
-        for index, evidence in enumerate(self.images[-len(target) :]):
+        for index, kept in enumerate(self.images[-len(target) :]):
             image = map_tensors(prediction, itemgetter(slice(index, index + 1)))
-            self._add_block(evidence, image, target[index].flatten(), valid[index])
+            self._add_block(kept, image, target[index].flatten())
 
     def add_blocks(self, blocks: Iterable[Block]) -> None:
         """Add one input from its blocks. If that fails part-way, nothing of it is kept."""
@@ -121,16 +112,16 @@ class CalibrationFitter:
                 image.features.shrink(narrow)
                 image.labelled.shrink(wide)
                 image.wrong.shrink(wide)
-        self.images.append(Evidence())
+        self.images.append(KeptPixels())
 
-    def _add_block(self, image: Evidence, prediction: Prediction, truth: Tensor, valid: Tensor) -> None:
+    def _add_block(self, image: KeptPixels, prediction: Prediction, truth: Tensor) -> None:
         narrow, wide = self._sizes()
-        image.summary.update(prediction, valid[None])
+        image.summary.update(prediction)
         labelled = truth != VOID
         if not labelled.any():
             return
         wrong = labelled & (truth != prediction.labels.flatten())
-        features, probs = pixel_features(prediction, 0, valid), prediction.probs[0].flatten(1).T
+        features, probs = pixel_features(prediction, slice(1)), prediction.probs[0].flatten(1).T
         image.features.offer(labelled, lambda at: (*features.rows(at), wrong[at]), narrow, self._generator)
         image.labelled.offer(labelled, lambda at: (probs[at], truth[at]), wide, self._generator)
         if self._risk is not None:
@@ -154,8 +145,8 @@ def _warn_if_one_sided(wrong: Tensor) -> None:
 
 
 def split_images(
-    images: Sequence[Evidence], risk: float | None, generator: torch.Generator
-) -> tuple[list[Evidence], list[Evidence]]:
+    images: Sequence[KeptPixels], risk: float | None, generator: torch.Generator
+) -> tuple[list[KeptPixels], list[KeptPixels]]:
     """The images that fit the models, and those kept for the label sets: a random half, or all they need."""
     if risk is None:
         return list(images), []
@@ -165,7 +156,7 @@ def split_images(
     return shuffled[kept:], shuffled[:kept]
 
 
-def threshold_of(images: Sequence[Evidence], temperature: float, risk: float) -> float:
+def threshold_of(images: Sequence[KeptPixels], temperature: float, risk: float) -> float:
     scores = [
         apply_temperature(probs, temperature).gather(1, truth[:, None])[:, 0]
         for probs, truth in (image.wrong.fields for image in images)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from seg_uncertainty.calibration.calibration import HALO, Calibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.calibration import Calibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.features import HALO
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
 from seg_uncertainty.core.windows import crop, widened

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from seg_uncertainty.calibration.calibration import Calibration, ImageSummary, image_score
+from seg_uncertainty.calibration.calibration import Calibration, image_score
+from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import MAPS, ranking_map

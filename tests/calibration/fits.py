@@ -8,7 +8,7 @@ BINDING = Binding(
 )
 
 
-def fit(prediction, target, valid=None, **options):
+def fit(prediction, target, **options):
     fitter = CalibrationFitter(**options)
-    fitter.add(prediction, target, valid)
+    fitter.add(prediction, target)
     return fitter.finish(BINDING)

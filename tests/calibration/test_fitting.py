@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 from seg_uncertainty.calibration import fitting
-from seg_uncertainty.calibration.calibration import HALO, apply_calibration, serialize
+from seg_uncertainty.calibration.calibration import apply_calibration, serialize
+from seg_uncertainty.calibration.features import HALO
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk, split_images
 from seg_uncertainty.calibration.pixel_sample import PixelSample
 from seg_uncertainty.core.classes import VOID
@@ -63,12 +64,11 @@ def test_pixels_without_data_act_like_the_image_s_edge(calibration):
     valid = torch.ones_like(target, dtype=torch.bool)
     valid[:, 15:] = False
     cropped = apply_calibration(calibration, part(prediction, window=(slice(15), slice(None))))
-    for arguments in ((prediction, valid), (without_data(prediction, valid),)):
-        errors = apply_calibration(calibration, *arguments).error_probability
-        torch.testing.assert_close(errors[:, :15], cropped.error_probability)
-    assert serialize(fit(without_data(prediction, valid), target)) == serialize(
-        fit(prediction, target, valid)
-    )
+    holed = without_data(prediction, valid)
+    errors = apply_calibration(calibration, holed).error_probability
+    torch.testing.assert_close(errors[:, :15], cropped.error_probability)
+    top = part(prediction, window=(slice(15), slice(None)))
+    assert serialize(fit(holed, target)) == serialize(fit(top, target[:, :15]))
 
 
 def test_the_seed_alone_decides_the_fit():
