@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.option import Checked, option
 
 _MAX_WILDCARDS = 6
 
@@ -19,15 +19,13 @@ def _check_pattern(flag: str, pattern: str | None) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageSettings:
+class ImageSettings(Checked):
     images: Path = option("An image, GeoTIFF or NIfTI volume, or a folder of them, which may be nested.")
     image_pattern: str | None = option(
         "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.", None
     )
 
-    def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+    def _check(self) -> None:
         _check_pattern("--image-pattern", self.image_pattern)
 
 
@@ -59,8 +57,7 @@ class MaskSettings(ImageSettings):
         None,
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         _check_pattern("--mask-pattern", self.mask_pattern)
         if self.label_map and self.mask_encoding not in ("auto", "ids"):
             raise InputError(f"--label-map works on ids; leave out --mask-encoding {self.mask_encoding}")

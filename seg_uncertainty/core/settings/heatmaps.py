@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.option import Checked, option
 from seg_uncertainty.core.settings.values import MapName
 
 
 @dataclass(frozen=True, kw_only=True)
-class StyleSettings:
+class StyleSettings(Checked):
     map: MapName = option("The map that the overlays show.", "variance")
     colormap: str = option("Any Matplotlib colormap, such as viridis or turbo.", "inferno")
     limits: Literal["auto"] | tuple[float, float] | None = option(
@@ -21,9 +21,7 @@ class StyleSettings:
         None,
     )
 
-    def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+    def _check(self) -> None:
         if self.limits is not None and self.limits != "auto":
             checked_limits(self.limits)
         if self.colormap != StyleSettings.colormap:

@@ -51,8 +51,7 @@ class NetworkSettings(OutputChoice):
     )
     dropout_kind: str = option("What --add-dropout drops: element (single values) or channel.", "element")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if self.model_factory and (self.model or self.encoder):
             raise InputError("give either --model-factory or --model and --encoder, not both")
         if self.in_channels is not None and self.in_channels < 1:

@@ -21,7 +21,7 @@ class SamplingSettings(SamplingOptions, CheckpointSettings):
     )
     overlap: tuple[int, ...] = option("The pixels that neighbouring tiles share. Default: an eighth.", ())
 
-    def __post_init__(self) -> None:
+    def __post_init__(self) -> None:  # ahead of the base's check, whose message does not name the flag
         if not 1 <= self.samples <= MAX_SAMPLES:
             raise InputError(f"--samples must be from 1 to {MAX_SAMPLES}; got {self.samples}")
         super().__post_init__()
@@ -39,8 +39,7 @@ class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, ImageSet
         "A file from `calibrate`. It adds the error_probability map, label sets and the image score.", None
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         for name in ("error_probability", "set_size") if self.calibration is None else ():
             if name in (self.map, self.rank_by, *self.keep_maps):
                 raise InputError(f"the map {name} needs --calibration FILE, which `calibrate` writes")
@@ -64,7 +63,6 @@ class CalibrateSettings(SamplingSettings, MaskSettings):
         None,
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if self.masks is None:
             raise InputError("calibrating needs masks; add --masks DIR")

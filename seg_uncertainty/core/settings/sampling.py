@@ -6,14 +6,14 @@ from typing import Literal, get_args
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_SAMPLES
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.option import Checked, option
 
 SEEDS = (-(2**63), 2**64 - 1)
 _RANGES = {"samples": (1, MAX_SAMPLES), "size_multiple": (1, 4096), "seed": SEEDS}
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputChoice:
+class OutputChoice(Checked):
     """The one setting that both describes a network and is an option of the evaluator."""
 
     output_key: int | str | None = option(
@@ -22,9 +22,7 @@ class OutputChoice:
         None,
     )
 
-    def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+    def _check(self) -> None:
         if not isinstance(key := self.output_key, str | None):
             object.__setattr__(self, "output_key", whole_number("output_key", key, -1000, 1000))
 
@@ -53,8 +51,7 @@ class SamplingOptions(OutputChoice):
     backend: Literal["auto", "einsum", "numba", "triton"] = option("The kernel that reduces samples.", "auto")
     plan: bool = option("Repeat only the part of the network that differs between passes.", True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         if isinstance(self.flips, bool):
             object.__setattr__(self, "flips", "horizontal" if self.flips else "none")
         for name in ("draws", "flips", "precision", "output", "backend"):

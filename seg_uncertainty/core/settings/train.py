@@ -7,7 +7,7 @@ from typing import Literal
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.core.settings.model import NetworkSettings
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.option import Checked, option
 
 MAX_STEPS = 10**7
 MAX_CROP = 2**13
@@ -22,7 +22,7 @@ def _require(settings: object, name: str, low: float, high: float, *, above: boo
 
 
 @dataclass(frozen=True, kw_only=True)
-class AugmentSettings:
+class AugmentSettings(Checked):
     crop: tuple[int, ...] = option(
         "The side of a training crop, or one side for each axis. Default: 192, or 64 for a 3D network, and "
         "less for small images.",
@@ -40,9 +40,7 @@ class AugmentSettings:
         0.5,
     )
 
-    def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+    def _check(self) -> None:
         if len(self.crop) > 3 or not all(1 <= side <= MAX_CROP for side in self.crop):
             raise InputError(f"--crop takes one to three sides, from 1 to {MAX_CROP}; got {list(self.crop)}")
         _require(self, "rotate", 0, 180)
@@ -53,7 +51,7 @@ class AugmentSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodSettings:
+class MethodSettings(Checked):
     method: Literal["dropout", "bayes-by-backprop"] = option("What makes the network random.", "dropout")
     dropout: float | None = option(
         "The rate of the dropout that we add; 0 for none. Default: 0.5 for a new --model, 0.2 for any other "
@@ -70,9 +68,7 @@ class MethodSettings:
     rho_learning_rate: float = option("The learning rate of ρ, where σ = softplus(ρ).", 0.01)
     noise_head: bool = option("Also learn the noise in the data, which gives an aleatoric map.", False)
 
-    def __post_init__(self) -> None:
-        if following := getattr(super(), "__post_init__", None):
-            following()
+    def _check(self) -> None:
         if self.dropout is not None and not 0 <= self.dropout < 1:
             raise InputError(f"--dropout must be at least 0 and below 1; got {self.dropout}")
         for name in ("sigma_share", "prior_sigma"):
@@ -110,8 +106,7 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
     seed: int = option("Fixes the first weights, the crops and every other draw.", 0)
     device: str = option("auto, cpu, cuda or cuda:N.", "auto")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
         _require(self, "steps", 1, MAX_STEPS)
         _require(self, "save_every", 1, MAX_STEPS)
         _require(self, "batch_size", 1, 2**16)
@@ -132,10 +127,10 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoSettings:
+class DemoSettings(Checked):
     out: Path = option("The folder for the demo's data, network and results.", Path("demo-output"))
     seed: int = option("Fixes the training run and the samples.", 0)
     device: str = option("auto, cpu, cuda or cuda:N.", "auto")
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         _require(self, "seed", 0, 2**63 - 1)

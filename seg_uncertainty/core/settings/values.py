@@ -38,7 +38,7 @@ def choices(kind: Any) -> tuple[Any, ...]:
 
 
 def is_sequence(kind: Any) -> bool:
-    return get_origin(kind) in (tuple, list)
+    return get_origin(kind) is tuple
 
 
 def converted(settings: type, given: Mapping[str, tuple[str, Raw]]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def _describe(kind: Any) -> str:
     if is_sequence(kind):
         count = "" if _length(kind) is None else f"{_length(kind)} "
         return f"a list of {count}values, each {describe(get_args(kind)[0])}"
-    return "a mapping" if get_origin(kind) is dict else _NAMES[kind]
+    return _NAMES[kind]
 
 
 def _convert(raw: Raw, kind: Any) -> Any:
@@ -99,10 +99,6 @@ def _convert(raw: Raw, kind: Any) -> Any:
     elif is_sequence(kind):
         if isinstance(raw, str | list):
             return _sequence([raw] if isinstance(raw, str) else raw, kind)
-    elif get_origin(kind) is dict:
-        if isinstance(raw, dict):
-            keys, values = get_args(kind)
-            return {convert(key, keys): convert(value, values) for key, value in raw.items()}
     elif isinstance(raw, str) and raw.strip() and "\0" not in raw:
         return _scalar(raw, kind)
     raise ValueError
@@ -117,11 +113,11 @@ def _sequence(items: list[Raw], kind: Any) -> Any:
         items = [*" ".join(map(str, items)).strip("[]()").replace(",", " ").split()]
     if _length(kind) not in (None, len(items)):
         raise ValueError
-    return get_origin(kind)(convert(item, element) for item in items)
+    return tuple(convert(item, element) for item in items)
 
 
 def _length(kind: Any) -> int | None:
-    return len(get_args(kind)) if get_origin(kind) is tuple and ... not in get_args(kind) else None
+    return len(get_args(kind)) if ... not in get_args(kind) else None
 
 
 def _scalar(text: str, kind: Any) -> Any:
