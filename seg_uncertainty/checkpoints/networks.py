@@ -126,11 +126,10 @@ def _given_network(
 def _warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
     """A count steps over the void id, and the weights cannot say whether their network did."""
     if ignore in range(count := len(classes)) and classes[-1] == f"class_{count}":
-        message = (
+        warn(
             f"--classes {count} --ignore {ignore} takes the network to have no output for {ignore}, so its "
             f"last output is the id {count}; if it has one, give --classes a name for each output"
         )
-        warn(message)
 
 
 def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> None:

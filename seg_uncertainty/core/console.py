@@ -40,17 +40,13 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
 def explain(error: BaseException) -> str:
     """The cause and the fix, followed by any notes that were added on the way up."""
     if isinstance(error, SegUncertaintyError):
         text = str(error)
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        if is_disk_full(error):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             text += "; free some disk space"
     elif isinstance(error, MemoryError):
         text = "out of memory; lower --memory-budget or --tile, or in training the batch size"

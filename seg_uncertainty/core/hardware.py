@@ -67,8 +67,7 @@ def without_tf32(device: torch.device) -> Iterator[None]:
 def training_dtype(precision: str, device: torch.device) -> torch.dtype:
     native = computes_natively(device, torch.bfloat16)
     if precision == "bf16" and not native:
-        message = f"{device} has no bf16 arithmetic, so --precision fp32 would be faster"
-        warn(message)
+        warn(f"{device} has no bf16 arithmetic, so --precision fp32 would be faster")
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
 
 

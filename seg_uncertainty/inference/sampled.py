@@ -48,8 +48,7 @@ class SampledPredictor(Predictor):
         self._weights = WeightsHash([member.model for member in self._members])
         self._device = None if options.device == "auto" else resolve_device(options.device)
         if not computes_natively(self.device, PRECISIONS[precision]):
-            message = f"{self.device} has no {precision} arithmetic, so fp32 would be faster"
-            warn(message)
+            warn(f"{self.device} has no {precision} arithmetic, so fp32 would be faster")
 
     @property
     def device(self) -> torch.device:

@@ -82,8 +82,7 @@ def make_bayesian(
     chosen = Prior(prior, float(prior_sigma), float(prior_narrow_sigma), float(prior_wide_share))
     layers = _select(model, where)
     if any(isinstance(layer, Bayesian) and layer.prior != chosen for layer in layers):
-        message = "some layers were Bayesian already, and keep their earlier prior"
-        warn(message)
+        warn("some layers were Bayesian already, and keep their earlier prior")
     fresh = [layer for layer in layers if not isinstance(layer, Bayesian)]
     _convert(model, {layer: sigma_share * _spread(layer) for layer in fresh}, chosen)
     return model
@@ -182,8 +181,7 @@ def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Modu
     if lazy := [path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, layer.parameters()))]:
         raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
     if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:
-        message = f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}"
-        warn(message)
+        warn(f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}")
     return [layer for layer in layers if _owns_weights(layer)]
 
 

@@ -42,8 +42,7 @@ def create_model(
             raise InputError(f"{what} must be a whole number from 1 to {MAX_CLASSES}; got {value!r}")
     architecture = named_architecture(name, encoder, int(in_channels), int(num_classes))
     if pretrained and architecture.name == "segnet-basic":
-        message = "segnet-basic has no pretrained weights; it starts from random ones"
-        warn(message)
+        warn("segnet-basic has no pretrained weights; it starts from random ones")
     model = build(architecture, pretrained=bool(pretrained))
     if pretrained and isinstance(model, SegNet):
         try:
@@ -60,6 +59,5 @@ def named_architecture(name: str, encoder: str | None, in_channels: int, classes
     if name in SMP:
         return Architecture(name, {"encoder_name": encoder or DEFAULT_ENCODER, **sizes})
     if encoder not in (None, DEFAULT_ENCODER):
-        message = f"{name} has an encoder of its own, so {encoder!r} is not used"
-        warn(message)
+        warn(f"{name} has an encoder of its own, so {encoder!r} is not used")
     return Architecture(name, sizes)

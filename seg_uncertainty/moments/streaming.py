@@ -43,10 +43,6 @@ class Moments:
         total = self._entropy.view(self._shape[1], -1).sum(dim=1)
         return (total if self._noise is None else total + self._noise.flatten(1).amax(dim=1)).isfinite()
 
-    def is_finite(self) -> bool:
-        """Whether all images are. It waits for the device, so ask after the loop."""
-        return bool(self.finite().all())
-
     def compute(self) -> Prediction:
         """The prediction. Its `probs` may share this object's memory."""
         probs, class_variance = (

@@ -118,8 +118,7 @@ class PlainLoop:
 
 
 def _warn_of_unseen(layer: str) -> None:
-    message = f"the dropout {layer} runs only for some inputs, and not for the probed one, so it stays off"
-    warn(message)
+    warn(f"the dropout {layer} runs only for some inputs, and not for the probed one, so it stays off")
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:

@@ -75,8 +75,7 @@ def measure_split(
 def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) -> None:
     if missing := [name for name, count in zip(classes.names, statistics.pixels, strict=True) if not count]:
         names = some(missing, 8)
-        message = f"the training masks never show {names}, so the network will not learn to predict that"
-        warn(message)
+        warn(f"the training masks never show {names}, so the network will not learn to predict that")
 
 
 def choose_normalization(

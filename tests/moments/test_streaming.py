@@ -46,7 +46,7 @@ def test_the_fused_kernel_on_several_blocks_of_cropped_logits(classes, layout, b
 def test_the_bounds_hold_for_extreme_samples(backend, spread, sharpness):
     moments = moments_of(logits_of(4, 3, 200, spread=spread, sharpness=sharpness), 2, backend)
     result = moments.compute()
-    assert moments.is_finite()
+    assert moments.finite().all()
     assert (result.class_variance >= 0).all()
     assert (result.mutual_information >= 0).all() and (result.mutual_information <= result.entropy).all()
     assert (result.entropy <= math.log(3)).all()
@@ -58,7 +58,7 @@ def test_the_bounds_hold_for_extreme_samples(backend, spread, sharpness):
 def test_a_logit_that_is_not_finite_is_noticed(backend, value):
     logits = logits_of(4, 3, 20)
     logits[1, 2, 7] = value
-    assert not moments_of(logits, 2, backend).is_finite()
+    assert not moments_of(logits, 2, backend).finite().all()
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=5).filter(lambda counts: sum(counts) > 1))

@@ -119,10 +119,8 @@ def _count(source: ImageSource) -> tuple[Counter[Any], int]:
     counts: Counter[Any] = Counter()
     total = 0
     for window in source.blocks():
-        runs, valid, _ = read_runs(source, window)
+        runs = read_runs(source, window)
         pixels = runs.counts
-        if valid is not None:
-            pixels[runs.distinct == 0] -= valid.size - valid.sum()
         total += int(pixels.sum())
         common = (-pixels).argsort(kind="stable")[:_MAX_DISTINCT]
         counts.update(dict(zip(runs.distinct[common].tolist(), pixels[common].tolist(), strict=True)))

@@ -166,20 +166,17 @@ class MaskReader:
         return labels
 
     def _read(self, window: Window) -> np.ndarray:
-        runs, valid, shape = read_runs(self._source, window)
+        runs = read_runs(self._source, window)
         values = runs.distinct.tolist()
         found = [self._label(value) for value in values]
         if None in found and self._decoder.encoding != "colors":
-            counts = runs.counts
-            if valid is not None:
-                counts[runs.distinct == 0] -= valid.size - valid.sum()
-            rows = zip(values, counts.tolist(), found, strict=True)
+            rows = zip(values, runs.counts.tolist(), found, strict=True)
             if unknown := {value: count for value, count, label in rows if label is None and count}:
                 raise self._refusal(unknown)
         table = np.array([VOID if label is None else label for label in found], np.int16)
-        labels = np.repeat(table[runs.index], runs.lengths).reshape(shape)
-        if valid is not None:
-            labels[~valid] = VOID
+        labels = np.repeat(table[runs.index], runs.lengths).reshape(runs.shape)
+        if runs.valid is not None:
+            labels[~runs.valid] = VOID
         return labels
 
     def _label(self, value: Any) -> int | None:

@@ -20,15 +20,21 @@ _LISTED = 10
 
 @dataclass(frozen=True)
 class Runs:
-    """The `distinct` values of a window, and for each run its value's index and its length."""
+    """A window as runs of its `distinct` values: each run's `index` into those, and its length."""
 
     distinct: np.ndarray
     index: np.ndarray
     lengths: np.ndarray
+    shape: tuple[int, ...]
+    valid: np.ndarray | None  # the other pixels read as 0
 
     @property
     def counts(self) -> np.ndarray:
-        return np.bincount(self.index, self.lengths).astype(np.int64)
+        """The valid pixels of each distinct value."""
+        counts = np.bincount(self.index, self.lengths).astype(np.int64)
+        if self.valid is not None:
+            counts[self.distinct == 0] -= self.valid.size - self.valid.sum()
+        return counts
 
 
 def open_mask(path: Path) -> ImageSource:
@@ -42,8 +48,8 @@ def open_mask(path: Path) -> ImageSource:
     return source
 
 
-def read_runs(source: ImageSource, window: Window | None) -> tuple[Runs, np.ndarray | None, tuple[int, ...]]:
-    """The runs of a window, where it holds data, and its shape. One bit reads as 0 and 255."""
+def read_runs(source: ImageSource, window: Window | None) -> Runs:
+    """One bit reads as 0 and 255."""
     pixels, valid = source.read(window)
     if source.channels == 3:
         values = _pack_pixels(pixels, source.path)
@@ -52,7 +58,7 @@ def read_runs(source: ImageSource, window: Window | None) -> tuple[Runs, np.ndar
     flat = (values if valid is None else np.where(valid, values, 0)).ravel()
     starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]][: flat.size])
     distinct, index = np.unique(flat[starts], return_inverse=True)
-    return Runs(distinct, index, np.diff(starts, append=flat.size)), valid, values.shape
+    return Runs(distinct, index, np.diff(starts, append=flat.size), values.shape, valid)
 
 
 def pack(color: Color | np.ndarray) -> int:
