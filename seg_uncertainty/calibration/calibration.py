@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -65,6 +64,8 @@ class Calibration:
 
 def serialize(calibration: Calibration) -> bytes:
     """The file's bytes. Equal calibrations give equal bytes."""
+    import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
+
     record, tensors = _contents(calibration)
     return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
 

@@ -2,12 +2,13 @@
 
 import json
 
-import safetensors.torch
 from torch import Tensor
 
 
 def parse_safetensors(content: bytes) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors by name, and the metadata. Raises ValueError for anything else."""
+    import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
+
     try:
         tensors = safetensors.torch.load(content)
     except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
