@@ -36,6 +36,9 @@ def settings_from(settings: type, keywords: Mapping[str, Any]) -> Any:
             "classes": trained.classes,
             "ignore": trained.ignore_index,
             "in_channels": trained.in_channels,
+            "bgr": trained.bgr or None,
+            "resize": trained.resize,
+            "output_key": trained.output_key,
         }
         given = {name: value for name, value in stored.items() if value is not None} | given
         given["model"] = given.pop("checkpoint").model
@@ -46,7 +49,7 @@ def settings_from(settings: type, keywords: Mapping[str, Any]) -> Any:
     if isinstance(given.get("model"), nn.Module):
         if "model_factory" in given or "encoder" in given:
             raise InputError("a network given as model= needs neither model_factory nor encoder")
-        objects["model_factory"] = GivenNetwork(given.pop("model"))
+        objects["model_factory"] = GivenNetwork(given.pop("model"), getattr(trained, "orientation", ()))
     elif not isinstance(given.get("model", ""), str):
         raise ModelError("model= takes one nn.Module, or a name; for an ensemble, list files as checkpoint=")
     if isinstance(given.get("classes"), ClassTable | Mapping):

@@ -41,6 +41,8 @@ class Network(TypedDict, total=False):
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     max_value: float | None
+    bgr: bool | None
+    resize: Sides | None
     add_dropout: float | None
     dropout_at: str | Sequence[str]
     dropout_kind: Literal["element", "channel"]

@@ -26,7 +26,7 @@ from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "seg_uncertainty_calibration"
 # On a GPU, small images share their launches. The features take a few hundred bytes for each pixel.
 _PIXELS_TOGETHER = 2**21
@@ -72,8 +72,9 @@ def serialize(calibration: Calibration) -> bytes:
 
 def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tensor]]:
     record = {
-        "format_version": FORMAT_VERSION,
-        "binding": asdict(calibration._binding),
+        # The earliest version that can say it, so that earlier releases read all that they can.
+        "format_version": 2 if calibration._binding.resize else 1,
+        "binding": {name: value for name, value in asdict(calibration._binding).items() if value is not None},
         "temperature": calibration.temperature,
         "risk": calibration.risk,
         "threshold": calibration._threshold,

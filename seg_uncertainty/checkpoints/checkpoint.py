@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
-from seg_uncertainty.checkpoints.record import Record, optional_integer
+from seg_uncertainty.checkpoints.record import Record, checked_orientation, optional_integer
 from seg_uncertainty.checkpoints.tensors import write_tensors
 from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.core.resizing import resize_images, sides_for
+from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
 
@@ -35,6 +38,9 @@ class Checkpoint:
         ignore_index: The mask value of void pixels, or None.
         normalization: How `preprocess` scales pixels. It can be handed to `save_checkpoint`.
         in_channels: The channels that the network takes; None where that is not known.
+        resize: The side of each axis that images are resized to, or None.
+        output_key: Which of the network's outputs is the segmentation, for `EpistemicEvaluator`; or None.
+        orientation: The axis codes of its training scans, such as `("RAS",)`, where they are known.
 
     >>> su.load_checkpoint("run").preprocess(torch.zeros(16, 24, 3).byte().numpy()).shape
     torch.Size([1, 3, 16, 24])
@@ -45,12 +51,21 @@ class Checkpoint:
     ignore_index: int | None
     normalization: Normalization
     in_channels: int | None
+    resize: tuple[int, ...] | None = None
+    output_key: int | str | None = None
+    orientation: tuple[str, ...] = ()
     _sha256: str | None = field(default=None, repr=False)
 
-    def preprocess(self, array: ArrayLike) -> Tensor:
+    @property
+    def bgr(self) -> bool:
+        """Whether `preprocess` puts blue first."""
+        return self.normalization.bgr
+
+    def preprocess(self, array: ArrayLike, *, resize: bool = True) -> Tensor:
         """One image `(*spatial, C)` or `(*spatial)`, in its file's dtype, to float32 `(1, C, *spatial)`.
 
-        Colour is RGB. Pixels that are not finite become 0, the normalised mean.
+        Colour is RGB. Pixels that are not finite become 0, the normalised mean. For maps at the image's
+        own size, give `resize=False` here, and this checkpoint's `resize` to `EpistemicEvaluator`.
         """
         pixels, dims = np.asarray(array), spatial_dims(self.model)
         if pixels.ndim not in (dims, dims + 1) or not pixels.size or pixels.dtype.kind not in "biuf":
@@ -64,7 +79,8 @@ class Checkpoint:
             pixels = match_channels(pixels, self.in_channels, f"the array of shape {np.shape(array)}")
         valid = np.isfinite(pixels).all(axis=-1) if pixels.dtype.kind == "f" else None
         scaled = self.normalization.apply(pixels, valid)
-        return torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
+        image = torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
+        return resize_images(image, self.resize) if resize and self.resize else image
 
 
 def save_checkpoint(
@@ -74,7 +90,10 @@ def save_checkpoint(
     classes: Classes,
     normalization: Scaling,
     ignore_index: int | None = None,
+    bgr: bool | None = None,
+    resize: int | Sequence[int] | None = None,
     output_key: int | str | None = None,
+    orientation: str | Sequence[str] | None = None,
 ) -> None:
     """Write one safetensors file, atomically, with the weights and all that is needed to use them.
 
@@ -89,7 +108,10 @@ def save_checkpoint(
             `(mean, std)` pair, or a mapping of `mean`, `std` and `max_value`. Without `max_value` they apply
             to pixels scaled to 0..1, unless a mean is above 1 or a std above 10: then to the raw values.
         ignore_index: The mask value of void pixels.
+        bgr: Whether the network takes blue, green, red. The mean and std are then in that order.
+        resize: The side that training resized images to, or one for each axis.
         output_key: The index or name of the segmentation, where the network returns several outputs.
+        orientation: The axis codes of the training scans, such as `"RAS"`. Others then get a warning.
 
     >>> su.save_checkpoint(network, "mine.safetensors", classes=["sky", "road"], normalization="unit")
     >>> su.load_checkpoint("mine.safetensors", model=network).classes.names
@@ -99,7 +121,9 @@ def save_checkpoint(
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
     table, scaling = ClassTable.of(classes), read_scaling(normalization)
-    channels, count = channels_and_classes(model, None, output_key)
+    given = _feeding(bgr, resize, output_key)
+    scaling = scaling if bgr is None else replace(scaling, bgr=bgr)
+    channels, count = channels_and_classes(model, None, given.output_key)
     if count is not None:  # only then are the channels more than a guess
         if count != len(table):
             raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
@@ -110,6 +134,9 @@ def save_checkpoint(
         normalization=scaling,
         ignore_index=optional_integer(ignore_index, "ignore_index"),
         in_channels=channels,
+        resize=sides_for(given.resize, spatial_dims(model)) if given.resize else None,
+        output_key=given.output_key,
+        orientation=checked_orientation(orientation),
     )
     state = {uncompiled(key): value for key, value in model.state_dict().items()}
     write_tensors(Path(os.path.expanduser(path)), state, record.to_metadata())
@@ -122,6 +149,9 @@ def load_checkpoint(
     classes: Classes | None = None,
     normalization: Scaling | None = None,
     ignore_index: int | None = None,
+    bgr: bool | None = None,
+    resize: int | Sequence[int] | None = None,
+    output_key: int | str | None = None,
     weights_key: str | None = None,
 ) -> Checkpoint:
     """Load a checkpoint. This never runs code from the file, and never downloads.
@@ -134,6 +164,7 @@ def load_checkpoint(
         classes, normalization, ignore_index: As for `save_checkpoint`. They replace what the file stores.
             Other programs' files store none: their classes are numbered, and a warning says which
             normalisation is assumed.
+        bgr, resize, output_key: Likewise. A `resize` of 0 turns the file's off.
         weights_key: Where the weights are in a file that holds several sets, such as `"model_ema"`.
 
     >>> su.load_checkpoint("run").classes.names
@@ -142,8 +173,9 @@ def load_checkpoint(
     file = CheckpointFile.read(path, weights_key)
     table = None if classes is None else ClassTable.of(classes)
     scaling = None if normalization is None else read_scaling(normalization)
-    checkpoint = assemble(file, model, table, scaling, optional_integer(ignore_index, "ignore_index"))
-    if scaling is None and file.record is None:
+    ignore_index, given = optional_integer(ignore_index, "ignore_index"), _feeding(bgr, resize, output_key)
+    checkpoint = assemble(file, model, table, scaling, ignore_index, given)
+    if scaling is None and file.preprocessing[0] is None:
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
         warn(f"{message}; give normalization= to set it")
     return checkpoint
@@ -155,24 +187,39 @@ def assemble(
     classes: ClassTable | None,
     normalization: Normalization | None,
     ignore_index: int | None,
-    in_channels: int | None = None,
-    output_key: int | str | None = None,
+    given: NetworkSettings,
 ) -> Checkpoint:
     """What the caller gives wins over what the file stores, and that over what is assumed."""
     network, record = file.network(model), file.record
-    channels, count = channels_and_classes(unwrap(network), in_channels, output_key)
-    if normalization is None:
-        normalization = record.normalization if record else file.assumed_normalization(network, channels)
-    else:
-        check_channels(normalization, channels)
+    key = record.output_key if record and given.output_key is None else given.output_key
+    resize = record.resize if record and given.resize is None else given.resize
+    ignore_index = record.ignore_index if record and ignore_index is None else ignore_index
+    channels, count = channels_and_classes(unwrap(network), given.in_channels, key)
+    scaling = normalization or file.preprocessing[0] or file.assumed_normalization(network, channels)
+    stored_bgr = scaling.bgr or bool(record and record.normalization.bgr)
+    scaling = replace(scaling, bgr=stored_bgr if given.bgr is None else given.bgr)
+    if normalization or given.bgr or not record:
+        check_channels(scaling, channels)
+    if normalization is None and resize is None and (size := file.preprocessing[1]):
+        note(
+            f"{file.path}: its preprocessor resizes images; to do the same, add --resize {size[0]} {size[1]}"
+        )
     return Checkpoint(
         model=network,
-        classes=file.classes(count, classes),
-        ignore_index=record.ignore_index if record and ignore_index is None else ignore_index,
-        normalization=normalization,
+        classes=file.classes(count, classes, ignore_index),
+        ignore_index=ignore_index,
+        normalization=scaling,
         in_channels=channels,
+        resize=sides_for(resize, spatial_dims(network)) if resize else None,
+        output_key=key,
+        orientation=record.orientation if record else (),
         _sha256=file.sha256,
     )
+
+
+def _feeding(bgr: bool | None, resize: Any, output_key: int | str | None) -> NetworkSettings:
+    """The keywords, checked as their flags are."""
+    return NetworkSettings(bgr=bgr, resize=resize, output_key=output_key)
 
 
 def read_scaling(value: Scaling) -> Normalization:
@@ -191,3 +238,5 @@ def check_channels(normalization: Normalization, channels: int | None) -> None:
             f"the normalisation is for {count} channels, and the network takes {channels}; "
             "give one mean and std, or one for each channel"
         )
+    if normalization.bgr and channels in (1, 2):
+        raise InputError(f"--bgr is for a network of three channels or more, and this one takes {channels}")

@@ -2,15 +2,17 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.foreign import saved_architecture, weights_file, with_current_names
 from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under, warn_of_scaling
+from seg_uncertainty.checkpoints.preprocessor import saved_preprocessing
 from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.checkpoints.tensors import read_tensors
-from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.models.architectures import Architecture
@@ -64,20 +66,27 @@ class CheckpointFile:
         load_tensors(unwrap(model), with_current_names(self.tensors, unwrap(model)), self.path)
         return model.eval()
 
-    def classes(self, count: int | None, given: ClassTable | None) -> ClassTable:
+    def classes(self, count: int | None, given: ClassTable | None, ignore: int | None = None) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
         stored = self.record.classes if self.record else None
         count = count or (len(stored) if stored else None)
         if table := given or stored:
             if count not in (None, len(table)):
                 raise ModelError(
-                    f"the network in {self.path} predicts {count} classes, but {len(table)} were given; list "
-                    "each of its classes, background included, and give a void label separately"
+                    f"the network in {self.path} predicts {count} classes, but {len(table)} were given; "
+                    + count_advice(count, table, ignore)
                 )
             return _reconciled(stored, table) if stored and len(stored) == count else table
         if count is None:
             raise ModelError(f"{self.path} does not name its classes; give --classes (classes= in Python)")
         return ClassTable.of(count)
+
+    @cached_property
+    def preprocessing(self) -> tuple[Normalization | None, tuple[int, ...] | None]:
+        """The normalisation and size that the file, or its folder, states."""
+        return (
+            (self.record.normalization, self.record.resize) if self.record else saved_preprocessing(self.path)
+        )
 
     def assumed_normalization(self, model: nn.Module, in_channels: int | None) -> Normalization:
         """For a file that stores none: the usual one for RGB networks, and 0 to 1 for others."""

@@ -33,17 +33,22 @@ def weights_file(path: Path) -> Path:
     raise InputError(f"the folder {path} has no {' or '.join(_WEIGHT_FILES)}; give the weights file itself")
 
 
-def saved_architecture(weights: Path) -> Architecture | None:
-    """The architecture in the `config.json` that smp's `save_pretrained` writes beside the weights."""
-    path = weights.with_name("config.json")
+def config_beside(weights: Path, name: str) -> dict[str, Any] | None:
+    """A JSON file that `save_pretrained` writes beside the weights, if it is there."""
+    path = weights.with_name(name)
     if weights.name not in _WEIGHT_FILES or not path.is_file():
         return None
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than {MAX_TEXT_BYTES} bytes, so it is not a network's config")
     try:
-        config = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON object; save the network again") from error
+
+
+def saved_architecture(weights: Path) -> Architecture | None:
+    """The architecture in smp's `config.json`."""
+    config = config_beside(weights, "config.json") or {}
     kind = str(config.get("_model_class"))
     return Architecture(kind.lower(), config) if kind in SMP.values() else None
 

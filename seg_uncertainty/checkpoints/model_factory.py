@@ -15,9 +15,13 @@ from types import ModuleType
 
 from torch import nn
 
+from seg_uncertainty.checkpoints.user_code import code_digest
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.models.weights import weights_sha256
+
+# A file is imported under a name of ours, since its own, such as `code` or `model`, may be taken.
+_FILE_MODULE = "_seg_uncertainty_model_factory"
 
 
 class GivenNetwork:
@@ -26,8 +30,8 @@ class GivenNetwork:
     It makes copies, so the caller's own is never changed. As text it tells one network from another.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = unwrap(model)
+    def __init__(self, model: nn.Module, orientation: tuple[str, ...] = ()) -> None:
+        self._model, self.orientation = unwrap(model), orientation
         digest = hashlib.sha256(f"{digest_layers(self._model)}{weights_sha256([self._model])}".encode())
         self._name = f"{type(self._model).__name__} {digest.hexdigest()[:16]}"
 
@@ -43,6 +47,14 @@ class GivenNetwork:
 
 def digest_layers(model: nn.Module) -> str:
     return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(model)).encode()).hexdigest()
+
+
+def factory_code(model: nn.Module, spec: str | GivenNetwork | None) -> str | None:
+    """A checksum of the user's code that made `model`, just now, or None if there is none."""
+    if not isinstance(spec, str):
+        return None if spec is None else code_digest(model, None)
+    where = spec.rpartition(":")[0]
+    return code_digest(model, _FILE_MODULE if where.endswith(".py") else where)
 
 
 def call_factory(spec: str | GivenNetwork, known: Mapping[str, int | None]) -> nn.Module:
@@ -83,8 +95,7 @@ def call_factory(spec: str | GivenNetwork, known: Mapping[str, int | None]) -> n
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Under a name of ours, since the file's own, such as `code` or `model`, may be taken."""
-    spec = importlib.util.spec_from_file_location("_seg_uncertainty_model_factory", file)
+    spec = importlib.util.spec_from_file_location(_FILE_MODULE, file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

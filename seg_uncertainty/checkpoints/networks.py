@@ -34,17 +34,19 @@ def load_network(
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     normalization = given_normalization(settings)
     model = _given_network(file, settings, classes)
-    checkpoint = assemble(
-        file, model, classes, normalization, ignore, settings.in_channels, settings.output_key
-    )
+    checkpoint = assemble(file, model, classes, normalization, ignore, settings)
+    if file.record is None and isinstance(settings.model_factory, GivenNetwork):
+        checkpoint = replace(checkpoint, orientation=settings.model_factory.orientation)
     if classes and not (file.record and file.record.classes.ids == classes.ids):
         _warn_of_shifted_ids(classes, ignore)
     if normalization is None and settings.max_value is not None:
         scaled = replace(checkpoint.normalization, max_value=settings.max_value)
         checkpoint = replace(checkpoint, normalization=scaled)
-    assumed = normalization is None and file.record is None
+    assumed = normalization is None and file.preprocessing[0] is None
     advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
     note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
+    if checkpoint.resize:
+        note(f"{path}: images are resized to {' by '.join(map(str, checkpoint.resize))} for the network")
     if settings.add_dropout is not None:
         _set_dropout(checkpoint.model, settings.add_dropout, settings)
     return checkpoint
@@ -69,15 +71,7 @@ def load_networks(
 def load_trained(folder: Path, settings: NetworkSettings) -> Checkpoint:
     """What a training run with these settings has saved."""
     file = CheckpointFile.read(folder)
-    return assemble(
-        file,
-        _given_network(file, settings, None),
-        None,
-        None,
-        None,
-        settings.in_channels,
-        settings.output_key,
-    )
+    return assemble(file, _given_network(file, settings, None), None, None, None, settings)
 
 
 def given_normalization(settings: NetworkSettings) -> Normalization | None:
@@ -146,6 +140,8 @@ def _interface(member: Checkpoint) -> dict[str, object]:
         "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
         "void label": member.ignore_index,
         "normalisation": member.normalization,
+        "size (--resize)": member.resize,
+        "output (--output-key)": member.output_key,
         "input channels": member.in_channels,
         "spatial dimensions": spatial_dims(member.model),
     }

@@ -1,7 +1,8 @@
 """What our checkpoints say beside their tensors: one JSON record in the safetensors metadata."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from numbers import Integral
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.blueprint import Blueprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "seg_uncertainty"
 
 
@@ -22,15 +24,26 @@ class Record:
     normalization: Normalization
     ignore_index: int | None
     in_channels: int | None
+    resize: tuple[int, ...] | None = None
+    output_key: int | str | None = None
+    orientation: tuple[str, ...] = ()
 
     def to_metadata(self) -> dict[str, str]:
+        """In the earliest version that can say it. Without `orientation` the maps are the same."""
+        later = {
+            "resize": self.resize,
+            "output_key": self.output_key,
+            "orientation": self.orientation or None,
+        }
+        newer = self.resize or self.output_key is not None or self.normalization.bgr
         stored = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if newer else 1,
             **asdict(self.blueprint),
             "in_channels": self.in_channels,
             "normalization": self.normalization.to_json(),
             "classes": self.classes.to_json(),
             "ignore_index": self.ignore_index,
+            **{key: value for key, value in later.items() if value is not None},
         }
         return {_KEY: json.dumps(stored, allow_nan=False)}
 
@@ -46,15 +59,32 @@ class Record:
             raise damaged from error
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         try:
+            checked = NetworkSettings(
+                in_channels=optional_integer(stored["in_channels"], "in_channels"),
+                resize=stored.get("resize"),
+                output_key=stored.get("output_key"),
+            )
             return cls(
                 blueprint=Blueprint.from_json(stored),
                 classes=ClassTable.from_json(stored["classes"]),
                 normalization=Normalization.of(stored["normalization"]),
                 ignore_index=optional_integer(stored["ignore_index"], "ignore_index"),
-                in_channels=optional_integer(stored["in_channels"], "in_channels"),
+                in_channels=checked.in_channels,
+                resize=checked.resize or None,
+                output_key=checked.output_key,
+                orientation=checked_orientation(stored.get("orientation", ())),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise damaged from error
+
+
+def checked_orientation(orientation: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Axis codes such as `"RAS"`: the direction in which each axis of the stored array grows."""
+    codes = [orientation] if isinstance(orientation, str) else list(orientation or ())
+    for code in codes:
+        if not (isinstance(code, str) and re.fullmatch("(?i)(?=.*[LR])(?=.*[AP])(?=.*[SI])...", code)):
+            raise InputError(f"an orientation is three letters, such as RAS or LPS; got {code!r:.60}")
+    return tuple(code.upper() for code in codes)
 
 
 def optional_integer(value: object, name: str) -> int | None:

@@ -12,3 +12,4 @@ class Binding:
     samples: int
     draws: str
     flips: str  # "none", "horizontal" or "all"
+    resize: str | None = None  # such as "256×320"

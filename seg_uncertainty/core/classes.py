@@ -88,6 +88,16 @@ class ClassTable(Sequence[str]):
         return hash(self.names)
 
 
+def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:
+    """What to do about a network whose outputs are not as many as the classes."""
+    if ignore is not None and outputs == len(classes) + 1 and ignore in range(outputs):
+        return (
+            f"if one of its outputs is for the void label {ignore}, count that too: give --classes "
+            f"{outputs}, or a table that has a row for it"
+        )
+    return "list a class for each of its outputs, background included, and give a void label separately"
+
+
 def _check_count(count: int) -> None:
     if not 2 <= count <= MAX_CLASSES:
         raise InputError(f"there must be 2 to {MAX_CLASSES} classes, background included; got {count}")

@@ -9,6 +9,7 @@ MAX_PIXELS = 2**28
 MAX_RASTER_PIXELS = 2**36
 # For the text and colour profile in a PNG, once unpacked.
 MAX_PNG_TEXT_BYTES = 2**28
+MAX_RESIZE = 2**14
 # For configs, class tables and label maps.
 MAX_TEXT_BYTES = 2**20
 MAX_NESTING = 16

@@ -1,7 +1,7 @@
 """How pixel values become a network's input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ class Normalization:
 
     Without a `max_value`, 8-bit and 16-bit unsigned pixels are divided by their full range and all others
     by 1. With `per_image`, each channel of each image or volume is standardised by its own statistics.
+    With `bgr`, red and blue change places first, so `mean` and `std` are in the network's order.
     """
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     max_value: float | None = None
     per_image: bool = False
+    bgr: bool = False
 
     def __post_init__(self) -> None:
         divisors = [*self.std, 1.0 if self.max_value is None else self.max_value]
@@ -53,10 +55,18 @@ class Normalization:
             ) from error
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+        stored = {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+        return {key: value for key, value in stored.items() if key != "bgr" or value}
+
+    def blue_first(self) -> "Normalization":
+        """The same scaling of each colour, for a network that takes blue, green, red."""
+        mean, std = (tuple(_swapped(np.array(values)).tolist()) for values in (self.mean, self.std))
+        return replace(self, mean=mean, std=std, bgr=True)
 
     def apply(self, pixels: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:
         """`(*spatial, C)` of any dtype to float32 of that shape. Pixels outside `valid` become 0."""
+        if self.bgr:
+            pixels = _swapped(pixels)
         if self.per_image:
             known = pixels.reshape(-1, pixels.shape[-1]) if valid is None else pixels[valid]
             if not len(known):
@@ -77,11 +87,18 @@ class Normalization:
         return result
 
     def __str__(self) -> str:
+        order = ", in the order blue, green, red" if self.bgr else ""
         if self.per_image:
-            return "each image standardised by its own mean and standard deviation"
+            return f"each image standardised by its own mean and standard deviation{order}"
         mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         scale = "full range" if self.max_value is None else f"{self.max_value:g}"
-        return f"(pixels / {scale} - [{mean}]) / [{std}]"
+        return f"(pixels / {scale} - [{mean}]) / [{std}]{order}"
+
+
+def _swapped(values: np.ndarray) -> np.ndarray:
+    """With the first and third channels exchanged. Any after them stay, as in OpenCV's BGRA."""
+    count = values.shape[-1]
+    return values if count < 3 else values[..., [2, 1, 0, *range(3, count)]]
 
 
 PRESETS = {

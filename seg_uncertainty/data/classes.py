@@ -2,12 +2,17 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_lines
 from seg_uncertainty.data.tables import about, fold, integer, read_table
+
+T = TypeVar("T")
 
 _VOID_NAMES = ("void", "ignore", "ignored", "nodata")
 # These are often trained as a class, so they are void only with the id 255.
@@ -36,6 +41,21 @@ def read_classes(
             return _of_rows([Row(f"name {place}", name.strip()) for place, name in names], ignore, outputs)
     with about(f"the class table {spec}"):
         return _of_rows(read_table(path, rows_of_json, rows_of_lines), ignore, outputs)
+
+
+def load_with_classes(
+    load: Callable[[ClassTable, int | None], T], spec: str | ClassTable, ignore: int | None
+) -> T:
+    """Call `load` with the classes and the void id. Some networks have an output for the void row too."""
+    classes, void = read_classes(spec, ignore=ignore)
+    try:
+        return load(classes, void)
+    except ModelError:
+        with suppress(InputError, ModelError):
+            wider, void = read_classes(spec, ignore=ignore, outputs=len(classes) + 1)
+            if len(wider) > len(classes):
+                return load(wider, void)
+        raise
 
 
 def _of_count(count: int, ignore: int | None) -> ClassTable:

@@ -42,4 +42,5 @@ def normalization_for(
         pixels, valid = source.read(window)
         known = pixels.reshape(-1, source.channels) if valid is None else pixels[valid]
         statistics.add(match_channels(known, channels, source.path))
-    return statistics.standardization(1.0)
+    measured = statistics.standardization(1.0)
+    return measured.blue_first() if normalization.bgr else measured

@@ -11,15 +11,17 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Block, Prediction
+from seg_uncertainty.core.resizing import resize_images, sides_for
+from seg_uncertainty.core.settings.model import checked_resize
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Joined, Predictor, fill_missing
+from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.inference.single_pass import WithSinglePass
-from seg_uncertainty.inference.tiled import Tiled
 from seg_uncertainty.metrics.suite import MetricSuite
 
 
@@ -43,6 +45,7 @@ class EpistemicEvaluator:
         size_multiple: Inputs are padded to a multiple of this, and results are cropped back.
         draws: `"independent"`, or `"stratified"` to drop each unit in a share p of the samples.
         flips: True adds the left-right flip, and `"all"` every combination of flipped axes.
+        resize: The network sees images at this side, or one for each axis. Results have their own size.
         tile: A tile's side in pixels, or one for each axis. None tiles only very large inputs.
         overlap: The pixels that neighbouring tiles share, at most half a tile. None is an eighth.
         calibration: From `calibrate` or `load_calibration`. Each call checks that it fits the weights.
@@ -68,6 +71,7 @@ class EpistemicEvaluator:
         size_multiple: int = 32,
         draws: str = "independent",
         flips: bool | str = False,
+        resize: int | Sequence[int] | None = None,
         tile: int | Sequence[int] | None = None,
         overlap: int | Sequence[int] | None = None,
         calibration: Calibration | None = None,
@@ -83,14 +87,21 @@ class EpistemicEvaluator:
         options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
         self._source, self._layout = SampledPredictor(model, options), Layout(tile, overlap)
         self._seed, self._calibration = seed, calibration
+        sides = checked_resize(resize)
+        self._resize = sides and sides_for(sides, self._source.dims)
 
     def predict(self, images: Tensor) -> Prediction:
         """The segmentation and its maps, detached, on the device that computed them."""
         return self._wrapped(self._source).predict(checked_images(images))
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
-        """Chunks `(t, B, K, *spatial)` of the probabilities that `predict` reduces. It never tiles."""
+        """Chunks `(t, B, K, *spatial)` of the probabilities that `predict` reduces. It never tiles.
+
+        With `resize` they have that size, and no pixel is void.
+        """
         images, void = fill_missing(checked_images(images))
+        if self._resize:
+            images, void = resize_images(images, self._resize), None
         chunks = self._source.sample(images)
         if void is None:
             return chunks
@@ -122,12 +133,13 @@ class EpistemicEvaluator:
 
         With a `risk`, it also gives label sets that are expected to miss at most that share of an image.
         """
-        fitter, predictor = CalibrationFitter(risk, self._seed), Joined(Tiled(self._source, self._layout))
+        fitter = CalibrationFitter(risk, self._seed)
+        predictor = Joined(fitted(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
         predict_each(predictor, batches, lambda _, blocks: fitter.add_blocks(blocks))
-        return fitter.finish(self._source.binding())
+        return fitter.finish(predictor.binding())
 
     def _wrapped(self, source: Predictor) -> Predictor:
         # Made for each call: it checks its calibration once, and the weights may change between our calls.
-        tiled = Tiled(source, self._layout)
-        return tiled if self._calibration is None else Calibrated(tiled, self._calibration)
+        sized = fitted(source, self._layout, self._resize)
+        return sized if self._calibration is None else Calibrated(sized, self._calibration)

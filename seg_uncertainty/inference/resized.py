@@ -1,20 +1,20 @@
 """Predicting at the size that a network was trained at, and giving the results at the input's."""
 
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import MAX_PIXELS
+from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.prediction import Block, mark_void
+from seg_uncertainty.core.resizing import check_resizable, resize_images, sides_for
 from seg_uncertainty.core.windows import Window, grid, part_of, whole, widened
 from seg_uncertainty.inference.fields import FieldStack
-from seg_uncertainty.inference.layout import AUTO_TILE, for_each_axis
+from seg_uncertainty.inference.layout import AUTO_TILE, Layout
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
+from seg_uncertainty.inference.tiled import Tiled
 
 
 class Resized(Wrapper):
@@ -22,13 +22,16 @@ class Resized(Wrapper):
 
     def __init__(self, inner: Predictor, size: Sequence[int]) -> None:
         super().__init__(inner)
-        self._size = for_each_axis("resize", tuple(size), self.dims)
+        self._size = sides_for(size, self.dims)
 
     def describe(self, example: Images) -> Description:
         return self.inner.describe(Images(self._size, lambda at: part_of(self._read(example)[0], at)))
 
     def batch_size(self, images: Tensor) -> int:
         return self.inner.batch_size(images.new_zeros(*images.shape[:2], *self._size))
+
+    def binding(self) -> Binding:
+        return replace(self.inner.binding(), resize="×".join(map(str, self._size)))
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         (resized, void), stack, shape = self._read(images), FieldStack(), images.shape
@@ -39,11 +42,15 @@ class Resized(Wrapper):
             yield Block(window, mark_void(stack.unpack(enlarge(covered)), blank))
 
     def _read(self, images: Images) -> tuple[Tensor, Tensor | None]:
-        if math.prod(images.shape) > MAX_PIXELS:
-            raise InputError(f"--resize takes inputs of up to {MAX_PIXELS:,} pixels; use --tile instead")
+        check_resizable(images.shape)
         pixels, void = fill_missing(images.read(whole(images.shape)))
-        mode = "bilinear" if self.dims == 2 else "trilinear"
-        return F.interpolate(pixels, self._size, mode=mode, antialias=self.dims == 2), void
+        return resize_images(pixels, self._size), void
+
+
+def fitted(source: Predictor, layout: Layout, resize: Sequence[int] | None) -> Predictor:
+    """`source` for inputs of any size: resized if that is asked for, and then tiled."""
+    tiled = Tiled(source, layout)
+    return Resized(tiled, resize) if resize else tiled
 
 
 def _window_of(fields: Tensor, shape: Sequence[int], window: Window) -> Tensor:

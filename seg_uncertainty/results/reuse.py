@@ -58,7 +58,10 @@ def resume_or_clear(folder: ResultFolder, run: Mapping[str, Any], overwrite: boo
         except InputError as error:
             cause = str(error) if folder.run.exists() else f"{folder.root} holds results but no run.json"
             raise InputError(f"{cause}; add --overwrite to start the folder again") from None
-        if changes := _differences(_compared(earlier), _compared(json.loads(json.dumps(run, default=str)))):
+        changes = _differences(_compared(earlier), _compared(json.loads(json.dumps(run, default=str))))
+        if earlier.get("code", run.get("code")) != run.get("code"):  # release 0.1 did not record it
+            changes.append("the network's code changed")
+        if changes:
             raise InputError(
                 f"{folder.root} holds results made with other settings or weights ({'; '.join(changes)}); "
                 "choose another --out, or add --overwrite to replace them"

@@ -61,6 +61,7 @@ class ResultRun:
         style: StyleSettings,
         storage: StorageSettings | None = None,
         device: str = "cpu",
+        code: str | None = None,
     ) -> None:
         self._storage = storage = storage or StorageSettings()
         self._stale: list[str] = []
@@ -77,6 +78,7 @@ class ResultRun:
             "void": self._code.void,
             "style": style_record(style),
             "device": device,
+            "code": code,
         }
 
     @contextmanager

@@ -13,6 +13,7 @@ from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.training.examples import Examples
 from seg_uncertainty.training.statistics import Layout, SplitStatistics, read_layout
@@ -50,9 +51,10 @@ def open_dataset(
     decoder = decide_masks([*items, *held_out], settings, classes, ignore)
     note(decoder.description)
     train, validation = Examples(items, decoder), Examples(held_out, decoder)
+    orientations = Orientations()
     return Dataset(
-        Split(train, read_layout(train)),
-        Split(validation, read_layout(validation)) if held_out else None,
+        Split(train, read_layout(train, orientations)),
+        Split(validation, read_layout(validation, orientations)) if held_out else None,
         decoder,
     )
 
@@ -76,6 +78,13 @@ def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) ->
     if missing := [name for name, count in zip(classes.names, statistics.pixels, strict=True) if not count]:
         names = some(missing, 8)
         warn(f"the training masks never show {names}, so the network will not learn to predict that")
+
+
+def in_channel_order(chosen: Normalization, settings: TrainSettings) -> Normalization:
+    """With `--bgr`. Figures that the user gave are in the network's order already; ours are in the files'."""
+    if not settings.bgr or chosen.bgr:
+        return chosen
+    return replace(chosen, bgr=True) if given_normalization(settings) else chosen.blue_first()
 
 
 def choose_normalization(

@@ -63,8 +63,8 @@ class TrainingFolder:
             raise InputError(f"{present[0]} exists, and no train.json says which run made it; {_REMEDY}")
         record = self._read_record()
         for name, now in self._identity.items():
-            # A setting that the record lacks is newer than the run.
-            if (then := record["identity"].get(name, now)) != now:
+            # A setting that the record lacks is newer than the run, so it was off. Its code is not known.
+            if (then := record["identity"].get(name, now if name == "code_checksum" else None)) != now:
                 change = "differs" if name.endswith("checksum") else f"was {then}, and is now {now}"
                 what = name.replace("_", " ")
                 raise InputError(f"{self.path} holds another run ({what} {change}); {_REMEDY}")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.model_factory import factory_code
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.settings.train import TrainSettings
 
@@ -18,7 +19,7 @@ _NOT_IDENTITY = {
 
 
 def run_identity(
-    settings: TrainSettings, classes: ClassTable, checksum: int, init: Checkpoint | None
+    settings: TrainSettings, classes: ClassTable, checksum: int, init: Checkpoint | None, model: nn.Module
 ) -> dict[str, Any]:
     identity = {name: value for name, value in vars(settings).items() if name not in _NOT_IDENTITY}
     return identity | {
@@ -26,6 +27,7 @@ def run_identity(
         "class_ids": classes.ids,
         "data_checksum": checksum,
         "init_checksum": init and _weights_checksum(init.model),
+        "code_checksum": factory_code(model, settings.model_factory),
     }
 
 

@@ -1,6 +1,7 @@
 """The network that a run starts from: new or fine-tuned, with its dropout, Bayesian layers and noise head."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import nn
 
@@ -13,7 +14,7 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
-from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
@@ -40,7 +41,10 @@ def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, C
         return None, classes, void
     # Dropout is added later, with the rest of the method.
     plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
-    init = load_network(path, plain, classes if settings.model_factory else None, void)
+    if spec is not None and settings.model_factory:
+        init = load_with_classes(partial(load_network, path, plain), spec, ignore)
+    else:
+        init = load_network(path, plain, None, void)
     if spec is None or settings.model_factory:
         return init, init.classes, init.ignore_index
     classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
@@ -49,6 +53,15 @@ def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, C
     # The same classes in another order keep their channels.
     classes = CheckpointFile.read(path).classes(len(init.classes), classes)
     return init, classes, init.ignore_index if void is None else void
+
+
+def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None:
+    if outputs == len(classes):
+        return
+    advice = "list each of its classes, background included, and give a void label with --ignore"
+    if ignore is not None and outputs == len(classes) + 1:
+        advice = f"the void label {ignore} is never trained, so build the network without an output for it"
+    raise ModelError(f"the network predicts {outputs} classes, and --classes lists {len(classes)}; {advice}")
 
 
 def starting_network(

@@ -11,6 +11,7 @@ from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.statistics import ChannelStatistics
 from seg_uncertainty.training.examples import Examples, cover
 
@@ -26,13 +27,14 @@ class Layout:
     shapes: list[tuple[int, ...]]
     channels: int
     dtypes: frozenset[str]
+    orientation: tuple[str, ...] = ()
 
     @property
     def volumes(self) -> bool:
         return len(self.shapes[0]) == 3
 
 
-def read_layout(examples: Examples) -> Layout:
+def read_layout(examples: Examples, orientations: Orientations) -> Layout:
     shapes: list[tuple[int, ...]] = []
     channels: Counter[int] = Counter()
     dtypes = set()
@@ -41,12 +43,13 @@ def read_layout(examples: Examples) -> Layout:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
             dtypes.add(np.dtype(source.dtype).name)
+            orientations.check(source)
         if len(shapes[-1]) != len(shapes[0]):
             first = examples.items[0].image
             raise InputError(f"{item.image} and {first} are not both volumes; train on one kind at a time")
     # Grey pictures among colour ones become colour. Any other odd file is named when it is read.
     common = 3 if channels.keys() == {1, 3} else channels.most_common(1)[0][0]
-    return Layout(shapes, common, frozenset(dtypes))
+    return Layout(shapes, common, frozenset(dtypes), orientations.seen)
 
 
 class SplitStatistics:

@@ -43,7 +43,7 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     if not (used := len(items) - len(progress.failed)):
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
-        calibration = fitter.finish(pipeline.source.predictor.binding())
+        calibration = fitter.finish(pipeline.binding())
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")

@@ -8,20 +8,23 @@ from pathlib import Path
 import torch
 
 from seg_uncertainty.calibration.calibration import Calibration, check_binding, read_calibration
+from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Description, Images, Predictor
+from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.inference.single_pass import OnlySinglePass, WithSinglePass
 from seg_uncertainty.inference.slices import Slices
-from seg_uncertainty.inference.tiled import Tiled
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source
 
@@ -50,9 +53,11 @@ class Pipeline:
         self.identity = self.source.identity | {
             "calibration": sha256,
             "normalization": self.source.normalization.to_json(),
+            "resize": self.source.resize,
             "tile": settings.tile,
             "overlap": settings.overlap,
         }
+        self._orientations = Orientations(self.source.orientation)
         note(f"running on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
 
     def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
@@ -87,7 +92,13 @@ class Pipeline:
         if len(image.shape) < self.source.predictor.dims:
             image.close()
             raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
+        if self.source.orientation:
+            self._orientations.check(image.source)
         return image
+
+    def binding(self) -> Binding:
+        """What a calibration of these maps is bound to. Valid after the first prediction."""
+        return self._wrapped(self.source.predictor, calibrated=False).binding()
 
     def try_out(self, items: Sequence[Item]) -> Description | None:
         """Make one pass on the first usable image, and describe the results; None if no image opens.
@@ -100,18 +111,18 @@ class Pipeline:
         if description.classes != len(self.source.classes):
             raise InputError(
                 f"the network predicts {description.classes} classes, and {len(self.source.classes)} are "
-                "listed; give --classes with each of its classes, background included"
+                f"listed; {count_advice(description.classes, self.source.classes, self.source.ignore)}"
             )
         if self.calibration is not None:
             try:
-                check_binding(self.calibration, self.source.predictor.binding(), description.classes)
+                check_binding(self.calibration, self.binding(), description.classes)
             except InputError as error:
                 raise InputError(f"{self._calibration_file}: {error}") from error
         return description
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
-        tiled = Tiled(source, self._layout)
-        return Slices(Calibrated(tiled, self.calibration) if calibrated and self.calibration else tiled)
+        sized = fitted(source, self._layout, self.source.resize)
+        return Slices(Calibrated(sized, self.calibration) if calibrated and self.calibration else sized)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
         source, faults = self.source.predictor, []

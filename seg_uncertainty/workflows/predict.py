@@ -105,6 +105,7 @@ def _result_run(
         style=settings,
         storage=settings,
         device=pipeline.device.type,
+        code=pipeline.source.code,
     )
 
 

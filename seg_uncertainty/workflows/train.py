@@ -1,5 +1,6 @@
 """The `train` command: images and masks in, a checkpoint that can be sampled out."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from seg_uncertainty.checkpoints.checkpoint import check_channels, save_checkpoint
 from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.core.console import counted, note, waiting
-from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.settings.train import TrainSettings
@@ -16,6 +17,7 @@ from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.training.crops import Crops
 from seg_uncertainty.training.dataset import (
     choose_normalization,
+    in_channel_order,
     measure_split,
     open_dataset,
     warn_of_missing_classes,
@@ -25,8 +27,14 @@ from seg_uncertainty.training.forward import Forward, probe_network
 from seg_uncertainty.training.identity import run_identity
 from seg_uncertainty.training.inputs import Inputs
 from seg_uncertainty.training.loop import Loop
-from seg_uncertainty.training.network import make_random, read_init_and_classes, starting_network
+from seg_uncertainty.training.network import (
+    check_outputs,
+    make_random,
+    read_init_and_classes,
+    starting_network,
+)
 from seg_uncertainty.training.objective import Objective
+from seg_uncertainty.training.resized import ResizedInputs, moved_anchors
 from seg_uncertainty.training.validation import Validation
 
 
@@ -42,6 +50,8 @@ def train(settings: TrainSettings) -> None:
 
 def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device) -> None:
     init, classes, ignore = read_init_and_classes(settings)
+    if init is not None:
+        settings = replace(settings, resize=init.resize, output_key=init.output_key)
     # A run of release 0.1 goes on as it began: on `_0000` files alone, and with ImageNet's normalisation.
     earlier = None if settings.overwrite else folder.recorded_identity()
     as_before = {key for key in ("channel_files", "encoder_normalization") if earlier and key not in earlier}
@@ -59,11 +69,12 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     imagenet = PRESETS["imagenet"]
     pretrained = start.pretrained and (imagenet if "encoder_normalization" in as_before else start.pretrained)
     normalization = choose_normalization(settings, init, data.train.layout, statistics, pretrained)
-    check_channels(normalization, channels)
+    scaling = in_channel_order(normalization, settings)
+    check_channels(scaling, channels)
     if init is None:
-        note(f"normalisation: {normalization}")
+        note(f"normalisation: {scaling}")
 
-    identity = run_identity(settings, classes, statistics.checksum, init)
+    identity = run_identity(settings, classes, statistics.checksum, init, model)
     if data.has_channel_files:
         identity["channel_files"] = True
     if normalization == pretrained != imagenet:
@@ -73,15 +84,13 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
         note(f"{folder.model} is already trained; add --overwrite to train it again")
         return
 
-    feed = partial(Inputs, normalization=normalization, channels=channels, dims=dims)
-    crops = Crops(feed(data.train.examples, data.train.layout.shapes), statistics.anchors, settings)
+    kind = partial(ResizedInputs, resize=settings.resize) if settings.resize else Inputs
+    feed = partial(kind, normalization=scaling, channels=channels, dims=dims)
+    inputs = feed(data.train.examples, shapes := data.train.layout.shapes)
+    crops = Crops(inputs, moved_anchors(statistics.anchors, shapes, inputs.shapes), settings)
     probe, size = probe_network(model, channels, crops.size, settings.output_key)
     boundary = Boundary.of(probe, size, "auto")
-    if boundary.classes != len(classes):
-        raise ModelError(
-            f"the network predicts {boundary.classes} classes, and --classes lists {len(classes)}; list "
-            "each of its classes, background included, and give a void label with --ignore"
-        )
+    check_outputs(boundary.classes, classes, ignore)
     make_random(model, settings, is_random=bool(probe.layers))
     dtype = training_dtype(settings.precision, device)
     forward = Forward(model, boundary, device, dtype, settings.output_key)
@@ -95,9 +104,11 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
         save_checkpoint,
         model,
         classes=classes,
-        normalization=normalization,
+        normalization=scaling,
         ignore_index=ignore,
+        resize=settings.resize,
         output_key=settings.output_key,
+        orientation=data.train.layout.orientation,
     )
     loop = Loop(model, objective, validation, folder, save, settings)
     if state == "unfinished":

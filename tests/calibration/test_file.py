@@ -51,8 +51,8 @@ def test_a_calibration_without_label_sets_loads(calibration, path):
 
 
 def test_a_newer_version_says_to_upgrade(path):
-    rewrite(path, {"format_version": 2}, {"something.new.here": torch.zeros(1)})
-    with pytest.raises(InputError, match=r"é.safetensors has format version 2.*upgrade"):
+    rewrite(path, {"format_version": 3}, {"something.new.here": torch.zeros(1)})
+    with pytest.raises(InputError, match=r"é.safetensors has format version 3.*upgrade"):
         load_calibration(path)
 
 

@@ -162,8 +162,8 @@ def test_the_record_has_the_documented_fields(path):
 
 def test_a_newer_format_is_refused(path):
     save(small(), path)
-    write_record(path, json.dumps({"format_version": 2}))
-    with pytest.raises(su.SegUncertaintyError, match=r"format version 2.*upgrade"):
+    write_record(path, json.dumps({"format_version": 3}))
+    with pytest.raises(su.SegUncertaintyError, match=r"format version 3.*upgrade"):
         su.load_checkpoint(path, model=small())
 
 

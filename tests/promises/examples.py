@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 import seg_uncertainty as su
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = sorted(path.name for path in STORED.iterdir() if path.is_dir() and not path.name.endswith("-runs"))
+RELEASES = sorted(path.name for path in STORED.iterdir() if re.fullmatch(r"\d+\.\d+\.\d+", path.name))
 CLASSES = {0: "red", 3: "green", 7: "blue"}
 VOID = 200
 FIELDS = (

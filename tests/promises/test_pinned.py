@@ -10,6 +10,7 @@ from tests.promises.examples import STORED
 DIGESTS = {
     "0.1.0": "c73a676a6d418c3de7a064889567cbf7116611af579cb2f340a6e8e4d8d66dc8",
     "0.1.0-runs": "952d4d496bbab6bfd9b80b94d42389ec09a5ed7a23a57a9a73ab1a8e5309b9c1",
+    "0.2.0.dev0": "230aee1f0954d1c0b0e7b0e0f8d4a8e63e911a9527c480d86da1ff73a85e650d",
 }
 
 

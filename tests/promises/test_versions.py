@@ -11,7 +11,7 @@ import safetensors.numpy
 import yaml
 
 from seg_uncertainty.cli import main
-from tests.promises.examples import RELEASES, STORED
+from tests.promises.examples import STORED
 
 EVALUATE, TRAIN = ("evaluate", "--config", "evaluate.yaml"), ("train", "--config", "train.yaml")
 # The example's file that holds each format's version, and the commands that read that.
@@ -83,5 +83,7 @@ def test_a_newer_result_folder_is_refused_whatever_its_layout(stored, lost, caps
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_version_has_a_stored_example(name):
-    versions = {version_of(STORED / release, FORMATS[name][0]) for release in RELEASES}
+    file = FORMATS[name][0]
+    folders = [path for path in STORED.iterdir() if (path / file).exists() or (path / "results.zip").exists()]
+    versions = {version_of(folder, file) for folder in folders}
     assert versions == set(range(1, current_version(name) + 1))

@@ -1,11 +1,23 @@
 """Which network to run, and what a checkpoint from elsewhere does not say about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_RESIZE
 from seg_uncertainty.core.settings.option import option
-from seg_uncertainty.core.settings.sampling import OutputChoice
+from seg_uncertainty.core.settings.sampling import OutputChoice, whole_number
+
+
+def checked_resize(resize: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    """As a tuple, which is empty for 0."""
+    if resize is None:
+        return None
+    sides = tuple(resize) if isinstance(resize, Sequence) else (resize,)
+    if len(sides) > 3:
+        raise InputError(f"resize takes one side, or one for each axis; got {len(sides)}")
+    return () if sides == (0,) else tuple(whole_number("resize", side, 1, MAX_RESIZE) for side in sides)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +54,15 @@ class NetworkSettings(OutputChoice):
         "and where --mean is above 1 or --std above 10.",
         None,
     )
+    bgr: bool | None = option(
+        "The network takes blue, green, red, as OpenCV reads them. --mean and --std are in that order too.",
+        None,
+    )
+    resize: tuple[int, ...] | None = option(
+        "Resize each image for the network, to this side or one for each axis, height first. Results have "
+        "the image's own size. 0 turns a checkpoint's off.",
+        None,
+    )
     add_dropout: float | None = option(
         "Add dropout at this rate, such as 0.2, to a network that was trained without it.", None
     )
@@ -52,6 +73,9 @@ class NetworkSettings(OutputChoice):
     dropout_kind: str = option("What --add-dropout drops: element (single values) or channel.", "element")
 
     def _check(self) -> None:
+        object.__setattr__(self, "resize", checked_resize(self.resize))
+        if not isinstance(self.bgr, bool | None):
+            raise InputError(f"bgr must be True, False or None; got {self.bgr!r:.60}")
         if self.model_factory and (self.model or self.encoder):
             raise InputError("give either --model-factory or --model and --encoder, not both")
         if self.in_channels is not None and self.in_channels < 1:

@@ -77,6 +77,11 @@ class ImageSource:
         """None for a file of another format."""
         return cls(path, mask=mask) if path.name.lower().endswith(cls.extensions) else None
 
+    @property
+    def axis_codes(self) -> str | None:
+        """For a scan, the direction in which each stored axis grows, such as `RAS`."""
+        return None
+
     def read(self, window: Window | None = None) -> Pixels:
         """Pixels `(*spatial, C)` as stored, maybe read-only, and `valid (*spatial)` or None if all are."""
         with self._lock, held_whole(self.path), reading(self.path):

@@ -62,6 +62,14 @@ class VolumeSource(ImageSource):
         if 0 < first < np.inf and second > 0:
             self.aspect = float(np.clip(second / first, 1 / 16, 16))
 
+    @property
+    def axis_codes(self) -> str | None:
+        header, affine = self.geometry.header, self.geometry.affine
+        if not (header["qform_code"] or header["sform_code"]) or not np.isfinite(affine).all():
+            return None
+        codes = import_extra("nibabel", "medical").aff2axcodes(affine)
+        return "".join(codes) if all(codes) else None
+
     def write_results(self, files: ResultFiles, labels: np.ndarray, maps: Maps) -> None:
         self._write(files.labels, files.code.encode(labels), "label")
         for map, values in maps.items():

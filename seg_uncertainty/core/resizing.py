@@ -1,0 +1,31 @@
+"""The one way that images are brought to a network's size, in training and in prediction alike."""
+
+import math
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS
+
+
+def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
+    """A side for each of a network's axes, from one side or as many."""
+    if len(resize) not in (1, dims):
+        raise InputError(f"resize has {len(resize)} values for {dims} axes; give one, or one for each axis")
+    sides = tuple(resize) * (dims // len(resize))
+    if math.prod(sides) > MAX_PIXELS:
+        raise InputError(f"resize asks for {math.prod(sides):,} pixels, and the limit is {MAX_PIXELS:,}")
+    return sides
+
+
+def check_resizable(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_PIXELS:
+        raise InputError(f"--resize takes inputs of up to {MAX_PIXELS:,} pixels; use --tile instead")
+
+
+def resize_images(images: Tensor, sides: Sequence[int]) -> Tensor:
+    """`(B, C, *spatial)`, linearly. Pictures are antialiased, as by Pillow and torchvision."""
+    flat = len(sides) == 2
+    return F.interpolate(images, tuple(sides), mode="bilinear" if flat else "trilinear", antialias=flat)
