@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError, about, check_format_version
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
 from seg_uncertainty.core.settings.values import Raw, fold
 
@@ -64,11 +64,10 @@ class _Loader(yaml.BaseLoader):
 def read_config(path: Path, names: Collection[str], command: str) -> dict[str, Raw]:
     """The config's values under the settings' own `names`, however the keys were spelt."""
     try:
-        return _rename(_without_version(_load(path)), names, command)
+        with about(path):
+            return _rename(_without_version(_load(path)), names, command)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _load(path: Path) -> dict[str, Raw]:

@@ -79,3 +79,12 @@ def check_format_version(found: object, supported: int, source: object) -> None:
             f"{source} has format version {found}, and this release reads up to {supported}; "
             "upgrade seg-uncertainty"
         )
+
+
+@contextmanager
+def about(source: object) -> Iterator[None]:
+    """Put the file's name in front of the messages raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_lines
-from seg_uncertainty.data.tables import about, fold, integer, read_table
+from seg_uncertainty.data.tables import fold, integer, read_table
 
 T = TypeVar("T")
 

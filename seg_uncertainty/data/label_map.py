@@ -8,8 +8,8 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.tables import Lines, about, fold, integer, read_table, rows_under_header
+from seg_uncertainty.core.errors import InputError, about
+from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header
 
 _SOURCES = ("from", "raw", "rawid", "source", "old", "oldid", "original", "id", "labelid")
 _TARGETS = ("to", "trainid", "train", "target", "new", "newid", "classid", "class")

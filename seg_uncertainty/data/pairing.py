@@ -108,7 +108,7 @@ def _without_masks(files: list[Found], root: Path) -> list[Found]:
             images.append(file)
     for depth, suspects in named.items():
         index = _index(images, partial(_top_folders, depth))
-        masks.update(file for file in suspects if _claim(file, file.folders[:depth], index))
+        masks.update(file for file in suspects if _best_match(file, file.folders[:depth], index))
     if not masks:
         return files
     names = some([file.relative for file in files if file in masks], 3)
@@ -164,10 +164,12 @@ def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
 def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
     """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
     index = _index(images, place)
-    claims = [(*claim, mask) for mask in masks if (claim := _claim(mask, place(mask), index))]
+    candidates = [
+        (*candidate, mask) for mask in masks if (candidate := _best_match(mask, place(mask), index))
+    ]
     ranks: dict[Found, Rank] = {}
     offers: dict[Found, list[Found]] = defaultdict(list)
-    for rank, wanted, mask in sorted(claims, key=lambda claim: claim[0], reverse=True):
+    for rank, wanted, mask in sorted(candidates, key=lambda candidate: candidate[0], reverse=True):
         owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
         owners = [image for image in owners if image.stem == mask.stem] or owners
         if len({(image.folders, image.stem) for image in owners}) > 1:
@@ -186,7 +188,7 @@ def _index(images: list[Found], place: Place) -> Index:
     return index
 
 
-def _claim(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
+def _best_match(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
     """The images that share the longest core with a mask, and how close they are."""
     for core, affix in _readings(mask.stem):
         # cat_left and cat_mask are a pair. cat_left and cat_right are not, nor is cat_right_mask.

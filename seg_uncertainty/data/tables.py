@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,15 +22,6 @@ _MAX_LINE = 2000
 # "#808080 sky" is a row, and so is one that starts with a spreadsheet's "#N/A" or "#REF!".
 _COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$)", re.I)
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")
-
-
-@contextmanager
-def about(source: object) -> Iterator[None]:
-    """Put the file's name in front of the messages raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
 
 
 def read_table(path: Path, of_json: Callable[[Any], T], of_lines: Callable[[Lines], T]) -> T:

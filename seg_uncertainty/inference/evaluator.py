@@ -18,10 +18,9 @@ from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_im
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
-from seg_uncertainty.inference.predictor import Joined, Predictor, fill_missing
+from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.inference.sampled import SampledPredictor
-from seg_uncertainty.inference.single_pass import WithSinglePass
 from seg_uncertainty.metrics.suite import MetricSuite
 
 

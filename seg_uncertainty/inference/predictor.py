@@ -1,7 +1,7 @@
 """What every source of predictions provides, and what wrappers around one share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.prediction import Block, Prediction, from_tensors, mark_void, tensors_of
+from seg_uncertainty.core.prediction import (
+    Block,
+    Prediction,
+    derive_prediction,
+    from_tensors,
+    mark_void,
+    tensors_of,
+)
 from seg_uncertainty.core.windows import Window, part_of, whole
 
 
@@ -96,6 +103,21 @@ class Joined(Wrapper):
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         yield Block(whole(images.shape), _join(self.inner.stream(images), images.shape))
+
+
+class WithSinglePass(Wrapper):
+    """Adds one ordinary pass: the baseline that the metrics hold the maps against."""
+
+    def predict(self, images: Tensor) -> Prediction:
+        return replace(self.inner.predict(images), _single_pass=self.inner.single_pass(images))
+
+
+class OnlySinglePass(Wrapper):
+    """Gives one ordinary pass in place of the prediction: the cheapest way to see that a predictor works."""
+
+    def predict(self, images: Tensor) -> Prediction:
+        probs = self.inner.single_pass(images)
+        return self.inner.predict(images) if probs is None else derive_prediction(probs)
 
 
 def fill_missing(images: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -15,14 +15,10 @@ BACKENDS = ("auto", "einsum", "numba", "triton")
 SMALL = 2**16
 
 
-def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise InputError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-
-
 def fused_kernels(backend: str, device: torch.device, values: int) -> ModuleType | None:
     """The module whose `variance` and `accumulate` to use, or None for einsum."""
-    check_backend(backend)
+    if backend not in BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
     if backend == "einsum" or (backend == "auto" and values < SMALL):
         return None
     if backend == "auto" and device.type != "cpu":

@@ -1,11 +1,11 @@
 """The reductions in plain torch: they run anywhere, and are the oracle of the fused kernels."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from seg_uncertainty.core.windows import grid
 
 
 def variance(samples: Tensor, result: Tensor, scratch_bytes: int) -> None:
@@ -22,8 +22,10 @@ def variance(samples: Tensor, result: Tensor, scratch_bytes: int) -> None:
     pixels = max(1, min(result.numel(), rows // (chunk + 3)))
     scratch = result.new_empty((chunk + 2) * classes * pixels)
 
+    # Boxes of at most that many pixels. Slicing, unlike reshaping, never copies.
+    sides = [max(1, pixels // math.prod(result.shape[axis + 1 :])) for axis in range(result.ndim)]
     by_class = samples.movedim(2, 1)
-    for box in _boxes(result.shape, pixels):
+    for box in grid(result.shape, sides):
         block, total = by_class[:, :, *box], result[box].zero_()
         buffer = scratch[: (chunk + 2) * classes * total.numel()].view(chunk + 2, *block.shape[1:])
         first, offset = buffer[-1].copy_(block[0]), buffer[-2].zero_()
@@ -42,16 +44,6 @@ def _subtract(part: Tensor, first: Tensor, buffer: Tensor) -> Tensor:
     out = buffer[: len(part)]
     # Given two dtypes, torch would allocate a converted copy.
     return torch.sub(part if part.dtype == out.dtype else out.copy_(part), first, out=out)
-
-
-def _boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
-    """Cover an array with boxes of at most `limit` elements. Slicing, unlike reshaping, never copies."""
-    steps = [max(1, min(size, limit // math.prod(shape[axis + 1 :]))) for axis, size in enumerate(shape)]
-    cuts = [
-        [slice(start, start + step) for start in range(0, size, step)]
-        for size, step in zip(shape, steps, strict=True)
-    ]
-    return itertools.product(*cuts)
 
 
 def accumulate(logits: Tensor, seen: int, mean: Tensor, squares: Tensor, entropy: Tensor) -> None:

@@ -12,7 +12,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
@@ -21,9 +21,8 @@ from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
-from seg_uncertainty.inference.predictor import Description, Images, Predictor
+from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
 from seg_uncertainty.inference.resized import fitted
-from seg_uncertainty.inference.single_pass import OnlySinglePass, WithSinglePass
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source
@@ -114,10 +113,8 @@ class Pipeline:
                 f"listed; {count_advice(description.classes, self.source.classes, self.source.ignore)}"
             )
         if self.calibration is not None:
-            try:
+            with about(self._calibration_file):
                 check_binding(self.calibration, self.binding(), description.classes)
-            except InputError as error:
-                raise InputError(f"{self._calibration_file}: {error}") from error
         return description
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:

@@ -9,10 +9,9 @@ from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference import tiled as tiled_module
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import AUTO_TILE, Layout
-from seg_uncertainty.inference.predictor import Images, Predictor
+from seg_uncertainty.inference.predictor import Images, Predictor, WithSinglePass
 from seg_uncertainty.inference.resized import Resized
 from seg_uncertainty.inference.sampled import SampledPredictor
-from seg_uncertainty.inference.single_pass import WithSinglePass
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.inference.tiled import Tiled
 from seg_uncertainty.models.noise import add_noise_head
