@@ -8,6 +8,7 @@ The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JS
 import hashlib
 import json
 import os
+import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.temperature import apply_temperature
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
@@ -167,3 +168,18 @@ def image_score(calibration: Calibration, summary: ImageSummary) -> tuple[float,
     """An image's score, higher the less familiar it is, and whether to flag the image."""
     score = calibration._familiarity.score(summary)
     return score, calibration._familiarity.is_unfamiliar(score)
+
+
+def check_destination(out: Path) -> None:
+    """Refuse, before the work, a place that cannot be written or holds another file, such as the weights."""
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder; name a file, such as {out / 'calibration.safetensors'}")
+    if out.exists() and out.stat().st_size:
+        try:
+            load_calibration(out)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            raise InputError(f"{out} exists and is not a calibration; remove it or choose another") from error
+    out.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out.parent).close()

@@ -1,15 +1,13 @@
 """`calibrate`: held-out images and their masks in, one calibration file out."""
 
 import shlex
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
-from seg_uncertainty.calibration.calibration import load_calibration
+from seg_uncertainty.calibration.calibration import check_destination
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.console import counted, say, waiting
-from seg_uncertainty.core.errors import FilesFailedError, InputError, NewerFormatError
+from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import CalibrateSettings
@@ -28,7 +26,7 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
         return
     items = find_items(settings)
     check_risk(settings.risk, len(items))
-    _check_destination(settings.out)
+    check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device), given)
     items = join_channels(items, pipeline.source.channels)
     decoder, fitter = pipeline.decide_masks(items), CalibrationFitter(settings.risk, settings.seed)
@@ -61,18 +59,3 @@ def _bound_flags(settings: CalibrateSettings) -> str:
     if settings.flips != "none":
         words += ["--flips", str(settings.flips)]
     return shlex.join(words)
-
-
-def _check_destination(out: Path) -> None:
-    """Refuse, before the work, a place that cannot be written or holds another file, such as the weights."""
-    if out.is_dir():
-        raise InputError(f"--out {out} is a folder; name a file, such as {out / 'calibration.safetensors'}")
-    if out.exists() and out.stat().st_size:
-        try:
-            load_calibration(out)
-        except NewerFormatError:
-            raise
-        except InputError as error:
-            raise InputError(f"{out} exists and is not a calibration; remove it or choose another") from error
-    out.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out.parent).close()

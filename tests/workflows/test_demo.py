@@ -9,7 +9,8 @@ from PIL import Image
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.settings.train import DemoSettings
-from seg_uncertainty.workflows.demo import outlined, recipe, write_data
+from seg_uncertainty.data.nuclei import outlined, write_data
+from seg_uncertainty.workflows.demo import recipe
 from seg_uncertainty.workflows.train import train
 from tests.training.toy import history
 
