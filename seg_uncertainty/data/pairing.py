@@ -164,12 +164,10 @@ def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
 def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
     """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
     index = _index(images, place)
-    candidates = [
-        (*candidate, mask) for mask in masks if (candidate := _best_match(mask, place(mask), index))
-    ]
+    matches = [(*match, mask) for mask in masks if (match := _best_match(mask, place(mask), index))]
     ranks: dict[Found, Rank] = {}
     offers: dict[Found, list[Found]] = defaultdict(list)
-    for rank, wanted, mask in sorted(candidates, key=lambda candidate: candidate[0], reverse=True):
+    for rank, wanted, mask in sorted(matches, key=lambda match: match[0], reverse=True):
         owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
         owners = [image for image in owners if image.stem == mask.stem] or owners
         if len({(image.folders, image.stem) for image in owners}) > 1:
