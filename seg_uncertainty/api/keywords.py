@@ -58,6 +58,7 @@ class Masks(TypedDict, total=False):
 class Sampling(Network, total=False):
     checkpoint: PathLike | Sequence[PathLike] | Checkpoint
     samples: int
+    one_pass: bool
     draws: Literal["independent", "stratified"]
     flips: bool | Literal["none", "horizontal", "all"]
     tile: Sides | None

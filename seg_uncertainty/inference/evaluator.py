@@ -34,6 +34,8 @@ class EpistemicEvaluator:
     Args:
         model: A network, or a list of them as an ensemble.
         samples: The number of passes for each member and flip.
+        one_pass: Run each member and flip once, with nothing random. With only one, the maps that need
+            samples are None.
         seed: Fixes the draws. Sample t is one network, applied to every image.
         device: `"auto"` is the model's own device.
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the network. The moments stay in float32.
@@ -61,6 +63,7 @@ class EpistemicEvaluator:
         model: nn.Module | Sequence[nn.Module],
         *,
         samples: int = 20,
+        one_pass: bool = False,
         seed: int = 0,
         device: str | torch.device = "auto",
         precision: str = "fp32",

@@ -1,6 +1,7 @@
 """The predictor that samples a network, and reduces the samples as they come."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
-from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
+from seg_uncertainty.core.prediction import Prediction, derive_prediction, from_tensors, tensors_of
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.member import Member
 from seg_uncertainty.inference.predictor import Description, Predictor
@@ -22,6 +23,7 @@ from seg_uncertainty.sampling.ensemble import Ensemble
 from seg_uncertainty.sampling.flips import Flips, flip_axes
 from seg_uncertainty.sampling.groups import group_size, in_groups
 from seg_uncertainty.sampling.network import NetworkSampler
+from seg_uncertainty.sampling.one_pass import OnePass
 from seg_uncertainty.sampling.plain import NOTHING_RANDOM
 from seg_uncertainty.sampling.sampler import Sampler
 
@@ -40,9 +42,15 @@ class SampledPredictor(Predictor):
         models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if not models or not all(isinstance(member, nn.Module) for member in models):
             raise ModelError(f"model must be an nn.Module or a list of them; got {type(model).__name__}")
+        if options.one_pass:
+            options = replace(options, samples=1, draws="independent", plan=False)
         self._options, self._budget, precision = options, options.budget, options.precision
-        if options.samples * len(models) < 2 and options.flips == "none":
-            raise InputError("one sample has no variance: ask for at least two samples, an ensemble or flips")
+        self._once = options.samples * len(models) < 2 and options.flips == "none"
+        if self._once and not options.one_pass:
+            raise InputError(
+                "one sample has no variance: ask for at least two samples, an ensemble or flips, or for "
+                "--one-pass (one_pass=True)"
+            )
         self._members = [Member(member, index, self._options) for index, member in enumerate(models)]
         self.dims = spatial_dims(self._members[0].model)
         self._weights = WeightsHash([member.model for member in self._members])
@@ -79,6 +87,10 @@ class SampledPredictor(Predictor):
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
         images, moments = self._placed(images[group]), None
+        if self._once:
+            [(logits, noise)] = sampler.chunks(images, range(1))
+            aleatoric = {} if noise is None else {"aleatoric": noise[:, 0].contiguous()}
+            return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), _finite(logits)
         for logits, noise in sampler.chunks(images, range(sampler.count)):
             moments = moments or Moments(logits.shape[1:], logits.device, self._options.backend, len(images))
             moments.update(logits, noise)
@@ -113,8 +125,10 @@ class SampledPredictor(Predictor):
             done += len(by_sample)
         return torch.cat(finite).all(dim=0)
 
-    def single_pass(self, images: Tensor) -> Tensor:
+    def single_pass(self, images: Tensor) -> Tensor | None:
         """`(B, K, *spatial)` probabilities of the first member: unflipped, no dropout, mean weights."""
+        if self._once:
+            return None
         self._sampler(images)
         first = self._networks()[0]
 
@@ -129,9 +143,7 @@ class SampledPredictor(Predictor):
 
     def binding(self) -> Binding:
         networks, options = self._networks(), self._options
-        layers = [
-            "; ".join(f"{name}: {kind}" for name, kind in n.loop.probe.layers.items()) for n in networks
-        ]
+        layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
         return Binding(
             self._weights.hexdigest(), " | ".join(layers), networks[0].count, draws, str(options.flips)
@@ -140,7 +152,7 @@ class SampledPredictor(Predictor):
     def record(self) -> dict[str, Any]:
         members = [
             {
-                "random_layers": network.loop.probe.layers,
+                "random_layers": self._sampled(network),
                 "output": "probabilities" if network.boundary.probabilities else "logits",
                 "runs_in": "graph plan" if network.planner.plan else "plain loop",
                 "not_captured_because": network.planner.reason,
@@ -151,15 +163,21 @@ class SampledPredictor(Predictor):
 
     def _describe(self, image: Tensor) -> Description:
         self._sampler(image)
-        first, maps = self._networks()[0], ("variance", "entropy", "mutual_information", "confidence")
+        first = self._networks()[0]
+        maps: tuple[str, ...] = ("entropy", "confidence")
+        maps += () if self._once else ("variance", "mutual_information")
         return Description(first.boundary.classes, maps + ("aleatoric",) * first.loop.probe.has_noise)
+
+    def _sampled(self, network: NetworkSampler) -> dict[str, str]:
+        """The layers that draw, with their kinds and rates."""
+        return {} if self._options.one_pass else network.loop.probe.layers
 
     def _networks(self) -> list[NetworkSampler]:
         return [member.sampler for member in self._members if member.sampler]
 
     def _sampler(self, images: Tensor) -> Sampler:
         networks = [member.sampler_for(images, self.device) for member in self._members]
-        if len({network.is_random for network in networks}) > 1:
+        if len({bool(self._sampled(network)) for network in networks}) > 1:
             raise ModelError(
                 "the ensemble mixes random members with fixed ones, which would weigh them unequally: "
                 "use add_dropout on all members or on none"
@@ -168,8 +186,9 @@ class SampledPredictor(Predictor):
             raise ModelError(f"the ensemble's members have different numbers of classes: {sorted(classes)}")
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")
-        sampler = Flips(Ensemble(networks), flip_axes(str(self._options.flips), images.ndim - 2))
-        if sampler.count < 2:
+        members: Sequence[Sampler] = list(map(OnePass, networks)) if self._options.one_pass else networks
+        sampler = Flips(Ensemble(members), flip_axes(str(self._options.flips), images.ndim - 2))
+        if sampler.count < 2 and not self._once:
             raise ModelError(NOTHING_RANDOM)
         return sampler
 

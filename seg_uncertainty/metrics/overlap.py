@@ -1,8 +1,10 @@
 """How well the labels match the truth: IoU, Dice and accuracy, pooled over all pixels."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from seg_uncertainty.metrics.metric import Batch, Metric, ratio, tally
 
@@ -15,16 +17,19 @@ class Overlap(Metric):
         super().__init__(**counts, variance=np.zeros(num_classes))
 
     def update(self, batch: Batch) -> None:
-        size = batch.prediction.probs.shape[1]
-        by_outcome = tally(2 * batch.truth + batch.wrong, 2 * size).view(size, 2)
-        self.add("hits", by_outcome[:, 0])
-        self.add("true", by_outcome.sum(dim=1))
-        self.add("predicted", tally(batch.predicted, size))
+        self._count(batch, batch.predicted)
         # Without samples the sums become NaN, and the means None.
         variance = (
             batch.scores["variance"] if "variance" in batch.scores else batch.prediction.entropy * np.nan
         )
-        self.add("variance", tally(batch.truth, size, batch.pick(variance)))
+        self.add("variance", tally(batch.truth, batch.prediction.probs.shape[1], batch.pick(variance)))
+
+    def _count(self, batch: Batch, predicted: Tensor) -> None:
+        size = batch.prediction.probs.shape[1]
+        by_outcome = tally(2 * batch.truth + (predicted != batch.truth), 2 * size).view(size, 2)
+        self.add("hits", by_outcome[:, 0])
+        self.add("true", by_outcome.sum(dim=1))
+        self.add("predicted", tally(predicted, size))
 
     def compute(self, void: int | None = None) -> dict[str, Any]:
         """`void` is the network's channel for the void label. To predict it is wrong, but it is no class."""
@@ -59,3 +64,15 @@ class Overlap(Metric):
             "class_accuracy": mean("recall"),
             "classes": rows,
         }
+
+
+class SinglePassOverlap(Overlap):
+    """The same for the labels of one ordinary pass, to show what sampling costs."""
+
+    def update(self, batch: Batch) -> None:
+        assert batch.single_pass is not None
+        self._count(batch, batch.pick(batch.single_pass.max(dim=1).indices))
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        if state:  # release 0.1 stored none
+            super().restore(state)

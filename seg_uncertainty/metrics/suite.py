@@ -14,6 +14,7 @@
       },                                             # the curves are empty when no pixel is labelled
       "classes": [{"id", "name", "absent", "pixels", "predicted_pixels",
                    "iou", "dice", "precision", "recall", "mean_variance"}],
+      "single_pass": {"miou", "pixel_accuracy"},              # of the ordinary pass, where it was given
       "calibrated": {"nll", "brier", "ece", "reliability"},   # only with a calibration
       "label_sets": {"risk", "mean_size"},                    # only with one that was fitted with a risk
     }
@@ -28,15 +29,16 @@ import numpy as np
 from torch import Tensor
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError, check_format_version, warn
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.detection import ErrorDetection
 from seg_uncertainty.metrics.metric import Batch, Metric, checked_target
-from seg_uncertainty.metrics.overlap import Overlap
+from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality
 from seg_uncertainty.metrics.sets import SetQuality
 
 STATE_VERSION = 1
+_NOTABLE_LOSS = 0.01  # of mIoU
 
 
 class MetricSuite:
@@ -46,7 +48,7 @@ class MetricSuite:
         self.num_classes = num_classes
         self.images = 0
         self._scores: list[str] = []
-        self._overlap = Overlap(num_classes)
+        self._overlap, self._single_pass = Overlap(num_classes), SinglePassOverlap(num_classes)
         # Keyed by where each metric's figures go in the result.
         self._metrics: dict[str, Metric] = {
             "overlap": self._overlap,
@@ -88,12 +90,23 @@ class MetricSuite:
         """The contents of `metrics.json`. Without `classes`, ids are channel indices. `ignore` is void's."""
         classes = classes or ClassTable.of(self.num_classes)
         self._check_classes(len(classes))
-        figures = {name: metric.compute() for name, metric in self._metrics.items() if name != "overlap"}
-        overlap = self._overlap.compute(classes.ids.index(ignore) if ignore in classes.ids else None)
+        figures = {
+            name: each.compute() for name, each in self._metrics.items() if not isinstance(each, Overlap)
+        }
+        void = classes.ids.index(ignore) if ignore in classes.ids else None
+        overlap, ordinary = self._overlap.compute(void), self._single_pass.compute(void)
+        # Images that release 0.1 scored are not counted in it, and a part would not compare.
+        compared = ordinary["pixels"] == overlap["pixels"] and "single_pass" in self._scores
         rows = [
             {"id": class_id, "name": name, **row}
             for class_id, name, row in zip(classes.ids, classes.names, overlap.pop("classes"), strict=True)
         ]
+        if compared and (loss := (ordinary["miou"] or 0) - (overlap["miou"] or 0)) > _NOTABLE_LOSS:
+            warn(
+                f"sampling costs {100 * loss:.1f} points of mIoU ({overlap['miou']:.3f} against "
+                f"{ordinary['miou']:.3f} for one ordinary pass); if you added dropout, try a lower rate or "
+                "other sites"
+            )
         return {
             "images": self.images,
             **overlap,
@@ -101,6 +114,11 @@ class MetricSuite:
             **figures.pop("probability"),
             "error_detection": {score: figures.pop(score) for score in self._scores},
             "classes": rows,
+            **(
+                {"single_pass": {key: ordinary[key] for key in ("miou", "pixel_accuracy")}}
+                if compared
+                else {}
+            ),
             **figures,
         }
 
@@ -141,6 +159,8 @@ class MetricSuite:
             return
         self._scores = list(scores)
         self._metrics |= {score: ErrorDetection(score) for score in scores}
+        if "single_pass" in scores:
+            self._metrics["single_pass_overlap"] = self._single_pass
         if "error_probability" in scores:
             self._metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
         if "set_size" in scores:

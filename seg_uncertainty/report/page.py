@@ -18,6 +18,7 @@ from seg_uncertainty.report.verdict import (
     BASELINE,
     best_map,
     better_ranking,
+    leading_map,
     ranked_scores,
     score_title,
     verdict,
@@ -34,6 +35,9 @@ def write_report(results: Results) -> Path:
         raise InputError(f"{folder / 'metrics.json'} is damaged; run evaluate again to restore it") from error
     images = _Images(results._folder.read_index())
     scores = ranked_scores(metrics)
+    lead, order = leading_map(run, metrics), {"column": "rank", "falling": False}
+    if lead and lead != run["ranked_by"]:
+        order = {"column": f"mean_{lead}", "falling": not map_named(lead).low_is_doubtful}
     plots = {}
     if metrics and metrics["pixels"]:
         plots["reliability"] = reliability_plot(metrics)
@@ -47,6 +51,8 @@ def write_report(results: Results) -> Path:
         verdict=sentences if images.rows else ["No image was finished, so there is nothing to review."],
         meanings={name: map_named(name).meaning for name in run["maps"]},
         better_ranking=better_ranking(metrics, run["ranked_by"]),
+        lead=lead,
+        order=order,
         scores=scores,
         baseline=BASELINE,
         best=best_map(metrics),

@@ -43,7 +43,7 @@ def reliability_plot(metrics: Mapping[str, Any]) -> bytes:
     figure = Figure((5.4, 4.3), layout="constrained")
     axes, shares = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     axes.plot([0, 1], [0, 1], ":", color=_GREY, label="honest confidence")
-    series = {"mean of the samples": metrics, "after calibration": metrics.get("calibrated")}
+    series = {"as predicted": metrics, "after calibration": metrics.get("calibrated")}
     for color, (label, figures) in zip(_COLORS, series.items(), strict=False):
         if figures is None:
             continue

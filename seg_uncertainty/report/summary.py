@@ -23,6 +23,8 @@ def print_summary(results: Results, out: Path) -> None:
     say(f"{counted(results.run['images'], 'image')} mapped into {out}")
     if metrics is not None:
         say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items()))
+        if "single_pass" in metrics:
+            say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
         _print_detection(metrics)
         for sentence in verdict(metrics):
             say(sentence)

@@ -14,7 +14,7 @@ from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.settings.heatmaps import StorageSettings, StyleSettings
+from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.pairing import Item
@@ -77,6 +77,7 @@ class ResultRun:
             ],
             "void": self._code.void,
             "style": style_record(style),
+            "chosen": bool(storage.rank_by) or not isinstance(style.map, DefaultMap),
             "device": device,
             "code": code,
         }

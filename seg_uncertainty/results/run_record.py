@@ -44,7 +44,14 @@ _FINISHED = {
     "ranked_by": _is_map,
     "scales": lambda scales: isinstance(scales, dict) and all(map(_is_scale, scales.values())),
 }
-_OPTIONAL = {"redraw": bool, "device": str, "sampling": dict | None, "stale": [str], "warnings": [str]}
+_OPTIONAL = {
+    "redraw": bool,
+    "chosen": bool,
+    "device": str,
+    "sampling": dict | None,
+    "stale": [str],
+    "warnings": [str],
+}
 
 
 def damaged_key(run: Mapping[str, Any]) -> str | None:

@@ -19,7 +19,8 @@ from seg_uncertainty.sampling.switch import Root, isolated, preserved, switched,
 
 NOTHING_RANDOM = (
     "nothing random reaches the network's output, so every sample would be the same: add dropout with "
-    "su.add_dropout(model) or --add-dropout P, or use an ensemble or flips"
+    "su.add_dropout(model) or --add-dropout P, use an ensemble or flips, or ask for --one-pass "
+    "(one_pass=True), which gives the maps that need no samples"
 )
 CHECK_SAMPLES = range(2)
 _TRIES_WITH_UNPOOLING = 4

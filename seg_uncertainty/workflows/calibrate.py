@@ -53,7 +53,8 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
 
 def _bound_flags(settings: CalibrateSettings) -> str:
     """The flags without which the calibration would be refused, ready to paste into a shell."""
-    words = ["--calibration", str(settings.out), "--samples", str(settings.samples)]
+    words = ["--calibration", str(settings.out)]
+    words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
     if settings.draws != CalibrateSettings.draws:
         words += ["--draws", settings.draws]
     if settings.flips != "none":

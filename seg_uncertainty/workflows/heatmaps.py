@@ -3,7 +3,7 @@
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.maps import map_named
-from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
+from seg_uncertainty.core.settings.heatmaps import DefaultMap, HeatmapSettings
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.previews import describe_look
 from seg_uncertainty.results.reader import Results
@@ -17,8 +17,9 @@ def heatmaps(settings: HeatmapSettings) -> None:
         results = Results(settings.folder)
         if (first := next((record for _, record in results._records() if record), None)) is None:
             raise InputError(f"{folder.root} holds no finished image; run predict again")
-        for name in (*first.maps, settings.map):
-            map_named(name, first.maps)
+        for name in first.maps:
+            map_named(name)
+        settings = settings.among(first.maps)
         records = (record for _, record in results._records() if record)
         if not any(folder.maps(each.name, each.kind, settings.map).exists() for each in records):
             raise InputError(
@@ -29,6 +30,7 @@ def heatmaps(settings: HeatmapSettings) -> None:
         folder.write_run({**run, "redraw": True})
         (folder.root / "report.html").unlink(missing_ok=True)
         look, drawn, stale = redraw(results, settings)
+        run |= {} if isinstance(settings.map, DefaultMap) else {"chosen": True}
         run |= {"stale": stale} if stale else {}
         folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
         if run.get("status") == "finished":

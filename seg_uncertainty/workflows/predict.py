@@ -47,13 +47,9 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
         items = join_channels(items, pipeline.source.channels)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
-            for name in (
-                *description.maps,
-                settings.map,
-                settings.rank_by or settings.map,
-                *settings.keep_maps,
-            ):
+            for name in filter(None, (*description.maps, settings.rank_by, *settings.keep_maps)):
                 map_named(name, description.maps)
+            settings = settings.among(settings.keep_maps or description.maps)
         run = _result_run(settings, pipeline, decoder, ranks)
         if ranks.first:
             lock.enter_context(run.running(items))

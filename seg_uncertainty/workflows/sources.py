@@ -66,6 +66,7 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
         "checkpoint": [member._sha256 for member in members if member._sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
+        "one_pass": settings.one_pass or None,
         **{name: getattr(settings, name) for name in _IDENTITY},
     }
     networks = [member.model.to(device) for member in members]

@@ -2,18 +2,27 @@
 
 import difflib
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.settings.option import Checked, option
 from seg_uncertainty.core.settings.values import MapName
 
 
+class DefaultMap(str):
+    """A map that nobody asked for, so another may take its place."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class StyleSettings(Checked):
-    map: MapName = option("The map that the overlays show.", "variance")
+    map: MapName = option(
+        "The map that the overlays show. With no variance, it defaults to error_probability or entropy.",
+        DefaultMap("variance"),
+    )
     colormap: str = option("Any Matplotlib colormap, such as viridis or turbo.", "inferno")
     limits: Literal["auto"] | tuple[float, float] | None = option(
         "The ends of that map's colour scale: LOW HIGH, or auto to fit one scale to all the images. "
@@ -26,6 +35,14 @@ class StyleSettings(Checked):
             checked_limits(self.limits)
         if self.colormap != StyleSettings.colormap:
             object.__setattr__(self, "colormap", colormap_name(self.colormap))
+
+    def among(self, present: Sequence[str]) -> Self:
+        """These settings with a map that is present. One that was asked for must be."""
+        if isinstance(self.map, DefaultMap) and self.map not in present:
+            usual = (name for name in ("error_probability", "entropy") if name in present)
+            return replace(self, map=MapName(DefaultMap(next(usual, present[0]))))
+        map_named(self.map, present)
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)

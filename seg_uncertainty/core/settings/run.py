@@ -6,7 +6,7 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_SAMPLES
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
-from seg_uncertainty.core.settings.heatmaps import StorageSettings, StyleSettings
+from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.settings.model import CheckpointSettings
 from seg_uncertainty.core.settings.option import option
 from seg_uncertainty.core.settings.sampling import SamplingOptions
@@ -43,10 +43,8 @@ class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, ImageSet
         for name in ("error_probability", "set_size") if self.calibration is None else ():
             if name in (self.map, self.rank_by, *self.keep_maps):
                 raise InputError(f"the map {name} needs --calibration FILE, which `calibrate` writes")
-        if self.keep_maps and self.map not in self.keep_maps:
-            if self.map != StyleSettings.map:
-                raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
-            object.__setattr__(self, "map", self.keep_maps[0])
+        if self.keep_maps and self.map not in self.keep_maps and not isinstance(self.map, DefaultMap):
+            raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,11 @@ class SamplingOptions(OutputChoice):
     """How a network is sampled. `flips` is kept as one of its three words."""
 
     samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
+    one_pass: bool = option(
+        "Run each network once, with nothing random. Variance and mutual information then need --flips or "
+        "an ensemble.",
+        False,
+    )
     draws: Literal["independent", "stratified"] = option(
         "stratified drops each unit in a share p of the passes, which steadies the mean.", "independent"
     )
@@ -60,8 +65,9 @@ class SamplingOptions(OutputChoice):
                 raise InputError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}")
         for name, (low, high) in _RANGES.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
-        if self.plan not in (True, False):
-            raise InputError(f"plan must be True or False; got {self.plan!r}")
+        for name in ("plan", "one_pass"):
+            if getattr(self, name) not in (True, False):
+                raise InputError(f"{name} must be True or False; got {getattr(self, name)!r}")
 
     @property
     def budget(self) -> int | None:

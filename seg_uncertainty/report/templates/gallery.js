@@ -2,7 +2,7 @@
 
 const PAGE = 24;
 const TOP_REGIONS = 100;
-const gallery = { order: images, page: 0, falling: false };
+const gallery = { order: images, page: 0, falling: data.order.falling };
 const alphabet = new Intl.Collator("en", { numeric: true });
 
 function sortGallery() {
@@ -67,6 +67,7 @@ function listRegions(body, regions) {
 }
 
 byId("sort").append(...["rank", "name", ...data.columns].map((column) => new Option(columnTitle(column), column)));
+byId("sort").value = data.order.column;
 byId("sort").addEventListener("change", ({ target }) => {
   gallery.falling = data.columns.includes(target.value);
   sortGallery();
