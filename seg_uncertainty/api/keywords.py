@@ -28,6 +28,7 @@ class Network(TypedDict, total=False):
     device: str | torch.device
     images: Required[PathLike]
     image_pattern: str | None
+    no_data: float | None
     out: Required[PathLike]
     classes: int | PathLike | Sequence[str] | Mapping[int, str] | None
     ignore: int | None

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -24,6 +25,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(prog, description=description, allow_abbrev=False, **options)
+        # argparse would take -3.4e38 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
         self.add_argument("--version", action="version", version=f"seg-uncertainty {__version__}")
 
     def error(self, message: str) -> NoReturn:

@@ -39,7 +39,7 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
             name = item.name if name.casefold() in names else name
             names.add(name.casefold())
             others = (channel_file(first, number) for number in range(1, max(count, files_needed(files))))
-            joined.append(Item(name, first, item.mask, tuple(others)))
+            joined.append(replace(item, name=name, image=first, channel_files=tuple(others)))
     if unused := [path.name for item in by_path.values() for path in item.channel_files]:
         warn(f"images left out, being neither paired nor channels that the network takes: {some(unused)}")
     alone = [replace(item, channel_files=()) for item in by_path.values()]

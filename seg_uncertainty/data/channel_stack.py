@@ -14,7 +14,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, check_link, format_shape
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, check_link, format_shape, without_fill
 from seg_uncertainty.data.listing import without_extension
 
 _NUMBERED = re.compile(r".+_([0-9]{4})")
@@ -78,7 +78,7 @@ class _Stack:
         parts = [part.read(window) for part in self._parts]
         known = [valid for _, valid in parts if valid is not None]
         pixels = np.concatenate([pixels for pixels, _ in parts], axis=-1)
-        return pixels, np.logical_and.reduce(known) if known else None
+        return without_fill(pixels, np.logical_and.reduce(known) if known else None, self.fill)
 
     def blocks(self) -> Iterator[Window]:
         return ImageSource.blocks(cast(ImageSource, self))
@@ -96,6 +96,9 @@ class _Stack:
 
 class _WindowedStack(_Stack):
     windowed = True
+
+    def reduced(self, max_side: int) -> Pixels:
+        return without_fill(*self._parts[0].reduced(max_side), self.fill)
 
 
 def _check_fit(part: ImageSource, first: ImageSource) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from seg_uncertainty.core.errors import recording_warnings, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window, part_of, whole
+from seg_uncertainty.data.fill_values import warn_of_fill
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.data.statistics import normalization_for
@@ -48,6 +49,7 @@ class OpenItem:
         if self._pixels is not None:
             return part_of(self._pixels, window)
         pixels, valid = self.source.read(window)
+        warn_of_fill(pixels, valid)
         _check_range(pixels, valid, self._normalization)
         if self._channels is not None:
             pixels = match_channels(pixels, self._channels, str(self.item.image))

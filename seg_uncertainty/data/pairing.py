@@ -46,13 +46,16 @@ class Item:
     image: Path
     mask: Path | None = None
     channel_files: tuple[Path, ...] = ()
+    no_data: float | None = None
 
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.image, *self.channel_files)
 
     def open(self) -> ImageSource:
-        return open_channels(self.files) if self.channel_files else open_image(self.image)
+        source = open_channels(self.files) if self.channel_files else open_image(self.image)
+        source.fill = self.no_data
+        return source
 
 
 def find_items(settings: ImageSettings) -> list[Item]:
@@ -83,7 +86,7 @@ def find_items(settings: ImageSettings) -> list[Item]:
         rest = [image for image in images if image.path not in taken]
         _report(rest, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
     items = [
-        Item(name, image.path, pairs[image].path if root else None, later.get(image, ()))
+        Item(name, image.path, pairs[image].path if root else None, later.get(image, ()), settings.no_data)
         for name, image in zip(result_names(images), images, strict=True)
         if image in pairs or not root
     ]

@@ -75,10 +75,13 @@ def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:
     return backdrop(view.flatten(pixels[..., :1], 0), known, stretch=True)
 
 
-def saved_backdrop(folder: ResultFolder, record: Record, view: FlatView) -> np.ndarray:
+def saved_backdrop(
+    folder: ResultFolder, record: Record, view: FlatView, run: Mapping[str, Any]
+) -> np.ndarray:
     """From the input while it is still there and unchanged, and otherwise from its preview."""
     if record.image and fingerprint(Path(record.image[0])) == record.image:
         with suppress(InputError, OSError), open_image(Path(record.image[0])) as source:
+            source.fill = run.get("identity", {}).get("no_data")
             return flat_backdrop(source, view)
     path = folder.preview(record.name, "image")
     try:

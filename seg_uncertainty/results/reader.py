@@ -101,7 +101,7 @@ class Results:
         stored = self.run.get("scales", {}).get(map)
         look = Look(map, Scale(**stored) if stored else Scale.of(map), style["colormap"])
         view, values = FlatView(**record.sheet), self._reduced_maps(record, [map])[map]
-        picture = look.over(saved_backdrop(self._folder, record, view), view, values)
+        picture = look.over(saved_backdrop(self._folder, record, view, self.run), view, values)
         return Image.fromarray(with_color_bar(view.number(picture), look))
 
     def _summary(self, file: str, read: Any, required: bool = False) -> Any:

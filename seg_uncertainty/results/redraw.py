@@ -29,7 +29,7 @@ def redraw(results: Results, style: StyleSettings) -> tuple[Look, int, list[str]
             if record is None:
                 raise InputError(f"{folder.state(name)} is damaged; run predict again to restore it")
             maps, view = results._reduced_maps(record, record.maps), FlatView(**record.sheet)
-            picture = saved_backdrop(folder, record, view)
+            picture = saved_backdrop(folder, record, view, results.run)
         except InputError as error:
             note(f"error: {error}")
             stale.append(name)

@@ -53,6 +53,7 @@ class Pipeline:
             "calibration": sha256,
             "normalization": self.source.normalization.to_json(),
             "resize": self.source.resize,
+            "no_data": settings.no_data,
             "tile": settings.tile,
             "overlap": settings.overlap,
         }

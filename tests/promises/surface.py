@@ -54,7 +54,7 @@ def command_lines():
         for action in build_parser(command, command.name)._actions:
             name = action.dest
             for flag in action.option_strings or [name.upper()]:
-                if name not in defaults or flag.startswith("--no-"):
+                if name not in defaults or flag == "--no-" + name.replace("_", "-"):
                     lines.append(flag)
                 elif defaults[name] is MISSING or name in command.required:
                     lines.append(f"{flag}: {_kind(kinds[name])}, required")

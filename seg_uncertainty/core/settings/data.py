@@ -24,6 +24,11 @@ class ImageSettings(Checked):
     image_pattern: str | None = option(
         "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.", None
     )
+    no_data: float | None = option(
+        "A pixel value that means no data, such as -9999, in images that do not declare it. Those pixels "
+        "are void. 0, and 255 in 8 bits, must be in all channels. NaN is always no data.",
+        None,
+    )
 
     def _check(self) -> None:
         _check_pattern("--image-pattern", self.image_pattern)

@@ -25,6 +25,7 @@ from seg_uncertainty.data.formats.source import (
     is_transparency,
     reading,
     reduced_shape,
+    without_fill,
 )
 
 # GDAL's own default is a twentieth of the machine's memory, which it fills.
@@ -132,7 +133,8 @@ class RasterSource(ImageSource):
         if self._has_alpha:
             bands, alpha = bands[..., :-1], bands[..., -1]
         valid = find_valid(bands, None if self._mask else self.nodata, alpha)
-        return np.ascontiguousarray(bands if self._colors is None else self._colors[bands[..., 0]]), valid
+        pixels = np.ascontiguousarray(bands if self._colors is None else self._colors[bands[..., 0]])
+        return without_fill(pixels, valid, self.fill)
 
     def _block_shape(self, pixels: int) -> tuple[int, ...]:
         height, width = self._file.block_shapes[0]

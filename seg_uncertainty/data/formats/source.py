@@ -50,6 +50,7 @@ class ImageSource:
         shape: The spatial axes, as a viewer shows them.
         geometry: A `RasterGeometry`, a `VolumeGeometry`, or None for a picture.
         nodata: The value that the file declares to mean no data.
+        fill: A value that the user says means no data too.
         palette: `(N, 3)` uint8, for a mask whose pixels are palette indices.
         lossy: Whether compression has changed the values.
     """
@@ -63,6 +64,7 @@ class ImageSource:
     dtype: np.dtype
     geometry: Any = None
     nodata: float | None = None
+    fill: float | None = None
     palette: np.ndarray | None = None
     lossy = False
 
@@ -88,9 +90,9 @@ class ImageSource:
             if self._whole is None:
                 self._whole = self._decode()
             pixels, valid = self._whole
-        if window is None:
-            return pixels, valid
-        return pixels[window], None if valid is None else valid[window]
+        if window is not None:
+            pixels, valid = pixels[window], None if valid is None else valid[window]
+        return without_fill(pixels, valid, self.fill)
 
     def reduced(self, max_side: int) -> Pixels:
         """A copy of a 2D image to look at: no side above `max_side`, and only the first three channels."""
@@ -224,11 +226,18 @@ def find_valid(
     if nodata is not None and math.isfinite(nodata):
         with np.errstate(over="ignore"):
             differs = pixels != nodata
+        if pixels.dtype.kind == "f" and 3.4e38 <= abs(nodata) <= 3.403e38:
+            # The end of float32's range is shown, and so typed, with any number of digits.
+            differs &= np.sign(nodata) * pixels < 3.399e38
         # Pure red has a 0 and a 255 in it, so black and white count only where all bands agree.
         ordinary = nodata == 0 or (nodata == 255 and pixels.dtype == np.uint8)
         tests.append(differs.any(axis=-1) if ordinary else differs.all(axis=-1))
     valid = np.logical_and.reduce(tests)
     return None if valid.all() else valid
+
+
+def without_fill(pixels: np.ndarray, valid: np.ndarray | None, fill: float | None) -> Pixels:
+    return pixels, valid if fill is None else find_valid(pixels, fill, valid)
 
 
 def is_transparency(band: np.ndarray) -> bool:
