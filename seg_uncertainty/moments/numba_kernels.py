@@ -19,7 +19,7 @@ _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract
 
 def variance(samples: Tensor, result: Tensor) -> None:
     """Contiguous float32 `(T, B, K, P)` samples to their `(B, P)` variance, summed over K."""
-    launch(_variance, samples.numpy(), result.numpy())
+    launch(_variance_share, _variance, samples.numpy(), result.numpy())
 
 
 def accumulate(logits: Tensor, seen: int, mean: Tensor, squares: Tensor, entropy: Tensor) -> None:
@@ -27,19 +27,24 @@ def accumulate(logits: Tensor, seen: int, mean: Tensor, squares: Tensor, entropy
     channels_last = logits.stride(1) == 1
     dense = (logits.transpose(1, 2) if channels_last else logits).float().contiguous()
     state = mean.numpy(), squares.numpy(), entropy.numpy()
-    launch(_accumulate, dense.flatten(1).numpy(), channels_last, seen, *state)
+    launch(_accumulate_share, _accumulate, dense.flatten(1).numpy(), channels_last, seen, *state)
 
 
 @njit(parallel=True, **_OPTIONS)
 def _variance(samples: np.ndarray, result: np.ndarray, workers: int) -> None:
+    for worker in prange(workers):
+        _variance_share(samples, result, np.int64(worker), workers)
+
+
+@njit(**_OPTIONS)
+def _variance_share(samples: np.ndarray, result: np.ndarray, worker: np.int64, workers: int) -> None:
     count, images, _, pixels = samples.shape
     width = min(max(2**17 // count, 64), 4096)
     blocks = (pixels + width - 1) // width
-    for worker in prange(workers):
-        scratch = np.empty((3, width), f32)
-        for task in range(images * blocks * worker // workers, images * blocks * (worker + 1) // workers):
-            image, start = task // blocks, task % blocks * width
-            _variance_block(samples, image, start, result[image, start : start + width], scratch)
+    scratch = np.empty((3, width), f32)
+    for task in range(images * blocks * worker // workers, images * blocks * (worker + 1) // workers):
+        image, start = task // blocks, task % blocks * width
+        _variance_block(samples, image, start, result[image, start : start + width], scratch)
 
 
 @njit(**_OPTIONS)
@@ -99,17 +104,31 @@ def _accumulate(
     entropy: np.ndarray,
     workers: int,
 ) -> None:
+    for worker in prange(workers):
+        _accumulate_share(logits, channels_last, seen, mean, squares, entropy, np.int64(worker), workers)
+
+
+@njit(**_OPTIONS)
+def _accumulate_share(
+    logits: np.ndarray,
+    channels_last: bool,
+    seen: int,
+    mean: np.ndarray,
+    squares: np.ndarray,
+    entropy: np.ndarray,
+    worker: np.int64,
+    workers: int,
+) -> None:
     classes, pixels = mean.shape
     width = min(max(2**13 // classes // 16 * 16, 64), 1024)
     blocks = (pixels + width - 1) // width
-    for worker in prange(workers):
-        # The padding keeps the rows from falling into the same cache sets.
-        block, scratch = np.empty((classes, width + 16), f32), np.empty((3, width), f32)
-        for index in range(blocks * worker // workers, blocks * (worker + 1) // workers):
-            start, stop = index * width, min(pixels, (index + 1) * width)
-            for t in range(len(logits)):
-                _load(logits[t], channels_last, start, stop, block)
-                _add_sample(block, start, stop, seen + t, mean, squares, entropy, scratch)
+    # The padding keeps the rows from falling into the same cache sets.
+    block, scratch = np.empty((classes, width + 16), f32), np.empty((3, width), f32)
+    for index in range(blocks * worker // workers, blocks * (worker + 1) // workers):
+        start, stop = index * width, min(pixels, (index + 1) * width)
+        for t in range(len(logits)):
+            _load(logits[t], channels_last, start, stop, block)
+            _add_sample(block, start, stop, seen + t, mean, squares, entropy, scratch)
 
 
 @njit(**_OPTIONS)

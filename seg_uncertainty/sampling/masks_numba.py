@@ -17,7 +17,9 @@ def scale_kept(masks: Masks, values: Tensor, scale: float) -> Tensor:
     source = distinct.detach().float().contiguous().view(len(distinct), -1)
     result = source.new_empty(values.shape)
     flat = result.view(len(values), -1).numpy()
-    launch(_scale_kept, source.numpy(), flat, masks.keys, masks.turns, masks.threshold, scale)
+    launch(
+        _scale_kept_share, _scale_kept, source.numpy(), flat, masks.keys, masks.turns, masks.threshold, scale
+    )
     return result if values.dtype == torch.float32 else result.to(values.dtype)
 
 
@@ -31,12 +33,26 @@ def _scale_kept(
     scale: float,
     workers: int,
 ) -> None:
-    count, units = result.shape
     for worker in prange(workers):
-        start, stop = units * worker // workers, units * (worker + 1) // workers
-        for t in range(count):
-            row, out = source[t % len(source), start:stop], result[t, start:stop]
-            _span(row, out, u32(start + keys[t, 0]), keys[t, 1], turns[t], u32(threshold), np.float32(scale))
+        _scale_kept_share(source, result, keys, turns, threshold, scale, np.int64(worker), workers)
+
+
+@njit(cache=True, nogil=True)
+def _scale_kept_share(
+    source: np.ndarray,
+    result: np.ndarray,
+    keys: np.ndarray,
+    turns: np.ndarray,
+    threshold: int,
+    scale: float,
+    worker: np.int64,
+    workers: int,
+) -> None:
+    count, units = result.shape
+    start, stop = units * worker // workers, units * (worker + 1) // workers
+    for t in range(count):
+        row, out = source[t % len(source), start:stop], result[t, start:stop]
+        _span(row, out, u32(start + keys[t, 0]), keys[t, 1], turns[t], u32(threshold), np.float32(scale))
 
 
 @njit(cache=True, nogil=True)
