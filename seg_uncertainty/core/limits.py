@@ -16,3 +16,5 @@ MAX_NESTING = 16
 
 # Above this many pixels (or voxels) an input is tiled without being asked.
 AUTO_TILE_PIXELS = 2**22
+# And above this many pixels times classes, which take about 4 GiB.
+AUTO_TILE_VALUES = 160 * 2**20

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from numbers import Integral
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES, MAX_CLASSES
 from seg_uncertainty.inference.tiling import Axis
 
 Size = int | Sequence[int] | None
 
 # The side of a tile that nobody asked for, by the number of axes that the network sees.
 AUTO_TILE = {2: 1024, 3: 128}
+# The most pixels times classes in a tile that many classes call for. Blending takes memory too.
+_TILE_VALUES = 2**25
 
 
 class Layout:
@@ -23,13 +25,16 @@ class Layout:
         if self._tile:
             self._sides(max(len(self._tile), len(self._overlap)), self._tile)
 
-    def axes(self, shape: Sequence[int]) -> list[Axis]:
+    def axes(self, shape: Sequence[int], classes: int = 1) -> list[Axis]:
         if len(shape) not in AUTO_TILE or min(shape) < 1:
             raise InputError(f"an input needs two or three spatial axes, none empty; got {tuple(shape)}")
-        if not self._tile and math.prod(shape) <= AUTO_TILE_PIXELS:
+        if not (tile := self._tile or _automatic_tile(shape, classes)):
             return [Axis(size, size, 0) for size in shape]
-        sides = self._sides(len(shape), self._tile or (AUTO_TILE[len(shape)],))
+        sides = self._sides(len(shape), tile)
         return [Axis(size, *side) for size, side in zip(shape, sides, strict=True)]
+
+    def depends_on_classes(self, shape: Sequence[int]) -> bool:
+        return not self._tile and math.prod(shape) * MAX_CLASSES > AUTO_TILE_VALUES
 
     def _sides(self, count: int, tile: tuple[int, ...]) -> list[tuple[int, int]]:
         tiles = for_each_axis("tile", tile, count)
@@ -41,6 +46,18 @@ class Layout:
                     f"the overlap {overlap} is over half the tile {side}; use at most {side // 2}"
                 )
         return sides
+
+
+def _automatic_tile(shape: Sequence[int], classes: int) -> tuple[int, ...]:
+    """Its side, or nothing for an input that runs whole."""
+
+    def values(side: int) -> int:
+        return classes * math.prod(min(size, side) for size in shape)
+
+    usual, is_large = AUTO_TILE[len(shape)], math.prod(shape) > AUTO_TILE_PIXELS
+    if values(usual if is_large else max(shape)) <= AUTO_TILE_VALUES:
+        return (usual,) if is_large else ()
+    return (next((side for side in range(usual, 32, -32) if values(side) <= _TILE_VALUES), 32),)
 
 
 def _whole_numbers(name: str, given: Size, least: int) -> tuple[int, ...]:

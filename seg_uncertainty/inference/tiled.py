@@ -29,11 +29,11 @@ class Tiled(Wrapper):
         return self.inner.describe(Images(tuple(part.stop for part in first), example.read))
 
     def batch_size(self, images: Tensor) -> int:
-        tiled = any(axis.count > 1 for axis in self._layout.axes(images.shape[2:]))
+        tiled = any(axis.count > 1 for axis in self._axes(Images.of(images)))
         return 1 if tiled else self.inner.batch_size(images)
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
-        axes, stack = self._layout.axes(images.shape), FieldStack()
+        axes, stack = self._axes(images), FieldStack()
         if all(axis.count == 1 for axis in axes):
             yield from self.inner.stream(images)
             return
@@ -41,6 +41,10 @@ class Tiled(Wrapper):
         pieces, axes = blend_tiles(self._tiles(images, axes, stack), axes, pixels)
         for window, piece in with_context(pieces, axes, context):
             yield Block(window, stack.unpack(piece.fields))
+
+    def _axes(self, images: Images) -> list[Axis]:
+        classes = self.describe(images).classes if self._layout.depends_on_classes(images.shape) else 1
+        return self._layout.axes(images.shape, classes)
 
     def _tiles(self, images: Images, axes: Sequence[Axis], stack: FieldStack) -> Iterator[Tensor]:
         """Each tile's fields. One without data is not run, once another has shown what the fields are."""

@@ -122,6 +122,15 @@ def test_only_large_inputs_are_tiled_without_being_asked():
     assert Layout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
 
 
+def test_many_classes_call_for_smaller_tiles():
+    assert Layout().axes((1024, 1024), 150) == [Axis(1024, 1024, 0)] * 2
+    assert Layout().axes((4000, 4000), 150) == [Axis(4000, 1024, 128)] * 2
+    assert Layout().axes((2048, 2048), 150) == [Axis(2048, 448, 56)] * 2
+    assert Layout().axes((480, 480), 847) == [Axis(480, 192, 24)] * 2
+    assert Layout().axes((200, 200, 200), 117) == [Axis(200, 64, 8)] * 3
+    assert Layout(512).axes((600, 600), 4096) == [Axis(600, 512, 64)] * 2
+
+
 def test_each_axis_can_have_its_own_tile_and_overlap():
     assert Layout((8, 64), None).axes((9, 99)) == [Axis(9, 8, 1), Axis(99, 64, 8)]
     assert Layout(64, (0, 32)).axes((9, 99)) == [Axis(9, 64, 0), Axis(99, 64, 32)]

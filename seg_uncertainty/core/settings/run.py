@@ -16,7 +16,7 @@ from seg_uncertainty.core.settings.sampling import SamplingOptions
 class SamplingSettings(SamplingOptions, CheckpointSettings):
     tile: tuple[int, ...] = option(
         "Run in tiles of this side, or one side for each axis. Default: only inputs of more than "
-        f"{AUTO_TILE_PIXELS:,} pixels are tiled.",
+        f"{AUTO_TILE_PIXELS:,} pixels are tiled, and smaller ones of very many classes.",
         (),
     )
     overlap: tuple[int, ...] = option("The pixels that neighbouring tiles share. Default: an eighth.", ())
