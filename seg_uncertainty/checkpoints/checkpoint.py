@@ -21,6 +21,7 @@ from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.resizing import resize_images, sides_for
 from seg_uncertainty.core.settings.model import NetworkSettings
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
 
@@ -138,7 +139,7 @@ def save_checkpoint(
         output_key=given.output_key,
         orientation=checked_orientation(orientation),
     )
-    state = {uncompiled(key): value for key, value in model.state_dict().items()}
+    state = {uncompiled(key): value for key, value in methods.call(model, "state_dict").items()}
     write_tensors(Path(os.path.expanduser(path)), state, record.to_metadata())
 
 

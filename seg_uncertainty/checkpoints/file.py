@@ -15,6 +15,7 @@ from seg_uncertainty.checkpoints.tensors import read_tensors
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
@@ -64,7 +65,7 @@ class CheckpointFile:
                 "--model-factory package.module:function (model= in Python)"
             )
         load_tensors(unwrap(model), with_current_names(self.tensors, unwrap(model)), self.path)
-        return model.eval()
+        return methods.call(model, "eval")
 
     def classes(self, count: int | None, given: ClassTable | None, ignore: int | None = None) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from seg_uncertainty.checkpoints.keys import network_tensors
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import SMP, Architecture, head_of, logit_channels
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.factory import named_architecture
@@ -57,7 +58,7 @@ def with_current_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tens
     """Transformers saves some networks' tensors under older names, which only its own loader can map."""
     if "transformers.PreTrainedModel" not in class_names(model):
         return tensors
-    own = model.state_dict().keys()
+    own = methods.call(model, "state_dict").keys()
     if own.isdisjoint(tensors) or own <= tensors.keys():
         return tensors
     # Whatever does not fit is left for the caller to report.
@@ -66,7 +67,7 @@ def with_current_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tens
             None, config=copy.deepcopy(model.config), state_dict=dict(tensors), output_loading_info=True
         )
         if not any(faults.values()):
-            return twin.state_dict()
+            return methods.call(twin, "state_dict")
     return tensors
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import uncompiled
 
 # Where a file holds several networks, the one inside only these wrappers is the one that was trained.
@@ -37,7 +38,7 @@ def tensors_under(key: str, tensors: Mapping[str, Tensor], path: Path) -> dict[s
 
 def network_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:
     """The file's tensor for each of the network's keys. Missing and surplus ones are errors."""
-    own = model.state_dict(keep_vars=True)
+    own = methods.call(model, "state_dict", keep_vars=True)
     wanted = {uncompiled(key): key for key in own}
     stored = {uncompiled(key): tensor for key, tensor in tensors.items()}
     prefix = _prefixes(wanted, stored, path)[0]
@@ -61,7 +62,8 @@ def network_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path)
 def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
     """Fill a network with a file's weights. If they do not fit, its weights stay as they were."""
     found = network_tensors(model, tensors, path)
-    state = model.state_dict(keep_vars=True)  # its layer versions travel with it into load_state_dict
+    # Its layer versions travel with it into load_state_dict.
+    state = methods.call(model, "state_dict", keep_vars=True)
     for key, tensor in found.items():
         if not torch.nn.parameter.is_lazy(state[key]) and tensor.shape != state[key].shape:
             raise ModelError(
@@ -70,7 +72,7 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) ->
             )
     state.update(found)
     try:
-        model.load_state_dict(state)
+        methods.call(model, "load_state_dict", state)
     except RuntimeError as error:
         raise ModelError(f"cannot load {path}: {' '.join(str(error).split())[:300]}") from error
     _note_other_copies({uncompiled(key): tensor for key, tensor in found.items()}, tensors, path)
@@ -78,7 +80,7 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) ->
 
 def warn_of_scaling(tensors: Mapping[str, Tensor], model: nn.Module, path: Path) -> None:
     """Training wrappers often keep their input scaling in buffers beside the network. Point to them."""
-    own = model.state_dict().keys()
+    own = methods.call(model, "state_dict").keys()
     beside = {
         last: ", ".join(f"{value:.4g}" for value in tensor.flatten().tolist())
         for key, tensor in tensors.items()

@@ -14,6 +14,7 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
@@ -29,7 +30,7 @@ def load_network(
     if path is not None:
         file = CheckpointFile.read(path, settings.weights_key)
     elif isinstance(given := settings.model_factory, GivenNetwork):
-        file = CheckpointFile(path := Path("model"), given().state_dict(), None)
+        file = CheckpointFile(path := Path("model"), methods.call(given(), "state_dict"), None)
     else:
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     normalization = given_normalization(settings)

@@ -10,6 +10,7 @@ from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.weights import fingerprint
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.structure import structure_of
@@ -41,7 +42,7 @@ class Member:
                 self._placed, self._index, self._options, images[:1].detach().to(device)
             )
             replaced = self.sampler.planner.entered | self.sampler.loop.probe.training
-            pairs = zip(self.model.modules(), self._placed.modules(), strict=True)
+            pairs = zip(methods.modules(self.model), methods.modules(self._placed), strict=True)
             self._inspected = {own for own, placed in pairs if elsewhere or placed in replaced}
             self._made_for = kind, structure_of(self.model, self._inspected)
         elif self._placed is not self.model and (found := fingerprint(_tensors(self.model))) != self._copied:
@@ -61,7 +62,7 @@ def _copy_to(model: nn.Module, device: torch.device) -> nn.Module:
             raise
         reason = str(error).partition("\n")[0][:200]
         raise ModelError(f"the model cannot be copied ({reason}); move it to {device} yourself") from error
-    return twin.to(device)
+    return methods.call(twin, "to", device)
 
 
 def _refresh(twin: nn.Module, model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import CONVOLUTIONS, Network, check_network, unwrap
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.priors import Prior
@@ -144,7 +145,7 @@ def restore_bayesian(model: nn.Module, spec: Mapping[str, Any]) -> None:
 def _posteriors(model: nn.Module) -> Iterator[tuple[nn.Parameter, nn.Parameter, Prior]]:
     """μ, ρ and the prior of each weight tensor; tied ones once."""
     seen = set()
-    for layer in model.modules():
+    for layer in methods.modules(model):
         if isinstance(layer, Bayesian):
             for name, rho_name in _RHO.items():
                 mean, rho = layer._parameters.get(name), layer._parameters.get(rho_name)
@@ -178,7 +179,9 @@ def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Modu
                 "of its own; scripted, pruned and weight-normalised layers cannot be made Bayesian"
             )
         layers.update(found.items())
-    if lazy := [path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, layer.parameters()))]:
+    if lazy := [
+        path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, methods.parameters(layer)))
+    ]:
         raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
     if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:
         warn(f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import (
     Network,
     check_network,
@@ -99,7 +100,7 @@ def remove_dropout(model: Network) -> Network:
     True
     """
     _check_module(model)
-    for site in list(model.modules()):
+    for site in list(methods.modules(model)):
         _detach(site)
     return model
 
@@ -120,7 +121,7 @@ def check_rate(p: object) -> None:
 
 def _check_module(model: nn.Module) -> None:
     check_network(model)
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in methods.modules(model)):
         raise ModelError("dropout cannot be added to TorchScript; load the weights into the Python model")
 
 
@@ -148,7 +149,7 @@ def _host(site: nn.Module) -> nn.Module:
     walks = {"children", "named_children", "_modules"} & set(code.co_names if code else ())
     if not walks and not isinstance(site, _CONTAINERS):
         return site
-    children = list(site.children())
+    children = list(methods.children(site))
     if not children:
         raise ModelError(f"dropout cannot follow an empty {type(site).__name__}; name the layer before it")
     return _host(children[-1])
@@ -169,7 +170,7 @@ def _hooks(site: nn.Module) -> Iterator[tuple[int, DropOutput]]:
 def _detach(site: nn.Module) -> None:
     for key, hook in _hooks(site):
         del site._forward_hooks[key]
-        for host in list(site.modules()):
+        for host in list(methods.modules(site)):
             for name, child in list(host.named_children()):
                 if child is hook.dropout:
                     delattr(host, name)

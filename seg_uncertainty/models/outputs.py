@@ -49,7 +49,7 @@ def doubt_about(output: Any, dims: int) -> str | None:
         return doubt_about(entries[named[0]], dims)
     if len(entries) < 2:
         return next((doubt_about(part, dims) for part in entries.values()), None)
-    shapes = [[tuple(t.shape[1:]) for t in _tensors(part)] for part in entries.values()]
+    shapes = [shapes_in(part) for part in entries.values()]
     if not any(len(shape) >= dims for part in shapes[1:] for shape in part):
         return None
     listed = ", ".join(f"{key}: {part[0]}" for key, part in zip(entries, shapes, strict=True) if part)
@@ -59,10 +59,11 @@ def doubt_about(output: Any, dims: int) -> str | None:
     )
 
 
-def _tensors(output: Any) -> list[Tensor]:
+def shapes_in(output: Any) -> list[tuple[int, ...]]:
+    """Those of its float tensors, without the batch."""
     if isinstance(output, Tensor):
-        return [output] if output.is_floating_point() else []
-    return [tensor for part in entries_of(output).values() for tensor in _tensors(part)]
+        return [tuple(output.shape[1:])] if output.is_floating_point() else []
+    return [shape for part in entries_of(output).values() for shape in shapes_in(part)]
 
 
 def main_output(output: Any) -> tuple[Tensor, Tensor | None]:

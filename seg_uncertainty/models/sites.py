@@ -9,6 +9,7 @@ import re
 from torch import nn
 
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import CONVOLUTIONS, class_names, convolutions
 from seg_uncertainty.models.trial import trial_pass
 
@@ -91,7 +92,7 @@ def _end_of_block(model: nn.Module, name: str, classifier: nn.Module) -> str:
         outer, _, own = name.rpartition(".")
         parent = model.get_submodule(outer)
         siblings = list(parent._modules)
-        inner = [layer for layer in parent.modules() if isinstance(layer, (*CONVOLUTIONS, nn.Linear))]
+        inner = [layer for layer in methods.modules(parent) if isinstance(layer, (*CONVOLUTIONS, nn.Linear))]
         one_block = classifier not in inner and all(_width(layer) == width for layer in inner)
         # A wrapper around one module may add anything to its output, such as a skip connection's features.
         wrapper = len(siblings) == 1 and not isinstance(parent, nn.Sequential)

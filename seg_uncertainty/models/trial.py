@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import CONVOLUTIONS, input_channels, spatial_dims, unwrap
 from seg_uncertainty.models.outputs import OutputKey, chosen_output, main_output
 
@@ -26,9 +27,9 @@ def on_trial(model: nn.Module) -> Iterator[list[Any]]:
     Yields a list that receives the convolutions and linear layers as they run.
     """
     layers: list[nn.Module] = []
-    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
+    gpus = {weight.device for weight in methods.parameters(model) if weight.is_cuda}
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(list(gpus)):
-        for module in model.modules():
+        for module in methods.modules(model):
             stack.callback(setattr, module, "training", module.training)
             module.training = False
             if isinstance(module, (*CONVOLUTIONS, nn.Linear)):
@@ -39,10 +40,10 @@ def on_trial(model: nn.Module) -> Iterator[list[Any]]:
 def trial_pass(model: nn.Module, in_channels: int | None = None, key: OutputKey = None) -> Trial | None:
     """None for a network that needs some other input."""
     model = unwrap(model)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
+    if any(map(nn.parameter.is_lazy, methods.parameters(model))):
         return None  # a pass would fix their sizes
     side = (32, 32, 32) if spatial_dims(model) == 3 else (64, 64)
-    weight = next(model.parameters(), torch.zeros(0))
+    weight = next(methods.parameters(model), torch.zeros(0))
     with on_trial(model) as layers:
         # The convolution that is declared first need not be the one that sees the image.
         for channels in [in_channels] if in_channels else dict.fromkeys([input_channels(model) or 3, 3, 1]):

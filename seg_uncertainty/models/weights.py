@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from seg_uncertainty.models import methods
+
 
 def named_weights(models: Sequence[nn.Module]) -> list[tuple[str, Tensor]]:
-    entries = (entry for model in models for entry in sorted(model.state_dict().items()))
+    entries = (entry for model in models for entry in sorted(methods.call(model, "state_dict").items()))
     return [(name, tensor) for name, tensor in entries if isinstance(tensor, Tensor)]
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from seg_uncertainty.models import methods
+
 _PLAIN = (bool, int, float, str, type(None))
 _SETTINGS = (bool, float, str)
 
@@ -15,7 +17,7 @@ def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[obj
     It ignores the values of parameters and buffers, which are read afresh at every call.
     """
     structure: list[object] = []
-    for module in model.modules():
+    for module in methods.modules(model):
         state = vars(module)
         own = module in inspected
         tensors = [*module._parameters.items(), *module._buffers.items()]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
 
 
@@ -65,7 +66,7 @@ def watched(
 def preserved(model: nn.Module, *, copy_buffers: bool = False) -> Iterator[None]:
     """Undo whatever a trial pass stores in the modules: attributes, list items and buffers."""
     # A lazy layer changes its class in its first pass.
-    classes = {module: type(module) for module in model.modules()}
+    classes = {module: type(module) for module in methods.modules(model)}
     states = [vars(module) for module in classes]
     inner = [value for state in states for value in state.values() if isinstance(value, list | dict)]
     saved = [(container, _contents(container)) for container in states + inner]

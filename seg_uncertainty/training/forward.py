@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
 from seg_uncertainty.models.spectral.autograd import spectral_convolutions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
@@ -46,9 +47,10 @@ class Forward:
         dtype: torch.dtype,
         key: OutputKey = None,
     ) -> None:
-        self.model, self.device, self._boundary, self._dtype = model.to(device), device, boundary, dtype
+        self.model = methods.call(model, "to", device)
+        self.device, self._boundary, self._dtype = device, boundary, dtype
         self._key, self._in_doubt = key, key is None
-        for parameter in model.parameters():
+        for parameter in methods.parameters(model):
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
 

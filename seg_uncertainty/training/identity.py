@@ -10,6 +10,7 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import factory_code
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.models import methods
 
 # A run may be resumed with other values of these. Files count by their content, so they can move.
 _NOT_IDENTITY = {
@@ -33,6 +34,6 @@ def run_identity(
 
 def _weights_checksum(model: nn.Module) -> int:
     checksum = 0
-    for tensor in model.state_dict().values():
+    for tensor in methods.call(model, "state_dict").values():
         checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
     return checksum

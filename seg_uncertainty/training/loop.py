@@ -13,6 +13,7 @@ from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.models import methods
 from seg_uncertainty.training.crops import Batch, Crops
 from seg_uncertainty.training.folder import TrainingFolder
 from seg_uncertainty.training.history import History
@@ -43,7 +44,7 @@ class Loop:
 
     def restore(self) -> None:
         with self._folder.reading_state() as state:
-            self._model.load_state_dict(_section(state, "model."))
+            methods.call(self._model, "load_state_dict", _section(state, "model."))
             self._optimizer.restore(_section(state, "optimizer."))
             self.saved = len(state["history"])
             self.history.values[: self.saved] = state["history"].numpy()
@@ -54,7 +55,7 @@ class Loop:
         steps = range(self.saved, settings.steps)
         if not self.saved:
             self.history.record(0, self._objective.median_sigma())
-        self._model.train()
+        methods.call(self._model, "train")
         with (
             self._explaining_failures(),
             closing(crops.batches(steps, workers)) as batches,
@@ -81,9 +82,9 @@ class Loop:
         return figures["loss"]
 
     def _save(self, done: int, batch: Batch) -> None:
-        self._model.eval()
+        methods.call(self._model, "eval")
         # The last loss was taken before the last update, and says nothing of batch norm's statistics.
-        weights = self._model.state_dict()
+        weights = methods.call(self._model, "state_dict")
         with torch.no_grad():
             loss = self._objective(*batch)["loss"]
         if not all(tensor.isfinite().all() for tensor in (loss, *weights.values())):
@@ -100,7 +101,7 @@ class Loop:
                 folder.write_state({**state, "history": torch.from_numpy(self.history.values[:done])})
         note(f"step {done}/{self._settings.steps}: {self.history.summary(self.saved, done)}")
         self.saved = done
-        self._model.train()
+        methods.call(self._model, "train")
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:

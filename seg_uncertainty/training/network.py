@@ -15,6 +15,7 @@ from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.classes import load_with_classes, read_classes
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
@@ -72,9 +73,9 @@ def starting_network(
     if init is not None:
         if len(init.classes) != len(classes):
             _renew_classifier(init, len(classes), settings)
-        return Start(init.model.cpu(), init.in_channels or channels)
+        return Start(methods.call(init.model, "cpu"), init.in_channels or channels)
     if settings.model_factory:
-        model = factory_network(settings, len(classes), channels).cpu().eval()
+        model = methods.call(methods.call(factory_network(settings, len(classes), channels), "cpu"), "eval")
         return Start(model, channels_and_classes(model, settings.in_channels)[0] or channels)
     name = canonical_name(settings.model or "unet")
     pretrained = name != "segnet-basic" if settings.pretrained is None else settings.pretrained

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import variational_parameters
 
 _WARM_UP = 0.15
@@ -29,7 +30,7 @@ class Optimizer:
         self._peak = settings.learning_rate or (2e-3 if settings.init is None else 2e-4)
         means, rhos = map(set, variational_parameters(model))
         groups: list[list[nn.Parameter]] = [[], [], []]
-        for parameter in model.parameters():
+        for parameter in methods.parameters(model):
             if parameter.requires_grad:
                 groups[2 if parameter in rhos else int(parameter in means or parameter.ndim < 2)].append(
                     parameter
@@ -55,7 +56,7 @@ class Optimizer:
             group["lr"] = rate
         loss.backward()
         self._rule.step()
-        self._model.zero_grad()
+        methods.call(self._model, "zero_grad")
         return rate
 
     def state(self) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.models import methods
 from seg_uncertainty.moments.backends import fused_kernels
 
 Settings = PredictSettings | CalibrateSettings
@@ -69,7 +70,7 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
         "one_pass": settings.one_pass or None,
         **{name: getattr(settings, name) for name in _IDENTITY},
     }
-    networks = [member.model.to(device) for member in members]
+    networks = [methods.call(member.model, "to", device) for member in members]
     predictor = SampledPredictor(networks, replace(settings, device=str(device)))
     return Source(
         predictor,

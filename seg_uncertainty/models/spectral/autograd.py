@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.spectral.convolution import SpectralConvolution, could_gain
 
 
 def spectral_convolutions(model: nn.Module) -> AbstractContextManager[Any]:
     """A context in which to call `model`. It does nothing to one without large kernels on the CPU."""
-    return _Mode() if any(map(_is_large, model.parameters())) else nullcontext()
+    return _Mode() if any(map(_is_large, methods.parameters(model))) else nullcontext()
 
 
 def _is_large(weight: Tensor) -> bool:

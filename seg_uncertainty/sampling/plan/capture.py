@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from seg_uncertainty.models import methods
 from seg_uncertainty.sampling.dropout import KINDS, dropout_arguments
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.nodes import Facts, drop, evaluate, facts, guard
@@ -192,7 +193,7 @@ class _Tracer(fx.Tracer):
         return [tensor._version for tensor in tensors_in(self.examples[node]) if not tensor.is_inference()]
 
     def _draws(self, module: nn.Module) -> bool:
-        return any(self._loop.names[inner] in self._loop.probe.layers for inner in module.modules())
+        return any(self._loop.names[inner] in self._loop.probe.layers for inner in methods.modules(module))
 
     def _recording(self) -> bool:
         return not self._evaluating and threading.get_ident() == self._thread
