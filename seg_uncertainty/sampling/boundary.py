@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seg_uncertainty.core.errors import ModelError, warn
+from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
+from seg_uncertainty.sampling.output_shape import check_shape
 from seg_uncertainty.sampling.probe import Probe
 from seg_uncertainty.sampling.sampler import Chunk
 
@@ -55,18 +56,19 @@ class Boundary:
         if values.ndim != input_rank or len(values) != 1 or not values.is_floating_point():
             raise ModelError(
                 f"the network returns {values.dtype} of shape {tuple(probe.output.shape)} for one image; "
-                "a segmentation network returns float (B, K, *spatial)"
+                "a segmentation network returns float (B, K, *spatial); --output-key takes another output"
             )
-        _check_size(values.shape, tuple(spatial))
+        check_shape(probe.output.shape, tuple(spatial))
         channels = values.shape[1]
         if channels > MAX_CLASSES:
             raise ModelError(f"the network has {channels} classes, and the limit is {MAX_CLASSES}")
-        bounded = bool(((values >= 0) & (values <= 1.001)).all())
+        bounded = is_bounded(values)
         slack = 1e-3 if values.element_size() >= 4 else 3e-2
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
         if output == "auto":
-            probabilities = normalised or (bounded and probe.activation is not None)
+            activated = probe.activation is not None and (probe.activation != "clamp" or channels == 1)
+            probabilities = normalised or (bounded and activated)
         if probabilities and not bounded:
             raise ModelError("the network's output is not between 0 and 1; pass output='logits'")
         if probabilities and channels > 1 and not normalised:
@@ -96,18 +98,5 @@ class Boundary:
         return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)
 
 
-def _check_size(shape: torch.Size, spatial: tuple[int, ...]) -> None:
-    """Any output is stretched over the input, which is right only for one that covers it at some stride."""
-    if shape[2:] != spatial and shape[1:-1] == spatial:
-        raise ModelError(
-            f"the network returns the shape {tuple(shape)}, with the classes last; "
-            "move them to axis 1, as in output.movedim(-1, 1)"
-        )
-    if any(
-        found < size and all(abs(size / stride - found) > 1 for stride in range(1, size + 1))
-        for found, size in zip(shape[2:], spatial, strict=True)
-    ):
-        warn(
-            f"the network returns {tuple(shape[2:])} pixels for {spatial}, and they are stretched to fit; "
-            "if its convolutions crop the border, the maps are shifted: pad the input inside the network"
-        )
+def is_bounded(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1.001)).all())

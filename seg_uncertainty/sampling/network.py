@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,19 +13,25 @@ from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.settings.sampling import SamplingOptions
-from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.sampling.boundary import Boundary, crop_to, is_bounded, pad_to, padded_sizes
 from seg_uncertainty.sampling.capacity import Capacity
 from seg_uncertainty.sampling.draws import Seed
+from seg_uncertainty.sampling.padding import Padding
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.planner import Planner
 from seg_uncertainty.sampling.sampler import Chunk
-from seg_uncertainty.sampling.switch import isolated
+from seg_uncertainty.sampling.switch import isolated, preserved
 
 T = TypeVar("T")
 
 _DEPENDS_ON_MODE = (
     "a module that calls a dropout function is sampled in training mode, and that mode changes the network's "
     "output in other ways too; give that module an nn.Dropout layer instead"
+)
+_BOUNDED = (
+    "the network's output stays between 0 and 1, and is read as logits, which may make the labels and maps "
+    "wrong; say what it is with --output probabilities or --output logits (output= in Python)"
 )
 
 
@@ -33,7 +40,9 @@ class NetworkSampler:
 
     def __init__(self, model: nn.Module, member: int, options: SamplingOptions, image: Tensor) -> None:
         self._options, self._device = options, image.device
-        floats = (t.dtype for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+        floats = (
+            t.dtype for _, t in (*model.named_parameters(), *model.named_buffers()) if t.is_floating_point()
+        )
         self._dtype = next(floats, torch.float32)
         self._precision = PRECISIONS[options.precision]
         reduced = self._precision != torch.float32
@@ -60,13 +69,24 @@ class NetworkSampler:
             self.boundary = Boundary.of(self.loop.probe, example.shape[2:], options.output)
             if self.loop.probe.doubt:
                 warn(self.loop.probe.doubt)
+            if options.output == "auto" and not self.boundary.probabilities and self._stays_bounded(example):
+                warn(_BOUNDED)
             if self.loop.depends_on_mode(example):
                 warn(_DEPENDS_ON_MODE)
             self.planner = Planner(
                 self.loop, example, enabled=options.plan and self.is_random, reduced=reduced
             )
+        self._padding = Padding(self.loop, example, options.size_multiple)
         classes, channels = self.boundary.classes, image.shape[1]
         self._capacity = Capacity(self.loop.probe, channels, classes, options.budget, self._device)
+
+    def _stays_bounded(self, example: Tensor) -> bool:
+        """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""
+        with suppress(Exception), preserved(self.loop.root):  # a network may refuse such an input
+            return is_bounded(self.loop.probe.output) and all(
+                is_bounded(main_output(self.loop.run(example * scale, None))[0]) for scale in (100, -100)
+            )
+        return True
 
     @property
     def is_random(self) -> bool:
@@ -78,7 +98,7 @@ class NetworkSampler:
 
     def batch_size(self, spatial: Sequence[int], most: int) -> int:
         """How many images of this size to run together, up to `most`."""
-        pixels = math.prod(next(padded_sizes(spatial, self._options.size_multiple)))
+        pixels = math.prod(self._padding.sizes(spatial)[0])
         # Samples fill a chunk first, as they share the plan's fixed part.
         count = min(most, self._capacity.images(pixels, self.count if self.planner.batches else 1))
         return count if count > 1 and self.planner.batches_images() else 1
@@ -106,8 +126,10 @@ class NetworkSampler:
         return self._at_an_accepted_size(run, images)
 
     def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], images: Tensor) -> T:
-        sizes = list(padded_sizes(images.shape[2:], self._options.size_multiple))
-        return _first_accepted(attempt, sizes, sizes[0], images)
+        sizes = self._padding.sizes(images.shape[2:])
+        result, size = _first_accepted(lambda size: (attempt(size), size), sizes, sizes[0], images)
+        self._padding.accepted(images.shape[2:], size)
+        return result
 
     def _stream(self, images: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
         run = self.planner.runner(pad_to(images, size).to(self._dtype))

@@ -1,16 +1,19 @@
 """Finding, by running it, which layers of a network are random and what its output is."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import doubt_about, main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
+from seg_uncertainty.sampling.output_shape import refuse_queries
 from seg_uncertainty.sampling.provenance import Origin, Provenance
+from seg_uncertainty.sampling.statistics import Statistic
 from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
 
 
@@ -29,6 +32,7 @@ class Probe:
     doubt: str | None  # that `output` is the segmentation
     has_noise: bool
     activation: str | None
+    statistic: Statistic
     bytes_per_value: float  # the peak of live activations, for each value of the input
     largest_per_value: float  # the elements of the largest activation, likewise
     branches_on_samples: bool
@@ -52,11 +56,12 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         if is_out_of_memory(error):
             raise
         # In training mode some networks want targets, or a larger batch.
-        first = _observe(root, example, {m for m in candidates if not any(m.children())} | dropouts)[0]
+        first = _observe(root, example, {m for m in candidates if not any(methods.children(m))} | dropouts)[0]
 
     drawing = first.rates.keys() | first.provenance.drawing
     training = dropouts | {module for module in candidates if names[module] in drawing}
     seen, returned = _observe(root, example, training)
+    refuse_queries(returned, tuple(example.shape[2:]))
     output, noise = main_output(returned)
     origin = seen.provenance.origin(output)
     reached = origin.layers | (frozenset() if noise is None else seen.provenance.origin(noise).layers)
@@ -77,6 +82,7 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         doubt=doubt_about(returned, example.ndim - 2) if root.key is None else None,
         has_noise=noise is not None,
         activation=origin.activation,
+        statistic=origin.statistic,
         bytes_per_value=seen.provenance.peak_bytes / example.numel() + example.element_size(),
         largest_per_value=max(seen.provenance.largest / example.numel(), 1),
         branches_on_samples=seen.provenance.reads_random_values,
@@ -101,7 +107,7 @@ class _Observer(Draws):
         self.rows.append((layer, values.shape[:1].numel()))
         result = values if inplace else values.clone()
         origin = self.provenance.origin(values)
-        self.provenance.mark(result, Origin(origin.layers | {layer}, of_image=origin.of_image))
+        self.provenance.mark(result, replace(origin, layers=origin.layers | {layer}, activation=None))
         return result
 
     def __torch_function__(

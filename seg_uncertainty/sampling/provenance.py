@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from seg_uncertainty.sampling.statistics import Statistic, statistic_of
+
 _ACTIVATIONS = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "_softmax": "softmax"}
 # Probabilities are still probabilities after these.
 _KEEP_RANGE = ("upsample", "clone", "_to_copy", "clamp", "flip", "cat", "stack")
@@ -21,8 +23,9 @@ _READ_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
 @dataclass
 class Origin:
     layers: frozenset[str] = frozenset()  # the random layers that reach the tensor
-    activation: str | None = None  # "sigmoid" or "softmax", if it was made from their results alone
+    activation: str | None = None  # "sigmoid", "softmax" or "clamp", if it was made from their results alone
     of_image: bool = False  # the image's values reach the tensor
+    statistic: Statistic = Statistic.NONE  # the strongest of the whole image's that reaches it
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -86,11 +89,16 @@ class Provenance(TorchDispatchMode):
         elif name.rstrip("_") in _COMBINE:
             found = [self.origin(tensor).activation for tensor in inputs if tensor.numel() > 1]
             activation = found[0] if found and all(found) else None
+        if activation is None and _clamps_to_unit(name, args):
+            activation = "clamp"
+        statistic = max((self.origin(tensor).statistic for tensor in inputs), default=Statistic.NONE)
+        if inputs and self.origin(inputs[0]).of_image and args and args[0] is inputs[0]:
+            statistic = max(statistic, statistic_of(func, args, kwargs, next(tensors_in(result), inputs[0])))
         given = {id(tensor.untyped_storage()) for tensor in inputs}
         for tensor in tensors_in(result):
             fresh = id(tensor.untyped_storage()) not in given
             if fresh or func._schema.is_mutable:
-                self.mark(tensor, Origin(layers, activation, of_image), fresh=fresh)
+                self.mark(tensor, Origin(layers, activation, of_image, statistic), fresh=fresh)
                 self.largest = max(self.largest, tensor.numel() * of_image)
         return result
 
@@ -99,6 +107,13 @@ class Provenance(TorchDispatchMode):
         if self._device.type == "cuda":
             states.append(torch.cuda.get_rng_state(self._device))
         return [state.numpy().tobytes() for state in states]
+
+
+def _clamps_to_unit(name: str, args: tuple[Any, ...]) -> bool:
+    limits = [limit for limit in args[1:3] if isinstance(limit, int | float) and 0 <= limit <= 1]
+    return name.rstrip("_") == "hardsigmoid" or (
+        name.rstrip("_") in ("clamp", "hardtanh") and len(limits) == 2
+    )
 
 
 def _forget(owner: "weakref.ref[Provenance]", storage: int, size: int) -> None:

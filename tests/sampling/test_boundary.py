@@ -64,6 +64,14 @@ def test_one_probability_that_is_made_from_others_is_not_read_as_a_logit(functio
     ("function", "message"),
     [
         (lambda y: y.movedim(1, -1), "classes last"),
+        (lambda y: y.flatten(2), "flattened"),
+        (lambda y: y.flatten(2).mT, "flattened"),
+        (lambda y: y.flatten(2)[..., None], "flattened"),
+        (lambda y: y[..., ::4, ::4].flatten(2), "flattened"),
+        (lambda y: y.mT, "not a map"),
+        (lambda y: (y[..., 0, :4], y), "3 queries"),
+        (lambda y: {"logits": y[..., 0, :3], "pred_masks": y}, "3 queries"),
+        (lambda y: {"class_queries_logits": y[..., 0, :4], "masks_queries_logits": y}, "3 queries"),
         (lambda y: y.softmax(1)[:, 1:], "do not sum to 1"),
         (lambda y: {"out": y, "log_variance": y}, r"must be \(B, 1"),
         (lambda y: {"out": y, "log_variance": y[:, 0]}, r"must be \(B, 1"),
@@ -82,6 +90,12 @@ def test_an_output_that_is_cropped_and_not_strided_warns():
         evaluator(ending_in(lambda y: F.max_pool2d(y, 3, 8, 1, ceil_mode=True))).predict(inputs)
 
 
+@pytest.mark.parametrize("function", [lambda y: y[:, 0, ::4, ::4], lambda y: y[..., ::4]])
+def test_a_stride_without_a_class_axis_or_on_one_axis_is_no_fault(function):
+    with warnings.catch_warnings(action="error", category=su.SegUncertaintyWarning):
+        assert evaluator(ending_in(function)).predict(images()).labels.shape == (1, 8, 12)
+
+
 def test_small_outputs_are_resized_as_logits():
     resized = ending_in(lambda y: F.interpolate(F.avg_pool2d(y, 4), scale_factor=4, mode="bilinear"))
     small = ending_in(lambda y: F.avg_pool2d(y, 4))
@@ -91,6 +105,25 @@ def test_small_outputs_are_resized_as_logits():
 def test_overlapping_sigmoid_outputs_are_refused():
     with pytest.raises(su.SegUncertaintyError, match=r"do not sum to 1.*not supported"):
         evaluator(ending_in(torch.sigmoid)).predict(images())
+
+
+@pytest.mark.parametrize(
+    "function", [lambda y: y.clamp(0, 1), F.hardsigmoid, lambda y: F.relu6(y + 3).clip(0, 1)]
+)
+def test_one_clamped_channel_is_a_probability(function):
+    two = samples_of(ending_in(lambda y: y, classes=1), images())[:, 0].log()
+    found = samples_of(ending_in(function, classes=1), images())[:, 0, 1]
+    torch.testing.assert_close(found, function(two[:, 1] - two[:, 0]))
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_an_output_that_cannot_leave_0_to_1_names_the_option(classes):
+    model = ending_in(lambda y: (y.tanh() + 1) / 2, classes)
+    with pytest.warns(su.SegUncertaintyWarning, match="--output probabilities"):
+        samples_of(model, images())
+    with warnings.catch_warnings(action="error", category=su.SegUncertaintyWarning):
+        samples_of(model, images(), output="logits")
+        samples_of(ending_in(lambda y: 0.5 + y / 10, classes), images())
 
 
 def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():

@@ -1,0 +1,67 @@
+"""Choosing the size at which a network sees an image."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from seg_uncertainty.core.errors import warn
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.sampling.boundary import pad_to, padded_sizes
+from seg_uncertainty.sampling.plain import PlainLoop
+from seg_uncertainty.sampling.statistics import Statistic
+from seg_uncertainty.sampling.switch import isolated, preserved
+
+_STEPS = (1, 2, 4, 8, 16, 32)
+# The share of padding above which the user is told.
+_NOTABLE = {Statistic.NORMALISATION: 0.1, Statistic.POOLING: 0.25}
+
+
+class Padding:
+    """Pads to `multiple`. At its default, a network with whole-image statistics gets the least it takes."""
+
+    def __init__(self, loop: PlainLoop, example: Tensor, multiple: int) -> None:
+        self._loop, self._example, self._multiple = loop, example, multiple
+        self._sparing = bool(loop.probe.statistic) and multiple == SamplingOptions.size_multiple
+        self._notable = _NOTABLE.get(loop.probe.statistic, 1.0)
+
+    def sizes(self, spatial: Sequence[int]) -> list[tuple[int, ...]]:
+        """The sizes to try, in turn."""
+        usual = list(padded_sizes(spatial, self._multiple))
+        if not self._sparing or usual[0] == tuple(spatial):
+            return usual
+        steps = ([max(step, least) for least in self._least_steps] for step in _STEPS)
+        smaller = (tuple(size + -size % m for size, m in zip(spatial, each, strict=True)) for each in steps)
+        return list(dict.fromkeys([*smaller, *usual]))
+
+    def accepted(self, spatial: Sequence[int], size: Sequence[int]) -> None:
+        """The network took an image at this size. Warns, once, if that moves its statistics much."""
+        if (share := 1 - math.prod(spatial) / math.prod(size)) > self._notable:
+            self._notable = 1.0
+            warn(
+                f"an input of {tuple(spatial)} is padded to {tuple(size)}, so padding is {share:.0%} of what "
+                f"the network's whole-image {self._loop.probe.statistic.name.lower()} sees, and may move the "
+                "maps everywhere; resize or tile it to a size that the network takes"
+            )
+
+    @cached_property
+    def _least_steps(self) -> list[int]:
+        """What each side must be a multiple of. It is found on the small example, so no image decides it."""
+        return [
+            next((s for s in _STEPS[:-1] if self._takes(axis, s) and self._takes(axis, 32 - s)), 32)
+            for axis in range(self._example.ndim - 2)
+        ]
+
+    def _takes(self, axis: int, extra: int) -> bool:
+        """Whether the network runs on a longer side, with an output that covers it at the usual stride."""
+        probed = self._example.shape[2:]
+        size = [side + extra * (index == axis) for index, side in enumerate(probed)]
+        try:
+            with isolated(self._loop.device), preserved(self._loop.root):
+                output = main_output(self._loop.run(pad_to(self._example, size), None))[0]
+        except Exception:  # networks refuse a size with errors of every kind
+            return False
+        back = axis - len(probed)
+        return output.shape[back] * probed[axis] == self._loop.probe.output.shape[back] * size[axis]
