@@ -39,4 +39,4 @@ def _normalization(config: dict[str, Any]) -> Normalization | None:
 def _size(config: dict[str, Any]) -> tuple[int, ...] | None:
     size = config.get("size") if config.get("do_resize", True) else None
     sides: Any = (size.get("height"), size.get("width")) if isinstance(size, dict) else (size, size)
-    return sides if all(isinstance(side, int) for side in sides) else None
+    return sides if all(isinstance(side, int) and side > 0 for side in sides) else None

@@ -71,7 +71,12 @@ class ClassTable(Sequence[str]):
     def from_json(cls, stored: Mapping[str, Any]) -> "ClassTable":
         colors = stored["colors"] and tuple((r, g, b) for r, g, b in stored["colors"])
         void_colors = tuple((r, g, b) for r, g, b in stored.get("void_colors", ()))
-        return cls(tuple(stored["names"]), tuple(stored["ids"]), colors, void_colors)
+        names, ids = tuple(stored["names"]), tuple(stored["ids"])
+        # `bytes` refuses any colour that is not of whole numbers from 0 to 255.
+        typed = all(isinstance(name, str) for name in names) and all(type(id) is int for id in ids)
+        if not (typed and all(map(bytes, (*(colors or ()), *void_colors)))):
+            raise InputError("a class needs a name that is text, and an id that is a whole number")
+        return cls(names, ids, colors or None, void_colors)
 
     def __len__(self) -> int:
         return len(self.names)

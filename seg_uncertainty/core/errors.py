@@ -16,6 +16,10 @@ class SegUncertaintyError(ValueError):
     seg_uncertainty.core.errors.InputError: ...images has no run.json; ...
     """
 
+    def __str__(self) -> str:
+        """One line, whatever text of the user's it quotes."""
+        return " ".join(super().__str__().splitlines())
+
 
 class InputError(SegUncertaintyError):
     """A file, tensor or option cannot be used."""

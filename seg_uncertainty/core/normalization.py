@@ -31,6 +31,10 @@ class Normalization:
         divisors = [*self.std, 1.0 if self.max_value is None else self.max_value]
         if not (self.mean and self.std and np.isfinite([*self.mean, *divisors]).all() and min(divisors) > 0):
             raise InputError(f"a normalisation needs finite values, and a positive std and max_value: {self}")
+        scale, single = self.max_value or 1.0, np.finfo(np.float32)
+        largest = max(map(abs, (*self.mean, *self.std))) * scale
+        if min(self.std) * scale < float(single.smallest_subnormal) or largest > float(single.max):
+            raise InputError(f"a normalisation's values must lie within the range of float32: {self}")
         if len({len(self.mean), len(self.std)} - {1}) > 1:
             raise InputError(f"the normalisation has {len(self.mean)} means and {len(self.std)} stds")
 
@@ -48,7 +52,7 @@ class Normalization:
             return cls(**fields)
         except InputError:
             raise
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(
                 f"the normalisation {value!r} is not one of {', '.join(PRESETS)}, a (mean, std) pair, "
                 "or a mapping with the keys mean, std, max_value and per_image"

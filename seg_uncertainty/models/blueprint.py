@@ -52,7 +52,7 @@ class Blueprint:
         named = stored["architecture"]
         return cls(
             architecture=None if named is None else Architecture(named["name"], dict(named["options"])),
-            dropout=[{key: entry[key] for key in ("site", "p", "kind")} for entry in stored["dropout"]],
+            dropout=[_dropout_entry(entry) for entry in stored["dropout"]],
             bayesian=stored["bayesian"],
             noise_head=bool(stored["noise_head"]),
         )
@@ -68,6 +68,12 @@ class Blueprint:
         for entry in self.dropout:
             add_dropout(model, entry["p"], where=entry["site"], kind=entry["kind"])
         return model
+
+
+def _dropout_entry(stored: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(stored["site"], str):
+        raise TypeError("a dropout site is the name of one layer")
+    return {key: stored[key] for key in ("site", "p", "kind")}
 
 
 def build_quietly(architecture: Architecture) -> nn.Module:

@@ -115,7 +115,7 @@ def added_dropout(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def check_rate(p: object) -> None:
-    if not isinstance(p, Real) or not 0 <= float(p) < 1:
+    if not isinstance(p, Real) or p < 0 or not p < 1:
         raise InputError(f"a dropout rate must be at least 0 and below 1, such as 0.2; got {p!r}")
 
 

@@ -68,7 +68,7 @@ class TrainingFolder:
                 change = "differs" if name.endswith("checksum") else f"was {then}, and is now {now}"
                 what = name.replace("_", " ")
                 raise InputError(f"{self.path} holds another run ({what} {change}); {_REMEDY}")
-        if record.get("finished") and self.model in present:
+        if record.get("finished") is True and self.model in present:
             return "finished"
         warn_of_other_device(self.path, record.get("device"), device)
         self._is_ours = True
