@@ -24,7 +24,7 @@ _ORDER, _CROPS = 0, 1
 
 
 class Crops:
-    """Images take turns in an order shuffled for each epoch. A share of the crops goes to anchors."""
+    """Makes each step's crops, from images in shuffled turns and, for a share, at `anchors` of each class."""
 
     def __init__(self, inputs: Inputs, anchors: dict[int, np.ndarray], settings: TrainSettings) -> None:
         self._inputs, self._settings = inputs, settings

@@ -21,7 +21,7 @@ _WHOLE_RASTER_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Patch:
-    """Raw `pixels (*spatial, C)`, `valid (*spatial)` or None, and `labels (*spatial)`, VOID where invalid."""
+    """A window of a pair: raw `pixels (*spatial, C)`, and `labels` that are VOID outside any `valid`."""
 
     pixels: np.ndarray
     valid: np.ndarray | None

@@ -69,6 +69,21 @@ def test_heatmaps_redraws_a_result_folder_without_its_inputs(stored, hidden_file
     assert read_json("results/run.json")["style"]["map"] == "error_probability"
 
 
+@pytest.mark.parametrize("hidden_files", ["kept", "lost"])
+def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
+    shutil.rmtree("mixed")
+    if hidden_files == "lost":
+        shutil.rmtree("results/.state")
+    results = su.open_results("results")
+    assert results.metrics == read_json("results/metrics.json") and results.estimate is None
+    assert sorted(row["name"] for row in results.images) == sorted(INPUTS)
+    for row in results.images:
+        labels, entropy = results.labels(row["name"]), results.map(row["name"], "entropy")
+        assert np.array_equal(labels == results.run["void"], np.isnan(entropy))
+        assert np.nanmean(entropy) == pytest.approx(row["mean_entropy"], rel=1e-5)
+        assert np.asarray(results.show(row["name"], "entropy")).std() > 10
+
+
 def test_a_result_folder_resumes(stored, capsys):
     shutil.copytree("results", "before")
     examples.as_if_made_here(Path("results"))
