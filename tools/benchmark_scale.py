@@ -4,9 +4,11 @@
     benchmark_scale.py raster                       one GeoTIFF against one ten times as large
     benchmark_scale.py folder                       500 images against 5,000
     benchmark_scale.py overhead IMAGES CHECKPOINT   the whole command against its sampling alone
+    benchmark_scale.py training                     steps on data outside the cache against data in it
 
 `raster` and `folder` run a command with a tiny network, so that reading, tiling and writing are
-what is measured. Each command is a process of its own. It prints one line of JSON. Linux and macOS only.
+what is measured. Each command is a process of its own. `training` takes the default U-Net, and times its
+steps alone. It prints one line of JSON. Linux and macOS only.
 """
 
 import argparse
@@ -195,6 +197,50 @@ def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     }
 
 
+def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """A cache of one image stands in for a data set many times its size. The cases take turns."""
+    from unittest.mock import patch
+
+    from PIL import Image
+
+    import seg_uncertainty as su
+    from seg_uncertainty.training import examples, spill
+    from seg_uncertainty.training.loop import Loop
+
+    folders = {name: scratch / name for name in ("images", "masks")}
+    for index in range(options.count):
+        pixels, labels = landscape(1024 * index, 1024, 2048)
+        for folder, array in zip(folders.values(), (pixels.transpose(1, 2, 0), labels), strict=True):
+            folder.mkdir(exist_ok=True)
+            Image.fromarray(array).save(folder / f"{index}.png", compress_level=1)
+    recipe = {"classes": CLASSES, "pretrained": False, "steps": options.steps, "device": options.device}
+    step, losses = Loop._step, set()
+
+    def seconds_per_step(cache: int, disk: float) -> float:
+        ends, seen = [], []
+
+        def timed(*arguments: Any) -> float:
+            seen.append(step(*arguments))
+            ends.append(time.perf_counter())
+            return seen[-1]
+
+        with (
+            patch.object(examples, "CACHE_BYTES", cache),
+            patch.object(spill, "DISK_SHARE", disk),
+            patch.object(Loop, "_step", timed),
+        ):
+            su.train(**folders, **recipe, out=scratch / "run", overwrite=True)
+        losses.add(tuple(seen))
+        # The first steps warm up, and the last have no batch to prepare beside them.
+        return (ends[-4] - ends[1]) / (len(ends) - 5)
+
+    cases = {"cached": (2**40, 0.0), "spilled": (0, spill.DISK_SHARE), "decoded": (0, 0.0)}
+    rounds = [{name: seconds_per_step(*case) for name, case in cases.items()} for _ in range(options.rounds)]
+    best = {name: min(times[name] for times in rounds) for name in cases}
+    ratios = {f"{name}_ratio": best[name] / best["cached"] for name in ("spilled", "decoded")}
+    return {"seconds_per_step": best, **ratios, "same_losses": len(losses) == 1}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
@@ -209,6 +255,12 @@ def main() -> None:
         default=24,
         help="time the sampling on about this many images (0: all) and scale up",
     )
+    train = parts.add_parser("training")
+    train.add_argument("--count", type=int, default=10, help="pictures of 2048×1024")
+    train.add_argument("--steps", type=int, default=12, help="at least 6; five of them are not timed")
+    train.add_argument("--rounds", type=int, default=2, help="the best of these counts")
+    train.add_argument("--device", default="cpu", help="cpu or cuda")
+    train.set_defaults(samples=None)
     for part in (raster, folder):
         part.add_argument("--command", choices=("predict", "evaluate"), default="predict", help="what to run")
     for part, samples in ((raster, 2), (folder, 2), (whole, 20)):
@@ -216,7 +268,9 @@ def main() -> None:
         part.add_argument("--device", default="cpu", help="cpu or cuda")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        result = (overhead if options.part == "overhead" else growth)(options, Path(scratch))
+        result = {"overhead": overhead, "training": training}.get(options.part, growth)(
+            options, Path(scratch)
+        )
     text = json.dumps({"part": options.part, "samples": options.samples, **result})
     print(json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 3))))
 

@@ -81,7 +81,7 @@ def warn_of_other_files(folder: ResultFolder, pending: Iterable[Item]) -> None:
     replaced = []
     for item in pending:
         record, now = read_record(folder, item.name), fingerprint(item.image)
-        if record and record.image and now and record.image[0] != now[0] and record.image[1:] != now[1:]:
+        if record and record.image and now and record.image[0] != now[0] and record.image[1:3] != now[1:]:
             replaced.append(record.image[0])
     if replaced:
         warn(

@@ -168,7 +168,7 @@ class ResultRun:
         for item in items:
             if self.is_done(item):
                 names.append(item.name)
-            elif all(fingerprint(path) for path in (item.image, item.mask) if path):
+            elif all(fingerprint(path) for path in (*item.files, item.mask) if path):
                 self._folder.remove(item.name)
         if (changed := len(items) - len(names) - failed) > 0:
             warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")

@@ -119,5 +119,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
         f"{counted(settings.batch_size, 'crop')} of {'×'.join(map(str, crops.size))}, "
         f"in {'fp32' if dtype == torch.float32 else 'bf16'} on {device}"
     )
-    loop.run(crops, 4 * (device.type == "cuda") if settings.workers is None else settings.workers)
+    # On a CPU, threads take cores from the step, so they pay only where a crop may have to wait for a file.
+    workers = 4 if device.type == "cuda" else 0 if data.train.examples.in_memory else 2
+    loop.run(crops, workers if settings.workers is None else settings.workers)
     note(f"wrote {folder.model}")

@@ -102,7 +102,10 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
     val_masks: Path | None = option("Their masks, paired and decoded like the training masks.", None)
     save_every: int = option("The steps between saves.", 100)
     precision: Literal["auto", "fp32", "bf16"] = option("auto is bf16 where the hardware has it.", "auto")
-    workers: int | None = option("Threads that prepare batches. Default: 4 with a GPU, otherwise 0.", None)
+    workers: int | None = option(
+        "Threads that prepare batches. Default: 4 with a GPU; otherwise 0, or 2 for large data.",
+        None,
+    )
     seed: int = option("Fixes the first weights, the crops and every other draw.", 0)
     device: str = option("auto, cpu, cuda or cuda:N.", "auto")
 
