@@ -25,7 +25,8 @@ from seg_uncertainty.inference.predictor import Description, Images, OnlySingleP
 from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.workflows.progress import Progress
-from seg_uncertainty.workflows.sources import Settings, given_source, sampled_source
+from seg_uncertainty.workflows.sources import load_source
+from seg_uncertainty.workflows.sources.source import Settings, given_source
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -48,7 +49,7 @@ class Pipeline:
         self.calibration: Calibration | None
         self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
         with waiting("loading the network"):
-            self.source = given_source(given, settings) if given else sampled_source(settings, device)
+            self.source = given_source(given, settings) if given else load_source(settings, device)
         self.identity = self.source.identity | {
             "calibration": sha256,
             "normalization": self.source.normalization.to_json(),

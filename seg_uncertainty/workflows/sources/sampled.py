@@ -1,61 +1,24 @@
-"""The source of a command's predictions, loaded as its settings say."""
+"""PyTorch networks as a source: sampled, or run once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
-from seg_uncertainty.checkpoints.networks import given_normalization, load_networks
-from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
-from seg_uncertainty.data.classes import load_with_classes, read_classes
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.checkpoints.networks import load_networks
+from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models import methods
 from seg_uncertainty.moments.backends import fused_kernels
-
-Settings = PredictSettings | CalibrateSettings
+from seg_uncertainty.workflows.sources.source import Settings, Source
 
 # The settings that change a network's maps. The others change only how they are computed or drawn.
 _IDENTITY = (
     *("samples", "draws", "flips", "seed", "precision", "output", "output_key", "size_multiple"),
     *("model", "encoder", "model_factory", "weights_key", "add_dropout", "dropout_at", "dropout_kind"),
 )
-
-
-@dataclass(frozen=True)
-class Source:
-    """A predictor, and how files are fed to it and its labels read.
-
-    `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
-    `code` is a checksum of the user's code. It stands apart, since a folder of release 0.1 has none.
-    """
-
-    predictor: Predictor
-    classes: ClassTable
-    ignore: int | None
-    normalization: Normalization
-    channels: int | None
-    identity: dict[str, Any]
-    resize: tuple[int, ...] | None = None
-    orientation: tuple[str, ...] = ()
-    code: str | None = None
-
-
-def given_source(predictor: Predictor, settings: Settings) -> Source:
-    """For a predictor that is already made. The settings say what a checkpoint would."""
-    if settings.classes is None:
-        raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
-    classes, void = read_classes(settings.classes, ignore=settings.ignore)
-    scaling = given_normalization(settings) or Normalization(max_value=settings.max_value)
-    identity = {"predictor": type(predictor).__qualname__}
-    scaling = replace(scaling, bgr=bool(settings.bgr))
-    return Source(predictor, classes, void, scaling, settings.in_channels, identity, settings.resize or None)
 
 
 def sampled_source(settings: Settings, device: torch.device) -> Source:

@@ -1,0 +1,44 @@
+"""What a command needs to know of the source of its predictions."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seg_uncertainty.checkpoints.networks import given_normalization
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.inference.predictor import Predictor
+
+Settings = PredictSettings | CalibrateSettings
+
+
+@dataclass(frozen=True)
+class Source:
+    """A predictor, and how files are fed to it and its labels read.
+
+    `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
+    `code` is a checksum of the user's code. It stands apart, since a folder of release 0.1 has none.
+    """
+
+    predictor: Predictor
+    classes: ClassTable
+    ignore: int | None
+    normalization: Normalization
+    channels: int | None
+    identity: dict[str, Any]
+    resize: tuple[int, ...] | None = None
+    orientation: tuple[str, ...] = ()
+    code: str | None = None
+
+
+def given_source(predictor: Predictor, settings: Settings) -> Source:
+    """For a predictor that is already made. The settings say what a checkpoint would."""
+    if settings.classes is None:
+        raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
+    classes, void = read_classes(settings.classes, ignore=settings.ignore)
+    scaling = given_normalization(settings) or Normalization(max_value=settings.max_value)
+    identity = {"predictor": type(predictor).__qualname__}
+    scaling = replace(scaling, bgr=bool(settings.bgr))
+    return Source(predictor, classes, void, scaling, settings.in_channels, identity, settings.resize or None)
