@@ -45,7 +45,7 @@ def test_nor_is_a_calibration(scene, monkeypatch):
     scene.add("second", 1)
     assert scene.run("calibrate", "fit") == 0
     loaded = hashlib.sha256((fit := scene.root / "fit").read_bytes()).hexdigest()
-    after(monkeypatch, pipeline, "sampled_source", lambda: fit.write_text("another"))
+    after(monkeypatch, pipeline, "load_source", lambda: fit.write_text("another"))
     assert scene.run("predict", "out", "--calibration", fit) == 0
     assert scene.json("out/run.json")["identity"]["calibration"] == loaded
 
