@@ -78,6 +78,7 @@ class Predict(Sampling, Style, total=False):
     rank_by: str | None
     keep_maps: str | Sequence[str]
     compact: bool
+    save_probabilities: bool
 
 
 class Evaluate(Predict, Masks):

@@ -7,6 +7,8 @@ MAX_SAMPLES = 100_000
 # For a picture or volume that is held whole. GeoTIFFs are read window by window.
 MAX_PIXELS = 2**28
 MAX_RASTER_PIXELS = 2**36
+# Up to four channels may fill the whole pixel limit; more leave room for fewer pixels.
+MAX_VALUES = 4 * MAX_PIXELS
 # For the text and colour profile in a PNG, once unpacked.
 MAX_PNG_TEXT_BYTES = 2**28
 MAX_RESIZE = 2**14

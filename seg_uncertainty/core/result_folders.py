@@ -1,5 +1,7 @@
 """Telling a result folder from the user's own, so that its pictures are never taken for inputs."""
 
+import json
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,6 +9,8 @@ from seg_uncertainty.core.limits import MAX_TEXT_BYTES
 
 FORMAT = "seg-uncertainty results"
 FOLDERS = ("labels", "maps", "overlays", "previews")
+# Each is ours only where run.json's identity has this key. Anywhere else it is the user's.
+OPTIONAL_FOLDERS = {"probabilities": "save_probabilities"}
 
 
 def is_result_folder(folder: Path) -> bool:
@@ -14,3 +18,14 @@ def is_result_folder(folder: Path) -> bool:
     with suppress(OSError), (folder / "run.json").open("rb") as file:
         return f'"{FORMAT}"'.encode() in file.read(MAX_TEXT_BYTES)
     return False
+
+
+def our_folders(folder: Path) -> tuple[str, ...]:
+    """The subfolders that the latest run in a result folder wrote to."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError):
+        return folders_for(json.loads((folder / "run.json").read_bytes())["identity"])
+    return FOLDERS
+
+
+def folders_for(identity: Container[str]) -> tuple[str, ...]:
+    return (*FOLDERS, *(name for name, key in OPTIONAL_FOLDERS.items() if key in identity))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.result_folders import FOLDERS, is_result_folder
+from seg_uncertainty.core.result_folders import is_result_folder, our_folders
 from seg_uncertainty.data.formats import extensions
 from seg_uncertainty.data.formats.source import check_link
 
@@ -150,7 +150,7 @@ def _unread_kind(path: Path) -> str | None:
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:
     """Where an earlier command wrote pictures into this folder. They are neither images nor masks."""
-    results = FOLDERS if "run.json" in names and is_result_folder(folder) else ()
+    results = our_folders(folder) if "run.json" in names and is_result_folder(folder) else ()
     return (*results, "loss.png") if "train.json" in names else results
 
 

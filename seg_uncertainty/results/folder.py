@@ -11,7 +11,7 @@ from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.lock import holding
 from seg_uncertainty.core.maps import MAPS
-from seg_uncertainty.core.result_folders import FOLDERS, FORMAT
+from seg_uncertainty.core.result_folders import FORMAT, our_folders
 from seg_uncertainty.data.formats import format_of, result_formats
 from seg_uncertainty.results.run_record import damaged_key
 
@@ -46,6 +46,9 @@ class ResultFolder:
     def maps(self, name: str, kind: str, map: str = "") -> Path:
         """The format decides whether each map has a file of its own."""
         return self.root / "maps" / (name + format_of(kind).map_suffix.format(map=map))
+
+    def probabilities(self, name: str, kind: str) -> Path:
+        return self.root / "probabilities" / (name + format_of(kind).probability_suffix)
 
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
@@ -121,6 +124,9 @@ class ResultFolder:
         _remove(self.state(name))
         for kind in result_formats():
             if os.path.isfile(self.marker(name, kind)):
+                saved = self.probabilities(name, kind)
+                if os.path.isfile(saved) and "probabilities" in our_folders(self.root):
+                    saved.unlink()
                 for path in (
                     self.labels(name, kind),
                     *{self.maps(name, kind, map) for map in MAPS},
@@ -138,7 +144,7 @@ class ResultFolder:
         """Remove half-written files and emptied folders. Only for the holder of the lock."""
         for path in self.root.glob(f"{PARTIAL_PREFIX}*"):
             path.unlink()
-        for top in (*FOLDERS, self.private.name):
+        for top in (*our_folders(self.root), self.private.name):
             for parent, _, files in os.walk(self.root / top, topdown=False):
                 for file in files:
                     if file.startswith(PARTIAL_PREFIX):

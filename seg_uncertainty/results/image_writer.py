@@ -17,7 +17,7 @@ from seg_uncertainty.core.maps import MAPS, ranking_map
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.heatmaps import StorageSettings
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteWindow
+from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteBands, WriteWindow
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.metrics.suite import MetricSuite
@@ -52,6 +52,7 @@ class ImageWriter:
         self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
         self._open_files = ExitStack()
         self._write_window: WriteWindow | None = None
+        self._write_probabilities: WriteBands | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._covered = self._pixels = self._labelled = self._wrong = 0
         self._finished = False
@@ -70,6 +71,8 @@ class ImageWriter:
             maps = {name: values[0].cpu().numpy() for name, values in prediction.maps.items()}
             truth = None if target is None else target[0].cpu().numpy()
             later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth))
+            if self._storage.save_probabilities:
+                later(partial(self._add_probabilities, window, prediction.probs[0].cpu().numpy()))
             # Otherwise the fields of every class would stay alive while the next tile is sampled.
             del prediction
         columns: dict[str, Any] = {}
@@ -155,6 +158,15 @@ class ImageWriter:
                 # An error tells the files that are still open not to move into place.
                 self._open_files.__exit__(GeneratorExit, GeneratorExit(), None)
                 self._folder.remove(self._item.name)
+
+    def _add_probabilities(self, window: Window, probs: np.ndarray) -> None:
+        dtype = np.dtype(np.float16 if self._storage.compact else np.float32)
+        if self._write_probabilities is None:
+            path = self._folder.probabilities(self._item.name, self._source.kind)
+            self._write_probabilities = self._source.write_probabilities(
+                path, len(probs), dtype, self._open_files
+            )
+        self._write_probabilities(window, probs.astype(dtype, copy=False))
 
     def _kept(self, maps: Maps) -> Maps:
         return {name: maps[name] for name in maps if name in (self._storage.keep_maps or maps)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, NewerFormatError, warn
-from seg_uncertainty.core.result_folders import FOLDERS
+from seg_uncertainty.core.result_folders import FOLDERS, folders_for, our_folders
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.results.folder import SUMMARIES, ResultFolder
 from seg_uncertainty.results.state import fingerprint, read_record
@@ -29,8 +29,7 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
             return
     # Not even --overwrite reaches into these: a data set's labels/ is its ground truth.
     for name in FOLDERS:
-        path = folder.root / name
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if _holds_files(path := folder.root / name):
             raise InputError(f"{path} exists, and {folder.root} is not a result folder; choose another --out")
     for name in (folder.run.name, *SUMMARIES):
         if not overwrite and (folder.root / name).exists():
@@ -39,9 +38,22 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
             )
 
 
+def refuse_taken(folder: ResultFolder, identity: Mapping[str, Any]) -> None:
+    """Refuse to start on a subfolder that only some runs write, where the user has one of that name."""
+    for name in {*folders_for(identity)} - {*our_folders(folder.root)}:
+        if _holds_files(path := folder.root / name):
+            raise InputError(
+                f"{path} exists, and is not of the results there; move it, or choose another --out"
+            )
+
+
+def _holds_files(path: Path) -> bool:
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
 def refuse_inputs_inside(folder: ResultFolder, inputs: Iterable[Path]) -> None:
     """Earlier labels that were corrected in place, and are now given as masks, must not be cleared away."""
-    ours = tuple(os.path.realpath(folder.root / name) + os.sep for name in FOLDERS)
+    ours = tuple(os.path.realpath(folder.root / name) + os.sep for name in our_folders(folder.root))
     for path in inputs:
         if os.path.realpath(path).startswith(ours):
             raise InputError(f"{path} is an input, and results would replace it; choose another --out")

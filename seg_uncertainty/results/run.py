@@ -28,6 +28,7 @@ from seg_uncertainty.results.redraw import redraw
 from seg_uncertainty.results.reuse import (
     refuse_foreign,
     refuse_inputs_inside,
+    refuse_taken,
     resume_or_clear,
     warn_of_other_files,
 )
@@ -66,10 +67,11 @@ class ResultRun:
         self._storage = storage = storage or StorageSettings()
         self._stale: list[str] = []
         stored = {"keep_maps": sorted(set(storage.keep_maps)), "compact": storage.compact}
+        stored["save_probabilities"] = storage.save_probabilities
         self._folder, self._overwrite, self._ignore = ResultFolder(out), overwrite, ignore_index
         self._code, self._style, self._look = LabelCode(classes, ignore_index), style, Look.of(style)
         self._redraw = style.limits == "auto"
-        self._run = {
+        self._run: dict[str, Any] = {
             "identity": {**identity, **{name: value for name, value in stored.items() if value}},
             "classes": [
                 {"id": id, "name": name, "color": "#" + bytes(color).hex()}
@@ -86,6 +88,7 @@ class ResultRun:
     def running(self, items: Iterable[Item] = ()) -> Iterator[None]:
         folder = self._folder
         refuse_foreign(folder, self._overwrite)
+        refuse_taken(folder, self._run["identity"])
         refuse_inputs_inside(folder, (path for item in items for path in (*item.files, item.mask) if path))
         with folder.locked():
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
@@ -103,7 +106,7 @@ class ResultRun:
         return (
             record is not None
             and (record.image, record.mask) == (fingerprint(*item.files), fingerprint(item.mask))
-            and files_exist(self._folder, record)
+            and files_exist(self._folder, record, self._storage.save_probabilities)
             and self._other_ranking(record) in (None, *record.maps)
         )
 

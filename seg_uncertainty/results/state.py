@@ -75,9 +75,10 @@ def read_metric_state(folder: ResultFolder, name: str) -> dict[str, np.ndarray]:
         return {key.removeprefix(_METRIC): archive[key] for key in archive if key.startswith(_METRIC)}
 
 
-def files_exist(folder: ResultFolder, record: Record) -> bool:
+def files_exist(folder: ResultFolder, record: Record, probabilities: bool = False) -> bool:
     """A power cut can leave a renamed file empty, so that counts as missing."""
     paths = {folder.maps(record.name, record.kind, map) for map in record.maps}
     paths |= {folder.labels(record.name, record.kind), folder.overlay(record.name)}
     paths |= {folder.preview(record.name, layer) for layer in ("image", "thumbnail", "labels", *record.maps)}
+    paths |= {folder.probabilities(record.name, record.kind)} if probabilities else set()
     return all(path.is_file() and path.stat().st_size for path in paths)

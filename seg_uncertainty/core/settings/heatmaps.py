@@ -56,6 +56,9 @@ class StorageSettings:
         "Store and show only these maps; the tables and metrics still cover all. Default: all.", ()
     )
     compact: bool = option("Store the maps in half precision, compressed where the format allows.", False)
+    save_probabilities: bool = option(
+        "Also store the mean probability of each class, before any temperature, in probabilities/.", False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

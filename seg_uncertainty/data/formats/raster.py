@@ -13,11 +13,12 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_RASTER_PIXELS
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.raster_writer import raster_writer
+from seg_uncertainty.data.formats.raster_writer import band_writer, raster_writer
 from seg_uncertainty.data.formats.source import (
     ImageSource,
     Pixels,
     ResultFiles,
+    WriteBands,
     WriteWindow,
     find_valid,
     format_shape,
@@ -56,6 +57,7 @@ class RasterGeometry:
 
 class RasterSource(ImageSource):
     kind, label_suffix, map_suffix, marker_suffix = "raster", ".tif", ".tif", ".geo"
+    probability_suffix = ".tif"
     windowed = True
     # GDAL has one cache for the process.
     _reserved = 0
@@ -113,6 +115,9 @@ class RasterSource(ImageSource):
 
     def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
         return raster_writer(self, files, stack)
+
+    def write_probabilities(self, path: Path, classes: int, dtype: np.dtype, stack: ExitStack) -> WriteBands:
+        return band_writer(self, path, classes, dtype == np.float16, stack).write
 
     @classmethod
     def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:

@@ -31,17 +31,20 @@ def raster_writer(source: ImageSource, files: ResultFiles, stack: ExitStack) -> 
     ids = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
     label_file = stack.enter_context(_writing(files.labels, source, ids))
     label_file.dataset.write_colormap(1, code.colors)
-    # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
-    bands = {"count": len(names), "dtype": "float32", "nodata": np.nan, "interleave": "band"}
-    bands |= {"nbits": 16} if files.compact else {}
-    map_file = stack.enter_context(_writing(files.maps[names[0]], source, bands))
+    map_file = band_writer(source, files.maps[names[0]], len(names), files.compact, stack)
     map_file.dataset.descriptions = names
 
     def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
         label_file.write(window, code.encode(labels)[None])
-        map_file.write(window, np.stack([maps[name] for name in names], dtype=np.float32))
+        map_file.write(window, np.stack([maps[name] for name in names]))
 
     return write
+
+
+def band_writer(source: ImageSource, path: Path, count: int, compact: bool, stack: ExitStack) -> "_Tiff":
+    # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
+    bands = {"count": count, "dtype": "float32", "nodata": np.nan, "interleave": "band"}
+    return stack.enter_context(_writing(path, source, bands | ({"nbits": 16} if compact else {})))
 
 
 class _Tiff:
@@ -51,6 +54,7 @@ class _Tiff:
 
     def write(self, window: Window, values: np.ndarray) -> None:
         bounds = [part.indices(size)[:2] for part, size in zip(window, self.dataset.shape, strict=True)]
+        values = values.astype(self.dataset.dtypes[0], copy=False)
         try:
             self.dataset.write(values, window=tuple(bounds))
         except OSError as error:

@@ -15,16 +15,16 @@ import numpy as np
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.limits import MAX_PIXELS
+from seg_uncertainty.core.limits import MAX_PIXELS, MAX_VALUES
 from seg_uncertainty.core.windows import Window, grid
+from seg_uncertainty.data.npy_writer import npy_writer
 from seg_uncertainty.data.picture_files import write_image, write_paletted
 
 Pixels = tuple[np.ndarray, np.ndarray | None]
 Maps = Mapping[str, np.ndarray]
 WriteWindow = Callable[[Window, np.ndarray, Maps], None]
+WriteBands = Callable[[Window, np.ndarray], None]
 
-# Up to four channels may fill the whole pixel limit; more leave room for fewer pixels.
-_MAX_VALUES = 4 * MAX_PIXELS
 _BLOCK_VALUES = 2**21
 
 
@@ -57,6 +57,7 @@ class ImageSource:
 
     extensions: tuple[str, ...] = ()
     kind, label_suffix, map_suffix, marker_suffix = "picture", ".png", ".npz", ".pic"
+    probability_suffix = ".npy"
     windowed = False
     aspect = 1.0
     shape: tuple[int, ...]
@@ -131,6 +132,10 @@ class ImageSource:
         """For a `windowed` format, in place of `write_results`. The files appear as `stack` closes."""
         raise NotImplementedError
 
+    def write_probabilities(self, path: Path, classes: int, dtype: np.dtype, stack: ExitStack) -> WriteBands:
+        """Takes `(K, *window)` blocks. The file appears as `stack` closes."""
+        return npy_writer(path, (classes, *self.shape), dtype, stack)
+
     @classmethod
     def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
         """Windows that cover the saved maps of these names. An empty window is the whole."""
@@ -160,10 +165,10 @@ class ImageSource:
             raise InputError(f"{self.path} has no pixels")
         if pixels > MAX_PIXELS:
             raise InputError(f"{self.path} is {size}, above the limit of {MAX_PIXELS:,} pixels; {remedy}")
-        if pixels * self.channels > _MAX_VALUES:
+        if pixels * self.channels > MAX_VALUES:
             raise InputError(
                 f"{self.path} is {size} with {self.channels} channels, above the limit of "
-                f"{_MAX_VALUES:,} values; {remedy}"
+                f"{MAX_VALUES:,} values; {remedy}"
             )
         self._check_dtype()
 

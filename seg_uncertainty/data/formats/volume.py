@@ -3,6 +3,7 @@
 import gzip
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.limits import MAX_VALUES
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource, Maps, Pixels, ResultFiles, find_valid
+from seg_uncertainty.data.formats.source import ImageSource, Maps, Pixels, ResultFiles, WriteBands, find_valid
 
 # A compressed file that claims more bytes than this, and more than this many times its own, is counted first.
 _SMALL, _USUAL_RATIO = 2**26, 16
@@ -38,6 +40,7 @@ class VolumeSource(ImageSource):
 
     extensions = (".nii", ".nii.gz")
     kind, label_suffix, map_suffix, marker_suffix = "volume", ".nii.gz", ".{map}.nii.gz", ".vol"
+    probability_suffix = ".nii.gz"
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
@@ -74,6 +77,16 @@ class VolumeSource(ImageSource):
         self._write(files.labels, files.code.encode(labels), "label")
         for map, values in maps.items():
             self._write(files.maps[map], values.astype(np.float32, copy=False), "none")
+
+    def write_probabilities(self, path: Path, classes: int, dtype: np.dtype, stack: ExitStack) -> WriteBands:
+        if math.prod(self.shape) * classes > MAX_VALUES:
+            raise InputError(
+                f"{self.path} has {classes} classes for each voxel, above the limit of {MAX_VALUES:,} "
+                "values; crop it, or leave out --save-probabilities"
+            )
+        values = np.empty((*self.shape, classes), np.float32, order="F")
+        stack.push(lambda error, *_: None if error else self._write(path, values, "none"))
+        return lambda window, block: values.__setitem__(window, np.moveaxis(block, 0, -1))
 
     @classmethod
     def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
