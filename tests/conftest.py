@@ -16,6 +16,9 @@ settings.load_profile("seeded")
 if torch and not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# For the tests that import ONNX Runtime before the package does.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 DATA = Path(os.environ.get("SEG_UNCERTAINTY_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 

@@ -35,6 +35,7 @@ def write_users_files():
     model = smp.Unet("resnet18", encoder_weights=None, classes=3)
     model.save_pretrained("saved_unet")
     torch.save(model.state_dict(), "unet.pt")
+    torch.onnx.export(model.eval(), (torch.zeros(1, 3, 64, 64),), "unet.onnx", dynamo=False)
     lightning = {"epoch": 1, "state_dict": model.state_dict(prefix="model.")}
     torch.save(lightning, "last.ckpt")
     torch.save({**lightning, "hyper_parameters": argparse.FileType()}, "with_objects.ckpt")

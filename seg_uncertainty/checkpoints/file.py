@@ -14,7 +14,7 @@ from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.checkpoints.tensors import read_tensors
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
-from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.normalization import Normalization, usual_normalization
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
@@ -90,9 +90,9 @@ class CheckpointFile:
         )
 
     def assumed_normalization(self, model: nn.Module, in_channels: int | None) -> Normalization:
-        """For a file that stores none: the usual one for RGB networks, and 0 to 1 for others."""
+        """For a file that stores none."""
         warn_of_scaling(self.tensors, model, self.path)
-        return PRESETS["imagenet" if in_channels == 3 and spatial_dims(model) == 2 else "unit"]
+        return usual_normalization(in_channels, spatial_dims(model))
 
 
 def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:

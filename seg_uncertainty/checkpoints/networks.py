@@ -1,5 +1,6 @@
 """From the flags to loaded networks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
+
+ASSUMED = " (assumed; set it with --normalization, or --mean and --std)"
 
 
 def load_network(
@@ -39,12 +42,12 @@ def load_network(
     if file.record is None and isinstance(settings.model_factory, GivenNetwork):
         checkpoint = replace(checkpoint, orientation=settings.model_factory.orientation)
     if classes and not (file.record and file.record.classes.ids == classes.ids):
-        _warn_of_shifted_ids(classes, ignore)
+        warn_of_shifted_ids(classes, ignore)
     if normalization is None and settings.max_value is not None:
         scaled = replace(checkpoint.normalization, max_value=settings.max_value)
         checkpoint = replace(checkpoint, normalization=scaled)
     assumed = normalization is None and file.preprocessing[0] is None
-    advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
+    advice = ASSUMED if assumed else ""
     note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
     if checkpoint.resize:
         note(f"{path}: images are resized to {' by '.join(map(str, checkpoint.resize))} for the network")
@@ -58,15 +61,19 @@ def load_networks(
 ) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
     members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint or [None]]
-    first = _interface(members[0])
-    for path, member in zip(settings.checkpoint[1:], members[1:], strict=True):
-        for what, value in _interface(member).items():
+    check_agreement(settings.checkpoint, [_interface(member) for member in members])
+    return members
+
+
+def check_agreement(paths: Sequence[Path], interfaces: Sequence[dict[str, object]]) -> None:
+    first = interfaces[0]
+    for path, interface in zip(paths[1:], interfaces[1:], strict=True):
+        for what, value in interface.items():
             if value != first[what]:
                 raise ModelError(
-                    f"{settings.checkpoint[0]} and {path} differ in their {what} ({first[what]!s:.80} and "
+                    f"{paths[0]} and {path} differ in their {what} ({first[what]!s:.80} and "
                     f"{value!s:.80}); the members of an ensemble must agree"
                 )
-    return members
 
 
 def load_trained(folder: Path, settings: NetworkSettings) -> Checkpoint:
@@ -118,7 +125,7 @@ def _given_network(
     return build_to_fit(name, settings.encoder, file.tensors, file.path, noise_head=noise_head)
 
 
-def _warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
+def warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
     """A count steps over the void id, and the weights cannot say whether their network did."""
     if ignore in range(count := len(classes)) and classes[-1] == f"class_{count}":
         warn(

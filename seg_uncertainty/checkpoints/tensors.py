@@ -20,12 +20,23 @@ _CONVERT = (
     "if you trust the file, convert it once in Python: load it with torch.load(FILE, weights_only=False), "
     "and write only its state dict with torch.save"
 )
-# How files of other frameworks start. ONNX has no signature, but its first field is a small version number.
+# ONNX has no signature, but its first field is a small version number.
+ONNX_START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]"
+# How files of other frameworks start.
 _OTHER_FORMATS = {
-    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": "an ONNX model",
     rb"\x89HDF": "a Keras or other HDF5 file",
     rb"(?s)....TFL3": "a TensorFlow Lite model",
 }
+
+
+def read_weights(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    return content
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
@@ -33,12 +44,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
 
     Content tells the kind. The file is read once, since training may replace it at any moment.
     """
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    content = read_weights(path)
     # A safetensors file starts with the length of its JSON header, in 8 bytes.
     if content[8:9] == b"{":
         try:
@@ -64,6 +70,11 @@ def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, s
 
 
 def _read_pickle(content: bytes, path: Path) -> dict[str, Tensor]:
+    if re.match(ONNX_START, content):
+        raise InputError(
+            f"{path} is an ONNX model, which holds no PyTorch network; give it as --checkpoint to predict, "
+            "evaluate or calibrate (checkpoint= in Python), and give PyTorch weights here"
+        )
     for start, kind in _OTHER_FORMATS.items():
         if re.match(start, content):
             raise InputError(

@@ -28,6 +28,13 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
+def device_name(device: torch.device) -> str:
+    """For the user. Another runtime may have a GPU that torch cannot see."""
+    if device.type != "cuda":
+        return "the CPU"
+    return torch.cuda.get_device_name(device) if torch.cuda.is_available() else str(device)
+
+
 def warn_of_other_device(folder: object, before: object, now: object) -> None:
     """For a resumed run. `before` is None where the folder does not say."""
     if before and (kind := str(before).partition(":")[0]) != now:

@@ -113,6 +113,11 @@ PRESETS = {
 }
 
 
+def usual_normalization(channels: int | None, dims: int) -> Normalization:
+    """What is assumed of a network that states none: ImageNet's for RGB pictures, and 0 to 1 for others."""
+    return PRESETS["imagenet" if (channels, dims) == (3, 2) else "unit"]
+
+
 def match_channels(pixels: np.ndarray, channels: int, name: object) -> np.ndarray:
     """`(*spatial, C)` to `(*spatial, channels)` of the same dtype. Only grey and colour convert."""
     found = pixels.shape[-1]

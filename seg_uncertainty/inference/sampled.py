@@ -12,13 +12,13 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
-from seg_uncertainty.core.prediction import Prediction, derive_prediction, from_tensors, tensors_of
+from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.member import Member
 from seg_uncertainty.inference.predictor import Description, Predictor
+from seg_uncertainty.inference.reduction import finite_rows, maps_of, reduce_samples
 from seg_uncertainty.inference.weights import WeightsHash
 from seg_uncertainty.models.inputs import spatial_dims
-from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.ensemble import Ensemble
 from seg_uncertainty.sampling.flips import Flips, flip_axes
 from seg_uncertainty.sampling.groups import group_size, in_groups
@@ -86,17 +86,7 @@ class SampledPredictor(Predictor):
         return from_tensors(fields)
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
-        images, moments = self._placed(images[group]), None
-        if self._once:
-            [(logits, noise)] = sampler.chunks(images, range(1))
-            aleatoric = {} if noise is None else {"aleatoric": noise[:, 0].contiguous()}
-            return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), _finite(logits)
-        for logits, noise in sampler.chunks(images, range(sampler.count)):
-            moments = moments or Moments(logits.shape[1:], logits.device, self._options.backend, len(images))
-            moments.update(logits, noise)
-            del logits, noise
-        assert moments is not None
-        return moments.compute(), moments.finite()
+        return reduce_samples(sampler, self._placed(images[group]), self._options.backend)
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """The `(t, B, K, *spatial)` probabilities that `predict` reduces, a few samples at a time."""
@@ -121,7 +111,7 @@ class SampledPredictor(Predictor):
         for logits, _ in sampler.chunks(self._placed(images[group]), samples):
             by_sample = logits.unflatten(0, (-1, group.stop - group.start))
             result[done : done + len(by_sample), group] = by_sample.softmax(dim=2)
-            finite.append(_finite(logits).view(len(by_sample), -1))
+            finite.append(finite_rows(logits).view(len(by_sample), -1))
             done += len(by_sample)
         return torch.cat(finite).all(dim=0)
 
@@ -137,7 +127,7 @@ class SampledPredictor(Predictor):
 
         parts = []
         for group, logits in in_groups([first], images, run):
-            self._check(_finite(logits), group.start)
+            self._check(finite_rows(logits), group.start)
             parts.append(logits.softmax(dim=1))
         return torch.cat(parts).contiguous()
 
@@ -164,9 +154,7 @@ class SampledPredictor(Predictor):
     def _describe(self, image: Tensor) -> Description:
         self._sampler(image)
         first = self._networks()[0]
-        maps: tuple[str, ...] = ("entropy", "confidence")
-        maps += () if self._once else ("variance", "mutual_information")
-        return Description(first.boundary.classes, maps + ("aleatoric",) * first.loop.probe.has_noise)
+        return Description(first.boundary.classes, maps_of(not self._once, first.loop.probe.has_noise))
 
     def _sampled(self, network: NetworkSampler) -> dict[str, str]:
         """The layers that draw, with their kinds and rates."""
@@ -205,7 +193,3 @@ class SampledPredictor(Predictor):
                 f"the network gives NaN or infinite logits for image {index}: "
                 f"check the image, its normalisation and the weights{overflow}"
             )
-
-
-def _finite(logits: Tensor) -> Tensor:
-    return logits.isfinite().all(dim=tuple(range(1, logits.ndim)))

@@ -13,7 +13,6 @@ from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
 from seg_uncertainty.sampling.output_shape import check_shape
-from seg_uncertainty.sampling.probe import Probe
 from seg_uncertainty.sampling.sampler import Chunk
 
 # The sides that a small image is padded to, in turn, until the network accepts it.
@@ -48,17 +47,20 @@ class Boundary:
     classes: int
 
     @classmethod
-    def of(cls, probe: Probe, spatial: Sequence[int], output: str) -> "Boundary":
-        """`spatial` is the probed size. `output` is "logits", "probabilities", or "auto" to find out."""
-        values, input_rank = probe.output, len(spatial) + 2
+    def of(cls, probed: Tensor, activation: str | None, spatial: Sequence[int], output: str) -> "Boundary":
+        """From its output for one image of the size `spatial`, and the `activation` that made that.
+
+        `output` is "logits", "probabilities", or "auto" to find out.
+        """
+        values, input_rank = probed, len(spatial) + 2
         if values.ndim == input_rank - 1:
             values = values[:, None]
         if values.ndim != input_rank or len(values) != 1 or not values.is_floating_point():
             raise ModelError(
-                f"the network returns {values.dtype} of shape {tuple(probe.output.shape)} for one image; "
+                f"the network returns {values.dtype} of shape {tuple(probed.shape)} for one image; "
                 "a segmentation network returns float (B, K, *spatial); --output-key takes another output"
             )
-        check_shape(probe.output.shape, tuple(spatial))
+        check_shape(probed.shape, tuple(spatial))
         channels = values.shape[1]
         if channels > MAX_CLASSES:
             raise ModelError(f"the network has {channels} classes, and the limit is {MAX_CLASSES}")
@@ -67,7 +69,7 @@ class Boundary:
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
         if output == "auto":
-            activated = probe.activation is not None and (probe.activation != "clamp" or channels == 1)
+            activated = activation is not None and (activation != "clamp" or channels == 1)
             probabilities = normalised or (bounded and activated)
         if probabilities and not bounded:
             raise ModelError("the network's output is not between 0 and 1; pass output='logits'")

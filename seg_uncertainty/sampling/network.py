@@ -65,8 +65,9 @@ class NetworkSampler:
         with isolated(self._device):
             sizes = [*padded_sizes(corner, options.size_multiple)]
             sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
-            self.loop, example = _first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
-            self.boundary = Boundary.of(self.loop.probe, example.shape[2:], options.output)
+            self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
+            found = self.loop.probe
+            self.boundary = Boundary.of(found.output, found.activation, example.shape[2:], options.output)
             if self.loop.probe.doubt:
                 warn(self.loop.probe.doubt)
             if options.output == "auto" and not self.boundary.probabilities and self._stays_bounded(example):
@@ -127,7 +128,7 @@ class NetworkSampler:
 
     def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], images: Tensor) -> T:
         sizes = self._padding.sizes(images.shape[2:])
-        result, size = _first_accepted(lambda size: (attempt(size), size), sizes, sizes[0], images)
+        result, size = first_accepted(lambda size: (attempt(size), size), sizes, sizes[0], images)
         self._padding.accepted(images.shape[2:], size)
         return result
 
@@ -160,7 +161,7 @@ class NetworkSampler:
             raise
 
 
-def _first_accepted(
+def first_accepted(
     attempt: Callable[[Sequence[int]], T],
     sizes: Sequence[tuple[int, ...]],
     natural: tuple[int, ...],

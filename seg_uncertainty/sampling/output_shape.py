@@ -38,6 +38,14 @@ def check_shape(shape: Sequence[int], spatial: tuple[int, ...]) -> None:
         )
 
 
+def has_classes_last(shape: Sequence[int], spatial: tuple[int, ...], *, usually: bool) -> bool:
+    """Whether an output is `(B, *any, K)`. Where both orders would fit the input, `usually` decides."""
+    if len(shape) != len(spatial) + 2:
+        return False
+    first, last = ((tuple(s) == spatial, _in_proportion(s, spatial)) for s in (shape[2:], shape[1:-1]))
+    return usually if first == last else last > first
+
+
 def _in_proportion(found: Sequence[int], spatial: Sequence[int]) -> bool:
     """Whether one stride and one cropped border explain every axis."""
     losses = (

@@ -19,13 +19,25 @@ _STEPS = (1, 2, 4, 8, 16, 32)
 _NOTABLE = {Statistic.NORMALISATION: 0.1, Statistic.POOLING: 0.25}
 
 
+def warn_of_padding(statistic: Statistic, spatial: Sequence[int], size: Sequence[int]) -> bool:
+    """Warn if padding to `size` moves a network's whole-image statistic much, and say whether it does."""
+    share = 1 - math.prod(spatial) / math.prod(size)
+    if notable := share > _NOTABLE.get(statistic, 1.0):
+        warn(
+            f"an input of {tuple(spatial)} is padded to {tuple(size)}, so padding is {share:.0%} of what "
+            f"the network's whole-image {statistic.name.lower()} sees, and may move the "
+            "maps everywhere; resize or tile it to a size that the network takes"
+        )
+    return notable
+
+
 class Padding:
     """Pads to `multiple`. At its default, a network with whole-image statistics gets the least it takes."""
 
     def __init__(self, loop: PlainLoop, example: Tensor, multiple: int) -> None:
         self._loop, self._example, self._multiple = loop, example, multiple
         self._sparing = bool(loop.probe.statistic) and multiple == SamplingOptions.size_multiple
-        self._notable = _NOTABLE.get(loop.probe.statistic, 1.0)
+        self._warned = False
 
     def sizes(self, spatial: Sequence[int]) -> list[tuple[int, ...]]:
         """The sizes to try, in turn."""
@@ -38,13 +50,7 @@ class Padding:
 
     def accepted(self, spatial: Sequence[int], size: Sequence[int]) -> None:
         """The network took an image at this size. Warns, once, if that moves its statistics much."""
-        if (share := 1 - math.prod(spatial) / math.prod(size)) > self._notable:
-            self._notable = 1.0
-            warn(
-                f"an input of {tuple(spatial)} is padded to {tuple(size)}, so padding is {share:.0%} of what "
-                f"the network's whole-image {self._loop.probe.statistic.name.lower()} sees, and may move the "
-                "maps everywhere; resize or tile it to a size that the network takes"
-            )
+        self._warned = self._warned or warn_of_padding(self._loop.probe.statistic, spatial, size)
 
     @cached_property
     def _least_steps(self) -> list[int]:

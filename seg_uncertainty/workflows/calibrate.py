@@ -45,18 +45,23 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
-    say(f"Give predict or evaluate the same network, and {_bound_flags(settings)}")
+    say(f"Give predict or evaluate the same network, and {_bound_flags(settings, pipeline.source.sampled)}")
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
 
 
-def _bound_flags(settings: CalibrateSettings) -> str:
+def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:
     """The flags without which the calibration would be refused, ready to paste into a shell."""
     words = ["--calibration", str(settings.out)]
-    words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
+    if sampled:
+        words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
     if settings.draws != CalibrateSettings.draws:
         words += ["--draws", settings.draws]
     if settings.flips != "none":
         words += ["--flips", str(settings.flips)]
+    if settings.resize is not None:
+        words += ["--resize", *map(str, settings.resize or (0,))]
+    if settings.output_key is not None:
+        words += ["--output-key", str(settings.output_key)]
     return shlex.join(words)

@@ -13,6 +13,7 @@ from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
+from seg_uncertainty.core.hardware import device_name
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
@@ -50,6 +51,8 @@ class Pipeline:
         self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
         with waiting("loading the network"):
             self.source = given_source(given, settings) if given else load_source(settings, device)
+        if self.source.tile:
+            self._layout = Layout(self.source.tile, settings.overlap or None)
         self.identity = self.source.identity | {
             "calibration": sha256,
             "normalization": self.source.normalization.to_json(),
@@ -59,7 +62,8 @@ class Pipeline:
             "overlap": settings.overlap,
         }
         self._orientations = Orientations(self.source.orientation)
-        note(f"running on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
+        self.runs_on = self.source.device or device
+        note(f"running on {device_name(self.runs_on)}")
 
     def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
         if not (items and items[0].mask):

@@ -100,7 +100,7 @@ def _result_run(
         overwrite=settings.overwrite,
         style=settings,
         storage=settings,
-        device=pipeline.device.type,
+        device=pipeline.runs_on.type,
         code=pipeline.source.code,
     )
 

@@ -89,7 +89,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     inputs = feed(data.train.examples, shapes := data.train.layout.shapes)
     crops = Crops(inputs, moved_anchors(statistics.anchors, shapes, inputs.shapes), settings)
     probe, size = probe_network(model, channels, crops.size, settings.output_key)
-    boundary = Boundary.of(probe, size, "auto")
+    boundary = Boundary.of(probe.output, probe.activation, size, "auto")
     check_outputs(boundary.classes, classes, ignore)
     make_random(model, settings, is_random=bool(probe.layers))
     dtype = training_dtype(settings.precision, device)

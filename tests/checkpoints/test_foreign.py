@@ -240,7 +240,7 @@ def test_a_second_set_of_weights_is_pointed_out_and_can_be_chosen(layout, last_k
         (lambda path: path.mkdir(), "has no model.safetensors"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda path: path.write_text("<!DOCTYPE html><title>Sign in</title>"), "not a checkpoint"),
-        (lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch"), "ONNX model, which is not supported"),
+        (lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch"), "ONNX model.*--checkpoint to predict"),
         (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n"), "Keras.*give PyTorch weights"),
         (lambda path: torch.jit.script(Net()).save(str(path)), "TorchScript.*convert"),
         (lambda path: torch.save(Net().state_dict(), path), "no architecture.*model="),

@@ -93,7 +93,7 @@ class NetworkSettings(OutputChoice):
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings(NetworkSettings):
     checkpoint: tuple[Path, ...] = option(
-        "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file or an "
-        "smp save_pretrained folder. Repeat it for an ensemble.",
+        "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file, an "
+        "smp save_pretrained folder or an ONNX model. Repeat it for an ensemble.",
         (),
     )

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from seg_uncertainty.workflows.sources.onnx import onnx_source
 from seg_uncertainty.workflows.sources.sampled import sampled_source
 from seg_uncertainty.workflows.sources.source import Settings, Source
 
 # Each gives None for settings that name another source. The last takes any.
 SOURCES: list[Callable[[Settings, torch.device], Source | None]] = [
+    onnx_source,
     sampled_source,
 ]
 

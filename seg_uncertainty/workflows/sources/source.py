@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
@@ -31,6 +33,9 @@ class Source:
     resize: tuple[int, ...] | None = None
     orientation: tuple[str, ...] = ()
     code: str | None = None
+    tile: tuple[int, ...] = ()  # in place of --tile, for a network of fixed size
+    device: torch.device | None = None  # where the network runs, if torch does not run it
+    sampled: bool = True  # whether --samples and --one-pass apply
 
 
 def given_source(predictor: Predictor, settings: Settings) -> Source:

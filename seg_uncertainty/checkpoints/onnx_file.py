@@ -1,0 +1,149 @@
+"""An ONNX file: its checksum, and what its graph says that no trial pass would show."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from seg_uncertainty.checkpoints.tensors import ONNX_START, read_weights
+from seg_uncertainty.core.errors import InputError, ModelError, import_extra
+
+TRAINING_MODE = (
+    "export it again after model.eval(), or give the PyTorch weights, whose dropout can be sampled "
+    "reproducibly"
+)
+_ENDINGS = {
+    "Softmax": "softmax",
+    "Sigmoid": "sigmoid",
+    "HardSigmoid": "sigmoid",
+    "Clip": "clamp",
+    **dict.fromkeys(("ArgMax", "Hardmax", "OneHot", "Round", "Equal", "Greater", "GreaterOrEqual"), "labels"),
+}
+# Probabilities are still probabilities after these, and labels are labels.
+_REARRANGE = (
+    *("Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather"),
+    *("Concat", "Pad", "Resize", "Upsample", "QuantizeLinear", "DequantizeLinear"),
+)
+
+
+def is_onnx(path: Path) -> bool:
+    """By its name, or by how it starts. A safetensors file may start alike, and has a brace at byte 8."""
+    if path.suffix.lower() == ".onnx":
+        return True
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        start = file.read(9)
+    return bool(re.match(ONNX_START, start)) and start[8:] != b"{"
+
+
+def import_runtime() -> ModuleType:
+    # Its official builds report to their maker unless this is set before they start.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_extra("onnxruntime", "onnx")
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """A model that was exported for inference.
+
+    `sha256` covers its external data too. `endings` says how each output was made: by "softmax", "sigmoid"
+    or "clamp", as "labels", or None. `content` is None where the runtime must find files beside it.
+    """
+
+    path: Path
+    content: bytes | None = field(repr=False)
+    sha256: str
+    endings: dict[str, str | None]
+    operators: frozenset[str]
+
+    @classmethod
+    def read(cls, path: Path) -> "OnnxFile":
+        onnx, content = _import_onnx(), read_weights(path)
+        try:
+            model = onnx.load_model_from_string(content)
+        except Exception:  # each implementation of protobuf has its own errors
+            model = None
+        if model is None or not model.graph.output:
+            raise InputError(f"{path} is damaged or cut short, or is no ONNX model; copy or export it again")
+        parts = list(_parts(model))
+        nodes = [part for part in parts if isinstance(part, onnx.NodeProto)]
+        tensors = [part for part in parts if isinstance(part, onnx.TensorProto)]
+        if layer := _in_training_mode(nodes, tensors):
+            raise ModelError(f"{path} was exported in training mode, with its {layer} live; {TRAINING_MODE}")
+        entries = (entry for tensor in tensors if tensor.data_location for entry in tensor.external_data)
+        external = sorted({entry.value for entry in entries if entry.key == "location"})
+        digest = hashlib.sha256(content)
+        for location in external:
+            digest.update(_digest_beside(path, location))
+        makers = {name: node for node in model.graph.node for name in node.output}
+        endings = {output.name: _ending(output.name, makers) for output in model.graph.output}
+        operators = frozenset(node.op_type for node in nodes)
+        return cls(path, None if external else content, digest.hexdigest(), endings, operators)
+
+
+def _import_onnx() -> ModuleType:
+    import_runtime()
+    try:
+        import onnx
+    except ImportError as error:
+        # The extra would install onnxruntime over the user's onnxruntime-gpu.
+        raise InputError("ONNX Runtime is installed, but onnx is not; run pip install onnx") from error
+    return onnx
+
+
+def _parts(message: Any) -> Iterator[Any]:
+    """Every message inside, also in branches and functions. Tensors are not opened."""
+    for about, value in message.ListFields():
+        if about.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield part
+                if about.message_type.name != "TensorProto":
+                    yield from _parts(part)
+
+
+def _in_training_mode(nodes: list[Any], tensors: list[Any]) -> str | None:
+    """The runtime may drop a live dropout as it optimises, so comparing two passes is not enough."""
+    constants = {tensor.name: tensor for tensor in tensors}
+    for node in nodes:
+        if node.op_type == "Constant" and node.output and node.attribute:
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.output and node.input and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+
+    def is_zero(name: str) -> bool:
+        found = constants.get(name)
+        return found is not None and not any((*found.raw_data, *found.int32_data, *found.float_data))
+
+    for node in nodes:
+        # Its inputs are the data, the rate, and whether it is training.
+        if node.op_type == "Dropout" and any(node.input[2:]) and not any(map(is_zero, node.input[1:])):
+            return "dropout"
+    norms = (node for node in nodes if node.op_type == "BatchNormalization")
+    live = any(given.name == "training_mode" and given.i for node in norms for given in node.attribute)
+    return "batch norm" if live else None
+
+
+def _ending(name: str, makers: dict[str, Any]) -> str | None:
+    for _ in makers:  # a damaged graph may have a cycle
+        if (node := makers.get(name)) is None:
+            break
+        if node.op_type not in _REARRANGE or not node.input:
+            return _ENDINGS.get(node.op_type)
+        name = node.input[0]
+    return None
+
+
+def _digest_beside(path: Path, location: str) -> bytes:
+    data = path.parent / str(location)
+    if os.path.isabs(location) or ".." in Path(str(location)).parts or not os.path.isfile(data):
+        raise InputError(
+            f"{path} keeps its weights in {location!s:.200}, which is not a file in its folder; "
+            "copy the two together, and keep that name"
+        )
+    with data.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

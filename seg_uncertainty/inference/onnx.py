@@ -1,0 +1,64 @@
+"""The predictor that runs ONNX models. Members and flips are its samples."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.checkpoints.onnx_file import import_runtime
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.onnx_member import OnnxMember
+from seg_uncertainty.inference.predictor import Description, Predictor
+from seg_uncertainty.inference.reduction import maps_of, reduce_samples
+from seg_uncertainty.sampling.ensemble import Ensemble
+from seg_uncertainty.sampling.flips import Flips, flip_axes
+from seg_uncertainty.sampling.sampler import Sampler
+
+
+class OnnxPredictor(Predictor):
+    """Runs each member once for each flip, and reduces their logits on `device`. The members must agree."""
+
+    def __init__(self, members: Sequence[OnnxMember], options: SamplingOptions, device: torch.device) -> None:
+        self._members, self._options, self._device = members, options, device
+        self.dims = len(members[0].session.sides)
+        self._sampler = Flips(Ensemble(members), flip_axes(str(options.flips), self.dims))
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self._reduce(self._sampler, images)
+
+    def batch_size(self, images: Tensor) -> int:
+        return max(member.session.batch or 1 for member in self._members)
+
+    def single_pass(self, images: Tensor) -> Tensor | None:
+        return self._reduce(self._members[0], images).probs if self._sampler.count > 1 else None
+
+    def binding(self) -> Binding:
+        weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
+        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", str(self._options.flips))
+
+    def record(self) -> dict[str, Any]:
+        members = [
+            {
+                "input": str(member.session),
+                "output_name": member.output,
+                "output": "probabilities" if member.boundary.probabilities else "logits",
+                "runs_in": f"ONNX Runtime {import_runtime().__version__}",
+            }
+            for member in self._members
+        ]
+        return {"device": str(self._members[0].session.device), "members": members}
+
+    def _describe(self, image: Tensor) -> Description:
+        first = self._members[0]
+        return Description(first.boundary.classes, maps_of(self._sampler.count > 1, first.has_noise))
+
+    def _reduce(self, sampler: Sampler, images: Tensor) -> Prediction:
+        prediction, finite = reduce_samples(sampler, images.to(self._device), self._options.backend)
+        if not finite.all():
+            raise InputError("the model gives NaN or infinite values: check the image and its normalisation")
+        return prediction

@@ -1,0 +1,157 @@
+"""One ONNX model as a source of one sample: padded to a size that it takes, and read as logits."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
+from seg_uncertainty.checkpoints.onnx_session import OnnxSession
+from seg_uncertainty.core.errors import ModelError, warn
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.models.outputs import OutputKey, chosen_output
+from seg_uncertainty.sampling.boundary import Boundary, is_bounded, pad_to, padded_sizes
+from seg_uncertainty.sampling.network import first_accepted
+from seg_uncertainty.sampling.output_shape import has_classes_last, refuse_queries
+from seg_uncertainty.sampling.padding import warn_of_padding
+from seg_uncertainty.sampling.plain import agrees
+from seg_uncertainty.sampling.sampler import Chunk
+from seg_uncertainty.sampling.statistics import Statistic
+
+# The sides differ, so that an output's axes can be told apart.
+_TRIAL = {2: (64, 96), 3: (32, 32, 64)}
+_USUAL_NAMES = ("out", "logits", "probs")
+_NOISE = "log_variance"
+_STATISTICS = {
+    "InstanceNormalization": Statistic.NORMALISATION,
+    "GroupNormalization": Statistic.NORMALISATION,
+    "GlobalAveragePool": Statistic.POOLING,
+}
+
+
+class OnnxMember:
+    """Runs a model once. Trial passes on noise show which output is the segmentation, and what it holds."""
+
+    count = 1
+
+    def __init__(self, session: OnnxSession, options: SamplingOptions, scaling: Normalization) -> None:
+        self.session, self._multiple = session, options.size_multiple
+        kinds = (kind for name, kind in _STATISTICS.items() if name in session.operators)
+        self._statistic = next(kinds, Statistic.NONE)
+        example, outputs = self._trial(scaling)
+        spatial = tuple(example.shape[2:])
+        self.output = self._choose(outputs, options.output_key, spatial)
+        self.has_noise = _NOISE in outputs and self.output != _NOISE
+        found, ending = outputs[self.output], session.endings[self.output]
+        self._classes_last = has_classes_last(found.shape, spatial, usually=session.channels_last)
+        values = self._classes_first(found)
+        if not values.isfinite().all():
+            raise ModelError("it gives NaN or infinite values; check its weights and the normalisation")
+        _refuse_labels(values, ending, len(spatial), options.output)
+        # A softmax in half precision or 8 bits sums to 1 only roughly, whatever type it is handed over in.
+        rounded = values.half() if ending == "softmax" else values
+        self.boundary = Boundary.of(rounded, ending, spatial, options.output)
+        if not agrees(self._run(example)["out"], values):
+            raise ModelError(f"the model is random: two passes on one input differ; {TRAINING_MODE}")
+        if options.output == "auto" and not self.boundary.probabilities and self._bounded(example, values):
+            raise ModelError(
+                "the model's output stays between 0 and 1, and its graph does not show why; say what it is "
+                "with --output probabilities or --output logits (output= in Python)"
+            )
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        logits, noise = zip(*map(self._read, images.split(self.session.batch or 1)), strict=True)
+        yield Chunk(_joined(logits, images), _joined(noise, images) if self.has_noise else None)
+
+    def _read(self, images: Tensor) -> Chunk:
+        def attempt(size: Sequence[int]) -> tuple[dict[str, Tensor], Sequence[int]]:
+            return self._run(pad_to(images, size)), size
+
+        spatial = images.shape[2:]
+        sizes = self._sizes(spatial)
+        outputs, size = first_accepted(attempt, sizes, sizes[0], images)
+        if warn_of_padding(self._statistic, spatial, size):
+            self._statistic = Statistic.NONE
+        return self.boundary.read(outputs, size, spatial)
+
+    def _run(self, images: Tensor) -> dict[str, Tensor]:
+        outputs = self.session.run(images, [self.output, *[_NOISE] * self.has_noise])
+        return dict(zip(("out", _NOISE), map(self._classes_first, outputs.values()), strict=False))
+
+    def _classes_first(self, values: Tensor) -> Tensor:
+        return values.movedim(-1, 1) if self._classes_last else values
+
+    def _sizes(self, spatial: Sequence[int]) -> list[tuple[int, ...]]:
+        """The sizes to try, in turn. A fixed side has no choice."""
+        pairs = (zip(self.session.sides, size, strict=True) for size in padded_sizes(spatial, self._multiple))
+        return list(dict.fromkeys(tuple(fixed or free for fixed, free in sides) for sides in pairs))
+
+    def _trial(self, scaling: Normalization) -> tuple[Tensor, dict[str, Any]]:
+        session = self.session
+
+        def attempt(size: Sequence[int]) -> tuple[Tensor, dict[str, Any]]:
+            pixels = np.random.default_rng(0).integers(0, 256, (*size, session.channels), np.uint8)
+            scaled = pixels.astype(np.float32) if session.dtype == torch.uint8 else scaling.apply(pixels)
+            example = torch.from_numpy(scaled).movedim(-1, 0)[None]
+            return example, session.run(example, list(session.endings))
+
+        sizes = self._sizes(_TRIAL[len(session.sides)])
+        try:
+            return first_accepted(attempt, sizes, sizes[0], torch.empty(1, session.channels))
+        except ModelError as error:
+            raise ModelError(
+                f"{error}; if it takes only some sizes, give --size-multiple, or export it with a fixed size"
+            ) from error
+
+    def _choose(self, outputs: dict[str, Any], key: OutputKey, spatial: tuple[int, ...]) -> str:
+        """The output that `key` names; or else one of a usual name, or the first that could be a map."""
+        if key is not None:
+            chosen = chosen_output({name: name for name in outputs}, key)
+            name = chosen if isinstance(chosen, str) else chosen["out"]
+        else:
+            refuse_queries(tuple(outputs.values()), spatial)
+            maps = [
+                name
+                for name, values in outputs.items()
+                if isinstance(values, Tensor) and values.is_floating_point() and values.ndim > len(spatial)
+                if self.session.endings[name] != "labels" and name != _NOISE
+            ]
+            usual = [name for name in _USUAL_NAMES if name in maps]
+            name = [*usual, *maps, *outputs][0]
+            if len(maps) > 1 and not usual:
+                warn(
+                    f"the model has several outputs ({', '.join(maps):.200}), and the first is taken as the "
+                    f"segmentation; confirm that with --output-key {name} (output_key= in Python), "
+                    "or name another"
+                )
+        if not isinstance(outputs[name], Tensor):
+            raise ModelError(f"the output {name} is not an array of numbers; --output-key takes another")
+        return name
+
+    def _bounded(self, example: Tensor, values: Tensor) -> bool:
+        """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""
+        with suppress(Exception):  # a model may refuse such an input
+            extremes = (self._run(example * scale)["out"] for scale in (100, -100))
+            return is_bounded(values) and all(map(is_bounded, extremes))
+        return True
+
+
+def _refuse_labels(values: Tensor, ending: str | None, dims: int, output: str) -> None:
+    """Labels may be handed over as floats. Unless the graph shows that, `--output` can deny it."""
+    one_channel = values.ndim == dims + 1 or (values.ndim == dims + 2 and values.shape[1] == 1)
+    guessed = one_channel and ending is None and output == "auto"
+    are_labels = guessed and not values.frac().any() if values.is_floating_point() else one_channel
+    if are_labels or ending == "labels":
+        raise ModelError(
+            "the model returns only labels, which hold no uncertainty; export it without the last argmax or "
+            "threshold, take another output with --output-key, or save its labels as masks and give them as "
+            "--labels DIR, with a second opinion"
+        )
+
+
+def _joined(parts: tuple[Any, ...], images: Tensor) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(images.device)
