@@ -10,6 +10,7 @@ from seg_uncertainty.api.arguments import documented, settings_from
 from seg_uncertainty.calibration.calibration import Calibration, load_calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import load_trained
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
 from seg_uncertainty.core.settings.train import TrainSettings
@@ -42,6 +43,7 @@ def predict(**options: Unpack[keywords.Predict]) -> Results:
     """Write labels, uncertainty maps and a review page for images, or resume that, and open the folder.
 
     Give a `checkpoint`, or a network as `model=`, or both, to load the one into a copy of the other.
+    In their place, `probabilities` or `labels` name what a model has saved.
     If some files fail, the others are done before the error is raised.
 
     >>> results = su.predict(model=network, normalization="unit", images="images", out="mapped")
@@ -99,4 +101,6 @@ def _results(kind: type, options: dict[str, Any]) -> Results:
 
 def _with_predictor(kind: type, options: dict[str, Any]) -> tuple[Any, Predictor | None]:
     predictor = options.pop("model") if isinstance(options.get("model"), Predictor) else None
+    if predictor and (options.get("probabilities") or options.get("labels")):
+        raise InputError("give one source of predictions, not model= and saved outputs")
     return settings_from(kind, options), predictor

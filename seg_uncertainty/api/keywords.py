@@ -72,7 +72,13 @@ class Sampling(Network, total=False):
     plan: bool
 
 
-class Predict(Sampling, Style, total=False):
+class Saved(TypedDict, total=False):
+    probabilities: PathLike | Sequence[PathLike]
+    labels: PathLike | None
+    axes: Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"]
+
+
+class Predict(Sampling, Saved, Style, total=False):
     overwrite: bool
     calibration: PathLike | Calibration | None
     rank_by: str | None
@@ -85,7 +91,7 @@ class Evaluate(Predict, Masks):
     pass
 
 
-class Calibrate(Sampling, Masks, total=False):
+class Calibrate(Sampling, Saved, Masks, total=False):
     risk: float | None
 
 

@@ -15,6 +15,7 @@ class Command:
     summary: str
     settings_name: str  # module:class, under core.settings
     required: tuple[str, ...] = ()  # beyond the fields that have no default
+    one_of: tuple[str, ...] = ()  # one of these is required too
     positional: str | None = None
     workflow_name: str | None = None  # module:function, under workflows; by default the command's name
 
@@ -29,6 +30,8 @@ class Command:
         workflow(settings)
 
 
+_SOURCES = ("checkpoint", "probabilities", "labels")
+
 COMMANDS = {
     command.name: command
     for command in (
@@ -40,20 +43,22 @@ COMMANDS = {
             "predict",
             "Write labels, uncertainty maps and a report for images.",
             "run:PredictSettings",
-            ("checkpoint",),
+            one_of=_SOURCES,
         ),
         Command(
             "evaluate",
             "Predict, and score the labels and the maps against masks.",
             "run:EvaluateSettings",
-            ("checkpoint", "masks"),
+            ("masks",),
+            one_of=_SOURCES,
             workflow_name="predict:predict",
         ),
         Command(
             "calibrate",
             "Fit a temperature, an error map and label sets on held-out masks.",
             "run:CalibrateSettings",
-            ("checkpoint", "masks"),
+            ("masks",),
+            one_of=_SOURCES,
         ),
         Command(
             "heatmaps",

@@ -35,7 +35,8 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser(command: Command, prog: str) -> Parser:
     needed = _needed(command)
-    usage = " ".join([prog, *(_spelling(name, command) for name in needed), "[options]"])
+    either = [f"({' | '.join(_spelling(name, command) for name in command.one_of)})"] * bool(command.one_of)
+    usage = " ".join([prog, *either, *(_spelling(name, command) for name in needed), "[options]"])
     parser = Parser(prog, command.summary, usage=usage, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
     required = parser.add_argument_group("required, as a flag or in the config")
@@ -43,7 +44,7 @@ def build_parser(command: Command, prog: str) -> Parser:
     parser._action_groups.reverse()
     kinds = get_type_hints(command.settings)
     for field in fields(command.settings):
-        group = required if field.name in needed else parser
+        group = required if field.name in (*needed, *command.one_of) else parser
         if field.name == command.positional:
             group.add_argument(field.name, nargs="?", metavar=field.name.upper(), help=_help(field))
             continue
@@ -74,9 +75,12 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
         given[name] = (_flag(name), raw[0] if isinstance(raw, list) and len(raw) == 1 else raw)
 
     # Before the values: `--output results` is a missing --out more than it is a wrong --output.
-    absent = [name for name in _needed(command) if name not in given or given[name][1] in (None, [])]
+    present = {name for name, (_, raw) in given.items() if raw not in (None, [])}
+    absent = [_spelling(name, command) for name in _needed(command) if name not in present]
+    if command.one_of and present.isdisjoint(command.one_of):
+        absent.insert(0, " or ".join(_spelling(name, command) for name in command.one_of))
     if absent:
-        parser.error(f"{command.name} needs {', '.join(_spelling(name, command) for name in absent)}")
+        parser.error(f"{command.name} needs {', '.join(absent)}")
 
     return command.settings(**converted(command.settings, given))
 

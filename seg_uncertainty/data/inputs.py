@@ -38,6 +38,7 @@ class OpenItem:
             self._normalization = normalization_for(source, normalization, channels)
             if decoder is not None and item.mask is not None:
                 self._mask = files.enter_context(decoder.open(item.mask, self.shape))
+            self._open_more(files)
             if math.prod(self.shape) * (channels or source.channels) <= _HELD_VALUES:
                 self._pixels, self._labels = self.read(whole(self.shape)), self.target(whole(self.shape))
             else:
@@ -46,8 +47,12 @@ class OpenItem:
 
     def read(self, window: Window) -> Tensor:
         """Normalised pixels `(1, C, *window)`, NaN where there is no data."""
-        if self._pixels is not None:
-            return part_of(self._pixels, window)
+        return self._read(window) if self._pixels is None else part_of(self._pixels, window)
+
+    def _open_more(self, files: ExitStack) -> None:
+        """For a subclass, whose `_read` needs other files."""
+
+    def _read(self, window: Window) -> Tensor:
         pixels, valid = self.source.read(window)
         warn_of_fill(pixels, valid)
         _check_range(pixels, valid, self._normalization)

@@ -46,18 +46,24 @@ class Found:
         return Found(self.path, self.relative, tuple(folders), stem)
 
 
-def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Path] = ()) -> list[Found]:
-    """The image files at or under `root` whose paths end like `pattern`, sorted. `flag` is for messages."""
+def list_files(
+    root: Path, pattern: str | None, flag: str, exclude: Sequence[Path] = (), more: tuple[str, ...] = ()
+) -> list[Found]:
+    """The image files at or under `root` whose paths end like `pattern`, sorted.
+
+    `flag` is for messages. Files with `more` extensions are taken too.
+    """
+    plural, read = re.sub("y$", "ie", flag) + "s", _READ + "".join(f", or {each}" for each in more)
     if root.is_file():
         return [Found(root, root.name, (), without_extension(root.name))]
     if not root.is_dir():
         check_link(root)
-        raise InputError(f"{root} does not exist; give --{flag}s a folder or a file")
+        raise InputError(f"{root} does not exist; give --{plural} a folder or a file")
     matcher = _compile(pattern) if pattern else None
     others: Counter[str] = Counter()
     unread: Counter[str] = Counter()
     unreached: list[str] = []
-    found, unmatched, known = [], [], extensions()
+    found, unmatched, known = [], [], extensions() + more
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
     for relative in _walk(root, "", skipped, unreached):
         if not relative.lower().endswith(known):
@@ -79,9 +85,9 @@ def list_files(root: Path, pattern: str | None, flag: str, exclude: Sequence[Pat
         )
     if not found:
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
-        raise InputError(f"{root} holds no {flag}s{held}; {_READ}")
+        raise InputError(f"{root} holds no {plural}{held}; {read}")
     if kinds := [f"{count:,} {kind}" for kind, count in sorted(unread.items())]:
-        warn(f"files left out of {root}: {some(kinds, 20)}; {_READ}")
+        warn(f"files left out of {root}: {some(kinds, 20)}; {read}")
     return found
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.settings.data import ImageSettings
@@ -35,11 +36,29 @@ Rank = tuple[int, bool, bool]
 Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
 
 
+class AmbiguousPairError(InputError):
+    """The names of these `files` pair in more than one way."""
+
+    def __init__(self, message: str, *files: Found) -> None:
+        super().__init__(message)
+        self.files = [file.path for file in files]
+
+
+class SavedFile(NamedTuple):
+    """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`."""
+
+    path: Path
+    axes: str = ""
+    values: str = ""
+    fault: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """An image, its mask if any, and the posix path that its results are named by.
 
     Where each channel has a file of its own, `image` is the first and `channel_files` are the others.
+    Where saved outputs stand in for a network, `saved` has one for each folder.
     """
 
     name: str
@@ -47,10 +66,16 @@ class Item:
     mask: Path | None = None
     channel_files: tuple[Path, ...] = ()
     no_data: float | None = None
+    saved: tuple[SavedFile, ...] = ()
 
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.image, *self.channel_files)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """Every file that its results are made from."""
+        return (*self.files, *filter(None, [self.mask]), *(file.path for file in self.saved))
 
     def open(self) -> ImageSource:
         source = open_channels(self.files) if self.channel_files else open_image(self.image)
@@ -62,7 +87,8 @@ def find_items(settings: ImageSettings) -> list[Item]:
     """The images, sorted by name; with masks, those that have one. `join_channels` comes next."""
     root: Path | None = getattr(settings, "masks", None)
     pattern: str | None = getattr(settings, "mask_pattern", None)
-    skipped = [folder for folder in (root, settings.images) if folder]
+    saved = (*getattr(settings, "probabilities", ()), getattr(settings, "labels", None))
+    skipped = [folder for folder in (root, settings.images, *saved) if folder]
     images = list_files(settings.images, settings.image_pattern, "image", skipped)
     masks = list_files(root, pattern, "mask", skipped) if root else []
     pairs: dict[Found, Found] = {}
@@ -79,9 +105,9 @@ def find_items(settings: ImageSettings) -> list[Item]:
         if pattern or settings.image_pattern:
             # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
             with suppress(InputError):
-                pairs = _pair(*([file.as_named() for file in files] for files in (images, masks)))
-        pairs = pairs or _pair(images, masks)
-        later = _later_channels(images, pairs)
+                pairs = pair(*([file.as_named() for file in files] for files in (images, masks)))
+        pairs = pairs or pair(images, masks)
+        later = later_channels(images, pairs)
         taken = {path for paths in later.values() for path in paths}
         rest = [image for image in images if image.path not in taken]
         _report(rest, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
@@ -119,7 +145,7 @@ def _without_masks(files: list[Found], root: Path) -> list[Found]:
     return [file for file in files if file not in masks]
 
 
-def _later_channels(images: list[Found], pairs: dict[Found, Found]) -> dict[Found, tuple[Path, ...]]:
+def later_channels(images: list[Found], pairs: dict[Found, Found]) -> dict[Found, tuple[Path, ...]]:
     """`a_0001` and on, for each `a_0000` whose mask is that of `a`, if they have no masks of their own."""
     by_path, later = {image.path: image for image in images}, {}
     for first, paths in numbered_cases(by_path).items():
@@ -154,7 +180,7 @@ def _separate(
     return images, [mask for mask in masks if mask.relative in taken]
 
 
-def _pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
+def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
     """First within the same subfolder, then within like ones, and by name alone if one side has none."""
     pairs = _match(images, masks, lambda file: file.folders)
     used = set(pairs.values())
@@ -175,7 +201,7 @@ def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found,
         owners = [image for image in owners if image.stem == mask.stem] or owners
         if len({(image.folders, image.stem) for image in owners}) > 1:
             names = some([image.relative for image in owners])
-            raise InputError(f"{mask.path} could be the mask of {names}; {_PATTERNS}")
+            raise AmbiguousPairError(f"{mask.path} could be the mask of {names}; {_PATTERNS}", mask, *owners)
         for image in owners:
             offers[image].append(mask)
     return {image: _choose(image, rivals) for image, rivals in offers.items()}
@@ -204,9 +230,11 @@ def _choose(image: Found, rivals: list[Found]) -> Found:
     # Where a.png and a.tif are both images, each has the mask of its own name.
     rivals = [mask for mask in rivals if mask.path.name == image.path.name] or rivals
     if len(rivals) > 1:
-        raise InputError(
+        raise AmbiguousPairError(
             f"{image.path} has {len(rivals)} possible masks: {some([mask.relative for mask in rivals])}; "
-            f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'"
+            f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'",
+            image,
+            *rivals,
         )
     return rivals[0]
 

@@ -10,13 +10,13 @@ from seg_uncertainty.core.prediction import Prediction, mark_void
 from seg_uncertainty.moments.streaming import Moments
 
 
-def reduce_probabilities(chunks: Iterable[Tensor]) -> Prediction:
+def reduce_probabilities(chunks: Iterable[Tensor], backend: str = "auto") -> Prediction:
     """Of float32 `(t, B, K, *spatial)` chunks, which it changes. A pixel with a NaN in any sample is void."""
     moments = None
     for chunk in chunks:
         if moments is None:
             shape, void = chunk.shape[1:], torch.zeros_like(chunk[0, :, 0], dtype=torch.bool)
-            moments = Moments(shape[1:], chunk.device, images=shape[0])
+            moments = Moments(shape[1:], chunk.device, backend, images=shape[0])
         if chunk.shape[1:] != shape:
             raise InputError(f"the samples differ in shape: {tuple(shape)} and {tuple(chunk.shape[1:])}")
         void |= chunk.isnan().any(dim=2).any(dim=0)

@@ -27,7 +27,7 @@ from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, flat_backdrop
 from seg_uncertainty.results.ranking import score_of
 from seg_uncertainty.results.regions import doubtful_regions, label_errors, region_limit
-from seg_uncertainty.results.state import Record, fingerprint, write_state
+from seg_uncertainty.results.state import Record, fingerprint, saved_fingerprint, write_state
 
 
 class ImageWriter:
@@ -48,7 +48,7 @@ class ImageWriter:
         self._storage, self.warnings = storage, dict[str, None]()
         self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look
         # Taken now, so that an input which changes meanwhile is done again next time.
-        self._inputs = fingerprint(*item.files), fingerprint(item.mask)
+        self._inputs = fingerprint(*item.files), fingerprint(item.mask), saved_fingerprint(item)
         self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
         self._open_files = ExitStack()
         self._write_window: WriteWindow | None = None
@@ -140,6 +140,7 @@ class ImageWriter:
             file=str(self._item.image),
             image=self._inputs[0],
             mask=self._inputs[1],
+            saved=self._inputs[2],
             shape=list(source.shape),
             maps=list(kept),
             sheet=asdict(view),

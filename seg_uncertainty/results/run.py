@@ -32,7 +32,14 @@ from seg_uncertainty.results.reuse import (
     resume_or_clear,
     warn_of_other_files,
 )
-from seg_uncertainty.results.state import Record, files_exist, fingerprint, read_metric_state, read_record
+from seg_uncertainty.results.state import (
+    Record,
+    files_exist,
+    fingerprint,
+    read_metric_state,
+    read_record,
+    saved_fingerprint,
+)
 from seg_uncertainty.results.tables import write_tables
 
 _WARNINGS = 100
@@ -89,7 +96,7 @@ class ResultRun:
         folder = self._folder
         refuse_foreign(folder, self._overwrite)
         refuse_taken(folder, self._run["identity"])
-        refuse_inputs_inside(folder, (path for item in items for path in (*item.files, item.mask) if path))
+        refuse_inputs_inside(folder, (path for item in items for path in item.paths))
         with folder.locked():
             if earlier := resume_or_clear(folder, self._run, self._overwrite):
                 self._stale = earlier.get("stale", [])
@@ -106,6 +113,7 @@ class ResultRun:
         return (
             record is not None
             and (record.image, record.mask) == (fingerprint(*item.files), fingerprint(item.mask))
+            and record.saved == saved_fingerprint(item)
             and files_exist(self._folder, record, self._storage.save_probabilities)
             and self._other_ranking(record) in (None, *record.maps)
         )
@@ -171,7 +179,7 @@ class ResultRun:
         for item in items:
             if self.is_done(item):
                 names.append(item.name)
-            elif all(fingerprint(path) for path in (*item.files, item.mask) if path):
+            elif all(map(fingerprint, item.paths)):
                 self._folder.remove(item.name)
         if (changed := len(items) - len(names) - failed) > 0:
             warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")

@@ -13,6 +13,7 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.maps import ranking_map
+from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.results.folder import ResultFolder
 
 # What NumPy raises for an archive that is missing, cut short or not ours.
@@ -38,6 +39,7 @@ class Record:
     label_errors: list[dict[str, Any]] | None
     ranked_by: str | None = None  # None for the usual map
     warnings: list[str] | None = None
+    saved: list[Any] | None = None
 
     @property
     def default_ranking(self) -> str:
@@ -50,6 +52,11 @@ def fingerprint(path: Path | None, *more: Path) -> list[Any] | None:
         return None
     status = path.stat()
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, *map(fingerprint, more)]
+
+
+def saved_fingerprint(item: Item) -> list[Any] | None:
+    """Of its saved outputs. How they are read counts too, because other files have a say in that."""
+    return [[fingerprint(file.path), file.axes, file.values] for file in item.saved] or None
 
 
 def write_state(folder: ResultFolder, record: Record, metric_state: Mapping[str, np.ndarray] | None) -> None:

@@ -11,7 +11,6 @@ from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import CalibrateSettings
-from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.predictor import Predictor
@@ -28,7 +27,7 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     check_risk(settings.risk, len(items))
     check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device), given)
-    items = join_channels(items, pipeline.source.channels)
+    items = pipeline.inputs(items)
     decoder, fitter = pipeline.decide_masks(items), CalibrationFitter(settings.risk, settings.seed)
     pipeline.try_out(items)
 
@@ -45,7 +44,11 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
-    say(f"Give predict or evaluate the same network, and {_bound_flags(settings, pipeline.source.sampled)}")
+    if saved := pipeline.source.saved:
+        folders = counted(len(saved.items[0].saved), "folder")
+        say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")
+    same = "outputs of the same model" if saved else "the same network"
+    say(f"Give predict or evaluate {same}, and {_bound_flags(settings, pipeline.source.sampled)}")
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
@@ -56,6 +59,10 @@ def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:
     words = ["--calibration", str(settings.out)]
     if sampled:
         words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
+    if settings.probabilities or settings.labels:
+        words += ["--probabilities", "DIR"] * len(settings.probabilities) or ["--labels", "DIR"]
+        for name in ("output", "axes"):
+            words += [f"--{name}", getattr(settings, name)] * (getattr(settings, name) != "auto")
     if settings.draws != CalibrateSettings.draws:
         words += ["--draws", settings.draws]
     if settings.flips != "none":

@@ -15,10 +15,12 @@ from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import device_name
 from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.saved.inputs import OpenSaved
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
@@ -49,7 +51,7 @@ class Pipeline:
         self._layout = Layout(settings.tile or None, settings.overlap or None)
         self.calibration: Calibration | None
         self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
-        with waiting("loading the network"):
+        with waiting("loading the model"):
             self.source = given_source(given, settings) if given else load_source(settings, device)
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
@@ -64,6 +66,11 @@ class Pipeline:
         self._orientations = Orientations(self.source.orientation)
         self.runs_on = self.source.device or device
         note(f"running on {device_name(self.runs_on)}")
+
+    def inputs(self, found: list[Item]) -> list[Item]:
+        """What `find_items` gave, as the source takes it."""
+        saved = self.source.saved
+        return saved.items if saved and found else join_channels(found, self.source.channels)
 
     def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
         if not (items and items[0].mask):
@@ -93,6 +100,8 @@ class Pipeline:
             )
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
+        if self.source.saved:
+            return OpenSaved(item, self.source.saved, decoder)
         image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
         if len(image.shape) < self.source.predictor.dims:
             image.close()
@@ -110,7 +119,7 @@ class Pipeline:
 
         What is wrong for every image, such as a network without dropout, shows before a file is touched.
         """
-        with waiting("trying the network"):
+        with waiting("trying the model"):
             if (description := self._first_pass(items)) is None:
                 return None
         if description.classes != len(self.source.classes):

@@ -10,7 +10,6 @@ from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import PredictSettings
-from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
 from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
@@ -44,7 +43,7 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
         items = find_items(settings) if ranks.first else []
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):
             pipeline = Pipeline(settings, ranks.device(settings.device), given, settings.calibration)
-        items = join_channels(items, pipeline.source.channels)
+        items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
             for name in filter(None, (*description.maps, settings.rank_by, *settings.keep_maps)):

@@ -10,6 +10,7 @@ from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, 
 from seg_uncertainty.core.settings.model import CheckpointSettings
 from seg_uncertainty.core.settings.option import option
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.settings.saved import SavedSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +29,9 @@ class SamplingSettings(SamplingOptions, CheckpointSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, ImageSettings):
+class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, SavedSettings, ImageSettings):
     classes: str | None = option(
-        "A class table or a count of classes. Default: those that the checkpoint names.", None
+        "A class table or a count of classes. Default: the checkpoint's, or those of saved outputs.", None
     )
     ignore: int | None = option("The void label. Default: the checkpoint's.", None)
     out: Path = option("The result folder. Running the same command again resumes it.")
@@ -53,7 +54,7 @@ class EvaluateSettings(PredictSettings, MaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateSettings(SamplingSettings, MaskSettings):
+class CalibrateSettings(SamplingSettings, SavedSettings, MaskSettings):
     out: Path = option("The calibration file to write, such as calibration.safetensors.")
     risk: float | None = option(
         "Also fit label sets that are expected to miss at most this share of an image's pixels, such as "

@@ -51,7 +51,9 @@ class SamplingOptions(OutputChoice):
         "and 64MiB on a CPU, which never takes more.",
         None,
     )
-    output: Literal["auto", "logits", "probabilities"] = option("What the network returns.", "auto")
+    output: Literal["auto", "logits", "probabilities"] = option(
+        "What the network returns, or --probabilities holds.", "auto"
+    )
     size_multiple: int = option("Inputs are padded to a multiple of this, and results cropped back.", 32)
     backend: Literal["auto", "einsum", "numba", "triton"] = option("The kernel that reduces samples.", "auto")
     plan: bool = option("Repeat only the part of the network that differs between passes.", True)

@@ -22,6 +22,11 @@ _ORIENTATION = 274
 _NODATA = 42113
 
 
+def is_placed(path: Path, *pages: Any) -> bool:
+    """Whether the file is on the map."""
+    return any(code in page.tags for code in _GEO_TAGS for page in pages) or bool(position_file(path))
+
+
 def _open_tiff(path: Path, mask: bool) -> ImageSource:
     with tifffile.TiffFile(path) as file:
         index = _main_series(path, file)
@@ -32,7 +37,7 @@ def _open_tiff(path: Path, mask: bool) -> ImageSource:
         inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
         # ImageJ and tifffile store labels as they are under this tag. A fax coder inverts them to suit it.
         stored_labels = mask and inverted and page.compression not in _FAX
-        if any(code in part.tags for code in _GEO_TAGS for part in (page, first)) or position_file(path):
+        if is_placed(path, page, first):
             other: type[ImageSource] = RasterSource
         elif page.bitspersample <= 8 and (not plain or page.bitspersample < 8) and not stored_labels:
             other = PictureSource

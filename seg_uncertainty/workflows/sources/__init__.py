@@ -6,11 +6,14 @@ import torch
 
 from seg_uncertainty.workflows.sources.onnx import onnx_source
 from seg_uncertainty.workflows.sources.sampled import sampled_source
+from seg_uncertainty.workflows.sources.saved import labels_source, probabilities_source
 from seg_uncertainty.workflows.sources.source import Settings, Source
 
 # Each gives None for settings that name another source. The last takes any.
 SOURCES: list[Callable[[Settings, torch.device], Source | None]] = [
     onnx_source,
+    probabilities_source,
+    labels_source,
     sampled_source,
 ]
 

@@ -11,6 +11,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.settings.run import CalibrateSettings, PredictSettings
 from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.saved.inputs import SavedOutputs
 from seg_uncertainty.inference.predictor import Predictor
 
 Settings = PredictSettings | CalibrateSettings
@@ -22,6 +23,7 @@ class Source:
 
     `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
     `code` is a checksum of the user's code. It stands apart, since a folder of release 0.1 has none.
+    With `saved`, the predictor is fed those in place of the images. With `labels_only` they are one-hot.
     """
 
     predictor: Predictor
@@ -36,6 +38,8 @@ class Source:
     tile: tuple[int, ...] = ()  # in place of --tile, for a network of fixed size
     device: torch.device | None = None  # where the network runs, if torch does not run it
     sampled: bool = True  # whether --samples and --one-pass apply
+    saved: SavedOutputs | None = None
+    labels_only: bool = False
 
 
 def given_source(predictor: Predictor, settings: Settings) -> Source:

@@ -1,0 +1,179 @@
+"""Opening a file of probabilities or logits, whatever its format. Nothing is ever unpickled."""
+
+import math
+import zipfile
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import tifffile
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_VALUES
+from seg_uncertainty.core.windows import Window, part_of
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.raster import RasterSource
+from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
+from seg_uncertainty.data.formats.tiff import is_placed
+from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
+from seg_uncertainty.data.saved.axes import aligned
+
+ARRAY_EXTENSIONS = (".npy", ".npz")
+_NNUNET_KEYS = ("probabilities", "softmax")
+_KEYS = (*_NNUNET_KEYS, "probs", "logits")
+_TIFF_NODATA = 42113
+
+
+class SavedArray:
+    """An open file of values for each pixel and class. Opening reads only its header, where that is enough.
+
+    Attributes:
+        shape: As stored.
+        orders: The orders that its format allows, the usual first. Empty where it allows any.
+        like_nnunet: Whether it is an archive with nnU-Net's key.
+        source: The same file as an image, if it is one.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        load: Callable[[], np.ndarray],
+        *,
+        orders: tuple[str, ...] = (),
+        like_nnunet: bool = False,
+        source: ImageSource | None = None,
+    ) -> None:
+        if dtype.kind not in "buif":
+            held = "a pickle, which is never loaded" if dtype.hasobject else f"{dtype} values"
+            raise InputError(f"{path} holds {held}; save one array of numbers")
+        self.path, self.shape, self.dtype, self._load = path, tuple(map(int, shape)), dtype, load
+        self.orders, self.like_nnunet, self.source = orders, like_nnunet, source
+
+    def read(self, window: Window, shape: Sequence[int], order: str) -> np.ndarray:
+        """A float32 copy `(K, *window)`, for an image of that `shape`. No data is NaN."""
+        with held_whole(self.path), reading(self.path):
+            return np.array(part_of(aligned(self._load(), shape, order), window), np.float32, order="C")
+
+    def close(self) -> None:
+        self._load = partial(np.empty, 0)
+        if self.source is not None:
+            self.source.close()
+
+
+class _Bands(RasterSource):
+    def _probe_alpha(self) -> bool:
+        return False  # TIFF writers tag the last of four classes so
+
+
+class _SavedRaster(SavedArray):
+    """Read through GDAL, window by window."""
+
+    def __init__(self, path: Path) -> None:
+        self._bands = bands = _Bands(path)
+        shape = (*bands.shape, bands.channels)
+        super().__init__(path, shape, bands.dtype, lambda: bands.read()[0], orders=("yxk",), source=bands)
+
+    def read(self, window: Window, shape: Sequence[int], order: str) -> np.ndarray:
+        bands, valid = self._bands.read(window)
+        values = np.array(np.moveaxis(bands, -1, 0), np.float32, order="C")
+        if valid is not None:
+            # The logarithm of a probability of 0 is data.
+            values[:, ~valid & ~np.isinf(values).any(axis=0)] = np.nan
+        return values
+
+
+def open_saved(path: Path, image: ImageSource) -> SavedArray:
+    with held_whole(path), reading(path):
+        suffix = path.suffix.lower()
+        if suffix in ARRAY_EXTENSIONS:
+            return _archive(path) if suffix == ".npz" else _mapped(path, image.windowed)
+        return (_tiff(path, image) if suffix in (".tif", ".tiff") else None) or _picture_or_volume(path)
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    format = np.lib.format
+    read = format.read_array_header_1_0 if format.read_magic(file)[0] == 1 else format.read_array_header_2_0
+    shape, _, dtype = read(file)
+    return shape, dtype
+
+
+def _mapped(path: Path, windowed: bool) -> SavedArray:
+    # Mapped anew for each window of a raster, so that the pages already read are let go.
+    load = partial(np.load, path, mmap_mode="r", allow_pickle=False)
+    with path.open("rb") as file:
+        return SavedArray(path, *_header(file), load if windowed else cache(load))
+
+
+def _archive(path: Path) -> SavedArray:
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        key = next((key for key in _KEYS if key in names), names[0] if len(names) == 1 else None)
+        if key is None:
+            raise InputError(
+                f"{path} holds the arrays {names!s:.200}; name one of them probabilities or logits"
+            )
+        with archive.open(f"{key}.npy") as file:
+            shape, dtype = _header(file)
+            if (
+                not dtype.hasobject
+                and math.prod(shape) * dtype.itemsize > archive.getinfo(file.name).file_size
+            ):
+                raise ValueError("its header claims more values than it holds")
+
+    def load() -> np.ndarray:
+        with np.load(path, allow_pickle=False) as arrays:
+            return arrays[key]
+
+    _check_size(path, shape)
+    return SavedArray(path, shape, dtype, cache(load), like_nnunet=key in _NNUNET_KEYS)
+
+
+def _tiff(path: Path, image: ImageSource) -> SavedArray | None:
+    """None for one that is a picture, with colours or an orientation to convert."""
+    with tifffile.TiffFile(path) as file:
+        series = file.series[0]
+        check_whole(file, series)
+        page, shape, dtype = series.keyframe, series.shape, np.dtype(series.dtype)
+        if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
+            return None
+        bands = series.size == page.size and (page.imagelength, page.imagewidth) == image.shape
+        if bands and (image.windowed or is_placed(path, page) or _TIFF_NODATA in page.tags):
+            return _SavedRaster(path)
+        if page.tags.valueof("Orientation", 1) != 1:
+            return None
+
+    def load() -> np.ndarray:
+        with raising_logged_errors():
+            return tifffile.imread(path, maxworkers=1)
+
+    _check_size(path, shape)
+    return SavedArray(path, shape, dtype, cache(load))
+
+
+def _picture_or_volume(path: Path) -> SavedArray:
+    source = open_image(path)
+    channels, orders = source.channels, ("xyzk", "kxyz") if len(source.shape) == 3 else ("yxk",)
+    if len(source.shape) == 2 and channels == 3 and not np.ptp(source.read()[0], axis=-1).any():
+        channels = 1  # grey, saved as colour
+
+    def load() -> np.ndarray:
+        pixels, valid = source.read()
+        if valid is not None and len(source.shape) == 2:  # a volume's no data is NaN already
+            pixels = np.where(valid[..., None], pixels, np.float32("nan"))
+        return pixels[..., :channels]
+
+    return SavedArray(
+        path, (*source.shape, channels), source.dtype, cache(load), orders=orders, source=source
+    )
+
+
+def _check_size(path: Path, shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_VALUES:
+        raise InputError(
+            f"{path} has the shape {tuple(shape)}, above the limit of {MAX_VALUES:,} values; save it as .npy "
+            "or as a GeoTIFF, which are read in parts"
+        )

@@ -1,0 +1,197 @@
+"""Deciding how to read folders of probabilities. One file alone could mislead, so each is judged whole."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from seg_uncertainty.core.console import progress_bar
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.windows import Window, grid, whole
+from seg_uncertainty.data.formats.source import format_shape
+from seg_uncertainty.data.pairing import Item, SavedFile
+from seg_uncertainty.data.saved.arrays import SavedArray, open_saved
+from seg_uncertainty.data.saved.axes import ORDERS, channels_in, distinct, for_dims
+from seg_uncertainty.data.saved.values import (
+    LOGITS,
+    PROBABILITIES,
+    decide,
+    evidence,
+    to_probabilities,
+    top_of,
+)
+
+# The files that are asked what a folder holds, and the values of each. Three that are sure are enough.
+_ASKED, _SURE, _ASKED_VALUES = 16, 3, 2**22
+
+
+@dataclass
+class _File:
+    """What the headers of a file and its image say. `orders` are those that fit, and are not ruled out."""
+
+    item: Item
+    path: Path
+    shape: tuple[int, ...]
+    stored: tuple[int, ...]
+    dtype: np.dtype
+    orders: list[str]
+    like_nnunet: bool
+    is_bare: bool  # its format says nothing of its axes
+
+    @property
+    def readings(self) -> list[str]:
+        return distinct(self.orders, self.stored, self.shape)
+
+    @property
+    def channels(self) -> int:
+        return channels_in(self.stored, self.shape, self.orders[0]) or 0
+
+    def prefer(self, orders: Sequence[str]) -> None:
+        if len(self.readings) > 1:
+            self.orders = [order for order in self.orders if order in orders] or self.orders
+
+    @contextmanager
+    def open(self) -> Iterator[SavedArray]:
+        with self.item.open() as image, closing(open_saved(self.path, image)) as array:
+            yield array
+
+    def sample(self, order: str) -> np.ndarray:
+        """`(K, N)`: all of a small file, and patches from all over a large one."""
+        room = _ASKED_VALUES // (channels_in(self.stored, self.shape, order) or 1)
+        windows = [whole(self.shape)] if math.prod(self.shape) <= room else _patches(self.shape, room)
+        with self.open() as array:
+            parts = [array.read(window, self.shape, order) for window in windows]
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+
+
+def read_folders(
+    items: Sequence[Item], roots: Sequence[Path], axes: str, output: str, listed: int | None
+) -> tuple[list[Item], int]:
+    """The items, with how to read each of their files or what is wrong with it; and the number of classes.
+
+    That is the `listed` one if any file has it, and otherwise that of most files.
+    """
+    saved = {item.name: list(item.saved) for item in items}
+    counts: dict[tuple[str, int], int] = {}
+    for index, root in enumerate(roots):
+        files = []
+        for item in progress_bar(items, desc="reading headers", unit="file", delay=2):
+            try:
+                files.append(_header(item, item.saved[index], axes))
+            except InputError as error:
+                saved[item.name][index] = item.saved[index]._replace(fault=str(error))
+        if not files:
+            raise InputError(saved[items[0].name][index].fault)
+        _settle_orders(files)
+        kind = _settle_values(files, root, output)
+        for file in files:
+            # The scale of logits that were saved as whole numbers is not known.
+            values = PROBABILITIES if file.dtype.kind != "f" and output != LOGITS else kind
+            saved[file.item.name][index] = SavedFile(file.path, file.readings[0], values)
+            counts[file.item.name, index] = max(2, file.channels)
+    found = Counter(counts.values())
+    classes = listed if listed in found else found.most_common(1)[0][0]
+    for (name, index), count in counts.items():
+        if count != classes:
+            fault = (
+                f"{saved[name][index].path} has {count} classes, and other files {classes}; save all alike"
+            )
+            saved[name][index] = saved[name][index]._replace(fault=fault)
+    faults = [next((file.fault for file in files if file.fault), None) for files in saved.values()]
+    if all(faults):
+        raise InputError(faults[0])
+    return [replace(item, saved=tuple(saved[item.name])) for item in items], classes
+
+
+def _header(item: Item, saved: SavedFile, axes: str) -> _File:
+    if saved.fault:
+        raise InputError(saved.fault)
+    with item.open() as image, closing(open_saved(saved.path, image)) as array:
+        shape, dims = image.shape, len(image.shape)
+        allowed = array.orders or (ORDERS[dims] if axes == "auto" else (axes,))
+        orders = [for_dims(order, dims) for order in allowed]
+        orders = [order for order in orders if channels_in(array.shape, shape, order)]
+        if not orders:
+            how = "" if array.orders or axes == "auto" else f" as --axes {axes}"
+            raise InputError(
+                f"{saved.path} has the shape {array.shape}, which does not fit{how} its image {item.image} "
+                f"of {format_shape(shape)}; save it at the image's size, or give its order with --axes"
+            )
+        orders = orders[:1] if array.orders else orders
+        return _File(
+            item, saved.path, shape, array.shape, array.dtype, orders, array.like_nnunet, not array.orders
+        )
+
+
+def _settle_orders(files: Sequence[_File]) -> None:
+    """Where sides are equal, go by the other files, then by the values, and then by nnU-Net's rule."""
+    usual = list(
+        {order for file in files if file.is_bare and len(file.readings) == 1 for order in file.orders}
+    )
+    for file in files:
+        file.prefer(usual)
+        if len({order[0] == "k" for order in file.readings}) > 1:
+            with suppress(InputError):
+                file.prefer([order for order in file.orders if evidence(file.sample(order)) == PROBABILITIES])
+        file.prefer(("kyx", "kzyx") if file.like_nnunet else ())
+        if len(file.readings) > 1:
+            raise InputError(
+                f"{file.path} has the shape {file.stored}, which fits its image in several ways; add "
+                + " or ".join(f"--axes {order}" for order in file.readings)
+            )
+
+
+def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
+    """A fault that all the asked files share, such as sigmoids, is raised here."""
+    if output == "auto" and all(file.channels == 1 and file.dtype.kind != "f" for file in files):
+        _refuse_labels(files, root)
+    seen, asked = list[str](), list[_File]()
+    step = -(-len(files) // _ASKED)
+    for file in (file for start in range(step) for file in files[start::step]):
+        if len(seen) == _ASKED or max(seen.count(LOGITS), seen.count(PROBABILITIES)) == _SURE:
+            break
+        with suppress(InputError):  # reported when its turn comes
+            if vote := evidence(file.sample(file.orders[0])):
+                seen.append(vote if file.dtype.kind == "f" else PROBABILITIES)
+                asked.append(file)
+    kind, faults = decide(seen, output, root), []
+    for file in asked:
+        try:
+            to_probabilities(
+                file.sample(file.orders[0]), kind, file.dtype, file.path, stated=output != "auto"
+            )
+            return kind
+        except InputError as error:
+            faults.append(error)
+    if faults:
+        raise faults[0]
+    return kind
+
+
+def _refuse_labels(files: Sequence[_File], root: Path) -> None:
+    """Class ids, and black and white, have none of the brighter greys."""
+    for file in files:
+        top = top_of(file.dtype, PROBABILITIES)
+        with suppress(InputError), file.open() as array:
+            for window in grid(file.shape, [1024] * len(file.shape)):
+                values = array.read(window, file.shape, file.orders[0])
+                if ((values > 0.4 * top) & (values < top)).any():
+                    return
+    raise InputError(
+        f"{root} seems to hold labels, so give it as --labels; add --output probabilities if its values are "
+        f"the foreground's probability, from 0 to {top}"
+    )
+
+
+def _patches(shape: Sequence[int], pixels: int) -> list[Window]:
+    side = max(1, int(pixels ** (1 / len(shape))) // 3)
+    starts = [{max(0, size * sixth // 6 - side // 2) for sixth in (1, 3, 5)} for size in shape]
+    axes = [
+        [slice(at, min(at + side, size)) for at in each] for each, size in zip(starts, shape, strict=True)
+    ]
+    return list(itertools.product(*axes))

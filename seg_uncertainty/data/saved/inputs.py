@@ -1,0 +1,93 @@
+"""An image together with its saved outputs, as an input of the loop."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.data.pairing import Item, SavedFile
+from seg_uncertainty.data.saved.arrays import open_saved
+from seg_uncertainty.data.saved.axes import channels_in
+from seg_uncertainty.data.saved.values import to_probabilities
+
+Reader = Callable[[Window], Tensor]
+
+
+@dataclass(frozen=True)
+class SavedOutputs:
+    """The images that have saved outputs, and how those are read.
+
+    Attributes:
+        labels: Decodes them, if they are labels.
+        stated: Whether the user said if they are logits or probabilities.
+    """
+
+    items: list[Item]
+    classes: int
+    labels: MaskDecoder | None = None
+    stated: bool = False
+
+
+class OpenSaved(OpenItem):
+    """`source` is the image, and `read` gives each folder's probabilities in turn: `(1, T·K, *window)`."""
+
+    def __init__(self, item: Item, outputs: SavedOutputs, decoder: MaskDecoder | None) -> None:
+        self._outputs = outputs
+        super().__init__(item, Normalization(), outputs.classes * len(item.saved), decoder)
+
+    def _open_more(self, files: ExitStack) -> None:
+        if fault := next((saved.fault for saved in self.item.saved if saved.fault), None):
+            raise InputError(fault)
+        reader = self._labels_of if self._outputs.labels else self._probabilities_of
+        self._readers = [reader(saved, files) for saved in self.item.saved]
+        files.callback(self._readers.clear)
+
+    def _read(self, window: Window) -> Tensor:
+        valid = self.source.read(window)[1]
+        parts = [read(window) for read in self._readers]
+        for saved, part in zip(self.item.saved, parts, strict=True):
+            blank = part[0].isnan().numpy()
+            if not self._outputs.labels and (blank if valid is None else blank & valid).any():
+                warn(f"{saved.path} has pixels with NaN, no data or 0 for every class; they count as void")
+        probs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return (probs if valid is None else probs.masked_fill_(torch.from_numpy(~valid), torch.nan))[None]
+
+    def _probabilities_of(self, saved: SavedFile, files: ExitStack) -> Reader:
+        array, image = files.enter_context(closing(open_saved(saved.path, self.source))), self.source
+        channels = channels_in(array.shape, self.shape, saved.axes)
+        if channels is None or max(2, channels) != self._outputs.classes:
+            raise InputError(f"{saved.path} changed during the run; run it again")
+        geometry = array.source.geometry if array.source and array.source.kind == image.kind else None
+        if geometry and not image.geometry.matches(geometry, self.shape):
+            warn(
+                f"the header of {saved.path} places it elsewhere than {image.path}; they are matched "
+                "pixel by pixel, so resample it if its header is right"
+            )
+
+        def read(window: Window) -> Tensor:
+            values = array.read(window, image.shape, saved.axes)
+            return to_probabilities(
+                values, saved.values, array.dtype, saved.path, stated=self._outputs.stated
+            )
+
+        return read
+
+    def _labels_of(self, saved: SavedFile, files: ExitStack) -> Reader:
+        assert self._outputs.labels is not None
+        mask = files.enter_context(self._outputs.labels.open(saved.path, self.shape))
+        classes = np.arange(self._outputs.classes).reshape(-1, *[1] * len(self.shape))
+
+        def read(window: Window) -> Tensor:
+            labels = mask.read(window)
+            return torch.from_numpy(np.where(labels == VOID, np.float32("nan"), labels == classes))
+
+        return read

@@ -1,0 +1,122 @@
+"""Pairing images with their saved outputs, by the rule for masks."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.listing import Found, list_files, some, without_extension
+from seg_uncertainty.data.pairing import AmbiguousPairError, Item, SavedFile, find_items, later_channels, pair
+from seg_uncertainty.data.saved.arrays import ARRAY_EXTENSIONS
+
+_WORD = r"(?:probs?|proba|probability|probabilities|preds?|predictions?|logits?|softmax|scores?|outputs?)"
+_ENDING = re.compile(rf"(?:[_\-. ]+{_WORD})+$", re.I)
+_START = re.compile(rf"^{_WORD}(?:[_\-. ]+|(?=\d))", re.I)
+
+
+def paired_items(settings: ImageSettings, roots: Sequence[Path], what: str) -> list[Item]:
+    """The images that have a file in any of the `roots`, which hold `what`: a "probability" or a "label"."""
+    items = find_items(settings)
+    images = {path: _found(path, settings.images) for item in items for path in item.files}
+    firsts = {images[item.image]: item for item in items}
+    pairs = [_pairs(firsts, _files(root, what, settings, items), root, settings) for root in roots]
+    any_file = {image: file for each in pairs for image, file in each.items()}
+    later = later_channels(list(images.values()), any_file)
+    used = {file.path for file in any_file.values()} | {path for paths in later.values() for path in paths}
+    if lacking := [image.relative for image in firsts if image not in any_file and image.path not in used]:
+        warn(f"images left out for want of a file in {some(roots)}: {some(lacking, 10)}")
+    # A file for a whole case shows that its numbered images are channels, as a mask would.
+    cases = [
+        replace(item, mask=any_file[image].path, channel_files=later.get(image, item.channel_files))
+        for image, item in firsts.items()
+        if image in any_file
+    ]
+
+    def saved(image: Found) -> tuple[SavedFile, ...]:
+        return tuple(
+            SavedFile(each[image].path)
+            if image in each
+            else SavedFile(
+                root, fault=f"{root} has no file for {image.path}; add it, or leave out that image"
+            )
+            for root, each in zip(roots, pairs, strict=True)
+        )
+
+    return [
+        replace(case, mask=firsts[images[case.image]].mask, saved=saved(images[case.image]))
+        for case in join_channels(cases, None)
+    ]
+
+
+def _found(path: Path, root: Path) -> Found:
+    return Found(path, path.relative_to(root).as_posix() if path != root else path.name, (), "").as_named()
+
+
+def _files(root: Path, what: str, settings: ImageSettings, items: Sequence[Item]) -> list[Found]:
+    """Those under `root` that may be outputs. Images and masks may lie among them."""
+    skipped = [folder for folder in (settings.images, getattr(settings, "masks", None)) if folder]
+    files = list_files(root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else ())
+    taken = {
+        path.absolute()
+        for item in items
+        for path in item.files
+        if _core(path) == without_extension(path.name)
+    }
+    taken |= {item.mask.absolute() for item in items if item.mask and what == "probability"}
+    files = [file for file in files if file.path.absolute() not in taken]
+    # nnU-Net writes labels beside its arrays, and they must not stand in for an array that is missing.
+    arrays = {(file.folders, _core(file.path)) for file in files if _is_array(file)}
+    beside = {_suffix(file) for file in files if (file.folders, _core(file.path)) in arrays}
+    return [file for file in files if _is_array(file) or _suffix(file) not in beside]
+
+
+def _pairs(
+    items: dict[Found, Item], files: list[Found], root: Path, settings: ImageSettings
+) -> dict[Found, Found]:
+    if files and root.is_file() and settings.images.is_file():
+        return dict.fromkeys(items, files[0])
+    own = {file.path.absolute() for file in files}
+    images = [image for image in items if image.path.absolute() not in own]
+    named: dict[str, list[Found]] = {}
+    for file in files:
+        named.setdefault(without_extension(file.relative), []).append(file)
+    # The name of an image's results comes first: it tells a.jpg from a.png.
+    pairs = {image: same[0] for image in images if len(same := named.get(items[image].name, [])) == 1}
+    used = set(pairs.values())
+    try:
+        rest = [_as_mask(file) for file in files if file not in used]
+        pairs |= pair([image for image in images if image not in pairs], rest)
+    except AmbiguousPairError as error:
+        raise InputError(
+            f"cannot tell which of {some(error.files)} belong together; keep one file for each image in "
+            f"{root}, under the image's name"
+        ) from error
+    if not pairs:
+        raise InputError(
+            f"no image has a file of its name in {root}: the images are "
+            f"{some([image.relative for image in items], 2)}, and the files "
+            f"{some([file.relative for file in files], 2) or 'missing'}; name each file as its image"
+        )
+    return pairs
+
+
+def _as_mask(file: Found) -> Found:
+    """`a_probs`, `pred_a` and `probs/a` pair as `a_mask`, `mask_a` and `mask/a` would."""
+    stem = _ENDING.sub("_mask", file.stem) if _ENDING.search(file.stem) else _START.sub("mask_", file.stem)
+    folders = tuple("mask" if re.fullmatch(_WORD, name, re.I) else name for name in file.folders)
+    return replace(file, folders=folders, stem=stem)
+
+
+def _core(path: Path) -> str:
+    return _ENDING.sub("", without_extension(path.name))
+
+
+def _suffix(file: Found) -> str:
+    return file.relative.removeprefix(without_extension(file.relative)).lower()
+
+
+def _is_array(file: Found) -> bool:
+    return _suffix(file) in ARRAY_EXTENSIONS

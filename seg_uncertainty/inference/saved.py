@@ -1,0 +1,48 @@
+"""The predictor for outputs that were saved: its input is already the probabilities."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.prediction import Prediction, derive_prediction
+from seg_uncertainty.inference.predictor import Description, Images, Predictor
+from seg_uncertainty.moments.samples import reduce_probabilities
+
+# Slices and tiles share a batch up to this many values.
+_BATCH_VALUES = 2**23
+
+
+class SavedPredictor(Predictor):
+    """Reduces the `samples` that are stacked in `(B, T·K, *spatial)` probabilities, each pixel on its own.
+
+    `name` says what was saved. Nothing else is known of the model, so that stands for it in a binding.
+    """
+
+    def __init__(
+        self, name: str, samples: int, classes: int, device: torch.device, backend: str = "auto"
+    ) -> None:
+        self._name, self._samples, self._classes = name, samples, classes
+        self._device, self._backend = device, backend
+
+    def predict(self, images: Tensor) -> Prediction:
+        probs = images.to(self._device)
+        if self._samples == 1:
+            return derive_prediction(probs.contiguous())
+        return reduce_probabilities(
+            (each[None].clone() for each in probs.split(self._classes, dim=1)), self._backend
+        )
+
+    def describe(self, example: Images) -> Description:
+        sampled = ("variance", "mutual_information") if self._samples > 1 else ()
+        return Description(self._classes, ("entropy", "confidence", *sampled))
+
+    def batch_size(self, images: Tensor) -> int:
+        return max(1, _BATCH_VALUES // images.numel())
+
+    def binding(self) -> Binding:
+        return Binding(self._name, "", self._samples, "independent", "none")
+
+    def record(self) -> dict[str, Any]:
+        return {"device": str(self._device), "source": self._name, "folders": self._samples}

@@ -1,0 +1,78 @@
+"""Another program's saved outputs as a source: probabilities, logits or labels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from seg_uncertainty.core.classes import ClassTable, count_advice
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.saved.folders import read_folders
+from seg_uncertainty.data.saved.inputs import SavedOutputs
+from seg_uncertainty.data.saved.labels import decide_labels
+from seg_uncertainty.data.saved.pairing import paired_items
+from seg_uncertainty.inference.saved import SavedPredictor
+from seg_uncertainty.moments.backends import fused_kernels
+from seg_uncertainty.workflows.sources.source import Settings, Source
+
+
+def probabilities_source(settings: Settings, device: torch.device) -> Source | None:
+    if not (roots := settings.probabilities):
+        return None
+    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
+    listed = len(read_classes(settings.classes, ignore=settings.ignore)[0]) if settings.classes else None
+    items = paired_items(settings, roots, "probability")
+    items, count = read_folders(items, roots, settings.axes, settings.output, listed)
+    classes, void = _classes(settings, count, listed)
+    for index, root in enumerate(roots):
+        files = [item.saved[index] for item in items if not item.saved[index].fault]
+        kinds = " and ".join(sorted({file.values for file in files}))
+        axes = " and ".join(sorted({file.axes for file in files}))
+        note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
+    predictor = SavedPredictor("saved probabilities", len(roots), count, device, settings.backend)
+    identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
+    saved = SavedOutputs(items, count, stated=settings.output != "auto")
+    return Source(predictor, classes, void, Normalization(), None, identity, sampled=False, saved=saved)
+
+
+def labels_source(settings: Settings, device: torch.device) -> Source | None:
+    if (root := settings.labels) is None:
+        return None
+    if getattr(settings, "label_map", None):
+        warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
+    items = paired_items(settings, [root], "label")
+    decoder = decide_labels(items, root, settings.classes, settings.ignore)
+    note(f"{len(decoder.classes)} classes in {root}: {decoder.description.replace('masks', 'labels', 1)}")
+    predictor = SavedPredictor("saved labels", 1, len(decoder.classes), device)
+    identity = {"labels": _places([root]), "label_encoding": decoder.to_json()}
+    saved = SavedOutputs(items, len(decoder.classes), decoder)
+    return Source(
+        predictor,
+        decoder.classes,
+        decoder.ignore,
+        Normalization(),
+        None,
+        identity,
+        sampled=False,
+        saved=saved,
+        labels_only=True,
+    )
+
+
+def _classes(settings: Settings, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
+    outputs = None if listed == count else count  # some networks have an output for the void row too
+    classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
+    if len(classes) != count:
+        raise InputError(
+            f"the model behind {settings.probabilities[0]} predicts {count} classes, and {len(classes)} are "
+            f"listed; {count_advice(count, classes, void)}"
+        )
+    return classes, void
+
+
+def _places(roots: Sequence[Path]) -> list[str]:
+    """Another folder is another model. Within one, a file that changes has only its own input done again."""
+    return [str((root if root.is_dir() else root.parent).resolve()) for root in roots]
