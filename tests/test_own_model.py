@@ -64,7 +64,7 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     assert list(su.load_checkpoint("tuned").classes) == ["road", "car", "sky"]
     with safetensors.safe_open("mine.safetensors", "pt") as file:
         stored = json.loads(file.metadata()["seg_uncertainty"])
-    assert f"`format_version` is {stored['format_version']};" in PAGE
+    assert [key for key in stored if f"`{key}`" not in read_page("docs/formats.md")] == []
 
 
 def test_every_flag_and_model_is_listed():
