@@ -35,16 +35,17 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser(command: Command, prog: str) -> Parser:
     needed = _needed(command)
-    either = [f"({' | '.join(_spelling(name, command) for name in command.one_of)})"] * bool(command.one_of)
-    usage = " ".join([prog, *either, *(_spelling(name, command) for name in needed), "[options]"])
+    choice = [f"({' | '.join(_spelling(name, command) for name in command.one_of)})"] * bool(command.one_of)
+    usage = " ".join([prog, *choice, *(_spelling(name, command) for name in needed), "[options]"])
     parser = Parser(prog, command.summary, usage=usage, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
+    either = parser.add_argument_group("required, one of these")
     required = parser.add_argument_group("required, as a flag or in the config")
     # The required flags are what a newcomer looks for, so they come first.
     parser._action_groups.reverse()
     kinds = get_type_hints(command.settings)
     for field in fields(command.settings):
-        group = required if field.name in (*needed, *command.one_of) else parser
+        group = required if field.name in needed else either if field.name in command.one_of else parser
         if field.name == command.positional:
             group.add_argument(field.name, nargs="?", metavar=field.name.upper(), help=_help(field))
             continue

@@ -150,6 +150,7 @@ def test_the_folder_decides_for_a_file_that_would_mislead(tmp_path):
         (PROBS, LOGITS, "--output logits"),
         (PROBS, SIGMOIDS, "do not sum to 1"),
         (LOGITS, np.where(ONE_HOT, np.inf, 0), "infinite logits"),
+        (PROBS, PROBS.argmax(axis=0), "--labels"),
         (PROBS, np.array([print], object), "a pickle"),
     ],
 )
@@ -184,6 +185,12 @@ def test_a_file_unlike_its_folder_fails_alone(tmp_path, usual, odd, cause):
 def test_what_cannot_be_read_is_refused_at_once(tmp_path, name, values, flags, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, {name: values}, **flags)
+
+
+def test_labels_of_mixed_types_are_not_probabilities(tmp_path):
+    ids = PROBS.argmax(axis=0)
+    with pytest.raises(InputError, match="--labels"):
+        read(tmp_path, {"a.npy": ids.astype(np.uint8), "b.npy": ids, "c.npy": ids.astype(float)})
 
 
 def test_output_settles_it(tmp_path):

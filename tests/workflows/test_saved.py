@@ -14,6 +14,7 @@ import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.data import inputs
 from seg_uncertainty.data.saved import arrays
+from seg_uncertainty.inference.saved import SavedPredictor
 from tests.workflows.runs import Scene, assert_maps_close, network, reference
 from tests.workflows.test_large_inputs import AFFINE, nibabel, rasterio, write_raster
 from tests.workflows.test_ranks import launch
@@ -168,6 +169,15 @@ def test_a_large_raster_is_read_in_windows(tmp_path, monkeypatch):
         found = dict(zip(file.descriptions, file.read(), strict=True))
     maps = reference(torch.from_numpy(samples))[1]
     assert_maps_close(found, {name: np.where(image[0] < 0, np.nan, values) for name, values in maps.items()})
+
+
+def test_many_folders_make_the_tiles_smaller(scene, monkeypatch):
+    folds = [scene.fold(name, seed)["im0"] for seed, name in enumerate("abcdefghijklmn")]
+    monkeypatch.setattr("seg_uncertainty.workflows.sources.saved._TILE_VALUES", 42 * 32 * 32)
+    widths, predict = [], SavedPredictor.predict
+    monkeypatch.setattr(SavedPredictor, "predict", lambda s, x: widths.append(x.shape[-1]) or predict(s, x))
+    assert scene.saved("predict", "out", "abcdefghijklmn") == 0 and set(widths) == {32}
+    assert_maps_close(scene.maps("im0"), reference(torch.stack(folds))[1])
 
 
 def check_nnunet(root, cases, channels):

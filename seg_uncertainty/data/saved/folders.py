@@ -85,7 +85,13 @@ def read_folders(
                 files.append(_header(item, item.saved[index], axes))
             except InputError as error:
                 saved[item.name][index] = item.saved[index]._replace(fault=str(error))
-        if not files:
+        for file in _label_files(files) if output == "auto" else ():
+            fault = (
+                f"{file.path} seems to hold labels, which are given as --labels; add --output probabilities "
+                f"if it is the foreground's probability, from 0 to {top_of(file.dtype, PROBABILITIES)}"
+            )
+            saved[file.item.name][index] = SavedFile(file.path, fault=fault)
+        if not (files := [file for file in files if not saved[file.item.name][index].fault]):
             raise InputError(saved[items[0].name][index].fault)
         _settle_orders(files)
         kind = _settle_values(files, root, output)
@@ -95,7 +101,7 @@ def read_folders(
             saved[file.item.name][index] = SavedFile(file.path, file.readings[0], values)
             counts[file.item.name, index] = max(2, file.channels)
     found = Counter(counts.values())
-    classes = listed if listed in found else found.most_common(1)[0][0]
+    classes = listed if listed and listed in found else found.most_common(1)[0][0]
     for (name, index), count in counts.items():
         if count != classes:
             fault = (
@@ -148,16 +154,14 @@ def _settle_orders(files: Sequence[_File]) -> None:
 
 def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
     """A fault that all the asked files share, such as sigmoids, is raised here."""
-    if output == "auto" and all(file.channels == 1 and file.dtype.kind != "f" for file in files):
-        _refuse_labels(files, root)
     seen, asked = list[str](), list[_File]()
     step = -(-len(files) // _ASKED)
     for file in (file for start in range(step) for file in files[start::step]):
-        if len(seen) == _ASKED or max(seen.count(LOGITS), seen.count(PROBABILITIES)) == _SURE:
+        if len(asked) == _ASKED or max(seen.count(LOGITS), seen.count(PROBABILITIES)) == _SURE:
             break
         with suppress(InputError):  # reported when its turn comes
             if vote := evidence(file.sample(file.orders[0])):
-                seen.append(vote if file.dtype.kind == "f" else PROBABILITIES)
+                seen += [vote] if file.dtype.kind == "f" else []
                 asked.append(file)
     kind, faults = decide(seen, output, root), []
     for file in asked:
@@ -173,19 +177,17 @@ def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
     return kind
 
 
-def _refuse_labels(files: Sequence[_File], root: Path) -> None:
-    """Class ids, and black and white, have none of the brighter greys."""
-    for file in files:
+def _label_files(files: Sequence[_File]) -> list[_File]:
+    """Those with one channel of whole numbers, unless any has a bright grey, as no id or white is."""
+    suspects = [file for file in files if file.channels == 1 and file.dtype.kind != "f"]
+    for file in suspects:
         top = top_of(file.dtype, PROBABILITIES)
         with suppress(InputError), file.open() as array:
             for window in grid(file.shape, [1024] * len(file.shape)):
                 values = array.read(window, file.shape, file.orders[0])
                 if ((values > 0.4 * top) & (values < top)).any():
-                    return
-    raise InputError(
-        f"{root} seems to hold labels, so give it as --labels; add --output probabilities if its values are "
-        f"the foreground's probability, from 0 to {top}"
-    )
+                    return []
+    return suspects
 
 
 def _patches(shape: Sequence[int], pixels: int) -> list[Window]:

@@ -1,5 +1,6 @@
 """Another program's saved outputs as a source: probabilities, logits or labels."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.folders import read_folders
@@ -17,6 +19,9 @@ from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.workflows.sources.source import Settings, Source
+
+# The most pixels times classes times folders in a tile, where there are many.
+_TILE_VALUES = 2**26
 
 
 def probabilities_source(settings: Settings, device: torch.device) -> Source | None:
@@ -35,7 +40,10 @@ def probabilities_source(settings: Settings, device: torch.device) -> Source | N
     predictor = SavedPredictor("saved probabilities", len(roots), count, device, settings.backend)
     identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
     saved = SavedOutputs(items, count, stated=settings.output != "auto")
-    return Source(predictor, classes, void, Normalization(), None, identity, sampled=False, saved=saved)
+    tile = settings.tile or _tile(len(roots), count)
+    return Source(
+        predictor, classes, void, Normalization(), None, identity, tile=tile, sampled=False, saved=saved
+    )
 
 
 def labels_source(settings: Settings, device: torch.device) -> Source | None:
@@ -71,6 +79,13 @@ def _classes(settings: Settings, count: int, listed: int | None) -> tuple[ClassT
             f"listed; {count_advice(count, classes, void)}"
         )
     return classes, void
+
+
+def _tile(folders: int, classes: int) -> tuple[int, ...]:
+    """All folders of a tile are held at once, and the usual tiles allow only for the classes."""
+    if folders == 1 or folders * classes * AUTO_TILE_PIXELS <= AUTO_TILE_VALUES:
+        return ()
+    return (max(32, math.isqrt(_TILE_VALUES // (folders * classes))),)
 
 
 def _places(roots: Sequence[Path]) -> list[str]:
