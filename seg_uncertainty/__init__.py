@@ -11,7 +11,7 @@ from seg_uncertainty.core.version import __version__
 
 if TYPE_CHECKING:
     from seg_uncertainty import regression
-    from seg_uncertainty.api.commands import calibrate, evaluate, heatmaps, predict, train
+    from seg_uncertainty.api.commands import calibrate, evaluate, heatmaps, place_dropout, predict, train
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
-    "api.commands": ("calibrate", "evaluate", "heatmaps", "predict", "train"),
+    "api.commands": ("calibrate", "evaluate", "heatmaps", "place_dropout", "predict", "train"),
     "calibration.calibration": ("Calibration", "load_calibration"),
     "checkpoints.checkpoint": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "core.errors": ("SegUncertaintyError", "SegUncertaintyWarning"),
@@ -64,6 +64,7 @@ __all__ = [
     "noise_loss",
     "open_results",
     "overlay",
+    "place_dropout",
     "predict",
     "predictive_variance",
     "regression",

@@ -51,6 +51,8 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     for language, code in examples(PAGE):
         if language == "bash":
             run_commands(code)
+        elif language == "sh":  # needs CamVid
+            continue
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
         else:
@@ -60,7 +62,8 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     for folder in ("results", "scores", "from_folder", "from_ours"):
         np.testing.assert_allclose(np.load(f"{folder}/maps/a.npz")["variance"], expected, atol=1e-5)
         assert Path(folder, "overlays", "a.png").is_file()
-    assert np.load("from_factory/maps/a.npz")["variance"].max() > 0
+    for folder in ("from_factory", "from_placed"):
+        assert np.load(f"{folder}/maps/a.npz")["variance"].max() > 0
     assert list(su.load_checkpoint("tuned").classes) == ["road", "car", "sky"]
     with safetensors.safe_open("mine.safetensors", "pt") as file:
         stored = json.loads(file.metadata()["seg_uncertainty"])

@@ -12,12 +12,14 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import load_trained
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
+from seg_uncertainty.core.settings.placement import PlacementSettings
 from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.workflows import calibrate as calibrating
 from seg_uncertainty.workflows import heatmaps as redrawing
+from seg_uncertainty.workflows import place_dropout as placing
 from seg_uncertainty.workflows import predict as predicting
 
 
@@ -78,6 +80,19 @@ def calibrate(**options: Unpack[keywords.Calibrate]) -> Calibration:
     settings, predictor = _with_predictor(CalibrateSettings, dict(options))
     calibrating.calibrate(settings, predictor, alone=True)
     return load_calibration(settings.out)
+
+
+@documented(PlacementSettings)
+def place_dropout(**options: Unpack[keywords.Placement]) -> Checkpoint:
+    """Try sites and rates of dropout on held-out masks, save a checkpoint with the best, and return it.
+
+    A network given as `model=` is left as it is: the checkpoint holds a copy, on the CPU.
+
+    >>> data = {"images": "images", "masks": "masks", "classes": ["sky", "road"]}
+    >>> su.place_dropout(model=network, normalization="unit", **data, out="placed.safetensors").classes.names
+    ('sky', 'road')
+    """
+    return placing.place_dropout(settings_from(PlacementSettings, options))
 
 
 @documented(HeatmapSettings)

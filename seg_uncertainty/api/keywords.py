@@ -95,6 +95,14 @@ class Calibrate(Sampling, Saved, Masks, total=False):
     risk: float | None
 
 
+class Placement(Network, Masks, total=False):
+    checkpoint: PathLike | Checkpoint | None
+    tile: Sides | None
+    output: Literal["auto", "logits", "probabilities"]
+    size_multiple: int
+    plan: bool
+
+
 class Train(Network, Masks, total=False):
     overwrite: bool
     init: PathLike | None

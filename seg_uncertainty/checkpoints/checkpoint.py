@@ -139,8 +139,12 @@ def save_checkpoint(
         output_key=given.output_key,
         orientation=checked_orientation(orientation),
     )
+    write_network(model, record, Path(os.path.expanduser(path)))
+
+
+def write_network(model: nn.Module, record: Record, path: Path) -> None:
     state = {uncompiled(key): value for key, value in methods.call(model, "state_dict").items()}
-    write_tensors(Path(os.path.expanduser(path)), state, record.to_metadata())
+    write_tensors(path, state, record.to_metadata())
 
 
 def load_checkpoint(

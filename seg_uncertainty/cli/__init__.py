@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
     if arguments and arguments[0] in COMMANDS:
         return _run(COMMANDS[arguments[0]], f"{PROGRAM} {arguments[0]}", arguments[1:])
-    listing = "\n".join(f"  {command.name:<11}{command.summary}" for command in COMMANDS.values())
+    listing = "\n".join(f"  {command.name:<15}{command.summary}" for command in COMMANDS.values())
     parser = Parser(
         PROGRAM,
         f"Find where a segmentation model should not be trusted.\n\ncommands:\n{listing}",

@@ -61,6 +61,13 @@ COMMANDS = {
             one_of=_SOURCES,
         ),
         Command(
+            "place-dropout",
+            "Try sites and rates of dropout on held-out masks, and save the best.",
+            "placement:PlacementSettings",
+            ("checkpoint", "masks"),
+            workflow_name="place_dropout:command",
+        ),
+        Command(
             "heatmaps",
             "Redraw a result folder's overlays from its maps, with no model.",
             "heatmaps:HeatmapSettings",

@@ -29,7 +29,7 @@ def keywords(scene, out, **more):
 
 @pytest.mark.parametrize("name", COMMANDS.keys() - {"demo"})
 def test_the_keywords_are_the_flags_with_their_defaults_and_help(name):
-    function = getattr(su, name)
+    function = getattr(su, name.replace("-", "_"))
     parameters, flags = inspect.signature(function).parameters, fields(COMMANDS[name].settings)
     assert parameters.keys() == {flag.name for flag in flags}
     assert get_type_hints(function)["options"].__args__[0].__annotations__.keys() == parameters.keys() - {
