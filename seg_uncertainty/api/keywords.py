@@ -70,6 +70,8 @@ class Sampling(Network, total=False):
     size_multiple: int
     backend: Literal["auto", "einsum", "numba", "triton"]
     plan: bool
+    opinion_model: PathLike | None
+    bands: int | Sequence[int]
 
 
 class Saved(TypedDict, total=False):
@@ -84,6 +86,7 @@ class Predict(Sampling, Saved, Style, total=False):
     rank_by: str | None
     keep_maps: str | Sequence[str]
     compact: bool
+    background: str | int | None
     save_probabilities: bool
 
 
@@ -93,6 +96,9 @@ class Evaluate(Predict, Masks):
 
 class Calibrate(Sampling, Saved, Masks, total=False):
     risk: float | None
+    second_opinion: bool
+    reference_images: PathLike | None
+    reference_masks: PathLike | None
 
 
 class Placement(Network, Masks, total=False):

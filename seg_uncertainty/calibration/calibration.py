@@ -1,8 +1,8 @@
 """A fitted calibration: its file, and how it is applied.
 
 The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JSON with `format_version`,
-`binding`, `temperature`, `risk`, `threshold` and a `sha256` of all the rest. Its tensors are
-`error_model.*` and `familiarity.*`.
+`binding`, `temperature`, `risk`, `threshold`, any `second_opinion` and a `sha256` of all the rest. Its
+tensors are those of each part, such as `error_model.*`.
 """
 
 import hashlib
@@ -18,17 +18,23 @@ from torch import Tensor
 
 from seg_uncertainty.calibration.conformal import label_sets
 from seg_uncertainty.calibration.error_model import ErrorModel
+from seg_uncertainty.calibration.expected import chances_of
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
 from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.held_out import HeldOut
+from seg_uncertainty.calibration.opinion.opinion import SecondOpinion
+from seg_uncertainty.calibration.opinion.probe import Probe
 from seg_uncertainty.calibration.temperature import apply_temperature
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
 FORMAT_VERSION = 2
 _KEY = "seg_uncertainty_calibration"
+_PARTS = ("error_model", "familiarity", "held_out", "probe", "bank")
 # On a GPU, small images share their launches. The features take a few hundred bytes for each pixel.
 _PIXELS_TOGETHER = 2**21
 
@@ -54,6 +60,8 @@ class Calibration:
     _binding: Binding
     _error_model: ErrorModel
     _familiarity: Familiarity
+    _held_out: HeldOut | None = None  # release 0.1 fitted none
+    _opinion: SecondOpinion | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An earlier file survives a save that is cut off."""
@@ -74,16 +82,22 @@ def serialize(calibration: Calibration) -> bytes:
 def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tensor]]:
     record = {
         # The earliest version that can say it, so that earlier releases read all that they can.
-        "format_version": 2 if calibration._binding.resize else 1,
+        "format_version": 2 if calibration._binding.resize or calibration._held_out else 1,
         "binding": {name: value for name, value in asdict(calibration._binding).items() if value is not None},
         "temperature": calibration.temperature,
         "risk": calibration.risk,
         "threshold": calibration._threshold,
     }
     parts = {"error_model": calibration._error_model, "familiarity": calibration._familiarity}
+    parts |= {"held_out": calibration._held_out, "probe": (opinion := calibration._opinion) and opinion.probe}
     tensors = {
-        f"{part}.{name}": value.contiguous() for part in parts for name, value in vars(parts[part]).items()
+        f"{part}.{name}": value.contiguous()
+        for part in filter(parts.get, parts)
+        for name, value in vars(parts[part]).items()
+        if value is not None
     }
+    if opinion:
+        record["second_opinion"], tensors["bank.patches"] = opinion.to_json(), opinion.bank
     digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
@@ -111,7 +125,7 @@ def read_calibration(path: str | os.PathLike[str] | Calibration) -> tuple[Calibr
         tensors, metadata = parse_safetensors(content := path.read_bytes())
         record = json.loads(metadata[_KEY])
         check_format_version(record["format_version"], FORMAT_VERSION, path)
-        parts: dict[str, dict[str, Tensor]] = {"error_model": {}, "familiarity": {}}
+        parts: dict[str, dict[str, Tensor]] = {name: {} for name in _PARTS}
         for key, tensor in tensors.items():
             part, name = key.split(".")
             parts[part][name] = tensor
@@ -122,6 +136,12 @@ def read_calibration(path: str | os.PathLike[str] | Calibration) -> tuple[Calibr
             Binding(**record["binding"]),
             ErrorModel(**parts["error_model"]),
             Familiarity(**parts["familiarity"]),
+            HeldOut(**parts["held_out"]) if parts["held_out"] else None,
+            SecondOpinion.from_json(
+                record["second_opinion"], Probe(**parts["probe"]), parts["bank"]["patches"]
+            )
+            if "second_opinion" in record
+            else None,
         )
         if _contents(calibration)[0] != record:
             raise ValueError("the checksum differs")
@@ -137,6 +157,9 @@ def check_binding(calibration: Calibration, binding: Binding, num_classes: int) 
     fitted = asdict(calibration._binding) | {"classes": calibration._error_model.embedding.shape[1]}
     given = asdict(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
+    # Saved outputs have their kind in place of a hash.
+    if any(each["weights"].startswith("saved") for each in (fitted, given)):
+        unreadable["weights"] = fitted["weights"] if fitted["weights"].startswith("saved") else "a network"
     differences = [
         unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
         for name in fitted
@@ -161,7 +184,13 @@ def apply_calibration(calibration: Calibration, prediction: Prediction) -> Predi
             errors[some] = calibration._error_model.probability(features).view_as(errors[some])
     threshold = calibration._threshold
     sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)
-    return replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)
+    prediction = replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)
+    if prediction._opinion is None:
+        return prediction
+    return replace(
+        prediction,
+        _suggested=chances_of(prediction).max(dim=1).indices.masked_fill_(prediction.labels == VOID, VOID),
+    )
 
 
 def image_score(calibration: Calibration, summary: ImageSummary) -> tuple[float, bool]:

@@ -22,20 +22,25 @@ _PIXELS_AT_ONCE = {"cpu": 2**14, "cuda": 2**19}
 class ErrorModel:
     """Predicts errors by one hidden layer over a pixel's features and its two most probable classes."""
 
-    center: Tensor  # (NUM_FEATURES,)
-    spread: Tensor  # (NUM_FEATURES,)
-    hidden: Tensor  # (NUM_FEATURES, H)
+    center: Tensor  # (F,)
+    spread: Tensor  # (F,)
+    hidden: Tensor  # (F, H)
     hidden_bias: Tensor  # (H,)
-    embedding: Tensor  # (2, K, H)
+    embedding: Tensor  # (2, K, H), or 3 with a second opinion
     output: Tensor  # (H,)
     output_bias: Tensor  # ()
 
     def logits(self, rows: Tensor, classes: Tensor) -> Tensor:
-        """`(N, NUM_FEATURES)` and `(N, 2)` to the `(N,)` log odds of an error."""
-        hidden = torch.addmm(self.hidden_bias, (rows - self.center) / self.spread, self.hidden)
-        for table, index in zip(self.embedding, classes.T, strict=True):
+        """Rows of `Features` to the `(N,)` log odds of an error."""
+        return self.units(rows, classes) @ self.output + self.output_bias
+
+    def units(self, rows: Tensor, classes: Tensor) -> Tensor:
+        """`(N, H)`. A model that was fitted without a second opinion passes over its columns."""
+        scaled = (rows[:, : len(self.center)] - self.center) / self.spread
+        hidden = torch.addmm(self.hidden_bias, scaled, self.hidden)
+        for table, index in zip(self.embedding, classes.T, strict=False):
             hidden = hidden + F.embedding(index, table)
-        return hidden.relu() @ self.output + self.output_bias
+        return hidden.relu()
 
     def probability(self, features: Features) -> Tensor:
         """`(N,)`, on the features' device."""
@@ -51,30 +56,54 @@ class ErrorModel:
         return result.sigmoid_()
 
 
-def fit_error_model(
-    rows: Tensor, classes: Tensor, wrong: Tensor, num_classes: int, generator: torch.Generator
-) -> ErrorModel:
-    """Minimise the cross-entropy against `wrong`, bool `(N,)`. Draws only from `generator`."""
+def fit_error_models(
+    rows: Tensor,
+    classes: Tensor,
+    wrong: Tensor,
+    seen: Tensor,
+    num_classes: int,
+    generator: torch.Generator,
+    *,
+    opinion: bool,
+) -> list[ErrorModel]:
+    """Minimise the cross-entropy against `wrong`, bool `(N,)`. Draws only from `generator`.
+
+    Several models are fitted side by side, each on the rows in its column of `seen`, bool `(N, models)`.
+    """
+    if not opinion:
+        rows, classes = rows[:, :NUM_FEATURES], classes[:, :2]
     with torch.inference_mode(False), torch.enable_grad():
-        errors = int(wrong.sum())
+        seen = seen.float()
+        count, errors = seen.shape[1], wrong.float() @ seen
+        width = count * _HIDDEN
         weights = {
-            "hidden": torch.randn(NUM_FEATURES, _HIDDEN, generator=generator) / math.sqrt(NUM_FEATURES),
-            "hidden_bias": torch.zeros(_HIDDEN),
-            "embedding": torch.zeros(2, num_classes, _HIDDEN),
-            "output": torch.zeros(_HIDDEN),
-            "output_bias": torch.tensor(math.log((errors + 1) / (len(wrong) - errors + 1))),
+            "hidden": torch.randn(rows.shape[1], width, generator=generator) / math.sqrt(rows.shape[1]),
+            "hidden_bias": torch.zeros(width),
+            "embedding": torch.zeros(classes.shape[1], num_classes, width),
+            "output": torch.zeros(width),
+            "output_bias": ((errors + 1) / (seen.sum(dim=0) - errors + 1)).log(),
         }
         weights = {name: value.float().requires_grad_() for name, value in weights.items()}
-        model = ErrorModel(rows.mean(dim=0), rows.std(dim=0, correction=0).clamp_min(0.01), **weights)
-        optimizer = torch.optim.Adam(weights.values())
+        joint = ErrorModel(rows.mean(dim=0), rows.std(dim=0, correction=0).clamp_min(0.01), **weights)
+        optimizer = torch.optim.Adam(weights.values(), fused=True)
         steps = min(max(_EPOCHS * len(rows) // _BATCH, _STEPS[0]), _STEPS[1])
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / steps)
             some = torch.randint(len(rows), (_BATCH,), generator=generator)
-            logits = model.logits(rows[some], classes[some])
-            loss = F.binary_cross_entropy_with_logits(logits, wrong[some].float())
+            votes = (joint.units(rows[some], classes[some]) * joint.output).view(_BATCH, count, _HIDDEN)
+            logits, shares = (
+                votes.sum(dim=2) + joint.output_bias,
+                seen[some] / seen[some].sum(dim=0).clamp_min(1),
+            )
+            truth = wrong[some, None].float().expand_as(logits)
+            loss = F.binary_cross_entropy_with_logits(logits, truth, shares, reduction="sum")
             penalty = sum(weights[name].square().sum() for name in ("hidden", "embedding", "output"))
             optimizer.zero_grad()
             (loss + _PENALTY * penalty).backward()
             optimizer.step()
-    return ErrorModel(**{name: value.detach() for name, value in vars(model).items()})
+    parts = {name: value.detach().chunk(count, dim=-1) for name, value in weights.items()}
+    parts["output_bias"] = weights["output_bias"].detach().unbind()
+    return [
+        ErrorModel(joint.center, joint.spread, **{name: part[index].clone() for name, part in parts.items()})
+        for index in range(count)
+    ]

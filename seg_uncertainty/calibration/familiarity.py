@@ -1,7 +1,8 @@
-"""How unlike the calibration images an image is, judged from its prediction alone.
+"""How unlike the calibration images an image is.
 
 A network is often sure of an image that it has never seen the like of, so doubt alone misses many. Such an
-image gives itself away by an unusual mix of classes. The score combines the two.
+image gives itself away by an unusual mix of classes, or by its conditions: its contrast, its grain, and what
+a second opinion makes of it.
 """
 
 from collections.abc import Sequence
@@ -20,29 +21,63 @@ from seg_uncertainty.metrics.metric import tally
 _LEAST_SPREAD = (0.4, 0.15)
 _LEAST_LIMIT = 2.5
 _QUANTILE = 0.99
+# The same for the conditions, which are logarithms: of the contrast and the grain, which may be too high or
+# too low, and of the novelty and the second opinion's dissent, which can only be too high.
+_LEAST_CONDITIONS = (0.35, 0.3, 0.12, 0.4)
+_TWO_SIDED = 2
+# Contrast and grain are measured on one line in so many.
+_LINES = 4
 
 
 class ImageSummary:
     """What one image's score is made from: sums whose size depends only on the number of classes."""
 
     def __init__(self) -> None:
-        self.pixels = 0
-        self._sums = torch.zeros((), dtype=torch.float64, device="cpu")
+        self.pixels, self.most_novel = 0, 0.0
+        self._sums, self._seen, self._opinion = (
+            torch.zeros(size, dtype=torch.float64, device="cpu") for size in ((), 5, 2)
+        )
 
-    def update(self, prediction: Prediction) -> None:
-        """Add a block of the image."""
+    def update(self, prediction: Prediction, seen: Tensor | None = None) -> None:
+        """Add a block of the image, and the pixels `(1, C, *block)` that it was predicted from."""
         keep = prediction.labels != VOID
-        doubt = torch.where(keep, floored_log(prediction.entropy), 0).sum(dtype=torch.float64)
+        totals = [floored_log(prediction.entropy)]
+        if prediction._opinion is not None:
+            agreed = prediction._opinion.gather(1, prediction.labels.clamp_min(0)[:, None])[:, 0]
+            totals += [novelty := prediction.maps["novelty"], 1 - agreed]
+            self.most_novel = max(self.most_novel, float(novelty.nan_to_num(0.0).max()))
+        totals = [torch.where(keep, values, 0).sum(dtype=torch.float64)[None] for values in totals]
         # The other pixels go to a bin of their own: to pick these out would wait for the device.
         classes = prediction.probs.shape[1]
         counts = tally(torch.where(keep, prediction.labels, classes).flatten(), classes + 1)[:classes]
-        sums = torch.cat([doubt[None], counts.double()]).cpu()
+        sums, opinion = torch.cat([totals[0], counts.double(), *totals[1:]]).cpu().tensor_split([1 + classes])
         self._sums = self._sums + sums
+        self._opinion[: len(opinion)] += opinion
         self.pixels += int(sums[1:].sum())
+        if seen is not None:
+            self._seen += _pixel_sums(seen).cpu()
 
     def means(self) -> Tensor:
         """Float64 `(1 + K,)`: the mean log entropy, and each class's share of the pixels."""
         return self._sums / max(self.pixels, 1)
+
+    def class_pixels(self) -> Tensor:
+        return self._sums[1:]
+
+    def conditions(self) -> Tensor:
+        """Float64 `(4,)`, and NaN for what is not known."""
+        count, total, squares, steps, bends = self._seen
+        contrast = (squares / count - (total / count) ** 2).clamp_min(1e-12).sqrt()
+        opinion = self._opinion / self.pixels + 0.01 if self._opinion.any() else self._opinion * torch.nan
+        return torch.cat([torch.stack([contrast, bends / steps / contrast + 1e-3]), opinion]).log()
+
+
+def _pixel_sums(seen: Tensor) -> Tensor:
+    """The count, sum and sum of squares of the values, and the count and sum of their second differences."""
+    lines = seen[:, :, :, ::_LINES].double()
+    bends = lines.diff(n=2, dim=2).abs_()
+    sums = (~lines.isnan(), lines, lines.square(), ~bends.isnan(), bends)
+    return torch.stack([each.double().nansum() for each in sums])
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,23 +87,54 @@ class Familiarity:
     center: Tensor  # (1 + K,)
     spread: Tensor  # (2,)
     scores: Tensor  # (n,)
+    conditions: Tensor | None = None  # (2, 4): their centre and spread. Release 0.1 had none
 
     def score(self, summary: ImageSummary) -> float:
         """The distance from the centre, in units of the spread. An image without data scores 0."""
-        deviations = _deviations(summary.means(), self.center)
-        return float((deviations / self.spread).norm()) if summary.pixels else 0.0
+        if not summary.pixels:
+            return 0.0
+        score = (_deviations(summary.means(), self.center) / self.spread).norm()
+        return float(
+            score
+            if self.conditions is None
+            else score.maximum(_oddest(summary.conditions(), self.conditions))
+        )
 
     def is_unfamiliar(self, score: float) -> bool:
         return score > max(float(self.scores.quantile(_QUANTILE, interpolation="higher")), _LEAST_LIMIT)
 
 
-def fit_familiarity(summaries: Sequence[ImageSummary]) -> Familiarity:
+def fit_familiarity(
+    summaries: Sequence[ImageSummary], novelties: Sequence[float] | None = None
+) -> Familiarity:
+    """With a second opinion, `novelties` are the means of its references, which may vary far more."""
     means = torch.stack([summary.means() for summary in summaries])
     # Each image is measured against the others, as a new image will be.
     others = (means.sum(dim=0) - means) / (len(means) - 1) if len(means) > 1 else means
     deviations = _deviations(means, others)
     spread = deviations.square().mean(dim=0).sqrt().clamp_min(means.new_tensor(_LEAST_SPREAD))
-    return Familiarity(means.mean(dim=0), spread, (deviations / spread).norm(dim=1).sort().values)
+    values = torch.stack([summary.conditions() for summary in summaries])
+    center = values.nanmean(dim=0)
+    conditions = torch.stack([center, (values - center).square().nanmean(dim=0).sqrt()])
+    if novelties is None:
+        conditions[:, _TWO_SIDED:] = torch.nan
+    else:
+        # Another mix of classes is no fault where the second opinion sees it too.
+        spread.fill_(torch.inf)
+        if len(novelties) > 1:
+            own = (means.new_tensor(novelties) + 0.01).log()
+            conditions[:, _TWO_SIDED] = conditions[:, _TWO_SIDED].maximum(
+                torch.stack([own.mean(), own.std()])
+            )
+    conditions[1].clamp_min_(means.new_tensor(_LEAST_CONDITIONS))
+    scores = (deviations / spread).norm(dim=1).maximum(_oddest(values, conditions))
+    return Familiarity(means.mean(dim=0), spread, scores.sort().values, conditions)
+
+
+def _oddest(values: Tensor, usual: Tensor) -> Tensor:
+    """The greatest deviation of `(..., 4)` conditions, in units of their spread."""
+    deviations = ((values - usual[0]) / usual[1]).nan_to_num(0.0)
+    return deviations.amax(dim=-1).maximum(-deviations[..., :_TWO_SIDED].amin(dim=-1))
 
 
 def _deviations(means: Tensor, center: Tensor) -> Tensor:

@@ -20,13 +20,16 @@ _CLASSES_AT_ONCE = 16
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """What the error model sees of N pixels: NUM_FEATURES `columns`, and the two likeliest `classes`."""
+    """What the error model sees of N pixels: NUM_FEATURES `columns`, and the two likeliest `classes`.
+
+    A second opinion adds further columns, and its own likeliest class.
+    """
 
     columns: list[Tensor]
     classes: Tensor
 
     def rows(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
-        """Some pixels, as `(n, NUM_FEATURES)` and `(n, 2)`."""
+        """Some pixels, as a row of each for each pixel."""
         return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
 
 
@@ -55,6 +58,19 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
         count = sums[0].clamp_min(1)
         own, rival = support / count
         columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
+    if prediction._opinion is not None:
+        opinion = prediction._opinion[images].transpose(0, 1)
+        sure, favoured = opinion.nan_to_num(0.0).max(dim=0)
+        agreed = opinion.gather(0, labels[None])[0]
+        columns += [
+            agreed,
+            _log_odds(agreed),
+            _log_odds(sure),
+            floored_log(probs.gather(0, favoured[None])[0]),
+        ]
+        for sums in _box_sums(torch.stack([torch.ones_like(top), agreed, sure]), valid):
+            columns += [*_log_odds(sums[1:] / sums[0].clamp_min(1))]
+        classes = torch.cat([classes, favoured[None]])
     return Features([column.flatten() for column in columns], classes.flatten(1))
 
 

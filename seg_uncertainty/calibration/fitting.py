@@ -1,7 +1,8 @@
 """Fitting a calibration in one pass over labelled images."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from numbers import Real
 from operator import itemgetter
 
@@ -10,31 +11,31 @@ from torch import Tensor
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.conformal import fit_threshold, images_needed
-from seg_uncertainty.calibration.error_model import fit_error_model
-from seg_uncertainty.calibration.familiarity import ImageSummary, fit_familiarity
+from seg_uncertainty.calibration.expected import true_counts
+from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.held_out import CrossFit
+from seg_uncertainty.calibration.kept import KeptPixels
+from seg_uncertainty.calibration.opinion.opinion import SecondOpinion
 from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
 from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.prediction import Block, Prediction, map_tensors
+from seg_uncertainty.core.windows import Window
 from seg_uncertainty.metrics.metric import checked_target
 
 # Each kind of sample holds at most this many pixels over all images, and this many probabilities.
 _PIXELS = 2**19
 _PROBABILITIES = 2**23
 _LEAST_ERRORS, _LEAST_RIGHT = 30, 0.05
-
-
-@dataclass
-class KeptPixels:
-    """What is kept of one image. Which part is used is decided once the images have been counted."""
-
-    summary: ImageSummary = field(default_factory=ImageSummary)
-    features: PixelSample = field(default_factory=PixelSample)  # rows, classes, wrong
-    labelled: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
-    wrong: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
+# The estimates are tried on at most this many of the images, evenly spaced.
+_HELD_OUT = 256
+# A sure pixel is sampled for them as if it had this much doubt.
+_LEAST_DOUBT = 0.02
+# A second opinion is kept if it raises the held-out AP by this much.
+_LEAST_GAIN = 0.01
 
 
 def check_risk(risk: float | None, images: int | None = None) -> None:
@@ -59,11 +60,15 @@ class CalibrationFitter:
         self._risk = None if risk is None else float(risk)
         self._generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self._num_classes = 0
+        # With a second opinion, the held-out AP without it and with it.
+        self.comparison: tuple[float | None, float | None] = (None, None)
         self._room = 1  # the number of images that the samples are sized for
         self.images: list[KeptPixels] = []
 
-    def add(self, prediction: Prediction, target: Tensor, *, same_image: bool = False) -> None:
-        """Add a batch and its true channels or VOID; with `same_image`, a further block of the last batch."""
+    def add(
+        self, prediction: Prediction, target: Tensor, seen: Tensor | None = None, *, same_image: bool = False
+    ) -> None:
+        """Add a batch, its true channels and its pixels; with `same_image`, a further block of the last."""
         target = checked_target(prediction, target)
         self._num_classes = prediction.probs.shape[1]
         if not (same_image and self.images):
@@ -71,33 +76,50 @@ class CalibrationFitter:
                 self._start_image()
         for index, kept in enumerate(self.images[-len(target) :]):
             image = map_tensors(prediction, itemgetter(slice(index, index + 1)))
+            kept.summary.update(image, None if seen is None else seen[index : index + 1])
             self._add_block(kept, image, target[index].flatten())
 
-    def add_blocks(self, blocks: Iterable[Block]) -> None:
+    def add_blocks(self, blocks: Iterable[Block], read: Callable[[Window], Tensor] | None = None) -> None:
         """Add one input from its blocks. If that fails part-way, nothing of it is kept."""
         kept = len(self.images)
         try:
-            for number, (_, prediction, target) in enumerate(blocks):
+            for number, (window, prediction, target) in enumerate(blocks):
                 assert target is not None
-                self.add(prediction, target, same_image=number > 0)
+                self.add(prediction, target, read and read(window), same_image=number > 0)
         except BaseException:
             del self.images[kept:]
             raise
 
-    def finish(self, binding: Binding) -> Calibration:
+    def finish(
+        self, binding: Binding, opinion: SecondOpinion | None = None, novelties: Sequence[float] = ()
+    ) -> Calibration:
+        """The second `opinion` that the predictions had is kept if it helps. See `fit_familiarity`."""
         images = [image for image in self.images if image.labelled.seen]
         if not images:
             raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             fitting, conformal = split_images(images, self._risk, self._generator)
             temperature = fit_temperature(*pool([image.labelled for image in fitting]))
-            rows, classes, wrong = pool([image.features for image in fitting])
-            _warn_if_one_sided(wrong)
-            model = fit_error_model(rows, classes, wrong, self._num_classes, self._generator)
+            _warn_if_one_sided(torch.cat([image.features.fields[2] for image in fitting]))
+            tried = CrossFit(images, fitting, self._generator, opinion=False)
+            if opinion:
+                advised = CrossFit(images, fitting, self._generator, opinion=True)
+                alone, together = self.comparison = tried.average_precision(), advised.average_precision()
+                if alone is None or together is None or together >= alone + _LEAST_GAIN:
+                    usual = statistics.median(image.summary.most_novel for image in images)
+                    tried, opinion = (
+                        advised,
+                        replace(opinion, unknown_above=max(opinion.unknown_above, usual)),
+                    )
+                else:
+                    opinion = None
             threshold = None if self._risk is None else threshold_of(conformal, temperature, self._risk)
             # The label sets do not depend on the image score, so their images may serve it too.
-            familiarity = fit_familiarity([image.summary for image in images])
-        return Calibration(temperature, self._risk, threshold, binding, model, familiarity)
+            familiarity = fit_familiarity([image.summary for image in images], novelties if opinion else None)
+            held_out = tried.held_out()
+        return Calibration(
+            temperature, self._risk, threshold, binding, tried.model, familiarity, held_out, opinion
+        )
 
     def _sizes(self) -> tuple[int, int]:
         """How many pixels an image may keep the features of, and the probabilities of."""
@@ -108,20 +130,35 @@ class CalibrationFitter:
         if len(self.images) == self._room:
             self._room *= 2
             narrow, wide = self._sizes()
-            for image in self.images:
+            for index, image in enumerate(self.images):
                 image.features.shrink(narrow)
                 image.labelled.shrink(wide)
                 image.wrong.shrink(wide)
-        self.images.append(KeptPixels())
+                if index % self._stride():
+                    image.doubtful = None
+                elif image.doubtful:
+                    image.doubtful.shrink(wide * self._stride())
+        self.images.append(KeptPixels(doubtful=None if len(self.images) % self._stride() else PixelSample()))
+
+    def _stride(self) -> int:
+        return max(1, self._room // _HELD_OUT)
 
     def _add_block(self, image: KeptPixels, prediction: Prediction, truth: Tensor) -> None:
-        narrow, wide = self._sizes()
-        image.summary.update(prediction)
-        labelled = truth != VOID
+        (narrow, wide), labels, labelled = self._sizes(), prediction.labels.flatten(), truth != VOID
+        if not (known := labels != VOID).any():
+            return
+        image.counts = image.counts + true_counts(labels, truth, self._num_classes).cpu()
+        features = pixel_features(prediction, slice(1))
+        probs, *opinion = (
+            each[0].flatten(1).T for each in (prediction.probs, prediction._opinion) if each is not None
+        )
+        if image.doubtful:
+            doubt = sum(1 - each.gather(1, labels.clamp_min(0)[:, None])[:, 0] for each in (probs, *opinion))
+            fields = lambda at: (*features.rows(at), *(each[at] for each in (probs, *opinion)))  # noqa: E731
+            image.doubtful.offer(known, fields, wide * self._stride(), self._generator, doubt + _LEAST_DOUBT)
         if not labelled.any():
             return
-        wrong = labelled & (truth != prediction.labels.flatten())
-        features, probs = pixel_features(prediction, slice(1)), prediction.probs[0].flatten(1).T
+        wrong = labelled & (truth != labels)
         image.features.offer(labelled, lambda at: (*features.rows(at), wrong[at]), narrow, self._generator)
         image.labelled.offer(labelled, lambda at: (probs[at], truth[at]), wide, self._generator)
         if self._risk is not None:

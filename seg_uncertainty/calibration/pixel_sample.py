@@ -1,4 +1,4 @@
-"""A uniform sample of an image's pixels that can grow by blocks and shrink at any time."""
+"""A random sample of an image's pixels that can grow by blocks and shrink at any time."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class PixelSample:
-    """A uniform sample of pixels, on the CPU: each gets a random key, and the smallest keys stay.
+    """A sample of pixels, on the CPU: each gets a random key, over any weight, and the smallest keys stay.
 
     Attributes:
         seen: How many pixels were offered.
@@ -17,25 +17,37 @@ class PixelSample:
     def __init__(self) -> None:
         self.seen = 0
         self.fields: list[Tensor] = []
-        self._keys = torch.empty(0, dtype=torch.float64, device="cpu")
+        self._keys = self._weights = torch.empty(0, dtype=torch.float64, device="cpu")
 
     def offer(
-        self, mask: Tensor, read: Callable[[Tensor], Sequence[Tensor]], size: int, generator: torch.Generator
+        self,
+        mask: Tensor,
+        read: Callable[[Tensor], Sequence[Tensor]],
+        size: int,
+        generator: torch.Generator,
+        weights: Tensor | None = None,
     ) -> None:
         """Offer the pixels in `mask`. `read` gives the fields at some flat positions."""
         positions = mask.flatten().nonzero()[:, 0]
         self.seen += len(positions)
         keys = torch.rand(len(positions), dtype=torch.float64, generator=generator, device="cpu")
-        keys, chosen = keys.topk(min(size, len(keys)), largest=False)
+        weights = torch.ones_like(keys) if weights is None else weights.flatten()[positions].cpu()
+        keys, chosen = (keys / weights).topk(min(size, len(keys)), largest=False)
         fields = [field.cpu() for field in read(positions[chosen.to(positions.device, non_blocking=True)])]
         if self.fields:
             fields = [torch.cat(pair) for pair in zip(self.fields, fields, strict=True)]
         self._keys, self.fields = torch.cat([self._keys, keys]), fields
+        self._weights = torch.cat([self._weights, weights[chosen]])
         self.shrink(size)
 
     def shrink(self, size: int) -> None:
         self._keys, kept = self._keys.topk(min(size, len(self._keys)), largest=False)
-        self.fields = [field[kept] for field in self.fields]
+        self.fields, self._weights = [field[kept] for field in self.fields], self._weights[kept]
+
+    def stands_for(self) -> Tensor:
+        """For how many of those offered each pixel stands: one over its chance of having been kept."""
+        limit = torch.inf if len(self._keys) == self.seen else self._keys[-1]
+        return 1 / (self._weights * limit).clamp_max(1).float()
 
 
 def pool(samples: Sequence[PixelSample]) -> list[Tensor]:

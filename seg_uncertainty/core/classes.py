@@ -57,6 +57,19 @@ class ClassTable(Sequence[str]):
     def palette(self) -> tuple[Color, ...]:
         return self.colors or tuple(_default_color(index) for index in range(len(self)))
 
+    def background(self, given: str | None = None) -> int | None:
+        """The channel of the class with this name or id; by default of "background", or the first of two."""
+        names, wanted = [name.strip().casefold() for name in self.names], (given or "background").strip()
+        if wanted.casefold() in names:
+            return names.index(wanted.casefold())
+        if given is None:
+            return 0 if len(self) == 2 else None
+        if wanted not in (ids := list(map(str, self.ids))):
+            raise InputError(
+                f"--background {given:.60} is no class; give a name or an id, such as {self.names[0]}"
+            )
+        return ids.index(wanted)
+
     def to_json(self) -> dict[str, Any]:
         colors = self.colors and [list(color) for color in self.colors]
         void_colors = [list(color) for color in self.void_colors]

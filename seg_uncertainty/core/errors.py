@@ -18,7 +18,7 @@ class SegUncertaintyError(ValueError):
 
     def __str__(self) -> str:
         """One line, whatever text of the user's it quotes."""
-        return " ".join(super().__str__().splitlines())
+        return " ".join(line.strip() for line in super().__str__().splitlines())
 
 
 class InputError(SegUncertaintyError):

@@ -37,6 +37,9 @@ class Map:
         return self.limits[1] - values if self.low_is_doubtful else values
 
 
+# What may rank images in place of a map. Their regions are then ranked by the usual one.
+BY_DICE = "predicted_dice"
+
 MAPS = {
     "variance": Map("variance", "How far the samples disagree.", (1e-4, 0.3), log=True, floor=1e-3),
     "entropy": Map(
@@ -82,6 +85,13 @@ MAPS = {
         (1.0, 5.0),
         floor=1.2,
         needs="a calibration with a --risk",
+    ),
+    "novelty": Map(
+        "novelty",
+        "How unlike anything in the reference images a place looks.",
+        (0.2, 0.7),
+        bounds=lambda _: (0, 2),
+        needs="a calibration with a --second-opinion",
     ),
 }
 

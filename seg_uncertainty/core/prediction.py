@@ -13,7 +13,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window
 
-PER_CLASS = ("probs", "class_variance", "calibrated_probs", "label_sets", "_single_pass")
+PER_CLASS = ("probs", "class_variance", "calibrated_probs", "label_sets", "_single_pass", "_opinion")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +57,8 @@ class Prediction:
     label_sets: Tensor | None = None
     extra_maps: Mapping[str, Tensor] | None = None
     _single_pass: Tensor | None = None  # the probabilities of one ordinary pass, for the metrics' baseline
+    _opinion: Tensor | None = None  # a second opinion's probabilities
+    _suggested: Tensor | None = None  # the labels that both opinions together favour
 
     def __post_init__(self) -> None:
         if taken := _FIELDS.keys() & (self.extra_maps or {}):

@@ -10,7 +10,7 @@ from seg_uncertainty.core.limits import MAX_TEXT_BYTES
 FORMAT = "seg-uncertainty results"
 FOLDERS = ("labels", "maps", "overlays", "previews")
 # Each is ours only where run.json's identity has this key. Anywhere else it is the user's.
-OPTIONAL_FOLDERS = {"probabilities": "save_probabilities"}
+OPTIONAL_FOLDERS = {"probabilities": "save_probabilities", "suggestions": "second_opinion"}
 
 
 def is_result_folder(folder: Path) -> bool:

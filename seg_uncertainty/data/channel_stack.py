@@ -14,7 +14,14 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, check_link, format_shape, without_fill
+from seg_uncertainty.data.formats.source import (
+    ImageSource,
+    Pixels,
+    check_link,
+    format_shape,
+    shown_bands,
+    without_fill,
+)
 from seg_uncertainty.data.listing import without_extension
 
 _NUMBERED = re.compile(r".+_([0-9]{4})")
@@ -75,7 +82,9 @@ class _Stack:
         return getattr(self._parts[0], name)
 
     def read(self, window: Window | None = None) -> Pixels:
-        parts = [part.read(window) for part in self._parts]
+        return self._joined([part.read(window) for part in self._parts])
+
+    def _joined(self, parts: Sequence[Pixels]) -> Pixels:
         known = [valid for _, valid in parts if valid is not None]
         pixels = np.concatenate([pixels for pixels, _ in parts], axis=-1)
         return without_fill(pixels, np.logical_and.reduce(known) if known else None, self.fill)
@@ -98,7 +107,9 @@ class _WindowedStack(_Stack):
     windowed = True
 
     def reduced(self, max_side: int) -> Pixels:
-        return without_fill(*self._parts[0].reduced(max_side), self.fill)
+        return self._joined(
+            [self._parts[band].reduced(max_side) for band in shown_bands(cast(ImageSource, self))]
+        )
 
 
 def _check_fit(part: ImageSource, first: ImageSource) -> None:

@@ -16,6 +16,7 @@ from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.data.fill_values import warn_of_fill
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.picture import Picture
 from seg_uncertainty.data.statistics import normalization_for
 
 # Reflectances and resampled pixels overshoot 1 a little.
@@ -34,7 +35,7 @@ class OpenItem:
         self._pixels = self._labels = self._mask = None
         with recording_warnings({}) as self.warnings, ExitStack() as files:
             self.source = source = files.enter_context(item.open())
-            self.shape = source.shape
+            self.shape, self.picture = source.shape, Picture(source)
             self._normalization = normalization_for(source, normalization, channels)
             if decoder is not None and item.mask is not None:
                 self._mask = files.enter_context(decoder.open(item.mask, self.shape))
@@ -48,6 +49,10 @@ class OpenItem:
     def read(self, window: Window) -> Tensor:
         """Normalised pixels `(1, C, *window)`, NaN where there is no data."""
         return self._read(window) if self._pixels is None else part_of(self._pixels, window)
+
+    def seen(self, window: Window) -> Tensor:
+        """The pixels as the model was given them, or as near to that as is known."""
+        return self.read(window)
 
     def _open_more(self, files: ExitStack) -> None:
         """For a subclass, whose `_read` needs other files."""

@@ -67,6 +67,7 @@ class Item:
     channel_files: tuple[Path, ...] = ()
     no_data: float | None = None
     saved: tuple[SavedFile, ...] = ()
+    bands: tuple[int, ...] = ()
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -79,7 +80,12 @@ class Item:
 
     def open(self) -> ImageSource:
         source = open_channels(self.files) if self.channel_files else open_image(self.image)
-        source.fill = self.no_data
+        source.fill, source.bands = self.no_data, self.bands
+        if max(self.bands, default=1) > source.channels:
+            source.close()
+            raise InputError(
+                f"{self.image} has no band {max(self.bands)}, only {source.channels}; see --bands"
+            )
         return source
 
 

@@ -1,12 +1,9 @@
 """Any image as 8-bit RGB, to lie under a heatmap."""
 
-import math
-
 import numpy as np
 
+from seg_uncertainty.core.display import display_range
 from seg_uncertainty.drawing.scales import NO_DATA_COLOR
-
-_SAMPLE = 2**16
 
 
 def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bool = False) -> np.ndarray:
@@ -21,7 +18,7 @@ def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bo
         finite = np.isfinite(shown).all(axis=-1)
         valid = finite if valid is None else valid & finite
         # Red, green and blue share one range, which keeps their balance. Other bands have unrelated units.
-        low, high = _range(shown, valid, joint=pixels.shape[-1] == 3)
+        low, high = display_range(shown, valid, joint=pixels.shape[-1] == 3)
         np.copyto(shown, 0, where=~valid[..., None])
         np.clip(shown, low, high, out=shown)
         shown -= low
@@ -31,19 +28,3 @@ def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bo
     if valid is not None:
         np.copyto(result, np.array(NO_DATA_COLOR, np.uint8), where=~valid[..., None])
     return result
-
-
-def _range(pixels: np.ndarray, valid: np.ndarray, *, joint: bool) -> tuple[np.ndarray, np.ndarray]:
-    if not valid.any():
-        return np.zeros(()), np.ones(())
-    rows, known, axis = pixels.reshape(-1, pixels.shape[-1]), valid.ravel(), None if joint else 0
-    step = math.ceil(np.count_nonzero(known) / _SAMPLE)
-    if len(sample := rows[::step][known[::step]]):
-        low, high = np.percentile(sample, [1, 99], axis=axis)
-        if np.all(low < high):
-            return low, high
-    # A few bright objects on an even background.
-    return (
-        rows.min(axis=axis, where=known[:, None], initial=np.inf),
-        rows.max(axis=axis, where=known[:, None], initial=-np.inf),
-    )

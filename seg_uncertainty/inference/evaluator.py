@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images, sides_for
 from seg_uncertainty.core.settings.model import checked_resize
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
@@ -88,7 +91,8 @@ class EpistemicEvaluator:
         arguments = locals()
         options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
         self._source, self._layout = SampledPredictor(model, options), Layout(tile, overlap)
-        self._seed, self._calibration = seed, calibration
+        self._seed, self._calibration, self._precision = seed, calibration, precision
+        self._adviser: Adviser | None = None
         sides = checked_resize(resize)
         self._resize = sides and sides_for(sides, self._source.dims)
 
@@ -138,10 +142,18 @@ class EpistemicEvaluator:
         fitter = CalibrationFitter(risk, self._seed)
         predictor = Joined(fitted(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
-        predict_each(predictor, batches, lambda _, blocks: fitter.add_blocks(blocks))
+        predict_each(predictor, batches, lambda batch, blocks: fitter.add_blocks(blocks, batch.read))
         return fitter.finish(predictor.binding())
 
     def _wrapped(self, source: Predictor) -> Predictor:
         # Made for each call: it checks its calibration once, and the weights may change between our calls.
         sized = fitted(source, self._layout, self._resize)
-        return sized if self._calibration is None else Calibrated(sized, self._calibration)
+        if self._calibration is None:
+            return sized
+        if opinion := self._calibration._opinion:
+            if self._adviser is None or self._adviser.encoder.device != self._source.device:
+                self._adviser = Adviser(
+                    opinion, opinion.load_encoder(None, self._source.device, PRECISIONS[self._precision])
+                )
+            sized = Advised(sized, self._adviser)
+        return Calibrated(sized, self._calibration)

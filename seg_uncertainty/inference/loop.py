@@ -16,16 +16,19 @@ from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
 from seg_uncertainty.core.prediction import Block, map_tensors
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.inference.predictor import Images, Predictor
+from seg_uncertainty.inference.predictor import Images, Joined, Predictor
 
 # Whatever goes wrong with a batch is found again, under its own name, when its inputs run singly.
 _FAULTS = (SegUncertaintyError, RuntimeError, MemoryError)
 
 
 class Input(Protocol):
-    """An open file or a batch of tensors. `shape` and `read` are those of `Images`."""
+    """An open file or a batch of tensors. `shape`, `read` and `picture` are those of `Images`."""
 
     shape: tuple[int, ...]
+
+    @property
+    def picture(self) -> Callable[[Window], Tensor] | None: ...
 
     def read(self, window: Window) -> Tensor: ...
 
@@ -66,11 +69,16 @@ def _batch_size(predictor: Predictor, first: Input, most: int) -> int:
 def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
     with suppress(*_FAULTS):
         if len(group) > 1:
-            window = whole(group[0].shape)
-            batch = predictor.predict(torch.cat([each.read(window) for each in group]))
+            reads, pictures = zip(*((each.read, each.picture) for each in group), strict=True)
+            images = Images(group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures))
+            [(window, batch, _)] = Joined(predictor).stream(images)
             rows = (itemgetter(slice(row, row + 1)) for row in range(len(group)))
             return [[Block(window, map_tensors(batch, row))] for row in rows]
-    return [predictor.stream(Images(each.shape, each.read)) for each in group]
+    return [predictor.stream(Images(each.shape, each.read, each.picture)) for each in group]
+
+
+def _stacked(readers: Iterable[Callable[[Window], Tensor]]) -> Callable[[Window], Tensor]:
+    return lambda window: torch.cat([read(window) for read in readers])
 
 
 def _with_target(source: Input, block: Block) -> Block:

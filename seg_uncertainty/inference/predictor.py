@@ -22,10 +22,14 @@ from seg_uncertainty.core.windows import Window, part_of, whole
 
 @dataclass(frozen=True)
 class Images:
-    """Images of any size. `read` gives a window as normalised `(B, C, *window)`, with NaN for no data."""
+    """Images of any size. `read` gives a window as normalised `(B, C, *window)`, with NaN for no data.
+
+    For a file, `picture` gives it as people see it: `(B, 3, *window)`, from 0 to 1.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[Window], Tensor]
+    picture: Callable[[Window], Tensor] | None = None
 
     @classmethod
     def of(cls, images: Tensor) -> "Images":

@@ -1,6 +1,6 @@
 """Running a 2D predictor on the slices of a volume."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from torch import Tensor
@@ -37,10 +37,10 @@ class Slices(Wrapper):
 
 
 def _flat(volumes: Images, start: int, stop: int) -> Images:
-    def read(window: Window) -> Tensor:
-        return volumes.read((*window, slice(start, stop))).movedim(-1, 1).flatten(0, 1)
+    def flat(read: Callable[[Window], Tensor]) -> Callable[[Window], Tensor]:
+        return lambda window: read((*window, slice(start, stop))).movedim(-1, 1).flatten(0, 1)
 
-    return Images(volumes.shape[:-1], read)
+    return Images(volumes.shape[:-1], flat(volumes.read), volumes.picture and flat(volumes.picture))
 
 
 def _pick(rows: slice, field: Tensor) -> Tensor:

@@ -76,3 +76,11 @@ class SinglePassOverlap(Overlap):
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         if state:  # release 0.1 stored none
             super().restore(state)
+
+
+class SuggestionOverlap(Overlap):
+    """The same for the labels that a second opinion suggests."""
+
+    def update(self, batch: Batch) -> None:
+        assert batch.prediction._suggested is not None
+        self._count(batch, batch.pick(batch.prediction._suggested))

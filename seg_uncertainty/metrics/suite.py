@@ -15,6 +15,7 @@
       "classes": [{"id", "name", "absent", "pixels", "predicted_pixels",
                    "iou", "dice", "precision", "recall", "mean_variance"}],
       "single_pass": {"miou", "pixel_accuracy"},              # of the ordinary pass, where it was given
+      "suggestions": {"miou", "mean_dice", "pixel_accuracy"}, # only with a second opinion
       "calibrated": {"nll", "brier", "ece", "reliability"},   # only with a calibration
       "label_sets": {"risk", "mean_size"},                    # only with one that was fitted with a risk
     }
@@ -33,7 +34,7 @@ from seg_uncertainty.core.errors import InputError, check_format_version, warn
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.detection import ErrorDetection
 from seg_uncertainty.metrics.metric import Batch, Metric, checked_target
-from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap
+from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap, SuggestionOverlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality
 from seg_uncertainty.metrics.sets import SetQuality
 
@@ -95,6 +96,9 @@ class MetricSuite:
         }
         void = classes.ids.index(ignore) if ignore in classes.ids else None
         overlap, ordinary = self._overlap.compute(void), self._single_pass.compute(void)
+        if isinstance(suggested := self._metrics.get("suggestions"), Overlap):
+            found = suggested.compute(void)
+            figures["suggestions"] = {key: found[key] for key in ("miou", "mean_dice", "pixel_accuracy")}
         # Images that release 0.1 scored are not counted in it, and a part would not compare.
         compared = ordinary["pixels"] == overlap["pixels"] and "single_pass" in self._scores
         rows = [
@@ -163,6 +167,8 @@ class MetricSuite:
             self._metrics["single_pass_overlap"] = self._single_pass
         if "error_probability" in scores:
             self._metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
+        if {"novelty", "error_probability"} <= {*scores}:
+            self._metrics["suggestions"] = SuggestionOverlap(self.num_classes)
         if "set_size" in scores:
             self._metrics["label_sets"] = SetQuality()
 

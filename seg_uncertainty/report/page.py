@@ -12,7 +12,8 @@ import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.maps import BY_DICE, map_named
+from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
 from seg_uncertainty.report.verdict import (
     BASELINE,
@@ -30,14 +31,21 @@ def write_report(results: Results) -> Path:
     """Write the page, and return its path."""
     folder, run, metrics = results._folder.root, results.run, results.metrics
     try:
-        sentences = verdict(metrics)
+        sentences = verdict(metrics, calibrated="error_probability" in run["maps"])
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{folder / 'metrics.json'} is damaged; run evaluate again to restore it") from error
+    try:
+        estimate = estimate_sentence(results.estimate if "background" in run else None)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{folder / 'estimate.json'} is damaged; run predict again to restore it") from error
     images = _Images(results._folder.read_index())
     scores = ranked_scores(metrics)
     lead, order = leading_map(run, metrics), {"column": "rank", "falling": False}
     if lead and lead != run["ranked_by"]:
         order = {"column": f"mean_{lead}", "falling": not map_named(lead).low_is_doubtful}
+    by_dice = run.get("best_order") == BY_DICE and not run.get("chosen", True)
+    if by_dice:
+        order = {"column": BY_DICE, "falling": False}
     plots = {}
     if metrics and metrics["pixels"]:
         plots["reliability"] = reliability_plot(metrics)
@@ -52,6 +60,9 @@ def write_report(results: Results) -> Path:
         meanings={name: map_named(name).meaning for name in run["maps"]},
         better_ranking=better_ranking(metrics, run["ranked_by"]),
         lead=lead,
+        opens_on=BY_DICE if by_dice else lead or run["ranked_by"],
+        region_map="error_probability" if run["ranked_by"] == BY_DICE else run["ranked_by"],
+        estimate=estimate and {**(results.estimate or {}), "sentence": estimate},
         order=order,
         scores=scores,
         baseline=BASELINE,
@@ -95,7 +106,8 @@ class _Images:
 
 def _region(region: Mapping[str, Any]) -> list[Any]:
     box = region["box"] and [round(value, 4) for value in region["box"]]
-    return [_short(region["score"]), region["pixels"], region["class"], region.get("labelled"), box]
+    cells = [_short(region["score"]), region["pixels"], region["class"], region.get("labelled"), box]
+    return [*cells, region["suggested"], region["kind"] == "unknown"] if "kind" in region else cells
 
 
 def _short(value: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, note, say
+from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
 
@@ -12,6 +13,7 @@ _NAMED = 3
 _FIGURES = {
     "miou": "mIoU",
     "mean_dice": "Dice",
+    "foreground_dice": "foreground Dice",
     "pixel_accuracy": "pixel accuracy",
     "nll": "NLL",
     "ece": "ECE",
@@ -21,8 +23,14 @@ _FIGURES = {
 def print_summary(results: Results, out: Path) -> None:
     metrics = results.metrics
     say(f"{counted(results.run['images'], 'image')} mapped into {out}")
+    if sentence := estimate_sentence(results.estimate):
+        say(sentence)
     if metrics is not None:
-        say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items()))
+        say(
+            ", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items() if key in metrics)
+        )
+        if "suggestions" in metrics:
+            say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
         if "single_pass" in metrics:
             say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
         _print_detection(metrics)

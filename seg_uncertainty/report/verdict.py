@@ -14,7 +14,7 @@ _SET_ASIDE = 0.2
 
 
 def score_title(score: str) -> str:
-    return "one pass" if score == BASELINE else score.replace("_", " ")
+    return "one pass" if score == BASELINE else score.replace("_", " ").replace("dice", "Dice")
 
 
 def ranked_scores(metrics: Mapping[str, Any] | None) -> list[str]:
@@ -47,11 +47,16 @@ def better_ranking(metrics: Mapping[str, Any] | None, ranked_by: str) -> str | N
     )
 
 
-def verdict(metrics: Mapping[str, Any] | None) -> list[str]:
+def verdict(metrics: Mapping[str, Any] | None, *, calibrated: bool = False) -> list[str]:
     """Sentences on which map finds errors best, and whether it beats one pass. The first is the headline.
 
     `metrics` is the contents of metrics.json, or None for a run without masks.
     """
+    if metrics is None and calibrated:
+        return [
+            "There are no masks, so the errors here are those that the calibration expects.",
+            "To check it, run seg-uncertainty evaluate on some of these images with their masks.",
+        ]
     if metrics is None:
         return [
             "There are no masks, so this run cannot tell how well the maps find errors.",

@@ -13,17 +13,18 @@ from seg_uncertainty.core.atomic import atomic_path
 
 # A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
 _ACTIVE = tuple("=+-@'＝＋－＠")
-_TEXT = ("name", "file", "class", "labelled", "unit")
+_TEXT = ("name", "file", "class", "labelled", "unit", "kind", "suggested")
 
 
 class Ranking:
-    """Keeps rows in a scratch file, and gives them back by falling score. Ties keep their order."""
+    """Keeps rows in a scratch file, and gives them back by falling score, the `first` ahead. Ties stay."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
-        self._scores, self._offsets = array("d"), array("q")
+        self._scores, self._offsets, self._first = array("d"), array("q"), array("b")
 
-    def add(self, score: float | None, row: Mapping[str, Any]) -> None:
+    def add(self, row: Mapping[str, Any], score: float | None, first: bool = False) -> None:
+        self._first.append(first)
         self._scores.append(-np.inf if score is None else score)
         self._offsets.append(self._scratch.tell())
         self._scratch.write(json.dumps(row).encode() + b"\n")
@@ -32,7 +33,9 @@ class Ranking:
         return len(self._scores)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for rank, index in enumerate(np.argsort(-np.asarray(self._scores), kind="stable"), start=1):
+        for rank, index in enumerate(
+            np.lexsort([-np.asarray(key) for key in (self._scores, self._first)]), start=1
+        ):
             self._scratch.seek(self._offsets[index])
             yield {"rank": rank, **json.loads(self._scratch.readline())}
 
@@ -63,4 +66,12 @@ def _value(column: str, cell: str) -> Any:
 def _inert(value: Any) -> Any:
     if isinstance(value, str) and (value.lstrip().startswith(_ACTIVE) or value.startswith(("\t", "\r"))):
         return "'" + value
+    return value
+
+
+def plain(value: Any, digits: int = 7) -> Any:
+    """A value for a table and for strict JSON."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        return float(f"{value:.{digits}g}") if np.isfinite(value) else None
     return value

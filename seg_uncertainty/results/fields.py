@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Fields:
     maps: dict[str, np.ndarray]
     labels: np.ndarray
     target: np.ndarray | None
+    suggested: np.ndarray | None = None
 
 
 def step_for(format: type[ImageSource], shape: Sequence[int]) -> int:
@@ -41,7 +42,7 @@ class FieldCollector:
         self._grid = tuple(math.ceil(size / step) for size in shape)
         self._maps: dict[str, np.ndarray] = {}
         self._labels = np.full(self._grid, VOID, np.int16)
-        self._target: np.ndarray | None = None
+        self._others: dict[str, np.ndarray] = {}
         self._counts = np.zeros(self._grid if step > 1 else 0, np.float32)
 
     def add(
@@ -50,6 +51,7 @@ class FieldCollector:
         maps: Mapping[str, np.ndarray],
         labels: np.ndarray | None = None,
         target: np.ndarray | None = None,
+        suggested: np.ndarray | None = None,
     ) -> None:
         step = self._step
         spans = [range(*part.indices(size)) for part, size in zip(window, self._shape, strict=True)]
@@ -57,10 +59,11 @@ class FieldCollector:
         begun = tuple(slice(math.ceil(span.start / step), math.ceil(span.stop / step)) for span in spans)
         if labels is not None:
             self._labels[begun] = labels[firsts]
-        if target is not None:
-            if self._target is None:
-                self._target = np.full(self._grid, VOID, np.int16)
-            self._target[begun] = target[firsts]
+        for name, values in {"target": target, "suggested": suggested}.items():
+            if values is not None:
+                if name not in self._others:
+                    self._others[name] = np.full(self._grid, VOID, np.int16)
+                self._others[name][begun] = values[firsts]
         if not self._maps:
             self._maps = {name: np.zeros(self._grid, np.float32) for name in maps}
         if step == 1:
@@ -79,7 +82,9 @@ class FieldCollector:
             with np.errstate(invalid="ignore"):
                 for sums in self._maps.values():
                     sums /= self._counts
-        return Fields(self._shape, self._step, self._maps, self._labels, self._target)
+        return Fields(
+            self._shape, self._step, self._maps, self._labels, *map(self._others.get, ("target", "suggested"))
+        )
 
     def _cell_sums(self, values: np.ndarray, spans: Sequence[range]) -> np.ndarray:
         for axis, span in enumerate(spans):
@@ -94,6 +99,7 @@ def reduce_fields(fields: Fields, factor: int, names: Sequence[str]) -> Fields:
         return fields
     collector = FieldCollector(fields.labels.shape, factor)
     whole = tuple(slice(None) for _ in fields.shape)
-    collector.add(whole, {name: fields.maps[name] for name in names}, fields.labels, fields.target)
-    coarse = collector.fields()
-    return Fields(fields.shape, fields.step * factor, coarse.maps, coarse.labels, coarse.target)
+    collector.add(
+        whole, {name: fields.maps[name] for name in names}, fields.labels, fields.target, fields.suggested
+    )
+    return replace(collector.fields(), shape=fields.shape, step=fields.step * factor)

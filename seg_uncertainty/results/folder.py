@@ -11,13 +11,16 @@ from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.lock import holding
 from seg_uncertainty.core.maps import MAPS
-from seg_uncertainty.core.result_folders import FORMAT, our_folders
+from seg_uncertainty.core.result_folders import FORMAT, OPTIONAL_FOLDERS, our_folders
 from seg_uncertainty.data.formats import format_of, result_formats
 from seg_uncertainty.results.run_record import damaged_key
 
 FORMAT_VERSION = 1
 
+# Release 0.1 wrote neither, so in its folders they are the user's.
+LATER_SUMMARIES = ("areas.csv", "estimate.json")
 SUMMARIES = (
+    *LATER_SUMMARIES,
     "report.html",
     "metrics.json",
     "images.csv",
@@ -26,7 +29,7 @@ SUMMARIES = (
     "previews/index.jsonl",
 )
 
-_CLASS_LAYERS = ("labels", "truth", "errors")
+_CLASS_LAYERS = ("labels", "truth", "errors", "suggestions")
 
 
 class ResultFolder:
@@ -47,8 +50,12 @@ class ResultFolder:
         """The format decides whether each map has a file of its own."""
         return self.root / "maps" / (name + format_of(kind).map_suffix.format(map=map))
 
-    def probabilities(self, name: str, kind: str) -> Path:
-        return self.root / "probabilities" / (name + format_of(kind).probability_suffix)
+    def optional(self, folder: str, name: str, kind: str) -> Path:
+        """An input's file in one of the `OPTIONAL_FOLDERS`."""
+        suffix = (
+            format_of(kind).probability_suffix if folder == "probabilities" else format_of(kind).label_suffix
+        )
+        return self.root / folder / (name + suffix)
 
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
@@ -124,9 +131,11 @@ class ResultFolder:
         _remove(self.state(name))
         for kind in result_formats():
             if os.path.isfile(self.marker(name, kind)):
-                saved = self.probabilities(name, kind)
-                if os.path.isfile(saved) and "probabilities" in our_folders(self.root):
-                    saved.unlink()
+                for folder in OPTIONAL_FOLDERS:
+                    if os.path.isfile(path := self.optional(folder, name, kind)) and folder in our_folders(
+                        self.root
+                    ):
+                        path.unlink()
                 for path in (
                     self.labels(name, kind),
                     *{self.maps(name, kind, map) for map in MAPS},

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from seg_uncertainty.calibration.calibration import Calibration, image_score
 from seg_uncertainty.calibration.familiarity import ImageSummary
@@ -21,13 +22,16 @@ from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, 
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.metrics.surfaces import hd95
 from seg_uncertainty.results.background import Step
+from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, flat_backdrop
 from seg_uncertainty.results.ranking import score_of
-from seg_uncertainty.results.regions import doubtful_regions, label_errors, region_limit
+from seg_uncertainty.results.regions import doubtful_regions, label_errors, region_limit, unknown_objects
 from seg_uncertainty.results.state import Record, fingerprint, saved_fingerprint, write_state
+from seg_uncertainty.results.sums import ClassSums
 
 
 class ImageWriter:
@@ -52,25 +56,37 @@ class ImageWriter:
         self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
         self._open_files = ExitStack()
         self._write_window: WriteWindow | None = None
+        self._write_suggestions: WriteWindow | None = None
         self._write_probabilities: WriteBands | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._covered = self._pixels = self._labelled = self._wrong = 0
         self._finished = False
 
     def write(
-        self, blocks: Iterable[Block], calibration: Calibration | None, later: Callable[[Step], None]
+        self,
+        blocks: Iterable[Block],
+        calibration: Calibration | None,
+        later: Callable[[Step], None],
+        seen: Callable[[Window], Tensor],
     ) -> None:
         """Score each block where it was computed, and leave the work on files to `later`."""
         suite, summary = MetricSuite(len(self._code.classes)), ImageSummary()
+        sums, estimates = (
+            ClassSums(self._source, len(self._code.classes)),
+            calibration and calibration._held_out,
+        )
         later(self.start)
         for window, prediction, target in blocks:
             if target is not None:
                 suite.update(prediction, target, prediction._single_pass, images=int(not suite.images))
             if calibration is not None:
-                summary.update(prediction)
+                summary.update(prediction, seen(window) if estimates else None)
+            sums.add(window, prediction.labels, target, prediction if estimates else None)
             maps = {name: values[0].cpu().numpy() for name, values in prediction.maps.items()}
-            truth = None if target is None else target[0].cpu().numpy()
-            later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth))
+            truth, suggested = (
+                None if each is None else each[0].cpu().numpy() for each in (target, prediction._suggested)
+            )
+            later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth, suggested))
             if self._storage.save_probabilities:
                 later(partial(self._add_probabilities, window, prediction.probs[0].cpu().numpy()))
             # Otherwise the fields of every class would stay alive while the next tile is sampled.
@@ -78,7 +94,12 @@ class ImageWriter:
         columns: dict[str, Any] = {}
         if calibration is not None:
             columns["image_score"], columns["unfamiliar"] = image_score(calibration, summary)
-        later(partial(self.finish, suite.state() if suite.images else None, columns))
+        unknown_above = calibration._opinion.unknown_above if calibration and calibration._opinion else None
+        later(
+            partial(
+                self.finish, suite.state() if suite.images else None, columns, sums.to_json(), unknown_above
+            )
+        )
 
     def start(self) -> None:
         self._folder.remove(self._item.name)
@@ -90,6 +111,7 @@ class ImageWriter:
         labels: np.ndarray,
         maps: Mapping[str, np.ndarray],
         target: np.ndarray | None = None,
+        suggested: np.ndarray | None = None,
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
         if self._source.windowed:
@@ -97,7 +119,13 @@ class ImageWriter:
             if self._write_window is None:
                 self._write_window = self._source.write_windows(self._files(kept), self._open_files)
             self._write_window(window, labels, self._stored(kept))
-        self._collector.add(window, maps, labels, target)
+            if suggested is not None:
+                if self._write_suggestions is None:
+                    self._write_suggestions = self._source.write_windows(
+                        self._suggestions(), self._open_files
+                    )
+                self._write_suggestions(window, suggested, {})
+        self._collector.add(window, maps, labels, target, suggested)
         valid = labels != VOID
         pixels = int(np.count_nonzero(valid))
         self._covered += labels.size
@@ -113,6 +141,8 @@ class ImageWriter:
         self,
         metric_state: Mapping[str, np.ndarray] | None = None,
         extra_columns: Mapping[str, Any] | None = None,
+        sums: dict[str, Any] | None = None,
+        unknown_above: float | None = None,
     ) -> None:
         folder, name, source = self._folder, self._item.name, self._source
         assert self._covered == np.prod(source.shape), "the blocks must cover the input once"
@@ -121,14 +151,21 @@ class ImageWriter:
         kept, masked = self._kept(fields.maps), fields.target is not None
         if not source.windowed:
             source.write_results(self._files(kept), fields.labels, self._stored(kept))
+            if fields.suggested is not None:
+                source.write_results(self._suggestions(), fields.suggested, {})
+        if sums and fields.target is not None and len(source.shape) == 3:
+            labelled = np.where(fields.target == VOID, VOID, fields.labels)
+            sums["hd95"] = hd95(labelled, fields.target, len(self._code.classes), source.spacing)
 
-        ranked_by = self._storage.rank_by or ranking_map(fields.maps)
+        ranked_by = self._storage.rank_map or ranking_map(fields.maps)
         view = FlatView.of(MAPS[ranked_by].doubt(fields.maps[ranked_by]), source.aspect)
         picture = flat_backdrop(source, view)
         draw_layers(folder, name, view, picture, fields, self._code.classes)
         draw_heatmaps(folder, name, view, picture, kept, self._look)
 
         regions = doubtful_regions(fields, ranked_by, limit := region_limit(type(source)))
+        if unknown_above is not None:
+            regions += unknown_objects(fields, unknown_above, limit)
         means = {f"mean_{map}": _share(total, self._pixels) for map, total in self._sums.items()}
         columns = {"score": score_of(ranked_by, means), "pixels": self._pixels, **means}
         columns["regions"] = len(regions)
@@ -144,11 +181,12 @@ class ImageWriter:
             shape=list(source.shape),
             maps=list(kept),
             sheet=asdict(view),
-            columns=columns | {key: _plain(value) for key, value in (extra_columns or {}).items()},
+            columns=columns | {key: plain(value) for key, value in (extra_columns or {}).items()},
             regions=regions,
             label_errors=label_errors(fields, limit) if masked else None,
-            ranked_by=self._storage.rank_by,
+            ranked_by=self._storage.rank_map,
             warnings=list(self.warnings) or None,
+            sums=sums,
         )
         write_state(folder, record, metric_state)
         self._finished = True
@@ -163,7 +201,7 @@ class ImageWriter:
     def _add_probabilities(self, window: Window, probs: np.ndarray) -> None:
         dtype = np.dtype(np.float16 if self._storage.compact else np.float32)
         if self._write_probabilities is None:
-            path = self._folder.probabilities(self._item.name, self._source.kind)
+            path = self._folder.optional("probabilities", self._item.name, self._source.kind)
             self._write_probabilities = self._source.write_probabilities(
                 path, len(probs), dtype, self._open_files
             )
@@ -178,6 +216,11 @@ class ImageWriter:
         most = float(np.finfo(np.float16).max)
         return {name: values.clip(-most, most).astype(np.float16) for name, values in maps.items()}
 
+    def _suggestions(self) -> ResultFiles:
+        return ResultFiles(
+            self._folder.optional("suggestions", self._item.name, self._source.kind), {}, self._code
+        )
+
     def _files(self, maps: Iterable[str]) -> ResultFiles:
         folder, name, kind = self._folder, self._item.name, self._source.kind
         paths = {map: folder.maps(name, kind, map) for map in maps}
@@ -185,12 +228,4 @@ class ImageWriter:
 
 
 def _share(total: float, count: int) -> float | None:
-    return _plain(total / count) if count else None
-
-
-def _plain(value: Any) -> Any:
-    """A value for a table and for strict JSON."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float):
-        return float(f"{value:.7g}") if np.isfinite(value) else None
-    return value
+    return plain(total / count) if count else None

@@ -13,7 +13,7 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.picture_files import write_image, write_paletted
 from seg_uncertainty.drawing.backdrop import backdrop
 from seg_uncertainty.drawing.color_bar import MIN_WIDTH, color_bar
@@ -68,11 +68,12 @@ def describe_look(
 def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:
     """The input as 8-bit RGB, at the view's flat size."""
     pixels, valid = source.reduced(RASTER_SIDE) if source.windowed else source.read()
+    if not source.windowed and (source.bands or view.slices):
+        pixels = pixels[..., shown_bands(source)]
     if not view.slices:
         return resize(backdrop(pixels, valid), view.flat_size)
-    # A volume's channels are modalities, not colours.
     known = view.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
-    return backdrop(view.flatten(pixels[..., :1], 0), known, stretch=True)
+    return backdrop(view.flatten(pixels, 0), known, stretch=True)
 
 
 def saved_backdrop(
@@ -81,7 +82,10 @@ def saved_backdrop(
     """From the input while it is still there and unchanged, and otherwise from its preview."""
     if record.image and fingerprint(Path(record.image[0])) == record.image:
         with suppress(InputError, OSError), open_image(Path(record.image[0])) as source:
-            source.fill = run.get("identity", {}).get("no_data")
+            source.fill, source.bands = (
+                run["identity"].get("no_data"),
+                tuple(run["identity"].get("bands") or ()),
+            )
             return flat_backdrop(source, view)
     path = folder.preview(record.name, "image")
     try:
@@ -112,11 +116,12 @@ def draw_heatmaps(
 def draw_layers(
     folder: ResultFolder, name: str, view: FlatView, picture: np.ndarray, fields: Fields, classes: ClassTable
 ) -> None:
-    """The image, the labels, and with a mask the truth and the errors."""
+    """The image, the labels, any suggestions, and with a mask the truth and the errors."""
     write_image(folder.preview(name, "image"), view.number(resize(picture, view.preview_size).copy()))
     # The first entry is for VOID, and is transparent.
     palette = np.array([(0, 0, 0, 0), *((*color, 255) for color in classes.palette)], np.uint8)
-    layers = {"labels": fields.labels} | ({} if fields.target is None else {"truth": fields.target})
+    present = {"labels": fields.labels, "truth": fields.target, "suggestions": fields.suggested}
+    layers = {layer: labels for layer, labels in present.items() if labels is not None}
     for layer, labels in layers.items():
         layers[layer] = resize(view.flatten(labels, VOID), view.preview_size, average=False)
         indices = layers[layer] - VOID
@@ -125,7 +130,7 @@ def draw_layers(
         else:
             write_image(folder.preview(name, layer), palette[indices])
     if "truth" in layers:
-        labels, truth = layers.values()
+        labels, truth = layers["labels"], layers["truth"]
         wrong = (labels != truth) & (labels != VOID) & (truth != VOID)
         write_paletted(folder.preview(name, "errors"), wrong.view(np.uint8), _WRONG)
 

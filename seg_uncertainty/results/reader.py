@@ -57,7 +57,7 @@ class Results:
 
     @cached_property
     def estimate(self) -> dict[str, Any] | None:
-        """The contents of `estimate.json`; None where the folder has none."""
+        """The contents of `estimate.json`; None without a calibration that gives estimates."""
         return self._summary("estimate.json", lambda path: dict(json.loads(path.read_bytes())))
 
     @cached_property
@@ -75,7 +75,7 @@ class Results:
 
     @cached_property
     def areas(self) -> list[Row]:
-        """Empty where the folder has no `areas.csv`."""
+        """A row for each input and class. Empty in a folder of release 0.1."""
         return self._summary("areas.csv", read_csv) or []
 
     def labels(self, name: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The places to look at first: where the model doubts, and where it is sure that the mask is wrong.
 
 A region is a JSON-ready mapping: `score`, `pixels`, `predicted` (a channel index; a label error also has
-`labelled`), and its box as `start` and `stop` along each axis of the input.
+`labelled`), and its box as `start` and `stop` along each axis of the input. With a second opinion it also
+has the `suggested` channel, and a `kind`: doubtful, or unknown.
 """
 
 import math
@@ -42,8 +43,7 @@ def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
     fields = _coarse(fields, map)
     valid = fields.labels != VOID
     doubt = np.where(valid, np.fmax(MAPS[map].doubt(fields.maps[map]), 0), 0)
-    width = 1 + 2 * min(4, max(1, max(doubt.shape) // 120))
-    smooth = ndimage.uniform_filter(doubt, [min(width, size) for size in doubt.shape])
+    smooth, width = _smoothed(doubt)
     level, regions = float(smooth.max()), list[Region]()
     seen, floor = np.zeros(doubt.shape, bool), MAPS[map].floor or level / 16
     while level > floor and len(regions) < limit:
@@ -64,6 +64,26 @@ def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
             inside = patches[boxes[number - 1]] == number
             regions.append(_region(fields, boxes[number - 1], inside, totals[number]))
     return sorted(regions, key=lambda region: -region["score"])
+
+
+def unknown_objects(fields: Fields, above: float, limit: int) -> list[Region]:
+    """Patches whose smoothed novelty is `above` what the references reach, scored by its sum."""
+    fields = _coarse(fields, "novelty")
+    novelty = np.nan_to_num(fields.maps["novelty"])
+    smooth, width = _smoothed(novelty)
+    patches, _ = ndimage.label(novel := (smooth > above) & (fields.labels != VOID))
+    sizes, totals = (np.bincount(patches[novel], weights)[1:] for weights in (None, novelty[novel]))
+    boxes = ndimage.find_objects(patches)
+    return [
+        _region(fields, boxes[index], patches[boxes[index]] == index + 1, totals[index]) | {"kind": "unknown"}
+        for index in np.argsort(-totals, kind="stable")[:limit]
+        if sizes[index] >= width**2
+    ]
+
+
+def _smoothed(values: np.ndarray) -> tuple[np.ndarray, int]:
+    width = 1 + 2 * min(4, max(1, max(values.shape) // 120))
+    return ndimage.uniform_filter(values, [min(width, size) for size in values.shape]), width
 
 
 def label_errors(fields: Fields, limit: int) -> list[Region]:
@@ -99,13 +119,17 @@ def _region(fields: Fields, box: Window, inside: np.ndarray, total: float) -> Re
     start = [part.start * fields.step for part in box]
     stop = [min(part.stop * fields.step, size) for part, size in zip(box, fields.shape, strict=True)]
     extent = math.prod(end - begin for begin, end in zip(start, stop, strict=True))
-    return {
+    region = {
         "score": float(f"{total * cell:.6g}"),
         "pixels": min(extent, int(inside.sum()) * cell),
         "predicted": _commonest(fields.labels[box][inside]),
         "start": start,
         "stop": stop,
     }
+    if fields.suggested is not None:
+        own = inside & (fields.labels[box] == region["predicted"])
+        region |= {"kind": "doubtful", "suggested": _commonest(fields.suggested[box][own])}
+    return region
 
 
 def _commonest(labels: np.ndarray) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, NewerFormatError, warn
 from seg_uncertainty.core.result_folders import FOLDERS, folders_for, our_folders
 from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.results.folder import SUMMARIES, ResultFolder
+from seg_uncertainty.results.folder import LATER_SUMMARIES, SUMMARIES, ResultFolder
 from seg_uncertainty.results.state import fingerprint, read_record
 
 
@@ -39,8 +40,11 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
 
 
 def refuse_taken(folder: ResultFolder, identity: Mapping[str, Any]) -> None:
-    """Refuse to start on a subfolder that only some runs write, where the user has one of that name."""
-    for name in {*folders_for(identity)} - {*our_folders(folder.root)}:
+    """Refuse to start on a name that only some runs write, where the user has something of that name."""
+    names = {*folders_for(identity)} - {*our_folders(folder.root)}
+    with suppress(InputError):
+        names |= set() if "background" in folder.read_run() else {*LATER_SUMMARIES}
+    for name in sorted(names):
         if _holds_files(path := folder.root / name):
             raise InputError(
                 f"{path} exists, and is not of the results there; move it, or choose another --out"

@@ -9,11 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.core.result_folders import FOLDERS, folders_for
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
@@ -22,7 +25,8 @@ from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.results.folder import ResultFolder, write_json
 from seg_uncertainty.results.image_writer import ImageWriter
 from seg_uncertainty.results.previews import Look, describe_look, style_record
-from seg_uncertainty.results.ranking import rank_again
+from seg_uncertainty.results.quality import Quality
+from seg_uncertainty.results.ranking import rank_again, sum_again
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.redraw import redraw
 from seg_uncertainty.results.reuse import (
@@ -70,7 +74,11 @@ class ResultRun:
         storage: StorageSettings | None = None,
         device: str = "cpu",
         code: str | None = None,
+        background: int | None = None,
+        held_out: HeldOut | None = None,
     ) -> None:
+        void = classes.ids.index(ignore_index) if ignore_index in classes.ids else None
+        self._quality = Quality(classes, background, void, held_out)
         self._storage = storage = storage or StorageSettings()
         self._stale: list[str] = []
         stored = {"keep_maps": sorted(set(storage.keep_maps)), "compact": storage.compact}
@@ -85,6 +93,7 @@ class ResultRun:
                 for id, name, color in zip(classes.ids, classes.names, classes.palette, strict=True)
             ],
             "void": self._code.void,
+            "background": None if background is None else classes.ids[background],
             "style": style_record(style),
             "chosen": bool(storage.rank_by) or not isinstance(style.map, DefaultMap),
             "device": device,
@@ -114,7 +123,7 @@ class ResultRun:
             record is not None
             and (record.image, record.mask) == (fingerprint(*item.files), fingerprint(item.mask))
             and record.saved == saved_fingerprint(item)
-            and files_exist(self._folder, record, self._storage.save_probabilities)
+            and files_exist(self._folder, record, {*folders_for(self._run["identity"])} - {*FOLDERS})
             and self._other_ranking(record) in (None, *record.maps)
         )
 
@@ -156,17 +165,28 @@ class ResultRun:
         def records() -> Iterator[Record]:
             for record in filter(None, map(partial(read_record, folder), names)):
                 heard.update(dict.fromkeys(record.warnings or ()))
+                record = record if record.sums else sum_again(folder, record, self._code)
                 ranking = self._other_ranking(record)
                 yield rank_again(results, record, ranking, self._code) if ranking else record
 
-        count = write_tables(folder, records(), self._code.classes)
+        quality, by_dice = self._quality, self._storage.rank_by == BY_DICE
+        count = write_tables(folder, records(), self._code.classes, quality, by_dice=by_dice)
         if metrics is not None:
-            write_json(folder.root / "metrics.json", metrics)
+            write_json(folder.root / "metrics.json", {**metrics, **quality.metrics()})
+        if estimate := quality.estimate():
+            write_json(folder.root / "estimate.json", estimate)
         first = read_record(folder, names[0]) if names else None
         maps, ranked_by = (
             (first.maps, first.ranked_by or first.default_ranking) if first else ([], "variance")
         )
-        summary = {"images": count, "failed": list(failed), "maps": maps, "ranked_by": ranked_by}
+        summary = {
+            "images": count,
+            "failed": list(failed),
+            "maps": maps,
+            "ranked_by": BY_DICE if by_dice else ranked_by,
+        }
+        if quality.estimator:
+            summary["best_order"] = BY_DICE if quality.estimator.prefers_dice() else "error_probability"
         summary["warnings"] = _at_most(_WARNINGS, list({**(warnings or {}), **heard}))
         looks = describe_look(folder, self._style, look, maps)
         own = {"status": "finished", **summary, **self._run, **looks, **_stale(stale)}
@@ -193,7 +213,7 @@ class ResultRun:
 
     def _other_ranking(self, record: Record) -> str | None:
         """The map that should rank it, where another does."""
-        wanted = self._storage.rank_by or record.default_ranking
+        wanted = self._storage.rank_map or record.default_ranking
         return None if wanted == (record.ranked_by or record.default_ranking) else wanted
 
 

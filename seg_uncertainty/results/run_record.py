@@ -47,6 +47,8 @@ _FINISHED = {
 _OPTIONAL = {
     "redraw": bool,
     "chosen": bool,
+    "background": int | None,
+    "best_order": _is_map,
     "device": str,
     "sampling": dict | None,
     "stale": [str],

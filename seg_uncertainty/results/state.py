@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Record:
     ranked_by: str | None = None  # None for the usual map
     warnings: list[str] | None = None
     saved: list[Any] | None = None
+    sums: dict[str, Any] | None = None  # of `ClassSums`. Release 0.1 stored none
 
     @property
     def default_ranking(self) -> str:
@@ -63,6 +64,7 @@ def write_state(folder: ResultFolder, record: Record, metric_state: Mapping[str,
     arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
     # A field at its default is left out, so that earlier releases can read the rest.
     stated = {key: value for key, value in vars(record).items() if value != getattr(Record, key, ...)}
+    arrays["sums"] = np.frombuffer(json.dumps(stated.pop("sums", None)).encode(), np.uint8)
     arrays["record"] = np.frombuffer(json.dumps(stated).encode(), np.uint8)
     with atomic_path(folder.state(record.name)) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)
@@ -72,7 +74,8 @@ def read_record(folder: ResultFolder, name: str) -> Record | None:
     """None where the input is not done, or its state is damaged."""
     try:
         with folder.state(name).open("rb") as file, np.load(file) as archive:
-            return Record(**json.loads(archive["record"].tobytes()))
+            sums = json.loads(archive["sums"].tobytes()) if "sums" in archive else None
+            return Record(**json.loads(archive["record"].tobytes()), sums=sums)
     except _ARCHIVE_ERRORS:
         return None
 
@@ -82,10 +85,10 @@ def read_metric_state(folder: ResultFolder, name: str) -> dict[str, np.ndarray]:
         return {key.removeprefix(_METRIC): archive[key] for key in archive if key.startswith(_METRIC)}
 
 
-def files_exist(folder: ResultFolder, record: Record, probabilities: bool = False) -> bool:
+def files_exist(folder: ResultFolder, record: Record, optional: Iterable[str] = ()) -> bool:
     """A power cut can leave a renamed file empty, so that counts as missing."""
     paths = {folder.maps(record.name, record.kind, map) for map in record.maps}
     paths |= {folder.labels(record.name, record.kind), folder.overlay(record.name)}
     paths |= {folder.preview(record.name, layer) for layer in ("image", "thumbnail", "labels", *record.maps)}
-    paths |= {folder.probabilities(record.name, record.kind)} if probabilities else set()
+    paths |= {folder.optional(name, record.name, record.kind) for name in optional}
     return all(path.is_file() and path.stat().st_size for path in paths)

@@ -4,41 +4,65 @@ import json
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.drawing.flat_view import FlatView
-from seg_uncertainty.results.csv_files import Ranking, write_csv
+from seg_uncertainty.results.csv_files import Ranking, plain, write_csv
 from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.quality import Quality
 from seg_uncertainty.results.regions import Region
 from seg_uncertainty.results.state import Record
 
 
-def write_tables(folder: ResultFolder, records: Iterable[Record], classes: ClassTable) -> int:
+def write_tables(
+    folder: ResultFolder,
+    records: Iterable[Record],
+    classes: ClassTable,
+    quality: Quality,
+    *,
+    by_dice: bool = False,
+) -> int:
     """Returns the number of inputs."""
     with ExitStack() as stack:
-        images, index, regions, errors = (
-            Ranking(stack.enter_context(tempfile.TemporaryFile(dir=folder.private))) for _ in range(4)
+        images, index, regions, errors, areas = (
+            Ranking(stack.enter_context(tempfile.TemporaryFile(dir=folder.private))) for _ in range(5)
         )
         columns: dict[str, Any] = {"score": None}
+        later: dict[str, Any] = {}
+        area_columns: dict[str, Any] = dict.fromkeys(("name", "class_id", "class", "pixels", "area", "unit"))
         volumes = masked = False
         for record in records:
-            score, size = record.columns["score"], _box([0] * len(record.shape), record.shape)
-            images.add(score, {**record.columns, **size, "name": record.name, "file": record.file})
-            index.add(score, _index_entry(record, classes))
+            (figures, rows), size = quality.add(record), _box([0] * len(record.shape), record.shape)
+            columns |= record.columns
+            later |= figures
+            if by_dice:
+                figures["score"] = None if figures[BY_DICE] is None else plain(1 - figures[BY_DICE])
+            record = replace(record, columns=record.columns | figures)
+            # Its score may be far too low, so an unfamiliar image goes ahead of all others.
+            place = record.columns["score"], bool(quality.estimator and record.columns["unfamiliar"])
+            images.add({**record.columns, **size, "name": record.name, "file": record.file}, *place)
+            index.add(_index_entry(record, classes), *place)
+            for row in rows:
+                areas.add(row, *place)
             for ranking, found in ((regions, record.regions), (errors, record.label_errors or [])):
                 for region in found:
                     box = _box(region["start"], region["stop"])
-                    ranking.add(region["score"], {"name": record.name, **_named(region, classes), **box})
-            columns |= record.columns
+                    ranking.add({"name": record.name, **_named(region, classes), **box}, region["score"])
+            area_columns |= rows[0]
             volumes |= len(record.shape) == 3
             masked |= record.label_errors is not None
 
+        # A new column goes last, where programs that count columns do not notice it.
         corner, extent = ["x", "y", "z"][: 2 + volumes], ["width", "height", "depth"][: 2 + volumes]
-        write_csv(folder.root / "images.csv", ["rank", "name", *columns, *extent, "file"], images)
+        write_csv(folder.root / "images.csv", ["rank", "name", *columns, *extent, "file", *later], images)
         shared = ["rank", "name", "score", "pixels", "class_id", "class"]
-        write_csv(folder.root / "regions.csv", [*shared, *corner, *extent], regions)
+        advice = ["kind", "suggested_id", "suggested"] * ("mean_novelty" in columns)
+        write_csv(folder.root / "regions.csv", [*shared, *corner, *extent, *advice], regions)
+        write_csv(folder.root / "areas.csv", [*area_columns], areas)
         if masked:
             header = [*shared, "labelled_id", "labelled", *corner, *extent]
             write_csv(folder.root / "label_errors.csv", header, errors)
@@ -57,8 +81,8 @@ def _box(start: list[int], stop: list[int]) -> dict[str, int]:
 
 
 def _named(region: Region, classes: ClassTable) -> dict[str, Any]:
-    row = {"score": region["score"], "pixels": region["pixels"]}
-    for key, column in (("predicted", "class"), ("labelled", "labelled")):
+    row = {key: region[key] for key in ("score", "pixels", "kind") if key in region}
+    for key, column in (("predicted", "class"), ("labelled", "labelled"), ("suggested", "suggested")):
         if key in region:
             row |= {f"{column}_id": classes.ids[region[key]], column: classes.names[region[key]]}
     return row

@@ -17,6 +17,7 @@ from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.workflows.pipeline import Pipeline
 from seg_uncertainty.workflows.progress import Progress
 from seg_uncertainty.workflows.ranks import launched
+from seg_uncertainty.workflows.second_opinion import OpinionFit
 
 
 def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, alone: bool = False) -> None:
@@ -33,17 +34,23 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
-            fitter.add_blocks(blocks)
+            fitter.add_blocks(blocks, image.seen)
 
+    second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
-        pipeline.run(items, decoder, add, progress)
+        for pipeline.adviser, part in second.turns() if second else [(None, items)]:
+            pipeline.run(part, decoder, add, progress)
     if not (used := len(items) - len(progress.failed)):
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
-        calibration = fitter.finish(pipeline.binding())
+        calibration = fitter.finish(
+            pipeline.binding(), *((second.opinion, second.novelties) if second else ())
+        )
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
+    if second:
+        say(_verdict(*fitter.comparison, kept=calibration._opinion is not None))
     if saved := pipeline.source.saved:
         folders = counted(len(saved.items[0].saved), "folder")
         say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")
@@ -52,6 +59,13 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
+
+
+def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:
+    if alone is None or together is None:
+        return "The second opinion is kept, untested: that takes two images, and some errors"
+    outcome = "helps, and is kept" if kept else "does not help, and is left out"
+    return f"The second opinion {outcome}: held-out AP {together:.3f} with it, and {alone:.3f} without"
 
 
 def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:

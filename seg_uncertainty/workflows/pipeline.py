@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from seg_uncertainty.calibration.calibration import Calibration, check_binding, read_calibration
+from seg_uncertainty.calibration.opinion.opinion import Adviser, SecondOpinion
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
-from seg_uncertainty.core.hardware import device_name
+from seg_uncertainty.core.hardware import PRECISIONS, device_name
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
@@ -21,6 +23,7 @@ from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.data.saved.inputs import OpenSaved
+from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
@@ -55,6 +58,12 @@ class Pipeline:
             self.source = given_source(given, settings) if given else load_source(settings, device)
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
+        opinion = self.calibration and self.calibration._opinion
+        self._bands, self.adviser = settings.bands, None
+        if opinion:
+            with about(calibration), waiting("loading the second opinion"):
+                self.adviser = _adviser(opinion, settings, device)
+            self._bands = opinion.bands
         self.identity = self.source.identity | {
             "calibration": sha256,
             "normalization": self.source.normalization.to_json(),
@@ -62,6 +71,8 @@ class Pipeline:
             "no_data": settings.no_data,
             "tile": settings.tile,
             "overlap": settings.overlap,
+            "bands": self._bands or None,
+            **({"second_opinion": opinion.encoder["sha256"]} if opinion else {}),
         }
         self._orientations = Orientations(self.source.orientation)
         self.runs_on = self.source.device or device
@@ -100,6 +111,7 @@ class Pipeline:
             )
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
+        item = replace(item, bands=self._bands)
         if self.source.saved:
             return OpenSaved(item, self.source.saved, decoder)
         image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
@@ -134,6 +146,8 @@ class Pipeline:
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         sized = fitted(source, self._layout, self.source.resize)
+        if calibrated and self.adviser:
+            sized = Advised(sized, self.adviser)
         return Slices(Calibrated(sized, self.calibration) if calibrated and self.calibration else sized)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
@@ -160,3 +174,13 @@ class Pipeline:
         if faults:
             raise faults[0]
         return None
+
+
+def _adviser(opinion: SecondOpinion, settings: Settings, device: torch.device) -> Adviser:
+    if settings.bands not in ((), opinion.bands):
+        raise InputError(
+            "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
+        )
+    return Adviser(
+        opinion, opinion.load_encoder(settings.opinion_model, device, PRECISIONS[settings.precision])
+    )

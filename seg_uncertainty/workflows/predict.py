@@ -3,13 +3,17 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, redirect_stderr
+from dataclasses import replace
 from functools import partial
 
-from seg_uncertainty.core.console import counted
+from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.calibration.held_out import HeldOut
+from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_warnings
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import PredictSettings
+from seg_uncertainty.core.settings.values import MapName
 from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
 from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
@@ -46,8 +50,13 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
         items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
-            for name in filter(None, (*description.maps, settings.rank_by, *settings.keep_maps)):
+            for name in filter(None, (*description.maps, settings.rank_map, *settings.keep_maps)):
                 map_named(name, description.maps)
+            if pipeline.source.labels_only and not settings.keep_maps:
+                told = tuple(
+                    MapName(name) for name in description.maps if name not in ("entropy", "confidence")
+                )
+                settings = replace(settings, keep_maps=told)
             settings = settings.among(settings.keep_maps or description.maps)
         run = _result_run(settings, pipeline, decoder, ranks)
         if ranks.first:
@@ -101,7 +110,21 @@ def _result_run(
         storage=settings,
         device=pipeline.runs_on.type,
         code=pipeline.source.code,
+        background=labels.classes.background(settings.background),
+        held_out=_held_out(settings, pipeline.calibration),
     )
+
+
+def _held_out(settings: PredictSettings, calibration: Calibration | None) -> HeldOut | None:
+    if calibration and not calibration._held_out:
+        if settings.rank_by == BY_DICE:
+            raise InputError(
+                f"{settings.calibration} gives no {BY_DICE}, being from release 0.1; calibrate again"
+            )
+        note(
+            "this calibration is from release 0.1; calibrating again brings estimates of Dice, IoU and areas"
+        )
+    return calibration._held_out if calibration else None
 
 
 def _map_images(
@@ -119,7 +142,7 @@ def _map_images(
             recording_warnings(writer.warnings),
         ):
             warn_of_lost_position(image.source)
-            writer.write(blocks, pipeline.calibration, lambda step: later(in_memory()(step)))
+            writer.write(blocks, pipeline.calibration, lambda step: later(in_memory()(step)), image.seen)
 
     label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"
     with (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.core.settings.option import Checked, option
 from seg_uncertainty.core.settings.values import MapName
 
@@ -47,9 +47,9 @@ class StyleSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class StorageSettings:
-    rank_by: MapName | None = option(
-        "The map that orders images and regions. Default: error_probability with a calibration, otherwise "
-        "variance.",
+    rank_by: MapName | Literal["predicted_dice"] | None = option(
+        "The map that orders images and regions, or predicted_dice for the images. Default: "
+        "error_probability with a calibration, otherwise variance.",
         None,
     )
     keep_maps: tuple[MapName, ...] = option(
@@ -59,6 +59,10 @@ class StorageSettings:
     save_probabilities: bool = option(
         "Also store the mean probability of each class, before any temperature, in probabilities/.", False
     )
+
+    @property
+    def rank_map(self) -> str | None:
+        return None if self.rank_by == BY_DICE else self.rank_by
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_SAMPLES
+from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.settings.model import CheckpointSettings
+from seg_uncertainty.core.settings.opinion import OpinionSettings, ReferenceSettings
 from seg_uncertainty.core.settings.option import option
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.core.settings.saved import SavedSettings
@@ -29,7 +31,9 @@ class SamplingSettings(SamplingOptions, CheckpointSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, SavedSettings, ImageSettings):
+class PredictSettings(
+    StorageSettings, StyleSettings, OpinionSettings, SamplingSettings, SavedSettings, ImageSettings
+):
     classes: str | None = option(
         "A class table or a count of classes. Default: the checkpoint's, or those of saved outputs.", None
     )
@@ -37,13 +41,25 @@ class PredictSettings(StorageSettings, StyleSettings, SamplingSettings, SavedSet
     out: Path = option("The result folder. Running the same command again resumes it.")
     overwrite: bool = option("Start again, replacing the results that --out holds.", False)
     calibration: Path | None = option(
-        "A file from `calibrate`. It adds the error_probability map, label sets and the image score.", None
+        "A file from `calibrate`. It adds error_probability, estimates of quality and any second opinion.",
+        None,
+    )
+
+    background: str | None = option(
+        "The class, by name or id, that an image's Dice leaves out. Default: the one named background, or "
+        "the first of two.",
+        None,
     )
 
     def _check(self) -> None:
-        for name in ("error_probability", "set_size") if self.calibration is None else ():
+        for name in ("error_probability", "set_size", "novelty", BY_DICE) if self.calibration is None else ():
             if name in (self.map, self.rank_by, *self.keep_maps):
-                raise InputError(f"the map {name} needs --calibration FILE, which `calibrate` writes")
+                raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")
+        if self.labels and self.calibration is None:
+            raise InputError(
+                "labels alone show no doubt, so --labels needs --calibration FILE, from "
+                "`calibrate --labels DIR --second-opinion`"
+            )
         if self.keep_maps and self.map not in self.keep_maps and not isinstance(self.map, DefaultMap):
             raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
 
@@ -54,7 +70,7 @@ class EvaluateSettings(PredictSettings, MaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateSettings(SamplingSettings, SavedSettings, MaskSettings):
+class CalibrateSettings(ReferenceSettings, SamplingSettings, SavedSettings, MaskSettings):
     out: Path = option("The calibration file to write, such as calibration.safetensors.")
     risk: float | None = option(
         "Also fit label sets that are expected to miss at most this share of an image's pixels, such as "
@@ -65,3 +81,7 @@ class CalibrateSettings(SamplingSettings, SavedSettings, MaskSettings):
     def _check(self) -> None:
         if self.masks is None:
             raise InputError("calibrating needs masks; add --masks DIR")
+        if self.labels and not self.second_opinion:
+            raise InputError("labels alone show no doubt, so --labels needs --second-opinion; add it")
+        if self.labels and self.risk is not None:
+            raise InputError("label sets need probabilities, and --labels has none; leave out --risk")

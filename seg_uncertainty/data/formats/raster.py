@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_RASTER_PIXELS
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.ground import Ground
 from seg_uncertainty.data.formats.raster_writer import band_writer, raster_writer
 from seg_uncertainty.data.formats.source import (
     ImageSource,
@@ -26,6 +28,7 @@ from seg_uncertainty.data.formats.source import (
     is_transparency,
     reading,
     reduced_shape,
+    shown_bands,
     without_fill,
 )
 
@@ -98,6 +101,19 @@ class RasterSource(ImageSource):
             else:
                 self.channels, self.dtype = 3, np.dtype(np.uint8)
 
+    @property
+    def unit(self) -> str:
+        return "pixels" if self._ground is None else "m²"
+
+    def pixel_size(self, window: Window) -> float | np.ndarray:
+        if self._ground is None:
+            return 1.0
+        return self._ground.stated or self._ground.measured(window)
+
+    @cached_property
+    def _ground(self) -> Ground | None:
+        return Ground.of(self.geometry.crs, self.geometry.transform, self.shape)
+
     def read(self, window: Window | None = None) -> Pixels:
         whole = window or (slice(None), slice(None))
         rows, columns = (axis.indices(size)[:2] for axis, size in zip(whole, self.shape, strict=True))
@@ -109,7 +125,7 @@ class RasterSource(ImageSource):
         return self._read(window=(rows, columns))
 
     def reduced(self, max_side: int) -> Pixels:
-        shown = [*range(1, min(3, self._file.count - self._has_alpha) + 1)]
+        shown = [1] if self._colors is not None else [band + 1 for band in shown_bands(self)]
         bands = shown + [self._file.count] * self._has_alpha
         return self._read(bands, out_shape=reduced_shape(self.shape, max_side))
 

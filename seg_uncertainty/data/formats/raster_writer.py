@@ -31,12 +31,14 @@ def raster_writer(source: ImageSource, files: ResultFiles, stack: ExitStack) -> 
     ids = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
     label_file = stack.enter_context(_writing(files.labels, source, ids))
     label_file.dataset.write_colormap(1, code.colors)
-    map_file = band_writer(source, files.maps[names[0]], len(names), files.compact, stack)
-    map_file.dataset.descriptions = names
+    map_file = band_writer(source, files.maps[names[0]], len(names), files.compact, stack) if names else None
+    if map_file:
+        map_file.dataset.descriptions = names
 
     def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
         label_file.write(window, code.encode(labels)[None])
-        map_file.write(window, np.stack([maps[name] for name in names]))
+        if map_file:
+            map_file.write(window, np.stack([maps[name] for name in names]))
 
     return write
 

@@ -52,6 +52,8 @@ class ImageSource:
         nodata: The value that the file declares to mean no data.
         fill: A value that the user says means no data too.
         palette: `(N, 3)` uint8, for a mask whose pixels are palette indices.
+        bands: Those that the user chose to be shown, from 1.
+        spacing: The distance between voxels along each axis, in mm where `unit` is mL.
         lossy: Whether compression has changed the values.
     """
 
@@ -68,6 +70,8 @@ class ImageSource:
     fill: float | None = None
     palette: np.ndarray | None = None
     lossy = False
+    bands: tuple[int, ...] = ()
+    spacing: tuple[float, ...] = (1.0, 1.0, 1.0)
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         self.path = path
@@ -85,6 +89,15 @@ class ImageSource:
         """For a scan, the direction in which each stored axis grows, such as `RAS`."""
         return None
 
+    @property
+    def unit(self) -> str:
+        """Of `pixel_size`."""
+        return "pixels" if len(self.shape) == 2 else "voxels"
+
+    def pixel_size(self, window: Window) -> float | np.ndarray:
+        """The area or volume of a pixel: one number, or one for each pixel of the window."""
+        return 1.0
+
     def read(self, window: Window | None = None) -> Pixels:
         """Pixels `(*spatial, C)` as stored, maybe read-only, and `valid (*spatial)` or None if all are."""
         with self._lock, held_whole(self.path), reading(self.path):
@@ -96,9 +109,9 @@ class ImageSource:
         return without_fill(pixels, valid, self.fill)
 
     def reduced(self, max_side: int) -> Pixels:
-        """A copy of a 2D image to look at: no side above `max_side`, and only the first three channels."""
+        """A copy of a 2D image to look at: no side above `max_side`, and only the shown bands."""
         pixels, valid = self.read()
-        pixels = pixels[..., :3]
+        pixels = pixels[..., shown_bands(self)]
         height, width = shape = reduced_shape(self.shape, max_side)
         if shape == self.shape:
             return pixels, valid
@@ -124,6 +137,8 @@ class ImageSource:
             write_paletted(files.labels, ids.astype(np.uint8), palette)
         else:
             write_image(files.labels, ids)
+        if not maps:
+            return
         # Deflate takes some thirty times as long, and saves about an eighth on float32 maps.
         with atomic_path(*{*files.maps.values()}) as partial, partial.open("wb") as file:
             (np.savez_compressed if files.compact else np.savez)(file, **dict[str, Any](maps))
@@ -212,6 +227,12 @@ def _lacks_memory(error: Exception) -> bool:
     if isinstance(error, cv2.error):
         return error.code == cv2.Error.StsNoMem
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+
+
+def shown_bands(source: ImageSource) -> list[int]:
+    """The indices of the one or three that stand for an image. A volume's channels are not colours."""
+    usual = range(3 if source.channels >= 3 and len(source.shape) == 2 else 1)
+    return [band - 1 for band in source.bands] or list(usual)
 
 
 def check_link(path: Path) -> None:

@@ -65,6 +65,18 @@ class VolumeSource(ImageSource):
         if 0 < first < np.inf and second > 0:
             self.aspect = float(np.clip(second / first, 1 / 16, 16))
 
+        steps = _steps_in_mm(image.header, image.affine)
+        self._millilitres = None if steps is None else float(abs(np.linalg.det(steps))) / 1000
+        if steps is not None:
+            self.spacing = tuple(np.linalg.norm(steps, axis=0).tolist())
+
+    @property
+    def unit(self) -> str:
+        return "mL" if self._millilitres else "voxels"
+
+    def pixel_size(self, window: Window) -> float:
+        return self._millilitres or 1.0
+
     @property
     def axis_codes(self) -> str | None:
         header, affine = self.geometry.header, self.geometry.affine
@@ -131,3 +143,12 @@ class VolumeSource(ImageSource):
             )
         voxels = np.ascontiguousarray(voxels, self.dtype).reshape(*self.shape, self.channels)
         return voxels, find_valid(voxels)
+
+
+def _steps_in_mm(header: Any, affine: np.ndarray) -> np.ndarray | None:
+    """A column for a step along each axis. A placed scan that names no unit is in mm, as viewers take it."""
+    unit = {1: 1000.0, 2: 1.0, 3: 0.001}.get(int(header["xyzt_units"]) % 8)
+    # An array that was saved with no place has no code, or the identity.
+    placed = (header["qform_code"] or header["sform_code"]) and not np.array_equal(affine, np.eye(4))
+    steps = affine[:3, :3] * (unit or 1.0)
+    return steps if (unit or placed) and np.isfinite(steps).all() and np.linalg.det(steps) else None

@@ -44,6 +44,9 @@ class OpenSaved(OpenItem):
         self._outputs = outputs
         super().__init__(item, Normalization(), outputs.classes * len(item.saved), decoder)
 
+    def seen(self, window: Window) -> Tensor:
+        return self.picture(window)
+
     def _open_more(self, files: ExitStack) -> None:
         if fault := next((saved.fault for saved in self.item.saved if saved.fault), None):
             raise InputError(fault)

@@ -6,14 +6,18 @@ const data = JSON.parse(byId("data").textContent);
 const images = data.rows.map(([name, path, rank, kind, shape, preview, slices, masked, values, ...lists]) => {
   const figures = Object.fromEntries(data.columns.map((column, index) => [column, values[index] ?? null]));
   const image = { name, path, rank, kind, shape, preview, slices, masked, figures };
-  [image.regions, image.labelErrors] = lists.map((list) =>
-    list.map(([score, pixels, predicted, labelled, box]) => ({ image, score, pixels, predicted, labelled, box })),
+  const [regions, labelErrors] = lists.map((list) =>
+    list.map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown = false]) => ({
+      image, score, pixels, predicted, labelled, box, suggested, unknown,
+    })),
   );
+  image.regions = regions.filter((region) => !region.unknown);
+  Object.assign(image, { unknown: regions.filter((region) => region.unknown), labelErrors });
   return image;
 });
 
 function previewOf(image, layer) {
-  const extension = ["labels", "truth", "errors"].includes(layer) ? "png" : "jpg";
+  const extension = ["labels", "truth", "errors", "suggestions"].includes(layer) ? "png" : "jpg";
   return `previews/${layer}/${image.path}.${extension}`;
 }
 
@@ -24,7 +28,7 @@ function element(tag, properties, ...children) {
 }
 
 function columnTitle(column) {
-  const words = { miou: "mean IoU", nll: "NLL", ece: "ECE" }[column] ?? column.replaceAll("_", " ");
+  const words = { miou: "mean IoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
   return words[0].toUpperCase() + words.slice(1);
 }
 
@@ -34,10 +38,20 @@ function written(value, column) {
   if (value === null) return "–";
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (typeof value !== "number") return String(value);
-  if (["error_rate", "miou", "pixel_accuracy"].includes(column)) return `${(100 * value).toFixed(1)}%`;
+  if (["error_rate", "predicted_error_rate"].includes(column)) return `${(100 * value).toFixed(1)}%`;
   return Number.isInteger(value) || Math.abs(value) >= 100 ? wholeNumbers.format(value) : value.toPrecision(3);
 }
 
+// The ends of an interval are shown with their figure.
+const shownColumns = data.columns.filter((column) => !/_(low|high)$/.test(column));
+
+function figureOf(image, column) {
+  const [value, low, high] = ["", "_low", "_high"].map((end) => image.figures[column + end] ?? null);
+  return written(value, column) + (low === null ? "" : ` (${written(low, column)} to ${written(high, column)})`);
+}
+
 function classesOf(region) {
-  return region.labelled === null ? region.predicted : `${region.predicted}, labelled ${region.labelled}`;
+  if (region.labelled !== null) return `${region.predicted}, labelled ${region.labelled}`;
+  if (region.unknown) return `taken for ${region.predicted}`;
+  return region.suggested === region.predicted ? region.predicted : `${region.predicted} → ${region.suggested}`;
 }

@@ -2,6 +2,7 @@
 
 const PAGE = 24;
 const TOP_REGIONS = 100;
+const RISES_WITH_DOUBT = { predicted_dice: false, predicted_error_rate: true };
 const gallery = { order: images, page: 0, falling: data.order.falling };
 const alphabet = new Intl.Collator("en", { numeric: true });
 
@@ -11,6 +12,9 @@ function sortGallery() {
   const valueOf = (image) => (column in image.figures ? image.figures[column] : image[column]);
   const compare = (first, second) => {
     const [a, b] = [valueOf(first), valueOf(second)];
+    // The estimates of an unfamiliar image may be far too good, so it counts as the worst.
+    const worst = Boolean(second.figures.unfamiliar) - Boolean(first.figures.unfamiliar);
+    if (worst && column in RISES_WITH_DOUBT) return gallery.falling === RISES_WITH_DOUBT[column] ? worst : -worst;
     // An image that lacks the figure comes last in either direction.
     if (a === null || b === null) return (a === null) - (b === null);
     return (gallery.falling ? -1 : 1) * (typeof a === "string" ? alphabet.compare(a, b) : a - b);
@@ -35,7 +39,7 @@ function showPage(page) {
 
 function card(image) {
   const sorted = byId("sort").value;
-  const column = sorted in image.figures ? sorted : `mean_${data.rankedBy}`;
+  const column = sorted in image.figures ? sorted : data.rankedBy;
   const onerror = () => (byId("missing").hidden = false);
   const label = (name) => element("span", { className: "clip" }, columnTitle(name.replace(/^mean_/, "")));
   const line = (name) => element("small", {}, label(name), written(image.figures[name], name));
@@ -66,10 +70,10 @@ function listRegions(body, regions) {
   body?.replaceChildren(...(rows.length ? rows : [none]));
 }
 
-byId("sort").append(...["rank", "name", ...data.columns].map((column) => new Option(columnTitle(column), column)));
+byId("sort").append(...["rank", "name", ...shownColumns].map((column) => new Option(columnTitle(column), column)));
 byId("sort").value = data.order.column;
 byId("sort").addEventListener("change", ({ target }) => {
-  gallery.falling = data.columns.includes(target.value);
+  gallery.falling = RISES_WITH_DOUBT[target.value] ?? data.columns.includes(target.value);
   sortGallery();
 });
 byId("direction").addEventListener("click", () => {
@@ -90,4 +94,5 @@ viewer.dialog.addEventListener("close", () => {
 
 sortGallery();
 listRegions(byId("top-regions"), images.flatMap((image) => image.regions));
+listRegions(byId("top-unknown"), images.flatMap((image) => image.unknown));
 listRegions(byId("top-label-errors"), images.flatMap((image) => image.labelErrors));

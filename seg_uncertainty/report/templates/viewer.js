@@ -2,7 +2,7 @@
 
 const viewer = { dialog: byId("viewer"), order: images, image: null, region: null };
 const stage = new Stage([byId("map-pane"), byId("compare-pane")]);
-const boxed = (image) => [...image.regions, ...image.labelErrors].filter((region) => region.box);
+const boxed = (image) => [...image.regions, ...image.unknown, ...image.labelErrors].filter((region) => region.box);
 
 // The arrow keys step through `order`.
 function openViewer(image, order, region = null) {
@@ -26,9 +26,9 @@ function showImage(image) {
       ? `Rank ${image.rank}. A volume of ${image.shape.join(" × ")}. Its most uncertain slices: ${image.slices.join(", ")}.`
       : `Rank ${image.rank}. ${image.shape[1]} × ${image.shape[0]} pixels.`;
   byId("figures").replaceChildren(
-    ...Object.entries(image.figures).flatMap(([column, value]) => [
+    ...shownColumns.flatMap((column) => [
       element("dt", {}, columnTitle(column)),
-      element("dd", {}, written(value, column)),
+      element("dd", {}, figureOf(image, column)),
     ]),
   );
   history.replaceState(null, "", `#image=${image.path}`);
@@ -62,7 +62,7 @@ function drawLayers() {
     pane.querySelector(".boxes").hidden = !byId("show-boxes").checked;
   });
   Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
-  byId("legend").hidden = !["labels", "truth"].includes(compare);
+  byId("legend").hidden = !["labels", "truth", "suggestions"].includes(compare);
   byId("error-legend").hidden = compare !== "errors";
 }
 
@@ -70,7 +70,7 @@ function drawRegions() {
   const { image } = viewer;
   const chosen = (region) => (region === viewer.region ? "chosen" : "");
   const box = (region) => {
-    const className = `box ${region.labelled === null ? "" : "label-error"} ${chosen(region)}`;
+    const className = `box ${region.unknown ? "unknown" : region.labelled === null ? "" : "label-error"} ${chosen(region)}`;
     return place(element("div", { className }), region.box.map((share) => `${100 * share}%`));
   };
   for (const pane of stage.panes) pane.querySelector(".boxes").replaceChildren(...boxed(image).map(box));
@@ -85,7 +85,8 @@ function drawRegions() {
     const properties = { type: "button", className: chosen(region), disabled: !region.box, title, onclick };
     return element("button", properties, element("span", {}, classesOf(region)), element("small", {}, size));
   };
-  for (const [id, list] of [["own-regions", image.regions], ["own-label-errors", image.labelErrors]]) {
+  const lists = { "own-regions": image.regions, "own-unknown": image.unknown, "own-label-errors": image.labelErrors };
+  for (const [id, list] of Object.entries(lists)) {
     byId(id)?.replaceChildren(...(list.length ? list.map(entry) : ["None"]));
   }
 }

@@ -1,0 +1,82 @@
+"""Trying the error model on calibration images that its fit did not see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seg_uncertainty.calibration.error_model import fit_error_models
+from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
+from seg_uncertainty.calibration.kept import KeptPixels
+from seg_uncertainty.calibration.opinion.references import fold_of
+from seg_uncertainty.calibration.pixel_sample import pool
+from seg_uncertainty.metrics.ranking import average_precision
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """What was expected of each calibration image, and what was true: float64 `(n, 3, K)` counts."""
+
+    expected: Tensor
+    true: Tensor
+
+
+class CrossFit:
+    """The error `model` of the `fitting` images, and one for each fold of the `images` that leaves it out.
+
+    Without `opinion`, the models see nothing of a second opinion that the images may have.
+    """
+
+    def __init__(
+        self,
+        images: Sequence[KeptPixels],
+        fitting: Sequence[KeptPixels],
+        generator: torch.Generator,
+        *,
+        opinion: bool,
+    ) -> None:
+        self._images, self._opinion = images, opinion
+        self._folds = {id(image): fold_of(index, len(images)) for index, image in enumerate(images)}
+        sizes = torch.tensor([len(image.features.fields[0]) for image in fitting])
+        folds = torch.tensor([self._folds[id(image)] for image in fitting]).repeat_interleave(sizes)
+        left_out = range(max(self._folds.values()) + 1) if len(folds.unique()) > 1 else ()
+        rows, classes, wrong = pool([image.features for image in fitting])
+        seen = torch.tensor([-1, *left_out]) != folds[:, None]
+        self.model, *self._models = fit_error_models(
+            rows, classes, wrong, seen, images[0].counts.shape[1], generator, opinion=opinion
+        )
+
+    def average_precision(self) -> float | None:
+        """At finding the wrong pixels. None if there are none, or no folds."""
+        if not self._models:
+            return None
+        scores = torch.cat([self._errors(image, *image.features.fields[:2]) for image in self._images])
+        wrong = torch.cat([image.features.fields[2] for image in self._images]).numpy()
+        order = scores.unique(return_inverse=True)[1].numpy()
+        return average_precision(np.bincount(order, ~wrong), np.bincount(order, wrong))
+
+    def held_out(self) -> HeldOut:
+        images = [image for image in self._images if image.doubtful and self._models]
+        counts = [(self._expected(image), image.counts) for image in images]
+        empty = torch.empty(0, *self._images[0].counts.shape, dtype=torch.float64)
+        return (
+            HeldOut(*map(torch.stack, zip(*counts, strict=True))) if counts else HeldOut(empty, empty.clone())
+        )
+
+    def _errors(self, image: KeptPixels, rows: Tensor, classes: Tensor) -> Tensor:
+        return self._models[self._folds[id(image)]].logits(rows, classes).sigmoid_()
+
+    def _expected(self, image: KeptPixels) -> Tensor:
+        """The sample gives what moves between classes. The sizes of the classes are known exactly."""
+        assert image.doubtful is not None
+        rows, classes, probs, *opinion = image.doubtful.fields
+        labels, errors = classes[:, 0], self._errors(image, rows, classes)
+        chances = true_class_chances(probs, labels, errors, opinion[0] if self._opinion else None)
+        counted, right, true = expected_counts(chances, labels, image.doubtful.stands_for())
+        hits = image.predicted * torch.where(counted > 0, right / counted, 0.5)
+        gained = (true - right).clamp_min(0)
+        return torch.stack(
+            [image.predicted, hits, hits + gained * (image.predicted - hits).sum() / (gained.sum() + 1e-30)]
+        )

@@ -1,0 +1,56 @@
+"""Adding a second opinion to another predictor's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from seg_uncertainty.calibration.opinion.opinion import Adviser, Reader
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.windows import Window, widened
+from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
+
+
+class Advised(Wrapper):
+    """Gives each block the probe's probabilities and the `novelty` map, from the input's picture."""
+
+    def __init__(self, inner: Predictor, adviser: Adviser) -> None:
+        super().__init__(inner)
+        self._adviser = adviser
+
+    def describe(self, example: Images) -> Description:
+        classes, maps = self.inner.describe(example)
+        return Description(classes, (*maps, "novelty"))
+
+    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
+        read = self._adviser.about(images.shape, images.picture or self._recovered(images))
+
+        def advise(block: Block) -> Block:
+            found = block.prediction
+            fields = read(widened(block.window, context, images.shape)).to(found.probs.device)
+            maps = {**(found.extra_maps or {}), "novelty": fields[:, -1].contiguous()}
+            return block._replace(
+                prediction=replace(found, _opinion=fields[:, :-1].softmax(dim=1), extra_maps=maps)
+            )
+
+        return map(advise, self.inner.stream(images, context))
+
+    def _recovered(self, images: Images) -> Reader:
+        """For tensors that came from no file: the picture that they were normalised from."""
+        if (stored := self._adviser.opinion.normalization) is None:
+            raise InputError(
+                "this calibration's second opinion looks at the image files, whose pixels cannot be "
+                "recovered from normalised tensors; give the files to `predict` or `evaluate`"
+            )
+        scaling = Normalization.of(stored)
+
+        def picture(window: Window) -> Tensor:
+            values = images.read(window).float().movedim(1, -1)
+            values = values * values.new_tensor(scaling.std) + values.new_tensor(scaling.mean)
+            values = (values.flip(-1) if scaling.bgr else values) * ((scaling.max_value or 255) / 255)
+            return torch.nan_to_num(values, 0.5).expand(*values.shape[:-1], 3).movedim(-1, 1)
+
+        return picture

@@ -1,0 +1,147 @@
+"""How good each input and the folder are: estimated with a calibration, and measured with masks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.held_out import HeldOut
+from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.metrics.counts import class_dice, mean_dice, rank_correlation
+from seg_uncertainty.results.csv_files import plain
+from seg_uncertainty.results.state import Record
+
+Row = dict[str, Any]
+_ENDS = ("", "_low", "_high")
+
+
+class Quality:
+    """Works out the figures of each input from its sums, and gathers those of the folder as it goes.
+
+    Args:
+        background: The channel that the Dice of an image leaves out.
+        void: The network's channel for the void label, which is no class.
+        held_out: The calibration's; without it nothing is estimated.
+    """
+
+    def __init__(
+        self,
+        classes: ClassTable,
+        background: int | None = None,
+        void: int | None = None,
+        held_out: HeldOut | None = None,
+    ) -> None:
+        self._classes, self._background = classes, background
+        self._left_out = [channel for channel in (background, void) if channel is not None]
+        self.estimator = held_out and Estimator(held_out, background, void)
+        self._expected, self._true = np.zeros((2, 3, len(classes)))
+        self._present, self._images, self._unfamiliar = np.zeros(len(classes), bool), 0, 0
+        self._checks: dict[str, list[list[Any]]] = defaultdict(list)
+        self._areas = np.zeros(5)  # true, missed as counted, missed as corrected, rows, rows covered
+
+    def add(self, record: Record) -> tuple[Row, list[Row]]:
+        """An input's further columns in images.csv, and its rows in areas.csv."""
+        assert record.sums is not None
+        sums, columns = record.sums, dict[str, Any]()
+        rows = [
+            {
+                "name": record.name,
+                "class_id": id,
+                "class": name,
+                "pixels": round(pixels),
+                "area": area,
+                "unit": sums["unit"],
+            }
+            for id, name, pixels, area in zip(
+                self._classes.ids, self._classes.names, sums["pixels"], sums["area"], strict=True
+            )
+        ]
+        if self.estimator:
+            expected, unfamiliar = np.array(sums["expected"]), bool(record.columns["unfamiliar"])
+            columns |= self.estimator.image(expected, unfamiliar)
+            for row, more in zip(
+                rows,
+                self.estimator.classes(expected, np.array(sums["expected_area"]), unfamiliar),
+                strict=True,
+            ):
+                row |= more
+            self._expected += expected
+            self._present |= self.estimator.without_absent(expected)[2] > 0
+            self._images, self._unfamiliar = (
+                self._images + bool(expected.any()),
+                self._unfamiliar + unfamiliar,
+            )
+        if "true" in sums:
+            columns |= self._measured(sums, rows)
+            if self.estimator:
+                self._check({**record.columns, **columns}, rows)
+        return _plain(columns), list(map(_plain, rows))
+
+    def estimate(self) -> Row | None:
+        """The contents of estimate.json, once all inputs are added."""
+        if not (self.estimator and self._images):
+            return None
+        return self.estimator.folder(self._expected, self._present, self._images, self._unfamiliar)
+
+    def metrics(self) -> Row:
+        """What metrics.json gains: the foreground's Dice, and how good the estimates were."""
+        found: Row = {}
+        if self._background is not None:
+            found["foreground_dice"] = plain(float(mean_dice(self._true, self._left_out)))
+        if self._checks:
+            true, as_counted, corrected, count, covered = self._areas
+            areas = {
+                "counted_error": as_counted / true,
+                "corrected_error": corrected / true,
+                "coverage": covered / count,
+            }
+            found["estimates"] = {name: _judged(np.array(rows)) for name, rows in self._checks.items()}
+            found["estimates"]["areas"] = _plain(areas)
+        return found
+
+    def _measured(self, sums: Mapping[str, Any], rows: list[Row]) -> Row:
+        self._true += (true := np.array(sums["true"]))
+        columns, dice = {"dice": float(mean_dice(true, self._left_out))}, class_dice(true)
+        for channel, row in enumerate(rows):
+            row |= {key: sums[key][channel] for key in ("true_area", "hd95") if key in sums} | {
+                "dice": dice[channel]
+            }
+        if "hd95" in sums:
+            # A structure that is missed has no distance, and a mean without it would look too good.
+            distances = np.delete(
+                np.array(sums["hd95"], float), [*self._left_out, *np.flatnonzero(np.isnan(dice))]
+            )
+            columns["hd95"] = distances.mean() if len(distances) else np.nan
+        return columns
+
+    def _check(self, columns: Mapping[str, Any], rows: list[Row]) -> None:
+        for name in ("error_rate", "dice"):
+            values = np.array([columns[name], *(columns[f"predicted_{name}{end}"] for end in _ENDS)], float)
+            if not np.isnan(values).any():
+                self._checks[name].append(values.tolist())
+        true, area, estimate, low, high = (
+            np.array([row[key] for row in rows]) for key in ("true_area", "area", "estimate", "low", "high")
+        )
+        if true.any():
+            missed = (np.abs(each - true).sum() for each in (area, estimate))
+            self._areas += [true.sum(), *missed, len(rows), _covered(true, low, high).sum()]
+
+
+def _judged(rows: np.ndarray) -> Row:
+    true, predicted, low, high = rows.T
+    figures = {
+        "mean_absolute_error": np.abs(predicted - true).mean(),
+        "spearman": rank_correlation(predicted, true),
+    }
+    return _plain(figures | {"coverage": _covered(true, low, high).mean(), "mean_width": (high - low).mean()})
+
+
+def _covered(true: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (low <= true * (1 + 1e-6)) & (true <= high * (1 + 1e-6))
+
+
+def _plain(row: Mapping[str, Any]) -> Row:
+    # The area of a large map needs more digits than a share does.
+    return {key: plain(value, 12 if key in ("area", "true_area") else 7) for key, value in row.items()}

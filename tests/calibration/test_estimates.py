@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import spearmanr
+from sklearn.metrics import f1_score, jaccard_score
+
+from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.expected import chances_of, expected_counts, true_class_chances, true_counts
+from seg_uncertainty.calibration.held_out import HeldOut
+from seg_uncertainty.calibration.pixel_sample import PixelSample
+from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice, rank_correlation
+from tests.calibration.fits import fit
+from tests.predictions import synthetic, with_calibrated_fields, without_data
+
+
+def counts(areas, wrong):
+    """Of two classes: so many pixels predicted as each, and these shares of them wrong."""
+    areas = np.asarray(areas, float)
+    lost = areas * wrong
+    return np.stack([areas, areas - lost, areas - lost + lost[..., ::-1]], axis=-2)
+
+
+def images(count, seed, bias=1.0):
+    """Expected and true counts, whose errors differ from image to image by more than was expected."""
+    generator = np.random.default_rng(seed)
+    areas, wrong = generator.uniform(200, 800, (count, 2)), generator.uniform(0.02, 0.2, (count, 2))
+    return counts(areas, wrong), counts(areas, bias * wrong * generator.lognormal(0, 0.3, (count, 1)))
+
+
+def estimator(expected, true, background=None):
+    return Estimator(HeldOut(torch.from_numpy(expected), torch.from_numpy(true)), background)
+
+
+def test_true_counts_give_scikit_learns_figures():
+    prediction, target, _ = synthetic()
+    found = true_counts(prediction.labels, target, 4).numpy()
+    truth, labels = target[target >= 0], prediction.labels[target >= 0]
+    scores = [score(truth, labels, average="macro") for score in (jaccard_score, f1_score)]
+    np.testing.assert_allclose(folder_figures(found), [(truth == labels).double().mean(), *scores])
+    assert mean_dice(found, [0]) == pytest.approx(f1_score(truth, labels, labels=[1, 2, 3], average="macro"))
+
+
+def test_with_honest_probabilities_the_expected_counts_are_their_sums():
+    prediction = with_calibrated_fields(synthetic()[0], temperature=1)
+    valid = torch.rand(prediction.labels.shape, generator=torch.Generator().manual_seed(0)) < 0.8
+    found = expected_counts(chances_of(blank := without_data(prediction, valid)), blank.labels)
+    probs, labels = prediction.probs.movedim(1, -1)[valid].double(), prediction.labels[valid]
+    chosen = torch.eye(4).double()[labels]
+    np.testing.assert_allclose(found, torch.stack([chosen, chosen * probs, probs]).sum(dim=1), rtol=1e-5)
+
+
+def test_a_sure_networks_error_goes_to_the_class_that_the_second_opinion_sees():
+    probs, opinion = torch.tensor([[1.0, 0, 0]]), torch.tensor([[0.2, 0.2, 0.6]])
+    for advice, expected in ((None, [0.6, 0.2, 0.2]), (opinion, [0.6, 0.1, 0.3])):
+        found = true_class_chances(probs, torch.tensor([0]), torch.tensor([0.4]), advice)
+        assert found[0].tolist() == pytest.approx(expected)
+
+
+def test_a_weighted_sample_in_blocks_estimates_a_sum_without_bias():
+    generator, totals = torch.Generator().manual_seed(0), []
+    values = torch.rand(2, 3000, generator=generator) ** 8
+    for _ in range(100):
+        sample = PixelSample()
+        for block in values:
+            sample.offer(block >= 0, lambda at, block=block: [block[at]], 400, generator, block.sqrt() + 0.02)
+        sample.shrink(200)
+        totals.append(float(sample.stands_for() @ sample.fields[0]))
+    assert np.mean(totals) == pytest.approx(float(values.sum()), rel=0.02)
+
+
+def test_the_intervals_cover_nine_in_ten_also_of_biased_estimates():
+    covered = {"error": [], "dice": [], "area": [], "folder": []}
+    for seed in range(60):
+        fitted, (expected, true) = estimator(*images(40, seed, 1.4)), images(20, 1000 + seed, 1.4)
+        for ours, theirs in zip(expected, true, strict=True):
+            row, [first, _] = fitted.image(ours, False), fitted.classes(ours, ours[2], False)
+            covered["error"] += [
+                row["predicted_error_rate_low"] <= error_rate(theirs) <= row["predicted_error_rate_high"]
+            ]
+            covered["dice"] += [row["predicted_dice_low"] <= mean_dice(theirs) <= row["predicted_dice_high"]]
+            covered["area"] += [first["low"] <= theirs[2, 0] <= first["high"]]
+        miou = fitted.folder(expected.sum(axis=0), np.ones(2, bool), 20, 0)["miou"]
+        covered["folder"] += [
+            miou["low"] <= folder_figures(true.sum(axis=0))[1] <= miou["high"] < miou["low"] + 0.1
+        ]
+    assert np.mean(covered.pop("folder")) >= 0.85
+    assert [np.mean(each) for each in covered.values()] == pytest.approx([0.9] * 3, abs=0.04)
+
+
+def test_nothing_is_promised_of_unfamiliar_images_or_from_too_few():
+    expected, true = images(30, 0)
+    for fitted, strange, reason in (
+        (estimator(expected[:8], true[:8]), 0, "8 images"),
+        (estimator(expected, true), 7, "7 of 30"),
+    ):
+        row, folder = (
+            fitted.image(expected[0], bool(strange)),
+            fitted.folder(expected.sum(0), True, 30, strange),
+        )
+        assert (row["predicted_dice_low"], row["predicted_error_rate_high"]) == (0, 1)
+        assert not folder["trusted"] and reason in folder["reason"] and folder["miou"]["low"] == 0
+    assert fitted.folder(expected.sum(0), True, 30, 6)["trusted"]
+
+
+def test_a_missed_structure_has_a_low_dice_and_an_absent_one_none():
+    nothing, suspected = counts([1000, 0], 0.001), counts([1000, 0], 0.4)
+    always, _ = images(20, 0)
+    sometimes = np.concatenate([always[:10], [counts([1000, 0], 0)] * 10])
+    assert estimator(always, always, 0).image(nothing, False)["predicted_dice"] == 0
+    assert np.isnan(estimator(sometimes, sometimes, 0).image(nothing, False)["predicted_dice"])
+    assert estimator(sometimes, sometimes, 0).image(suspected, False)["predicted_dice"] == 0
+
+
+def test_dice_is_the_order_for_small_structures_only():
+    generator = np.random.default_rng(0)
+    small = counts(
+        np.c_[np.full(40, 1e4), generator.uniform(10, 900, 40)], generator.uniform(0, 0.004, (40, 2))
+    )
+    assert estimator(small, small, 0).prefers_dice() and not estimator(small, small).prefers_dice()
+
+
+def test_the_rank_correlation_is_spearmans_with_ties_and_gaps():
+    first, second = np.random.default_rng(0).integers(0, 6, (2, 50)).astype(float)
+    first[:3] = np.nan
+    assert rank_correlation(first, second) == pytest.approx(spearmanr(first[3:], second[3:]).statistic)
+
+
+def test_an_image_is_judged_by_a_fit_that_saw_neither_it_nor_its_neighbours():
+    prediction, target, _ = synthetic(images=8, void=0)
+    target[:2] = (prediction.labels[:2] + 1) % 4
+    held_out = fit(prediction, target)._held_out
+    expected, true = error_rate(held_out.expected.numpy()), error_rate(held_out.true.numpy())
+    assert true[:2].tolist() == [1, 1] and expected[:2].mean() == pytest.approx(true[2:].mean(), abs=0.04)
+    assert expected[2:].min() > expected[:2].max() + 0.15
