@@ -1,0 +1,71 @@
+"""How often the intervals hold, when the test frames are halved at random into calibration and scoring."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+import seg_uncertainty as su
+from camvid.opinion import Runs
+from camvid.study import labelled_pictures
+from seg_uncertainty.calibration.calibration import image_score
+from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
+from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
+
+# A scored frame's sums are taken over one pixel in so many, whose features are kept.
+_STRIDE = 17
+
+
+def coverage(runs: Runs, halvings: int) -> dict[str, Any]:
+    """For one pass and no second opinion. Each halving fits a whole calibration."""
+    saved, checkpoint = (
+        runs.source("probabilities", "test")["probabilities"],
+        su.load_checkpoint(runs.checkpoint),
+    )
+    everything, scored, found = CalibrationFitter(), [], defaultdict(list)
+    for frame, (pixels, target) in zip(
+        runs.frames("test"), labelled_pictures(runs.camvid, "test"), strict=True
+    ):
+        prediction = su.Prediction.from_probs(np.load(saved / f"{frame.stem}.npy")[None])
+        everything.add(prediction, target, checkpoint.preprocess(pixels))
+        some = slice(None, None, _STRIDE)
+        scored.append(
+            (*pixel_features(prediction, slice(1)).rows(some), prediction.probs[0].flatten(1).T[some].clone())
+        )
+    for seed in range(halvings):
+        fitted, others = np.array_split(np.random.default_rng(seed).permutation(len(scored)), 2)
+        fitter = copy.copy(everything)
+        fitter.images = [everything.images[index] for index in sorted(fitted)]
+        calibration = fitter.finish(Predictor().binding())
+        estimator, counts, flags = Estimator(calibration._held_out), [], []
+        for index in others:
+            (rows, classes, probs), kept = scored[index], everything.images[index]
+            errors = calibration._error_model.logits(rows, classes).sigmoid()
+            expected = expected_counts(true_class_chances(probs, classes[:, 0], errors, None), classes[:, 0])
+            counts.append((expected * kept.summary.pixels / len(rows)).numpy())
+            flags.append(image_score(calibration, kept.summary)[1])
+            true, columns = kept.counts.numpy(), estimator.image(counts[-1], flags[-1])
+            for name, value in {"error_rate": error_rate(true), "dice": mean_dice(true)}.items():
+                low, high = (columns[f"predicted_{name}_{end}"] for end in ("low", "high"))
+                found[f"{name}_covered"].append(low <= value <= high)
+                found[f"{name}_width"].append(high - low)
+            areas = estimator.classes(counts[-1], counts[-1][2], flags[-1])
+            found["area_covered"] += [
+                row["low"] <= area <= row["high"] for row, area in zip(areas, true[2], strict=True)
+            ]
+        present = estimator.without_absent(np.stack(counts))[:, 2].any(axis=0)
+        estimate = estimator.folder(np.sum(counts, axis=0), present, len(others), sum(flags))
+        truth = folder_figures(
+            torch.stack([everything.images[index].counts for index in others]).sum(dim=0).numpy()
+        )
+        for name, value in zip(("pixel_accuracy", "miou"), truth, strict=False):
+            found[f"folder_{name}_covered"].append(estimate[name]["low"] <= value <= estimate[name]["high"])
+            found[f"folder_{name}_width"].append(estimate[name]["high"] - estimate[name]["low"])
+        found["unfamiliar"] += flags
+    return {name: round(float(np.mean(values)), 4) for name, values in found.items()}
