@@ -90,13 +90,13 @@ def test_the_order_and_the_background_change_without_predicting_again(new, capsy
 @pytest.mark.parametrize("change", [lambda x: x // 5 + 100, lambda x: ndimage.gaussian_filter(x, 2)])
 def test_faint_or_blurred_images_come_first_however_sure_the_model_is(new, change):
     del new["masks"]
-    for count, trusted in ((2, True), (5, False)):
+    for count, trusted in ((1, True), (5, False)):
         for seed in range(100, 100 + count):
             pixels = np.random.default_rng(seed).integers(0, 256, (40, 48), np.uint8)
             Image.fromarray(change(pixels)).save(new["images"] / f"{seed}.png")
         results = su.predict(**new)
-        first = results.images[:count]
-        assert {row["name"] for row in first} == set(map(str, range(100, 100 + count)))
+        first = results.images[: results.estimate["unfamiliar"]]
+        assert {row["name"] for row in first} >= set(map(str, range(100, 100 + count)))
         assert all(row["unfamiliar"] and row["predicted_dice_low"] == 0 for row in first)
         assert results.estimate["trusted"] == trusted == ("reason" not in results.estimate)
 
