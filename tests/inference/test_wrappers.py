@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,9 +161,9 @@ def test_a_resized_input_gets_the_interpolated_fields_of_its_small_copy(shape, s
 
 
 def test_resized_blocks_are_calibrated_with_their_neighbours_and_keep_their_void(calibration, monkeypatch):
-    predictor, images = (
-        Calibrated(Resized(predictor_for(pointwise()), (16,)), calibration),
-        noise(1, 2, 45, 61),
+    resized, images = Resized(predictor_for(pointwise()), (16,)), noise(1, 2, 45, 61)
+    predictor = Calibrated(
+        resized, replace(calibration, _binding=replace(calibration._binding, resize="16×16"))
     )
     images[..., :9, 20:] = torch.nan
     whole = predictor.predict(images)

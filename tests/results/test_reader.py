@@ -57,7 +57,8 @@ def test_tables_have_types_and_the_users_own_text(written):
     assert (rows["0001"]["pixels"], rows["0001"]["depth"], rows["'scan"]["depth"]) == (24 * 32 - 1, None, 5)
     assert rows["=scene"]["score"] == pytest.approx(np.nanmean(fields(SHAPES["=scene"])["variance"]))
     assert {row["class"] for row in results.regions} <= set(CLASSES) and results.regions
-    assert (results.metrics, results.estimate, results.label_errors, results.areas) == (None, None, [], [])
+    assert (results.metrics, results.estimate, results.label_errors) == (None, None, [])
+    assert sum(row["pixels"] for row in results.areas if row["name"] == "0001") == 24 * 32 - 1
 
 
 def test_show_draws_what_heatmaps_would(out):

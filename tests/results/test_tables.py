@@ -25,6 +25,6 @@ def test_other_text_is_kept_in_one_quoted_cell(tmp_path, text):
 def test_ranking_is_a_stable_sort_with_missing_scores_last(scores):
     ranking = Ranking(io.BytesIO())
     for number, score in enumerate(scores):
-        ranking.add(score, {"number": number})
+        ranking.add({"number": number}, score)
     order = sorted(range(len(scores)), key=lambda n: 1 if scores[n] is None else -scores[n])
     assert list(ranking) == [{"rank": rank + 1, "number": number} for rank, number in enumerate(order)]

@@ -11,7 +11,8 @@ import torch
 
 import seg_uncertainty as su
 from seg_uncertainty.checkpoints.model_factory import call_factory, factory_code
-from seg_uncertainty.workflows import pipeline, sources
+from seg_uncertainty.workflows import pipeline
+from seg_uncertainty.workflows.sources import sampled
 from tests.workflows.runs import Scene, network
 
 
@@ -34,7 +35,7 @@ def after(monkeypatch, module, name, action):
 def test_a_checkpoint_replaced_as_the_run_starts_is_not_taken_for_the_loaded_one(scene, monkeypatch, capsys):
     weights = scene.root / "weights.pt"
     loaded = hashlib.sha256(weights.read_bytes()).hexdigest()
-    after(monkeypatch, sources, "load_networks", lambda: torch.save(network(seed=1).state_dict(), weights))
+    after(monkeypatch, sampled, "load_networks", lambda: torch.save(network(seed=1).state_dict(), weights))
     assert scene.run("predict") == 0
     assert scene.json("out/run.json")["checkpoint_sha256"] == [loaded]
     assert scene.run("predict") == 1

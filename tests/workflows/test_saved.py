@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ from sklearn.metrics import jaccard_score
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
+from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.data import inputs
 from seg_uncertainty.data.saved import arrays
 from seg_uncertainty.inference.saved import SavedPredictor
+from tests.calibration.fits import fit
+from tests.predictions import synthetic
 from tests.workflows.runs import Scene, assert_maps_close, network, reference
 from tests.workflows.test_large_inputs import AFFINE, nibabel, rasterio, write_raster
 from tests.workflows.test_ranks import launch
@@ -236,7 +240,10 @@ def test_labels_are_decoded_as_masks_are_and_void_stays_void(scene, form):
         Image.fromarray(ids if form == "ids" else colours[ids]).save(folder / f"{name}_pred.png")
     classes = None if form == "ids" else scene.root / "classes.txt"
     data = {"images": scene.root / "images", "masks": scene.root / "masks", "out": scene.root / "out"}
-    results = su.evaluate(labels=folder, classes=classes, **data)
+    fitted = replace(
+        fit(*synthetic(classes=3)[:2]), _binding=Binding("saved labels", "", 1, "independent", "none")
+    )
+    results = su.evaluate(labels=folder, classes=classes, calibration=fitted, **data)
     for name, ids in given.items():
         np.testing.assert_array_equal(results.labels(name), np.where(ids == 255, results.run["void"], ids))
     found, truth = (
