@@ -23,7 +23,7 @@ _LEAST_LIMIT = 2.5
 _QUANTILE = 0.99
 # The same for the conditions, which are logarithms: of the contrast and the grain, which may be too high or
 # too low, and of the novelty and the second opinion's dissent, which can only be too high.
-_LEAST_CONDITIONS = (0.35, 0.3, 0.12, 0.4)
+_LEAST_CONDITIONS = (0.25, 0.45, 0.12, 0.4)
 _TWO_SIDED = 2
 # Contrast and grain are measured on one line in so many.
 _LINES = 4
@@ -119,8 +119,8 @@ def fit_familiarity(
     if novelties is None:
         conditions[:, _TWO_SIDED:] = torch.nan
     else:
-        # Another mix of classes is no fault where the second opinion sees it too.
-        spread.fill_(torch.inf)
+        # Another light or mix of classes is no fault where the second opinion knows the scene, and agrees.
+        spread[:], conditions[:, :_TWO_SIDED] = torch.inf, torch.nan
         if len(novelties) > 1:
             own = (means.new_tensor(novelties) + 0.01).log()
             conditions[:, _TWO_SIDED] = conditions[:, _TWO_SIDED].maximum(
