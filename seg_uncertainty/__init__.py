@@ -11,7 +11,15 @@ from seg_uncertainty.core.version import __version__
 
 if TYPE_CHECKING:
     from seg_uncertainty import regression
-    from seg_uncertainty.api.commands import calibrate, evaluate, heatmaps, place_dropout, predict, train
+    from seg_uncertainty.api.commands import (
+        calibrate,
+        compare,
+        evaluate,
+        heatmaps,
+        place_dropout,
+        predict,
+        train,
+    )
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
@@ -26,7 +34,7 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
-    "api.commands": ("calibrate", "evaluate", "heatmaps", "place_dropout", "predict", "train"),
+    "api.commands": ("calibrate", "compare", "evaluate", "heatmaps", "place_dropout", "predict", "train"),
     "calibration.calibration": ("Calibration", "load_calibration"),
     "checkpoints.checkpoint": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "core.errors": ("SegUncertaintyError", "SegUncertaintyWarning"),
@@ -53,6 +61,7 @@ __all__ = [
     "add_dropout",
     "add_noise_head",
     "calibrate",
+    "compare",
     "create_model",
     "dropout_sites",
     "evaluate",

@@ -11,6 +11,7 @@ from seg_uncertainty.calibration.calibration import Calibration, load_calibratio
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import load_trained
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.compare import CompareSettings
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.core.settings.placement import PlacementSettings
 from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
@@ -18,6 +19,7 @@ from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.workflows import calibrate as calibrating
+from seg_uncertainty.workflows import compare as comparing
 from seg_uncertainty.workflows import heatmaps as redrawing
 from seg_uncertainty.workflows import place_dropout as placing
 from seg_uncertainty.workflows import predict as predicting
@@ -46,7 +48,7 @@ def predict(**options: Unpack[keywords.Predict]) -> Results:
 
     Give a `checkpoint`, or a network as `model=`, or both, to load the one into a copy of the other.
     In their place, `probabilities` or `labels` name what a model has saved.
-    If some files fail, the others are done before the error is raised.
+    If some files fail, or a figure falls short of `require`, all else is done before the error is raised.
 
     >>> results = su.predict(model=network, normalization="unit", images="images", out="mapped")
     >>> results.images[0]["rank"]
@@ -106,6 +108,21 @@ def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Sty
     path = folder.path if isinstance(folder, Results) else folder
     redrawing.heatmaps(settings := settings_from(HeatmapSettings, {"folder": path, **options}))
     return Results(settings.folder)
+
+
+@documented(CompareSettings)
+def compare(
+    a: keywords.PathLike | Results, b: keywords.PathLike | Results, **options: Unpack[keywords.Compare]
+) -> dict[str, Any]:
+    """Say which of two result folders is better, write a page, and return the contents of comparison.json.
+
+    >>> data = {"checkpoint": "run", "images": "images", "masks": "masks", "samples": 2}
+    >>> first, second = (su.evaluate(**data, seed=seed, out=f"seed{seed}") for seed in (0, 1))
+    >>> su.compare(first, second, out="compared")["basis"]
+    'measured'
+    """
+    first, second = (each.path if isinstance(each, Results) else each for each in (a, b))
+    return comparing.compare(settings_from(CompareSettings, {"a": first, "b": second, **options}))
 
 
 def _results(kind: type, options: dict[str, Any]) -> Results:

@@ -88,10 +88,16 @@ class Predict(Sampling, Saved, Style, total=False):
     compact: bool
     background: str | int | None
     save_probabilities: bool
+    require: str | Sequence[str]
 
 
 class Evaluate(Predict, Masks):
     pass
+
+
+class Compare(TypedDict, total=False):
+    out: Required[PathLike]
+    paired: bool | None
 
 
 class Calibrate(Sampling, Saved, Masks, total=False):

@@ -6,29 +6,31 @@ far off the same figures were on whole calibration images that the fit did not s
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.metrics.counts import class_dice, error_rate, folder_figures, mean_dice, rank_correlation
+
+if TYPE_CHECKING:  # `compare` needs no torch
+    from seg_uncertainty.calibration.held_out import HeldOut
 
 COVERAGE = 0.9
 # Fewer residuals than this bound nothing at that coverage.
 LEAST_IMAGES = 9
-_MOST_UNFAMILIAR = 0.2
+MOST_UNFAMILIAR = 0.2
 # A class in this share of the calibration masks is expected in every image.
 _USUAL = 0.9
 _RESAMPLES, _GROUPS = 400, 20
 # The share of a folder's estimated change from the calibration images that may have gone unnoticed.
-_UNNOTICED = 0.5
+UNNOTICED = 0.5
 
 
 class Estimator:
     """Turns expected counts into figures. An image's Dice leaves out `background`. `void` is no class."""
 
-    def __init__(self, held_out: HeldOut, background: int | None = None, void: int | None = None) -> None:
+    def __init__(self, held_out: "HeldOut", background: int | None = None, void: int | None = None) -> None:
         self._expected, self._true = held_out.expected.numpy(), held_out.true.numpy()
         self._void, self._left_out = void, [channel for channel in (background, void) if channel is not None]
         self._background = background
@@ -73,17 +75,18 @@ class Estimator:
     def folder(self, counts: np.ndarray, present: np.ndarray, images: int, unfamiliar: int) -> dict[str, Any]:
         """The contents of estimate.json, from the summed counts and the classes `present` in any image."""
         found, known = folder_figures(counts * present, self._void), len(self._true)
-        low, high = np.zeros(3), np.ones(3)
+        low, high, change = np.zeros(3), np.ones(3), np.full(3, np.nan)
         if known >= LEAST_IMAGES:
             before, shift, spread = self._folder_residuals(images)
-            found, margin = (found + shift).clip(0, 1), spread + _UNNOTICED * np.abs(found - before)
+            change = found - before
+            found, margin = (found + shift).clip(0, 1), spread + UNNOTICED * np.abs(change)
             low, high = (found - margin).clip(0, 1), (found + margin).clip(0, 1)
         reason = None
         if known < LEAST_IMAGES:
             reason = (
                 f"the calibration could test itself on {counted(known, 'image')}, and needs {LEAST_IMAGES}"
             )
-        elif unfamiliar > _MOST_UNFAMILIAR * images:
+        elif unfamiliar > MOST_UNFAMILIAR * images:
             reason = f"too many images are unlike the calibration's ({unfamiliar:,} of {images:,})"
             low, high = np.zeros(3), np.ones(3)
         figures = {
@@ -97,6 +100,7 @@ class Estimator:
             "images": images,
             "unfamiliar": unfamiliar,
             "calibration_images": known,
+            "change_from_calibration": dict(zip(figures, map(_rounded, change), strict=True)),
         }
         return {**figures, "trusted": reason is None, **({"reason": reason} if reason else {}), **basis}
 

@@ -14,7 +14,12 @@ from enum import IntEnum
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.flags import Parser, parse_settings
 from seg_uncertainty.core.console import explain, note
-from seg_uncertainty.core.errors import FilesFailedError, SegUncertaintyError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import (
+    FilesFailedError,
+    RequirementError,
+    SegUncertaintyError,
+    SegUncertaintyWarning,
+)
 
 PROGRAM = "seg-uncertainty"
 
@@ -24,7 +29,12 @@ class ExitStatus(IntEnum):
     STOPPED = 1
     USAGE = 2
     FILES_FAILED = 3
+    REQUIREMENT_UNMET = 4
     INTERRUPTED = 130
+
+
+# Errors that come once the work is done.
+_OUTCOMES = {FilesFailedError: ExitStatus.FILES_FAILED, RequirementError: ExitStatus.REQUIREMENT_UNMET}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -78,7 +88,7 @@ def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
             return ExitStatus.DONE
     except (SegUncertaintyError, OSError, MemoryError) as error:
         note(f"error: {explain(error)}")
-        return ExitStatus.FILES_FAILED if isinstance(error, FilesFailedError) else failure
+        return next((status for kind, status in _OUTCOMES.items() if isinstance(error, kind)), failure)
     except KeyboardInterrupt as interrupt:
         note("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
         return ExitStatus.INTERRUPTED

@@ -16,7 +16,7 @@ class Command:
     settings_name: str  # module:class, under core.settings
     required: tuple[str, ...] = ()  # beyond the fields that have no default
     one_of: tuple[str, ...] = ()  # one of these is required too
-    positional: str | None = None
+    positionals: tuple[str, ...] = ()  # in the order of the settings' fields
     workflow_name: str | None = None  # module:function, under workflows; by default the command's name
 
     @property
@@ -71,7 +71,13 @@ COMMANDS = {
             "heatmaps",
             "Redraw a result folder's overlays from its maps, with no model.",
             "heatmaps:HeatmapSettings",
-            positional="folder",
+            positionals=("folder",),
+        ),
+        Command(
+            "compare",
+            "Say which of two result folders is better, and by how much.",
+            "compare:CompareSettings",
+            positionals=("a", "b"),
         ),
     )
 }

@@ -46,7 +46,7 @@ def build_parser(command: Command, prog: str) -> Parser:
     kinds = get_type_hints(command.settings)
     for field in fields(command.settings):
         group = required if field.name in needed else either if field.name in command.one_of else parser
-        if field.name == command.positional:
+        if field.name in command.positionals:
             group.add_argument(field.name, nargs="?", metavar=field.name.upper(), help=_help(field))
             continue
         shape = _shape(kinds[field.name])
@@ -63,7 +63,9 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
     """An instance of the command's settings class: defaults, under the config, under the flags."""
     parser = build_parser(command, prog)
     names = [field.name for field in fields(command.settings)]
-    namespace, unknown = parser.parse_known_args(arguments)
+    # Otherwise a flag could not stand between two positionals.
+    parse = parser.parse_known_intermixed_args if len(command.positionals) > 1 else parser.parse_known_args
+    namespace, unknown = parse(arguments)
     if unknown:
         parser.error(f"{unknown[0]!r} is not an option{_hint(unknown[0].partition('=')[0], command)}")
     flags = vars(namespace)
@@ -73,7 +75,8 @@ def parse_settings(command: Command, prog: str, arguments: Sequence[str]) -> Any
         stored = read_config(Path(os.path.expanduser(config)), names, command.name)
         given = {name: (f"{config}: {name}", raw) for name, raw in stored.items()}
     for name, raw in flags.items():
-        given[name] = (_flag(name), raw[0] if isinstance(raw, list) and len(raw) == 1 else raw)
+        origin = name.upper() if name in command.positionals else _flag(name)
+        given[name] = (origin, raw[0] if isinstance(raw, list) and len(raw) == 1 else raw)
 
     # Before the values: `--output results` is a missing --out more than it is a wrong --output.
     present = {name for name, (_, raw) in given.items() if raw not in (None, [])}
@@ -94,7 +97,7 @@ def _hint(flag: str, command: Command) -> str:
 
 
 def _flags(command: Command) -> list[str]:
-    return [_flag(field.name) for field in fields(command.settings) if field.name != command.positional]
+    return [_flag(field.name) for field in fields(command.settings) if field.name not in command.positionals]
 
 
 def _needed(command: Command) -> list[str]:
@@ -106,7 +109,7 @@ def _flag(name: str) -> str:
 
 
 def _spelling(name: str, command: Command) -> str:
-    if name == command.positional:
+    if name in command.positionals:
         return name.upper()
     return f"{_flag(name)} {_shape(get_type_hints(command.settings)[name]).get('metavar', name.upper())}"
 

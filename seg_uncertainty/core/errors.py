@@ -37,12 +37,20 @@ class FilesFailedError(SegUncertaintyError):
     """A command did its work, but for some files, which it has named."""
 
 
+class RequirementError(SegUncertaintyError):
+    """A run wrote all its files, and a figure fell short of what was required."""
+
+
 class SegUncertaintyWarning(UserWarning):
     """The work goes on, but not in the way that the caller may expect.
 
     >>> import warnings
     >>> warnings.simplefilter("error", su.SegUncertaintyWarning)  # stop instead
     """
+
+
+class LeftOut(str):
+    """The text of a warning that some inputs are not in the run, which then meets no requirement."""
 
 
 _heard: ContextVar[dict[str, None]] = ContextVar("heard")

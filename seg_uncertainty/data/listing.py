@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.result_folders import is_result_folder, our_folders
 from seg_uncertainty.data.formats import extensions
 from seg_uncertainty.data.formats.source import check_link
@@ -78,7 +78,7 @@ def list_files(
             *folders, stem = key.split("/")
             found.append(Found(root / relative, relative, tuple(filter(None, folders)), stem))
     if unreached:
-        warn(f"left out of {root}, because they cannot be reached: {some(unreached)}")
+        warn(LeftOut(f"left out of {root}, because they cannot be reached: {some(unreached)}"))
     if unmatched and not found:
         raise InputError(
             f"--{flag}-pattern {pattern!r} matches nothing in {root}, which has {some(unmatched)}"
@@ -87,7 +87,7 @@ def list_files(
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
         raise InputError(f"{root} holds no {plural}{held}; {read}")
     if kinds := [f"{count:,} {kind}" for kind, count in sorted(unread.items())]:
-        warn(f"files left out of {root}: {some(kinds, 20)}; {read}")
+        warn(LeftOut(f"files left out of {root}: {some(kinds, 20)}; {read}"))
     return found
 
 

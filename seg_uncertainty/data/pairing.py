@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.settings.data import ImageSettings
 from seg_uncertainty.data.channel_stack import numbered_cases, open_channels
 from seg_uncertainty.data.formats import ImageSource, open_image
@@ -293,8 +293,9 @@ def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], 
     notes = {
         "images left out for want of a mask": [image for image in images if image not in pairs],
         "masks left out for want of an image": [mask for mask in masks if every_mask and mask not in owners],
-        "images that share a mask": [image for group in owners.values() if len(group) > 1 for image in group],
     }
     for note, files in notes.items():
         if files:
-            warn(f"{note}: {some([file.relative for file in files], 10)}")
+            warn(LeftOut(f"{note}: {some([file.relative for file in files], 10)}"))
+    if sharing := [image.relative for group in owners.values() if len(group) > 1 for image in group]:
+        warn(f"images that share a mask: {some(sharing, 10)}")

@@ -15,13 +15,13 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
+from seg_uncertainty.report.templating import template
 from seg_uncertainty.report.verdict import (
     BASELINE,
     best_map,
     better_ranking,
     leading_map,
     ranked_scores,
-    score_title,
     verdict,
 )
 from seg_uncertainty.results.reader import Results
@@ -51,7 +51,7 @@ def write_report(results: Results) -> Path:
         plots["reliability"] = reliability_plot(metrics)
         if scores:
             plots["risk_coverage"] = risk_coverage_plot(metrics)
-    page = _template().stream(
+    page = template("report.html").stream(
         title=folder.resolve().name,
         run=run,
         details=json.dumps(run, indent=2, ensure_ascii=False),
@@ -112,16 +112,3 @@ def _region(region: Mapping[str, Any]) -> list[Any]:
 
 def _short(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("seg_uncertainty.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["score_title"] = score_title
-    environment.filters["show"] = lambda value, spec: "–" if value is None else format(value, spec)
-    return environment.get_template("report.html")

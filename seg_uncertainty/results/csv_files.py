@@ -52,9 +52,14 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
 
 
 def read_csv(path: Path) -> list[dict[str, Any]]:
+    return list(csv_rows(path))
+
+
+def csv_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The rows as they were given to `write_csv`."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return [{key: _value(key, cell) for key, cell in row.items()} for row in csv.DictReader(file)]
+        for row in csv.DictReader(file):
+            yield {key: _value(key, cell) for key, cell in row.items()}
 
 
 def _value(column: str, cell: str) -> Any:

@@ -106,7 +106,9 @@ class Quality:
         columns, dice = {"dice": float(mean_dice(true, self._left_out))}, class_dice(true)
         for channel, row in enumerate(rows):
             row |= {key: sums[key][channel] for key in ("true_area", "hd95") if key in sums} | {
-                "dice": dice[channel]
+                "dice": dice[channel],
+                "scored_pixels": round(true[0, channel]),
+                "true_pixels": round(true[2, channel]),
             }
         if "hd95" in sums:
             # A structure that is missed has no distance, and a mean without it would look too good.

@@ -94,6 +94,7 @@ class ResultRun:
             ],
             "void": self._code.void,
             "background": None if background is None else classes.ids[background],
+            **({} if void is None else {"void_class": ignore_index}),
             "style": style_record(style),
             "chosen": bool(storage.rank_by) or not isinstance(style.map, DefaultMap),
             "device": device,

@@ -48,6 +48,7 @@ _OPTIONAL = {
     "redraw": bool,
     "chosen": bool,
     "background": int | None,
+    "void_class": int,
     "best_order": _is_map,
     "device": str,
     "sampling": dict | None,

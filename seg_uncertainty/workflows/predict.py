@@ -9,7 +9,7 @@ from functools import partial
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.console import counted, note
-from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_warnings
+from seg_uncertainty.core.errors import FilesFailedError, InputError, RequirementError, recording_warnings
 from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import PredictSettings
@@ -20,6 +20,7 @@ from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import Item, find_items
 from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.report.gate import print_requirements
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.report.summary import print_summary
 from seg_uncertainty.results.background import Background
@@ -87,9 +88,12 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
             error.add_note(f"finished images are kept in {settings.out}: run the command {again} to resume")
             raise
     print_summary(results, settings.out)
+    unmet = print_requirements(settings.requirements, results, len(items), warnings, masks=settings.has_masks)
     if failed:
         share = f"{len(failed):,} of {counted(len(items), 'image')}"
         raise FilesFailedError(f"{share} failed; {settings.out / 'run.json'} lists them")
+    if unmet:
+        raise RequirementError(f"the results in {settings.out} do not meet {' or '.join(map(str, unmet))}")
 
 
 def _result_run(
@@ -100,6 +104,9 @@ def _result_run(
         if differing := [name for name in identity if other[name] != identity[name]]:
             raise InputError(f"the processes differ in {', '.join(differing)}; give all the same command")
     labels = decoder or pipeline.source
+    background = labels.classes.background(settings.background)
+    if background is None and any(each.figure == "foreground_dice" for each in settings.requirements):
+        raise InputError("--require foreground_dice needs a background class; name it with --background")
     return ResultRun(
         settings.out,
         identity=identity,
@@ -110,13 +117,18 @@ def _result_run(
         storage=settings,
         device=pipeline.runs_on.type,
         code=pipeline.source.code,
-        background=labels.classes.background(settings.background),
+        background=background,
         held_out=_held_out(settings, pipeline.calibration),
     )
 
 
 def _held_out(settings: PredictSettings, calibration: Calibration | None) -> HeldOut | None:
     if calibration and not calibration._held_out:
+        if settings.require and not settings.has_masks:
+            raise InputError(
+                f"{settings.calibration} gives no estimate for --require, being from release 0.1; "
+                "calibrate again"
+            )
         if settings.rank_by == BY_DICE:
             raise InputError(
                 f"{settings.calibration} gives no {BY_DICE}, being from release 0.1; calibrate again"

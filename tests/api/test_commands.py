@@ -32,12 +32,14 @@ def test_the_keywords_are_the_flags_with_their_defaults_and_help(name):
     function = getattr(su, name.replace("-", "_"))
     parameters, flags = inspect.signature(function).parameters, fields(COMMANDS[name].settings)
     assert parameters.keys() == {flag.name for flag in flags}
-    assert get_type_hints(function)["options"].__args__[0].__annotations__.keys() == parameters.keys() - {
-        "folder"
-    }
+    keywords = parameters.keys() - {*COMMANDS[name].positionals}
+    assert get_type_hints(function)["options"].__args__[0].__annotations__.keys() == keywords
     for flag in flags:
         assert parameters[flag.name].default in (flag.default, inspect.Parameter.empty)
-        assert flag.name == "folder" or f"\n    {flag.name}: {flag.metadata['help'][:20]}" in function.__doc__
+        assert (
+            flag.name not in keywords
+            or f"\n    {flag.name}: {flag.metadata['help'][:20]}" in function.__doc__
+        )
 
 
 def test_evaluate_writes_the_folder_that_the_command_writes(scene):

@@ -35,7 +35,7 @@ def test_every_flag_shows_its_help(name, capsys, monkeypatch):
     shown = capsys.readouterr().out
     for field in fields(COMMANDS[name].settings):
         assert len(field.metadata["help"]) > 10 and field.metadata["help"] in shown
-        assert field.name == COMMANDS[name].positional or f"--{field.name.replace('_', '-')}" in shown
+        assert field.name in COMMANDS[name].positionals or f"--{field.name.replace('_', '-')}" in shown
 
 
 def test_help_survives_a_stdout_that_is_not_unicode(monkeypatch):

@@ -21,6 +21,7 @@ FORMATS = {
     "Config": ("evaluate.yaml", [EVALUATE]),
     "Result folder": ("results/run.json", [EVALUATE, ("heatmaps", "results")]),
     "Training folder": ("training/train.json", [TRAIN]),
+    "Comparison": ("comparison.json", [("compare", "results", "results", "--out", ".")]),
 }
 
 
@@ -33,8 +34,8 @@ def current_version(name):
 def make_newer(path, version):
     """A later release may change everything but the way that its files state their version."""
     record = {"format_version": version, "new_key": 1}
-    if path.name == "run.json":
-        record["format"] = "seg-uncertainty results"
+    if kind := {"run.json": "results", "comparison.json": "comparison"}.get(path.name):
+        record["format"] = f"seg-uncertainty {kind}"
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "np") as file:
             (key,) = file.metadata()
@@ -84,6 +85,7 @@ def test_a_newer_result_folder_is_refused_whatever_its_layout(stored, lost, caps
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_version_has_a_stored_example(name):
     file = FORMATS[name][0]
-    folders = [path for path in STORED.iterdir() if (path / file).exists() or (path / "results.zip").exists()]
+    holder = "results.zip" if file.startswith("results/") else file
+    folders = [path for path in STORED.iterdir() if (path / holder).exists()]
     versions = {version_of(folder, file) for folder in folders}
     assert versions == set(range(1, current_version(name) + 1))

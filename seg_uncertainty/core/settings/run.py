@@ -6,6 +6,7 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_SAMPLES
 from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.core.requirements import ESTIMATED, Requirement
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.settings.model import CheckpointSettings
@@ -50,8 +51,28 @@ class PredictSettings(
         "the first of two.",
         None,
     )
+    require: tuple[str, ...] = option(
+        "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks it "
+        "must hold at the cautious end of a trusted estimate's interval.",
+        (),
+    )
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        return list(map(Requirement.parse, self.require))
+
+    @property
+    def has_masks(self) -> bool:
+        return getattr(self, "masks", None) is not None
 
     def _check(self) -> None:
+        for figure in (requirement.figure for requirement in self.requirements):
+            if not self.has_masks and figure not in ESTIMATED:
+                raise InputError(
+                    f"--require {figure} needs masks; use evaluate, or require one of {', '.join(ESTIMATED)}"
+                )
+            if not self.has_masks and self.calibration is None:
+                raise InputError(f"--require {figure} needs --calibration FILE, or evaluate with masks")
         for name in ("error_probability", "set_size", "novelty", BY_DICE) if self.calibration is None else ():
             if name in (self.map, self.rank_by, *self.keep_maps):
                 raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")

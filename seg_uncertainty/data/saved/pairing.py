@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.settings.data import ImageSettings
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import Found, list_files, some, without_extension
@@ -27,7 +27,7 @@ def paired_items(settings: ImageSettings, roots: Sequence[Path], what: str) -> l
     later = later_channels(list(images.values()), any_file)
     used = {file.path for file in any_file.values()} | {path for paths in later.values() for path in paths}
     if lacking := [image.relative for image in firsts if image not in any_file and image.path not in used]:
-        warn(f"images left out for want of a file in {some(roots)}: {some(lacking, 10)}")
+        warn(LeftOut(f"images left out for want of a file in {some(roots)}: {some(lacking, 10)}"))
     # A file for a whole case shows that its numbered images are channels, as a mask would.
     cases = [
         replace(item, mask=any_file[image].path, channel_files=later.get(image, item.channel_files))

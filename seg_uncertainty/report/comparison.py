@@ -1,0 +1,86 @@
+"""A comparison in plain words, and its page, which loads nothing."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seg_uncertainty.core.console import counted
+from seg_uncertainty.report.templating import template
+from seg_uncertainty.results.comparison import image_gain
+from seg_uncertainty.results.reader import Results
+
+_SHOWN, _NAMED = 8, 3
+
+
+def comparison_sentence(comparison: Mapping[str, Any]) -> str:
+    miou, verdict = comparison["miou"], comparison["verdict"]
+    if miou["difference"] is None:
+        return "No verdict: one of the folders has no class to take an mIoU over."
+    first, second = (comparison[key]["images"] for key in "ab")
+    images = (
+        counted(first, "paired image")
+        if comparison["paired"]
+        else f"{first:,} and {second:,} unpaired images"
+    )
+    basis = "measured against masks" if comparison["basis"] == "measured" else "estimated without masks"
+    figures = f"the mIoU, {basis} on {images}, is {miou['a']:.3f} for A and {miou['b']:.3f} for B"
+    if not comparison["trusted"]:
+        return f"This comparison cannot be trusted, because {comparison['reason']}; at face value {figures}."
+    if miou["low"] is None:
+        return f"No verdict, since too few images give no interval: {figures}."
+    least = comparison["least_difference"]
+    opening = {
+        "a": "A is better",
+        "b": "B is better",
+        "same": f"No difference that counts ({least:g} or more)",
+        "unclear": f"No difference that counts ({least:g} or more) was found, though there may be one",
+    }[verdict]
+    return (
+        f"{opening}: {figures}, a change of {miou['difference']:+z.3f} "
+        f"({comparison['coverage']:.0%} interval {miou['low']:+z.3f} to {miou['high']:+z.3f})."
+    )
+
+
+def comparison_notes(comparison: Mapping[str, Any]) -> Iterator[str]:
+    """What the figures leave out, or may mislead about."""
+    for letter in "AB":
+        side = comparison[letter.lower()]
+        if names := side["left_out"]:
+            some = ", ".join(names[:_NAMED]) + ", …" * (len(names) > _NAMED)
+            cause = "not scored in both folders" if comparison["paired"] else "with no pixel to score"
+            yield f"Left out of {letter}, as {cause}: {counted(len(names), 'image')} ({some})"
+        if side["failed"]:
+            yield f"{counted(side['failed'], 'file')} failed in {letter}'s run, and had no part in this"
+    if count := comparison["different_masks"]:
+        yield (
+            f"The masks of {counted(count, 'image')} differ between the folders. If equal names are not the "
+            "same images, add --no-paired"
+        )
+
+
+def comparison_page(comparison: Mapping[str, Any], folders: Sequence[Results]) -> str:
+    def shown(sign: int) -> list[dict[str, Any]]:
+        rows = [row for row in comparison["images"] if sign * image_gain(row, comparison["image_figure"]) > 0]
+        return [
+            {**row, "pictures": [_thumbnail(each, row["name"]) for each in folders]} for row in rows[:_SHOWN]
+        ]
+
+    return template("comparison.html").render(
+        comparison=comparison,
+        sentence=comparison_sentence(comparison),
+        notes=list(comparison_notes(comparison)),
+        names=[each.path.resolve().name for each in folders],
+        maps=[each.run["style"]["map"] for each in folders],
+        colors={entry["id"]: entry["color"] for entry in folders[0].run["classes"]},
+        changed={"Better in B": shown(1), "Better in A": shown(-1)},
+    )
+
+
+def _thumbnail(results: Results, name: str) -> str | None:
+    if Path(name).anchor or ".." in Path(name).parts:
+        return None
+    try:
+        return base64.b64encode(results._folder.preview(name, "thumbnail").read_bytes()).decode()
+    except (OSError, ValueError):
+        return None
