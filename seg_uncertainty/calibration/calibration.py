@@ -158,8 +158,9 @@ def check_binding(calibration: Calibration, binding: Binding, num_classes: int) 
     given = asdict(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
     # Saved outputs have their kind in place of a hash.
-    if any(each["weights"].startswith("saved") for each in (fitted, given)):
-        unreadable["weights"] = fitted["weights"] if fitted["weights"].startswith("saved") else "a network"
+    saved = [each.weights.startswith("saved") for each in (calibration._binding, binding)]
+    if any(saved):
+        unreadable["weights"] = calibration._binding.weights if saved[0] else "a network"
     differences = [
         unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
         for name in fitted

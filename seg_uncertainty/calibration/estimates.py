@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # `compare` needs no torch
 COVERAGE = 0.9
 # Fewer residuals than this bound nothing at that coverage.
 LEAST_IMAGES = 9
+# A fit needs so many wrong pixels, and this share of right ones.
+LEAST_ERRORS, LEAST_RIGHT = 30, 0.05
 MOST_UNFAMILIAR = 0.2
 # A class in this share of the calibration masks is expected in every image.
 _USUAL = 0.9
@@ -54,7 +56,7 @@ class Estimator:
 
     def image(self, counts: np.ndarray, unfamiliar: bool) -> dict[str, float]:
         """One image's columns. NaN is undefined. Nothing bounds the figures of an unfamiliar image."""
-        counts, columns = self.without_absent(counts), {}
+        counts, columns = self.without_absent(counts), dict[str, float]()
         for name, plain in zip(
             self._bands, (error_rate(counts), mean_dice(counts, self._left_out)), strict=True
         ):
@@ -81,13 +83,7 @@ class Estimator:
             change = found - before
             found, margin = (found + shift).clip(0, 1), spread + UNNOTICED * np.abs(change)
             low, high = (found - margin).clip(0, 1), (found + margin).clip(0, 1)
-        reason = None
-        if known < LEAST_IMAGES:
-            reason = (
-                f"the calibration could test itself on {counted(known, 'image')}, and needs {LEAST_IMAGES}"
-            )
-        elif unfamiliar > MOST_UNFAMILIAR * images:
-            reason = f"too many images are unlike the calibration's ({unfamiliar:,} of {images:,})"
+        if reason := self._objection(images, unfamiliar):
             low, high = np.zeros(3), np.ones(3)
         figures = {
             name: {"value": _rounded(value), "low": _rounded(least), "high": _rounded(most)}
@@ -118,6 +114,17 @@ class Estimator:
         gain = np.nan_to_num(rank_correlation(-dice, aim) - rank_correlation(errors, aim))
         # The other order must win by more than chance gives.
         return bool(gain > (-1 if small else 1) / math.sqrt(len(aim)))
+
+    def _objection(self, images: int, unfamiliar: int) -> str | None:
+        """Why a folder's estimate cannot be trusted, if it cannot."""
+        pixels, right = self._true[:, :2].sum(axis=(0, 2))
+        if (known := len(self._true)) < LEAST_IMAGES:
+            return f"the calibration could test itself on {counted(known, 'image')}, and needs {LEAST_IMAGES}"
+        if pixels - right < LEAST_ERRORS or right < LEAST_RIGHT * pixels:
+            return "the calibration's images were labelled almost all rightly, or almost all wrongly"
+        if unfamiliar > MOST_UNFAMILIAR * images:
+            return f"too many images are unlike the calibration's ({unfamiliar:,} of {images:,})"
+        return None
 
     def _folder_residuals(self, images: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The calibration's plain figures, their residuals, and how far from those a new folder's may be."""

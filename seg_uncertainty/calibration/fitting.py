@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.conformal import fit_threshold, images_needed
+from seg_uncertainty.calibration.estimates import LEAST_ERRORS, LEAST_RIGHT
 from seg_uncertainty.calibration.expected import true_counts
 from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.features import pixel_features
@@ -29,7 +30,6 @@ from seg_uncertainty.metrics.metric import checked_target
 # Each kind of sample holds at most this many pixels over all images, and this many probabilities.
 _PIXELS = 2**19
 _PROBABILITIES = 2**23
-_LEAST_ERRORS, _LEAST_RIGHT = 30, 0.05
 # The estimates are tried on at most this many of the images, evenly spaced.
 _HELD_OUT = 256
 # A sure pixel is sampled for them as if it had this much doubt.
@@ -153,9 +153,17 @@ class CalibrationFitter:
             each[0].flatten(1).T for each in (prediction.probs, prediction._opinion) if each is not None
         )
         if image.doubtful:
-            doubt = sum(1 - each.gather(1, labels.clamp_min(0)[:, None])[:, 0] for each in (probs, *opinion))
-            fields = lambda at: (*features.rows(at), *(each[at] for each in (probs, *opinion)))  # noqa: E731
-            image.doubtful.offer(known, fields, wide * self._stride(), self._generator, doubt + _LEAST_DOUBT)
+            opinions, own = (probs, *opinion), labels.clamp_min(0)[:, None]
+            weights = (
+                torch.cat([1 - each.gather(1, own) for each in opinions], dim=1).sum(dim=1) + _LEAST_DOUBT
+            )
+            image.doubtful.offer(
+                known,
+                lambda at: (*features.rows(at), *(each[at] for each in opinions)),
+                wide * self._stride(),
+                self._generator,
+                weights,
+            )
         if not labelled.any():
             return
         wrong = labelled & (truth != labels)
@@ -168,13 +176,13 @@ class CalibrationFitter:
 def _warn_if_one_sided(wrong: Tensor) -> None:
     """A fit needs pixels of both outcomes. Without, it learns to be sure of everything, or of nothing."""
     errors, count = int(wrong.sum()), len(wrong)
-    if errors < _LEAST_ERRORS:
+    if errors < LEAST_ERRORS:
         warn(
             f"the network is wrong on only {errors} of the {count:,} pixels that the calibration sees, so "
             "error_probability will be near 0 whatever the image, and cannot be trusted; calibrate on more "
             "and harder images, which the network was not trained on"
         )
-    elif count - errors < max(_LEAST_ERRORS, _LEAST_RIGHT * count):
+    elif count - errors < max(LEAST_ERRORS, LEAST_RIGHT * count):
         warn(
             f"the network is wrong on {errors / count:.1%} of the pixels that the calibration sees, so "
             "it cannot be trusted; check the masks' class ids and the normalisation"

@@ -81,7 +81,7 @@ def _box(start: list[int], stop: list[int]) -> dict[str, int]:
 
 
 def _named(region: Region, classes: ClassTable) -> dict[str, Any]:
-    row = {key: region[key] for key in ("score", "pixels", "kind") if key in region}
+    row: dict[str, Any] = {key: region[key] for key in ("score", "pixels", "kind") if key in region}
     for key, column in (("predicted", "class"), ("labelled", "labelled"), ("suggested", "suggested")):
         if key in region:
             row |= {f"{column}_id": classes.ids[region[key]], column: classes.names[region[key]]}

@@ -102,6 +102,12 @@ def test_nothing_is_promised_of_unfamiliar_images_or_from_too_few():
     assert fitted.folder(expected.sum(0), True, 30, 6)["trusted"]
 
 
+@pytest.mark.parametrize("wrong", [0, 0.99])
+def test_a_calibration_that_saw_one_outcome_only_is_not_trusted(wrong):
+    alike = counts(np.full((20, 2), 500), wrong)
+    assert "almost all" in estimator(alike, alike).folder(alike.sum(0), True, 20, 0)["reason"]
+
+
 def test_a_missed_structure_has_a_low_dice_and_an_absent_one_none():
     nothing, suspected = counts([1000, 0], 0.001), counts([1000, 0], 0.4)
     always, _ = images(20, 0)

@@ -12,6 +12,7 @@ from sklearn.metrics import average_precision_score, jaccard_score
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.calibration import error_model
 from seg_uncertainty.calibration.opinion import probe
 from seg_uncertainty.cli import main
 from tests.calibration.opinion.encoders import tiny_encoder
@@ -121,6 +122,31 @@ def test_an_evaluator_gives_the_same_from_tensors_in_any_tiles(root, results):
         evaluator = su.EpistemicEvaluator(blind_to_blue(), one_pass=True, calibration=calibration, tile=tile)
         for name, values in evaluator.predict(images).maps.items():
             np.testing.assert_allclose(values[1], results.map("31", name), atol=2e-3, err_msg=name)
+
+
+def test_a_gpu_gives_the_same_for_files_that_share_a_batch(root, results, gpu, tmp_path, monkeypatch):
+    data = {"images": root / "test/images", "masks": root / "test/masks", "device": "cuda"}
+    found = su.evaluate(**network(), **data, calibration=root / "fit", out=tmp_path / "out")
+    for name in ("novelty", "error_probability"):
+        np.testing.assert_allclose(found.map("32", name), results.map("32", name), atol=2e-3)
+    assert found.estimate["miou"] == pytest.approx(results.estimate["miou"], abs=1e-3)
+    for module in (probe, error_model):  # they are fitted on the CPU, which the stand-in slows down
+        monkeypatch.setattr(module, "_STEPS", (1, 1))
+    opinion = {"second_opinion": True, "opinion_model": root / "encoder"}
+    assert len(su.calibrate(**network(), **data, **opinion, out=tmp_path / "fit")._held_out.true) == 3
+
+
+def test_pixels_without_data_are_void_in_all_that_it_adds(root, tmp_path):
+    pixels = np.dstack([COLORS[squares(30)], np.full((42, 56), 255, np.uint8)])
+    pixels[:10, :, 3] = 0
+    for name, picture in {"part": pixels, "none": 0 * pixels, "thin": pixels[-1:, :, :3]}.items():
+        Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    found = su.predict(**network(), images=tmp_path, calibration=root / "fit", out=tmp_path / "out")
+    suggested = np.asarray(Image.open(found.path / "suggestions/part.png"))
+    np.testing.assert_array_equal(suggested == found.run["void"], pixels[..., 3] == 0)
+    np.testing.assert_array_equal(np.isnan(found.map("part", "novelty")), pixels[..., 3] == 0)
+    assert (found.images[-1]["name"], found.images[-1]["predicted_error_rate"]) == ("none", None)
+    assert sum(row["estimate"] for row in found.areas if row["name"] == "part") == pytest.approx(32 * 56)
 
 
 def test_a_resumed_run_restores_a_lost_suggestion_and_overwriting_removes_them(root, tmp_path):

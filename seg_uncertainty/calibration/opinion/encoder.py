@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ class Encoder:
         return torch.cat(layers, dim=-1).unflatten(1, patches).float()
 
 
-def _load(name: str, revision: str | None) -> "torch.nn.Module":
+def _load(name: str, revision: str | None) -> Any:
     transformers = import_extra("transformers", "opinion")
     options = {"revision": revision, "trust_remote_code": False}
     try:
