@@ -140,6 +140,7 @@ def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int, int]:
     """Time `EpistemicEvaluator.predict`, warm, on every second one of the chosen images.
 
+    With `--one-pass` it is the network's bare pass, with no softmax.
     Returns the seconds, the pixels that were sampled in them, and the pixels of the whole folder.
     """
     import torch
@@ -151,15 +152,19 @@ def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int
     from seg_uncertainty.data.pairing import find_items
 
     device, checkpoint = resolve_device(options.device), su.load_checkpoint(options.checkpoint)
-    evaluator = su.EpistemicEvaluator(checkpoint.model.to(device), samples=options.samples)
+    model = checkpoint.model.to(device, memory_format=torch.channels_last)
+    evaluator = su.EpistemicEvaluator(model, samples=options.samples)
     items = find_items(ImageSettings(images=options.images))
     chosen = items[:: max(1, len(items) // (options.timed or len(items)))]
     seconds, sampled, total = 0.0, 0, 0
     for number, item in enumerate([items[0], *chosen[half::2]]):
         with open_image(item.image) as source:
             images = checkpoint.preprocess(source.read()[0])
+        padded = torch.nn.functional.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
+        padded = padded.to(device, memory_format=torch.channels_last)
         start = time.perf_counter()
-        evaluator.predict(images)
+        with torch.no_grad():
+            model(padded) if options.one_pass else evaluator.predict(images)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         if number:
@@ -184,7 +189,9 @@ def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             "--out",
             scratch / "out",
         ),
-        *("--samples", options.samples, "--device", options.device),
+        *(["--one-pass"] if options.one_pass else ["--samples", options.samples]),
+        *(["--calibration", options.calibration] if options.calibration else []),
+        *("--device", options.device),
     )
     after = apart(sampling_seconds, options, 1)
     share = (before[1] + after[1]) / before[2]
@@ -255,6 +262,8 @@ def main() -> None:
         default=24,
         help="time the sampling on about this many images (0: all) and scale up",
     )
+    whole.add_argument("--one-pass", action="store_true", help="against the network's bare passes")
+    whole.add_argument("--calibration", type=Path, help="for the command alone")
     train = parts.add_parser("training")
     train.add_argument("--count", type=int, default=10, help="pictures of 2048×1024")
     train.add_argument("--steps", type=int, default=12, help="at least 6; five of them are not timed")

@@ -22,24 +22,21 @@ class Encoder:
 
     Attributes:
         name: Its hub name, or its folder's absolute path.
-        revision: The hub's commit, by which the same weights are found again. None for a folder.
         sha256: Of its weights.
         patch: A patch's side, in the pixels that it sees.
         width: The features of one layer.
     """
 
-    def __init__(
-        self, name: str, device: torch.device, dtype: torch.dtype = torch.float32, revision: str | None = None
-    ) -> None:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         folder = Path(name).expanduser()
         self.name, self.device = str(folder.absolute()) if folder.is_dir() else name, device
-        model = _load(self.name, revision)
+        model = _load(self.name)
         digest = hashlib.sha256()
         # By content alone, since releases of transformers rename the layers.
         for each in sorted(hashlib.sha256(p.detach().numpy().tobytes()).digest() for p in model.parameters()):
             digest.update(each)
         config = model.config
-        self.sha256, self.revision = digest.hexdigest(), getattr(config, "_commit_hash", None)
+        self.sha256 = digest.hexdigest()
         self.patch: int = config.patch_size
         self.width: int = config.hidden_size
         self._layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in _DEPTHS})
@@ -57,15 +54,14 @@ class Encoder:
         return torch.cat(layers, dim=-1).unflatten(1, patches).float()
 
 
-def _load(name: str, revision: str | None) -> Any:
+def _load(name: str) -> Any:
     transformers = import_extra("transformers", "opinion")
-    options = {"revision": revision, "trust_remote_code": False}
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **options)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in _FAMILIES:
             raise InputError(f"{name} is a {config.model_type} model; --opinion-model takes one of DINOv2")
         model, report = transformers.AutoModel.from_pretrained(
-            name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
+            name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
     except InputError:
         raise

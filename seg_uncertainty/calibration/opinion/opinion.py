@@ -29,7 +29,7 @@ class SecondOpinion:
     """All of a second opinion but its encoder's weights.
 
     Attributes:
-        encoder: Its `name`, `revision` and `sha256`.
+        encoder: Its `name` and `sha256`.
         bands: The bands that the pictures were made of, from 1; empty for the usual ones.
         bank: `(N, D)` float16, of unit length.
         unknown_above: The novelty that the reference and calibration images rarely reach.
@@ -56,8 +56,7 @@ class SecondOpinion:
     def load_encoder(self, given: str | None, device: torch.device, dtype: torch.dtype) -> Encoder:
         """The one that it was fitted with, from where it was then, or from the place `given`."""
         name = given or self.encoder["name"]
-        revision = self.encoder["revision"] if name == self.encoder["name"] else None
-        encoder = Encoder(name, device, dtype, revision)
+        encoder = Encoder(name, device, dtype)
         if encoder.sha256 != self.encoder["sha256"]:
             raise InputError(
                 f"{name} has other weights than the {self.encoder['name']} that the second opinion was "

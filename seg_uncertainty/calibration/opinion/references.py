@@ -106,7 +106,7 @@ class References:
         features, labels = ([each[index] for index in kept] for each in (self._features, self._labels))
         probe = fit_probe(features, labels, self.classes, self._generator())
         bank = self._bank if without is None else self._bank[self._bank_folds != without]
-        encoder = {key: getattr(self.encoder, key) for key in ("name", "revision", "sha256")}
+        encoder = {"name": self.encoder.name, "sha256": self.encoder.sha256}
         return SecondOpinion(encoder, self.scale, bands, probe, bank.half())
 
     def own_novelty(self) -> tuple[list[float], float]:
