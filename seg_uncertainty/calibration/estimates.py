@@ -25,7 +25,7 @@ MOST_UNFAMILIAR = 0.2
 # A class in this share of the calibration masks is expected in every image.
 _USUAL = 0.9
 _RESAMPLES, _GROUPS = 400, 20
-# The share of a folder's estimated change from the calibration images that may have gone unnoticed.
+# The share of an estimated change from the calibration images that may have gone unnoticed.
 UNNOTICED = 0.5
 
 
@@ -149,22 +149,26 @@ class Estimator:
 
 
 class _Band:
-    """A conformal interval for a share. On the arcsine scale, residuals near 0 and 1 are like the others."""
+    """A conformal interval for a share. On the arcsine scale, residuals near 0 and 1 are like the others.
+
+    The residuals say nothing of estimates beyond those that they came from, so there it grows wider.
+    """
 
     def __init__(self, estimated: np.ndarray, true: np.ndarray, *, centred: bool) -> None:
-        residuals = _angle(true) - _angle(estimated)
-        residuals, self._shift, self._reach = residuals[~np.isnan(residuals)], 0.0, math.inf
-        if (count := len(residuals)) >= LEAST_IMAGES:
+        known = ~(np.isnan(estimated) | np.isnan(true))
+        angles, self._shift, self._reach = _angle(estimated[known]), 0.0, math.inf
+        self._seen = angles.min(initial=np.pi / 2), angles.max(initial=0)
+        if (count := len(residuals := _angle(true[known]) - angles)) >= LEAST_IMAGES:
             self._shift = float(np.median(residuals)) if centred else 0.0
-            self._reach = np.sort(np.abs(residuals - self._shift))[
-                math.ceil(COVERAGE * (count + 1) - 1e-9) - 1
-            ]
+            rank = math.ceil(COVERAGE * (count + 1) - 1e-9)
+            self._reach = np.sort(np.abs(residuals - self._shift))[rank - 1]
 
     def around(self, share: float, *, bounded: bool) -> list[float]:
-        reach = self._reach if bounded else math.inf
-        return (
-            np.sin((_angle(share) + self._shift + np.array([0, -reach, reach])).clip(0, np.pi / 2)) ** 2
-        ).tolist()
+        """The corrected share, and its interval."""
+        angle, (least, most) = _angle(share), self._seen
+        reach = self._reach + UNNOTICED * max(0, least - angle, angle - most) if bounded else math.inf
+        angles = angle + self._shift + np.array([0, -reach, reach])
+        return (np.sin(angles.clip(0, np.pi / 2)) ** 2).tolist()
 
 
 def _angle(shares: Any) -> Any:

@@ -87,6 +87,13 @@ def test_the_intervals_cover_nine_in_ten_also_of_biased_estimates():
     assert [np.mean(each) for each in covered.values()] == pytest.approx([0.9] * 3, abs=0.04)
 
 
+def test_an_interval_widens_beyond_what_the_calibration_saw():
+    alike = counts(np.full((20, 2), 500), 0.1)
+    inside, beyond = (estimator(alike, alike).image(counts([500, 500], rate), False) for rate in (0.1, 0.3))
+    assert inside["predicted_error_rate_high"] == pytest.approx(0.1)
+    assert beyond["predicted_error_rate_low"] < 0.2 and beyond["predicted_error_rate_high"] > 0.4
+
+
 def test_nothing_is_promised_of_unfamiliar_images_or_from_too_few():
     expected, true = images(30, 0)
     for fitted, strange, reason in (

@@ -45,9 +45,9 @@ function written(value, column) {
 // The ends of an interval are shown with their figure.
 const shownColumns = data.columns.filter((column) => !/_(low|high)$/.test(column));
 
-function figureOf(image, column) {
-  const [value, low, high] = ["", "_low", "_high"].map((end) => image.figures[column + end] ?? null);
-  return written(value, column) + (low === null ? "" : ` (${written(low, column)} to ${written(high, column)})`);
+function intervalOf(image, column) {
+  const [low, high] = ["low", "high"].map((end) => image.figures[`${column}_${end}`] ?? null);
+  return low === null ? "" : element("small", {}, `${written(low, column)}–${written(high, column)}`);
 }
 
 function classesOf(region) {

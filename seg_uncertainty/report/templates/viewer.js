@@ -28,7 +28,7 @@ function showImage(image) {
   byId("figures").replaceChildren(
     ...shownColumns.flatMap((column) => [
       element("dt", {}, columnTitle(column)),
-      element("dd", {}, figureOf(image, column)),
+      element("dd", {}, written(image.figures[column], column), intervalOf(image, column)),
     ]),
   );
   history.replaceState(null, "", `#image=${image.path}`);
