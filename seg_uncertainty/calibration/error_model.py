@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from seg_uncertainty.calibration.features import NUM_FEATURES, Features
+from seg_uncertainty.calibration.features import NUM_FEATURES, Features, box_widths
 
 _HIDDEN = 32
 _BATCH = 1024
@@ -65,10 +65,12 @@ def fit_error_models(
     generator: torch.Generator,
     *,
     opinion: bool,
+    widest: float,
 ) -> list[ErrorModel]:
     """Minimise the cross-entropy against `wrong`, bool `(N,)`. Draws only from `generator`.
 
     Several models are fitted side by side, each on the rows in its column of `seen`, bool `(N, models)`.
+    They are blind to the boxes that are wider than `widest`.
     """
     if not opinion:
         rows, classes = rows[:, :NUM_FEATURES], classes[:, :2]
@@ -84,7 +86,9 @@ def fit_error_models(
             "output_bias": ((errors + 1) / (seen.sum(dim=0) - errors + 1)).log(),
         }
         weights = {name: value.float().requires_grad_() for name, value in weights.items()}
-        joint = ErrorModel(rows.mean(dim=0), rows.std(dim=0, correction=0).clamp_min(0.01), **weights)
+        spread = rows.std(dim=0, correction=0).clamp_min(0.01)
+        spread[box_widths(opinion) > max(3, widest)] = torch.inf
+        joint = ErrorModel(rows.mean(dim=0), spread, **weights)
         optimizer = torch.optim.Adam(weights.values(), fused=True)
         steps = min(max(_EPOCHS * len(rows) // _BATCH, _STEPS[0]), _STEPS[1])
         for step in range(steps):

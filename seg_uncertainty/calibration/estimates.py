@@ -51,7 +51,8 @@ class Estimator:
     def without_absent(self, counts: np.ndarray) -> np.ndarray:
         """A class that is not predicted was missed if it is usual, or half its typical area is expected."""
         missed = self._usual | (_shares(counts[..., 2, :], counts) >= self._typical / 2)
-        present = (counts[..., 0, :] > 0) | missed
+        predicted = counts[..., 0, :] > 0
+        present = predicted | (missed & predicted.any(axis=-1, keepdims=True))
         return np.maximum(counts, np.array([0, 0, 1e-9])[:, None]) * present[..., None, :]
 
     def image(self, counts: np.ndarray, unfamiliar: bool) -> dict[str, float]:

@@ -25,6 +25,9 @@ _QUANTILE = 0.99
 # too low, and of the novelty and the second opinion's dissent, which can only be too high.
 _LEAST_CONDITIONS = (0.25, 0.45, 0.12, 0.4)
 _TWO_SIDED = 2
+# Beside a class that fills this much, the others hardly move the mix of classes. So each that every
+# calibration image has is also judged by the logarithm of its own share, with this least spread.
+_DOMINANT, _LEAST_SIZE = 0.75, 0.2
 # Contrast and grain are measured on one line in so many.
 _LINES = 4
 
@@ -45,7 +48,7 @@ class ImageSummary:
         if prediction._opinion is not None:
             agreed = prediction._opinion.gather(1, prediction.labels.clamp_min(0)[:, None])[:, 0]
             totals += [novelty := prediction.maps["novelty"], 1 - agreed]
-            self.most_novel = max(self.most_novel, float(novelty.nan_to_num(0.0).max()))
+            self.most_novel = max(self.most_novel, float(torch.where(keep, novelty, 0).max()))
         totals = [torch.where(keep, values, 0).sum(dtype=torch.float64)[None] for values in totals]
         # The other pixels go to a bin of their own: to pick these out would wait for the device.
         classes = prediction.probs.shape[1]
@@ -87,18 +90,20 @@ class Familiarity:
     center: Tensor  # (1 + K,)
     spread: Tensor  # (2,)
     scores: Tensor  # (n,)
-    conditions: Tensor | None = None  # (2, 4): their centre and spread. Release 0.1 had none
+    # Centres and spreads, with NaN for what is not judged. Release 0.1 had neither.
+    conditions: Tensor | None = None  # (2, 4)
+    sizes: Tensor | None = None  # (2, K)
 
     def score(self, summary: ImageSummary) -> float:
         """The distance from the centre, in units of the spread. An image without data scores 0."""
         if not summary.pixels:
             return 0.0
-        score = (_deviations(summary.means(), self.center) / self.spread).norm()
-        return float(
-            score
-            if self.conditions is None
-            else score.maximum(_oddest(summary.conditions(), self.conditions))
-        )
+        scores = [(_deviations(summary.means(), self.center) / self.spread).norm()]
+        if self.conditions is not None:
+            scores.append(_oddest(summary.conditions(), self.conditions))
+        if self.sizes is not None:
+            scores.append(_oddest_size(summary.means(), self.sizes))
+        return float(max(scores))
 
     def is_unfamiliar(self, score: float) -> bool:
         return score > max(float(self.scores.quantile(_QUANTILE, interpolation="higher")), _LEAST_LIMIT)
@@ -128,7 +133,21 @@ def fit_familiarity(
             )
     conditions[1].clamp_min_(means.new_tensor(_LEAST_CONDITIONS))
     scores = (deviations / spread).norm(dim=1).maximum(_oddest(values, conditions))
-    return Familiarity(means.mean(dim=0), spread, scores.sort().values, conditions)
+    sizes = _fit_sizes(means)
+    scores = scores.maximum(_oddest_size(means, sizes))
+    return Familiarity(means.mean(dim=0), spread, scores.sort().values, conditions, sizes)
+
+
+def _fit_sizes(means: Tensor) -> Tensor:
+    shares = means[:, 1:]
+    usual = shares.mean(dim=0)
+    judged = (shares > 0).all(dim=0) & (usual < _DOMINANT) & (usual.max() >= _DOMINANT)
+    spread, center = torch.std_mean(shares.log(), dim=0, correction=0)
+    return torch.stack([center, spread.clamp_min(_LEAST_SIZE)]).where(judged, torch.nan)
+
+
+def _oddest_size(means: Tensor, usual: Tensor) -> Tensor:
+    return (((means[..., 1:] + 1e-9).log() - usual[0]) / usual[1]).nan_to_num(0.0).abs().amax(dim=-1)
 
 
 def _oddest(values: Tensor, usual: Tensor) -> Tensor:

@@ -74,6 +74,13 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
     return Features([column.flatten() for column in columns], classes.flatten(1))
 
 
+def box_widths(opinion: bool) -> Tensor:
+    """For each column, the width of the box that it sees."""
+    boxes = 3 ** torch.arange(1, _SCALES + 1)
+    parts = [torch.ones(5), boxes.repeat_interleave(5), torch.ones(4), boxes.repeat_interleave(2)]
+    return torch.cat(parts if opinion else parts[:2])
+
+
 def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
     """`(scales, 2, B, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
     result = probs.new_zeros(_SCALES, *classes.shape)

@@ -1,10 +1,13 @@
 """The few lines that end `predict` and `evaluate`."""
 
+import heapq
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, note, say
+from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
@@ -45,6 +48,10 @@ def print_summary(results: Results, out: Path) -> None:
         unfamiliar += bool(entry["columns"].get("unfamiliar"))
     if len(doubtful) > 1:
         say(f"Most uncertain: {', '.join(doubtful)}")
+    if results.run.get("best_order") == BY_DICE != results.run["ranked_by"] and len(doubtful) > 1:
+        known = (row for row in results.images if row[BY_DICE] is not None)
+        lowest = ", ".join(row["name"] for row in heapq.nsmallest(_NAMED, known, key=itemgetter(BY_DICE)))
+        say(f"Lowest predicted Dice, which ordered the calibration's images better: {lowest}")
     if unfamiliar:
         say(f"Unlike the calibration's images: {counted(unfamiliar, 'image')}, flagged in images.csv")
     if doubtful:

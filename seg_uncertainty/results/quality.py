@@ -15,6 +15,8 @@ from seg_uncertainty.results.state import Record
 
 Row = dict[str, Any]
 _ENDS = ("", "_low", "_high")
+# An estimated area is of the whole image, so only a mask that labels this much of it can judge one.
+_LABELLED = 0.8
 
 
 class Quality:
@@ -91,14 +93,11 @@ class Quality:
         if self._background is not None:
             found["foreground_dice"] = plain(float(mean_dice(self._true, self._left_out)))
         if self._checks:
-            true, as_counted, corrected, count, covered = self._areas
-            areas = {
-                "counted_error": as_counted / true,
-                "corrected_error": corrected / true,
-                "coverage": covered / count,
-            }
             found["estimates"] = {name: _judged(np.array(rows)) for name, rows in self._checks.items()}
-            found["estimates"]["areas"] = _plain(areas)
+        if self._areas.any():
+            true, as_counted, corrected, count, covered = self._areas
+            errors = {"counted_error": as_counted / true, "corrected_error": corrected / true}
+            found["estimates"]["areas"] = _plain(errors | {"coverage": covered / count})
         return found
 
     def _measured(self, sums: Mapping[str, Any], rows: list[Row]) -> Row:
@@ -126,7 +125,7 @@ class Quality:
         true, area, estimate, low, high = (
             np.array([row[key] for row in rows]) for key in ("true_area", "area", "estimate", "low", "high")
         )
-        if true.any():
+        if true.any() and true.sum() >= _LABELLED * area.sum():
             missed = (np.abs(each - true).sum() for each in (area, estimate))
             self._areas += [true.sum(), *missed, len(rows), _covered(true, low, high).sum()]
 

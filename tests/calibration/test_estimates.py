@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.stats import spearmanr
 from sklearn.metrics import f1_score, jaccard_score
 
+from seg_uncertainty.calibration.calibration import apply_calibration
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.expected import chances_of, expected_counts, true_class_chances, true_counts
 from seg_uncertainty.calibration.held_out import HeldOut
@@ -144,3 +147,19 @@ def test_an_image_is_judged_by_a_fit_that_saw_neither_it_nor_its_neighbours():
     held_out = fit(prediction, target)._held_out
     expected, true = error_rate(held_out.expected.numpy()), error_rate(held_out.true.numpy())
     assert true[:2].tolist() == [1, 1] and expected[:2].mean() == pytest.approx(true[2:].mean(), abs=0.04)
+
+
+def test_the_error_model_is_blind_to_boxes_that_hold_most_of_an_image():
+    prediction = synthetic(images=1, shape=(60, 60))[0]
+    flipped = replace(prediction, probs=prediction.probs.clone(), labels=prediction.labels.clone())
+    flipped.probs[..., 10:, :] = flipped.probs[..., 10:, :].flip(1)
+    for side, same in ((24, True), (60, False)):
+        fitted = fit(*synthetic(shape=(side, side))[:2])
+        one, other = (
+            apply_calibration(fitted, each).error_probability[0, :5] for each in (prediction, flipped)
+        )
+        assert torch.equal(one, other) == same
+
+
+def test_an_image_without_data_has_no_figures():
+    assert np.isnan(list(estimator(*images(20, 0), 0).image(np.zeros((3, 2)), False).values())).all()

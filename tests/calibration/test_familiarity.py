@@ -58,3 +58,9 @@ def test_blocks_equal_the_whole_and_pixels_without_data_are_left_out():
     assert fit_familiarity([summary_of(top)]).score(summary_of(without_data(prediction, valid))) == 0
     valid[:, :9] = True
     torch.testing.assert_close(summary_of(without_data(prediction, valid)).means(), summary_of(top).means())
+
+
+def test_a_small_structure_that_shrinks_or_is_missed_is_flagged():
+    familiarity = fit_familiarity([scene(0.03 + index / 1000) for index in range(10)])
+    flagged = [familiarity.is_unfamiliar(familiarity.score(scene(share))) for share in (0.04, 0.01, 0)]
+    assert flagged == [False, True, True]

@@ -73,6 +73,12 @@ def test_the_estimates_are_near_the_truth_that_stands_beside_them(new, capsys):
     )
 
 
+def test_a_half_labelled_mask_does_not_judge_the_areas(new):
+    for path in new["masks"].iterdir():
+        Image.fromarray(np.where(np.arange(48) < 24, Image.open(path), 255).astype(np.uint8)).save(path)
+    assert su.evaluate(**new).metrics["estimates"].keys() == {"error_rate", "dice"}
+
+
 def test_the_order_and_the_background_change_without_predicting_again(new, capsys):
     del new["masks"]
     first = su.predict(**new)
