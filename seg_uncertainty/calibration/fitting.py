@@ -148,7 +148,8 @@ class CalibrationFitter:
         if not (known := labels != VOID).any():
             return
         image.counts = image.counts + true_counts(labels, truth, self._num_classes).cpu()
-        image.side = max(image.side, min((n for n in prediction.labels.shape[1:] if n > 1), default=1))
+        axes = max(1, sum(size > 1 for size in prediction.labels.shape[1:]))
+        image.side = max(image.side, int(known.sum()) ** (1 / axes))
         features = pixel_features(prediction, slice(1))
         probs, *opinion = (
             each[0].flatten(1).T for each in (prediction.probs, prediction._opinion) if each is not None

@@ -45,7 +45,7 @@ class CrossFit:
         left_out = range(max(self._folds.values()) + 1) if len(folds.unique()) > 1 else ()
         rows, classes, wrong = pool([image.features for image in fitting])
         seen = torch.tensor([-1, *left_out]) != folds[:, None]
-        # A box that holds most of an image tells the fit which image it is, and so skews the sums of new ones.
+        # A box that holds most of an image tells the fit which image it is, which skews the sums of new ones.
         widest = statistics.median(image.side for image in images) / 2
         self.model, *self._models = fit_error_models(
             rows, classes, wrong, seen, images[0].counts.shape[1], generator, opinion=opinion, widest=widest

@@ -19,7 +19,7 @@ class KeptPixels:
     wrong: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
     # Of all pixels with data, the doubtful oftener: rows, classes, probabilities and any second opinion.
     doubtful: PixelSample | None = None
-    side: int = 1  # the shortest of its largest block, a slice's depth aside
+    side: float = 1  # of a square or cube with as much data as its largest block
     counts: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu"))  # see `true_counts`
 
     @property
