@@ -26,7 +26,7 @@ class OnnxPredictor(Predictor):
     def __init__(self, members: Sequence[OnnxMember], options: SamplingOptions, device: torch.device) -> None:
         self._members, self._options, self._device = members, options, device
         self.dims = len(members[0].session.sides)
-        self._sampler = Flips(Ensemble(members), flip_axes(str(options.flips), self.dims))
+        self._sampler = Flips(Ensemble(members), flip_axes(options.flip_kind, self.dims))
 
     def predict(self, images: Tensor) -> Prediction:
         return self._reduce(self._sampler, images)
@@ -39,7 +39,7 @@ class OnnxPredictor(Predictor):
 
     def binding(self) -> Binding:
         weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
-        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", str(self._options.flips))
+        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flip_kind)
 
     def record(self) -> dict[str, Any]:
         members = [

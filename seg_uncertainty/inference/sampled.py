@@ -45,7 +45,7 @@ class SampledPredictor(Predictor):
         if options.one_pass:
             options = replace(options, samples=1, draws="independent", plan=False)
         self._options, self._budget, precision = options, options.budget, options.precision
-        self._once = options.samples * len(models) < 2 and options.flips == "none"
+        self._once = options.samples * len(models) < 2 and options.flip_kind == "none"
         if self._once and not options.one_pass:
             raise InputError(
                 "one sample has no variance: ask for at least two samples, an ensemble or flips, or for "
@@ -136,7 +136,7 @@ class SampledPredictor(Predictor):
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
         return Binding(
-            self._weights.hexdigest(), " | ".join(layers), networks[0].count, draws, str(options.flips)
+            self._weights.hexdigest(), " | ".join(layers), networks[0].count, draws, options.flip_kind
         )
 
     def record(self) -> dict[str, Any]:
@@ -175,7 +175,7 @@ class SampledPredictor(Predictor):
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")
         members: Sequence[Sampler] = list(map(OnePass, networks)) if self._options.one_pass else networks
-        sampler = Flips(Ensemble(members), flip_axes(str(self._options.flips), images.ndim - 2))
+        sampler = Flips(Ensemble(members), flip_axes(self._options.flip_kind, images.ndim - 2))
         if sampler.count < 2 and not self._once:
             raise ModelError(NOTHING_RANDOM)
         return sampler

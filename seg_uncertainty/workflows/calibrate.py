@@ -79,8 +79,8 @@ def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:
             words += [f"--{name}", getattr(settings, name)] * (getattr(settings, name) != "auto")
     if settings.draws != CalibrateSettings.draws:
         words += ["--draws", settings.draws]
-    if settings.flips != "none":
-        words += ["--flips", str(settings.flips)]
+    if settings.flip_kind != "none":
+        words += ["--flips", settings.flip_kind]
     if settings.resize is not None:
         words += ["--resize", *map(str, settings.resize or (0,))]
     if settings.output_key is not None:

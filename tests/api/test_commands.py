@@ -27,7 +27,7 @@ def keywords(scene, out, **more):
     return data | {"normalization": "unit", "classes": 3, "ignore": 255, "samples": 4, "device": "cpu"} | more
 
 
-@pytest.mark.parametrize("name", COMMANDS.keys() - {"demo"})
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"demo"}))
 def test_the_keywords_are_the_flags_with_their_defaults_and_help(name):
     function = getattr(su, name.replace("-", "_"))
     parameters, flags = inspect.signature(function).parameters, fields(COMMANDS[name].settings)

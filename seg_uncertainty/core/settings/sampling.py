@@ -29,7 +29,7 @@ class OutputChoice(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(OutputChoice):
-    """How a network is sampled. `flips` is kept as one of its three words."""
+    """How a network is sampled."""
 
     samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
     one_pass: bool = option(
@@ -59,17 +59,21 @@ class SamplingOptions(OutputChoice):
     plan: bool = option("Repeat only the part of the network that differs between passes.", True)
 
     def _check(self) -> None:
-        if isinstance(self.flips, bool):
-            object.__setattr__(self, "flips", "horizontal" if self.flips else "none")
         for name in ("draws", "flips", "precision", "output", "backend"):
             kind = SamplingOptions.__annotations__[name]
-            if getattr(self, name) not in (choices := get_args(get_args(kind)[-1]) or get_args(kind)):
-                raise InputError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}")
+            value = self.flip_kind if name == "flips" else getattr(self, name)
+            if value not in (choices := get_args(get_args(kind)[-1]) or get_args(kind)):
+                raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
         for name, (low, high) in _RANGES.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
         for name in ("plan", "one_pass"):
             if getattr(self, name) not in (True, False):
                 raise InputError(f"{name} must be True or False; got {getattr(self, name)!r}")
+
+    @property
+    def flip_kind(self) -> str:
+        """`flips` as one of its three words."""
+        return ("horizontal" if self.flips else "none") if isinstance(self.flips, bool) else self.flips
 
     @property
     def budget(self) -> int | None:

@@ -64,7 +64,8 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
         note(f"images are resized to {' by '.join(map(str, resize))} for the network")
     identity = {
         "checkpoint": [member.session.sha256 for member in members],
-        **{name: getattr(settings, name) for name in ("flips", "output", "output_key", "size_multiple")},
+        "flips": settings.flip_kind,
+        **{name: getattr(settings, name) for name in ("output", "output_key", "size_multiple")},
     }
     return Source(
         OnnxPredictor(members, settings, device),

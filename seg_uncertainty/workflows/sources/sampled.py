@@ -16,7 +16,7 @@ from seg_uncertainty.workflows.sources.source import Settings, Source
 
 # The settings that change a network's maps. The others change only how they are computed or drawn.
 _IDENTITY = (
-    *("samples", "draws", "flips", "seed", "precision", "output", "output_key", "size_multiple"),
+    *("samples", "draws", "seed", "precision", "output", "output_key", "size_multiple"),
     *("model", "encoder", "model_factory", "weights_key", "add_dropout", "dropout_at", "dropout_kind"),
 )
 
@@ -31,6 +31,7 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
         "one_pass": settings.one_pass or None,
+        "flips": settings.flip_kind,
         **{name: getattr(settings, name) for name in _IDENTITY},
     }
     networks = [methods.call(member.model, "to", device) for member in members]
