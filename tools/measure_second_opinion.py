@@ -82,7 +82,8 @@ def main() -> None:
         for shift in SHIFTS
     }
     parts["road_anomaly"] = partial(unknown_objects, runs, arguments.data / "road_anomaly")
-    parts["halvings"] = partial(coverage, runs, arguments.halvings)
+    for name in ("opinion", "alone"):
+        parts[f"{name}-halvings"] = partial(coverage, runs, arguments.halvings, opinion=name == "opinion")
     if unknown := set(arguments.only or ()) - parts.keys():
         parser.error(f"--only takes {', '.join(parts)}; not {', '.join(unknown)}")
     for name in arguments.only or parts:

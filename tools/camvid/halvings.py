@@ -1,7 +1,7 @@
 """How often the intervals hold, when the test frames are halved at random into calibration and scoring."""
 
-import copy
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,46 +10,61 @@ import torch
 import seg_uncertainty as su
 from camvid.opinion import Runs
 from camvid.study import labelled_pictures
-from seg_uncertainty.calibration.calibration import image_score
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
+from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.fitting import CalibrationFitter
-from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.calibration.held_out import CrossFit
+from seg_uncertainty.calibration.opinion.opinion import Adviser
+from seg_uncertainty.inference.advised import Advised
+from seg_uncertainty.inference.predictor import Images
+from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
 
 # A scored frame's sums are taken over one pixel in so many, whose features are kept.
 _STRIDE = 17
 
 
-def coverage(runs: Runs, halvings: int) -> dict[str, Any]:
-    """For one pass and no second opinion. Each halving fits a whole calibration."""
+def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
+    """For one pass. Each halving fits its own error models. A second opinion's references stay the same."""
     saved, checkpoint = (
         runs.source("probabilities", "test")["probabilities"],
         su.load_checkpoint(runs.checkpoint),
     )
     everything, scored, found = CalibrationFitter(), [], defaultdict(list)
+    # Its input is the saved probabilities.
+    predictor = SavedPredictor("saved probabilities", 1, len(checkpoint.classes), cpu := torch.device("cpu"))
+    if opinion:
+        second = su.load_calibration(runs.calibration("opinion"))._opinion
+        predictor = Advised(predictor, Adviser(second, second.load_encoder(None, cpu, torch.float32)))
     for frame, (pixels, target) in zip(
         runs.frames("test"), labelled_pictures(runs.camvid, "test"), strict=True
     ):
-        prediction = su.Prediction.from_probs(np.load(saved / f"{frame.stem}.npy")[None])
+        picture = Images.of(torch.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255).read
+        probs = Images.of(torch.from_numpy(np.load(saved / f"{frame.stem}.npy"))[None])
+        [(_, prediction, _)] = predictor.stream(replace(probs, picture=picture))
         everything.add(prediction, target, checkpoint.preprocess(pixels))
         some = slice(None, None, _STRIDE)
-        scored.append(
-            (*pixel_features(prediction, slice(1)).rows(some), prediction.probs[0].flatten(1).T[some].clone())
-        )
+        chances = [
+            None if each is None else each[0].flatten(1).T[some].clone()
+            for each in (prediction.probs, prediction._opinion)
+        ]
+        scored.append((*pixel_features(prediction, slice(1)).rows(some), *chances))
     for seed in range(halvings):
         fitted, others = np.array_split(np.random.default_rng(seed).permutation(len(scored)), 2)
-        fitter = copy.copy(everything)
-        fitter.images = [everything.images[index] for index in sorted(fitted)]
-        calibration = fitter.finish(Predictor().binding())
-        estimator, counts, flags = Estimator(calibration._held_out), [], []
+        images = [everything.images[index] for index in sorted(fitted)]
+        fit = CrossFit(images, images, torch.Generator().manual_seed(seed), opinion=opinion)
+        familiarity = fit_familiarity([image.summary for image in images], () if opinion else None)
+        estimator, counts, flags = Estimator(fit.held_out()), [], []
         for index in others:
-            (rows, classes, probs), kept = scored[index], everything.images[index]
-            errors = calibration._error_model.logits(rows, classes).sigmoid()
-            expected = expected_counts(true_class_chances(probs, classes[:, 0], errors, None), classes[:, 0])
+            (rows, classes, probs, advice), kept = scored[index], everything.images[index]
+            errors = fit.model.logits(rows, classes).sigmoid()
+            expected = expected_counts(
+                true_class_chances(probs, classes[:, 0], errors, advice), classes[:, 0]
+            )
             counts.append((expected * kept.summary.pixels / len(rows)).numpy())
-            flags.append(image_score(calibration, kept.summary)[1])
+            flags.append(familiarity.is_unfamiliar(familiarity.score(kept.summary)))
             true, columns = kept.counts.numpy(), estimator.image(counts[-1], flags[-1])
             for name, value in {"error_rate": error_rate(true), "dice": mean_dice(true)}.items():
                 low, high = (columns[f"predicted_{name}_{end}"] for end in ("low", "high"))
