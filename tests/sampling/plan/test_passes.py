@@ -130,6 +130,7 @@ def test_a_convolution_with_another_user_keeps_its_pointwise_one_apart():
 @pytest.fixture
 def spectra(monkeypatch):
     """The shape of each kernel whose spectrum is taken."""
+    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.spectra._has_wide_vectors", lambda: False)
     shapes, spectrum = [], SpectralConvolution.spectrum
     monkeypatch.setattr(
         SpectralConvolution, "spectrum", lambda self, w: shapes.append(w.shape) or spectrum(self, w)
@@ -159,6 +160,6 @@ def test_dear_convolutions_go_through_spectra(shape, options, used, spectra):
 def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra):
     torch.manual_seed(0)
     model = su.create_model("segnet-basic", num_classes=11).eval()
-    calls = checked_plan(model, images(size=(48, 64)), torch.ones(1, 3, 48, 64))
+    calls = checked_plan(model, images(size=(48, 64)), torch.ones(1, 3, 48, 64), near_ties=1)
     assert [call for call in calls if call.startswith("conv")] == ["convolve", *["convolve_spectra"] * 4]
     assert (64, 64, 7, 7) in spectra

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from seg_uncertainty.models.spectral.convolution import SpectralConvolution, could_gain
+from seg_uncertainty.models.spectral.transforms import WINOGRAD_KERNEL
 from seg_uncertainty.sampling.plan.kernel import Geometry, Kernel, convolve
 from seg_uncertainty.sampling.plan.nodes import calls, facts
 
@@ -22,9 +23,16 @@ def use_spectra(graph: Graph) -> None:
         if _may_give_indices(node) or not before_indices.isdisjoint(node.users):
             before_indices.add(node)
         elif calls(node, convolve) and facts(node).random and _is_plain(node.meta["geometry"]):
+            if tuple(node.meta["kernel_size"]) == WINOGRAD_KERNEL and _has_wide_vectors():
+                continue
             after, before = (facts(maps).shape for maps in (node, node.args[0]))
             if after and before and could_gain((after[1], before[1], *node.meta["kernel_size"])):
                 node.target = convolve_spectra
+
+
+def _has_wide_vectors() -> bool:
+    """With them, oneDNN's direct 3×3 convolution is the faster."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _may_give_indices(node: Node) -> bool:
