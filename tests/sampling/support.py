@@ -84,11 +84,8 @@ def assert_reduces(prediction, samples, atol=3e-6):
     assert prediction.variance.min() >= 0
 
 
-def checked_plan(model, *inputs, near_ties=0, **options):
-    """Require that `model` is captured, and that its plan equals the plain loop. Gives the repeated calls.
-
-    In `near_ties` of the samples, rounding may make a pooling pick another place, which differs by CPU.
-    """
+def checked_plan(model, *inputs, **options):
+    """Require that `model` is captured, and that its plan equals the plain loop. Gives the repeated calls."""
     options = {"samples": 3, "size_multiple": 1, **options}
     planned, plain = (
         SampledPredictor(model, SamplingOptions(**options)),
@@ -98,9 +95,6 @@ def checked_plan(model, *inputs, near_ties=0, **options):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the network cannot be captured")
             found = torch.cat(list(planned.sample(batch)))
-        expected = torch.cat(list(plain.sample(batch)))
-        kept = (found - expected).abs().flatten(1).amax(dim=1).argsort()[: len(found) - near_ties]
-        torch.testing.assert_close(found[kept], expected[kept], atol=1e-4, rtol=0)
-        assert (found - expected).abs().mean() < 1e-4
+        torch.testing.assert_close(found, torch.cat(list(plain.sample(batch))), atol=1e-4, rtol=0)
     nodes = planned._networks()[0].planner.plan.graph.nodes
     return [getattr(node.target, "__name__", node.target) for node in nodes if node.meta["facts"].random]

@@ -7,7 +7,7 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.models.spectral.convolution import SpectralConvolution
-from tests.sampling.support import Net, batch_norm, checked_plan, conv, images
+from tests.sampling.support import Net, batch_norm, checked_plan, conv, images, samples_of
 
 
 def after_dropout(function, **layers):
@@ -157,9 +157,13 @@ def test_dear_convolutions_go_through_spectra(shape, options, used, spectra):
     assert bool(spectra) == used
 
 
-def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra):
+def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra, monkeypatch):
     torch.manual_seed(0)
     model = su.create_model("segnet-basic", num_classes=11).eval()
-    calls = checked_plan(model, images(size=(48, 64)), torch.ones(1, 3, 48, 64), near_ties=1)
+    calls = checked_plan(model, images(size=(48, 64)))
     assert [call for call in calls if call.startswith("conv")] == ["convolve", *["convolve_spectra"] * 4]
     assert (64, 64, 7, 7) in spectra
+    # A flat image is full of ties. On some CPUs folding batch norm already breaks a few another way.
+    found = samples_of(model, flat := torch.ones(1, 3, 48, 64))
+    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.spectra.could_gain", lambda _: False)
+    torch.testing.assert_close(found, samples_of(model, flat), atol=1e-4, rtol=0)
