@@ -7,9 +7,11 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 # The newest Python that torch supports. It gets later releases of the libraries that read files.
 NEWEST := 3.14
 NEWEST_VENV := .venv-$(NEWEST)
-READERS := imagecodecs nibabel numpy opencv-python-headless pillow rasterio tifffile tqdm
+READERS := imagecodecs nibabel numpy opencv-python-headless pillow rasterio SimpleITK tifffile tqdm
+# The readers of CVAT and Label Studio pin other releases of OpenCV and Pillow than ours.
+EXPORTS_VENV := .venv-exports
 
-.PHONY: demo test test-slow test-newest lint gpu-check
+.PHONY: demo test test-slow test-newest test-exports lint docs gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/seg-uncertainty demo
@@ -24,11 +26,19 @@ test-slow: $(VENV)/.dev
 test-newest: $(NEWEST_VENV)/.readers
 	$(NEWEST_VENV)/bin/python -m pytest -q -m "not slow" tests/data/formats
 
+# What `select` writes for CVAT and Label Studio, read by their own libraries.
+test-exports: $(VENV)/.dev $(EXPORTS_VENV)/.readers
+	$(BIN)/pytest -q -m slow tests/handoff
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in site/. A broken link or anchor is an error.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 # Given PYTHON=..., it runs in that interpreter and installs nothing. ARGS go to the script.
 IN_VENV := $(filter file,$(origin PYTHON))
@@ -57,4 +67,10 @@ $(NEWEST_VENV)/bin/pip:
 $(NEWEST_VENV)/.readers: Makefile | $(NEWEST_VENV)/bin/pip
 	$(NEWEST_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --upgrade \
 		--only-binary :all: $(READERS) hypothesis pytest
+	@touch $@
+
+$(EXPORTS_VENV)/.readers: Makefile
+	$(PYTHON) -m venv $(EXPORTS_VENV)
+	$(EXPORTS_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check \
+		--only-binary :all: datumaro label-studio-sdk
 	@touch $@

@@ -12,12 +12,16 @@ from seg_uncertainty.core.version import __version__
 if TYPE_CHECKING:
     from seg_uncertainty import regression
     from seg_uncertainty.api.commands import (
+        audit,
         calibrate,
         compare,
+        distill,
         evaluate,
+        export,
         heatmaps,
         place_dropout,
         predict,
+        select,
         train,
     )
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
@@ -34,7 +38,19 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
-    "api.commands": ("calibrate", "compare", "evaluate", "heatmaps", "place_dropout", "predict", "train"),
+    "api.commands": (
+        "audit",
+        "calibrate",
+        "compare",
+        "distill",
+        "evaluate",
+        "export",
+        "heatmaps",
+        "place_dropout",
+        "predict",
+        "select",
+        "train",
+    ),
     "calibration.calibration": ("Calibration", "load_calibration"),
     "checkpoints.checkpoint": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "core.errors": ("SegUncertaintyError", "SegUncertaintyWarning"),
@@ -60,11 +76,14 @@ __all__ = [
     "__version__",
     "add_dropout",
     "add_noise_head",
+    "audit",
     "calibrate",
     "compare",
     "create_model",
+    "distill",
     "dropout_sites",
     "evaluate",
+    "export",
     "heatmaps",
     "kl_divergence",
     "load_calibration",
@@ -79,6 +98,7 @@ __all__ = [
     "regression",
     "remove_dropout",
     "save_checkpoint",
+    "select",
     "train",
 ]
 

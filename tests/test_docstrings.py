@@ -32,7 +32,10 @@ class Checker(doctest.OutputChecker):
         return not want or super().check_output(want, got.splitlines(keepends=True)[-1] if got else "", flags)
 
 
-@pytest.mark.parametrize("name", [name for name in su.__all__ if name != "__version__"])
+NAMES = [name for name in su.__all__ if name not in ("__version__", "export")]
+
+
+@pytest.mark.parametrize("name", [*NAMES, pytest.param("export", marks=pytest.mark.slow)])
 def test_the_examples_of_a_public_name_run(name, users_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "here"))
     tests = {test.name: test for test in doctest.DocTestFinder().find(getattr(su, name), name, globs={})}

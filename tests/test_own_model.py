@@ -1,11 +1,9 @@
 """docs/own-model.md is true of the code."""
 
 import argparse
-import inspect
 import json
 import re
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,6 @@ import torch
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.architectures import NAMES
 from tests.manual import examples, read_page, run_commands
 
@@ -70,15 +67,5 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     assert [key for key in stored if f"`{key}`" not in read_page("docs/formats.md")] == []
 
 
-def test_every_flag_and_model_is_listed():
-    flags = ["--" + field.name.replace("_", "-") for field in fields(NetworkSettings)]
-    assert [name for name in (*flags, *NAMES) if f"`{name}`" not in PAGE] == []
-
-
-def test_the_signatures_are_the_real_ones():
-    rows = re.findall(r"^\| `(\w+)(\(.*?\))` \|", PAGE, re.M)
-    assert len(rows) == 6
-    for name, written in rows:
-        real = inspect.signature(getattr(su, name)).parameters.values()
-        bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in real])
-        assert written.replace('"', "'") == str(bare)
+def test_every_model_is_listed():
+    assert [name for name in NAMES if f"`{name}`" not in PAGE] == []

@@ -11,10 +11,11 @@ import torch
 from benchmarks.accuracy import accuracy
 from benchmarks.calibrated import calibrated
 from benchmarks.contenders import MODELS, contenders
+from benchmarks.distilled import distilled
 from benchmarks.sampling import memory, race, sizes
 from benchmarks.variance import variance
 
-PARTS = {part.__name__: part for part in (race, memory, sizes, variance, accuracy, calibrated)}
+PARTS = {part.__name__: part for part in (race, memory, sizes, variance, accuracy, calibrated, distilled)}
 
 
 def main() -> None:

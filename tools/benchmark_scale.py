@@ -2,16 +2,18 @@
 """How the commands' time and peak memory grow with the input, and what `predict` adds to its sampling.
 
     benchmark_scale.py raster                       one GeoTIFF against one ten times as large
+    benchmark_scale.py slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
     benchmark_scale.py folder                       500 images against 5,000
     benchmark_scale.py overhead IMAGES CHECKPOINT   the whole command against its sampling alone
     benchmark_scale.py training                     steps on data outside the cache against data in it
 
-`raster` and `folder` run a command with a tiny network, so that reading, tiling and writing are
+`raster`, `slide` and `folder` run a command with a tiny network, so that reading, tiling and writing are
 what is measured. Each command is a process of its own. `training` takes the default U-Net, and times its
 steps alone. It prints one line of JSON. Linux and macOS only.
 """
 
 import argparse
+import itertools
 import json
 import math
 import multiprocessing
@@ -20,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -70,6 +72,39 @@ def write_raster(folder: Path, side: int) -> None:
             window = ((top, top + len(labels)), (0, side))
             image.write(pixels, window=window)
             mask.write(labels, 1, window=window)
+
+
+def write_slide(path: Path, slide: Path, copies: int) -> None:
+    """Copies side by side, in JPEG tiles, with levels of a quarter and a sixteenth."""
+    import cv2
+    import numpy as np
+    import tifffile
+
+    from seg_uncertainty.data.formats import open_image
+
+    def tiles(pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        for top, left in itertools.product(range(0, shape[0], 256), range(0, shape[1], 256)):
+            rows = pixels[np.arange(top, top + 256) % len(pixels)]
+            yield rows.take(range(left, left + 256), axis=1, mode="wrap")
+
+    down = max(count for count in range(1, math.isqrt(copies) + 1) if copies % count == 0)
+    with open_image(slide) as source, tifffile.TiffWriter(path, bigtiff=True) as file:
+        pixels = source.read(tuple(slice(size // 16 * 16) for size in source.shape))[0]
+        dots = 1e4 / (source.mpp or 0.5)
+        for step in (1, 4, 16):
+            level = cv2.resize(pixels, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
+            shape = (down * level.shape[0], copies // down * level.shape[1], 3)
+            file.write(
+                tiles(level, shape),
+                shape=shape,
+                dtype="uint8",
+                tile=(256, 256),
+                compression="jpeg",
+                subfiletype=int(step > 1),
+                resolution=(dots / step, dots / step),
+                resolutionunit="centimeter",
+                metadata=None,
+            )
 
 
 def write_pictures(folder: Path, count: int) -> None:
@@ -135,6 +170,23 @@ def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         / (small["seconds"] - start_up["seconds"]),
         "memory_ratio": large["peak_mib"] / small["peak_mib"],
     }
+
+
+def slides(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    apart(write_network, weights := scratch / "tiny.safetensors")
+
+    def run(copies: int) -> dict[str, float]:
+        with tempfile.TemporaryDirectory(dir=scratch) as name:
+            apart(write_slide, slide := Path(name, "slide.tif"), options.slide, copies)
+            return measure(
+                *("predict", "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
+                *("--images", slide, "--out", Path(name, "out"), "--mpp", options.mpp, "--one-pass"),
+                *("--device", "cpu"),
+            )
+
+    small, large = map(run, options.sizes)
+    ratio = large["peak_mib"] / small["peak_mib"]
+    return {"sizes": options.sizes, "small": small, "large": large, "memory_ratio": ratio}
 
 
 def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int, int]:
@@ -264,6 +316,11 @@ def main() -> None:
     )
     whole.add_argument("--one-pass", action="store_true", help="against the network's bare passes")
     whole.add_argument("--calibration", type=Path, help="for the command alone")
+    slide = parts.add_parser("slide")
+    slide.add_argument("slide", type=Path, help="an SVS file that fits in memory")
+    slide.add_argument("--sizes", type=int, nargs=2, default=[10, 100], help="the two counts of copies")
+    slide.add_argument("--mpp", type=float, default=0.5, help="the resolution to map them at")
+    slide.set_defaults(samples=1)
     train = parts.add_parser("training")
     train.add_argument("--count", type=int, default=10, help="pictures of 2048×1024")
     train.add_argument("--steps", type=int, default=12, help="at least 6; five of them are not timed")
@@ -277,7 +334,7 @@ def main() -> None:
         part.add_argument("--device", default="cpu", help="cpu or cuda")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        result = {"overhead": overhead, "training": training}.get(options.part, growth)(
+        result = {"overhead": overhead, "training": training, "slide": slides}.get(options.part, growth)(
             options, Path(scratch)
         )
     text = json.dumps({"part": options.part, "samples": options.samples, **result})

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Train the CamVid networks, score every method, and write the tables and plots of docs/results.md.
+"""Train the CamVid networks, score every method, and write the tables and the plot of docs/results.md.
 
 DATA holds train, trainannot, val, valannot, test and testannot. Networks and figures are kept in WORK, and
 the same command goes on from what is there. A network's rows in a table are written once WORK holds all
@@ -87,8 +87,6 @@ def main() -> None:
             print(f"wrote {group.title} in {', '.join(table.__name__ for table in complete)} of {PAGE}")
     if tables.counts in tables.complete(results, UNET):
         plots.plot_counts(results, PAGE.parent / "images" / "samples.png")
-    if tables.shifts in tables.complete(results, UNET):
-        plots.plot_shifts(results, PAGE.parent / "images" / "shift.png")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def settings_from(settings: type, keywords: Mapping[str, Any]) -> Any:
     if isinstance(given.get("model"), nn.Module):
         if "model_factory" in given or "encoder" in given:
             raise InputError("a network given as model= needs neither model_factory nor encoder")
-        objects["model_factory"] = GivenNetwork(given.pop("model"), getattr(trained, "orientation", ()))
+        objects["model_factory"] = GivenNetwork(
+            given.pop("model"), getattr(trained, "orientation", ()), getattr(trained, "mpp", None)
+        )
     elif not isinstance(given.get("model", ""), str):
         raise ModelError("model= takes one nn.Module, or a name; for an ensemble, list files as checkpoint=")
     if isinstance(given.get("classes"), ClassTable | Mapping):

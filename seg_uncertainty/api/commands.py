@@ -3,6 +3,7 @@
 A call runs in the caller's process alone, also under torchrun.
 """
 
+from pathlib import Path
 from typing import Any, Unpack
 
 from seg_uncertainty.api import keywords
@@ -11,18 +12,26 @@ from seg_uncertainty.calibration.calibration import Calibration, load_calibratio
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import load_trained
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.audit import AuditSettings
 from seg_uncertainty.core.settings.compare import CompareSettings
+from seg_uncertainty.core.settings.distill import DistillSettings
+from seg_uncertainty.core.settings.export import ExportSettings
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
 from seg_uncertainty.core.settings.placement import PlacementSettings
 from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
+from seg_uncertainty.core.settings.select import SelectSettings
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.inference.predictor import Predictor
-from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.reader import Results, open_results
+from seg_uncertainty.workflows import audit as auditing
 from seg_uncertainty.workflows import calibrate as calibrating
 from seg_uncertainty.workflows import compare as comparing
+from seg_uncertainty.workflows import distill as distilling
+from seg_uncertainty.workflows import export as exporting
 from seg_uncertainty.workflows import heatmaps as redrawing
 from seg_uncertainty.workflows import place_dropout as placing
 from seg_uncertainty.workflows import predict as predicting
+from seg_uncertainty.workflows import select as selecting
 
 
 @documented(TrainSettings)
@@ -80,7 +89,7 @@ def calibrate(**options: Unpack[keywords.Calibrate]) -> Calibration:
     'error_probability'
     """
     settings, predictor = _with_predictor(CalibrateSettings, dict(options))
-    calibrating.calibrate(settings, predictor, alone=True)
+    calibrating.calibrate(settings, predictor)
     return load_calibration(settings.out)
 
 
@@ -97,6 +106,31 @@ def place_dropout(**options: Unpack[keywords.Placement]) -> Checkpoint:
     return placing.place_dropout(settings_from(PlacementSettings, options))
 
 
+@documented(DistillSettings)
+def distill(**options: Unpack[keywords.Distill]) -> Checkpoint:
+    """Fit a head that gives the sampled maps from one pass, save the checkpoint, and return it.
+
+    It needs no masks, and resumes. A network given as `model=` is left as it is.
+
+    >>> student = su.distill(checkpoint="run", images="images", crops=2, steps=2, out="distilled.safetensors")
+    >>> su.EpistemicEvaluator(student.model).predict(torch.randn(1, 3, 16, 16)).variance.shape
+    torch.Size([1, 16, 16])
+    """
+    return distilling.distill(settings_from(DistillSettings, options))
+
+
+@documented(ExportSettings)
+def export(**options: Unpack[keywords.Export]) -> Path:
+    """Write one ONNX file that gives the labels and the maps from one pass, check it, and return its path.
+
+    >>> path = su.export(model=network, classes=["sky", "road"], normalization="unit", out="model.onnx")
+    >>> su.predict(checkpoint=path, images="images", out="from_onnx").map("0", "entropy").shape
+    (16, 16)
+    """
+    exporting.export(settings := settings_from(ExportSettings, options))
+    return settings.out
+
+
 @documented(HeatmapSettings)
 def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Style]) -> Results:
     """Draw a result folder's overlays and page again from its maps, with no model.
@@ -107,7 +141,7 @@ def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Sty
     """
     path = folder.path if isinstance(folder, Results) else folder
     redrawing.heatmaps(settings := settings_from(HeatmapSettings, {"folder": path, **options}))
-    return Results(settings.folder)
+    return open_results(settings.folder)
 
 
 @documented(CompareSettings)
@@ -125,10 +159,39 @@ def compare(
     return comparing.compare(settings_from(CompareSettings, {"a": first, "b": second, **options}))
 
 
+@documented(AuditSettings)
+def audit(**options: Unpack[keywords.Audit]) -> Results:
+    """Find the wrong masks in a labelled set, or resume that, and open the folder. The likeliest come first.
+
+    It needs no model, or takes the `probabilities` of one that was not trained on these masks.
+
+    >>> _ = su.predict(checkpoint="run", images="images", save_probabilities=True, out="saved")
+    >>> results = su.audit(images="images", masks="masks", probabilities="saved/probabilities", out="audited")
+    >>> results.images[0]["suspicion"] >= results.images[1]["suspicion"]
+    True
+    """
+    if options.get("masks") is None:
+        raise TypeError("missing the keyword 'masks'")
+    auditing.audit(settings := settings_from(AuditSettings, options))
+    return Results(settings.out)
+
+
+@documented(SelectSettings)
+def select(results: keywords.PathLike | Results, **options: Unpack[keywords.Select]) -> list[dict[str, Any]]:
+    """Choose the images or tiles to label next, write them for a tool, and return the rows of selected.csv.
+
+    >>> results = su.predict(checkpoint="run", images="images", out="results")
+    >>> [row["rank"] for row in su.select(results, count=2, to="coco", out="next")]
+    [1, 2]
+    """
+    path = results.path if isinstance(results, Results) else results
+    return selecting.select(settings_from(SelectSettings, {"results": path, **options}))
+
+
 def _results(kind: type, options: dict[str, Any]) -> Results:
     settings, predictor = _with_predictor(kind, options)
     predicting.predict(settings, predictor, alone=True)
-    return Results(settings.out)
+    return open_results(settings.out)
 
 
 def _with_predictor(kind: type, options: dict[str, Any]) -> tuple[Any, Predictor | None]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.core.settings.saved import Axes
 
 PathLike = str | os.PathLike[str]
 Sides = int | Sequence[int]
@@ -23,15 +24,13 @@ class Style(TypedDict, total=False):
     limits: Literal["auto"] | tuple[float, float] | None
 
 
-class Network(TypedDict, total=False):
-    seed: int
-    device: str | torch.device
-    images: Required[PathLike]
-    image_pattern: str | None
-    no_data: float | None
+class Common(TypedDict, total=False):
     out: Required[PathLike]
     classes: int | PathLike | Sequence[str] | Mapping[int, str] | None
     ignore: int | None
+
+
+class Weights(Common, total=False):
     model: nn.Module | str | None
     encoder: str | None
     in_channels: int | None
@@ -44,6 +43,18 @@ class Network(TypedDict, total=False):
     max_value: float | None
     bgr: bool | None
     resize: Sides | None
+
+
+class Images(TypedDict, total=False):
+    seed: int
+    device: str | torch.device
+    images: Required[PathLike]
+    image_pattern: str | None
+    no_data: float | None
+    mpp: float | None
+
+
+class Network(Weights, Images, total=False):
     add_dropout: float | None
     dropout_at: str | Sequence[str]
     dropout_kind: Literal["element", "channel"]
@@ -54,6 +65,7 @@ class Masks(TypedDict, total=False):
     mask_pattern: str | None
     mask_encoding: Literal["auto", "ids", "colors", "binary"]
     label_map: PathLike | Mapping[int | str, int | str] | None
+    class_property: str | None
 
 
 class Sampling(Network, total=False):
@@ -77,10 +89,11 @@ class Sampling(Network, total=False):
 class Saved(TypedDict, total=False):
     probabilities: PathLike | Sequence[PathLike]
     labels: PathLike | None
-    axes: Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"]
+    axes: Axes
 
 
 class Predict(Sampling, Saved, Style, total=False):
+    multilabel: bool
     overwrite: bool
     calibration: PathLike | Calibration | None
     rank_by: str | None
@@ -95,12 +108,32 @@ class Evaluate(Predict, Masks):
     pass
 
 
+class Audit(Common, Images, Masks, total=False):
+    overwrite: bool
+    probabilities: PathLike | Sequence[PathLike]
+    axes: Axes
+    output: Literal["auto", "logits", "probabilities"]
+    opinion_model: PathLike | None
+    bands: int | Sequence[int]
+    compact: bool
+    save_probabilities: bool
+
+
 class Compare(TypedDict, total=False):
     out: Required[PathLike]
     paired: bool | None
 
 
+class Select(TypedDict, total=False):
+    count: Required[int]
+    out: Required[PathLike]
+    to: Literal["cvat", "label-studio", "coco", "geojson", "slicer"] | None
+    marks: PathLike | None
+    tile: int
+
+
 class Calibrate(Sampling, Saved, Masks, total=False):
+    multilabel: bool
     risk: float | None
     second_opinion: bool
     reference_images: PathLike | None
@@ -115,7 +148,30 @@ class Placement(Network, Masks, total=False):
     plan: bool
 
 
+class Distill(Network, total=False):
+    checkpoint: PathLike | Sequence[PathLike] | Checkpoint
+    tile: Sides | None
+    crops: int | None
+    samples: int
+    steps: int | None
+    one_pass: bool
+    flips: bool | Literal["none", "horizontal", "all"]
+    precision: Literal["fp32", "bf16", "fp16"]
+    memory_budget: int | str | None
+    output: Literal["auto", "logits", "probabilities"]
+    size_multiple: int
+    plan: bool
+
+
+class Export(Weights, total=False):
+    checkpoint: PathLike | Checkpoint | None
+    calibration: PathLike | Calibration | None
+    output: Literal["auto", "logits", "probabilities"]
+    size_multiple: int
+
+
 class Train(Network, Masks, total=False):
+    multilabel: bool
     overwrite: bool
     init: PathLike | None
     pretrained: bool | None

@@ -2,13 +2,16 @@
 
 The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JSON with `format_version`,
 `binding`, `temperature`, `risk`, `threshold`, any `second_opinion` and a `sha256` of all the rest. Its
-tensors are those of each part, such as `error_model.*`.
+tensors are those of each part, such as `error_model.*`. Where classes overlap, `classes` lists such a record
+for each, and the names of its tensors start with its index and a slash.
 """
 
 import hashlib
 import json
+import math
 import os
-import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +28,7 @@ from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.calibration.opinion.opinion import SecondOpinion
 from seg_uncertainty.calibration.opinion.probe import Probe
 from seg_uncertainty.calibration.temperature import apply_temperature
-from seg_uncertainty.core.atomic import write_bytes
+from seg_uncertainty.core.atomic import check_writable, write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
@@ -34,6 +37,7 @@ from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
 FORMAT_VERSION = 2
 _KEY = "seg_uncertainty_calibration"
+_REMEDY = "write one with `seg-uncertainty calibrate`"
 _PARTS = ("error_model", "familiarity", "held_out", "probe", "bank")
 # On a GPU, small images share their launches. The features take a few hundred bytes for each pixel.
 _PIXELS_TOGETHER = 2**21
@@ -46,7 +50,8 @@ class Calibration:
     Get one from `EpistemicEvaluator.calibrate` or `load_calibration`; the constructor is private.
 
     Attributes:
-        temperature: Divides the logarithm of the mean probabilities.
+        temperature: Divides the logarithm of the mean probabilities. NaN where classes overlap, since each
+            then has its own.
         risk: The bound α of the label sets; None where it was fitted without one, and gives no sets.
 
     >>> batch = torch.randn(2, 3, 16, 16), torch.randint(2, (2, 16, 16))
@@ -62,6 +67,7 @@ class Calibration:
     _familiarity: Familiarity
     _held_out: HeldOut | None = None  # release 0.1 fitted none
     _opinion: SecondOpinion | None = None
+    _classes: tuple["Calibration", ...] = ()  # one for each overlapping class
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An earlier file survives a save that is cut off."""
@@ -69,6 +75,16 @@ class Calibration:
 
     def __repr__(self) -> str:
         return f"Calibration(temperature={self.temperature:.4g}, risk={self.risk})"
+
+
+def of_parts(parts: Sequence[Calibration]) -> Calibration:
+    """One calibration that holds those of all `Predictor.parts`. They share their binding and risk."""
+    first, *others = parts
+    return replace(first, temperature=math.nan, _classes=tuple(parts)) if others else first
+
+
+def parts_of(calibration: Calibration) -> tuple[Calibration, ...]:
+    return calibration._classes or (calibration,)
 
 
 def serialize(calibration: Calibration) -> bytes:
@@ -80,6 +96,10 @@ def serialize(calibration: Calibration) -> bytes:
 
 
 def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if calibration._classes:
+        records, own = zip(*map(_contents, calibration._classes), strict=True)
+        named = {f"{index}/{name}": each[name] for index, each in enumerate(own) for name in each}
+        return {"format_version": 2, "classes": list(records)}, named
     record = {
         # The earliest version that can say it, so that earlier releases read all that they can.
         "format_version": 2 if calibration._binding.resize or calibration._held_out else 1,
@@ -118,53 +138,74 @@ def read_calibration(path: str | os.PathLike[str] | Calibration) -> tuple[Calibr
     """With the SHA-256 of the bytes that it was made from, whatever has since become of the file."""
     if isinstance(path, Calibration):
         return path, hashlib.sha256(serialize(path)).hexdigest()
-    path, remedy = Path(path).expanduser(), "write one with `seg-uncertainty calibrate`"
-    if not path.is_file():
-        raise InputError(f"there is no calibration file {path}; {remedy}")
+    if not (path := Path(path).expanduser()).is_file():
+        raise InputError(f"there is no calibration file {path}; {_REMEDY}")
+    return deserialize(content := path.read_bytes(), path), hashlib.sha256(content).hexdigest()
+
+
+def deserialize(content: bytes, path: Path) -> Calibration:
     try:
-        tensors, metadata = parse_safetensors(content := path.read_bytes())
+        tensors, metadata = parse_safetensors(content)
         record = json.loads(metadata[_KEY])
         check_format_version(record["format_version"], FORMAT_VERSION, path)
-        parts: dict[str, dict[str, Tensor]] = {name: {} for name in _PARTS}
-        for key, tensor in tensors.items():
-            part, name = key.split(".")
-            parts[part][name] = tensor
-        calibration = Calibration(
-            record["temperature"],
-            record["risk"],
-            record["threshold"],
-            Binding(**record["binding"]),
-            ErrorModel(**parts["error_model"]),
-            Familiarity(**parts["familiarity"]),
-            HeldOut(**parts["held_out"]) if parts["held_out"] else None,
-            SecondOpinion.from_json(
-                record["second_opinion"], Probe(**parts["probe"]), parts["bank"]["patches"]
-            )
-            if "second_opinion" in record
-            else None,
-        )
+        calibration = _from_contents(record, tensors)
         if _contents(calibration)[0] != record:
             raise ValueError("the checksum differs")
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged or is not a calibration file; {remedy}") from error
-    return calibration, hashlib.sha256(content).hexdigest()
+        raise InputError(f"{path} is damaged or is not a calibration file; {_REMEDY}") from error
+    return calibration
 
 
-def check_binding(calibration: Calibration, binding: Binding, num_classes: int) -> None:
+def _from_contents(record: dict[str, Any], tensors: dict[str, Tensor]) -> Calibration:
+    if "classes" in record:
+        own: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            index, name = key.split("/")
+            own[index][name] = tensor
+        return of_parts([_from_contents(each, own[str(at)]) for at, each in enumerate(record["classes"])])
+    parts: dict[str, dict[str, Tensor]] = {name: {} for name in _PARTS}
+    for key, tensor in tensors.items():
+        part, name = key.split(".")
+        parts[part][name] = tensor
+    return Calibration(
+        record["temperature"],
+        record["risk"],
+        record["threshold"],
+        Binding(**record["binding"]),
+        ErrorModel(**parts["error_model"]),
+        Familiarity(**parts["familiarity"]),
+        HeldOut(**parts["held_out"]) if parts["held_out"] else None,
+        SecondOpinion.from_json(record["second_opinion"], Probe(**parts["probe"]), parts["bank"]["patches"])
+        if "second_opinion" in record
+        else None,
+    )
+
+
+def check_parts(calibration: Calibration, parts: int) -> None:
+    if (count := len(parts_of(calibration))) != parts:
+        kinds = [f"{n} overlapping classes" if n > 1 else "one class for each pixel" for n in (count, parts)]
+        raise InputError(
+            f"the calibration is for {kinds[0]}, and this run has {kinds[1]}; check --multilabel, or "
+            "calibrate again"
+        )
+
+
+def check_binding(calibration: Calibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
     """Refuse a calibration that was fitted on maps of another distribution."""
+    check_parts(calibration, parts)
     fitted = asdict(calibration._binding) | {"classes": calibration._error_model.embedding.shape[1]}
     given = asdict(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
-    # Saved outputs have their kind in place of a hash.
-    saved = [each.weights.startswith("saved") for each in (calibration._binding, binding)]
-    if any(saved):
-        unreadable["weights"] = calibration._binding.weights if saved[0] else "a network"
+    if calibration._binding.of_saved_outputs:
+        unreadable["weights"] = calibration._binding.weights
+    elif binding.of_saved_outputs:
+        unreadable["weights"] = "a network"
     differences = [
         unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
         for name in fitted
-        if fitted[name] != given[name]
+        if fitted[name] != given[name] and name != "mpp"
     ]
     if differences:
         raise InputError(
@@ -211,5 +252,4 @@ def check_destination(out: Path) -> None:
             raise
         except InputError as error:
             raise InputError(f"{out} exists and is not a calibration; remove it or choose another") from error
-    out.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out.parent).close()
+    check_writable(out)

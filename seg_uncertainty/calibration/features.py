@@ -1,6 +1,6 @@
 """What the error model sees of a pixel and of its neighbourhood."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,12 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Prediction
 
 # Neighbourhoods are boxes 3, 9, 27 and 81 pixels wide.
-_SCALES = 4
+SCALES = 4
 # Pixels of context on each side that decide a pixel's error probability.
-HALO = (3**_SCALES - 1) // 2
-NUM_FEATURES = 5 + 5 * _SCALES
+HALO = (3**SCALES - 1) // 2
+NUM_FEATURES = 5 + 5 * SCALES
+# The columns that are `floored_log(0)` without a variance and mutual information.
+SAMPLED = (2, 4, *range(6, NUM_FEATURES, 5))
 _CLASSES_AT_ONCE = 16
 
 
@@ -33,11 +35,17 @@ class Features:
         return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
 
 
-def pixel_features(prediction: Prediction, images: slice) -> Features:
+# From fields, probabilities and two classes: for each size of box, `_box_sums` and `_class_sums`.
+Boxes = Callable[[Tensor, Tensor, Tensor], Iterable[tuple[Tensor, Tensor]]]
+
+
+def pixel_features(prediction: Prediction, images: slice, boxes: Boxes | None = None) -> Features:
     """The features of some images of a batch. Pixels without data are nobody's neighbours."""
     probs, top = prediction.probs[images].transpose(0, 1), prediction.confidence[images]
     labels, valid = prediction.labels[images].clamp_min(0), prediction.labels[images] != VOID
-    second, runner_up = probs.scatter(0, labels[None], -1.0).max(dim=0)
+    is_label = labels == torch.arange(len(probs), device=top.device).view(-1, *[1] * top.ndim)
+    runner_up = probs.add(is_label, alpha=-2).max(dim=0).indices
+    second = probs.gather(0, runner_up[None])[0]
     entropy = prediction.entropy[images]
     # Without samples these two are constant, and so carry no weight.
     variance, information = (
@@ -53,8 +61,12 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
     ]
 
     classes = torch.stack([labels, runner_up])
-    doubts = _box_sums(torch.stack([torch.ones_like(top), 1 - top, information]), valid)
-    for sums, support in zip(doubts, _class_sums(probs, classes, valid), strict=True):
+    doubts = torch.stack([torch.ones_like(top), 1 - top, information])
+    for sums, support in (
+        boxes(doubts, probs, classes)
+        if boxes
+        else zip(_box_sums(doubts, valid), _class_sums(probs, classes, valid), strict=True)
+    ):
         count = sums[0].clamp_min(1)
         own, rival = support / count
         columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
@@ -76,14 +88,14 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
 
 def box_widths(opinion: bool) -> Tensor:
     """For each column, the width of the box that it sees."""
-    boxes = 3 ** torch.arange(1, _SCALES + 1)
+    boxes = 3 ** torch.arange(1, SCALES + 1)
     parts = [torch.ones(5), boxes.repeat_interleave(5), torch.ones(4), boxes.repeat_interleave(2)]
     return torch.cat(parts if opinion else parts[:2])
 
 
 def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
     """`(scales, 2, B, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
-    result = probs.new_zeros(_SCALES, *classes.shape)
+    result = probs.new_zeros(SCALES, *classes.shape)
     for first in range(0, len(probs), _CLASSES_AT_ONCE):
         some = probs[first : first + _CLASSES_AT_ONCE]
         index = (classes - first).clamp_(0, len(some) - 1)
@@ -104,7 +116,7 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
     spans = (slice(margin, margin + size) for margin, size in zip(margins, valid.shape[1:], strict=True))
     image = (slice(None), slice(None), *spans)
     fields = F.pad(torch.where(valid, fields, 0.0), [margin for margin in margins[::-1] for _ in range(2)])
-    for scale in range(_SCALES):
+    for scale in range(SCALES):
         for axis in range(2, fields.ndim):
             step, length = 3**scale, fields.shape[axis] - 3**scale
             if length > 0:

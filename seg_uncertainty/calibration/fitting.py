@@ -1,7 +1,8 @@
 """Fitting a calibration in one pass over labelled images."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from operator import itemgetter
@@ -23,7 +24,7 @@ from seg_uncertainty.calibration.temperature import apply_temperature, fit_tempe
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.prediction import Block, Prediction, map_tensors
+from seg_uncertainty.core.prediction import Block, Prediction, Take, map_tensors
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.metrics.metric import checked_target
 
@@ -79,13 +80,18 @@ class CalibrationFitter:
             kept.summary.update(image, None if seen is None else seen[index : index + 1])
             self._add_block(kept, image, target[index].flatten())
 
-    def add_blocks(self, blocks: Iterable[Block], read: Callable[[Window], Tensor] | None = None) -> None:
-        """Add one input from its blocks. If that fails part-way, nothing of it is kept."""
+    @contextmanager
+    def adding(self, read: Callable[[Window], Tensor] | None = None) -> Iterator[Take]:
+        """Takes the blocks of one input. If that fails part-way, nothing of it is kept."""
         kept = len(self.images)
+
+        def take(block: Block) -> None:
+            window, prediction, target = block
+            assert target is not None
+            self.add(prediction, target, read and read(window), same_image=len(self.images) > kept)
+
         try:
-            for number, (window, prediction, target) in enumerate(blocks):
-                assert target is not None
-                self.add(prediction, target, read and read(window), same_image=number > 0)
+            yield take
         except BaseException:
             del self.images[kept:]
             raise

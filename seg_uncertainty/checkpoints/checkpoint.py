@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from seg_uncertainty.checkpoints.file import CheckpointFile
+from seg_uncertainty.checkpoints.file import HEAD_PREFIX, CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
 from seg_uncertainty.checkpoints.record import Record, checked_orientation, optional_integer
 from seg_uncertainty.checkpoints.tensors import write_tensors
@@ -20,10 +20,13 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.resizing import resize_images, sides_for
-from seg_uncertainty.core.settings.model import NetworkSettings
+from seg_uncertainty.core.resolution import checked_mpp
+from seg_uncertainty.core.settings.model import NetworkSettings, asks_multilabel
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
+from seg_uncertainty.models.distilled import head_of
 from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
+from seg_uncertainty.models.multilabel import is_multilabel, mark_multilabel
 
 Classes = int | Iterable[str] | Mapping[int, str]
 Scaling = Normalization | str | Mapping[str, Any] | Sequence[Any]
@@ -42,6 +45,7 @@ class Checkpoint:
         resize: The side of each axis that images are resized to, or None.
         output_key: Which of the network's outputs is the segmentation, for `EpistemicEvaluator`; or None.
         orientation: The axis codes of its training scans, such as `("RAS",)`, where they are known.
+        mpp: The µm per pixel that it was trained at, and that the commands read slides at; or None.
 
     >>> su.load_checkpoint("run").preprocess(torch.zeros(16, 24, 3).byte().numpy()).shape
     torch.Size([1, 3, 16, 24])
@@ -55,6 +59,7 @@ class Checkpoint:
     resize: tuple[int, ...] | None = None
     output_key: int | str | None = None
     orientation: tuple[str, ...] = ()
+    mpp: float | None = None
     _sha256: str | None = field(default=None, repr=False)
 
     @property
@@ -95,11 +100,13 @@ def save_checkpoint(
     resize: int | Sequence[int] | None = None,
     output_key: int | str | None = None,
     orientation: str | Sequence[str] | None = None,
+    mpp: float | None = None,
 ) -> None:
     """Write one safetensors file, atomically, with the weights and all that is needed to use them.
 
     Our networks, and unaltered smp and torchvision ones, load again from the file alone. Any other loads
-    with `load_checkpoint(path, model=...)`. Added dropout and Bayesian layers are recorded either way.
+    with `load_checkpoint(path, model=...)`. Added dropout, Bayesian layers and a distilled head are
+    recorded either way.
 
     Args:
         model: The network. It is not changed.
@@ -113,6 +120,7 @@ def save_checkpoint(
         resize: The side that training resized images to, or one for each axis.
         output_key: The index or name of the segmentation, where the network returns several outputs.
         orientation: The axis codes of the training scans, such as `"RAS"`. Others then get a warning.
+        mpp: The µm per pixel of the training images. The commands then read slides at it.
 
     >>> su.save_checkpoint(network, "mine.safetensors", classes=["sky", "road"], normalization="unit")
     >>> su.load_checkpoint("mine.safetensors", model=network).classes.names
@@ -122,6 +130,7 @@ def save_checkpoint(
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
     table, scaling = ClassTable.of(classes), read_scaling(normalization)
+    table = table.overlapping() if is_multilabel(model) else table
     given = _feeding(bgr, resize, output_key)
     scaling = scaling if bgr is None else replace(scaling, bgr=bgr)
     channels, count = channels_and_classes(model, None, given.output_key)
@@ -138,12 +147,16 @@ def save_checkpoint(
         resize=sides_for(given.resize, spatial_dims(model)) if given.resize else None,
         output_key=given.output_key,
         orientation=checked_orientation(orientation),
+        mpp=checked_mpp(mpp) or None,
     )
     write_network(model, record, Path(os.path.expanduser(path)))
 
 
 def write_network(model: nn.Module, record: Record, path: Path) -> None:
     state = {uncompiled(key): value for key, value in methods.call(model, "state_dict").items()}
+    if head := head_of(model):
+        state |= head.state_dict(prefix=HEAD_PREFIX)
+        record = replace(record, distilled=head.record)
     write_tensors(path, state, record.to_metadata())
 
 
@@ -209,15 +222,20 @@ def assemble(
         note(
             f"{file.path}: its preprocessor resizes images; to do the same, add --resize {size[0]} {size[1]}"
         )
+    classes = file.classes(
+        count, classes, ignore_index, asks_multilabel(given) or (not record and is_multilabel(network))
+    )
+    mark_multilabel(network, classes.multilabel)
     return Checkpoint(
         model=network,
-        classes=file.classes(count, classes, ignore_index),
+        classes=classes,
         ignore_index=ignore_index,
         normalization=scaling,
         in_channels=channels,
         resize=sides_for(resize, spatial_dims(network)) if resize else None,
         output_key=key,
         orientation=record.orientation if record else (),
+        mpp=record.mpp if record else None,
         _sha256=file.sha256,
     )
 

@@ -1,28 +1,29 @@
 """Writing a loaded checkpoint to a new file, after its network was changed."""
 
 import os
-import tempfile
+import shlex
 from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_network
 from seg_uncertainty.checkpoints.record import Record
+from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.distill import DistillSettings
+from seg_uncertainty.core.settings.placement import PlacementSettings
 from seg_uncertainty.models.blueprint import Blueprint
 
 
 def check_new(out: Path) -> None:
     """Refuse a place that cannot be written or holds anything, since weights cannot be made again."""
     if out.is_dir():
-        raise InputError(f"--out {out} is a folder; name a file, such as {out / 'placed.safetensors'}")
+        raise InputError(f"--out {out} is a folder; name a file, such as {out / 'new.safetensors'}")
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is never replaced; remove it or choose another --out")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out.parent).close()
+    check_writable(out)
 
 
-def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
-    """Returns whether the file can build its network without the user's code."""
-    record = Record(
+def record_of(checkpoint: Checkpoint) -> Record:
+    return Record(
         blueprint=Blueprint.of(checkpoint.model),
         classes=checkpoint.classes,
         normalization=checkpoint.normalization,
@@ -31,7 +32,23 @@ def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
         resize=checkpoint.resize,
         output_key=checkpoint.output_key,
         orientation=checkpoint.orientation,
+        mpp=checkpoint.mpp,
     )
+
+
+def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
+    """Returns whether the file can build its network without the user's code."""
     check_new(out)
-    write_network(checkpoint.model, record, out)
+    write_network(checkpoint.model, record := record_of(checkpoint), out)
     return record.blueprint.architecture is not None
+
+
+def flags_for(settings: PlacementSettings | DistillSettings, stands_alone: bool) -> str:
+    """The new checkpoint, and what it cannot remember, ready to paste into a shell."""
+    words = ["--checkpoint", str(settings.out)]
+    if not stands_alone and isinstance(settings.model_factory, str):
+        words += ["--model-factory", settings.model_factory]
+    for name in ("output", "size_multiple"):
+        if (value := getattr(settings, name)) != getattr(type(settings), name):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

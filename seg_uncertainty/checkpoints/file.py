@@ -1,10 +1,11 @@
 """A weights file, ours or another program's, and the steps from it to a working network."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.foreign import saved_architecture, weights_file, with_current_names
@@ -18,7 +19,10 @@ from seg_uncertainty.core.normalization import Normalization, usual_normalizatio
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.distilled import DistilledHead, named_layers, set_head
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
+
+HEAD_PREFIX = "distilled_head/"
 
 
 @dataclass(frozen=True)
@@ -64,13 +68,39 @@ class CheckpointFile:
                 f"{self.path} holds weights but no architecture; give --model and --encoder, or "
                 "--model-factory package.module:function (model= in Python)"
             )
-        load_tensors(unwrap(model), with_current_names(self.tensors, unwrap(model)), self.path)
+        own = {name: value for name, value in self.tensors.items() if not name.startswith(HEAD_PREFIX)}
+        load_tensors(unwrap(model), with_current_names(own, unwrap(model)), self.path)
+        if self.sha256:  # not a caller's own network, which keeps the head that it has
+            set_head(model, self._head(unwrap(model)))
         return methods.call(model, "eval")
 
-    def classes(self, count: int | None, given: ClassTable | None, ignore: int | None = None) -> ClassTable:
+    def _head(self, model: nn.Module) -> DistilledHead | None:
+        if not (record := self.record and self.record.distilled):
+            return None
+        if lacking := {tap.layer for tap in record.taps} - named_layers(model).keys():
+            raise ModelError(f"{self.path} reads the layer {min(lacking):.80}, which this network lacks")
+        own = {name: value for name, value in self.tensors.items() if name.startswith(HEAD_PREFIX)}
+        try:
+            with torch.device("meta"):
+                head = DistilledHead(record)
+            head.load_state_dict(
+                {n.removeprefix(HEAD_PREFIX): v.float() for n, v in own.items()}, assign=True
+            )
+        except (RuntimeError, TypeError) as error:
+            raise ModelError(
+                f"the distilled head in {self.path} is damaged; copy it, or distill again"
+            ) from error
+        return head.requires_grad_(False)
+
+    def classes(
+        self, count: int | None, given: ClassTable | None, ignore: int | None = None, multilabel: bool = False
+    ) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
         stored = self.record.classes if self.record else None
         count = count or (len(stored) if stored else None)
+        if multilabel or any(table and table.multilabel for table in (stored, given)):
+            numbered = None if stored or given or count is None else ClassTable.of(count)
+            stored, given = (table and table.overlapping() for table in (stored, given or numbered))
         if table := given or stored:
             if count not in (None, len(table)):
                 raise ModelError(
@@ -97,12 +127,11 @@ class CheckpointFile:
 
 def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
     """A bare count changes nothing, and a table that lists the same names in another order is reordered."""
-    if given == ClassTable.of(len(given)):
+    if replace(given, multilabel=False) == ClassTable.of(len(given)):
         return stored
     rows = {name.casefold(): row for row, name in enumerate(given.names)}
     if len(rows) < len(given) or rows.keys() != {name.casefold() for name in stored.names}:
         return given
-    order = [rows[name.casefold()] for name in stored.names]
-    colors = tuple(given.colors[row] for row in order) if given.colors else stored.colors
-    names, ids = tuple(given[row] for row in order), tuple(given.ids[row] for row in order)
-    return ClassTable(names, ids, colors, given.void_colors or stored.void_colors)
+    table = given.rows([rows[name.casefold()] for name in stored.names])
+    kept = ("colors", "void_colors", "regions")
+    return replace(table, **{name: getattr(table, name) or getattr(stored, name) for name in kept})

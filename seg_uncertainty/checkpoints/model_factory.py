@@ -30,8 +30,8 @@ class GivenNetwork:
     It makes copies, so the caller's own is never changed. As text it tells one network from another.
     """
 
-    def __init__(self, model: nn.Module, orientation: tuple[str, ...] = ()) -> None:
-        self._model, self.orientation = unwrap(model), orientation
+    def __init__(self, model: nn.Module, orientation: tuple[str, ...] = (), mpp: float | None = None) -> None:
+        self._model, self.orientation, self.mpp = unwrap(model), orientation, mpp
         digest = hashlib.sha256(f"{digest_layers(self._model)}{weights_sha256([self._model])}".encode())
         self._name = f"{type(self._model).__name__} {digest.hexdigest()[:16]}"
 

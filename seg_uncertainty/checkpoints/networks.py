@@ -14,9 +14,15 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
+from seg_uncertainty.core.settings.model import (
+    CheckpointSettings,
+    MultilabelChoice,
+    NetworkSettings,
+    asks_multilabel,
+)
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
+from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inputs import spatial_dims, unwrap
 
@@ -37,10 +43,17 @@ def load_network(
     else:
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     normalization = given_normalization(settings)
+    classes = classes.overlapping() if classes and asks_multilabel(settings) else classes
     model = _given_network(file, settings, classes)
     checkpoint = assemble(file, model, classes, normalization, ignore, settings)
+    if checkpoint.classes.multilabel and not isinstance(settings, MultilabelChoice):
+        raise ModelError(
+            f"the classes of {path} overlap (--multilabel), and only train, calibrate, predict and evaluate "
+            "take such a network"
+        )
     if file.record is None and isinstance(settings.model_factory, GivenNetwork):
-        checkpoint = replace(checkpoint, orientation=settings.model_factory.orientation)
+        given = settings.model_factory
+        checkpoint = replace(checkpoint, orientation=given.orientation, mpp=given.mpp)
     if classes and not (file.record and file.record.classes.ids == classes.ids):
         warn_of_shifted_ids(classes, ignore)
     if normalization is None and settings.max_value is not None:
@@ -138,6 +151,7 @@ def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> No
     """The flags replace dropout that was added before, at the same sites unless they name others."""
     where = settings.dropout_at or [entry["site"] for entry in added_dropout(model)] or None
     remove_dropout(model)
+    set_head(model, None)  # it stood for other dropout
     if rate:
         add_dropout(model, rate, where=where, kind=settings.dropout_kind)
         note(f"dropout {rate:g} added after {', '.join(entry['site'] for entry in added_dropout(model))}")
@@ -146,9 +160,11 @@ def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> No
 def _interface(member: Checkpoint) -> dict[str, object]:
     return {
         "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
+        "sigmoids (--multilabel)": member.classes.multilabel,
         "void label": member.ignore_index,
         "normalisation": member.normalization,
         "size (--resize)": member.resize,
+        "µm per pixel": member.mpp,
         "output (--output-key)": member.output_key,
         "input channels": member.in_channels,
         "spatial dimensions": spatial_dims(member.model),

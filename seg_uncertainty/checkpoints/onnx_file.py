@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seg_uncertainty.checkpoints.exported import Exported, inner_ends
 from seg_uncertainty.checkpoints.tensors import ONNX_START, read_weights
 from seg_uncertainty.core.errors import InputError, ModelError, import_extra
 
@@ -60,9 +61,14 @@ class OnnxFile:
     sha256: str
     endings: dict[str, str | None]
     operators: frozenset[str]
+    exported: Exported | None
 
     @classmethod
-    def read(cls, path: Path) -> "OnnxFile":
+    def read(cls, path: Path, *, whole: bool = False) -> "OnnxFile":
+        """Of a file that `export` wrote it keeps only the network, unless the `whole` is wanted.
+
+        The maps and the calibration are then ours to apply, which knows of tiles and of pixels without data.
+        """
         onnx, content = _import_onnx(), read_weights(path)
         try:
             model = onnx.load_model_from_string(content)
@@ -80,10 +86,14 @@ class OnnxFile:
         digest = hashlib.sha256(content)
         for location in external:
             digest.update(_digest_beside(path, location))
+        exported = Exported.of(model, path)
+        if exported and exported.intact and not whole:
+            model = onnx.utils.Extractor(model).extract_model(*inner_ends(model))
+            content = model.SerializeToString()
         makers = {name: node for node in model.graph.node for name in node.output}
         endings = {output.name: _ending(output.name, makers) for output in model.graph.output}
         operators = frozenset(node.op_type for node in nodes)
-        return cls(path, None if external else content, digest.hexdigest(), endings, operators)
+        return cls(path, None if external else content, digest.hexdigest(), endings, operators, exported)
 
 
 def _import_onnx() -> ModuleType:

@@ -10,8 +10,10 @@ from pathlib import Path
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.resolution import checked_mpp
 from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.blueprint import Blueprint
+from seg_uncertainty.models.distilled import HeadRecord
 
 FORMAT_VERSION = 2
 _KEY = "seg_uncertainty"
@@ -27,6 +29,8 @@ class Record:
     resize: tuple[int, ...] | None = None
     output_key: int | str | None = None
     orientation: tuple[str, ...] = ()
+    mpp: float | None = None
+    distilled: HeadRecord | None = None
 
     def to_metadata(self) -> dict[str, str]:
         """In the earliest version that can say it. Without `orientation` the maps are the same."""
@@ -34,8 +38,11 @@ class Record:
             "resize": self.resize,
             "output_key": self.output_key,
             "orientation": self.orientation or None,
+            "mpp": self.mpp,
+            "distilled": self.distilled and self.distilled.to_json(),
         }
-        newer = self.resize or self.output_key is not None or self.normalization.bgr
+        fed_otherwise = self.resize or self.mpp or self.normalization.bgr
+        newer = fed_otherwise or self.output_key is not None or self.classes.multilabel or self.distilled
         stored = {
             "format_version": 2 if newer else 1,
             **asdict(self.blueprint),
@@ -73,8 +80,10 @@ class Record:
                 resize=checked.resize or None,
                 output_key=checked.output_key,
                 orientation=checked_orientation(stored.get("orientation", ())),
+                mpp=checked_mpp(stored.get("mpp")) or None,
+                distilled=HeadRecord.from_json(stored["distilled"]) if "distilled" in stored else None,
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged from error
 
 

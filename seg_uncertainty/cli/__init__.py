@@ -19,6 +19,7 @@ from seg_uncertainty.core.errors import (
     RequirementError,
     SegUncertaintyError,
     SegUncertaintyWarning,
+    UsageError,
 )
 
 PROGRAM = "seg-uncertainty"
@@ -33,8 +34,12 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
-# Errors that come once the work is done.
-_OUTCOMES = {FilesFailedError: ExitStatus.FILES_FAILED, RequirementError: ExitStatus.REQUIREMENT_UNMET}
+# Errors with a status of their own, whenever they come.
+_OUTCOMES = {
+    UsageError: ExitStatus.USAGE,
+    FilesFailedError: ExitStatus.FILES_FAILED,
+    RequirementError: ExitStatus.REQUIREMENT_UNMET,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from seg_uncertainty.core.console import waiting
+from seg_uncertainty.core.launcher import launched
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Command:
     one_of: tuple[str, ...] = ()  # one of these is required too
     positionals: tuple[str, ...] = ()  # in the order of the settings' fields
     workflow_name: str | None = None  # module:function, under workflows; by default the command's name
+    first_only: bool = False  # under torchrun, the other processes do nothing
 
     @property
     def settings(self) -> Any:
@@ -27,7 +29,8 @@ class Command:
         name = self.workflow_name or f"{self.name}:{self.name}"
         with waiting("loading libraries"):
             workflow = resolve_name(f"seg_uncertainty.workflows.{name}")
-        workflow(settings)
+        if not self.first_only or launched()[0] == 0:
+            workflow(settings)
 
 
 _SOURCES = ("checkpoint", "probabilities", "labels")
@@ -35,7 +38,7 @@ _SOURCES = ("checkpoint", "probabilities", "labels")
 COMMANDS = {
     command.name: command
     for command in (
-        Command("demo", "Train a small network on bundled data and map it.", "train:DemoSettings"),
+        Command("demo", "Train a small network on bundled data and find its errors.", "train:DemoSettings"),
         Command(
             "train", "Train or fine-tune a network that can be sampled.", "train:TrainSettings", ("masks",)
         ),
@@ -55,17 +58,32 @@ COMMANDS = {
         ),
         Command(
             "calibrate",
-            "Fit a temperature, an error map and label sets on held-out masks.",
+            "Fit an error map, estimates and any second opinion on held-out masks.",
             "run:CalibrateSettings",
             ("masks",),
             one_of=_SOURCES,
+            first_only=True,
         ),
         Command(
             "place-dropout",
             "Try sites and rates of dropout on held-out masks, and save the best.",
             "placement:PlacementSettings",
             ("checkpoint", "masks"),
-            workflow_name="place_dropout:command",
+            workflow_name="place_dropout:place_dropout",
+            first_only=True,
+        ),
+        Command(
+            "distill",
+            "Teach a small head to give the sampled maps from one pass.",
+            "distill:DistillSettings",
+            ("checkpoint",),
+            first_only=True,
+        ),
+        Command(
+            "export",
+            "Write one ONNX file that gives the labels and the maps.",
+            "export:ExportSettings",
+            ("checkpoint",),
         ),
         Command(
             "heatmaps",
@@ -78,6 +96,19 @@ COMMANDS = {
             "Say which of two result folders is better, and by how much.",
             "compare:CompareSettings",
             positionals=("a", "b"),
+        ),
+        Command(
+            "audit",
+            "Find the wrong masks in a labelled set, with no model.",
+            "audit:AuditSettings",
+            ("masks",),
+            first_only=True,
+        ),
+        Command(
+            "select",
+            "Choose what to label next, and write it for an annotation tool.",
+            "select:SelectSettings",
+            positionals=("results",),
         ),
     )
 }

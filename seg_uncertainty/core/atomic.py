@@ -1,6 +1,7 @@
 """Writes that either finish or leave the earlier file as it was."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,12 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, str(target)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(out: Path) -> None:
+    """Make the folder of `out`, and fail before the work if it takes no file."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out.parent).close()
 
 
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:

@@ -25,6 +25,10 @@ class InputError(SegUncertaintyError):
     """A file, tensor or option cannot be used."""
 
 
+class UsageError(InputError):
+    """A flag is missing, and only the files could show that it is needed."""
+
+
 class NewerFormatError(InputError):
     """A stored file is from a later release, so nothing may be assumed of the files around it."""
 
@@ -94,9 +98,9 @@ def check_format_version(found: object, supported: int, source: object) -> None:
 
 
 @contextmanager
-def about(source: object) -> Iterator[None]:
-    """Put the file's name in front of the messages raised inside."""
+def about(source: object, kind: type[SegUncertaintyError] = InputError) -> Iterator[None]:
+    """Put the file's name in front of the errors of this `kind` that are raised inside."""
     try:
         yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
+    except kind as error:
+        raise kind(f"{source}: {error}") from error

@@ -1,6 +1,8 @@
 """The stated limits. Input past one of them is refused before it is decoded."""
 
 MAX_CLASSES = 4096
+# With --multilabel a pixel's label has a bit for each class.
+MAX_OVERLAPPING = 31
 # Of one image, as in nnU-Net's layout. More files of one name are frames or slices.
 MAX_CHANNEL_FILES = 64
 MAX_SAMPLES = 100_000
@@ -15,6 +17,8 @@ MAX_RESIZE = 2**14
 # For configs, class tables and label maps.
 MAX_TEXT_BYTES = 2**20
 MAX_NESTING = 16
+# For one file of annotations, which is held whole.
+MAX_ANNOTATION_BYTES = 2**29
 
 # Above this many pixels (or voxels) an input is tiled without being asked.
 AUTO_TILE_PIXELS = 2**22

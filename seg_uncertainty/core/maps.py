@@ -39,6 +39,8 @@ class Map:
 
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
 BY_DICE = "predicted_dice"
+# An audit's map. It is made from the mask, so no metric judges it against that.
+LABEL_DOUBT = "label_doubt"
 
 MAPS = {
     "variance": Map("variance", "How far the samples disagree.", (1e-4, 0.3), log=True, floor=1e-3),
@@ -92,6 +94,13 @@ MAPS = {
         (0.2, 0.7),
         bounds=lambda _: (0, 2),
         needs="a calibration with a --second-opinion",
+    ),
+    LABEL_DOUBT: Map(
+        "doubt of the mask, nats",
+        "The logarithm of how much more probable another class is than the one in the mask.",
+        (0.0, 6.0),
+        floor=1.0,
+        needs="the command audit",
     ),
 }
 

@@ -1,8 +1,9 @@
 """The one result type. What is made of a prediction does not depend on how it was made."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ class Prediction:
     Attributes:
         probs: `(B, K, *spatial)`, the mean of the sampled probabilities.
         class_variance: `(B, K, *spatial)`, their variance, divided by the number of samples. Like
-            `variance`, `expected_entropy` and `mutual_information`, it is None without samples.
+            `variance`, `expected_entropy` and `mutual_information`, it is None without samples. A
+            distilled network gives those three, and not this.
         labels: `(B, *spatial)` int64, the most probable class. The maps below have this shape too.
         confidence: The probability of that class.
         variance: `class_variance` summed over the classes.
@@ -111,6 +113,9 @@ class Block(NamedTuple):
     target: Tensor | None = None
 
 
+Take = Callable[[Block], None]
+
+
 def tensors_of(prediction: Prediction) -> dict[str, Tensor]:
     """The fields that are present, and the extra maps."""
     values = {name: getattr(prediction, name) for name in _FIELDS} | dict(prediction.extra_maps or {})
@@ -128,11 +133,28 @@ def map_tensors(prediction: Prediction, change: Callable[[Tensor], Tensor]) -> P
     return from_tensors({name: change(value) for name, value in tensors_of(prediction).items()})
 
 
+def split_parts(prediction: Prediction, parts: int) -> list[Prediction]:
+    """Where each image has a row for each overlapping class, a prediction for each class."""
+    if parts == 1:
+        return [prediction]
+    return [map_tensors(prediction, itemgetter(slice(index, None, parts))) for index in range(parts)]
+
+
+def join_parts(parts: Sequence[Prediction]) -> Prediction:
+    """The inverse of `split_parts`."""
+    if len(parts) == 1:
+        return parts[0]
+    each = list(map(tensors_of, parts))
+    return from_tensors({name: torch.stack([p[name] for p in each], 1).flatten(0, 1) for name in each[0]})
+
+
 def mark_void(prediction: Prediction, void: Tensor | None) -> Prediction:
     """At `void`, bool `(B, *spatial)`, the maps become NaN, the label VOID and the label set empty."""
     if void is None:
         return prediction
     void = void.to(prediction.labels.device)
+    if (parts := len(prediction.labels) // len(void)) > 1:
+        void = void.repeat_interleave(parts, dim=0)
     blanks: Mapping[torch.dtype, float] = {torch.int64: VOID, torch.bool: False}
     marked = {
         name: tensor.masked_fill(
@@ -149,7 +171,7 @@ def entropy_of(probs: Tensor, dim: int = 1) -> Tensor:
 
 
 def derive_prediction(probs: Tensor, class_variance: Tensor | None = None, **known: Any) -> Prediction:
-    """Complete a prediction. Beside a `class_variance`, one of the two entropy terms must be `known`.
+    """Complete a prediction. Beside a variance, one of the two entropy terms must be `known`.
 
     Rounding cannot break 0 ≤ mutual information ≤ entropy ≤ log K.
     """
@@ -158,10 +180,11 @@ def derive_prediction(probs: Tensor, class_variance: Tensor | None = None, **kno
     labels.masked_fill_(confidence.isnan(), VOID)
     known |= {"probs": probs, "labels": labels, "confidence": confidence, "entropy": entropy}
     if class_variance is not None:
+        known |= {"class_variance": class_variance, "variance": class_variance.sum(dim=1)}
+    if known.get("variance") is not None:
         if (information := known.get("mutual_information")) is None:
             information = entropy - known["expected_entropy"]
         information = torch.minimum(information.clamp_min(0), entropy)
-        known |= {"class_variance": class_variance, "variance": class_variance.sum(dim=1)}
         known |= {"expected_entropy": entropy - information, "mutual_information": information}
     return from_tensors(known)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES
 
 FORMAT = "seg-uncertainty results"
+# Of a folder that holds a result folder for each overlapping class.
+BY_CLASS = "seg-uncertainty results by class"
 FOLDERS = ("labels", "maps", "overlays", "previews")
 # Each is ours only where run.json's identity has this key. Anywhere else it is the user's.
 OPTIONAL_FOLDERS = {"probabilities": "save_probabilities", "suggestions": "second_opinion"}

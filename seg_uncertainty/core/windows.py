@@ -25,6 +25,12 @@ def widened(window: Window, margin: int, shape: Sequence[int]) -> Window:
     return tuple(slice(max(0, part.start - margin), min(size, part.stop + margin)) for part, size in pairs)
 
 
+def overlap(one: Window, other: Window) -> Window | None:
+    pairs = zip(one, other, strict=True)
+    shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return shared if all(part.start < part.stop for part in shared) else None
+
+
 def part_of(values: Any, window: Window) -> Any:
     """A view of a window of an array's or tensor's last axes."""
     return values[(..., *window)]

@@ -10,8 +10,8 @@ from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
 from seg_uncertainty.data.channel_stack import channel_file, files_needed, numbered_cases
 from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some, without_extension
-from seg_uncertainty.data.pairing import Item
 
 Cases = dict[Path, list[Path]]
 

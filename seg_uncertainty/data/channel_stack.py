@@ -53,13 +53,13 @@ def files_needed(files: Sequence[Path]) -> int:
     return (channel_number(files[-1]) or 0) + 1
 
 
-def open_channels(paths: Sequence[Path]) -> ImageSource:
+def open_channels(paths: Sequence[Path], mpp: float | None = None) -> ImageSource:
     for path in paths:
         check_link(path)
         if not os.path.exists(path):
             raise InputError(f"{path} is missing, and is a channel of {paths[0].name}; add it")
     with ExitStack() as files:
-        parts = [files.enter_context(open_image(path)) for path in paths]
+        parts = [files.enter_context(open_image(path, mpp=mpp)) for path in paths]
         for part in parts:
             _check_fit(part, parts[0])
         stack = cast(ImageSource, (_WindowedStack if parts[0].windowed else _Stack)(parts))
@@ -118,7 +118,9 @@ def _check_fit(part: ImageSource, first: ImageSource) -> None:
     if part.shape != first.shape:
         sizes = f"{part.path} is {format_shape(part.shape)} and {first.path} {format_shape(first.shape)}"
         raise InputError(f"{sizes}; resample the channels of an image to one grid")
-    if part.kind != first.kind or (part.geometry and not first.geometry.matches(part.geometry, part.shape)):
+    if type(part.geometry) is not type(first.geometry) or (
+        part.geometry and not first.geometry.matches(part.geometry, part.shape)
+    ):
         raise InputError(
             f"the header of {part.path} places it elsewhere than {first.path}; resample the channels of an "
             "image to one grid"

@@ -36,6 +36,7 @@ class Row(NamedTuple):
     name: str | None
     id: int | None = None
     color: Color | None = None
+    region: tuple[int, ...] = ()
 
 
 def rows_of_json(document: Any) -> list[Row]:
@@ -48,8 +49,8 @@ def rows_of_json(document: Any) -> list[Row]:
             if len(set(map(len, lists.values()))) > 1:
                 raise InputError("its names, ids and colors differ in number")
             document = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-        elif isinstance(document, dict) and document is keys.get("labels") and "0" in document.values():
-            _refuse_regions(document)
+        elif isinstance(document, dict) and document is keys.get("labels") and _has_regions(document):
+            return _regions(document)
     if not isinstance(document, dict | list):
         raise InputError("it must hold a list of classes, or a mapping from ids to names")
     _check_length(document)
@@ -74,12 +75,24 @@ def _check_length(entries: list[Any] | dict[str, Any]) -> None:
         raise InputError(f"it has {len(entries):,} rows, and the limit is {MAX_CLASSES} classes")
 
 
-def _refuse_regions(labels: dict[str, Any]) -> None:
-    if regions := [name for name, ids in labels.items() if isinstance(ids, list) and integer(name) is None]:
-        raise InputError(
-            f"{regions[0][:60]!r} is an nnU-Net region, a class that joins several labels. Overlapping "
-            "classes are not supported; give a table with one class for each label in the masks"
+def _has_regions(labels: dict[str, Any]) -> bool:
+    """Whether these are nnU-Net's labels, and some class joins several of the masks' values."""
+    joined = any(isinstance(ids, list) and integer(name) is None for name, ids in labels.items())
+    return joined and "0" in labels.values()
+
+
+def _regions(labels: dict[str, Any]) -> list[Row]:
+    _check_length(labels)
+    rows = []
+    for name, ids in labels.items():
+        where, values = f"the entry {name[:60]!r}", ids if isinstance(ids, list) else [ids]
+        region = tuple(
+            value for value in map(integer, values) if value is not None and 0 <= value < 2**16 - 1
         )
+        if not region or len(region) < len(values):
+            raise InputError(f"{where} must be a label from 0 to 65534, or a list of them such as [1, 2]")
+        rows.append(Row(where, name, region=region))
+    return rows
 
 
 def _entry(where: str, key: str | None, value: Any) -> Row:

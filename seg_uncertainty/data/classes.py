@@ -44,9 +44,11 @@ def read_classes(
 
 
 def load_with_classes(
-    load: Callable[[ClassTable, int | None], T], spec: str | ClassTable, ignore: int | None
+    load: Callable[[ClassTable | None, int | None], T], spec: str | ClassTable | None, ignore: int | None
 ) -> T:
-    """Call `load` with the classes and the void id. Some networks have an output for the void row too."""
+    """Call `load` with any classes and the void id. Some networks have an output for the void row too."""
+    if spec is None:
+        return load(None, ignore)
     classes, void = read_classes(spec, ignore=ignore)
     try:
         return load(classes, void)
@@ -56,6 +58,10 @@ def load_with_classes(
             if len(wider) > len(classes):
                 return load(wider, void)
         raise
+
+
+def printable(name: str) -> str:
+    return _CONTROL.sub(" ", name).strip()
 
 
 def _of_count(count: int, ignore: int | None) -> ClassTable:
@@ -68,6 +74,8 @@ def _of_count(count: int, ignore: int | None) -> ClassTable:
 
 
 def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[ClassTable, int | None]:
+    if rows and rows[0].region:
+        return _of_regions(rows, ignore)
     if not _all_have(rows, "id"):
         # They count from 0, after labelme's `__ignore__`, which is -1.
         start = -1 if rows and rows[0].name == "__ignore__" else 0
@@ -81,12 +89,21 @@ def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[
     kept = rows if outputs == len(rows) else [row for row in rows if row not in void]
     kept = sorted(kept, key=lambda row: row.id or 0)
     table = ClassTable(
-        tuple(_CONTROL.sub(" ", row.name or "").strip() or f"class_{row.id}" for row in kept),
+        tuple(printable(row.name or "") or f"class_{row.id}" for row in kept),
         tuple(row.id or 0 for row in kept),
         tuple(row.color for row in kept if row.color) if _all_have(kept, "color") else None,
         tuple(row.color for row in void if row.color),
     )
     return table, ignore
+
+
+def _of_regions(rows: list[Row], ignore: int | None) -> tuple[ClassTable, int | None]:
+    """As in nnU-Net, each but the background and the void label has an output, in the file's order."""
+    void = [row for row in rows if fold(row.name or "") in _VOID_NAMES]
+    kept = [row for row in rows if row.region != (0,) and row not in void]
+    names, regions = tuple(printable(row.name or "") for row in kept), tuple(row.region for row in kept)
+    table = ClassTable(names, tuple(range(len(kept))), multilabel=True, regions=regions)
+    return table, void[0].region[0] if void and ignore is None else ignore
 
 
 def _is_void(row: Row, ignore: int | None) -> bool:

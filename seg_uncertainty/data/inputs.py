@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import recording_warnings, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.core.prediction import Block, mark_void
 from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.data.fill_values import warn_of_fill
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.data.picture import Picture
 from seg_uncertainty.data.statistics import normalization_for
 
@@ -38,17 +40,28 @@ class OpenItem:
             self.shape, self.picture = source.shape, Picture(source)
             self._normalization = normalization_for(source, normalization, channels)
             if decoder is not None and item.mask is not None:
-                self._mask = files.enter_context(decoder.open(item.mask, self.shape))
+                self._mask = files.enter_context(decoder.open_for(item, source))
             self._open_more(files)
-            if math.prod(self.shape) * (channels or source.channels) <= _HELD_VALUES:
+            small = math.prod(self.shape) * (channels or source.channels) <= _HELD_VALUES
+            if small and not source.full_shape:
                 self._pixels, self._labels = self.read(whole(self.shape)), self.target(whole(self.shape))
             else:
                 self.read((slice(0, 1),) * len(self.shape))  # decodes a file that is held whole
             self._files = files.pop_all()
 
     def read(self, window: Window) -> Tensor:
-        """Normalised pixels `(1, C, *window)`, NaN where there is no data."""
-        return self._read(window) if self._pixels is None else part_of(self._pixels, window)
+        """Normalised pixels `(1, C, *window)`, NaN where there is no data, or if all of it is glass."""
+        if self._pixels is not None:
+            return part_of(self._pixels, window)
+        if (glass := self.source.glass(window)) is not None and glass.all():
+            return torch.full((1, self._channels or self.source.channels, *glass.shape), torch.nan)
+        return self._read(window)
+
+    def without_glass(self, block: Block) -> Block:
+        """Beside tissue the network sees the glass as it is, and only its results there are void."""
+        glass = self.source.glass(block.window)
+        void = None if glass is None else torch.from_numpy(glass)[None]
+        return block._replace(prediction=mark_void(block.prediction, void))
 
     def seen(self, window: Window) -> Tensor:
         """The pixels as the model was given them, or as near to that as is known."""
@@ -74,7 +87,10 @@ class OpenItem:
             return part_of(self._labels, window)
         if self._mask is None:
             return None
-        return torch.from_numpy(self._mask.read(window).astype(np.int64, order="C"))[None]
+        labels = self._mask.read(window).astype(np.int64, order="C")
+        if (glass := self.source.glass(window)) is not None:
+            np.copyto(labels, VOID, where=glass)
+        return torch.from_numpy(labels)[None]
 
     def close(self) -> None:
         self._files.close()

@@ -23,30 +23,44 @@ Target = int | str
 
 @dataclass(frozen=True)
 class LabelMap:
-    """Turns raw ids into an id, "void" or "keep". `rest` is for unlisted ids; None refuses them."""
+    """Turns raw ids or names into an id, "void" or "keep". `rest` is for unlisted ids; None refuses them."""
 
-    targets: dict[int, Target]
+    targets: dict[int | str, Target]
     rest: Target | None = None
 
     def target(self, raw: float) -> float | str | None:
         found = self.targets.get(int(raw), self.rest) if raw == int(raw) else None
         return raw if found == "keep" else found
 
+    def target_of_name(self, name: str, *, is_class: bool) -> Target:
+        """For a name in an annotation file. `rest` is not for the name of a class."""
+        raw = integer(name)
+        rest = "keep" if is_class or self.rest is None else self.rest
+        return self.targets.get(name.strip().casefold() if raw is None else raw, rest)
+
     def to_json(self) -> dict[str, Any]:
-        return {**{str(raw): target for raw, target in sorted(self.targets.items())}, "*": self.rest}
+        pairs = sorted(self.targets.items(), key=lambda pair: (isinstance(pair[0], str), pair[0]))
+        return {**{str(raw): target for raw, target in pairs}, "*": self.rest}
 
 
-def read_label_map(spec: str) -> LabelMap:
-    """Read `cityscapes`, pairs such as `7=0,8-10=1,*=void`, or a JSON or two-column file of them."""
+def read_label_map(spec: str, *, names: bool = False) -> LabelMap:
+    """Read `cityscapes`, pairs such as `7=0,8-10=1,*=void`, or a JSON or two-column file of them.
+
+    With `names`, those may stand in place of raw ids.
+    """
     path = Path(os.path.expanduser(spec))
     if not os.path.isfile(path):
         if spec.lower() == "cityscapes":
             return LabelMap({raw: target for target, raw in enumerate(_CITYSCAPES)}, "void")
+        if names and "=" in spec:
+            with about("--label-map"):
+                parts = (part.rpartition("=") for part in spec.strip(", ").split(","))
+                return _of_pairs(((repr("".join(part)), part[0], part[2]) for part in parts), names)
         if re.search(r"[\d*]\s*[=:]", spec):
             with about("--label-map"):
                 return _of_pairs(_pair(repr(part), part) for part in re.split("[,;]", spec.strip("{},; ")))
     with about(f"the label map {spec}"):
-        return _of_pairs(read_table(path, _pairs_of_json, _pairs_of_lines))
+        return _of_pairs(read_table(path, _pairs_of_json, _pairs_of_lines), names)
 
 
 def _pairs_of_json(document: Any) -> list[tuple[str, str, str]]:
@@ -72,8 +86,8 @@ def _pair(where: str, text: str) -> tuple[str, str, str]:
     return where, cells[0], cells[1]
 
 
-def _of_pairs(pairs: Iterable[tuple[str, str, str]]) -> LabelMap:
-    targets: dict[int, Target] = {}
+def _of_pairs(pairs: Iterable[tuple[str, str, str]], names: bool = False) -> LabelMap:
+    targets: dict[int | str, Target] = {}
     rest = None
     entries = 0
     for where, source, text in pairs:
@@ -88,6 +102,10 @@ def _of_pairs(pairs: Iterable[tuple[str, str, str]]) -> LabelMap:
             continue
         ends = match.groups() if (match := _RANGE.fullmatch(source.strip())) else (source, source)
         first, last = map(integer, ends)
+        if names and first is None and (name := source.strip().casefold()):
+            if targets.setdefault(name, target) != target:
+                raise InputError(f"{where} maps {name[:60]} a second time; keep one")
+            continue
         if first is None or last is None or first > last:
             raise InputError(f"{where} maps {source[:60]!r}; give a raw id, a range such as 1-9, or *")
         entries += last - first + 1

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.result_folders import is_result_folder, our_folders
-from seg_uncertainty.data.formats import extensions
+from seg_uncertainty.data.formats import extensions, files_of
+from seg_uncertainty.data.formats.dicom_files import is_dicom, is_series, sort_folder
+from seg_uncertainty.data.formats.itk import DETACHED
 from seg_uncertainty.data.formats.source import check_link
 
 # Images that we cannot read. Other files, such as notes and sidecars, are passed over in silence.
@@ -18,14 +19,14 @@ _UNREAD = {
     "pictures": "apng avif dds exr hdr heic heif j2k jp2 jpe jpf jpx jxl mpo pbm pcx pfm pgm pnm ppm psd tga",
     "cameras": "arw cr2 cr3 dng nef orf raf raw rw2",
     "films": "avi m4v mkv mov mp4 mpeg mpg webm wmv",
-    "scans": "dcm dicom gipl ima img mgh mgz mha mhd mnc nhdr nrrd rec vtk",
-    "slides": "bif isyntax mrxs ndpi qptiff scn svs svslide vms vmu vsi",
+    "scans": "gipl img mgh mgz mnc rec vtk",
+    "slides": "bif isyntax mrxs ndpi qptiff scn svslide vms vmu vsi",
     "microscopes": "btf czi dm3 dm4 dv ims lif lsm mrc nd2 oib oif oir stk tf2 tf8 zvi",
     "maps": "bil bip bsq dem ecw fit fits grib grib2 gtiff hgt nc nitf ntf sid vrt",
     "arrays": "h5 hdf hdf5 mat n5 npy npz zarr",
 }
 _UNREAD_SUFFIXES = frozenset(f".{suffix}" for row in _UNREAD.values() for suffix in row.split())
-_READ = "we read PNG, JPEG, TIFF, BMP, GIF, WebP and NIfTI"
+_READ = "we read PNG, JPEG, TIFF, SVS, BMP, GIF, WebP, NIfTI, NRRD, MetaImage and DICOM series"
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 # Folders that are one array.
 _STORES = (".zarr", ".n5")
@@ -33,7 +34,10 @@ _STORES = (".zarr", ".n5")
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    """A file. `folders` and `stem` are what it is paired by: its path, less a pattern's fixed text."""
+    """A file. `folders` and `stem` are what it is paired by: its path, less a pattern's fixed text.
+
+    A DICOM series counts as one, and its `relative` ends in a slash.
+    """
 
     path: Path
     relative: str
@@ -54,8 +58,12 @@ def list_files(
     `flag` is for messages. Files with `more` extensions are taken too.
     """
     plural, read = re.sub("y$", "ie", flag) + "s", _READ + "".join(f", or {each}" for each in more)
-    if root.is_file():
-        return [Found(root, root.name, (), without_extension(root.name))]
+    if root.is_file() and root.name.upper() == "DICOMDIR":
+        raise InputError(f"{root} only lists DICOM files; give --{plural} its folder")
+    if root.is_file() and root.suffix.lower() == ".shp":
+        raise InputError(f"{root} is a shapefile; save it as a GeoPackage or as GeoJSON, to use it as a mask")
+    if root.is_file() or (is_series(root) and not root.is_dir()):
+        return [Found(root, relative_name(root, root), (), "").as_named()]
     if not root.is_dir():
         check_link(root)
         raise InputError(f"{root} does not exist; give --{plural} a folder or a file")
@@ -63,20 +71,49 @@ def list_files(
     others: Counter[str] = Counter()
     unread: Counter[str] = Counter()
     unreached: list[str] = []
+    localisers: list[Path] = []
     found, unmatched, known = [], [], extensions() + more
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
+    dicom: dict[Path, list[str]] = defaultdict(list)
+
+    def take(path: Path, relative: str, key: str | None) -> None:
+        if key is None:
+            unmatched.append(relative)
+        else:
+            *folders, stem = key.split("/")
+            found.append(Found(path, relative, tuple(filter(None, folders)), stem))
+
     for relative in _walk(root, "", skipped, unreached):
-        if not relative.lower().endswith(known):
+        if relative.lower().endswith(known):
+            take(root / relative, relative, _key(relative, matcher))
+        elif is_dicom(root / relative):
+            others["DICOM"] += 1
+            dicom[(root / relative).parent].append(relative)
+        else:
             others[Path(relative).suffix.lower() or "no extension"] += 1
             if not os.path.exists(root / relative):
                 unreached.append(f"{relative} (a link that leads nowhere)")
             elif _key(relative, matcher) is not None and (kind := _unread_kind(root / relative)):
                 unread[kind] += 1
-        elif (key := _key(relative, matcher)) is None:
-            unmatched.append(relative)
-        else:
-            *folders, stem = key.split("/")
-            found.append(Found(root / relative, relative, tuple(filter(None, folders)), stem))
+    for folder, relatives in dicom.items():
+        chosen = {root / relative for relative in relatives if _key(relative, matcher) is not None}
+        try:
+            scans = sort_folder(folder)
+        except InputError as error:  # the extra is missing
+            unread["DICOM"] += len(chosen)
+            read = f"for DICOM, {error}"
+            continue
+        for path in scans.series if flag == "image" else scans.masks:
+            key = _key(relative := relative_name(path, root), matcher)
+            # A pattern may also name a series by its files.
+            if key is None and any(slice.path in chosen for slice in scans.series.get(path, ())):
+                key = without_extension(relative)
+            take(path, relative, key)
+        unread["DICOM"] += len(chosen.intersection(scans.unread))
+        if flag == "image":
+            localisers += scans.localisers
+    if localisers:
+        warn(f"left out of {root} as localisers: {some([relative_name(each, root) for each in localisers])}")
     if unreached:
         warn(LeftOut(f"left out of {root}, because they cannot be reached: {some(unreached)}"))
     if unmatched and not found:
@@ -86,9 +123,17 @@ def list_files(
     if not found:
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
         raise InputError(f"{root} holds no {plural}{held}; {read}")
-    if kinds := [f"{count:,} {kind}" for kind, count in sorted(unread.items())]:
+    if kinds := [f"{count:,} {kind}" for kind, count in sorted((+unread).items())]:
         warn(LeftOut(f"files left out of {root}: {some(kinds, 20)}; {read}"))
-    return found
+    return sorted(found, key=lambda file: file.relative.split("/"))
+
+
+def relative_name(path: Path, root: Path) -> str:
+    """The `relative` of an input at or under `root`."""
+    name = path.relative_to(root).as_posix() if path != root else os.path.basename(os.path.abspath(path))
+    if not is_series(path):
+        return name
+    return f"{name}-series/" if path == root and (root / name).is_dir() else f"{name}/"
 
 
 def result_names(files: Sequence[Found]) -> list[str]:
@@ -96,13 +141,18 @@ def result_names(files: Sequence[Found]) -> list[str]:
     names = [without_extension(file.relative) for file in files]
     while True:
         counts = Counter(name.casefold() for name in names)
-        longer = [f.relative if counts[n.casefold()] > 1 else n for f, n in zip(files, names, strict=True)]
+        longer = [
+            file.relative.rstrip("/") if counts[name.casefold()] > 1 else name
+            for file, name in zip(files, names, strict=True)
+        ]
         if longer == names:
             return names
         names = longer
 
 
 def without_extension(name: str) -> str:
+    if name.endswith("/"):
+        return name[:-1]
     known = max((len(ending) for ending in extensions() if name.lower().endswith(ending)), default=0)
     return name[:-known] if known else os.path.splitext(name)[0]
 
@@ -145,13 +195,13 @@ def _unread_kind(path: Path) -> str | None:
     """What to call an image of a format that we do not read. None for any other file."""
     name = path.name.lower()
     suffix = os.path.splitext(name.removesuffix(".gz"))[1]
-    if suffix in _UNREAD_SUFFIXES or suffix in extensions():
-        return name[name.rindex(suffix) :]
-    # Scanners name their files by a number or a dotted identifier.
-    if not suffix[1:].isalpha() and os.path.isfile(path):
-        with suppress(OSError), path.open("rb") as file:
-            return "DICOM" if file.read(132)[128:] == b"DICM" else None
-    return None
+    if suffix not in _UNREAD_SUFFIXES and suffix not in extensions():
+        return None
+    stem = path.name[: name.rindex(suffix)]
+    headers = (*DETACHED, *map(str.upper, DETACHED))
+    if any(path in files_of(path.with_name(stem + header)) for header in headers):
+        return None
+    return name[len(stem) :]
 
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:

@@ -1,92 +1,38 @@
-"""Pairing images with masks by their names. docs/data.md states the rule."""
+"""Finding the images that the settings name, and for each its mask or its annotations."""
 
+import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
+from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.settings.data import ImageSettings
-from seg_uncertainty.data.channel_stack import numbered_cases, open_channels
-from seg_uncertainty.data.formats import ImageSource, open_image
+from seg_uncertainty.data.annotations import (
+    Annotation,
+    annotation_extensions,
+    is_claimed,
+    open_annotations,
+    unknown_format,
+)
+from seg_uncertainty.data.annotations.entries import match_entries
+from seg_uncertainty.data.channel_stack import numbered_cases
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
-
-_MASK_WORD = re.compile(
-    r"mask(?!ed)|label|annot|truth|manual|segmentation|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I
+from seg_uncertainty.data.matching import (
+    PATTERNS,
+    AmbiguousPairError,
+    pair,
+    separate,
+    unmatched,
+    without_masks,
 )
-# Without --masks more is needed to take a file for one: `unlabelled/` and `label_images/` hold images.
-_ONLY_MASKS = re.compile(
-    r"mask(?!ed)|label(?!l?ed)|annot(?!ated)|truth|(?<![a-z])(gt|seg|lbl|manual\d)", re.I
-)
-_IMAGE_WORD = re.compile(r"image|img|photo|volume|(?<![a-z])(raw|rgb)(?![a-z])", re.I)
-# A trailing word starts with a letter, or is nnU-Net's first channel. Numbers tell images apart.
-_LAST_WORD = re.compile(r"[_\-. ]+(?:[^\W\d_][^\W_]*|0000)$")
-_FIRST_WORD = re.compile(r"[A-Za-z]+(?:[_\-. ]+|(?=\d))")
-_MAX_SUFFIX_WORDS = 3
-_PATTERNS = "say which is which with --image-pattern and --mask-pattern"
 
-Place = Callable[[Found], tuple[str, ...]]
-Rank = tuple[int, bool, bool]
-# Images by their place, a core of their name, and whether an affix was cut off for it.
-Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
-
-
-class AmbiguousPairError(InputError):
-    """The names of these `files` pair in more than one way."""
-
-    def __init__(self, message: str, *files: Found) -> None:
-        super().__init__(message)
-        self.files = [file.path for file in files]
-
-
-class SavedFile(NamedTuple):
-    """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`."""
-
-    path: Path
-    axes: str = ""
-    values: str = ""
-    fault: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    """An image, its mask if any, and the posix path that its results are named by.
-
-    Where each channel has a file of its own, `image` is the first and `channel_files` are the others.
-    Where saved outputs stand in for a network, `saved` has one for each folder.
-    """
-
-    name: str
-    image: Path
-    mask: Path | None = None
-    channel_files: tuple[Path, ...] = ()
-    no_data: float | None = None
-    saved: tuple[SavedFile, ...] = ()
-    bands: tuple[int, ...] = ()
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.image, *self.channel_files)
-
-    @property
-    def paths(self) -> tuple[Path, ...]:
-        """Every file that its results are made from."""
-        return (*self.files, *filter(None, [self.mask]), *(file.path for file in self.saved))
-
-    def open(self) -> ImageSource:
-        source = open_channels(self.files) if self.channel_files else open_image(self.image)
-        source.fill, source.bands = self.no_data, self.bands
-        if max(self.bands, default=1) > source.channels:
-            source.close()
-            raise InputError(
-                f"{self.image} has no band {max(self.bands)}, only {source.channels}; see --bands"
-            )
-        return source
+_SCENE = re.compile(r"segmentation.*\.seg\.nrrd", re.IGNORECASE)
 
 
 def find_items(settings: ImageSettings) -> list[Item]:
@@ -96,59 +42,180 @@ def find_items(settings: ImageSettings) -> list[Item]:
     saved = (*getattr(settings, "probabilities", ()), getattr(settings, "labels", None))
     skipped = [folder for folder in (root, settings.images, *saved) if folder]
     images = list_files(settings.images, settings.image_pattern, "image", skipped)
-    masks = list_files(root, pattern, "mask", skipped) if root else []
+    images = [image for image in images if not is_claimed(image.path)] or images
     pairs: dict[Found, Found] = {}
+    drawn: dict[Found, Annotation] = {}
     later: dict[Found, tuple[Path, ...]] = {}
     if not root and not settings.image_pattern:
-        images = _without_masks(images, settings.images)
-    elif root and root.is_file() and settings.images.is_file():
-        pairs = {images[0]: masks[0]}
+        images = without_masks(images, settings.images)
     elif root:
-        if settings.images.is_file():
-            masks = [mask for mask in masks if mask.path.absolute() != settings.images.absolute()]
-        elif root.samefile(settings.images):
-            images, masks = _separate(images, masks, root, bool(settings.image_pattern), bool(pattern))
-        if pattern or settings.image_pattern:
-            # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
+        masks, files = list[Found](), list[Found]()
+        for file in list_files(root, pattern, "mask", skipped, annotation_extensions()):
+            (files if is_claimed(file.path) else masks).append(file)
+        try:
+            images, masks, pairs = _pair_pixels(images, masks, root, settings) if masks else (images, [], {})
+        except InputError as error:
+            # Images beside their annotations are not told from masks, because there are none.
+            if isinstance(error, AmbiguousPairError) or not any(_readable(files, settings)):
+                raise
+            masks = []
+        if files and len(pairs) == len(images):
             with suppress(InputError):
-                pairs = pair(*([file.as_named() for file in files] for files in (images, masks)))
-        pairs = pairs or pair(images, masks)
+                _pair_annotations(images, files, pairs, settings)  # only warns, if it passes one over
+        elif files:
+            drawn, listed = _pair_annotations(images, files, pairs, settings)
+            masks += listed
+            if not masks:
+                raise unknown_format(files[0].path)
+            pairs |= {image: _as_found(annotation) for image, annotation in drawn.items()}
         later = later_channels(images, pairs)
         taken = {path for paths in later.values() for path in paths}
         rest = [image for image in images if image.path not in taken]
-        _report(rest, masks, pairs, every_mask=settings.images.is_dir() and not settings.image_pattern)
+        several = [image.path for image in images] != [settings.images]
+        _report(rest, masks, pairs, every_mask=several and not settings.image_pattern)
     items = [
-        Item(name, image.path, pairs[image].path if root else None, later.get(image, ()), settings.no_data)
+        Item(
+            name,
+            image.path,
+            pairs[image].path if root else None,
+            later.get(image, ()),
+            settings.no_data,
+            annotation=drawn.get(image),
+        )
         for name, image in zip(result_names(images), images, strict=True)
         if image in pairs or not root
     ]
-    return sorted(items, key=lambda item: item.name)
+    return sorted((replace(item, mpp=settings.mpp) for item in items), key=lambda item: item.name)
 
 
-def _without_masks(files: list[Found], root: Path) -> list[Found]:
-    """Leave out the files that are named as the mask of another."""
+def _pair_pixels(
+    images: list[Found], masks: list[Found], root: Path, settings: ImageSettings
+) -> tuple[list[Found], list[Found], dict[Found, Found]]:
+    """The images and the masks, told apart if they lie in one folder, and their pairs."""
+    if root.is_file():  # it may lie among a series' slices
+        images = [image for image in images if image.path.absolute() != root.absolute()] or images
+    elif not settings.images.is_dir():
+        masks = [mask for mask in masks if mask.path.absolute() != settings.images.absolute()]
+    elif root.samefile(settings.images):
+        patterns = bool(settings.image_pattern), bool(getattr(settings, "mask_pattern", None))
+        images, masks = separate(images, masks, root, *patterns)
+    return images, masks, _pair_by_name(images, masks, settings)
 
-    def says_mask(name: str) -> bool:
-        return bool(_ONLY_MASKS.search(name) and _MASK_WORD.search(name) and not _IMAGE_WORD.search(name))
 
-    # A mask's image lies somewhere under the folder that holds its `masks/`.
-    named: dict[int, list[Found]] = defaultdict(list)
-    images, masks = [], set[Found]()
-    for file in files:
-        if depths := [depth for depth, name in enumerate(file.folders) if says_mask(name)]:
-            named[depths[0]].append(file)
-        elif any(says_mask(affix) for _, affix in _readings(file.stem)):
-            named[len(file.folders)].append(file)
+def _pair_by_name(images: list[Found], masks: list[Found], settings: ImageSettings) -> dict[Found, Found]:
+    if masks and [image.path for image in images] == [settings.images] and _is_one_file(settings):
+        return {images[0]: masks[0]}
+    if getattr(settings, "mask_pattern", None) or settings.image_pattern:
+        # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
+        with suppress(InputError):
+            if pairs := pair(*([file.as_named() for file in files] for files in (images, masks))):
+                return pairs
+    return pair(images, masks)
+
+
+def _is_one_file(settings: ImageSettings) -> bool:
+    return os.path.isfile(getattr(settings, "masks", ""))
+
+
+def _readable(
+    files: list[Found], settings: ImageSettings, *, needed: bool = True
+) -> Iterator[tuple[Found, Annotation]]:
+    """The files that hold annotations. A bad one fails alone, unless they are `needed` and none is good."""
+    class_property, faults, found = getattr(settings, "class_property", None), [], False
+    for file in progress_bar(files, desc="reading annotations", unit="file", delay=2):
+        annotation = Annotation(file.path, "", class_property)
+        try:
+            # In a folder, a file of something else is no fault.
+            if annotation.file if _is_one_file(settings) else open_annotations(file.path, class_property):
+                found = True
+                yield file, annotation
+        except InputError as error:
+            faults.append(error)
+    if faults and needed and not found:
+        raise faults[0]
+    if faults:
+        warn(f"annotations left out: {some(faults, 3)}")
+
+
+def _pair_annotations(
+    images: list[Found], files: list[Found], pairs: dict[Found, Found], settings: ImageSettings
+) -> tuple[dict[Found, Annotation], list[Found]]:
+    """The annotation of each image that is not in `pairs`, and all that were meant for such an image."""
+    files = unmatched(files, list(pairs))
+    entries: list[Annotation] = []
+    single: dict[Found, Annotation] = {}
+    placed: list[Annotation] = []
+    for file, annotation in _readable(files, settings, needed=not pairs):
+        if (listed := annotation.file.entries) is not None:
+            entries += [annotation._replace(entry=entry) for entry in listed]
         else:
-            images.append(file)
-    for depth, suspects in named.items():
-        index = _index(images, partial(_top_folders, depth))
-        masks.update(file for file in suspects if _best_match(file, file.folders[:depth], index))
-    if not masks:
-        return files
-    names = some([file.relative for file in files if file in masks], 3)
-    warn(f"left out of {root} as the masks of its images: {names}; add --image-pattern '*' to take them too")
-    return [file for file in files if file not in masks]
+            single[file] = annotation
+            placed += [annotation] * annotation.file.placed
+    drawn = match_entries(images, entries)
+    named = _pair_by_name([image for image in images if image not in drawn], list(single), settings)
+    drawn |= {image: single[file] for image, file in named.items()}
+    if named or pairs:
+        # A map layer may reach a raster that it was not drawn for.
+        used = set(drawn.values())
+        placed = [each for each in placed if each not in used and each.file.refers]
+    if placed:
+        rest = [image for image in images if image not in drawn and image not in pairs]
+        drawn |= _pair_by_place(rest, placed, alone=len(rest) == len(images))
+    used = set(drawn.values())
+    for image, annotation in _pair_scenes(images, list(single.values())).items():
+        if annotation not in used:
+            drawn.setdefault(image, annotation)
+    if placed and not drawn and not pairs:
+        raise InputError(
+            f"{some([each.path for each in placed], 2)} lies on none of the images, such as "
+            f"{images[0].path}; check that they belong together, or name each file as its image"
+        )
+    if spare := {drawn.pop(image) for image in pairs if image in drawn}:
+        warn(
+            f"{min(spare).path} is passed over for {counted(len(spare), 'image')} with a mask of pixels; "
+            "to use it, remove those masks, or choose with --mask-pattern"
+        )
+    return drawn, [_as_found(each) for each in (*entries, *single.values()) if each not in spare]
+
+
+def _pair_by_place(
+    images: list[Found], annotations: list[Annotation], *, alone: bool
+) -> dict[Found, Annotation]:
+    """`alone` if no other image has a mask, so that the cause is raised where none of these opens."""
+    files, pairs, faults = {annotation: annotation.file for annotation in annotations}, {}, []
+    for image in progress_bar(images, desc="placing annotations", unit="image", delay=2):
+        try:
+            with open_image(image.path) as source:
+                offers = [annotation for annotation, file in files.items() if file.covers(source)]
+        except InputError as error:
+            faults.append(error)
+            continue
+        if len(offers) > 1:
+            names = some([offer.path for offer in offers])
+            raise InputError(f"{image.path} lies under {names}; give one file, or {PATTERNS}")
+        if offers:
+            pairs[image] = offers[0]
+    if faults and len(faults) == len(images) and alone:
+        raise faults[0]
+    for fault in faults:
+        warn(LeftOut(f"left out: {fault}"))
+    return pairs
+
+
+def _pair_scenes(images: list[Found], annotations: list[Annotation]) -> dict[Found, Annotation]:
+    """3D Slicer's usual name says nothing of the scan, so such a file goes with the only one beside it."""
+    folders: dict[Path, tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))
+    for image in images:
+        folders[image.path.absolute().parent][0].append(image)
+    for annotation in annotations:
+        folders[annotation.path.absolute().parent][1].append(annotation)
+    lone = ((scans[0], masks[0]) for scans, masks in folders.values() if len(scans) == len(masks) == 1)
+    return {scan: mask for scan, mask in lone if _SCENE.fullmatch(mask.path.name)}
+
+
+def _as_found(annotation: Annotation) -> Found:
+    path = annotation.path
+    return Found(path, f"{annotation.entry} in {path.name}" if annotation.entry else str(path), (), "")
 
 
 def later_channels(images: list[Found], pairs: dict[Found, Found]) -> dict[Found, tuple[Path, ...]]:
@@ -163,129 +230,15 @@ def later_channels(images: list[Found], pairs: dict[Found, Found]) -> dict[Found
     return later
 
 
-def _separate(
-    images: list[Found], masks: list[Found], root: Path, image_pattern: bool, mask_pattern: bool
-) -> tuple[list[Found], list[Found]]:
-    """Tell the images from the masks in one folder. Of two patterns that match a file, the masks' wins."""
-    if mask_pattern:
-        taken = {mask.relative for mask in masks}
-    elif image_pattern:
-        taken = {mask.relative for mask in masks} - {image.relative for image in images}
-    else:
-        photos = {(file.folders, file.stem) for file in images if _is_jpeg(file)}
-        taken = {
-            file.relative
-            for file in masks
-            if any(map(_MASK_WORD.search, file.folders))
-            or any(affix == "_L" or _MASK_WORD.search(affix) for _, affix in _readings(file.stem))
-            or ((file.folders, file.stem) in photos and not _is_jpeg(file))
-        }
-    images = [image for image in images if image.relative not in taken]
-    if not (images and taken):
-        raise InputError(f"cannot tell the images from the masks in {root}; {_PATTERNS}")
-    return images, [mask for mask in masks if mask.relative in taken]
-
-
-def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
-    """First within the same subfolder, then within like ones, and by name alone if one side has none."""
-    pairs = _match(images, masks, lambda file: file.folders)
-    used = set(pairs.values())
-    rest = [image for image in images if image not in pairs], [mask for mask in masks if mask not in used]
-    pairs |= _match(*rest, _place)
-    flat = not (any(map(_place, images)) and any(map(_place, masks)))
-    return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
-
-
-def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
-    """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
-    index = _index(images, place)
-    matches = [(*match, mask) for mask in masks if (match := _best_match(mask, place(mask), index))]
-    ranks: dict[Found, Rank] = {}
-    offers: dict[Found, list[Found]] = defaultdict(list)
-    for rank, wanted, mask in sorted(matches, key=lambda match: match[0], reverse=True):
-        owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
-        owners = [image for image in owners if image.stem == mask.stem] or owners
-        if len({(image.folders, image.stem) for image in owners}) > 1:
-            names = some([image.relative for image in owners])
-            raise AmbiguousPairError(f"{mask.path} could be the mask of {names}; {_PATTERNS}", mask, *owners)
-        for image in owners:
-            offers[image].append(mask)
-    return {image: _choose(image, rivals) for image, rivals in offers.items()}
-
-
-def _index(images: list[Found], place: Place) -> Index:
-    index: Index = defaultdict(list)
-    for image in images:
-        for core, affix in _readings(image.stem):
-            index[place(image), _fold(core), bool(affix)].append(image)
-    return index
-
-
-def _best_match(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
-    """The images that share the longest core with a mask, and how close they are."""
-    for core, affix in _readings(mask.stem):
-        # cat_left and cat_mask are a pair. cat_left and cat_right are not, nor is cat_right_mask.
-        named = not affix or _MASK_WORD.search(re.split(r"[_\-. ]+", affix.lstrip("_-. "))[0])
-        for image_affix in (False, True) if named else (False,):
-            if images := index.get((place, _fold(core), image_affix)):
-                return (len(core), not image_affix, not affix), images
-    return None
-
-
-def _choose(image: Found, rivals: list[Found]) -> Found:
-    # Where a.png and a.tif are both images, each has the mask of its own name.
-    rivals = [mask for mask in rivals if mask.path.name == image.path.name] or rivals
-    if len(rivals) > 1:
-        raise AmbiguousPairError(
-            f"{image.path} has {len(rivals)} possible masks: {some([mask.relative for mask in rivals])}; "
-            f"choose with --mask-pattern, such as '*{_ending(image, rivals[-1])}'",
-            image,
-            *rivals,
-        )
-    return rivals[0]
-
-
-def _readings(stem: str) -> Iterator[tuple[str, str]]:
-    """The ways to read a name as a core and an affix that may only say what the file is."""
-    core = stem
-    yield core, ""
-    for _ in range(_MAX_SUFFIX_WORDS):
-        if not (word := _LAST_WORD.search(core, 1)):
-            break
-        core = core[: word.start()]
-        yield core, stem[len(core) :]
-    if (word := _FIRST_WORD.match(stem)) and (_MASK_WORD.search(word[0]) or _IMAGE_WORD.search(word[0])):
-        yield stem[word.end() :], word[0]
-
-
-def _place(file: Found) -> tuple[str, ...]:
-    return tuple(
-        _fold(name) for name in file.folders if not (_MASK_WORD.search(name) or _IMAGE_WORD.search(name))
-    )
-
-
-def _top_folders(depth: int, file: Found) -> tuple[str, ...]:
-    return file.folders[:depth]
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _is_jpeg(file: Found) -> bool:
-    return file.path.suffix.lower() in (".jpg", ".jpeg", ".jfif")
-
-
-def _ending(image: Found, mask: Found) -> str:
-    shared = [core for core, _ in _readings(image.stem) if mask.path.name.startswith(core)]
-    return mask.path.name.removeprefix(shared[0]) if shared else mask.path.suffix
+def _where(mask: Found) -> object:
+    return mask.relative if is_claimed(mask.path) else mask.path
 
 
 def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], *, every_mask: bool) -> None:
     if not pairs:
         raise InputError(
             f"no image has a mask of its name: the images are {some([file.path for file in images], 2)}, and "
-            f"the masks {some([file.path for file in masks], 2) or 'missing'}; {_PATTERNS}"
+            f"the masks {some([_where(file) for file in masks], 2) or 'missing'}; {PATTERNS}"
         )
     owners: dict[Found, list[Found]] = defaultdict(list)
     for image, mask in pairs.items():
@@ -297,5 +250,6 @@ def _report(images: list[Found], masks: list[Found], pairs: dict[Found, Found], 
     for note, files in notes.items():
         if files:
             warn(LeftOut(f"{note}: {some([file.relative for file in files], 10)}"))
-    if sharing := [image.relative for group in owners.values() if len(group) > 1 for image in group]:
+    shared = [group for mask, group in owners.items() if len(group) > 1 and not is_claimed(mask.path)]
+    if sharing := [image.relative for group in shared for image in group]:
         warn(f"images that share a mask: {some(sharing, 10)}")

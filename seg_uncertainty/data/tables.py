@@ -24,7 +24,9 @@ _COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$)", re.I)
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")
 
 
-def read_table(path: Path, of_json: Callable[[Any], T], of_lines: Callable[[Lines], T]) -> T:
+def read_table(
+    path: Path, of_json: Callable[[Any], T], of_lines: Callable[[Lines], T], *, comments: bool = True
+) -> T:
     """Give `of_json` the document, its numbers as text; or `of_lines` all but comments and empty rows."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".xml", ".yaml", ".yml"):
         raise InputError(f"we do not read {path.suffix} tables; save it as CSV or JSON")
@@ -38,7 +40,7 @@ def read_table(path: Path, of_json: Callable[[Any], T], of_lines: Callable[[Line
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a table")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
-    return of_json(_json(text)) if is_json else of_lines(list(_lines(text)))
+    return of_json(_json(text)) if is_json else of_lines(list(_lines(text, comments)))
 
 
 def rows_under_header(
@@ -85,11 +87,11 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, parts), default=0) if isinstance(parts, list) else 0
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def _lines(text: str, comments: bool) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
         if len(line.rstrip(_SEPARATORS)) > _MAX_LINE:
             raise InputError(f"line {number} is longer than {_MAX_LINE} characters; write one entry a line")
-        if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line):
+        if line.strip(_SEPARATORS + '"') and not (comments and _COMMENT.match(line)):
             yield number, line[:_MAX_LINE]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import cv2
@@ -24,21 +24,35 @@ class FlatView:
     Attributes:
         grid: The shape of the fields that are drawn.
         slices: The indices along a volume's last axis that are shown. Each has the first axis running to
-            the right and the second upwards.
+            the right and the second upwards, unless it is `flipped`.
         aspect: A voxel's height over its width, as drawn.
+        axes: Where each axis of a scan runs to, such as `RAS`.
     """
 
     grid: Sequence[int]
     slices: Sequence[int] = ()
     aspect: float = 1.0
+    axes: str | None = None
 
     @classmethod
-    def of(cls, doubt: np.ndarray, aspect: float = 1.0) -> "FlatView":
+    def of(cls, doubt: np.ndarray, aspect: float = 1.0, axes: str | None = None) -> "FlatView":
         """A volume's slices come in falling order of their total doubt."""
         if doubt.ndim == 2:
             return cls(doubt.shape)
         totals = doubt.sum(axis=(0, 1), dtype=np.float64, where=~np.isnan(doubt))
-        return cls(doubt.shape, np.argsort(-totals, kind="stable")[:_SLICES].tolist(), aspect)
+        return cls(doubt.shape, np.argsort(-totals, kind="stable")[:_SLICES].tolist(), aspect, axes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    @property
+    def flipped(self) -> bool:
+        """Anterior and superior are at the top, whichever way a scan is stored."""
+        return self.axes is not None and self.axes[1] in "PI"
+
+    def turned(self, values: np.ndarray) -> np.ndarray:
+        """A view of a slice, or of a volume, with its first two axes as rows and columns."""
+        return values.swapaxes(0, 1)[:: 1 if self.flipped else -1]
 
     @property
     def flat_size(self) -> Size:
@@ -68,7 +82,7 @@ class FlatView:
         flat = np.full((height, width, *values.shape[3:]), fill, values.dtype)
         for place, index in enumerate(self.slices):
             left, top = self._corner(place)
-            flat[top : top + self.grid[1], left : left + self.grid[0]] = np.rot90(values[:, :, index])
+            flat[top : top + self.grid[1], left : left + self.grid[0]] = self.turned(values[:, :, index])
         return flat
 
     def number(self, picture: np.ndarray) -> np.ndarray:
@@ -96,7 +110,8 @@ class FlatView:
             if not crossed:
                 return None
             left, top = self._corner(crossed[0])
-            box = [left + start[0], top + shape[1] - stop[1], stop[0] - start[0], stop[1] - start[1]]
+            top += start[1] if self.flipped else shape[1] - stop[1]
+            box = [left + start[0], top, stop[0] - start[0], stop[1] - start[1]]
             size = list(self.flat_size)
         return [round(value / whole, 4) for value, whole in zip(box, size * 2, strict=True)]
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.calibration.opinion.opinion import Adviser, Reader
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.core.windows import Window, widened
+from seg_uncertainty.core.windows import Window, whole, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
 
 
@@ -30,7 +31,10 @@ class Advised(Wrapper):
 
         def advise(block: Block) -> Block:
             found = block.prediction
-            fields = read(widened(block.window, context, images.shape)).to(found.probs.device)
+            if block.window != whole(images.shape) and (found.labels == VOID).all():
+                fields = torch.cat([found.probs, found.probs[:, :1]], dim=1)  # all NaN, with no encoder
+            else:
+                fields = read(widened(block.window, context, images.shape)).to(found.probs.device)
             maps = {**(found.extra_maps or {}), "novelty": fields[:, -1].contiguous()}
             return block._replace(
                 prediction=replace(found, _opinion=fields[:, :-1].softmax(dim=1), extra_maps=maps)

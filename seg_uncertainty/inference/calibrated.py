@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from seg_uncertainty.calibration.calibration import Calibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.calibration import Calibration, apply_calibration, check_binding, parts_of
 from seg_uncertainty.calibration.features import HALO
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
+from seg_uncertainty.core.prediction import Block, join_parts, map_tensors, mark_void, split_parts
 from seg_uncertainty.core.windows import crop, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
 
@@ -25,9 +25,10 @@ class Calibrated(Wrapper):
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         def calibrate(block: Block) -> Block:
             if not self._checked:
-                check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1])
+                check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1], self.parts)
                 self._checked = True
-            found = apply_calibration(self._calibration, block.prediction)
+            parts = split_parts(block.prediction, self.parts)
+            found = join_parts(list(map(apply_calibration, parts_of(self._calibration), parts)))
             covered, wanted = (widened(block.window, context + more, images.shape) for more in (HALO, 0))
             if covered != wanted:
                 found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())

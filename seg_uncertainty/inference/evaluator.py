@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.opinion.opinion import Adviser
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images, sides_for
@@ -19,12 +19,13 @@ from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.calibrated import Calibrated
+from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.layout import Layout
-from seg_uncertainty.inference.loop import predict_each
+from seg_uncertainty.inference.loop import predict_each, share_blocks
 from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.resized import fitted
-from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.models.multilabel import is_multilabel
 
 
 class EpistemicEvaluator:
@@ -35,7 +36,7 @@ class EpistemicEvaluator:
     are NaN, its label is -1, and no metric counts it. Use an evaluator from one thread at a time.
 
     Args:
-        model: A network, or a list of them as an ensemble.
+        model: A network, or a list of them as an ensemble. A distilled network runs once, and is not sampled.
         samples: The number of passes for each member and flip.
         one_pass: Run each member and flip once, with nothing random. With only one, the maps that need
             samples are None.
@@ -90,7 +91,13 @@ class EpistemicEvaluator:
             )
         arguments = locals()
         options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
-        self._source, self._layout = SampledPredictor(model, options), Layout(tile, overlap)
+        self._source, self._layout = network_predictor(model, options), Layout(tile, overlap)
+        members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
+        if any(map(is_multilabel, members)):
+            raise ModelError(
+                "this network's classes overlap (--multilabel), and an evaluator gives one class for each "
+                "pixel; give its checkpoint to su.predict, su.evaluate or su.calibrate"
+            )
         self._seed, self._calibration, self._precision = seed, calibration, precision
         self._adviser: Adviser | None = None
         sides = checked_resize(resize)
@@ -142,7 +149,9 @@ class EpistemicEvaluator:
         fitter = CalibrationFitter(risk, self._seed)
         predictor = Joined(fitted(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
-        predict_each(predictor, batches, lambda batch, blocks: fitter.add_blocks(blocks, batch.read))
+        predict_each(
+            predictor, batches, lambda batch, blocks: share_blocks(blocks, [fitter.adding(batch.read)])
+        )
         return fitter.finish(predictor.binding())
 
     def _wrapped(self, source: Predictor) -> Predictor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.prediction import PER_CLASS, Prediction, derive_prediction, tensors_of
 
-_DERIVED = ("labels", "confidence", "variance", "entropy", "expected_entropy", "label_sets")
+_DERIVED = ("labels", "confidence", "entropy", "expected_entropy", "label_sets")
 
 
 class FieldStack:
@@ -21,7 +21,7 @@ class FieldStack:
         parts = {
             name: tensor if name in PER_CLASS else tensor[:, None]
             for name, tensor in tensors_of(prediction).items()
-            if name not in _DERIVED
+            if name not in _DERIVED and not (name == "variance" and prediction.class_variance is not None)
         }
         self._widths = {name: part.shape[1] for name, part in parts.items()}
         return torch.cat(list(parts.values()), dim=1)

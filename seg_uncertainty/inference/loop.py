@@ -1,8 +1,8 @@
 """The one loop over inputs, for the commands and `EpistemicEvaluator` alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -11,10 +11,10 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import VOID, labels_of_part
 from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
-from seg_uncertainty.core.prediction import Block, map_tensors
+from seg_uncertainty.core.prediction import Block, Take, map_tensors, split_parts
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.inference.predictor import Images, Joined, Predictor
 
@@ -59,6 +59,20 @@ def predict_each(
                     consume(each, map(partial(_with_target, each), blocks))
 
 
+def share_blocks(blocks: Iterable[Block], takers: Sequence[AbstractContextManager[Take]]) -> None:
+    """Give each of `Predictor.parts` to its own taker, block by block. A fault reaches them all."""
+    with ExitStack() as stack:
+        takes = list(map(stack.enter_context, takers))
+        for window, prediction, target in blocks:
+            for index, part in enumerate(split_parts(prediction, len(takes))):
+                truth = (
+                    None if target is None else labels_of_part(target[index :: len(takes)], index, len(takes))
+                )
+                takes[index](Block(window, part, truth))
+            # Otherwise the fields of every class would stay alive while the next tile is sampled.
+            del prediction, part
+
+
 def _batch_size(predictor: Predictor, first: Input, most: int) -> int:
     with suppress(*_FAULTS):
         if most > 1 and math.prod(first.shape) <= AUTO_TILE_PIXELS:
@@ -72,7 +86,8 @@ def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
             reads, pictures = zip(*((each.read, each.picture) for each in group), strict=True)
             images = Images(group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures))
             [(window, batch, _)] = Joined(predictor).stream(images)
-            rows = (itemgetter(slice(row, row + 1)) for row in range(len(group)))
+            parts = predictor.parts
+            rows = (itemgetter(slice(row * parts, (row + 1) * parts)) for row in range(len(group)))
             return [[Block(window, map_tensors(batch, row))] for row in rows]
     return [predictor.stream(Images(each.shape, each.read, each.picture)) for each in group]
 
@@ -84,5 +99,5 @@ def _stacked(readers: Iterable[Callable[[Window], Tensor]]) -> Callable[[Window]
 def _with_target(source: Input, block: Block) -> Block:
     labels = block.prediction.labels
     if (target := source.target(block.window, block.prediction.probs.shape[1])) is not None:
-        target = target.to(labels.device).masked_fill(labels == VOID, VOID)
+        target = target.to(labels.device).expand_as(labels).masked_fill(labels == VOID, VOID)
     return block._replace(target=target)

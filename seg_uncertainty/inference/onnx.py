@@ -12,6 +12,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.exported_member import ExportedMember
 from seg_uncertainty.inference.onnx_member import OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.reduction import maps_of, reduce_samples
@@ -19,14 +20,21 @@ from seg_uncertainty.sampling.ensemble import Ensemble
 from seg_uncertainty.sampling.flips import Flips, flip_axes
 from seg_uncertainty.sampling.sampler import Sampler
 
+Member = OnnxMember | ExportedMember
+NOT_FINITE = "the model gives NaN or infinite values: check the image and its normalisation"
+
 
 class OnnxPredictor(Predictor):
     """Runs each member once for each flip, and reduces their logits on `device`. The members must agree."""
 
-    def __init__(self, members: Sequence[OnnxMember], options: SamplingOptions, device: torch.device) -> None:
+    def __init__(self, members: Sequence[Member], options: SamplingOptions, device: torch.device) -> None:
         self._members, self._options, self._device = members, options, device
         self.dims = len(members[0].session.sides)
         self._sampler = Flips(Ensemble(members), flip_axes(options.flip_kind, self.dims))
+
+    @property
+    def parts(self) -> int:
+        return self._members[0].boundary.parts
 
     def predict(self, images: Tensor) -> Prediction:
         return self._reduce(self._sampler, images)
@@ -58,7 +66,9 @@ class OnnxPredictor(Predictor):
         return Description(first.boundary.classes, maps_of(self._sampler.count > 1, first.has_noise))
 
     def _reduce(self, sampler: Sampler, images: Tensor) -> Prediction:
-        prediction, finite = reduce_samples(sampler, images.to(self._device), self._options.backend)
+        prediction, finite = reduce_samples(
+            sampler, images.to(self._device), self._options.backend, self.parts
+        )
         if not finite.all():
-            raise InputError("the model gives NaN or infinite values: check the image and its normalisation")
+            raise InputError(NOT_FINITE)
         return prediction

@@ -38,7 +38,9 @@ class OnnxMember:
 
     count = 1
 
-    def __init__(self, session: OnnxSession, options: SamplingOptions, scaling: Normalization) -> None:
+    def __init__(
+        self, session: OnnxSession, options: SamplingOptions, scaling: Normalization, multilabel: bool = False
+    ) -> None:
         self.session, self._multiple = session, options.size_multiple
         kinds = (kind for name, kind in _STATISTICS.items() if name in session.operators)
         self._statistic = next(kinds, Statistic.NONE)
@@ -54,7 +56,7 @@ class OnnxMember:
         _refuse_labels(values, ending, len(spatial), options.output)
         # A softmax in half precision or 8 bits sums to 1 only roughly, whatever type it is handed over in.
         rounded = values.half() if ending == "softmax" else values
-        self.boundary = Boundary.of(rounded, ending, spatial, options.output)
+        self.boundary = Boundary.of(rounded, ending, spatial, options.output, multilabel)
         if not agrees(self._run(example)["out"], values):
             raise ModelError(f"the model is random: two passes on one input differ; {TRAINING_MODE}")
         if options.output == "auto" and not self.boundary.probabilities and self._bounded(example, values):

@@ -47,6 +47,14 @@ class Predictor:
     dims = 2
     _description: Description | None = None
 
+    @property
+    def parts(self) -> int:
+        """The rows that each image has in a prediction: one, or a two-class one for each overlapping class.
+
+        Valid after `describe` or the first prediction.
+        """
+        return 1
+
     def predict(self, images: Tensor) -> Prediction:
         """For `(B, C, *spatial)` images, normalised."""
         raise NotImplementedError
@@ -88,6 +96,10 @@ class Wrapper(Predictor):
 
     def __init__(self, inner: Predictor) -> None:
         self.inner, self.dims = inner, inner.dims
+
+    @property
+    def parts(self) -> int:
+        return self.inner.parts
 
     def predict(self, images: Tensor) -> Prediction:
         return _join(self.stream(Images.of(images)), images.shape[2:])

@@ -43,7 +43,7 @@ class SampledPredictor(Predictor):
         if not models or not all(isinstance(member, nn.Module) for member in models):
             raise ModelError(f"model must be an nn.Module or a list of them; got {type(model).__name__}")
         if options.one_pass:
-            options = replace(options, samples=1, draws="independent", plan=False)
+            options = replace(options, samples=1, draws="independent")
         self._options, self._budget, precision = options, options.budget, options.precision
         self._once = options.samples * len(models) < 2 and options.flip_kind == "none"
         if self._once and not options.one_pass:
@@ -65,6 +65,10 @@ class SampledPredictor(Predictor):
             raise ModelError(f"the model is on {device}, which is not supported; pass device='cpu'")
         return device
 
+    @property
+    def parts(self) -> int:
+        return self._networks()[0].boundary.parts
+
     def batch_size(self, images: Tensor) -> int:
         self._sampler(images)
         most = min(_BATCH_IMAGES, _BATCH_PIXELS // images.shape[2:].numel())
@@ -80,13 +84,13 @@ class SampledPredictor(Predictor):
                 return prediction
             for name, value in tensors_of(prediction).items():
                 if name not in fields:
-                    fields[name] = value.new_empty((len(images), *value.shape[1:]))
-                fields[name][group] = value
+                    fields[name] = value.new_empty((len(images) * self.parts, *value.shape[1:]))
+                fields[name][group.start * self.parts : group.stop * self.parts] = value
             del prediction, value
         return from_tensors(fields)
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
-        return reduce_samples(sampler, self._placed(images[group]), self._options.backend)
+        return reduce_samples(sampler, self._placed(images[group]), self._options.backend, self.parts)
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """The `(t, B, K, *spatial)` probabilities that `predict` reduces, a few samples at a time."""
@@ -127,7 +131,7 @@ class SampledPredictor(Predictor):
 
         parts = []
         for group, logits in in_groups([first], images, run):
-            self._check(finite_rows(logits), group.start)
+            self._check(finite_rows(logits, self.parts), group.start)
             parts.append(logits.softmax(dim=1))
         return torch.cat(parts).contiguous()
 
@@ -170,7 +174,7 @@ class SampledPredictor(Predictor):
                 "the ensemble mixes random members with fixed ones, which would weigh them unequally: "
                 "use add_dropout on all members or on none"
             )
-        if len(classes := {network.boundary.classes for network in networks}) > 1:
+        if len(classes := {network.boundary.outputs for network in networks}) > 1:
             raise ModelError(f"the ensemble's members have different numbers of classes: {sorted(classes)}")
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")

@@ -18,16 +18,28 @@ class SavedPredictor(Predictor):
     """Reduces the `samples` that are stacked in `(B, T·K, *spatial)` probabilities, each pixel on its own.
 
     `name` says what was saved. Nothing else is known of the model, so that stands for it in a binding.
+    Overlapping classes come as `(B, T·parts·2, *spatial)`.
     """
 
     def __init__(
-        self, name: str, samples: int, classes: int, device: torch.device, backend: str = "auto"
+        self,
+        name: str,
+        samples: int,
+        classes: int,
+        device: torch.device,
+        backend: str = "auto",
+        parts: int = 1,
     ) -> None:
         self._name, self._samples, self._classes = name, samples, classes
-        self._device, self._backend = device, backend
+        self._device, self._backend, self._parts = device, backend, parts
+
+    @property
+    def parts(self) -> int:
+        return self._parts
 
     def predict(self, images: Tensor) -> Prediction:
-        probs = images.to(self._device)
+        probs = images.to(self._device).unflatten(1, (self._samples, self._parts, -1))
+        probs = probs.transpose(1, 2).flatten(0, 1).flatten(1, 2)
         if self._samples == 1:
             return derive_prediction(probs.contiguous())
         return reduce_probabilities(

@@ -32,7 +32,7 @@ class Slices(Wrapper):
             stop = min(depth, start + count)
             for window, prediction, _ in self.inner.stream(_flat(images, start, stop), context):
                 for index in range(start, stop):
-                    one = map_tensors(prediction, partial(_pick, slice(index - start, None, stop - start)))
+                    one = map_tensors(prediction, partial(_pick, index - start, stop - start, self.parts))
                     yield Block((*window, slice(index, index + 1)), one)
 
 
@@ -43,5 +43,5 @@ def _flat(volumes: Images, start: int, stop: int) -> Images:
     return Images(volumes.shape[:-1], flat(volumes.read), volumes.picture and flat(volumes.picture))
 
 
-def _pick(rows: slice, field: Tensor) -> Tensor:
-    return field[rows, ..., None]
+def _pick(index: int, count: int, parts: int, field: Tensor) -> Tensor:
+    return field.unflatten(0, (-1, count, parts))[:, index].flatten(0, 1)[..., None]

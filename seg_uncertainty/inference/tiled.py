@@ -37,14 +37,18 @@ class Tiled(Wrapper):
         if all(axis.count == 1 for axis in axes):
             yield from self.inner.stream(images)
             return
-        pixels = _BLOCK_VALUES // max(8, self.describe(images).classes)
+        pixels = _BLOCK_VALUES // max(8, self._values(images))
         pieces, axes = blend_tiles(self._tiles(images, axes, stack), axes, pixels)
         for window, piece in with_context(pieces, axes, context):
             yield Block(window, stack.unpack(piece.fields))
 
     def _axes(self, images: Images) -> list[Axis]:
-        classes = self.describe(images).classes if self._layout.depends_on_classes(images.shape) else 1
+        classes = self._values(images) if self._layout.depends_on_classes(images.shape) else 1
         return self._layout.axes(images.shape, classes)
+
+    def _values(self, images: Images) -> int:
+        """The probabilities of a pixel."""
+        return self.describe(images).classes * self.parts
 
     def _tiles(self, images: Images, axes: Sequence[Axis], stack: FieldStack) -> Iterator[Tensor]:
         """Each tile's fields. One without data is not run, once another has shown what the fields are."""
@@ -55,7 +59,7 @@ class Tiled(Wrapper):
             wanted = (~tiles.isnan().flatten(1).all(dim=1) | (blank is None)).tolist()
             if any(wanted):
                 batch = (tiles if all(wanted) else tiles[wanted]).flatten(0, 1)
-                fields = list(stack.pack(predict_with_void(self.inner, batch)).split(len(first)))
+                fields = list(stack.pack(predict_with_void(self.inner, batch)).chunk(sum(wanted)))
                 blank = fields[0].new_full((), torch.nan).expand_as(fields[0])
             assert blank is not None
             for is_run in wanted:

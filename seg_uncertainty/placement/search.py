@@ -9,9 +9,10 @@ from torch import nn
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models.dropout import added_dropout, dropout_sites
 from seg_uncertainty.placement.choice import MAX_LOSS, choose, is_safe, shortlist
-from seg_uncertainty.placement.crops import Crop, spread
+from seg_uncertainty.placement.crops import Crop
 from seg_uncertainty.placement.trials import Placement, Site, Trial, Trials, place
 
 DEFAULT_RATE = 0.2

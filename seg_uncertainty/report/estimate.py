@@ -14,13 +14,13 @@ def estimate_sentence(estimate: Mapping[str, Any] | None) -> str | None:
         )
     right, miou, dice = (estimate[name] for name in ("pixel_accuracy", "miou", "mean_dice"))
     return (
-        f"If these images are like the calibration's, about {_spelt(right, '.1%')} of the pixels are "
-        f"right, the mIoU is {_spelt(miou, '.2f')} and the mean Dice {_spelt(dice, '.2f')}, with "
+        f"If these images are like the calibration's, about {spelt(right, '.1%')} of the pixels are "
+        f"right, the mIoU is {spelt(miou, '.2f')} and the mean Dice {spelt(dice, '.2f')}, with "
         f"{estimate['coverage']:.0%} intervals."
     )
 
 
-def _spelt(figure: Mapping[str, float | None], spec: str) -> str:
+def spelt(figure: Mapping[str, float | None], spec: str) -> str:
     value, low, high = (
         "?" if figure[key] is None else format(figure[key], spec) for key in ("value", "low", "high")
     )

@@ -15,8 +15,9 @@ def print_requirements(
     warnings: Iterable[str],
     *,
     masks: bool,
+    of: str = "",
 ) -> list[Requirement]:
-    """Print a line for each, and return those that are not met. A partial run meets none."""
+    """Print a line for each, `of` any class, and return those not met. A partial run meets none."""
     unmet, missing = [], inputs - results.run["images"]
     left_out = next((message for message in warnings if isinstance(message, LeftOut)), None)
     for requirement in requirements:
@@ -26,7 +27,7 @@ def print_requirements(
             met, grounds = False, f"the run is not of all the files ({left_out})"
         else:
             met, grounds = (_measured if masks else _estimated)(requirement, results)
-        say(f"Required {requirement}: {'met' if met else 'NOT MET'}; {grounds}")
+        say(f"Required {requirement}{of and f' of {of}'}: {'met' if met else 'NOT MET'}; {grounds}")
         unmet += [requirement] * (not met)
     return unmet
 

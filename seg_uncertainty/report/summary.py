@@ -1,4 +1,4 @@
-"""The few lines that end `predict` and `evaluate`."""
+"""The few lines that end `predict`, `evaluate` and `audit`."""
 
 import heapq
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 
 from seg_uncertainty.core.console import counted, note, say
 from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.report.audit import audit_verdict, is_audit
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
@@ -25,7 +26,13 @@ _FIGURES = {
 
 def print_summary(results: Results, out: Path) -> None:
     metrics = results.metrics
+    if is_audit(results.run):
+        for line in (*audit_verdict(results), f"Review them in {out / 'report.html'}"):
+            say(line)
+        return
     say(f"{counted(results.run['images'], 'image')} mapped into {out}")
+    if distilled := (results.run.get("sampling") or {}).get("distilled"):
+        say(str(distilled))
     if sentence := estimate_sentence(results.estimate):
         say(sentence)
     if metrics is not None:

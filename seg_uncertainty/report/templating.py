@@ -1,10 +1,13 @@
 """The templates of our pages. Whatever they are given is escaped, so users' text stays text."""
 
+from functools import cache
+
 import jinja2
 
 from seg_uncertainty.report.verdict import score_title
 
 
+@cache
 def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seg_uncertainty.report"),

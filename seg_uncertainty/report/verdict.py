@@ -11,6 +11,11 @@ MARGIN = 0.005
 _CLEAR_GAIN = 0.05
 _USEFUL_AUROC = 0.6
 _SET_ASIDE = 0.2
+_IN_WORDS = {"AP": "the precision of its flags", "AUROC": "telling wrong pixels from right ones"}
+_EXPLANATION = (
+    "AP is the share of flagged pixels that are wrong, averaged over the errors. "
+    "AUROC is the chance that a wrong pixel is doubted more than a right one."
+)
 
 
 def score_title(score: str) -> str:
@@ -47,10 +52,13 @@ def better_ranking(metrics: Mapping[str, Any] | None, ranked_by: str) -> str | N
     )
 
 
-def verdict(metrics: Mapping[str, Any] | None, *, calibrated: bool = False) -> list[str]:
+def verdict(
+    metrics: Mapping[str, Any] | None, *, calibrated: bool = False, explained: bool = False
+) -> list[str]:
     """Sentences on which map finds errors best, and whether it beats one pass. The first is the headline.
 
-    `metrics` is the contents of metrics.json, or None for a run without masks.
+    `metrics` is the contents of metrics.json, or None for a run without masks. `explained` says what AP and
+    AUROC are before it uses them.
     """
     if metrics is None and calibrated:
         return [
@@ -79,7 +87,8 @@ def verdict(metrics: Mapping[str, Any] | None, *, calibrated: bool = False) -> l
     remaining = float(np.interp(1 - _SET_ASIDE, curve["coverage"], curve["risk"]))
     baseline = f" The confidence of one pass, with no sampling, has {_figures(theirs)}." if theirs else ""
     sentences = [
-        _headline(score_title(best), ours, theirs),
+        _headline(score_title(best), ours, theirs, _IN_WORDS if explained else {}),
+        *[_EXPLANATION] * explained,
         f"The {score_title(best)} map has {_figures(ours)}.{baseline} "
         f"Guessing would have {_figures({'ap': error_rate, 'auroc': 0.5})}.",
         f"The model is wrong on {_percent(error_rate)} of the labelled pixels, and on {_percent(remaining)} "
@@ -93,14 +102,16 @@ def verdict(metrics: Mapping[str, Any] | None, *, calibrated: bool = False) -> l
     return sentences
 
 
-def _headline(name: str, ours: Mapping[str, float], theirs: Mapping[str, float] | None) -> str:
+def _headline(
+    name: str, ours: Mapping[str, float], theirs: Mapping[str, float] | None, words: Mapping[str, str]
+) -> str:
     if ours["auroc"] < _USEFUL_AUROC:
         start = f"The maps are poor at finding this model's errors. The best is {name}"
     else:
         start = f"Of the maps, {name} finds errors best"
     if theirs is None:
         return f"{start}."
-    gains = {key.upper(): ours[key] - theirs[key] for key in ("ap", "auroc")}
+    gains = {words.get(key.upper(), key.upper()): ours[key] - theirs[key] for key in ("ap", "auroc")}
     better = [key for key, gain in gains.items() if gain >= MARGIN]
     worse = [key for key, gain in gains.items() if gain <= -MARGIN]
     if len(better) == len(gains):

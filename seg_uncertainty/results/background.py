@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from itertools import cycle
 
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 
 Step = Callable[[], object]
 

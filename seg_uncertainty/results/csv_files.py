@@ -13,7 +13,7 @@ from seg_uncertainty.core.atomic import atomic_path
 
 # A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
 _ACTIVE = tuple("=+-@'＝＋－＠")
-_TEXT = ("name", "file", "class", "labelled", "unit", "kind", "suggested")
+_TEXT = ("name", "file", "class", "labelled", "unit", "kind", "suggested", "mark")
 
 
 class Ranking:

@@ -11,7 +11,7 @@ from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.lock import holding
 from seg_uncertainty.core.maps import MAPS
-from seg_uncertainty.core.result_folders import FORMAT, OPTIONAL_FOLDERS, our_folders
+from seg_uncertainty.core.result_folders import BY_CLASS, FORMAT, OPTIONAL_FOLDERS, our_folders
 from seg_uncertainty.data.formats import format_of, result_formats
 from seg_uncertainty.results.run_record import damaged_key
 
@@ -30,6 +30,10 @@ SUMMARIES = (
 )
 
 _CLASS_LAYERS = ("labels", "truth", "errors", "suggestions")
+
+
+class ByClassError(InputError):
+    """One result folder is needed, and this holds one for each overlapping class."""
 
 
 class ResultFolder:
@@ -60,8 +64,19 @@ class ResultFolder:
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
 
+    def shapes(self, name: str) -> Path:
+        """A slide's regions."""
+        return self.root / "overlays" / f"{name}.geojson"
+
     def preview(self, name: str, layer: str) -> Path:
         return self.root / "previews" / layer / f"{name}.{'png' if layer in _CLASS_LAYERS else 'jpg'}"
+
+    def strip(self, name: str, number: int, layer: str) -> Path:
+        """One picture of a volume's `SliceStack`."""
+        return self.root / "previews" / "slices" / str(number) / layer / f"{name}.png"
+
+    def class_grids(self, name: str) -> Path:
+        return self.root / "previews" / "grids" / f"{name}.js"
 
     def color_bar(self, map: str) -> Path:
         return self.root / "previews" / "scales" / f"{map}.png"
@@ -87,6 +102,10 @@ class ResultFolder:
             ) from None
         except (ValueError, RecursionError):
             run = None
+        if isinstance(run, dict) and run.get("format") == BY_CLASS:
+            raise ByClassError(
+                f"{self.root} holds a result folder for each class (--multilabel); give one of those"
+            )
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise InputError(f"{self.run} is damaged or is not the record of a result folder")
         check_format_version(run.get("format_version"), FORMAT_VERSION, self.run)
@@ -135,15 +154,25 @@ class ResultFolder:
                     if os.path.isfile(path := self.optional(folder, name, kind)) and folder in our_folders(
                         self.root
                     ):
-                        path.unlink()
+                        for each in (path, *self._copies(folder, name, kind)):
+                            _remove(each)
+                layers = ("image", "thumbnail", *_CLASS_LAYERS, *MAPS)
+                strips = range(len(list(self.root.glob("previews/slices/*"))))
                 for path in (
                     self.labels(name, kind),
+                    *self._copies("labels", name, kind),
                     *{self.maps(name, kind, map) for map in MAPS},
                     self.overlay(name),
-                    *(self.preview(name, layer) for layer in ("image", "thumbnail", *_CLASS_LAYERS, *MAPS)),
+                    *[self.shapes(name)] * (kind == "slide"),
+                    *(self.preview(name, layer) for layer in layers),
+                    *(self.strip(name, number, layer) for number in strips for layer in layers),
+                    self.class_grids(name),
                     self.marker(name, kind),
                 ):
                     _remove(path)
+
+    def _copies(self, folder: str, name: str, kind: str) -> list[Path]:
+        return [self.root / folder / (name + suffix) for suffix in format_of(kind).copy_suffixes]
 
     def remove_summaries(self) -> None:
         for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAPS)):

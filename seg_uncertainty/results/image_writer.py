@@ -1,9 +1,9 @@
 """Scoring one input, and writing everything that a result folder holds of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,22 +14,24 @@ from seg_uncertainty.calibration.calibration import Calibration, image_score
 from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.maps import MAPS, ranking_map
-from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.maps import LABEL_DOUBT, MAPS, ranking_map
+from seg_uncertainty.core.prediction import Block, Take
 from seg_uncertainty.core.settings.heatmaps import StorageSettings
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteBands, WriteWindow
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.metrics.surfaces import hd95
 from seg_uncertainty.results.background import Step
 from seg_uncertainty.results.csv_files import plain
+from seg_uncertainty.results.disputes import disputes_of
 from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
-from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, flat_backdrop
+from seg_uncertainty.results.previews import Look, draw_heatmaps, draw_layers, draw_slices, flat_backdrop
 from seg_uncertainty.results.ranking import score_of
 from seg_uncertainty.results.regions import doubtful_regions, label_errors, region_limit, unknown_objects
+from seg_uncertainty.results.shift import shift_of
 from seg_uncertainty.results.state import Record, fingerprint, saved_fingerprint, write_state
 from seg_uncertainty.results.sums import ClassSums
 
@@ -62,21 +64,22 @@ class ImageWriter:
         self._covered = self._pixels = self._labelled = self._wrong = 0
         self._finished = False
 
-    def write(
+    @contextmanager
+    def writing(
         self,
-        blocks: Iterable[Block],
         calibration: Calibration | None,
         later: Callable[[Step], None],
         seen: Callable[[Window], Tensor],
-    ) -> None:
+    ) -> Iterator[Take]:
         """Score each block where it was computed, and leave the work on files to `later`."""
         suite, summary = MetricSuite(len(self._code.classes)), ImageSummary()
         sums, estimates = (
             ClassSums(self._source, len(self._code.classes)),
             calibration and calibration._held_out,
         )
-        later(self.start)
-        for window, prediction, target in blocks:
+
+        def take(block: Block) -> None:
+            window, prediction, target = block
             if target is not None:
                 suite.update(prediction, target, prediction._single_pass, images=int(not suite.images))
             if calibration is not None:
@@ -89,8 +92,9 @@ class ImageWriter:
             later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth, suggested))
             if self._storage.save_probabilities:
                 later(partial(self._add_probabilities, window, prediction.probs[0].cpu().numpy()))
-            # Otherwise the fields of every class would stay alive while the next tile is sampled.
-            del prediction
+
+        later(self.start)
+        yield take
         columns: dict[str, Any] = {}
         if calibration is not None:
             columns["image_score"], columns["unfamiliar"] = image_score(calibration, summary)
@@ -153,15 +157,19 @@ class ImageWriter:
             source.write_results(self._files(kept), fields.labels, self._stored(kept))
             if fields.suggested is not None:
                 source.write_results(self._suggestions(), fields.suggested, {})
+        if audited := LABEL_DOUBT in fields.maps:
+            fields = replace(fields, suggested=None)  # they are only the mask again
         if sums and fields.target is not None and len(source.shape) == 3:
             labelled = np.where(fields.target == VOID, VOID, fields.labels)
             sums["hd95"] = hd95(labelled, fields.target, len(self._code.classes), source.spacing)
 
         ranked_by = self._storage.rank_map or ranking_map(fields.maps)
-        view = FlatView.of(MAPS[ranked_by].doubt(fields.maps[ranked_by]), source.aspect)
+        view = FlatView.of(MAPS[ranked_by].doubt(fields.maps[ranked_by]), source.aspect, source.axis_codes)
         picture = flat_backdrop(source, view)
         draw_layers(folder, name, view, picture, fields, self._code.classes)
         draw_heatmaps(folder, name, view, picture, kept, self._look)
+        if view.slices:
+            draw_slices(folder, name, view, source)
 
         regions = doubtful_regions(fields, ranked_by, limit := region_limit(type(source)))
         if unknown_above is not None:
@@ -171,6 +179,10 @@ class ImageWriter:
         columns["regions"] = len(regions)
         if masked:
             columns["error_rate"] = _share(self._wrong, self._labelled)
+        disputes, errors = None, label_errors(fields, limit) if masked and not audited else None
+        if audited:
+            columns |= shift_of(fields)
+            disputes, errors = disputes_of(fields, limit)
         record = Record(
             name=name,
             kind=source.kind,
@@ -180,13 +192,15 @@ class ImageWriter:
             saved=self._inputs[2],
             shape=list(source.shape),
             maps=list(kept),
-            sheet=asdict(view),
+            sheet=view.to_json(),
             columns=columns | {key: plain(value) for key, value in (extra_columns or {}).items()},
             regions=regions,
-            label_errors=label_errors(fields, limit) if masked else None,
+            label_errors=errors,
+            disputes=disputes,
             ranked_by=self._storage.rank_map,
             warnings=list(self.warnings) or None,
             sums=sums,
+            full_shape=list(source.full_shape or ()) or None,
         )
         write_state(folder, record, metric_state)
         self._finished = True

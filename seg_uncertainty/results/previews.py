@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from seg_uncertainty.drawing.color_bar import MIN_WIDTH, color_bar
 from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, fit, resize
 from seg_uncertainty.drawing.overlay import blend, paint
 from seg_uncertainty.drawing.scales import Scale, color_table
+from seg_uncertainty.drawing.slice_stack import SliceStack
+from seg_uncertainty.results.class_layers import write_class_grids, write_class_pictures
 from seg_uncertainty.results.fields import RASTER_SIDE, Fields
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.state import Record, fingerprint
-
-_WRONG = np.array([[0, 0, 0, 0], [255, 32, 32, 255]], np.uint8)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,10 @@ def saved_backdrop(
 ) -> np.ndarray:
     """From the input while it is still there and unchanged, and otherwise from its preview."""
     if record.image and fingerprint(Path(record.image[0])) == record.image:
-        with suppress(InputError, OSError), open_image(Path(record.image[0])) as source:
+        with (
+            suppress(InputError, OSError),
+            open_image(Path(record.image[0]), mpp=run["identity"].get("mpp")) as source,
+        ):
             source.fill, source.bands = (
                 run["identity"].get("no_data"),
                 tuple(run["identity"].get("bands") or ()),
@@ -108,6 +112,12 @@ def draw_heatmaps(
         levels = look.scale_of(map).levels(view.flatten(values, np.nan))
         colors = resize(paint(levels, color_table(look.colormap)), view.preview_size)
         write_image(folder.preview(name, map), view.number(colors))
+        # Release 0.1 drew no slices to lay these over.
+        if view.slices and folder.class_grids(name).is_file():
+            stack = SliceStack(view)
+            for number, strip in enumerate(stack.strips(stack.slices(values))):
+                levels = look.scale_of(map).levels(np.concatenate(strip))
+                write_paletted(folder.strip(name, number, map), levels, color_table(look.colormap))
     blended = look.over(picture, view, maps[look.map])
     write_image(folder.preview(name, "thumbnail"), resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE)))
     write_image(folder.overlay(name), with_color_bar(view.number(blended), look))
@@ -118,21 +128,31 @@ def draw_layers(
 ) -> None:
     """The image, the labels, any suggestions, and with a mask the truth and the errors."""
     write_image(folder.preview(name, "image"), view.number(resize(picture, view.preview_size).copy()))
-    # The first entry is for VOID, and is transparent.
-    palette = np.array([(0, 0, 0, 0), *((*color, 255) for color in classes.palette)], np.uint8)
     present = {"labels": fields.labels, "truth": fields.target, "suggestions": fields.suggested}
     layers = {layer: labels for layer, labels in present.items() if labels is not None}
-    for layer, labels in layers.items():
-        layers[layer] = resize(view.flatten(labels, VOID), view.preview_size, average=False)
-        indices = layers[layer] - VOID
-        if len(palette) <= 256:
-            write_paletted(folder.preview(name, layer), indices.astype(np.uint8), palette)
-        else:
-            write_image(folder.preview(name, layer), palette[indices])
-    if "truth" in layers:
-        labels, truth = layers["labels"], layers["truth"]
-        wrong = (labels != truth) & (labels != VOID) & (truth != VOID)
-        write_paletted(folder.preview(name, "errors"), wrong.view(np.uint8), _WRONG)
+    flat = {
+        layer: resize(view.flatten(labels, VOID), view.preview_size, average=False)
+        for layer, labels in layers.items()
+    }
+    write_class_pictures(flat, classes, partial(folder.preview, name))
+    if view.slices:
+        stack = SliceStack(view)
+        grids = {layer: stack.slices(labels) for layer, labels in layers.items()}
+        for number, strips in enumerate(zip(*map(stack.strips, grids.values()), strict=True)):
+            tall = dict(zip(grids, map(np.concatenate, strips), strict=True))
+            write_class_pictures(tall, classes, partial(folder.strip, name, number))
+    else:
+        grids = {layer: labels[None] for layer, labels in flat.items()}
+    write_class_grids(folder.class_grids(name), grids, classes)
+
+
+def draw_slices(folder: ResultFolder, name: str, view: FlatView, source: ImageSource) -> None:
+    """A volume's own slices, all on one grey scale."""
+    (voxels, valid), stack = source.read(), SliceStack(view)
+    shown = stack.slices(voxels)[..., shown_bands(source)]
+    picture = backdrop(shown, None if valid is None else stack.slices(valid), stretch=True)
+    for number, strip in enumerate(stack.strips(picture if shown.shape[-1] > 1 else picture[..., 0])):
+        write_image(folder.strip(name, number, "image"), np.concatenate(strip))
 
 
 def with_color_bar(picture: np.ndarray, look: Look) -> np.ndarray:

@@ -18,6 +18,7 @@ from seg_uncertainty.data.formats import format_of
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.drawing.scales import Scale
+from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.csv_files import read_csv
 from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
@@ -35,6 +36,8 @@ class Results:
     Attributes:
         path: The folder.
         run: The contents of `run.json`: the classes, the settings, and the files that failed.
+        by_class: With `multilabel`, each class's `Results` by its name, and they alone have tables and maps.
+            Otherwise it is empty.
 
     >>> results = su.predict(checkpoint="run", images="images", out="results")
     >>> name = results.images[0]["name"]
@@ -46,6 +49,7 @@ class Results:
         self.path = Path(path).expanduser().absolute()
         self._folder = ResultFolder(self.path)
         self.run = self._folder.read_run()
+        self.by_class: dict[str, Results] = {}
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r})"
@@ -62,15 +66,17 @@ class Results:
 
     @cached_property
     def images(self) -> list[Row]:
+        """The rows of `images.csv`, one for each input."""
         return self._summary("images.csv", read_csv, required=True)
 
     @cached_property
     def regions(self) -> list[Row]:
+        """The rows of `regions.csv`, one for each doubtful region."""
         return self._summary("regions.csv", read_csv, required=True)
 
     @cached_property
     def label_errors(self) -> list[Row]:
-        """Empty without masks."""
+        """The rows of `label_errors.csv`. Empty without masks."""
         return self._summary("label_errors.csv", read_csv) or []
 
     @cached_property
@@ -157,6 +163,22 @@ class Results:
         return collector.fields().maps
 
 
+class _ByClass(Results):
+    """The folder above those of overlapping classes."""
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        self.path, self.run = path, json.loads((path / "run.json").read_bytes())
+        self.by_class = {name: Results(folder) for name, folder in class_folders(path, names).items()}
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        first = next(iter(self.by_class))
+        raise InputError(
+            f"{self.path} holds results for each class; take one, as in results.by_class[{first!r}]"
+        )
+
+    _summary = _record = _refuse
+
+
 def open_results(path: str | os.PathLike[str]) -> Results:
     """Open the folder that was `out` of `predict` or `evaluate`, in this release or an earlier one.
 
@@ -164,4 +186,5 @@ def open_results(path: str | os.PathLike[str]) -> Results:
     >>> 0 <= su.open_results("scored").metrics["miou"] <= 1
     True
     """
-    return Results(path)
+    root = Path(path).expanduser().absolute()
+    return _ByClass(root, names) if (names := listed_classes(root)) else Results(root)

@@ -6,6 +6,8 @@ has the `suggested` channel, and a `kind`: doubtful, or unknown.
 """
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import cv2
@@ -22,6 +24,9 @@ Region = dict[str, Any]
 
 SURE = 0.9
 _CELLS = 2**21
+# Structures are small where one class has this share of the input.
+_BACKGROUND = 0.8
+_LEAST_SIDE = 8
 
 
 def region_limit(format: type[ImageSource]) -> int:
@@ -29,7 +34,7 @@ def region_limit(format: type[ImageSource]) -> int:
     return 100 if format.windowed else 10
 
 
-def _coarse(fields: Fields, map: str) -> Fields:
+def coarse(fields: Fields, map: str) -> Fields:
     """The copy on which regions are found."""
     return reduce_fields(fields, math.ceil((fields.labels.size / _CELLS) ** (1 / fields.labels.ndim)), [map])
 
@@ -39,13 +44,16 @@ def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
 
     Every class boundary is a thin line of doubt, and one threshold would join them all into a web. So the
     map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
+    Round a small structure the line is all there is, so there it is cut into pieces.
     """
-    fields = _coarse(fields, map)
+    fields = coarse(fields, map)
     valid = fields.labels != VOID
     doubt = np.where(valid, np.fmax(MAPS[map].doubt(fields.maps[map]), 0), 0)
     smooth, width = _smoothed(doubt)
     level, regions = float(smooth.max()), list[Region]()
     seen, floor = np.zeros(doubt.shape, bool), MAPS[map].floor or level / 16
+    areas = np.bincount(fields.labels[valid], minlength=1)
+    small_structures = areas.max() >= _BACKGROUND * areas.sum()
     while level > floor and len(regions) < limit:
         level = max(level / 2, floor)
         above = (smooth >= level) & valid
@@ -61,21 +69,49 @@ def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
         numbers = numbers[np.argsort(-totals[numbers], kind="stable")][: limit - len(regions)]
         boxes = ndimage.find_objects(patches)
         for number in numbers:
-            inside = patches[boxes[number - 1]] == number
-            regions.append(_region(fields, boxes[number - 1], inside, totals[number]))
-    return sorted(regions, key=lambda region: -region["score"])
+            box = boxes[number - 1]
+            inside = patches[box] == number
+            hollow = small_structures and inside.mean() < 0.5 ** (inside.ndim - 1)
+            for part, piece in islice(_pieces(box, inside, doubt[box]), limit) if hollow else [(box, inside)]:
+                regions.append(region_in(fields, part, piece, doubt[part][piece].sum(dtype=float)))
+    return sorted(regions, key=lambda region: -region["score"])[:limit]
+
+
+def _pieces(box: Window, inside: np.ndarray, doubt: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
+    """A patch's most doubtful parts, each at most a third as long along every axis. They share no pixel."""
+    sides = [min(size, max(_LEAST_SIDE, math.ceil(size / 3))) for size in inside.shape]
+    left, first = np.where(inside, doubt, 0), 0.0
+    while True:
+        sums = ndimage.uniform_filter(left, sides, mode="constant")
+        if (most := sums.max()) <= (first := first or most) / 4:
+            return
+        middle = np.unravel_index(sums.argmax(), sums.shape)
+        window = tuple(
+            slice(max(0, at - side // 2), at - side // 2 + side)
+            for at, side in zip(middle, sides, strict=True)
+        )
+        piece = np.zeros_like(inside)
+        piece[window] = left[window] > 0
+        left[window] = 0
+        [tight] = ndimage.find_objects(piece.view(np.uint8))
+        pairs = zip(box, tight, strict=True)
+        yield (
+            tuple(slice(outer.start + own.start, outer.start + own.stop) for outer, own in pairs),
+            piece[tight],
+        )
 
 
 def unknown_objects(fields: Fields, above: float, limit: int) -> list[Region]:
     """Patches whose smoothed novelty is `above` what the references reach, scored by its sum."""
-    fields = _coarse(fields, "novelty")
+    fields = coarse(fields, "novelty")
     novelty = np.nan_to_num(fields.maps["novelty"])
     smooth, width = _smoothed(novelty)
     patches, _ = ndimage.label(novel := (smooth > above) & (fields.labels != VOID))
     sizes, totals = (np.bincount(patches[novel], weights)[1:] for weights in (None, novelty[novel]))
     boxes = ndimage.find_objects(patches)
     return [
-        _region(fields, boxes[index], patches[boxes[index]] == index + 1, totals[index]) | {"kind": "unknown"}
+        region_in(fields, boxes[index], patches[boxes[index]] == index + 1, totals[index])
+        | {"kind": "unknown"}
         for index in np.argsort(-totals, kind="stable")[:limit]
         if sizes[index] >= width**2
     ]
@@ -88,11 +124,11 @@ def _smoothed(values: np.ndarray) -> tuple[np.ndarray, int]:
 
 def label_errors(fields: Fields, limit: int) -> list[Region]:
     """Patches where the model is sure and disagrees with the mask, scored by their summed confidence."""
-    fields = _coarse(fields, "confidence")
+    fields = coarse(fields, "confidence")
     assert fields.target is not None
     labels, target, confidence = fields.labels, fields.target, fields.maps["confidence"]
     disputed = (labels != target) & (labels != VOID) & (target != VOID) & (confidence >= SURE)
-    disputed = _without_slivers(disputed)
+    disputed = without_slivers(disputed)
     if not disputed.any():
         return []
     patches, _ = ndimage.label(disputed)
@@ -101,20 +137,20 @@ def label_errors(fields: Fields, limit: int) -> list[Region]:
     for index in np.argsort(-totals, kind="stable")[:limit]:
         box = boxes[index]
         inside = patches[box] == index + 1
-        region = _region(fields, box, inside, totals[index])
+        region = region_in(fields, box, inside, totals[index])
         inside &= labels[box] == region["predicted"]
         regions.append({**region, "labelled": _commonest(target[box][inside])})
     return regions
 
 
-def _without_slivers(mask: np.ndarray) -> np.ndarray:
+def without_slivers(mask: np.ndarray) -> np.ndarray:
     """Under three pixels wide is an outline drawn a little off. One slice alone may still be mislabelled."""
     square, planes = np.ones((3, 3), np.uint8), np.moveaxis(np.atleast_3d(mask).view(np.uint8), -1, 0)
     opened = [cv2.morphologyEx(plane, cv2.MORPH_OPEN, square, borderValue=(0,)) for plane in planes]
     return np.stack(opened, axis=-1).reshape(mask.shape).view(bool)
 
 
-def _region(fields: Fields, box: Window, inside: np.ndarray, total: float) -> Region:
+def region_in(fields: Fields, box: Window, inside: np.ndarray, total: float) -> Region:
     cell = fields.step**inside.ndim
     start = [part.start * fields.step for part in box]
     stop = [min(part.stop * fields.step, size) for part, size in zip(box, fields.shape, strict=True)]

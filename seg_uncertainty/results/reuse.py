@@ -10,8 +10,8 @@ from typing import Any
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, NewerFormatError, warn
 from seg_uncertainty.core.result_folders import FOLDERS, folders_for, our_folders
-from seg_uncertainty.data.pairing import Item
-from seg_uncertainty.results.folder import LATER_SUMMARIES, SUMMARIES, ResultFolder
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.results.folder import LATER_SUMMARIES, SUMMARIES, ByClassError, ResultFolder
 from seg_uncertainty.results.state import fingerprint, read_record
 
 
@@ -23,6 +23,8 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
         folder.read_run()
         return
     except InputError as error:
+        if isinstance(error, ByClassError):
+            raise InputError(f"{folder.root} holds results of --multilabel; choose another --out") from None
         # A later release may keep its results where we would see none, and start afresh.
         if isinstance(error, NewerFormatError) and not overwrite:
             raise InputError(f"{error}, or choose another --out") from None

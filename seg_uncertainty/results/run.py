@@ -11,7 +11,7 @@ from typing import Any
 
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.console import counted, note
+from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
@@ -20,7 +20,7 @@ from seg_uncertainty.core.result_folders import FOLDERS, folders_for
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.results.folder import ResultFolder, write_json
 from seg_uncertainty.results.image_writer import ImageWriter
@@ -44,6 +44,7 @@ from seg_uncertainty.results.state import (
     read_record,
     saved_fingerprint,
 )
+from seg_uncertainty.results.suspicion import Suspicion
 from seg_uncertainty.results.tables import write_tables
 
 _WARNINGS = 100
@@ -131,8 +132,6 @@ class ResultRun:
     def pending(self, items: Sequence[Item]) -> list[Item]:
         stale = set(self._stale)
         pending = [item for item in items if item.name in stale or not self.is_done(item)]
-        if len(pending) < len(items):
-            note(f"resuming: {len(items) - len(pending):,} of {counted(len(items), 'image')} already done")
         warn_of_other_files(self._folder, pending)
         return pending
 
@@ -171,7 +170,10 @@ class ResultRun:
                 yield rank_again(results, record, ranking, self._code) if ranking else record
 
         quality, by_dice = self._quality, self._storage.rank_by == BY_DICE
-        count = write_tables(folder, records(), self._code.classes, quality, by_dice=by_dice)
+        scored = (
+            map(Suspicion(records()).scored, records()) if "audit" in self._run["identity"] else records()
+        )
+        count = write_tables(folder, scored, self._code.classes, quality, by_dice=by_dice)
         if metrics is not None:
             write_json(folder.root / "metrics.json", {**metrics, **quality.metrics()})
         if estimate := quality.estimate():

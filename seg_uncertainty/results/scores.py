@@ -58,7 +58,7 @@ class Scores:
 
 def read_scores(results: Results, ids: Sequence[int], *, measured: bool) -> Scores:
     """With the classes in the order of `ids`. Over all its images, the figures are those that it states."""
-    with _agreeing(results):
+    with agreeing(results):
         rows = {row["name"]: row for row in results.images}
         for row in rows.values():
             # Each cell that a comparison reads must be a number.
@@ -153,7 +153,7 @@ def _stored_counts(results: Results, ids: Sequence[int]) -> np.ndarray:
 
 
 @contextmanager
-def _agreeing(results: Results) -> Iterator[None]:
+def agreeing(results: Results) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -1,10 +1,9 @@
 """The private record of one finished input: what the summaries, a resumed run and a redraw need of it."""
 
 import json
-import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.maps import ranking_map
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.formats import files_of
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.results.folder import ResultFolder
 
 # What NumPy raises for an archive that is missing, cut short or not ours.
@@ -41,6 +41,8 @@ class Record:
     warnings: list[str] | None = None
     saved: list[Any] | None = None
     sums: dict[str, Any] | None = None  # of `ClassSums`. Release 0.1 stored none
+    disputes: Sequence[tuple[int, int, float]] | None = None  # in an audit, from `disputes_of`
+    full_shape: list[int] | None = None  # of a slide
 
     @property
     def default_ranking(self) -> str:
@@ -49,10 +51,12 @@ class Record:
 
 def fingerprint(path: Path | None, *more: Path) -> list[Any] | None:
     """The path, size and time of change, which tell whether a result still belongs to its input."""
-    if path is None or not os.path.isfile(path):
+    if path is None or not (files := files_of(path)):
         return None
-    status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns, *map(fingerprint, more)]
+    statuses = [file.stat() for file in files]
+    # A sum changes with any of its terms.
+    size, changed = sum(each.st_size for each in statuses), sum(each.st_mtime_ns for each in statuses)
+    return [str(path.resolve()), size, changed, *map(fingerprint, more)]
 
 
 def saved_fingerprint(item: Item) -> list[Any] | None:

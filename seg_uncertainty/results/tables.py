@@ -14,6 +14,7 @@ from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.results.csv_files import Ranking, plain, write_csv
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.quality import Quality
+from seg_uncertainty.results.qupath import write_regions
 from seg_uncertainty.results.regions import Region
 from seg_uncertainty.results.state import Record
 
@@ -48,10 +49,13 @@ def write_tables(
             index.add(_index_entry(record, classes), *place)
             for row in rows:
                 areas.add(row, *place)
-            for ranking, found in ((regions, record.regions), (errors, record.label_errors or [])):
-                for region in found:
-                    box = _box(region["start"], region["stop"])
-                    ranking.add({"name": record.name, **_named(region, classes), **box}, region["score"])
+            # One count for both tables, so that a name and a number say which place a mark is for.
+            for number, region in enumerate([*record.regions, *(record.label_errors or [])], start=1):
+                row = {"name": record.name, "region": number, **_box(region["start"], region["stop"])}
+                ranking = regions if number <= len(record.regions) else errors
+                ranking.add(row | _named(region, classes), region["score"])
+            if record.full_shape:
+                write_regions(folder, record, classes)
             area_columns |= rows[0]
             volumes |= len(record.shape) == 3
             masked |= record.label_errors is not None
@@ -61,10 +65,10 @@ def write_tables(
         write_csv(folder.root / "images.csv", ["rank", "name", *columns, *extent, "file", *later], images)
         shared = ["rank", "name", "score", "pixels", "class_id", "class"]
         advice = ["kind", "suggested_id", "suggested"] * ("mean_novelty" in columns)
-        write_csv(folder.root / "regions.csv", [*shared, *corner, *extent, *advice], regions)
+        write_csv(folder.root / "regions.csv", [*shared, *corner, *extent, *advice, "region"], regions)
         write_csv(folder.root / "areas.csv", [*area_columns], areas)
         if masked:
-            header = [*shared, "labelled_id", "labelled", *corner, *extent]
+            header = [*shared, "labelled_id", "labelled", *corner, *extent, "region"]
             write_csv(folder.root / "label_errors.csv", header, errors)
         with atomic_path(folder.index) as partial, partial.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in index)
@@ -94,11 +98,13 @@ def _index_entry(record: Record, classes: ClassTable) -> Mapping[str, Any]:
     def shown(regions: list[Region]) -> list[dict[str, Any]]:
         return [
             {**_named(region, classes), "box": view.box(region["start"], region["stop"], record.shape)}
+            | ({key: region[key] for key in ("start", "stop")} if view.slices else {})
             for region in regions
         ]
 
     return {
         "name": record.name,
+        "file": record.file,
         "kind": record.kind,
         "shape": record.shape,
         "preview": view.preview_size,

@@ -41,13 +41,26 @@ def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Boundary:
-    """How to read one network's output."""
+    """How to read one network's output. Overlapping classes give an image `parts` two-class rows."""
 
     probabilities: bool
     classes: int
+    parts: int = 1
+
+    @property
+    def outputs(self) -> int:
+        """The classes that a table must list."""
+        return max(self.classes, self.parts)
 
     @classmethod
-    def of(cls, probed: Tensor, activation: str | None, spatial: Sequence[int], output: str) -> "Boundary":
+    def of(
+        cls,
+        probed: Tensor,
+        activation: str | None,
+        spatial: Sequence[int],
+        output: str,
+        multilabel: bool = False,
+    ) -> "Boundary":
         """From its output for one image of the size `spatial`, and the `activation` that made that.
 
         `output` is "logits", "probabilities", or "auto" to find out.
@@ -69,14 +82,18 @@ class Boundary:
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
         if output == "auto":
-            activated = activation is not None and (activation != "clamp" or channels == 1)
+            activated = activation is not None and (activation != "clamp" or channels == 1 or multilabel)
             probabilities = normalised or (bounded and activated)
         if probabilities and not bounded:
             raise ModelError("the network's output is not between 0 and 1; pass output='logits'")
+        if multilabel:
+            if channels == 1:
+                raise ModelError("the network has one output, so no classes overlap; leave out --multilabel")
+            return cls(probabilities, 2, channels)
         if probabilities and channels > 1 and not normalised:
             raise ModelError(
-                f"the network's {channels} outputs do not sum to 1, as with one sigmoid for each class: "
-                "overlapping (multi-label) classes are not supported, so evaluate one output at a time"
+                f"the network's {channels} outputs do not sum to 1, as with one sigmoid for each class; "
+                "if the classes may overlap, add --multilabel (multilabel=True in su.predict and su.evaluate)"
             )
         return cls(probabilities, max(channels, 2))
 
@@ -86,6 +103,8 @@ class Boundary:
         if values.ndim == len(spatial) + 1:
             values = values[:, None]
         values = crop_to(resize_to(values.float(), padded), spatial)
+        if self.parts > 1:
+            values = values.flatten(0, 1)[:, None]
         if self.probabilities:
             values = values if values.shape[1] > 1 else torch.cat([1 - values, values], dim=1)
             values = values.clamp_min(1e-37).log_()
@@ -97,6 +116,7 @@ class Boundary:
         # own, so a class's lead over the mean of the others has K / (K - 1) times that variance.
         check_log_variance(log_variance, values)
         noise = crop_to(resize_to(log_variance.float(), padded), spatial).exp()
+        noise = noise.repeat_interleave(self.parts, dim=0) if self.parts > 1 else noise
         return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)
 
 

@@ -13,6 +13,7 @@ from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, is_bounded, pad_to, padded_sizes
 from seg_uncertainty.sampling.capacity import Capacity
@@ -67,18 +68,21 @@ class NetworkSampler:
             sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
             self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             found = self.loop.probe
-            self.boundary = Boundary.of(found.output, found.activation, example.shape[2:], options.output)
+            self.boundary = Boundary.of(
+                found.output, found.activation, example.shape[2:], options.output, is_multilabel(model)
+            )
             if self.loop.probe.doubt:
                 warn(self.loop.probe.doubt)
             if options.output == "auto" and not self.boundary.probabilities and self._stays_bounded(example):
                 warn(_BOUNDED)
             if self.loop.depends_on_mode(example):
                 warn(_DEPENDS_ON_MODE)
-            self.planner = Planner(
-                self.loop, example, enabled=options.plan and self.is_random, reduced=reduced
-            )
+            planned = options.plan and self.is_random and not options.one_pass
+            self.planner = Planner(self.loop, example, enabled=planned, reduced=reduced)
+            if options.plan and options.one_pass:
+                self.planner.try_channels_last()
         self._padding = Padding(self.loop, example, options.size_multiple)
-        classes, channels = self.boundary.classes, image.shape[1]
+        classes, channels = self.boundary.classes * self.boundary.parts, image.shape[1]
         self._capacity = Capacity(self.loop.probe, channels, classes, options.budget, self._device)
 
     def _stays_bounded(self, example: Tensor) -> bool:
@@ -125,6 +129,18 @@ class NetworkSampler:
                 return self.boundary.read(output, size, images.shape[2:])
 
         return self._at_an_accepted_size(run, images)
+
+    def padding_rule(self) -> tuple[list[int], int]:
+        """For a graph that pads by itself: what each side is a multiple of, and the least that it may be."""
+
+        def run(size: Sequence[int]) -> int:
+            self.loop.run(pad_to(pixel, size).to(self._dtype), None)
+            return min(size)
+
+        pixel = crop_to(self._padding.example, [1] * len(steps := self._padding.steps))
+        sizes = self._padding.sizes(pixel.shape[2:])
+        with isolated(self._device):
+            return steps, first_accepted(run, sizes, sizes[0], pixel)
 
     def _at_an_accepted_size(self, attempt: Callable[[Sequence[int]], T], images: Tensor) -> T:
         sizes = self._padding.sizes(images.shape[2:])

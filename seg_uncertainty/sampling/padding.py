@@ -35,7 +35,7 @@ class Padding:
     """Pads to `multiple`. At its default, a network with whole-image statistics gets the least it takes."""
 
     def __init__(self, loop: PlainLoop, example: Tensor, multiple: int) -> None:
-        self._loop, self._example, self._multiple = loop, example, multiple
+        self._loop, self.example, self._multiple = loop, example, multiple
         self._sparing = bool(loop.probe.statistic) and multiple == SamplingOptions.size_multiple
         self._warned = False
 
@@ -48,6 +48,11 @@ class Padding:
         smaller = (tuple(size + -size % m for size, m in zip(spatial, each, strict=True)) for each in steps)
         return list(dict.fromkeys([*smaller, *usual]))
 
+    @property
+    def steps(self) -> list[int]:
+        """What each side of the first size to try is a multiple of."""
+        return self._least_steps if self._sparing else [self._multiple] * (self.example.ndim - 2)
+
     def accepted(self, spatial: Sequence[int], size: Sequence[int]) -> None:
         """The network took an image at this size. Warns, once, if that moves its statistics much."""
         self._warned = self._warned or warn_of_padding(self._loop.probe.statistic, spatial, size)
@@ -57,16 +62,16 @@ class Padding:
         """What each side must be a multiple of. It is found on the small example, so no image decides it."""
         return [
             next((s for s in _STEPS[:-1] if self._takes(axis, s) and self._takes(axis, 32 - s)), 32)
-            for axis in range(self._example.ndim - 2)
+            for axis in range(self.example.ndim - 2)
         ]
 
     def _takes(self, axis: int, extra: int) -> bool:
         """Whether the network runs on a longer side, with an output that covers it at the usual stride."""
-        probed = self._example.shape[2:]
+        probed = self.example.shape[2:]
         size = [side + extra * (index == axis) for index, side in enumerate(probed)]
         try:
             with isolated(self._loop.device), preserved(self._loop.root):
-                output = main_output(self._loop.run(pad_to(self._example, size), None))[0]
+                output = main_output(self._loop.run(pad_to(self.example, size), None))[0]
         except Exception:  # networks refuse a size with errors of every kind
             return False
         back = axis - len(probed)

@@ -24,9 +24,19 @@ _ORDER, _CROPS = 0, 1
 
 
 class Crops:
-    """Makes each step's crops, from images in shuffled turns and, for a share, at `anchors` of each class."""
+    """Makes each step's crops, from images in shuffled turns and, for a share, at `anchors` of each class.
 
-    def __init__(self, inputs: Inputs, anchors: dict[int, np.ndarray], settings: TrainSettings) -> None:
+    Slides are mostly glass. Given the classes' pixel `counts`, the other crops lie at anchors too.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        anchors: dict[int, np.ndarray],
+        settings: TrainSettings,
+        counts: np.ndarray | None = None,
+    ) -> None:
+        self._shares = None if counts is None else counts[sorted(anchors)] / counts.sum()
         self._inputs, self._settings = inputs, settings
         self._anchors = [anchors[label] for label in sorted(anchors)]
         self._order = (-1, np.empty(0, np.int64))
@@ -61,9 +71,9 @@ class Crops:
     def _crop(
         self, turn: int, augmenter: Augmenter, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        anchor = None
-        if rng.random() < self._settings.balanced_crops:
-            rows = self._anchors[rng.integers(len(self._anchors))]
+        anchor, count = None, len(self._anchors)
+        if (balanced := rng.random() < self._settings.balanced_crops) or self._shares is not None:
+            rows = self._anchors[rng.integers(count) if balanced else rng.choice(count, p=self._shares)]
             index, *anchor = rows[rng.integers(len(rows))].tolist()
         else:
             index = self._image_at(turn)

@@ -9,6 +9,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.resolution import alike
 from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import some
@@ -35,9 +36,21 @@ class Dataset:
     def has_channel_files(self) -> bool:
         return any(item.channel_files for item in self.train.examples.items)
 
+    def scanned_mpp(self) -> float | None:
+        """The one resolution that its slides share."""
+        slides = {**self.train.layout.slides, **(self.validation.layout.slides if self.validation else {})}
+        if not (stated := sorted(filter(None, slides))):
+            return None
+        if not alike(coarsest := stated[-1], finest := stated[0]):
+            raise InputError(
+                f"{slides[finest]} has {finest:g} µm per pixel and {slides[coarsest]} {coarsest:g}; choose "
+                f"one for all, such as --mpp {coarsest:g}"
+            )
+        return coarsest
+
 
 def open_dataset(
-    settings: TrainSettings, classes: ClassTable, ignore: int | None, channels: int | None = None
+    settings: TrainSettings, classes: ClassTable | None, ignore: int | None, channels: int | None = None
 ) -> Dataset:
     """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
     items, held_out = join_channels(find_items(settings), channels), []
@@ -65,8 +78,9 @@ def measure_split(
     """Read a split once. Refuses one that the network cannot take, or that teaches nothing."""
     first = split.examples.items[0]
     if dims == 3 and not split.layout.volumes:
-        raise InputError(f"the network is 3D, and {first.image} is not a volume; give NIfTI files")
-    statistics = SplitStatistics(split.examples, split.layout, len(classes), channels, crops)
+        raise InputError(f"the network is 3D, and {first.image} is not a volume; give scans, such as NIfTI")
+    count = classes.parts * len(classes.part(0))
+    statistics = SplitStatistics(split.examples, split.layout, count, channels, crops, classes.parts)
     if not statistics.pixels.any():
         raise InputError(
             f"{first.mask} and the masks beside it hold no labelled pixel; check --ignore and --classes"
@@ -75,7 +89,8 @@ def measure_split(
 
 
 def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) -> None:
-    if missing := [name for name, count in zip(classes.names, statistics.pixels, strict=True) if not count]:
+    pixels = statistics.pixels[1::2] if classes.multilabel else statistics.pixels
+    if missing := [name for name, count in zip(classes.names, pixels, strict=True) if not count]:
         names = some(missing, 8)
         warn(f"the training masks never show {names}, so the network will not learn to predict that")
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.windows import Window
+from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.training.spill import Spill, Spilled
 
 CACHE_BYTES = 2**29
@@ -68,12 +68,13 @@ class Examples:
             known = None if spilled[1] is None else spilled[1][window]
             return Patch(spilled[0][window], known, spilled[2][window])
         item = self.items[index]
-        assert item.mask is not None
-        with item.open() as source, self._decoder.open(item.mask, source.shape) as mask:
+        with item.open() as source, self._decoder.open_for(item, source) as mask:
             size = math.prod(source.shape) * source.channels * np.dtype(source.dtype).itemsize
             part = window if source.windowed and size > _WHOLE_RASTER_BYTES else None
             pixels, valid = source.read(part)
             labels = mask.read(part)
+            if (glass := source.glass(part or whole(source.shape))) is not None:
+                labels = np.where(glass, VOID, labels)
         patch = Patch(pixels, valid, labels if valid is None else np.where(valid, labels, VOID))
         if part is not None:
             return patch

@@ -1,11 +1,12 @@
 """Running any network on a batch, with gradients, and reading logits from what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.classes import labels_of_part
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
@@ -36,6 +37,13 @@ def probe_network(
     ) from first
 
 
+def each_part(logits: Tensor, labels: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The logits, labels and class weights of each problem that shares the pass."""
+    parts = len(logits) // len(labels)
+    for index, own in enumerate(weights.view(parts, -1)):
+        yield logits[index::parts], labels_of_part(labels, index, parts), own
+
+
 class Forward:
     """Runs a network for training: in `dtype`, moved to `device`, and channels-last if it is 2D."""
 
@@ -55,7 +63,10 @@ class Forward:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
 
     def __call__(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-        """Logits `(B, K, *spatial)` of images seen padded to `size`, and a noise head's log variance."""
+        """Logits `(B, K, *spatial)` of images seen padded to `size`, and a noise head's log variance.
+
+        Overlapping classes give `(B·parts, 2, *spatial)`.
+        """
         spatial = images.shape[2:]
         images = pad_to(images.to(self.device), size)
         images = images.contiguous(

@@ -15,7 +15,7 @@ from seg_uncertainty.models import methods
 # A run may be resumed with other values of these. Files count by their content, so they can move.
 _NOT_IDENTITY = {
     *("out", "overwrite", "device", "precision", "workers", "save_every"),
-    *("images", "masks", "classes", "label_map", "init", "val_images", "val_masks"),
+    *("images", "masks", "classes", "label_map", "class_property", "init", "val_images", "val_masks"),
 }
 
 
@@ -26,6 +26,7 @@ def run_identity(
     return identity | {
         "class_names": classes.names,
         "class_ids": classes.ids,
+        "multilabel": classes.multilabel or None,
         "data_checksum": checksum,
         "init_checksum": init and _weights_checksum(init.model),
         "code_checksum": factory_code(model, settings.model_factory),

@@ -9,7 +9,7 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
 from seg_uncertainty.checkpoints.networks import factory_network, load_network
-from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
@@ -33,23 +33,24 @@ class Start:
     pretrained: Normalization | None = None  # how the encoder was fed then
 
 
-def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable, int | None]:
-    """The checkpoint to fine-tune, if any, and the classes and void label to train on."""
+def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable | None, int | None]:
+    """The checkpoint to fine-tune, if any, the classes unless the masks name them, and the void label."""
     path, spec, ignore = settings.init, settings.classes, settings.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
+    classes = classes.overlapping() if classes and settings.multilabel else classes
     if path is None:
-        assert classes is not None
         return None, classes, void
     # Dropout is added later, with the rest of the method.
     plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
     if spec is not None and settings.model_factory:
         init = load_with_classes(partial(load_network, path, plain), spec, ignore)
     else:
-        init = load_network(path, plain, None, void)
+        init = load_network(path, replace(plain, multilabel=settings.multilabel and not spec), None, void)
     if spec is None or settings.model_factory:
         return init, init.classes, init.ignore_index
     classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
-    if len(classes) != len(init.classes):
+    classes = classes.overlapping() if settings.multilabel or init.classes.multilabel else classes
+    if len(classes) != len(init.classes) or classes.multilabel != init.classes.multilabel:
         return init, classes, void
     # The same classes in another order keep their channels.
     classes = CheckpointFile.read(path).classes(len(init.classes), classes)
@@ -60,7 +61,9 @@ def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None
     if outputs == len(classes):
         return
     advice = "list each of its classes, background included, and give a void label with --ignore"
-    if ignore is not None and outputs == len(classes) + 1:
+    if classes.multilabel:
+        advice = count_advice(outputs, classes, ignore)
+    elif ignore is not None and outputs == len(classes) + 1:
         advice = f"the void label {ignore} is never trained, so build the network without an output for it"
     raise ModelError(f"the network predicts {outputs} classes, and --classes lists {len(classes)}; {advice}")
 

@@ -8,7 +8,7 @@ from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
 from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
 from seg_uncertainty.models.noise import sampled_noise_loss
-from seg_uncertainty.training.forward import Forward
+from seg_uncertainty.training.forward import Forward, each_part
 from seg_uncertainty.training.statistics import SplitStatistics
 
 _POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
@@ -22,19 +22,25 @@ class Objective:
     ) -> None:
         self._forward, self._size = forward, size
         power = _POWERS[settings.class_weights]
-        self.weights = median_frequency_weights(statistics.pixels, statistics.pixels_where_present, power)
-        self.weights = self.weights.to(forward.device)
+        pixels, present = (
+            each.reshape(statistics.parts, -1)
+            for each in (statistics.pixels, statistics.pixels_where_present)
+        )
+        weights = [median_frequency_weights(a, b, power) for a, b in zip(pixels, present, strict=True)]
+        self.weights = torch.cat(weights).to(forward.device)
         self._kl_factor = settings.kl_temperature / int(statistics.pixels.sum())
         self._rhos = variational_parameters(forward.model)[1]
 
     def __call__(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """`loss`, in nats per pixel. With Bayesian weights also `likelihood`, and `kl` in nats in all."""
         logits, log_variance = self._forward(images, self._size)
-        labels = labels.to(logits.device)
-        if log_variance is None:
-            likelihood = cross_entropy(logits, labels, self.weights)
-        else:
-            likelihood = sampled_noise_loss(logits, log_variance, labels, weight=self.weights)
+        losses = [
+            cross_entropy(own, truth, weights)
+            if log_variance is None
+            else sampled_noise_loss(own, log_variance, truth, weight=weights)
+            for own, truth, weights in each_part(logits, labels.to(logits.device), self.weights)
+        ]
+        likelihood = torch.stack(losses).mean()
         if not self._rhos:
             return {"loss": likelihood}
         kl = kl_divergence(self._forward.model)

@@ -2,11 +2,13 @@
 
 import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import VOID, labels_of_part
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
@@ -29,6 +31,7 @@ class Layout:
     channels: int
     dtypes: frozenset[str]
     orientation: tuple[str, ...] = ()
+    slides: Mapping[float | None, Path] = field(default_factory=dict)  # one for each µm per pixel
 
     @property
     def volumes(self) -> bool:
@@ -38,19 +41,21 @@ class Layout:
 def read_layout(examples: Examples, orientations: Orientations) -> Layout:
     shapes: list[tuple[int, ...]] = []
     channels: Counter[int] = Counter()
-    dtypes = set()
+    dtypes, slides = set(), {}
     for item in progress_bar(examples.items, desc="listing", unit="image", delay=2):
         with item.open() as source:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
             dtypes.add(np.dtype(source.dtype).name)
             orientations.check(source)
+            if source.full_shape:
+                slides[source.mpp] = item.image
         if len(shapes[-1]) != len(shapes[0]):
             first = examples.items[0].image
             raise InputError(f"{item.image} and {first} are not both volumes; train on one kind at a time")
     # Grey pictures among colour ones become colour. Any other odd file is named when it is read.
     common = 3 if channels.keys() == {1, 3} else channels.most_common(1)[0][0]
-    return Layout(shapes, common, frozenset(dtypes), orientations.seen)
+    return Layout(shapes, common, frozenset(dtypes), orientations.seen, slides)
 
 
 class SplitStatistics:
@@ -62,11 +67,20 @@ class SplitStatistics:
         anchors: For each class present, rows `(image, *position)`: a uniform sample of its pixels.
             There are about `crops` in all, so that a long run does not keep returning to the same ones.
         checksum: Of all pixels and labels, so that a run is never resumed on other data.
+
+    Overlapping classes are `parts` problems. Their K counts each one's background and class in turn.
     """
 
     def __init__(
-        self, examples: Examples, layout: Layout, num_classes: int, channels: int, crops: int = 0
+        self,
+        examples: Examples,
+        layout: Layout,
+        num_classes: int,
+        channels: int,
+        crops: int = 0,
+        parts: int = 1,
     ) -> None:
+        self.parts = parts
         self._capacity = int(np.clip(crops // num_classes, *_ANCHORS))
         self.pixels = np.zeros(num_classes, np.int64)
         self.pixels_where_present = np.zeros(num_classes, np.int64)
@@ -83,7 +97,9 @@ class SplitStatistics:
                 warn_of_fill(patch.pixels, patch.valid)
                 pixels = match_channels(patch.pixels, channels, str(examples.items[index].image))
                 self._add_pixels(pixels.reshape(-1, channels) if patch.valid is None else pixels[patch.valid])
-                counts += self._add_labels(patch.labels, index, window)
+                for part in range(parts):
+                    labels = labels_of_part(patch.labels, part, parts)
+                    counts += self._add_labels(labels + 2 * part * (labels != VOID), index, window)
             self.pixels += counts
             self.pixels_where_present += counts.sum() * (counts > 0)
 

@@ -6,7 +6,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.models.losses import cross_entropy
 from seg_uncertainty.sampling.boundary import padded_sizes
 from seg_uncertainty.training.examples import cover
-from seg_uncertainty.training.forward import Forward
+from seg_uncertainty.training.forward import Forward, each_part
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 
 # Larger images are scored in disjoint windows of at most this side, so that memory stays bounded.
@@ -47,10 +47,11 @@ class Validation:
                     continue
                 size = sides if self._fixed_size else next(padded_sizes(labels.shape[1:], SIZE_MULTIPLE))
                 logits = self._forward(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], size)[0]
-                truth, guess = labels[known], logits.argmax(dim=1)[known]
-                loss += (cross_entropy(logits, labels, weights) * weights[truth].sum()).item()
-                for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
-                    total += values.bincount(minlength=len(weights))
+                for part, (own, target, weight) in enumerate(each_part(logits, labels, weights)):
+                    truth, guess = target[known], own.argmax(dim=1)[known]
+                    loss += (cross_entropy(own, target, weight) * weight[truth].sum()).item()
+                    for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
+                        total += (values + part * len(weight)).bincount(minlength=len(weights))
         union = true + predicted - hits
         iou = hits[union > 0].double() / union[union > 0]
         return {"val_loss": (loss / (weights * true).sum()).item(), "val_miou": iou.mean().item()}

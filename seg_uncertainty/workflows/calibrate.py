@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
-from seg_uncertainty.calibration.calibration import check_destination
+from seg_uncertainty.calibration.calibration import check_destination, of_parts
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
@@ -13,28 +13,26 @@ from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.settings.run import CalibrateSettings
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.loop import share_blocks
 from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.workflows.pipeline import Pipeline
 from seg_uncertainty.workflows.progress import Progress
-from seg_uncertainty.workflows.ranks import launched
 from seg_uncertainty.workflows.second_opinion import OpinionFit
 
 
-def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, alone: bool = False) -> None:
-    """Fit and save a calibration. Under torchrun, unless `alone`, only the first process does."""
-    if not alone and launched()[0] > 0:
-        return
+def calibrate(settings: CalibrateSettings, given: Predictor | None = None) -> None:
     items = find_items(settings)
     check_risk(settings.risk, len(items))
     check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device), given)
     items = pipeline.inputs(items)
-    decoder, fitter = pipeline.decide_masks(items), CalibrationFitter(settings.risk, settings.seed)
+    decoder, classes = pipeline.decide_masks(items), pipeline.source.classes
+    fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in range(classes.parts)]
     pipeline.try_out(items)
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
-            fitter.add_blocks(blocks, image.seen)
+            share_blocks(blocks, [fitter.adding(image.seen) for fitter in fitters])
 
     second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
@@ -43,14 +41,15 @@ def calibrate(settings: CalibrateSettings, given: Predictor | None = None, *, al
     if not (used := len(items) - len(progress.failed)):
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
-        calibration = fitter.finish(
-            pipeline.binding(), *((second.opinion, second.novelties) if second else ())
-        )
-    calibration.save(settings.out)
+        opinion = (second.opinion, second.novelties) if second else ()
+        parts = [fitter.finish(pipeline.binding(), *opinion) for fitter in fitters]
+    (calibration := of_parts(parts)).save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
-    say(f"Calibrated on {counted(used, 'image')}: temperature {calibration.temperature:.3f}{sets}")
+    names = [f" for {name}" for name in classes] if classes.multilabel else [""]
+    found = ", ".join(f"{part.temperature:.3f}{name}" for part, name in zip(parts, names, strict=True))
+    say(f"Calibrated on {counted(used, 'image')}: temperature {found}{sets}")
     if second:
-        say(_verdict(*fitter.comparison, kept=calibration._opinion is not None))
+        say(_verdict(*fitters[0].comparison, kept=calibration._opinion is not None))
     if saved := pipeline.source.saved:
         folders = counted(len(saved.items[0].saved), "folder")
         say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")
@@ -70,7 +69,7 @@ def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:
 
 def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:
     """The flags without which the calibration would be refused, ready to paste into a shell."""
-    words = ["--calibration", str(settings.out)]
+    words = ["--calibration", str(settings.out), *["--multilabel"] * settings.multilabel]
     if sampled:
         words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
     if settings.probabilities or settings.labels:
@@ -83,6 +82,8 @@ def _bound_flags(settings: CalibrateSettings, sampled: bool) -> str:
         words += ["--flips", settings.flip_kind]
     if settings.resize is not None:
         words += ["--resize", *map(str, settings.resize or (0,))]
+    if settings.mpp is not None:
+        words += ["--mpp", f"{settings.mpp:g}"]
     if settings.output_key is not None:
         words += ["--output-key", str(settings.output_key)]
     return shlex.join(words)

@@ -1,16 +1,23 @@
 """The `heatmaps` command: a result folder's pictures drawn again from its saved maps, with no model."""
 
+from dataclasses import replace
+
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, HeatmapSettings
 from seg_uncertainty.report.page import write_report
+from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.previews import describe_look
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.redraw import redraw
 
 
 def heatmaps(settings: HeatmapSettings) -> None:
+    for path in (folders := class_folders(settings.folder, listed_classes(settings.folder))).values():
+        heatmaps(replace(settings, folder=path))
+    if folders:
+        return
     # Opened before the lock too, which would leave a file in a folder that is not ours.
     folder = Results(settings.folder)._folder
     with folder.locked():

@@ -8,7 +8,13 @@ from pathlib import Path
 
 import torch
 
-from seg_uncertainty.calibration.calibration import Calibration, check_binding, read_calibration
+from seg_uncertainty.calibration.calibration import (
+    Calibration,
+    check_binding,
+    check_parts,
+    parts_of,
+    read_calibration,
+)
 from seg_uncertainty.calibration.opinion.opinion import Adviser, SecondOpinion
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import is_out_of_memory
@@ -17,11 +23,12 @@ from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name
 from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.resolution import alike, chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.orientation import Orientations
-from seg_uncertainty.data.pairing import Item
 from seg_uncertainty.data.saved.inputs import OpenSaved
 from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.calibrated import Calibrated
@@ -56,8 +63,23 @@ class Pipeline:
         self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
         with waiting("loading the model"):
             self.source = given_source(given, settings) if given else load_source(settings, device)
+        if self.source.calibration and not calibration:
+            self._calibration_file = settings.checkpoint[0]
+            self.calibration, sha256 = read_calibration(self.source.calibration)
+        if self.source.classes.multilabel:
+            _refuse_flags(settings)
+        if self.calibration:
+            with about(self._calibration_file):
+                check_parts(self.calibration, self.source.classes.parts)
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
+        self.mpp = chosen_mpp(settings.mpp, self.source.mpp)
+        fitted_at = self.calibration and self.calibration._binding.mpp
+        if fitted_at and settings.mpp != 0 and not alike(self.mpp or 0, fitted_at):
+            raise InputError(
+                f"{self._calibration_file} was fitted at {fitted_at:g} µm per pixel; add --mpp "
+                f"{fitted_at:g}, or calibrate again"
+            )
         opinion = self.calibration and self.calibration._opinion
         self._bands, self.adviser = settings.bands, None
         if opinion:
@@ -69,6 +91,7 @@ class Pipeline:
             "normalization": self.source.normalization.to_json(),
             "resize": self.source.resize,
             "no_data": settings.no_data,
+            "mpp": self.mpp,
             "tile": settings.tile,
             "overlap": settings.overlap,
             "bands": self._bands or None,
@@ -77,6 +100,11 @@ class Pipeline:
         self._orientations = Orientations(self.source.orientation)
         self.runs_on = self.source.device or device
         note(f"running on {device_name(self.runs_on)}")
+
+    @property
+    def calibrations(self) -> Sequence[Calibration | None]:
+        """One for each of the predictor's parts."""
+        return parts_of(self.calibration) if self.calibration else [None] * self.source.classes.parts
 
     def inputs(self, found: list[Item]) -> list[Item]:
         """What `find_items` gave, as the source takes it."""
@@ -105,13 +133,15 @@ class Pipeline:
             predict_each(
                 self._wrapped(WithSinglePass(source) if single_pass else source),
                 progress.opened(openings),
-                lambda image, blocks: consume(image, progress.follow(blocks, image.shape)),
+                lambda image, blocks: consume(
+                    image, progress.follow(map(image.without_glass, blocks), image.shape)
+                ),
                 guard=lambda image: progress.guard(image.item),
                 together=together,
             )
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
-        item = replace(item, bands=self._bands)
+        item = replace(item, bands=self._bands, mpp=self.mpp)
         if self.source.saved:
             return OpenSaved(item, self.source.saved, decoder)
         image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
@@ -124,7 +154,7 @@ class Pipeline:
 
     def binding(self) -> Binding:
         """What a calibration of these maps is bound to. Valid after the first prediction."""
-        return self._wrapped(self.source.predictor, calibrated=False).binding()
+        return replace(self._wrapped(self.source.predictor, calibrated=False).binding(), mpp=self.mpp)
 
     def try_out(self, items: Sequence[Item]) -> Description | None:
         """Make one pass on the first usable image, and describe the results; None if no image opens.
@@ -134,14 +164,15 @@ class Pipeline:
         with waiting("trying the model"):
             if (description := self._first_pass(items)) is None:
                 return None
-        if description.classes != len(self.source.classes):
+        classes, parts = self.source.classes, self.source.predictor.parts
+        if (count := parts if classes.multilabel else description.classes) != len(classes):
             raise InputError(
-                f"the network predicts {description.classes} classes, and {len(self.source.classes)} are "
-                f"listed; {count_advice(description.classes, self.source.classes, self.source.ignore)}"
+                f"the network predicts {count} classes, and {len(classes)} are "
+                f"listed; {count_advice(count, classes, self.source.ignore)}"
             )
         if self.calibration is not None:
             with about(self._calibration_file):
-                check_binding(self.calibration, self.binding(), description.classes)
+                check_binding(self.calibration, self.binding(), description.classes, parts)
         return description
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
@@ -174,6 +205,15 @@ class Pipeline:
         if faults:
             raise faults[0]
         return None
+
+
+def _refuse_flags(settings: Settings) -> None:
+    """Those that have no meaning where each class is a problem of its own."""
+    for name in ("background", "second_opinion"):
+        if getattr(settings, name, None):
+            raise InputError(
+                f"--{name.replace('_', '-')} cannot be used with overlapping classes (--multilabel)"
+            )
 
 
 def _adviser(opinion: SecondOpinion, settings: Settings, device: torch.device) -> Adviser:

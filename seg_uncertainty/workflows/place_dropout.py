@@ -1,56 +1,55 @@
 """`place-dropout`: a network and a few labelled images in, a checkpoint with the best dropout out."""
 
-import shlex
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
-from seg_uncertainty.checkpoints.copies import check_new, save_copy
+from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
 from seg_uncertainty.checkpoints.networks import load_network
 from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.settings.placement import PlacementSettings
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.orientation import Orientations
-from seg_uncertainty.data.pairing import Item, find_items
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models import methods
+from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inputs import spatial_dims
-from seg_uncertainty.placement.crops import Crop, Cropper, spread
+from seg_uncertainty.placement.crops import Crop, Cropper
 from seg_uncertainty.placement.search import Round, search
 from seg_uncertainty.placement.table import described, table
 from seg_uncertainty.workflows.progress import Progress
-from seg_uncertainty.workflows.ranks import launched
 
 _MASKS_READ = 256  # to decide what the masks hold
-
-
-def command(settings: PlacementSettings) -> None:
-    """Under torchrun, only the first process works."""
-    if launched()[0] == 0:
-        place_dropout(settings)
 
 
 def place_dropout(settings: PlacementSettings) -> Checkpoint:
     items, device = find_items(settings), resolve_device(settings.device)
     check_new(settings.out)
     with waiting("loading the network"):
-        load, ignore = partial(load_network, settings.checkpoint, settings), settings.ignore
-        loaded = load_with_classes(load, settings.classes, ignore) if settings.classes else load(None, ignore)
+        load = partial(load_network, settings.checkpoint, settings)
+        loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+    mpp = chosen_mpp(settings.mpp, loaded.mpp)
+    items = [replace(item, mpp=mpp) for item in items]
     crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings)
     options = replace(settings.sampling(), device=str(device), output_key=loaded.output_key)
     ids = loaded.classes.ids
     void = ids.index(loaded.ignore_index) if loaded.ignore_index in ids else None
     model = methods.call(loaded.model, "to", device)
+    set_head(model, None)
     winner = search(model, crops, options, classes=len(ids), void=void, show=_show)
     methods.call(model, "to", "cpu")
     stands_alone = save_copy(loaded, settings.out)
     say(f"Chose dropout: {described(winner.placement)}")
-    say(f"Give predict or evaluate {_flags(settings, stands_alone)}")
+    say(f"Give predict or evaluate {flags_for(settings, stands_alone)}")
     if failed:
         raise FilesFailedError(f"{counted(failed, 'image')} failed; {settings.out} rests on the others")
     return loaded
@@ -79,14 +78,3 @@ def _crops(items: list[Item], loaded: Checkpoint, settings: PlacementSettings) -
 def _show(heat: Round) -> None:
     for line in table(heat):
         say(line)
-
-
-def _flags(settings: PlacementSettings, stands_alone: bool) -> str:
-    """The checkpoint, and what it cannot remember, ready to paste into a shell."""
-    words = ["--checkpoint", str(settings.out)]
-    if not stands_alone and isinstance(settings.model_factory, str):
-        words += ["--model-factory", settings.model_factory]
-    for name in ("output", "size_multiple"):
-        if (value := getattr(settings, name)) != getattr(PlacementSettings, name):
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

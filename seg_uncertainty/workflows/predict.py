@@ -1,10 +1,11 @@
 """`predict` and `evaluate`: images in, a result folder out. With masks, the results are also scored."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, redirect_stderr
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.held_out import HeldOut
@@ -17,14 +18,18 @@ from seg_uncertainty.core.settings.values import MapName
 from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
 from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.pairing import Item, find_items
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.loop import share_blocks
 from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.report.by_class import print_index, write_index
 from seg_uncertainty.report.gate import print_requirements
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.report.summary import print_summary
 from seg_uncertainty.results.background import Background
-from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.by_class import class_folders, list_classes
+from seg_uncertainty.results.reader import Results, open_results
 from seg_uncertainty.results.run import ResultRun, provenance
 from seg_uncertainty.workflows.pipeline import Pipeline
 from seg_uncertainty.workflows.progress import Progress
@@ -34,7 +39,13 @@ from seg_uncertainty.workflows.ranks import Ranks, join_ranks
 _WRITER_THREADS = {"cpu": 1, "cuda": 4}
 
 
-def predict(settings: PredictSettings, given: Predictor | None = None, *, alone: bool = False) -> None:
+def predict(
+    settings: PredictSettings,
+    given: Predictor | None = None,
+    *,
+    alone: bool = False,
+    kind: type[Pipeline] = Pipeline,
+) -> None:
     """Do the images that the result folder lacks.
 
     Under torchrun, unless `alone`, every process samples and writes its share. The first also decides what
@@ -47,7 +58,9 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
     ):
         items = find_items(settings) if ranks.first else []
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):
-            pipeline = Pipeline(settings, ranks.device(settings.device), given, settings.calibration)
+            pipeline = kind(settings, ranks.device(settings.device), given, settings.calibration)
+        if not pipeline.calibration:
+            settings.check_uncalibrated()
         items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
@@ -59,67 +72,92 @@ def predict(settings: PredictSettings, given: Predictor | None = None, *, alone:
                 )
                 settings = replace(settings, keep_maps=told)
             settings = settings.among(settings.keep_maps or description.maps)
-        run = _result_run(settings, pipeline, decoder, ranks)
+        classes = pipeline.source.classes
+        folders = class_folders(settings.out, classes) if classes.multilabel else {"": settings.out}
+        runs = _result_runs(settings, folders.values(), pipeline, decoder, ranks)
         if ranks.first:
-            lock.enter_context(run.running(items))
+            if classes.multilabel:
+                list_classes(settings.out, classes, settings.overwrite)
+            for run in runs:
+                lock.enter_context(run.running(items))
+                (settings.out / "report.html").unlink(missing_ok=True)
         try:
-            pending = ranks.from_first(run.pending(items) if ranks.first else None)
+            pending = ranks.from_first(_pending(items, runs) if ranks.first else None)
             if not (settings.out / "run.json").exists():
                 raise InputError(f"process {ranks.index} cannot see {settings.out}; all nodes must share it")
-            shares = ranks.gather(_map_images(ranks.share(pending), pipeline, decoder, run, ranks))
+            shares = ranks.gather(_map_images(ranks.share(pending), pipeline, decoder, runs, ranks))
             if not ranks.first:
                 return
             failed = {name: reason for share in shares for name, reason in share.items()}
-            run.finish(
-                items,
-                metrics=run.pooled_metrics(items),
-                record=provenance(settings)
-                | {
-                    "checkpoint_sha256": pipeline.identity.get("checkpoint"),
-                    "sampling": description and pipeline.source.predictor.record(),
-                    "processes": ranks.count,
-                },
-                failed=[{"file": str(i.image), "error": failed[i.name]} for i in items if i.name in failed],
-                warnings=warnings,
-            )
-            write_report(results := Results(settings.out))
+            record = provenance(settings) | {
+                "checkpoint_sha256": pipeline.identity.get("checkpoint"),
+                "sampling": description and pipeline.source.predictor.record(),
+                "processes": ranks.count,
+            }
+            faults = [{"file": str(i.image), "error": failed[i.name]} for i in items if i.name in failed]
+            for run, folder in zip(runs, folders.values(), strict=True):
+                metrics = run.pooled_metrics(items)
+                run.finish(items, metrics=metrics, record=record, failed=faults, warnings=warnings)
+                write_report(Results(folder))
+            if (results := open_results(settings.out)).by_class:
+                write_index(results)
         except BaseException as error:
             again = "again without --overwrite" if settings.overwrite else "again"
             error.add_note(f"finished images are kept in {settings.out}: run the command {again} to resume")
             raise
-    print_summary(results, settings.out)
-    unmet = print_requirements(settings.requirements, results, len(items), warnings, masks=settings.has_masks)
+    (print_index if results.by_class else print_summary)(results, settings.out)
+    check = partial(print_requirements, settings.requirements, masks=settings.has_masks)
+    unmet = [
+        f"{requirement}{name and f' for {name}'}"
+        for name, own in (results.by_class or {"": results}).items()
+        for requirement in check(own, len(items), warnings, of=name)
+    ]
     if failed:
         share = f"{len(failed):,} of {counted(len(items), 'image')}"
         raise FilesFailedError(f"{share} failed; {settings.out / 'run.json'} lists them")
     if unmet:
-        raise RequirementError(f"the results in {settings.out} do not meet {' or '.join(map(str, unmet))}")
+        raise RequirementError(f"the results in {settings.out} do not meet {' or '.join(unmet)}")
 
 
-def _result_run(
-    settings: PredictSettings, pipeline: Pipeline, decoder: MaskDecoder | None, ranks: Ranks
-) -> ResultRun:
+def _result_runs(
+    settings: PredictSettings,
+    folders: Iterable[Path],
+    pipeline: Pipeline,
+    decoder: MaskDecoder | None,
+    ranks: Ranks,
+) -> list[ResultRun]:
+    """One for each of the predictor's parts."""
     identity = pipeline.identity | {"masks": decoder and decoder.to_json()}
     for other in ranks.gather(identity):
         if differing := [name for name in identity if other[name] != identity[name]]:
             raise InputError(f"the processes differ in {', '.join(differing)}; give all the same command")
     labels = decoder or pipeline.source
-    background = labels.classes.background(settings.background)
+    background = labels.classes.part(0).background(settings.background)
     if background is None and any(each.figure == "foreground_dice" for each in settings.requirements):
         raise InputError("--require foreground_dice needs a background class; name it with --background")
-    return ResultRun(
-        settings.out,
-        identity=identity,
-        classes=labels.classes,
-        ignore_index=labels.ignore,
-        overwrite=settings.overwrite,
-        style=settings,
-        storage=settings,
-        device=pipeline.runs_on.type,
-        code=pipeline.source.code,
-        background=background,
-        held_out=_held_out(settings, pipeline.calibration),
-    )
+    return [
+        ResultRun(
+            folder,
+            identity=identity | ({"output_index": index} if labels.classes.multilabel else {}),
+            classes=labels.classes.part(index),
+            ignore_index=None if labels.classes.multilabel else labels.ignore,
+            overwrite=settings.overwrite,
+            style=settings,
+            storage=settings,
+            device=pipeline.runs_on.type,
+            code=pipeline.source.code,
+            background=background,
+            held_out=_held_out(settings, calibration),
+        )
+        for index, (folder, calibration) in enumerate(zip(folders, pipeline.calibrations, strict=True))
+    ]
+
+
+def _pending(items: Sequence[Item], runs: Sequence[ResultRun]) -> list[Item]:
+    names = {item.name for run in runs for item in run.pending(items)}
+    if len(names) < len(items):
+        note(f"resuming: {len(items) - len(names):,} of {counted(len(items), 'image')} already done")
+    return [item for item in items if item.name in names]
 
 
 def _held_out(settings: PredictSettings, calibration: Calibration | None) -> HeldOut | None:
@@ -140,21 +178,30 @@ def _held_out(settings: PredictSettings, calibration: Calibration | None) -> Hel
 
 
 def _map_images(
-    items: Sequence[Item], pipeline: Pipeline, decoder: MaskDecoder | None, run: ResultRun, ranks: Ranks
+    items: Sequence[Item],
+    pipeline: Pipeline,
+    decoder: MaskDecoder | None,
+    runs: Sequence[ResultRun],
+    ranks: Ranks,
 ) -> dict[str, str]:
     """Sample in this thread while others read the next images and write the last. Returns the failures."""
 
     def write(image: OpenItem, blocks: Iterator[Block]) -> None:
         in_memory = partial(held_whole, image.item.image, unless=image.source.windowed)
         with in_memory():
-            writer = run.image(image.item, image.source)
-        writer.warnings |= image.warnings
+            writers = [run.image(image.item, image.source) for run in runs]
+        for writer in writers:
+            writer.warnings = image.warnings
         with (
-            background.steps(image.item, last=(writer.close, image.close)) as later,
-            recording_warnings(writer.warnings),
+            background.steps(image.item, last=(*(each.close for each in writers), image.close)) as later,
+            recording_warnings(image.warnings),
         ):
             warn_of_lost_position(image.source)
-            writer.write(blocks, pipeline.calibration, lambda step: later(in_memory()(step)), image.seen)
+            takers = [
+                writer.writing(calibration, lambda step: later(in_memory()(step)), image.seen)
+                for writer, calibration in zip(writers, pipeline.calibrations, strict=True)
+            ]
+            share_blocks(blocks, takers)
 
     label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"
     with (

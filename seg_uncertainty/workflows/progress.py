@@ -14,7 +14,7 @@ from seg_uncertainty.core.console import explain, is_watched, note, progress_bar
 from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
 _LINE = "{desc}: {n:.1f} of {total} images after {elapsed}, about {remaining} to go"

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.launcher import launched
 
 T = TypeVar("T")
 
@@ -60,13 +61,6 @@ class Ranks:
             with _exchange():
                 dist.all_gather_object(values, value, group=self.group)
         return values
-
-
-def launched() -> tuple[int, int]:
-    """The rank and the number of processes that a launcher has set."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 @contextmanager

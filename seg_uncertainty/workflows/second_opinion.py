@@ -1,4 +1,4 @@
-"""The part of `calibrate` that comes first with `--second-opinion`: fitting it on the reference images."""
+"""Fitting a second opinion on reference images, for `calibrate --second-opinion` and for `audit`."""
 
 import filecmp
 from collections import defaultdict
@@ -7,6 +7,9 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from pathlib import Path
+
+import torch
 
 from seg_uncertainty.calibration.opinion.encoder import DEFAULT_ENCODER, Encoder
 from seg_uncertainty.calibration.opinion.opinion import Adviser, SecondOpinion
@@ -18,10 +21,13 @@ from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.settings.run import CalibrateSettings
 from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.formats import files_of
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
-from seg_uncertainty.data.pairing import Item, find_items
+from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.workflows.pipeline import Pipeline
+from seg_uncertainty.workflows.sources.source import Settings
 
 # So many of the images show what a typical one is like.
 _TYPICAL = 15
@@ -36,29 +42,12 @@ class OpinionFit:
         self._settings, self._items, source = settings, items, pipeline.source
         others = _other_images(settings, pipeline, items)
         self._own = not others
-        self._decoder = decide_masks(others, settings, decoder.classes, source.ignore) if others else decoder
-        with waiting("loading the second opinion"):
-            name = settings.opinion_model or DEFAULT_ENCODER
-            self._encoder = Encoder(name, pipeline.device, PRECISIONS[settings.precision])
-        open_each = partial(self._open_each, references := others or items)
-        typical = [
-            (
-                image.shape[:2],
-                image.source.windowed,
-                image.picture.is_plain and image.source.channels in (1, source.channels),
-            )
-            for _, image in open_each(spaced(range(len(references)), _TYPICAL))
-        ]
-        if not typical:
-            raise InputError("none of the second opinion's images could be read")
-        planes, windowed, plain = zip(*typical, strict=True)
-        scale = Scale.suited_to(planes, self._encoder.patch, resized=bool(source.resize), maps=any(windowed))
-        self._references = References(
-            self._encoder, scale, len(decoder.classes), len(references), settings.seed
+        decoder = decide_masks(others, settings, decoder.classes, source.ignore) if others else decoder
+        self._encoder = load_encoder(settings, pipeline.device)
+        self._references, plain = gather_references(
+            others or items, decoder, self._encoder, settings, pipeline
         )
-        self._references.gather(open_each, partial(progress_bar, desc="reference images"))
-        note(f"second opinion: {name}, learning from {counted(self._references.images, 'image')}")
-        recoverable = all(plain) and source.channels in (1, 3) and not (source.saved or settings.bands)
+        recoverable = plain and source.channels in (1, 3) and not (source.saved or settings.bands)
         scaling = (
             source.normalization.to_json() if recoverable and not source.normalization.per_image else None
         )
@@ -77,17 +66,46 @@ class OpinionFit:
         with waiting("fitting the second opinion"):
             return self._references.fit(self._settings.bands, without)
 
-    def _open_each(self, items: Sequence[Item], indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
+
+def load_encoder(settings: Settings, device: torch.device) -> Encoder:
+    with waiting("loading the second opinion"):
+        return Encoder(settings.opinion_model or DEFAULT_ENCODER, device, PRECISIONS[settings.precision])
+
+
+def gather_references(
+    items: Sequence[Item], decoder: MaskDecoder, encoder: Encoder, settings: Settings, pipeline: Pipeline
+) -> tuple[References, bool]:
+    """What a second opinion learns from, and whether the typical pictures are the network's own pixels."""
+
+    def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
         for index in indices:
             try:
-                image = OpenItem(
-                    replace(items[index], bands=self._settings.bands), PRESETS["none"], None, self._decoder
-                )
+                item = replace(items[index], bands=settings.bands, mpp=pipeline.mpp)
+                image = OpenItem(item, PRESETS["none"], None, decoder)
             except InputError as error:
                 warn(f"the second opinion does without an image: {error}")
                 continue
             with closing(image):
                 yield index, image
+
+    source = pipeline.source
+    typical = [
+        (
+            image.shape[:2],
+            image.source.windowed,
+            image.picture.is_plain and image.source.channels in (1, source.channels),
+        )
+        for _, image in open_each(spaced(range(len(items)), _TYPICAL))
+    ]
+    if not typical:
+        raise InputError("none of the second opinion's images could be read")
+    planes, windowed, plain = zip(*typical, strict=True)
+    scale = Scale.suited_to(planes, encoder.patch, resized=bool(source.resize), maps=any(windowed))
+    references = References(encoder, scale, len(decoder.classes), len(items), settings.seed)
+    references.gather(open_each, partial(progress_bar, desc="reference images"))
+    name = settings.opinion_model or DEFAULT_ENCODER
+    note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")
+    return references, all(plain)
 
 
 def _other_images(settings: CalibrateSettings, pipeline: Pipeline, items: Sequence[Item]) -> list[Item]:
@@ -99,14 +117,19 @@ def _other_images(settings: CalibrateSettings, pipeline: Pipeline, items: Sequen
             replace(settings, images=settings.reference_images, masks=settings.reference_masks)
         )
     by_size = defaultdict(list)
-    for item in filter(lambda item: item.image.is_file(), items):
-        by_size[item.image.stat().st_size].append(item.image)
+    for file in filter(None, map(_largest_file, items)):
+        by_size[file.stat().st_size].append(file)
 
     def is_other(item: Item) -> bool:
-        alike = by_size.get(item.image.stat().st_size, ()) if item.image.is_file() else ()
-        return not any(filecmp.cmp(item.image, path, shallow=False) for path in alike)
+        if (file := _largest_file(item)) is None:
+            return True
+        return not any(filecmp.cmp(file, path, shallow=False) for path in by_size[file.stat().st_size])
 
     found = join_channels(found, pipeline.source.channels)
     if (others := list(filter(is_other, found))) and len(others) < len(found):
         note(f"also calibration images, so not references: {counted(len(found) - len(others), 'image')}")
     return others
+
+
+def _largest_file(item: Item) -> Path | None:
+    return max(files_of(item.image), key=lambda file: file.stat().st_size, default=None)

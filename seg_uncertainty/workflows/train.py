@@ -11,8 +11,11 @@ from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.normalization import PRESETS
+from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.models.multilabel import mark_multilabel
 from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.training.crops import Crops
 from seg_uncertainty.training.dataset import (
@@ -52,18 +55,21 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     init, classes, ignore = read_init_and_classes(settings)
     if init is not None:
         settings = replace(settings, resize=init.resize, output_key=init.output_key)
+        settings = replace(settings, mpp=chosen_mpp(settings.mpp, init.mpp) or settings.mpp)
     # A run of release 0.1 goes on as it began: on `_0000` files alone, and with ImageNet's normalisation.
     earlier = None if settings.overwrite else folder.recorded_identity()
     as_before = {key for key in ("channel_files", "encoder_normalization") if earlier and key not in earlier}
     data = open_dataset(settings, classes, ignore, 1 if "channel_files" in as_before else None)
     with waiting("building the network"):
         start = starting_network(settings, init, data.decoder.classes, data.train.layout.channels)
+        set_head(start.model, None)  # training changes what it reads
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
     if data.has_channel_files and channels != data.train.layout.channels:
         data = open_dataset(settings, classes, ignore, channels)
     classes, ignore = data.decoder.classes, data.decoder.ignore
 
-    anchored = int(settings.steps * settings.batch_size * settings.balanced_crops)
+    mpp, slides = data.scanned_mpp() if settings.mpp is None else settings.mpp, data.train.layout.slides
+    anchored = int(settings.steps * settings.batch_size * (1 if slides else settings.balanced_crops))
     statistics = measure_split(data.train, classes, channels, dims, anchored)
     warn_of_missing_classes(statistics, classes)
     imagenet = PRESETS["imagenet"]
@@ -87,10 +93,12 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
     kind = partial(ResizedInputs, resize=settings.resize) if settings.resize else Inputs
     feed = partial(kind, normalization=scaling, channels=channels, dims=dims)
     inputs = feed(data.train.examples, shapes := data.train.layout.shapes)
-    crops = Crops(inputs, moved_anchors(statistics.anchors, shapes, inputs.shapes), settings)
+    anchors = moved_anchors(statistics.anchors, shapes, inputs.shapes)
+    crops = Crops(inputs, anchors, settings, statistics.pixels if slides else None)
     probe, size = probe_network(model, channels, crops.size, settings.output_key)
-    boundary = Boundary.of(probe.output, probe.activation, size, "auto")
-    check_outputs(boundary.classes, classes, ignore)
+    boundary = Boundary.of(probe.output, probe.activation, size, "auto", classes.multilabel)
+    check_outputs(boundary.outputs, classes, ignore)
+    mark_multilabel(model, classes.multilabel)
     make_random(model, settings, is_random=bool(probe.layers))
     dtype = training_dtype(settings.precision, device)
     forward = Forward(model, boundary, device, dtype, settings.output_key)
@@ -109,6 +117,7 @@ def _train(settings: TrainSettings, folder: TrainingFolder, device: torch.device
         resize=settings.resize,
         output_key=settings.output_key,
         orientation=data.train.layout.orientation,
+        mpp=mpp,
     )
     loop = Loop(model, objective, validation, folder, save, settings)
     if state == "unfinished":

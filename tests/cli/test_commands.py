@@ -64,7 +64,7 @@ def test_version(capsys):
         (["predcit"], "start with one of demo, train, predict"),
         (["predict", "--checkpoint", "a", "--images", "b", "--output", "c"], "needs --out"),
         (["predict", "--masks", "a"], "not an option of predict, but of train, evaluate, calibrate"),
-        (["train", "--images", "a", "--masks", "b", "--out", "c"], "add --classes"),
+        (["train", "--images", "a", "--out", "c"], "needs --masks"),
         (["evaluate", "--checkpoint", "a", "--images", "b", "--out", "c"], "needs --masks"),
         (["predict", "--checkpoint", "a", "--images", "b", "--out", "c", "--samples", "0"], "--samples"),
         (

@@ -93,7 +93,7 @@ REFUSED = {
     "decimal comma": ("out: runs\nlearning_rate: 0,001\n", "learning_rate must be a number.*decimal point"),
     "thousands point": ("out: runs\nbatch_size: 1.000\n", "thousands"),
     "thousands comma": ("out: runs\ntile: 1,024\n", "thousands"),
-    "fraction": ("out: runs\nbatch_size: 2.5\n", "whole number"),
+    "fraction": ("out: runs\nbatch_size: 2.5\n", "whole number, not '2.5'$"),
     "nan": ("out: runs\nlearning_rate: nan\n", "must be a number"),
     "section": ("out: {path: runs}\n", "out must be a path, not a mapping"),
     "comma in a name": ("out: runs\nclasses: [sky, 'car, bus']\n", "classes.*comma"),

@@ -48,7 +48,8 @@ def write_volume(path, voxels, affine=None):
 
 def decide(settings):
     items = find_items(settings)
-    return items, decide_masks(items, settings, *read_classes(settings.classes, ignore=settings.ignore))
+    given = settings.classes and read_classes(settings.classes, ignore=settings.ignore)
+    return items, decide_masks(items, settings, *(given or (None, settings.ignore)))
 
 
 def mask_of(image, mask, classes="2", **options):
@@ -58,6 +59,6 @@ def mask_of(image, mask, classes="2", **options):
 
 def user_ids(decoder, item):
     """A mask in the ids of its class table, with -1 for void."""
-    with open_image(item.image) as image, decoder.open(item.mask, image.shape) as mask:
+    with item.open() as image, decoder.open_for(item, image) as mask:
         labels = mask.read()
     return np.where(labels == VOID, -1, np.array(decoder.classes.ids)[labels])

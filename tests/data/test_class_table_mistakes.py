@@ -30,9 +30,10 @@ def nnunet_table(folder, labels):
         {"rim": 2, "organ": [1, 2]},
     ],
 )
-def test_nnunet_regions_are_named(tmp_path, labels):
-    with pytest.raises(InputError, match=r"'organ' is an nnU-Net region.*Overlapping classes are not supp"):
-        read_classes(nnunet_table(tmp_path, labels))
+def test_nnunet_regions_are_overlapping_classes_in_the_files_order(tmp_path, labels):
+    table, _ = read_classes(nnunet_table(tmp_path, labels))
+    assert table.multilabel and table.names == tuple(labels)
+    assert table.regions == tuple(tuple(ids) if isinstance(ids, list) else (ids,) for ids in labels.values())
 
 
 def test_nnunet_labels_and_colours_under_labels_are_no_regions(tmp_path):

@@ -138,7 +138,7 @@ def test_one_split_never_takes_the_masks_of_another(tmp_path):
         (["i/a.jpg", "m/a.png", "m/a.gif"], "2 possible masks: a.gif, a.png"),
         (["i/x/a.jpg", "i/y/a.jpg", "m/a.png"], "could be the mask of x/a.jpg, y/a.jpg"),
         (["i/a.jpg", "m/b.png"], r"no image has a mask.*a\.jpg.*b\.png"),
-        (["i/a.dcm", "m/a.png"], r"holds no images \(only .dcm\)"),
+        (["i/a.dcm", "m/a.png"], r"holds no images \(only DICOM\)"),
         (["i/a.jpg"], "m does not exist"),
     ],
 )
@@ -220,7 +220,7 @@ def test_no_two_results_have_one_name(relatives):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("b.SVS", ".svs"), ("b.mgh.gz", ".mgh.gz"), ("b.ome.zarr/0/0", ".zarr"), ("1.2.840.7", "DICOM")],
+    [("b.NDPI", ".ndpi"), ("b.mgh.gz", ".mgh.gz"), ("b.ome.zarr/0/0", ".zarr"), ("1.2.840.7", "DICOM")],
 )
 def test_other_formats_are_named_also_under_a_pattern(tmp_path, name, kind):
     touch(tmp_path, "a.png", name, "README", "a.json")

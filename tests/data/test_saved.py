@@ -20,6 +20,7 @@ from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.saved import arrays
 from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.workflows.pipeline import Pipeline
+from tests.data.scans import AXIAL, to_ras, write_series
 from tests.workflows.test_large_inputs import AFFINE, nibabel, write_raster
 
 RANDOM = np.random.default_rng(0)
@@ -163,8 +164,8 @@ def test_a_file_unlike_its_folder_fails_alone(tmp_path, usual, odd, cause):
 @pytest.mark.parametrize(
     ("name", "values", "flags", "cause"),
     [
-        ("a.npy", SIGMOIDS, {}, "multi-label"),
-        ("a.npy", (255 * SIGMOIDS).astype(np.uint8), {"output": "probabilities"}, "multi-label"),
+        ("a.npy", SIGMOIDS, {}, "--multilabel"),
+        ("a.npy", (255 * SIGMOIDS).astype(np.uint8), {"output": "probabilities"}, "--multilabel"),
         ("a.npy", LOGITS, {"output": "probabilities"}, "--output logits"),
         ("a.npy", np.abs(LOGITS), {}, "cannot tell .* --output logits"),
         ("a.npy", 100 * PROBS[0], {}, "cannot tell"),
@@ -241,3 +242,14 @@ def test_labels_never_stand_in_for_a_missing_array_and_rivals_are_named(tmp_path
         assert pairs(tmp_path, ["a_0000.png", "b_0000.png"], ["p/a.npz", "p/a.png", "p/b.png"]) == ["p/a.npz"]
     with pytest.raises(InputError, match=r"a_logits.npy, .*a_probs.npy belong together"):
         pairs(tmp_path, [], ["q/a_logits.npy", "q/a_probs.npy"])
+
+
+@pytest.mark.filterwarnings("error::seg_uncertainty.SegUncertaintyWarning")
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_a_nifti_is_turned_as_its_series_is(tmp_path, axes):
+    probs = softmax(RANDOM.standard_normal((3, 5, 5, 4)))
+    write_series(tmp_path / "images" / "a", np.zeros((5, 5, 4), np.int16))
+    stored = nibabel.Nifti1Image(np.moveaxis(probs, 0, -1), to_ras(AXIAL))
+    (tmp_path / "saved").mkdir()
+    stored.as_reoriented(np.c_[axes, [1, -1, 1]]).to_filename(tmp_path / "saved" / "a.nii")
+    assert np.allclose(read(tmp_path, {}), [probs], atol=1e-6)

@@ -102,3 +102,11 @@ def test_deep_pixels_are_stretched_without_their_no_data():
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(su.SegUncertaintyError, match=message):
         su.overlay(*arguments)
+
+
+def test_a_cts_padding_is_shown_as_air():
+    plain = np.linspace(-1024, 1000, 400).reshape(20, 20, 1)
+    plain[:4] = -1024
+    padded = np.where(plain == -1024, -3024, plain)
+    np.testing.assert_array_equal(backdrop(padded, stretch=True), backdrop(plain, stretch=True))
+    np.testing.assert_allclose(backdrop(4 * plain, stretch=True), backdrop(plain, stretch=True), atol=1)

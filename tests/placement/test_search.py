@@ -9,9 +9,10 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.placement.choice import choose
-from seg_uncertainty.placement.crops import Crop, spread
+from seg_uncertainty.placement.crops import Crop
 from seg_uncertainty.placement.search import search
 from seg_uncertainty.placement.trials import Figure, Site, Trial, Trials
 from tests.inference.nets import noise, noisy_labels, pointwise

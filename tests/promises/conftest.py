@@ -17,13 +17,8 @@ def stored(request, tmp_path, monkeypatch):
     with tarfile.open(STORED / f"{request.param}-runs" / "runs.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
+    if request.param == "0.1.0":
+        # It tied the pixels whose confidence rounds to 1, which are up to a fifth of an example. That
+        # correction is undone, so that all else is held to rounding.
+        monkeypatch.setattr(Batch, "other_classes", lambda batch, score: 1 - batch.scores[score])
     return folder
-
-
-@pytest.fixture(autouse=True)
-def without_corrections(monkeypatch):
-    """Undo the corrections that the examples show, so that all else is held to rounding.
-
-    0.1.0 tied the pixels whose confidence rounds to 1, which are up to a fifth of an example.
-    """
-    monkeypatch.setattr(Batch, "other_classes", lambda batch, score: 1 - batch.scores[score])

@@ -149,14 +149,16 @@ def write_results():
 
 
 def write_training():
-    def interrupted(folder, tensors, write=TrainingFolder.write_state):
-        write(folder, tensors)
+    @contextlib.contextmanager
+    def interrupted(folder, saving=TrainingFolder.saving):
+        with saving(folder) as place:
+            yield place
         raise KeyboardInterrupt
 
     Path("train.yaml").write_text(TRAIN)
     run("train", "--config", "train.yaml")
     shutil.move("training/history.csv", "expected/history.csv")
-    with mock.patch.object(TrainingFolder, "write_state", interrupted):
+    with mock.patch.object(TrainingFolder, "saving", interrupted):
         run("train", "--config", "train.yaml", "--overwrite", status=130)
     Path("training/loss.png").unlink()
 

@@ -24,7 +24,7 @@ def python_holds(package, line):
     if base:
         return issubclass(value, getattr(builtins, base))
     if parameters is None:
-        return not (isinstance(owner, type) and inspect.isroutine(value))
+        return not (isinstance(owner, type) and inspect.isroutine(value) and callable(value))
     old = inspect.signature(eval(f"lambda {parameters}: None"))
     return callable(value) and _takes_every_call(inspect.signature(value).parameters, old.parameters)
 

@@ -6,12 +6,17 @@ import pytest
 
 from tests.promises.examples import STORED
 
-# A new release adds two lines. No line ever changes.
+# A new release adds three lines. No line ever changes.
 DIGESTS = {
     "0.1.0": "c73a676a6d418c3de7a064889567cbf7116611af579cb2f340a6e8e4d8d66dc8",
     "0.1.0-runs": "952d4d496bbab6bfd9b80b94d42389ec09a5ed7a23a57a9a73ab1a8e5309b9c1",
     "0.2.0.dev0": "230aee1f0954d1c0b0e7b0e0f8d4a8e63e911a9527c480d86da1ff73a85e650d",
     "0.2.0.dev0-comparison": "ed2e0e0d9651f10fd35345013888f865fd547446dda802a67aa7885dcab28f95",
+    "0.2.0.dev0-multilabel": "30b45aa46dfe68ecc0bcf70dc15b5fae6e1cc8fef3aaf3006209a44be34df2b9",
+    "0.2.0.dev0-export": "0934aa89c7a9908b753e431951a5ec1d1bcdbce4255a5e91085fc860517ac529",
+    "0.2.0": "9734a8523206bd3550693b8396f4f69f58be077f4e4d0f98285ca04402f8f8fa",
+    "0.2.0-runs": "61df11adbebc6f6f3bc6d19576e475a5f9a9de9bda496cec3ce510e32e84e039",
+    "0.2.0-features": "74c75b2957e21e93fbd854b7ff30aa5fefda07fefdb8fa2e96721a35f6180e3f",
 }
 
 

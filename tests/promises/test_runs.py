@@ -1,5 +1,6 @@
 """Each kind of run gives what each release gave, and finishes what that release began."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from tests.promises import examples, runs
 from tests.promises.compare import (
@@ -16,6 +18,8 @@ from tests.promises.compare import (
     assert_same_results,
     read_json,
 )
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", runs.FOLDERS)
@@ -81,3 +85,15 @@ def overlays(folder):
 def assert_page_names_each_input(folder):
     page = (folder / "report.html").read_text("utf-8")
     assert [name for name in runs.INPUTS if name not in page] == []
+
+
+def test_select_hands_out_the_labels_of_a_finished_folder(stored):
+    results = su.open_results("finished/bayesian")
+    region = next(row for row in results.regions if row["name"] == "birch")
+    Path("marks.csv").write_text("name,region,mark\nbirch,1,fix\ncedar,,fine")
+    chosen = su.select(results, count=2, marks="marks.csv", to="coco", out="next")
+    assert [row["name"] for row in chosen] == ["birch", "alder"]
+    shapes = [s for s in json.loads(Path("next/coco.json").read_text())["annotations"] if s["image_id"] == 1]
+    assert [region[key] for key in ("x", "y", "width", "height")] in [shape["bbox"] for shape in shapes]
+    labels, drawn = results.labels("birch"), [shape for shape in shapes if "score" not in shape]
+    assert drawn and all(shape["area"] == (labels == shape["category_id"]).sum() for shape in drawn)

@@ -75,7 +75,9 @@ def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
     if hidden_files == "lost":
         shutil.rmtree("results/.state")
     results = su.open_results("results")
-    assert results.metrics == read_json("results/metrics.json") and results.estimate is None
+    assert results.metrics == read_json("results/metrics.json")
+    estimate = Path("results/estimate.json")
+    assert results.estimate == (read_json(estimate) if estimate.exists() else None)
     assert sorted(row["name"] for row in results.images) == sorted(INPUTS)
     for row in results.images:
         labels, entropy = results.labels(row["name"]), results.map(row["name"], "entropy")

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.reader import Results
@@ -26,30 +26,31 @@ DOUBTFUL = np.s_[10:22, 50:70]
 MISLABELLED = np.s_[40:50, 8:24]
 
 
-def fields(doubt, shape=SHAPE):
+def fields(doubt):
     """A prediction that is unsure and wrong in DOUBTFUL, and a mask that is wrong in MISLABELLED."""
-    probs = torch.tensor([0.98, 0.01, 0.01]).repeat(*shape, 1)
+    probs = torch.tensor([0.98, 0.01, 0.01]).repeat(*SHAPE, 1)
     probs[DOUBTFUL] = torch.tensor([0.3, 0.5, 0.2])
     variance = torch.full_like(probs, 1e-6)
     variance[DOUBTFUL] = doubt
     probs, variance = probs.movedim(-1, 0)[None], variance.movedim(-1, 0)[None]
-    target = torch.zeros(shape, dtype=torch.int64)
+    target = torch.zeros(SHAPE, dtype=torch.int64)
     target[MISLABELLED] = 2
     return derive_prediction(probs, variance, mutual_information=variance[:, 0]), target[None]
 
 
-def write_results(root, names=NAMES, *, masks=True, failed=(), volume=False):
+def write_results(root, names=NAMES, *, masks=True, failed=()):
     style, suite, items = StyleSettings(), MetricSuite(3), []
     run = ResultRun(
         root / "out", identity={}, classes=CLASSES, ignore_index=None, overwrite=False, style=style
     )
     with run.running():
         for index, name in enumerate(names):
-            path = _write_volume(root / f"{index}.nii") if volume else _write_picture(root / f"{index}.png")
+            path = _write_picture(root / f"{index}.png")
             items.append(Item(name, path, path if masks else None))
             with open_image(path) as source, writing(run, items[-1], source) as writer:
-                prediction, target = fields(0.05 / (1 + index), source.shape)
+                prediction, target = fields(0.05 / (1 + index))
                 target[0, -1, : 10 * index] = 1
+                target[0, :3, :3] = VOID
                 suite.update(prediction, target, torch.full_like(prediction.probs, 1 / 3))
                 maps = {key: values[0].numpy() for key, values in prediction.maps.items()}
                 whole = tuple(slice(0, size) for size in source.shape)
@@ -74,12 +75,4 @@ def multiply(folder, count):
 
 def _write_picture(path):
     Image.linear_gradient("L").resize(SHAPE[::-1]).save(path)
-    return path
-
-
-def _write_volume(path):
-    import nibabel
-
-    voxels = np.random.default_rng(0).random((*SHAPE, 9), dtype=np.float32)
-    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), path)
     return path

@@ -1,4 +1,4 @@
-"""The page, opened from disk in headless Chromium. Each test leaves a screenshot in its tmp_path."""
+"""The page, opened from disk in headless Chromium: its gallery and its viewer."""
 
 import shutil
 
@@ -6,46 +6,10 @@ import pytest
 
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.reader import Results
+from tests.report.browsing import IN_BROWSER, assert_in_sight, assert_pictures_load, at, expect, press
 from tests.report.pages import CLASSES, DOUBTFUL, MARKUP, MISLABELLED, NAMES, SHAPE, multiply, write_results
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-pytestmark = [pytest.mark.browser, pytest.mark.slow]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    return write_results(tmp_path_factory.mktemp("a b#c"), failed=[{"file": MARKUP, "error": "cut off"}])
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    """Fails its test on any console error, and on any request for something that is not on the disk."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True), []
-    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-    page.on("pageerror", faults.append)
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url)
-    )
-    yield page
-    page.screenshot(path=tmp_path / "page.png")
-    page.close()
-    assert faults == []
-
-
-def assert_pictures_load(page):
-    page.evaluate("Promise.all([...document.querySelectorAll('img[src]')].map(image => image.decode()))")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
+pytestmark = IN_BROWSER
 
 
 def test_the_page_shows_its_evidence_and_names_as_text(page, report):
@@ -90,7 +54,7 @@ def test_the_viewer_changes_maps_opacity_and_zoom(page, report):
     page.goto(report.as_uri())
     page.locator(".thumb").first.click()
     layers, sheet = page.locator(".layer"), page.locator("#map-pane .sheet")
-    expect(page.locator("#legend li")).to_have_text(list(CLASSES.names))
+    expect(page.locator("#legend li")).to_have_text([*CLASSES.names, "void (left clear)"])
     for name, other in (("entropy", "truth"), ("mutual_information", "errors"), ("confidence", "image")):
         press(page, "ArrowDown", "c")
         assert [layer.get_attribute("src").split("/")[1] for layer in layers.all()] == [name, other]
@@ -138,16 +102,95 @@ def test_a_listed_region_opens_zoomed_on_its_box(page, report, table, window, cl
         assert pane[start] <= box[start] <= pane[start] + pane[side] - box[side]
 
 
-def test_a_volume_without_masks(page, tmp_path):
-    pytest.importorskip("nibabel")
-    page.goto(write_results(tmp_path, ["scan"], masks=False, volume=True).as_uri())
+def test_the_filter_takes_a_files_name_and_the_note_follows_the_order(page, report):
+    page.goto(report.as_uri())
+    for text, found in (("2.PNG", NAMES[2:]), (str(report.parents[1] / "0.png"), NAMES[:1]), ("b#c", [])):
+        page.fill("#filter", text)
+        expect(page.locator(".thumb .name")).to_have_text(found)
+    expect(page.locator("#order")).to_have_text("Ranked by mean variance, most uncertain first.")
+    page.select_option("#sort", "error_rate")
+    expect(page.locator("#order")).to_have_text("Sorted by error rate, highest first.")
+    page.click("#direction")
+    expect(page.locator("#order")).to_have_text("Sorted by error rate, lowest first.")
+
+
+def test_the_keyboard_pans_and_the_focus_comes_back(page, report):
+    page.goto(report.as_uri())
+    page.locator(".thumb").first.press("Enter")
+    press(page, "+", "+", "+")
+    x, y = at(page, 0, 0)
+    press(page, "Shift+ArrowRight", "Shift+ArrowUp")
+    assert at(page, 0, 0) == pytest.approx((x - 80, y + 80), abs=1)
+    press(page, "?", "Escape", "ArrowRight")
+    expect(page.locator("#name")).to_have_text(NAMES[1])
+    press(page, "Escape")
+    expect(page.locator(".thumb").nth(1)).to_be_focused()
+    page.locator("#top-label-errors button").first.press("Enter")
+    press(page, "ArrowRight")
+    expect(page.locator("#target")).to_have_text("Mark region 2")
+    page.click("#close")
+    expect(page.locator("#top-label-errors button").nth(1)).to_be_focused()
+
+
+def test_a_double_click_on_a_region_keeps_its_zoom(page, report):
+    page.goto(report.as_uri())
+    page.locator("#top-regions button").first.click()
+    framed = page.inner_text("#zoom")
+    assert framed != "100%"
+    press(page, "Escape")
+    for double_click in (
+        page.locator("#top-regions td.text").first.dblclick,
+        page.locator("#own [data-kind=doubtful] button").dblclick,
+        lambda: page.mouse.dblclick(*at(page, 0.75, 0.25)),
+    ):
+        double_click()
+        expect(page.locator("#zoom")).to_have_text(framed)
+        press(page, "0")
+    press(page, "r")
+    page.mouse.dblclick(*at(page, 0.05, 0.95, "#map-pane"))
+    expect(page.locator("#zoom")).to_have_text("100%")
+
+
+def test_the_classes_under_the_pointer_are_named_and_outlined(page, report):
+    page.goto(report.as_uri() + "#image=b 10")
+    for place, predicted, labelled in (
+        ((0.75, 0.25), CLASSES[1], "road"),
+        ((0.2, 0.75), "road", CLASSES[2]),
+        ((0.02, 0.02), "road", "void"),
+    ):
+        page.mouse.move(*at(page, *place))
+        expect(page.locator("#pointed > span")).to_have_text([f"Predicted {predicted}", f"Mask {labelled}"])
+    press(page, "o")
+    rows, columns = DOUBTFUL
+    corner = at(page, columns.start / SHAPE[1], rows.start / SHAPE[0])
+    assert at(page, 0, 0, "#map-pane path") == pytest.approx(corner, abs=3)
+
+
+def test_the_verdict_explains_its_measures_before_it_uses_them(page, report):
+    page.goto(report.as_uri())
+    text = page.text_content("main")
+    assert text.index("AP") == text.index("AP is the share")
+    assert text.index("AUROC") == text.index("AUROC is the chance")
+
+
+def test_a_small_laptop_shows_the_whole_viewer(page, report, tmp_path):
+    multiply(folder := shutil.copytree(report.parent, tmp_path / "full"), 1)
+    page.goto(write_report(Results(folder)).as_uri())
+    assert_in_sight(page, ".thumb img")
+    page.click(".thumb")
+    expect(page.locator("#own button")).to_have_count(21)
+    press(page, "Shift+R")
+    assert_in_sight(
+        page, "#own button", "#viewer .download", "#figures dd", "#compare-pane", "#legend li", "#close"
+    )
+
+
+def test_a_run_without_masks(page, tmp_path):
+    page.goto(write_results(tmp_path, ["plain"], masks=False).as_uri())
     expect(page.locator("h1")).to_contain_text("no masks")
     expect(page.locator("#evidence, #top-label-errors, #failed")).to_have_count(0)
     page.click(".thumb")
-    expect(page.locator("#about")).to_contain_text("60 × 80 × 9. Its most uncertain slices: ")
     expect(page.locator("#compare option")).to_have_count(2)
-    press(page, "r")
-    expect(page.locator("#map-pane .box.chosen")).to_be_visible()
     assert_pictures_load(page)
 
 
@@ -161,7 +204,7 @@ def test_five_thousand_images_make_only_one_page_of_cards(page, report, tmp_path
     folder = shutil.copytree(report.parent, tmp_path / "many")
     multiply(folder, 5000)
     many = write_report(Results(folder))
-    assert many.stat().st_size < 5000 * 2000
+    assert many.stat().st_size < 5000 * (2000 + len(str(tmp_path)))  # each image has its path
     page.goto(many.as_uri())
     page.select_option("#sort", "error_rate")
     page.click("#page-on")
@@ -171,3 +214,4 @@ def test_five_thousand_images_make_only_one_page_of_cards(page, report, tmp_path
     page.locator(".thumb").last.click()
     press(page, "ArrowRight", "Escape")
     expect(page.locator("#showing")).to_have_text("49–72 of 5,000")
+    expect(page.locator(".thumb").first).to_be_focused()

@@ -30,6 +30,13 @@ def test_the_headline_claims_a_win_only_on_both_figures(ours, ending):
     assert headline.startswith("Of the maps, mutual information ") and headline.endswith(ending)
 
 
+def test_an_explained_headline_uses_no_abbreviation():
+    metrics = metrics_of(variance=(0.55, 0.834), single_pass=(0.51, 0.856))
+    assert verdict(metrics, explained=True)[0].endswith(
+        "on the precision of its flags, but loses on telling wrong pixels from right ones."
+    )
+
+
 def test_the_baseline_is_never_the_best_map_and_a_poor_best_is_called_poor():
     metrics = metrics_of(variance=(0.26, 0.52), single_pass=(0.9, 0.9))
     assert best_map(metrics) == "variance"

@@ -10,7 +10,7 @@ from PIL import Image
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.run import ResultRun

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.results.folder import ResultFolder
 from tests.results.folders import complete, geotiff, maps_from, new_run, picture, rows, write
 
@@ -116,6 +116,7 @@ def test_tables_rank_and_box_what_was_planted(tmp_path):
     ]
     (error,) = rows(out / "label_errors.csv")
     assert [error[key] for key in (*keys, "labelled")] == ["1", "calm", "50", "40", "25", "10", "1", "car"]
+    assert [row["region"] for row in (*rows(out / "regions.csv"), error)] == ["1", "1", "1"]
     box = next(ResultFolder(out).read_index())["regions"][0]["box"]
     assert box == pytest.approx([10 / 90, 30 / 60, 12 / 90, 20 / 60], abs=1e-4)
 

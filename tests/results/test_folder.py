@@ -16,7 +16,7 @@ import pytest
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.metrics.suite import MetricSuite
 from tests.predictions import synthetic
 from tests.results.folders import (

@@ -8,7 +8,7 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from tests.results.folders import CLASSES, complete, geotiff, new_run, picture
 
 SHAPES = {"0001": (24, 32), "=scene": (300, 280), "'scan": (8, 9, 5)}

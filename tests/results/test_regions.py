@@ -60,3 +60,23 @@ def test_a_speck_does_not_outrank_a_patch():
     assert boxes(doubtful_regions(fields(variance=variance), "variance", 10))[0] == pytest.approx(
         [100, 100, 140, 140], abs=1
     )
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_the_outline_of_a_small_structure_gives_local_regions_with_its_worst_part_first(axes):
+    shape = (64,) * axes
+    places = np.indices(shape) - 32
+    radius = np.linalg.norm(places, axis=0)
+    labels = (radius < 15).astype(np.int16)
+    error = np.where(np.abs(radius - 15) < 1.2, 0.6 + 0.3 * places[0] / 15, 0).astype(np.float32)
+    found = doubtful_regions(Fields(shape, 1, {"entropy": error}, labels, None), "entropy", 4)
+    assert len(found) == 4
+    for region in found:
+        box = tuple(map(slice, region["start"], region["stop"]))
+        assert labels[box].sum() < labels.sum() / 6
+        assert 0 < region["score"] <= error[box].sum() * 1.0001
+    assert found[0]["start"][0] >= 36
+    # Among classes of like size, the same ring stays whole.
+    halves = Fields(shape, 1, {"entropy": error}, (places[1] > 0).astype(np.int16), None)
+    [whole] = doubtful_regions(halves, "entropy", 4)
+    assert sum(region["pixels"] for region in found) <= whole["pixels"]

@@ -103,7 +103,7 @@ def test_small_outputs_are_resized_as_logits():
 
 
 def test_overlapping_sigmoid_outputs_are_refused():
-    with pytest.raises(su.SegUncertaintyError, match=r"do not sum to 1.*not supported"):
+    with pytest.raises(su.SegUncertaintyError, match=r"do not sum to 1.*--multilabel"):
         evaluator(ending_in(torch.sigmoid)).predict(images())
 
 

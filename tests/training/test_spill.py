@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.training import examples, spill
 from seg_uncertainty.training.history import History
 from seg_uncertainty.workflows.train import train

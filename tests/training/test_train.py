@@ -8,6 +8,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score, log_loss
 
 import seg_uncertainty as su
+from seg_uncertainty.cli import main
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.models.dropout import added_dropout
@@ -183,3 +184,9 @@ def test_training_on_cuda(folder, method):
     train(toy.validated(folder, device="cuda", precision="auto", method=method, steps=30, save_every=15))
     assert toy.history(folder / "run")["val_miou"][-1] > 0.9
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_masks_of_pixels_without_classes_are_a_usage_error(tmp_path):
+    toy.write_pairs(tmp_path, count=1)
+    words = ["--images", tmp_path / "images", "--masks", tmp_path / "masks", "--out", tmp_path / "run"]
+    assert main(["train", *words]) == 2

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -141,17 +142,18 @@ def _main():
     from seg_uncertainty.results.image_writer import ImageWriter
 
     fault, name, *arguments = sys.argv[1:]
-    write = ImageWriter.write
+    writing = ImageWriter.writing
 
-    def faulty(blocks):
-        yield next(blocks)
-        if fault == "crash":
-            raise RuntimeError("the device fell over")
-        os.kill(os.getpid(), getattr(signal, fault))
+    @contextmanager
+    def faulty(self, *more):
+        with writing(self, *more) as take:
+            yield take
+            if self._item.name == name:
+                if fault == "crash":
+                    raise RuntimeError("the device fell over")
+                os.kill(os.getpid(), getattr(signal, fault))
 
-    ImageWriter.write = lambda self, blocks, *more: write(
-        self, faulty(blocks) if self._item.name == name else blocks, *more
-    )
+    ImageWriter.writing = faulty
     return main(arguments)
 
 

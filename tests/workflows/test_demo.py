@@ -1,32 +1,43 @@
-import json
+"""tests/test_tutorial.py runs the whole demo."""
+
+from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.settings.train import DemoSettings
-from seg_uncertainty.data.nuclei import outlined, write_data
+from seg_uncertainty.data.nuclei import COLUMNS, ROWS, by_brightness, write_data
 from seg_uncertainty.workflows.demo import recipe
 from seg_uncertainty.workflows.train import train
+from tests.manual import ROOT
 from tests.training.toy import history
 
 
-def test_touching_nuclei_get_a_boundary_between_them():
-    row = np.array([0] * 3 + [7] * 6 + [300] * 6, np.uint16)
-    assert outlined(np.tile(row, (5, 1)))[2].tolist() == [0, 0, 0, 2, 2, 1, 1, 2, 2, 2, 2, 1, 1, 1, 1]
+def test_a_nucleus_takes_its_class_from_its_mean():
+    instances = np.array([[0, 7, 7, 300, 300, 9, 9, 4]], np.uint16)
+    image = np.array([[999, 0, 50, 40, 42, 10, 90, 30]], np.uint16)
+    assert by_brightness(image, instances).tolist() == [[0, 1, 1, 2, 2, 2, 2, 1]]
 
 
-def test_the_demo_trains_and_tests_on_different_quarters(tmp_path):
+def test_the_splits_share_no_pixel_and_keep_the_names_of_release_0_1(tmp_path):
     write_data(tmp_path)
+    tiles = {path.stem: path for path in tmp_path.glob("*/images/*.png")}
+    whole = np.block([[np.asarray(Image.open(tiles[f"{y}_{x}"])) for x in COLUMNS] for y in ROWS])
+    assert np.array_equal(
+        whole, np.minimum(2 * tifffile.imread(ROOT / "data/nuclei/image.tif")[:510, :510], 255)
+    )
+    splits = Counter(path.parents[1].name for path in tmp_path.glob("*/images/*.png"))
+    assert splits == {"train": 5, "val": 10, "test": 10}
     for split, side in (("train", "right"), ("test", "left")):
-        paths = sorted((tmp_path / split / "masks").iterdir())
-        assert [path.stem for path in paths] == [f"bottom_{side}", f"top_{side}"]
-        with Image.open(paths[0]) as mask:
-            assert mask.size == (256, 256) and np.unique(mask).tolist() == [0, 1, 2]
+        for kind, height in product(("images", "masks"), ("top", "bottom")):
+            assert (tmp_path / split / kind / f"{height}_{side}.png").is_file()
 
 
 def test_the_demo_leaves_a_folder_of_other_files_alone(tmp_path, capsys):
@@ -34,17 +45,6 @@ def test_the_demo_leaves_a_folder_of_other_files_alone(tmp_path, capsys):
     assert main(["demo", "--out", tmp_path]) == 1
     assert "choose another --out" in capsys.readouterr().err
     assert [path.name for path in tmp_path.rglob("*")] == ["data"]
-
-
-@pytest.mark.slow
-def test_the_demo_finds_its_errors_and_ends_at_the_report(tmp_path, capsys):
-    assert main(["demo", "--out", tmp_path]) == 0
-    report = tmp_path.resolve() / "results" / "report.html"
-    assert capsys.readouterr().out.rstrip().endswith(str(report)) and report.is_file()
-    metrics = json.loads((tmp_path / "results" / "metrics.json").read_text())
-    assert metrics["miou"] > 0.65 and metrics["error_detection"]["variance"]["auroc"] > 0.85
-    with Image.open(tmp_path / "demo.png") as picture:
-        assert np.asarray(picture).std() > 20
 
 
 @pytest.mark.slow

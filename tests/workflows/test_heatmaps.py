@@ -10,7 +10,7 @@ from PIL import Image
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.results import redraw as module
 from seg_uncertainty.workflows.heatmaps import heatmaps
 from tests.results.folders import complete, contents, geotiff, picture

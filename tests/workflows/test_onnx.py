@@ -188,7 +188,7 @@ ONES = [np.ones(3, np.float32)] * 4
         ({"then": [ARGMAX, TO_FLOAT]}, {"output": "logits"}, LABELS),
         ({"then": [ARGMAX, TO_FLOAT, step("Mul", np.float32(100))]}, {}, LABELS),
         ({"then": [SIGMOID, step("Greater", np.float32(0.5)), TO_FLOAT]}, {}, LABELS),
-        ({"then": [SIGMOID]}, {}, "overlapping"),
+        ({"then": [SIGMOID]}, {}, "--multilabel"),
         ({"then": [step("Dropout", np.float32(0.5), True)]}, {}, r"dropout live.*model\.eval"),
         ({"then": [step("BatchNormalization", *ONES, training_mode=1)]}, {}, "batch norm live"),
         ({"then": [step("RandomNormalLike", seed=1.0)]}, {}, "two passes on one input differ"),

@@ -9,7 +9,7 @@ import torch
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.workflows import progress as module
 from seg_uncertainty.workflows.progress import Progress
 

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seg_uncertainty.cli import main
 from seg_uncertainty.workflows import ranks
 from seg_uncertainty.workflows.ranks import Ranks
 from tests.workflows.runs import ROOT, Scene
@@ -25,6 +26,18 @@ def test_every_image_is_in_one_share(images, count):
     shares = [Ranks(index, count).share(range(images)) for index in range(count)]
     assert sorted(image for share in shares for image in share) == list(range(images))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@pytest.mark.parametrize("command", ["calibrate", "place-dropout", "distill", "audit"])
+def test_only_the_first_process_runs_a_command_that_is_not_shared(command, tmp_path, monkeypatch, capsys):
+    flags = ["--classes", 2] if command == "audit" else ["--checkpoint", "run"]
+    flags += ["--masks", "masks"] * (command != "distill")
+    monkeypatch.chdir(tmp_path)
+    for rank, status in (("1", 0), ("0", 1)):
+        for name, value in {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+        assert main([command, *flags, "--images", "absent", "--out", "out.safetensors"]) == status
+        assert ("absent" in capsys.readouterr().err) == bool(status)
 
 
 def test_each_process_takes_the_gpu_of_its_local_rank(monkeypatch):

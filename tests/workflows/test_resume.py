@@ -24,13 +24,13 @@ def scene(tmp_path_factory):
 
 
 def before_sampling(monkeypatch, action):
-    write = ImageWriter.write
+    write = ImageWriter.writing
 
     def watched(self, *arguments):
         action(self._item.name)
         return write(self, *arguments)
 
-    monkeypatch.setattr(ImageWriter, "write", watched)
+    monkeypatch.setattr(ImageWriter, "writing", watched)
 
 
 def test_ctrl_c_keeps_what_was_sampled_and_only_the_rest_is_done(scene, monkeypatch, capsys, request):

@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 import rasterio
+import tifffile
 import torch
 from PIL import Image
 from sklearn.metrics import average_precision_score, jaccard_score
@@ -14,9 +15,13 @@ from torch import nn
 import seg_uncertainty as su
 from seg_uncertainty.calibration import error_model
 from seg_uncertainty.calibration.opinion import probe
+from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.cli import main
+from seg_uncertainty.inference import tiled
 from tests.calibration.opinion.encoders import tiny_encoder
+from tests.data.slides import GLASS, write_svs
 
+pytestmark = pytest.mark.slow
 COLORS = np.array([[200, 30, 30], [30, 200, 30], [30, 30, 200], [250, 250, 0]], np.uint8)
 CLASSES = ["red", "green", "blue"]
 
@@ -252,7 +257,6 @@ def test_a_volume_is_judged_slice_by_slice(root, tmp_path, layer):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.realdata
 def test_the_real_encoder_finds_a_wrongly_labelled_road(data, tmp_path):
     for folder, frames in {"fit": slice(0, 360, 120), "new": slice(60, 61)}.items():
@@ -272,3 +276,17 @@ def test_the_real_encoder_finds_a_wrongly_labelled_road(data, tmp_path):
     found = su.evaluate(**new, classes=11, ignore=11, calibration=fitted, out=tmp_path / "out")
     assert found.metrics["suggestions"]["pixel_accuracy"] > found.metrics["pixel_accuracy"]
     assert (found.regions[0]["class_id"], found.regions[0]["suggested_id"]) == (4, 3)
+
+
+def test_a_slide_gets_suggestions_and_its_glass_is_not_encoded(root, tmp_path, monkeypatch):
+    pixels = np.full((64, 4096, 3), GLASS, np.uint8)
+    pixels[:42, :56] = COLORS[squares(30)]
+    slide, fields, pieces = write_svs(tmp_path / "a.svs", pixels), Adviser._fields, []
+    monkeypatch.setattr(Adviser, "_fields", lambda *given: (pieces.append(given[-1]), fields(*given))[1])
+    monkeypatch.setattr(tiled, "_BLOCK_VALUES", 0)
+    results = su.predict(**network(), images=slide, calibration=root / "fit", tile=256, out=tmp_path / "out")
+    void = results.labels("a") == 255
+    assert void[:, 100:].all() and not void[:42, :56].any()
+    np.testing.assert_array_equal(np.isnan(results.map("a", "novelty")), void)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/suggestions/a.tif") == 255, void)
+    assert max(piece.seen[1].stop for piece in pieces) < 2048

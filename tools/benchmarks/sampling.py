@@ -16,7 +16,7 @@ from seg_uncertainty.core.hardware import computes_natively
 _BATCH_PIXELS = 4_000_000
 
 
-def _on_new_images(run: Run, size: Sequence[int], device: str) -> Callable[[], torch.Tensor]:
+def on_new_images(run: Run, size: Sequence[int], device: str) -> Callable[[], torch.Tensor]:
     """Two images in turn, since a cache would answer the first pass over a repeated one."""
     images = itertools.cycle(torch.randn(2, 1, 3, *size, device=device))
     return lambda: run(next(images))
@@ -47,8 +47,8 @@ def race(options: Namespace) -> None:
             trials = {}
             for setting, make in settings.items():
                 # Two samples warm the caches of torch, which all settings share.
-                assert _on_new_images(make(model, 2), options.size, options.device)().mean() > 0, library
-                trials[setting] = _on_new_images(make(model, samples), options.size, options.device)
+                assert on_new_images(make(model, 2), options.size, options.device)().mean() > 0, library
+                trials[setting] = on_new_images(make(model, samples), options.size, options.device)
                 if options.device != "cpu":
                     # cuDNN chooses its kernels at the first batch of each size.
                     seconds(trials[setting])
@@ -69,7 +69,7 @@ def _peak(make: Make, name: str, samples: int, options: Namespace) -> float:
     model = build(name).to(options.device)
     # A small image first loads the code, which is not the job's memory.
     make(model, 2)(torch.randn(1, 3, 96, 96, device=options.device))
-    return added_mib(_on_new_images(make(model, samples), options.size, options.device), options.device)
+    return added_mib(on_new_images(make(model, samples), options.size, options.device), options.device)
 
 
 def memory(options: Namespace) -> None:

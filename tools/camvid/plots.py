@@ -1,4 +1,4 @@
-"""The two sweeps as pictures. Bands are the middle 95% of the resamples."""
+"""The sweep over the number of samples as a picture. Bands are the middle 95% of the resamples."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from camvid.groups import COUNTS, DRAWS, MAPS, SHIFTS
-from camvid.tables import Results, doubt, interval
+from camvid.groups import COUNTS, DRAWS
+from camvid.tables import Results, interval
 
 
 def _curve(axes: Axes, x: Sequence[float], values: Sequence[Sequence[float]], **style: object) -> None:
@@ -31,21 +31,4 @@ def plot_counts(results: Results, path: Path) -> None:
             )
     figure.axes[0].set_ylabel(f"change from {COUNTS[-1]} independent draws")
     figure.axes[-1].legend()
-    figure.savefig(path, dpi=90)
-
-
-def plot_shifts(results: Results, path: Path) -> None:
-    labels = {"blur": "blur, σ in pixels", "noise": "noise, σ of 255", "darkness": "brightness divided by"}
-    figure, clean = Figure((10, 3.6), layout="constrained"), results["none-0"]
-    for axes, (kind, strengths) in zip(figure.subplots(1, 3), SHIFTS.items(), strict=True):
-        runs = [clean, *(results[f"{kind}-{strength}"] for strength in strengths)]
-        x = [int(kind == "darkness"), *strengths]
-        errors = [1 - np.array(run["pixel_accuracy"]) for run in runs]
-        _curve(axes, x, [error / errors[0] for error in errors], label="error rate", color="k", ls="--")
-        for score in (*MAPS, "error_probability"):
-            label = "1 − confidence" if score == "confidence" else score
-            _curve(axes, x, [doubt(run, score) / doubt(clean, score) for run in runs], label=label)
-        axes.set_xlabel(labels[kind])
-    figure.axes[0].set_ylabel("mean, over that on clean images")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     figure.savefig(path, dpi=90)

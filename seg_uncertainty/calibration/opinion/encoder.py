@@ -1,6 +1,8 @@
 """The frozen, self-supervised encoder that gives a feature for each patch of a picture."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +62,14 @@ def _load(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type not in _FAMILIES:
             raise InputError(f"{name} is a {config.model_type} model; --opinion-model takes one of DINOv2")
-        model, report = transformers.AutoModel.from_pretrained(
-            name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+        with _without_bars(transformers.logging):
+            model, report = transformers.AutoModel.from_pretrained(
+                name,
+                use_safetensors=True,
+                dtype=torch.float32,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
     except InputError:
         raise
     except Exception as error:  # the hub's client and safetensors raise many types
@@ -74,3 +81,13 @@ def _load(name: str) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"the encoder {name} lacks the weights {missing[0]}; download it again")
     return model
+
+
+@contextmanager
+def _without_bars(logging: Any) -> Iterator[None]:
+    """By a hook, since `disable_progress_bar` also overwrites the user's choice for the hub's bars."""
+    earlier = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)

@@ -66,9 +66,15 @@ class SecondOpinion:
 
 
 class Adviser:
-    """A second opinion together with its encoder, on that one's device."""
+    """A second opinion together with its encoder, on that one's device. `encode` may stand in for that."""
 
-    def __init__(self, opinion: SecondOpinion, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        opinion: SecondOpinion,
+        encoder: Encoder,
+        encode: Callable[[Tensor, tuple[int, int]], Tensor] | None = None,
+    ) -> None:
+        self._encode = encode or encoder.features
         self.opinion, self.encoder, device = opinion, encoder, encoder.device
         self._probe = Probe(**{name: value.to(device) for name, value in vars(opinion.probe).items()})
         self._bank = opinion.bank.to(device, torch.float32)
@@ -117,7 +123,7 @@ class Adviser:
     def _fields(self, pictures: Tensor, piece: Piece) -> Tensor:
         pictures = pictures.to(self.encoder.device)
         with torch.autocast(pictures.device.type, enabled=False):
-            features = self.encoder.features(pictures, piece.patches)
+            features = self._encode(pictures, piece.patches)
             unlike = novelty(self._bank, features[..., -self.encoder.width :])[:, None]
             unlike = F.interpolate(unlike, scale_factor=CELLS, mode="bilinear")
             return along_edges(torch.cat([self._probe.logits(features), unlike], dim=1), pictures)

@@ -17,6 +17,8 @@ _STEPS, _PATCHES_PER_STEP = (200, 1500), 80
 _DROPOUT = 0.4
 # This share of the crops goes to the classes in equal parts, so that rare ones are learnt.
 _BALANCED = 0.25
+# A wary fit halves the weight of a label at this loss, in nats, but not in its first steps.
+_UNLIKELY, _TRUSTING_STEPS = 3, 150
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,10 @@ class Probe:
     output: Tensor  # (K × CELLS², H, 1, 1)
     output_bias: Tensor  # (K × CELLS²,)
 
+    @property
+    def classes(self) -> int:
+        return len(self.output) // CELLS**2
+
     def logits(self, features: Tensor, kept: Tensor | float = 1.0) -> Tensor:
         """`(B, h, w, F)` to `(B, K, CELLS × h, CELLS × w)`. Each feature is weighed by `kept`."""
         scaled = (features - self.center).mul_(kept / self.spread)
@@ -41,9 +47,16 @@ class Probe:
 
 
 def fit_probe(
-    features: Sequence[Tensor], labels: Sequence[Tensor], classes: int, generator: torch.Generator
+    features: Sequence[Tensor],
+    labels: Sequence[Tensor],
+    classes: int,
+    generator: torch.Generator,
+    wary: bool = False,
 ) -> Probe:
-    """Minimise the cross-entropy on crops of `(h, w, F)` features, with `(CELLS × h, CELLS × w)` labels."""
+    """Minimise the cross-entropy on crops of `(h, w, F)` features, with `(CELLS × h, CELLS × w)` labels.
+
+    Wrong labels are learnt last, so a `wary` fit, once under way, heeds little those that it finds unlikely.
+    """
     sample = torch.cat([each.flatten(0, 1)[:: math.ceil(len(features) / 8)] for each in features]).float()
     count, width = sample.shape[1], min(_HIDDEN, sample.shape[1])
     shapes = {
@@ -65,9 +78,11 @@ def fit_probe(
             optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 20, 1 - step / steps)
             inputs, truth = crops.draw()
             kept = (torch.rand(_CROPS, 1, 1, count, generator=generator) > _DROPOUT) / (1 - _DROPOUT)
-            loss = F.cross_entropy(probe.logits(inputs, kept), truth, ignore_index=VOID, reduction="sum")
+            loss = F.cross_entropy(probe.logits(inputs, kept), truth, ignore_index=VOID, reduction="none")
+            if wary and step >= max(steps // 4, _TRUSTING_STEPS):
+                loss = loss * torch.sigmoid(_UNLIKELY - loss.detach())
             optimizer.zero_grad()
-            (loss / truth.numel()).backward()
+            loss.mean().backward()
             optimizer.step()
     return Probe(**{name: value.detach() for name, value in vars(probe).items()})
 

@@ -1,5 +1,6 @@
 """Fitting a second opinion on a varied choice of labelled pictures."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,10 @@ class _Place(NamedTuple):
         return picture, F.interpolate(labels[None].float(), cells, mode="nearest-exact")[0, 0].short()
 
 
+def _digest(pictures: Tensor, patches: tuple[int, int]) -> bytes:
+    return hashlib.sha256(f"{pictures.shape}{patches}".encode() + pictures.cpu().numpy().tobytes()).digest()
+
+
 def spaced(things: Sequence[T], most: int) -> list[T]:
     count = min(most, len(things))
     return [things[(2 * index + 1) * len(things) // (2 * count)] for index in range(count)]
@@ -79,6 +84,7 @@ class References:
 
     def gather(self, open_each: OpenEach, follow: Callable[[list[_Place]], Iterable[_Place]] = iter) -> None:
         """Choose the pieces, and encode them. `follow` may show the progress."""
+        self._known: dict[bytes, Tensor] = {}
         places = self._choose(open_each)
         self._features, self._labels, self._folds, steps = [], [], [], iter(follow(places))
         by_image = {image: list(its) for image, its in groupby(places, lambda place: place.image)}
@@ -87,6 +93,7 @@ class References:
                 picture, labels = place.read(image, self.classes)
                 features = self.encoder.features(picture.to(self.encoder.device), place.piece.patches)
                 self._features.append(features[0].half().cpu())
+                self._known[_digest(picture, place.piece.patches)] = self._features[-1]
                 self._labels.append(labels)
                 self._folds.append(fold_of(index, self.count))
         self.images = len(by_image)
@@ -95,7 +102,20 @@ class References:
         chosen = choose_bank(patches := torch.cat(last), self._generator())
         self._bank, self._bank_folds = F.normalize(patches[chosen].float(), dim=1), folds[chosen]
 
-    def fit(self, bands: tuple[int, ...], without: int | None = None) -> SecondOpinion:
+    def features(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
+        """As the encoder's, but those of a reference are not worked out again."""
+        if (known := self._known.get(_digest(pictures, patches))) is None:
+            return self.encoder.features(pictures, patches)
+        return known[None].to(pictures.device, torch.float32)
+
+    def folds_of_classes(self) -> list[set[int]]:
+        """For each class, the folds whose pieces hold it."""
+        found = list(
+            zip(self._folds, (set(labels.unique().tolist()) for labels in self._labels), strict=True)
+        )
+        return [{fold for fold, labels in found if label in labels} for label in range(self.classes)]
+
+    def fit(self, bands: tuple[int, ...], without: int | None = None, *, wary: bool = False) -> SecondOpinion:
         """From all the pieces, or `without` those of one fold."""
         kept = [index for index, fold in enumerate(self._folds) if fold != without]
         if not kept:
@@ -104,7 +124,7 @@ class References:
                 "some, or give others as --reference-images and --reference-masks"
             )
         features, labels = ([each[index] for index in kept] for each in (self._features, self._labels))
-        probe = fit_probe(features, labels, self.classes, self._generator())
+        probe = fit_probe(features, labels, self.classes, self._generator(), wary)
         bank = self._bank if without is None else self._bank[self._bank_folds != without]
         encoder = {"name": self.encoder.name, "sha256": self.encoder.sha256}
         return SecondOpinion(encoder, self.scale, bands, probe, bank.half())

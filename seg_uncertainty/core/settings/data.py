@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.resolution import checked_mpp
 from seg_uncertainty.core.settings.option import Checked, option
 
 _MAX_WILDCARDS = 6
@@ -20,7 +21,7 @@ def _check_pattern(flag: str, pattern: str | None) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings(Checked):
-    images: Path = option("An image, GeoTIFF or NIfTI volume, or a folder of them, which may be nested.")
+    images: Path = option("An image, slide, scan or DICOM series, or a folder of them, which may be nested.")
     image_pattern: str | None = option(
         "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.", None
     )
@@ -29,14 +30,22 @@ class ImageSettings(Checked):
         "are void. 0, and 255 in 8 bits, must be in all channels. NaN is always no data.",
         None,
     )
+    mpp: float | None = option(
+        "Read the images as whole slides, at this many micrometres per pixel, such as 0.5. Default: what the "
+        "network was trained at. 0 takes pixels as they are.",
+        None,
+    )
 
     def _check(self) -> None:
+        checked_mpp(self.mpp)
         _check_pattern("--image-pattern", self.image_pattern)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskSettings(ImageSettings):
-    masks: Path | None = option("The folder of masks, or the mask of a single image.", None)
+    masks: Path | None = option(
+        "The folder of masks or annotations, the mask of a single image, or one file of annotations.", None
+    )
     mask_pattern: str | None = option(
         "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. Where names "
         "do not pair, what * stands for does.",
@@ -44,7 +53,7 @@ class MaskSettings(ImageSettings):
     )
     classes: str | None = option(
         "The number of classes with the background, names between commas, or a class table: CSV, JSON, "
-        "one name a line, or `R G B name` rows. Needed unless a checkpoint names them.",
+        "one name a line, or `R G B name` rows. Needed unless a checkpoint or the annotations name them.",
         None,
     )
     ignore: int | None = option(
@@ -58,7 +67,12 @@ class MaskSettings(ImageSettings):
     )
     label_map: str | None = option(
         "Turn the masks' raw ids into class ids: a CSV or JSON file, pairs such as '7=0,8=1,*=void', or "
-        "cityscapes.",
+        "cityscapes. For annotations, names stand for raw ids: 'car=1,bus=1,*=0'.",
+        None,
+    )
+    class_property: str | None = option(
+        "The property that holds the class of each shape in GeoJSON or a GeoPackage. Without it, all shapes "
+        "are one foreground class.",
         None,
     )
 

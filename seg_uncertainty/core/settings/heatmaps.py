@@ -49,7 +49,7 @@ class StyleSettings(Checked):
 class StorageSettings:
     rank_by: MapName | Literal["predicted_dice"] | None = option(
         "The map that orders images and regions, or predicted_dice for the images. Default: "
-        "error_probability with a calibration, otherwise variance.",
+        "error_probability with a calibration, otherwise variance, or entropy with no samples.",
         None,
     )
     keep_maps: tuple[MapName, ...] = option(
@@ -67,7 +67,7 @@ class StorageSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class HeatmapSettings(StyleSettings):
-    folder: Path = option("A result folder of predict or evaluate.")
+    folder: Path = option("A result folder of predict, evaluate or audit.")
 
 
 def checked_limits(limits: object) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_RESIZE
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.settings.option import Checked, option
 from seg_uncertainty.core.settings.sampling import OutputChoice, whole_number
 
 
@@ -18,6 +18,21 @@ def checked_resize(resize: int | Sequence[int] | None) -> tuple[int, ...] | None
     if len(sides) > 3:
         raise InputError(f"resize takes one side, or one for each axis; got {len(sides)}")
     return () if sides == (0,) else tuple(whole_number("resize", side, 1, MAX_RESIZE) for side in sides)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultilabelChoice(Checked):
+    """For the commands that can take overlapping classes. The others refuse such a network."""
+
+    multilabel: bool = option(
+        "The classes may overlap: each has an output of its own, with a sigmoid, and results of its own. "
+        "A checkpoint that was trained so needs no flag.",
+        False,
+    )
+
+
+def asks_multilabel(settings: object) -> bool:
+    return isinstance(settings, MultilabelChoice) and settings.multilabel
 
 
 @dataclass(frozen=True, kw_only=True)

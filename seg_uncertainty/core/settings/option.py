@@ -9,6 +9,12 @@ def option(help: str, default: Any = MISSING) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def option_of(settings: Any, name: str) -> Any:
+    """A field that means the same as in other settings."""
+    other = settings.__dataclass_fields__[name]
+    return option(other.metadata["help"], other.default)
+
+
 class Checked:
     """The base of settings. A new one runs the `_check` of each of its classes, bases first."""
 

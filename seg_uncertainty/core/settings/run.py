@@ -9,7 +9,7 @@ from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.core.requirements import ESTIMATED, Requirement
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
 from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
-from seg_uncertainty.core.settings.model import CheckpointSettings
+from seg_uncertainty.core.settings.model import CheckpointSettings, MultilabelChoice
 from seg_uncertainty.core.settings.opinion import OpinionSettings, ReferenceSettings
 from seg_uncertainty.core.settings.option import option
 from seg_uncertainty.core.settings.sampling import SamplingOptions
@@ -33,7 +33,13 @@ class SamplingSettings(SamplingOptions, CheckpointSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(
-    StorageSettings, StyleSettings, OpinionSettings, SamplingSettings, SavedSettings, ImageSettings
+    StorageSettings,
+    StyleSettings,
+    OpinionSettings,
+    MultilabelChoice,
+    SamplingSettings,
+    SavedSettings,
+    ImageSettings,
 ):
     classes: str | None = option(
         "A class table or a count of classes. Default: the checkpoint's, or those of saved outputs.", None
@@ -71,11 +77,9 @@ class PredictSettings(
                 raise InputError(
                     f"--require {figure} needs masks; use evaluate, or require one of {', '.join(ESTIMATED)}"
                 )
-            if not self.has_masks and self.calibration is None:
-                raise InputError(f"--require {figure} needs --calibration FILE, or evaluate with masks")
-        for name in ("error_probability", "set_size", "novelty", BY_DICE) if self.calibration is None else ():
-            if name in (self.map, self.rank_by, *self.keep_maps):
-                raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")
+        # An exported file may hold a calibration, which shows only once it is read.
+        if self.calibration is None and not any(path.suffix.lower() == ".onnx" for path in self.checkpoint):
+            self.check_uncalibrated()
         if self.labels and self.calibration is None:
             raise InputError(
                 "labels alone show no doubt, so --labels needs --calibration FILE, from "
@@ -84,6 +88,15 @@ class PredictSettings(
         if self.keep_maps and self.map not in self.keep_maps and not isinstance(self.map, DefaultMap):
             raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
 
+    def check_uncalibrated(self) -> None:
+        """Refuse what needs a calibration."""
+        if self.require and not self.has_masks:
+            figure = self.requirements[0].figure
+            raise InputError(f"--require {figure} needs --calibration FILE, or evaluate with masks")
+        for name in ("error_probability", "set_size", "novelty", BY_DICE):
+            if name in (self.map, self.rank_by, *self.keep_maps):
+                raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(PredictSettings, MaskSettings):
@@ -91,7 +104,7 @@ class EvaluateSettings(PredictSettings, MaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateSettings(ReferenceSettings, SamplingSettings, SavedSettings, MaskSettings):
+class CalibrateSettings(ReferenceSettings, MultilabelChoice, SamplingSettings, SavedSettings, MaskSettings):
     out: Path = option("The calibration file to write, such as calibration.safetensors.")
     risk: float | None = option(
         "Also fit label sets that are expected to miss at most this share of an image's pixels, such as "

@@ -1,8 +1,8 @@
 """The options of sampling, for the commands and `EpistemicEvaluator` alike."""
 
 import numbers
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_SAMPLES
@@ -81,6 +81,30 @@ class SamplingOptions(OutputChoice):
         from seg_uncertainty.core.budget import parse_bytes  # which loads torch
 
         return None if self.memory_budget is None else parse_bytes(self.memory_budget)
+
+
+_OPTIONS = {field.name: field for field in fields(SamplingOptions)}
+
+
+def as_in_sampling(name: str) -> Any:
+    return option(_OPTIONS[name].metadata["help"], _OPTIONS[name].default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SomeSampling(Checked):
+    """For a command that samples crops, and so takes only some of the options."""
+
+    seed: int = option("Fixes the crops and the draws.", 0)
+    device: str = as_in_sampling("device")
+    output: Literal["auto", "logits", "probabilities"] = as_in_sampling("output")
+    size_multiple: int = as_in_sampling("size_multiple")
+    plan: bool = as_in_sampling("plan")
+
+    def _check(self) -> None:
+        self.sampling()
+
+    def sampling(self) -> SamplingOptions:
+        return SamplingOptions(**{name: value for name, value in vars(self).items() if name in _OPTIONS})
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:

@@ -10,6 +10,7 @@ from seg_uncertainty.core.settings.model import CheckpointSettings
 from seg_uncertainty.core.settings.option import option
 from seg_uncertainty.core.settings.sampling import SamplingOptions
 
+Axes = Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"]
 # Of the flags for a network, those that mean something without one.
 _SHARED = ("seed", "device", "backend")
 
@@ -24,7 +25,7 @@ class SavedSettings(SamplingOptions, CheckpointSettings):
     labels: Path | None = option(
         "In place of a network, a folder of its labels, in any form that masks may have.", None
     )
-    axes: Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"] = option(
+    axes: Axes = option(
         "The order of the axes in --probabilities, where their sizes do not show it. k is the classes, y and "
         "x are a picture's rows and columns, and x, y, z are a NIfTI's axes. nnU-Net writes kzyx.",
         "auto",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.data import MaskSettings
-from seg_uncertainty.core.settings.model import NetworkSettings
+from seg_uncertainty.core.settings.model import MultilabelChoice, NetworkSettings
 from seg_uncertainty.core.settings.option import Checked, option
 
 MAX_STEPS = 10**7
@@ -81,10 +81,10 @@ class MethodSettings(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettings):
+class TrainSettings(MethodSettings, AugmentSettings, MultilabelChoice, NetworkSettings, MaskSettings):
     out: Path = option("The folder of the run. Running the same command again resumes it.")
     overwrite: bool = option("Start again, replacing the run that --out holds.", False)
-    init: Path | None = option("Fine-tune this checkpoint, which may be any that --checkpoint takes.", None)
+    init: Path | None = option("Fine-tune this PyTorch checkpoint: ours, or another program's.", None)
     pretrained: bool | None = option(
         "Start a new encoder from ImageNet weights, downloaded on first use. Default: where there are any.",
         None,
@@ -121,8 +121,6 @@ class TrainSettings(MethodSettings, AugmentSettings, NetworkSettings, MaskSettin
             raise InputError("the gradients of σ are too small for --optimizer sgd; use adamw")
         if self.masks is None:
             raise InputError("training needs masks; add --masks DIR")
-        if self.classes is None and self.init is None:
-            raise InputError("training needs the classes; add --classes, with a file or a count")
         if (self.val_images is None) != (self.val_masks is None):
             raise InputError("give both --val-images and --val-masks, or neither")
         if self.dropout is not None and self.add_dropout is not None:

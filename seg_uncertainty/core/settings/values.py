@@ -61,7 +61,8 @@ def convert(raw: Raw, kind: Any) -> Any:
             return _convert(raw, member)
     found = repr(raw[:60]) if isinstance(raw, str) else "a mapping" if isinstance(raw, dict) else "this list"
     marked = isinstance(raw, str) and re.fullmatch(r"[\d\s.,']*\d[\s.,']\d+", raw)
-    advice = "; write a decimal point, and no thousands separator" if marked else ""
+    fraction = isinstance(raw, str) and re.fullmatch(r"\d+\.(\d\d?|\d{4,})", raw)
+    advice = "; write a decimal point, and no thousands separator" if marked and not fraction else ""
     raise ValueError(f"must be {describe(kind)}, not {found}{advice}")
 
 

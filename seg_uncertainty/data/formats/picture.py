@@ -1,7 +1,6 @@
 """PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,6 @@ _DEEP_GREY = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int3
 # No PNG, JPEG or GIF packs more pixels into a byte. Below `_SMALL` pixels a false header costs little.
 _MOST_PIXELS_PER_BYTE = 2**14
 _SMALL = 2**24
-_GEOJSON = re.compile(rb'"type"\s*:\s*"(Feature|FeatureCollection|Polygon|MultiPolygon)"')
 
 
 class PictureSource(ImageSource):
@@ -116,13 +114,13 @@ def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = MAX_PNG_TEXT_BYTES
     # Given a name, Pillow maps the file into memory, and scrambles a TIFF that needs turning.
     with path.open("rb") as file:
-        start = file.read(4096)
+        start = file.read(4)
         file.seek(0)
         try:
-            with _StillGif(file) if start[:4] == b"GIF8" else Image.open(file, formats=_FORMATS) as image:
+            with _StillGif(file) if start == b"GIF8" else Image.open(file, formats=_FORMATS) as image:
                 yield image
         except UnidentifiedImageError as error:
-            raise InputError(f"{path} {_what_it_is(path, start)}") from error
+            raise InputError(f"{path} {_what_it_is(path)}") from error
         except ValueError as error:
             if "MAX_TEXT" not in str(error):
                 raise
@@ -132,14 +130,11 @@ def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
             ) from error
 
 
-def _what_it_is(path: Path, start: bytes) -> str:
-    if path.suffix.lower() == ".geojson" or _GEOJSON.search(start):
-        return (
-            "is GeoJSON, which holds shapes and no pixels; to use it as a mask, draw its shapes on the "
-            "image's grid, as gdal_rasterize or QGIS's Rasterize does, and give that TIFF or PNG"
-        )
-    if path.suffix.lower() in (".json", ".xml", ".shp", ".gpkg", ".kml"):
-        return "holds shapes or notes, and no pixels; export the annotations as PNG or TIFF masks"
+def _what_it_is(path: Path) -> str:
+    if path.suffix.lower() in (".shp", ".kml"):
+        return "holds shapes, and no pixels; save them as GeoJSON or a GeoPackage, and give that as --masks"
+    if path.suffix.lower() in (".json", ".geojson", ".xml", ".gpkg"):
+        return "holds shapes or notes, and no pixels; annotations go in --masks"
     return "is not a PNG, JPEG, TIFF, BMP, GIF or WebP picture, or is damaged; convert or remove it"
 
 

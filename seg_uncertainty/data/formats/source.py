@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_VALUES
 from seg_uncertainty.core.windows import Window, grid
@@ -46,6 +46,7 @@ class ImageSource:
     Attributes:
         windowed: Whether it is read, and its results are written, a window at a time.
         marker_suffix: Of the empty file that shows an input's kind. At most four characters.
+        copy_suffixes: Of the further files in which it writes the labels, in place of `label_suffix`.
         aspect: A pixel's extent along the second axis over that along the first.
         shape: The spatial axes, as a viewer shows them.
         geometry: A `RasterGeometry`, a `VolumeGeometry`, or None for a picture.
@@ -55,11 +56,14 @@ class ImageSource:
         bands: Those that the user chose to be shown, from 1.
         spacing: The distance between voxels along each axis, in mm where `unit` is mL.
         lossy: Whether compression has changed the values.
+        full_shape: For a slide, its shape at full resolution.
+        mpp: For a slide that states it, the µm of a pixel of `shape`.
     """
 
     extensions: tuple[str, ...] = ()
     kind, label_suffix, map_suffix, marker_suffix = "picture", ".png", ".npz", ".pic"
     probability_suffix = ".npy"
+    copy_suffixes: tuple[str, ...] = ()
     windowed = False
     aspect = 1.0
     shape: tuple[int, ...]
@@ -72,6 +76,8 @@ class ImageSource:
     lossy = False
     bands: tuple[int, ...] = ()
     spacing: tuple[float, ...] = (1.0, 1.0, 1.0)
+    full_shape: tuple[int, ...] | None = None
+    mpp: float | None = None
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         self.path = path
@@ -83,6 +89,11 @@ class ImageSource:
     def open(cls, path: Path, mask: bool) -> "ImageSource | None":
         """None for a file of another format."""
         return cls(path, mask=mask) if path.name.lower().endswith(cls.extensions) else None
+
+    @classmethod
+    def files(cls, path: Path) -> list[Path]:
+        """Those that hold an input of this format, if it is more than the file at its path."""
+        return []
 
     @property
     def axis_codes(self) -> str | None:
@@ -107,6 +118,10 @@ class ImageSource:
         if window is not None:
             pixels, valid = pixels[window], None if valid is None else valid[window]
         return without_fill(pixels, valid, self.fill)
+
+    def glass(self, window: Window) -> np.ndarray | None:
+        """Where a slide is empty, or None if nowhere. A network may see it, but it is void in all results."""
+        return None
 
     def reduced(self, max_side: int) -> Pixels:
         """A copy of a 2D image to look at: no side above `max_side`, and only the shown bands."""
@@ -197,7 +212,7 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file in whatever a decoder raises. On damaged bytes they raise nearly any type."""
     try:
         yield
-    except InputError:
+    except (InputError, SegUncertaintyWarning):
         raise
     except Exception as error:
         if _lacks_memory(error):
@@ -206,6 +221,7 @@ def reading(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
         cause = " ".join(str(error.__cause__ or error).split())[:200] or type(error).__name__
+        cause = f"{cause} is missing" if type(error) is KeyError else cause
         raise InputError(f"{path} is damaged or cut short ({cause}); replace or remove it") from error
 
 

@@ -8,15 +8,17 @@ import numpy as np
 import tifffile
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS, MAX_VALUES
 from seg_uncertainty.data.formats.picture import PictureSource, split_alpha, upright
 from seg_uncertainty.data.formats.raster import RasterSource
 from seg_uncertainty.data.formats.sidecars import position_file
+from seg_uncertainty.data.formats.slide import SlideSource
+from seg_uncertainty.data.formats.slide_header import largest_series, plane_of
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, is_transparency
-from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
+from seg_uncertainty.data.formats.tiff_checks import check_whole, is_tiff, raising_logged_errors
 
 # Pixel scale, tie points, transformation, geo keys and RPCs.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
-_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _FAX = (2, 3, 4)
 _ORIENTATION = 274
 _NODATA = 42113
@@ -29,6 +31,8 @@ def is_placed(path: Path, *pages: Any) -> bool:
 
 def _open_tiff(path: Path, mask: bool) -> ImageSource:
     with tifffile.TiffFile(path) as file:
+        if _is_slide(path, file, mask):
+            return SlideSource(path, mask=mask)
         index = _main_series(path, file)
         series = file.series[index]
         check_whole(file, series)
@@ -53,13 +57,33 @@ def _open_tiff(path: Path, mask: bool) -> ImageSource:
         return other(path, mask=mask)
 
 
-def _main_series(path: Path, file: Any) -> int:
-    """Which of the file's series is its one picture. Thumbnails, overviews and masks may lie on any side."""
-    full = {
+def _is_slide(path: Path, file: Any, mask: bool) -> bool:
+    """A tiled TIFF that cannot be read as a picture. A plain mask reads alike either way, and is not held."""
+    series = largest_series(file)
+    page, pixels = series.keyframe, math.prod(plane_of(series))
+    if not page.is_tiled or is_placed(path, page, file.pages.first):
+        return False
+    if len(_full_series(file)) > 1:
+        return bool(file.is_svs or series.is_pyramidal)
+    if pixels > MAX_PIXELS or series.size > MAX_VALUES:
+        return True
+    plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.PALETTE)
+    turned = page.tags.valueof(_ORIENTATION, 1) != 1
+    whole_bytes = page.bitspersample >= 8 and series.size == pixels
+    return mask and series.is_pyramidal and plain and whole_bytes and not turned
+
+
+def _full_series(file: Any) -> dict[int, Any]:
+    return {
         index: series
         for index, series in enumerate(file.series)
         if not (series.keyframe.is_reduced or series.keyframe.is_mask)
     } or {0: file.series[0]}
+
+
+def _main_series(path: Path, file: Any) -> int:
+    """Which of the file's series is its one picture. Thumbnails, overviews and masks may lie on any side."""
+    full = _full_series(file)
     index = min(full)
     if len(full) > 1 or full[index].axes not in ("YX", "YXS", "SYX", "CYX", "YXC"):
         count = sum(series.size // series.keyframe.size for series in full.values())
@@ -72,14 +96,13 @@ def _main_series(path: Path, file: Any) -> int:
 
 
 class TiffSource(ImageSource):
-    """A TIFF of plain bands. It hands one that is on the map, or has other colours, to those formats."""
+    """A TIFF of plain bands. It hands on one that is a slide, is on the map, or has other colours."""
 
     extensions = (".tif", ".tiff")
 
     @classmethod
     def open(cls, path: Path, mask: bool) -> ImageSource | None:
-        with path.open("rb") as file:
-            return _open_tiff(path, mask) if file.read(4) in _MAGIC else None
+        return _open_tiff(path, mask) if is_tiff(path) else None
 
     def __init__(self, path: Path, series: Any, index: int, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)

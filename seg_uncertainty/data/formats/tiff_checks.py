@@ -6,9 +6,16 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
+_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _errors: ContextVar[list[str] | None] = ContextVar("errors", default=None)
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in _MAGIC
 
 
 def check_whole(file: Any, series: Any) -> None:

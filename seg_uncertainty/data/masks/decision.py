@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, UsageError, warn
 from seg_uncertainty.core.settings.data import MaskSettings
-from seg_uncertainty.data.label_map import read_label_map
+from seg_uncertainty.core.settings.model import asks_multilabel
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.label_map import LabelMap, read_label_map
 from seg_uncertainty.data.masks.contents import MaskContents
-from seg_uncertainty.data.masks.decoder import USUAL_VOID, Encoding, MaskDecoder
-from seg_uncertainty.data.masks.values import GREY, WHITE, brightness, list_colors, pack
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
+from seg_uncertainty.data.masks.names import AnnotationContents
+from seg_uncertainty.data.masks.overlapping import decide_overlapping
+from seg_uncertainty.data.masks.values import GREY, USUAL_VOID, WHITE, brightness, list_colors, pack
 
 _MAX_UNKNOWN_SHARE = 0.01
 # JPEG moves black and white by up to about this share of the range.
@@ -19,13 +23,53 @@ _RINGING = 1 / 16
 
 
 def decide_masks(
-    items: Sequence[Item], settings: MaskSettings, classes: ClassTable, ignore: int | None
+    items: Sequence[Item], settings: MaskSettings, classes: ClassTable | None, ignore: int | None
 ) -> MaskDecoder:
     """Read every mask and choose one encoding. A fault that most masks share is raised here.
 
     `ignore` may come from a checkpoint or a class table, and then gives way where 255 is the foreground.
+    Without `classes`, they are those that the annotations name.
     """
-    label_map = read_label_map(settings.label_map) if settings.label_map else None
+    if classes.multilabel if classes else asks_multilabel(settings):
+        return decide_overlapping(
+            items, settings, classes, ignore, partial(_decide_exclusive, overlapping=True)
+        )
+    return _decide_exclusive(items, settings, classes, ignore)
+
+
+def _decide_exclusive(
+    items: Sequence[Item],
+    settings: MaskSettings,
+    classes: ClassTable | None,
+    ignore: int | None,
+    overlapping: bool = False,
+) -> MaskDecoder:
+    annotations = [item.annotation for item in items if item.annotation]
+    plain = [item for item in items if not item.annotation]
+    label_map = read_label_map(settings.label_map, names=bool(annotations)) if settings.label_map else None
+    if classes is None and plain:
+        raise UsageError("the masks do not name their classes; add --classes, with a file or a count")
+    if classes is None and label_map:
+        raise UsageError("--label-map gives ids; add --classes to name them, such as background,tumour")
+    if classes is not None and not annotations:
+        return _decide_pixels(items, settings, classes, ignore, label_map)
+    contents = AnnotationContents(annotations, overlapping=overlapping)
+    classes = classes or contents.classes(ignore)
+    decoder = MaskDecoder("ids", classes, ignore, label_map=label_map)
+    if plain:
+        decoder = _decide_pixels(plain, settings, classes, ignore, label_map)
+    named = contents.match(classes, decoder.ignore, label_map)
+    text = "; other ".join(filter(None, [named.description, decoder.description]))
+    return replace(decoder, named=named, class_property=settings.class_property, description=text)
+
+
+def _decide_pixels(
+    items: Sequence[Item],
+    settings: MaskSettings,
+    classes: ClassTable,
+    ignore: int | None,
+    label_map: LabelMap | None,
+) -> MaskDecoder:
     images = {item.mask: item.image for item in items if item.mask}
     contents = MaskContents(images)
     as_grey = _palette_is_grey(contents, classes, ignore)

@@ -13,10 +13,16 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.placing import PlacedMask, needs_placing
 from seg_uncertainty.data.formats.source import ImageSource, format_shape
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap
+from seg_uncertainty.data.masks.fitted import FittedMask
+from seg_uncertainty.data.masks.names import NamedLabels
+from seg_uncertainty.data.masks.painting import AnnotationReader
 from seg_uncertainty.data.masks.values import (
     GREY,
+    USUAL_VOID,
     brightness,
     list_colors,
     list_values,
@@ -26,9 +32,6 @@ from seg_uncertainty.data.masks.values import (
 )
 
 Encoding = Literal["ids", "colors", "binary"]
-
-# Void wherever they are not a class.
-USUAL_VOID = (255, -1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class MaskDecoder:
         threshold: For `binary`, the value above which a pixel is the second class.
         palette_as_grey: Whether a palette mask holds its grey levels, as GIFs do, instead of its indices.
         images: The image of each mask, to check that georeferenced pairs lie on one grid.
+        named: How annotations are read, if the data set has any.
     """
 
     encoding: Encoding
@@ -50,6 +54,8 @@ class MaskDecoder:
     label_map: LabelMap | None = None
     description: str = ""
     images: Mapping[Path, Path] = field(default_factory=dict, repr=False, compare=False)
+    named: NamedLabels | None = None
+    class_property: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -58,12 +64,34 @@ class MaskDecoder:
             "threshold": self.threshold if self.encoding == "binary" else None,
             "palette_as_grey": self.palette_as_grey,
             "label_map": self.label_map and self.label_map.to_json(),
+            **(
+                {"unpainted": self.named.unpainted, "class_property": self.class_property}
+                if self.named
+                else {}
+            ),
         }
 
     @contextmanager
-    def open(self, path: Path, shape: Sequence[int]) -> Iterator["MaskReader"]:
-        """Open the mask of an image of that spatial `shape`."""
-        with open_mask(path) as source:
+    def open_for(self, item: Item, image: ImageSource) -> Iterator["MaskReader | AnnotationReader"]:
+        """Open an item's mask or annotation, beside its open `image`."""
+        assert item.mask is not None
+        if item.annotation and self.named:
+            yield AnnotationReader(item.annotation, image, self.named, self.classes)
+        else:
+            with self.open(item.mask, image.shape, image) as mask:
+                yield mask
+
+    @contextmanager
+    def open(
+        self, path: Path, shape: Sequence[int], image: ImageSource | None = None
+    ) -> Iterator["MaskReader"]:
+        """Open a mask of pixels, for an image of that spatial `shape`. The `image` puts it on its grid."""
+        with open_mask(path) as stored:
+            source = stored
+            if image and image.full_shape:
+                source = FittedMask(stored, tuple(shape), tuple(image.full_shape))
+            elif image and stored.channels == 1 and needs_placing(stored, image):
+                source = PlacedMask(stored, image)
             if source.shape != tuple(shape):
                 turned = source.shape == tuple(shape)[::-1]
                 raise InputError(
@@ -145,7 +173,8 @@ class MaskDecoder:
         if mask.geometry is None or mask.path not in self.images:
             return
         with open_image(self.images[mask.path]) as image:
-            if image.kind == mask.kind and not image.geometry.matches(mask.geometry, mask.shape):
+            alike = type(image.geometry) is type(mask.geometry)
+            if alike and not image.geometry.matches(mask.geometry, mask.shape):
                 warn(
                     f"the header of {mask.path} places it elsewhere than {image.path}; they are compared "
                     "pixel by pixel, so resample the mask if its header is right"
@@ -164,6 +193,13 @@ class MaskReader:
         for block in self._source.blocks():
             labels[block] = self._read(block)
         return labels
+
+    def read_layers(self, window: Window | None = None) -> np.ndarray:
+        """int16 `(K, *spatial)`: for each class 1, 0 or VOID."""
+        labels = self.read(window)
+        layers = np.equal.outer(np.arange(len(self._decoder.classes)), labels).astype(np.int16)
+        layers[:, labels == VOID] = VOID
+        return layers
 
     def _read(self, window: Window) -> np.ndarray:
         runs = read_runs(self._source, window)

@@ -15,6 +15,8 @@ from seg_uncertainty.data.formats.source import ImageSource
 # A colour is the number 0xRRGGBB, so the grey g is g * GREY.
 GREY = 0x010101
 WHITE = 255 * GREY
+# Void wherever they are not a class.
+USUAL_VOID = (255, -1)
 _LISTED = 10
 
 
@@ -43,7 +45,7 @@ def open_mask(path: Path) -> ImageSource:
         source.close()
         raise InputError(
             f"{path} has {source.channels} channels, and a mask has one of ids or three of colours; "
-            "turn one channel for each class into ids with an argmax"
+            "add --multilabel if they are classes that overlap, or else turn them into ids with an argmax"
         )
     return source
 

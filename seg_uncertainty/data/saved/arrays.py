@@ -1,6 +1,7 @@
 """Opening a file of probabilities or logits, whatever its format. Nothing is ever unpickled."""
 
 import math
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -14,6 +15,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_VALUES
 from seg_uncertainty.core.windows import Window, part_of
 from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.placing import PlacedMask, is_reordered, needs_placing
 from seg_uncertainty.data.formats.raster import RasterSource
 from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
 from seg_uncertainty.data.formats.tiff import is_placed
@@ -65,6 +67,11 @@ class SavedArray:
 
 
 class _Bands(RasterSource):
+    def __init__(self, path: Path) -> None:
+        # Its image has the position. The filter stays, since threads cannot each have their own.
+        warnings.filterwarnings("ignore", "Dataset has no geotransform")
+        super().__init__(path)
+
     def _probe_alpha(self) -> bool:
         return False  # TIFF writers tag the last of four classes so
 
@@ -86,12 +93,18 @@ class _SavedRaster(SavedArray):
         return values
 
 
-def open_saved(path: Path, image: ImageSource) -> SavedArray:
+def open_saved(path: Path, image: ImageSource, *, mask: bool = False) -> SavedArray:
+    """A volume is turned as its scan is. Only a `mask` is also padded or resampled, since 0 is its blank."""
     with held_whole(path), reading(path):
         suffix = path.suffix.lower()
         if suffix in ARRAY_EXTENSIONS:
             return _archive(path) if suffix == ".npz" else _mapped(path, image.windowed)
-        return (_tiff(path, image) if suffix in (".tif", ".tiff") else None) or _picture_or_volume(path)
+        if suffix in (".tif", ".tiff") and (array := _tiff(path, image)):
+            return array
+        source = open_image(path)
+        if needs_placing(source, image) and (mask or is_reordered(source, image)):
+            source = PlacedMask(source, image)
+        return _picture_or_volume(source)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -140,7 +153,8 @@ def _tiff(path: Path, image: ImageSource) -> SavedArray | None:
         page, shape, dtype = series.keyframe, series.shape, np.dtype(series.dtype)
         if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
             return None
-        bands = series.size == page.size and (page.imagelength, page.imagewidth) == image.shape
+        fits = image.full_shape or (page.imagelength, page.imagewidth) == image.shape
+        bands = series.size == page.size and fits
         if bands and (image.windowed or is_placed(path, page) or _TIFF_NODATA in page.tags):
             return _SavedRaster(path)
         if page.tags.valueof("Orientation", 1) != 1:
@@ -154,8 +168,7 @@ def _tiff(path: Path, image: ImageSource) -> SavedArray | None:
     return SavedArray(path, shape, dtype, cache(load))
 
 
-def _picture_or_volume(path: Path) -> SavedArray:
-    source = open_image(path)
+def _picture_or_volume(source: ImageSource) -> SavedArray:
     channels, orders = source.channels, ("xyzk", "kxyz") if len(source.shape) == 3 else ("yxk",)
     if len(source.shape) == 2 and channels == 3 and not np.ptp(source.read()[0], axis=-1).any():
         channels = 1  # grey, saved as colour
@@ -167,7 +180,7 @@ def _picture_or_volume(path: Path) -> SavedArray:
         return pixels[..., :channels]
 
     return SavedArray(
-        path, (*source.shape, channels), source.dtype, cache(load), orders=orders, source=source
+        source.path, (*source.shape, channels), source.dtype, cache(load), orders=orders, source=source
     )
 
 

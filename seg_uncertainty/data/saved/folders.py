@@ -14,7 +14,7 @@ from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, grid, whole
 from seg_uncertainty.data.formats.source import format_shape
-from seg_uncertainty.data.pairing import Item, SavedFile
+from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.saved.arrays import SavedArray, open_saved
 from seg_uncertainty.data.saved.axes import ORDERS, channels_in, distinct, for_dims
 from seg_uncertainty.data.saved.values import (
@@ -42,6 +42,7 @@ class _File:
     orders: list[str]
     like_nnunet: bool
     is_bare: bool  # its format says nothing of its axes
+    multilabel: bool
 
     @property
     def readings(self) -> list[str]:
@@ -61,16 +62,23 @@ class _File:
             yield array
 
     def sample(self, order: str) -> np.ndarray:
-        """`(K, N)`: all of a small file, and patches from all over a large one."""
+        """`(K, N)`: all of a small file, and patches from all over a large one. Sigmoids are all one row."""
         room = _ASKED_VALUES // (channels_in(self.stored, self.shape, order) or 1)
         windows = [whole(self.shape)] if math.prod(self.shape) <= room else _patches(self.shape, room)
         with self.open() as array:
             parts = [array.read(window, self.shape, order) for window in windows]
-        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+        return np.concatenate(
+            [part.reshape(1 if self.multilabel else len(part), -1) for part in parts], axis=1
+        )
 
 
 def read_folders(
-    items: Sequence[Item], roots: Sequence[Path], axes: str, output: str, listed: int | None
+    items: Sequence[Item],
+    roots: Sequence[Path],
+    axes: str,
+    output: str,
+    listed: int | None,
+    multilabel: bool = False,
 ) -> tuple[list[Item], int]:
     """The items, with how to read each of their files or what is wrong with it; and the number of classes.
 
@@ -82,7 +90,7 @@ def read_folders(
         files = []
         for item in progress_bar(items, desc="reading headers", unit="file", delay=2):
             try:
-                files.append(_header(item, item.saved[index], axes))
+                files.append(_header(item, item.saved[index], axes, multilabel))
             except InputError as error:
                 saved[item.name][index] = item.saved[index]._replace(fault=str(error))
         for file in _label_files(files) if output == "auto" else ():
@@ -114,7 +122,7 @@ def read_folders(
     return [replace(item, saved=tuple(saved[item.name])) for item in items], classes
 
 
-def _header(item: Item, saved: SavedFile, axes: str) -> _File:
+def _header(item: Item, saved: SavedFile, axes: str, multilabel: bool) -> _File:
     if saved.fault:
         raise InputError(saved.fault)
     with item.open() as image, closing(open_saved(saved.path, image)) as array:
@@ -124,13 +132,24 @@ def _header(item: Item, saved: SavedFile, axes: str) -> _File:
         orders = [order for order in orders if channels_in(array.shape, shape, order)]
         if not orders:
             how = "" if array.orders or axes == "auto" else f" as --axes {axes}"
+            fix = "the --mpp that it was made at" if image.full_shape else "its order with --axes"
             raise InputError(
                 f"{saved.path} has the shape {array.shape}, which does not fit{how} its image {item.image} "
-                f"of {format_shape(shape)}; save it at the image's size, or give its order with --axes"
+                f"of {format_shape(shape)}; save it at the image's size, or give {fix}"
             )
+        if multilabel and channels_in(array.shape, shape, orders[0]) == 1:
+            raise InputError(f"{saved.path} has one channel, and --multilabel needs one for each class")
         orders = orders[:1] if array.orders else orders
         return _File(
-            item, saved.path, shape, array.shape, array.dtype, orders, array.like_nnunet, not array.orders
+            item,
+            saved.path,
+            shape,
+            array.shape,
+            array.dtype,
+            orders,
+            array.like_nnunet,
+            not array.orders,
+            multilabel,
         )
 
 
@@ -179,7 +198,7 @@ def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
 
 def _label_files(files: Sequence[_File]) -> list[_File]:
     """Those with one channel of whole numbers, unless any has a bright grey, as no id or white is."""
-    suspects = [file for file in files if file.channels == 1 and file.dtype.kind != "f"]
+    suspects = [file for file in files if (file.channels == 1 or file.multilabel) and file.dtype.kind != "f"]
     for file in suspects:
         top = top_of(file.dtype, PROBABILITIES)
         with suppress(InputError), file.open() as array:

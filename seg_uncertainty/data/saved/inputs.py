@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.pairing import Item, SavedFile
 from seg_uncertainty.data.saved.arrays import open_saved
 from seg_uncertainty.data.saved.axes import channels_in
 from seg_uncertainty.data.saved.values import to_probabilities
@@ -29,12 +30,14 @@ class SavedOutputs:
     Attributes:
         labels: Decodes them, if they are labels.
         stated: Whether the user said if they are logits or probabilities.
+        multilabel: Whether each channel is a class of its own, which is read as two.
     """
 
     items: list[Item]
     classes: int
     labels: MaskDecoder | None = None
     stated: bool = False
+    multilabel: bool = False
 
 
 class OpenSaved(OpenItem):
@@ -42,7 +45,9 @@ class OpenSaved(OpenItem):
 
     def __init__(self, item: Item, outputs: SavedOutputs, decoder: MaskDecoder | None) -> None:
         self._outputs = outputs
-        super().__init__(item, Normalization(), outputs.classes * len(item.saved), decoder)
+        super().__init__(
+            item, Normalization(), outputs.classes * (1 + outputs.multilabel) * len(item.saved), decoder
+        )
 
     def seen(self, window: Window) -> Tensor:
         return self.picture(window)
@@ -56,6 +61,8 @@ class OpenSaved(OpenItem):
 
     def _read(self, window: Window) -> Tensor:
         valid = self.source.read(window)[1]
+        if (glass := self.source.glass(window)) is not None:
+            valid = ~glass if valid is None else valid & ~glass
         parts = [read(window) for read in self._readers]
         for saved, part in zip(self.item.saved, parts, strict=True):
             blank = part[0].isnan().numpy()
@@ -69,7 +76,8 @@ class OpenSaved(OpenItem):
         channels = channels_in(array.shape, self.shape, saved.axes)
         if channels is None or max(2, channels) != self._outputs.classes:
             raise InputError(f"{saved.path} changed during the run; run it again")
-        geometry = array.source.geometry if array.source and array.source.kind == image.kind else None
+        geometry = array.source and array.source.geometry
+        geometry = geometry if type(geometry) is type(image.geometry) else None
         if geometry and not image.geometry.matches(geometry, self.shape):
             warn(
                 f"the header of {saved.path} places it elsewhere than {image.path}; they are matched "
@@ -78,15 +86,24 @@ class OpenSaved(OpenItem):
 
         def read(window: Window) -> Tensor:
             values = array.read(window, image.shape, saved.axes)
-            return to_probabilities(
-                values, saved.values, array.dtype, saved.path, stated=self._outputs.stated
+            convert = partial(
+                to_probabilities,
+                kind=saved.values,
+                dtype=array.dtype,
+                path=saved.path,
+                stated=self._outputs.stated,
+            )
+            return (
+                torch.cat(list(map(convert, values[:, None])))
+                if self._outputs.multilabel
+                else convert(values)
             )
 
         return read
 
     def _labels_of(self, saved: SavedFile, files: ExitStack) -> Reader:
         assert self._outputs.labels is not None
-        mask = files.enter_context(self._outputs.labels.open(saved.path, self.shape))
+        mask = files.enter_context(self._outputs.labels.open(saved.path, self.shape, self.source))
         classes = np.arange(self._outputs.classes).reshape(-1, *[1] * len(self.shape))
 
         def read(window: Window) -> Tensor:

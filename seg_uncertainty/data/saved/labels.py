@@ -8,16 +8,16 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.masks.contents import MaskContents
-from seg_uncertainty.data.masks.decoder import USUAL_VOID
-from seg_uncertainty.data.pairing import Item
+from seg_uncertainty.data.masks.values import USUAL_VOID
 
 
 def decide_labels(
     items: Sequence[Item], root: Path, classes: str | ClassTable | None, ignore: int | None
 ) -> MaskDecoder:
-    labelled = [replace(item, mask=item.saved[0].path) for item in items]
+    labelled = [replace(item, mask=item.saved[0].path, annotation=None) for item in items]
     table, void = read_classes(classes or str(_count(items, root, ignore)), ignore=ignore)
     try:
         return decide_masks(labelled, MaskSettings(images=root, masks=root, ignore=ignore), table, void)

@@ -8,8 +8,10 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.settings.data import ImageSettings
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.listing import Found, list_files, some, without_extension
-from seg_uncertainty.data.pairing import AmbiguousPairError, Item, SavedFile, find_items, later_channels, pair
+from seg_uncertainty.data.items import Item, SavedFile
+from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
+from seg_uncertainty.data.matching import AmbiguousPairError, pair
+from seg_uncertainty.data.pairing import find_items, later_channels
 from seg_uncertainty.data.saved.arrays import ARRAY_EXTENSIONS
 
 _WORD = r"(?:probs?|proba|probability|probabilities|preds?|predictions?|logits?|softmax|scores?|outputs?)"
@@ -52,7 +54,7 @@ def paired_items(settings: ImageSettings, roots: Sequence[Path], what: str) -> l
 
 
 def _found(path: Path, root: Path) -> Found:
-    return Found(path, path.relative_to(root).as_posix() if path != root else path.name, (), "").as_named()
+    return Found(path, relative_name(path, root), (), "").as_named()
 
 
 def _files(root: Path, what: str, settings: ImageSettings, items: Sequence[Item]) -> list[Found]:
@@ -76,7 +78,7 @@ def _files(root: Path, what: str, settings: ImageSettings, items: Sequence[Item]
 def _pairs(
     items: dict[Found, Item], files: list[Found], root: Path, settings: ImageSettings
 ) -> dict[Found, Found]:
-    if files and root.is_file() and settings.images.is_file():
+    if files and root.is_file() and [image.path for image in items] == [settings.images]:
         return dict.fromkeys(items, files[0])
     own = {file.path.absolute() for file in files}
     images = [image for image in items if image.path.absolute() not in own]

@@ -94,9 +94,8 @@ def _checked(values: np.ndarray, top: int, path: Path) -> Tensor:
         return torch.cat([1 - foreground, foreground])
     if not (_sum_to_one(values) | ~(values.sum(axis=0) > 0)).all():
         raise InputError(
-            f"the {len(values)} channels of {path} do not sum to 1, as with one sigmoid for each class: "
-            "overlapping (multi-label) classes are not supported, so give one channel at a time; add "
-            "--output logits if they are logits"
+            f"the {len(values)} channels of {path} do not sum to 1, as with one sigmoid for each class; "
+            "add --multilabel if the classes may overlap, or --output logits if they are logits"
         )
     probs = torch.from_numpy(values).clamp_min_(0)
     return probs.div_(probs.sum(dim=0))

@@ -3,18 +3,22 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
-const images = data.rows.map(([name, path, rank, kind, shape, preview, slices, masked, values, ...lists]) => {
+const images = data.rows.map(([name, path, file, rank, shape, slices, masked, size, hasGrids, stack, values, ...lists]) => {
   const figures = Object.fromEntries(data.columns.map((column, index) => [column, values[index] ?? null]));
-  const image = { name, path, rank, kind, shape, preview, slices, masked, figures };
-  const [regions, labelErrors] = lists.map((list) =>
-    list.map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown = false]) => ({
-      image, score, pixels, predicted, labelled, box, suggested, unknown,
-    })),
-  );
-  image.regions = regions.filter((region) => !region.unknown);
-  Object.assign(image, { unknown: regions.filter((region) => region.unknown), labelErrors });
+  const image = { name, path, file, rank, shape, slices, masked, size, hasGrids, stack, figures };
+  image.regions = lists.flat().map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown], index) => {
+    const kind = labelled !== null ? "label-error" : unknown ? "unknown" : "doubtful";
+    return { image, number: index + 1, kind, score, pixels, predicted, labelled, suggested, ...placeOf(box, image) };
+  });
   return image;
 });
+
+// `box` is left, top, width and height in shares of the picture. In a volume, the region lies on slices `first` to `last`.
+function placeOf(box, { shape: [width, height], stack }) {
+  if (!stack) return { box, first: 0, last: 0 };
+  const [x, y, first, right, top, end] = box;
+  return { box: [x / width, stack.flipped ? y / height : 1 - top / height, (right - x) / width, (top - y) / height], first, last: end - 1 };
+}
 
 function previewOf(image, layer) {
   const extension = ["labels", "truth", "errors", "suggestions"].includes(layer) ? "png" : "jpg";
@@ -27,11 +31,12 @@ function element(tag, properties, ...children) {
   return node;
 }
 
-function columnTitle(column) {
-  const words = { miou: "mean IoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
-  return words[0].toUpperCase() + words.slice(1);
+function columnWords(column) {
+  return { miou: "mean IoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
 }
 
+const capital = (words) => words[0].toUpperCase() + words.slice(1);
+const columnTitle = (column) => capital(columnWords(column));
 const wholeNumbers = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
 function written(value, column) {
@@ -51,7 +56,7 @@ function intervalOf(image, column) {
 }
 
 function classesOf(region) {
-  if (region.labelled !== null) return `${region.predicted}, labelled ${region.labelled}`;
-  if (region.unknown) return `taken for ${region.predicted}`;
+  if (region.kind === "label-error") return `${region.predicted}, labelled ${region.labelled}`;
+  if (region.kind === "unknown") return `taken for ${region.predicted}`;
   return region.suggested === region.predicted ? region.predicted : `${region.predicted} → ${region.suggested}`;
 }

@@ -1,21 +1,12 @@
-// Two panes that zoom and pan together. Places are fractions of the picture.
+// Two panes that zoom and pan together. Places are fractions of the picture, and offsets are pixels from a pane's middle.
 
 class Stage {
   static MOST_ZOOM = 32;
 
   constructor(panes) {
     this.panes = panes;
-    this.size = [1, 1];
-    for (const pane of panes) {
-      pane.addEventListener("wheel", (event) => this.wheel(event, pane), { passive: false });
-      pane.addEventListener("pointerdown", (event) => pane.setPointerCapture(event.pointerId));
-      pane.addEventListener("pointermove", (event) => {
-        if (pane.hasPointerCapture(event.pointerId)) this.pan(event.movementX, event.movementY);
-      });
-      pane.addEventListener("dblclick", () => this.fit());
-    }
     new ResizeObserver(() => this.draw()).observe(panes[0]);
-    this.fit();
+    this.fit([1, 1]);
   }
 
   get room() {
@@ -26,6 +17,10 @@ class Stage {
   get extent() {
     const scale = this.zoom * Math.min(...this.room.map((room, axis) => room / this.size[axis]));
     return this.size.map((size) => Math.max(1, size * scale));
+  }
+
+  placeAt(offset) {
+    return this.center.map((at, axis) => at + offset[axis] / this.extent[axis]);
   }
 
   fit(size = this.size) {
@@ -40,7 +35,7 @@ class Stage {
     this.zoomBy(Math.min(...spare, Stage.MOST_ZOOM / 4));
   }
 
-  // `offset` is the point that stays in place, in pixels from the pane's middle.
+  // The point at `offset` stays in place.
   zoomBy(factor, offset = [0, 0]) {
     const before = this.extent;
     this.zoom = Math.min(Math.max(this.zoom * factor, 1), Stage.MOST_ZOOM);
@@ -49,15 +44,8 @@ class Stage {
     this.draw();
   }
 
-  wheel(event, pane) {
-    event.preventDefault();
-    const { left, top, width, height } = pane.getBoundingClientRect();
-    const pixels = event.deltaY * (event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30);
-    this.zoomBy(2 ** (-pixels / 300), [event.clientX - left - width / 2, event.clientY - top - height / 2]);
-  }
-
   pan(...pixels) {
-    this.center = this.center.map((at, axis) => at - pixels[axis] / this.extent[axis]);
+    this.center = this.placeAt(pixels.map((each) => -each));
     this.draw();
   }
 
@@ -71,6 +59,7 @@ class Stage {
     for (const pane of this.panes) {
       place(pane.firstElementChild, [...corner, ...extent].map((pixels) => `${pixels}px`));
       pane.classList.toggle("magnified", extent[0] > 3 * this.size[0]);
+      pane.classList.toggle("zoomed", this.zoom > 1);
     }
     byId("zoom").textContent = `${Math.round(100 * this.zoom)}%`;
   }
@@ -80,3 +69,5 @@ function place(node, [left, top, width, height]) {
   Object.assign(node.style, { left, top, width, height });
   return node;
 }
+
+const stage = new Stage([byId("map-pane"), byId("compare-pane")]);

@@ -1,153 +1,106 @@
-// One image at a time: a map beside the labels, with the image's figures and regions.
+// One image at a time, with its figures, its regions and their marks.
 
-const viewer = { dialog: byId("viewer"), order: images, image: null, region: null };
-const stage = new Stage([byId("map-pane"), byId("compare-pane")]);
-const boxed = (image) => [...image.regions, ...image.unknown, ...image.labelErrors].filter((region) => region.box);
+// The arrows step through `queue`, of images or of regions, which is that of the gallery or table named `list`.
+const viewer = { dialog: byId("viewer"), list: null, queue: images, item: null, image: null, region: null, slice: 0 };
 
-// The arrow keys step through `order`.
-function openViewer(image, order, region = null) {
-  viewer.order = order;
+function openViewer(item, list, queue) {
+  Object.assign(viewer, { list, queue });
   if (!viewer.dialog.open) viewer.dialog.showModal();
   viewer.dialog.focus();
-  showImage(image);
-  if (region?.box) showRegion(region);
+  showItem(item);
 }
 
-function showImage(image) {
-  Object.assign(viewer, { image, region: null });
-  const index = viewer.order.indexOf(image);
+function showItem(item) {
+  const image = item.image ?? item;
+  const index = viewer.queue.indexOf(item);
+  Object.assign(viewer, { item, image, region: null, slice: image.stack ? image.slices[0] : 0 });
   byId("name").textContent = byId("name").title = image.name;
-  byId("place").textContent = `${written(index + 1)} of ${written(viewer.order.length)}`;
+  byId("place").textContent = `${written(index + 1)} of ${written(viewer.queue.length)}`;
   byId("back").ariaDisabled = index === 0;
-  byId("on").ariaDisabled = index === viewer.order.length - 1;
+  byId("on").ariaDisabled = index === viewer.queue.length - 1;
   byId("overlay").href = `overlays/${image.path}.png`;
-  byId("about").textContent =
-    image.shape.length === 3
-      ? `Rank ${image.rank}. A volume of ${image.shape.join(" × ")}. Its most uncertain slices: ${image.slices.join(", ")}.`
-      : `Rank ${image.rank}. ${image.shape[1]} × ${image.shape[0]} pixels.`;
-  byId("figures").replaceChildren(
-    ...shownColumns.flatMap((column) => [
-      element("dt", {}, columnTitle(column)),
-      element("dd", {}, written(image.figures[column], column), intervalOf(image, column)),
-    ]),
-  );
-  history.replaceState(null, "", `#image=${image.path}`);
-  stage.fit(image.preview);
-  drawLayers();
-  drawRegions();
+  const size = image.shape.length === 3 ? `${image.shape.join(" × ")} voxels` : `${image.shape[1]} × ${image.shape[0]} pixels`;
+  byId("about").textContent = `Rank ${image.rank} · ${size}`;
+  const figure = (column) =>
+    element("div", {}, element("dt", {}, columnTitle(column)), element("dd", {}, written(image.figures[column], column), intervalOf(image, column)));
+  byId("figures").replaceChildren(...shownColumns.filter((column) => !["pixels", "regions"].includes(column)).map(figure));
+  byId("slices").hidden = !image.stack;
+  byId("slice").max = image.stack ? image.shape[2] - 1 : 0;
+  byId("show-outlines").disabled = !image.hasGrids;
+  drawViewer();
+  stage.fit(image.size);
+  if (item !== image) showRegion(item);
 }
 
+// Null stands for the whole image.
 function showRegion(region) {
+  if (region?.box) {
+    byId("show-boxes").checked = true;
+    if (region.kind === "label-error" && !byId("show-outlines").checked) byId("compare").value = "truth";
+    if (!onSlice(region)) viewer.slice = Math.floor((region.first + region.last) / 2);
+    stage.frame(region.box);
+  } else stage.fit();
+  chooseRegion(region);
+}
+
+function chooseRegion(region) {
   viewer.region = region;
-  byId("show-boxes").checked = true;
-  if (region.labelled !== null) byId("compare").value = "truth";
-  stage.frame(region.box);
-  drawLayers();
-  drawRegions();
+  drawViewer();
+  const [panel, row] = [byId("own"), byId("own").querySelector(".chosen")];
+  // Only the list scrolls, so that on a phone the panes stay in sight.
+  panel.scrollTop = Math.min(Math.max(panel.scrollTop, row.offsetTop + 2 * row.offsetHeight - panel.clientHeight), row.offsetTop - row.offsetHeight);
 }
 
-function drawLayers() {
-  const { image } = viewer;
-  for (const option of byId("compare").options) {
-    option.disabled = !image.masked && ["truth", "errors"].includes(option.value);
+function showSlice(slice) {
+  viewer.slice = Math.min(Math.max(slice, 0), byId("slice").max);
+  drawViewer();
+}
+
+function drawViewer() {
+  const { image, region, slice } = viewer;
+  byId("slice").value = slice;
+  byId("slice-place").textContent = `Slice ${slice}${image.stack?.axes ? ` (${OPPOSITE[image.stack.axes[2]]} → ${image.stack.axes[2]})` : ""}`;
+  byId("target").textContent = region ? `Mark region ${region.number}` : "Mark the image";
+  for (const button of byId("marks").querySelectorAll("button")) button.ariaPressed = button.value === markOf(region ?? image);
+  byId("whole").replaceChildren(entryOf(null));
+  for (const list of byId("own").querySelectorAll("[data-kind]")) {
+    const entries = image.regions.filter(({ kind }) => kind === list.dataset.kind).map(entryOf);
+    list.replaceChildren(...entries);
+    list.parentElement.hidden = !entries.length;
   }
-  if (byId("compare").selectedOptions[0].disabled) byId("compare").value = "labels";
-  const [map, compare] = [byId("map").value, byId("compare").value];
-  byId("meaning").textContent = `${columnTitle(map)}: ${data.meanings[map]}`;
-  [map, compare].forEach((layer, index) => {
-    const pane = stage.panes[index];
-    Object.assign(pane.querySelector(".picture"), { src: previewOf(image, "image"), alt: image.name });
-    pane.querySelector(".layer").src = previewOf(image, layer);
-    pane.querySelector(".layer").style.opacity = byId("opacity").value / 100;
-    pane.querySelector(".boxes").hidden = !byId("show-boxes").checked;
-  });
-  Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
-  byId("legend").hidden = !["labels", "truth", "suggestions"].includes(compare);
-  byId("error-legend").hidden = compare !== "errors";
+  drawPanes();
 }
 
-function drawRegions() {
-  const { image } = viewer;
-  const chosen = (region) => (region === viewer.region ? "chosen" : "");
-  const box = (region) => {
-    const className = `box ${region.unknown ? "unknown" : region.labelled === null ? "" : "label-error"} ${chosen(region)}`;
-    return place(element("div", { className }), region.box.map((share) => `${100 * share}%`));
+function entryOf(region) {
+  const onclick = () => {
+    showRegion(region);
+    viewer.dialog.focus();
+    viewer.dialog.scrollTop = 0;
   };
-  for (const pane of stage.panes) pane.querySelector(".boxes").replaceChildren(...boxed(image).map(box));
-
-  const entry = (region) => {
-    const onclick = () => {
-      showRegion(region);
-      viewer.dialog.focus();
-    };
-    const size = `${written(region.pixels)} ${image.shape.length === 3 ? "voxels" : "px"}`;
-    const title = region.box ? "Zoom to this region" : "It lies on none of these slices";
-    const properties = { type: "button", className: chosen(region), disabled: !region.box, title, onclick };
-    return element("button", properties, element("span", {}, classesOf(region)), element("small", {}, size));
-  };
-  const lists = { "own-regions": image.regions, "own-unknown": image.unknown, "own-label-errors": image.labelErrors };
-  for (const [id, list] of Object.entries(lists)) {
-    byId(id)?.replaceChildren(...(list.length ? list.map(entry) : ["None"]));
+  const button = element("button", { type: "button", className: region === viewer.region ? "chosen" : "", onclick });
+  if (!region) button.append(element("span", {}, "Whole image"), markBadge(viewer.image));
+  else {
+    const size = `${written(region.pixels)} ${viewer.image.shape.length === 3 ? "vox" : "px"}`;
+    button.title = viewer.image.stack ? `On slices ${region.first} to ${region.last}` : region.box ? "" : "It lies on none of these slices";
+    button.classList.toggle("elsewhere", !onSlice(region));
+    button.append(element("b", { className: region.kind }, region.number), element("span", {}, classesOf(region)), markBadge(region) || element("small", {}, size));
   }
+  return button;
 }
 
-function stepImage(step) {
-  const image = viewer.order[viewer.order.indexOf(viewer.image) + step];
-  if (image) showImage(image);
+function stepItem(step) {
+  const item = viewer.queue[viewer.queue.indexOf(viewer.item) + step];
+  if (item) showItem(item);
 }
 
-function stepRegion() {
-  const regions = boxed(viewer.image);
-  if (regions.length) showRegion(regions[(regions.indexOf(viewer.region) + 1) % regions.length]);
+// In the order of the side panel, and after the last to the whole image.
+function stepRegion(step) {
+  const stops = [null, ...KINDS.flatMap((kind) => viewer.image.regions.filter((region) => region.kind === kind))];
+  showRegion(stops.at((stops.indexOf(viewer.region) + step) % stops.length));
 }
 
-function stepChoice(select, step) {
-  const options = [...select.options].filter((option) => !option.disabled);
-  options.at((options.indexOf(select.selectedOptions[0]) + step) % options.length).selected = true;
-}
+const markChosen = (mark) => toggleMark(viewer.region ?? viewer.image, mark);
 
-const keys = {
-  arrowleft: () => stepImage(-1),
-  arrowright: () => stepImage(1),
-  arrowup: () => stepChoice(byId("map"), -1),
-  arrowdown: () => stepChoice(byId("map"), 1),
-  c: () => stepChoice(byId("compare"), 1),
-  r: stepRegion,
-  b: () => byId("show-boxes").click(),
-  "[": () => byId("opacity").stepDown(2),
-  "]": () => byId("opacity").stepUp(2),
-  "+": () => stage.zoomBy(1.5),
-  "=": () => stage.zoomBy(1.5),
-  "-": () => stage.zoomBy(1 / 1.5),
-  0: () => stage.fit(),
-};
-
-document.addEventListener("keydown", (event) => {
-  const action = keys[event.key.toLowerCase()];
-  // Many keyboards type brackets with AltGr, which reads as Ctrl and Alt.
-  const shortcut = (event.ctrlKey || event.metaKey || event.altKey) && !"[]".includes(event.key);
-  const ownKey =
-    event.target.matches("select") ? ["ArrowUp", "ArrowDown"].includes(event.key)
-    : event.target.matches("[type=range]") && event.key.startsWith("Arrow");
-  if (!viewer.dialog.open || !action || shortcut || ownKey) return;
-  event.preventDefault();
-  action();
-  drawLayers();
-});
-
-const buttons = { back: "arrowleft", on: "arrowright", "zoom-in": "+", "zoom-out": "-", zoom: "0" };
-for (const [id, key] of Object.entries(buttons)) byId(id).addEventListener("click", keys[key]);
-byId("close").addEventListener("click", () => viewer.dialog.close());
-viewer.dialog.addEventListener("input", drawLayers);
-// After a drag of the slider, the arrow keys step through the images again.
-byId("opacity").addEventListener("pointerup", () => viewer.dialog.focus());
-viewer.dialog.addEventListener("close", () => {
-  if (!viewer.dialog.open) history.replaceState(null, "", location.href.split("#")[0]);
-});
-
-function followLink() {
-  const image = images.find(({ path }) => location.hash === `#image=${path}`);
-  if (image) openViewer(image, images);
-}
-addEventListener("hashchange", followLink);
-followLink();
+for (const button of byId("marks").querySelectorAll("button")) button.addEventListener("click", () => markChosen(button.value));
+viewer.dialog.addEventListener("input", () => showSlice(byId("slice").valueAsNumber));
+addEventListener("marks", () => viewer.dialog.open && drawViewer());

@@ -59,6 +59,17 @@ class Planner:
         layout = CHANNELS_LAST.get(images.ndim) if self._channels_last else None
         return images.clone(memory_format=layout or torch.contiguous_format)
 
+    def try_channels_last(self) -> None:
+        """For ordinary passes without a plan, which it makes faster, if it does not change them."""
+
+        def alike(image: Tensor) -> bool:
+            layouts = CHANNELS_LAST[image.ndim], torch.contiguous_format
+            with preserved(self._loop.root):
+                outputs = [self._loop.run(image.clone(memory_format=each), None) for each in layouts]
+            return agrees(*(main_output(output)[0] for output in outputs))
+
+        self._channels_last = self._loop.holds(alike, self._example)
+
     def runner(self, images: Tensor) -> Callable[[range], Any]:
         """A function from a chunk of samples to the network's output, to be called under `isolated`."""
         prepared: dict[Plan, Values] = {}

@@ -1,13 +1,13 @@
 """ONNX models as a source, through ONNX Runtime."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from seg_uncertainty.calibration.calibration import deserialize
 from seg_uncertainty.checkpoints.checkpoint import check_channels
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.networks import (
@@ -18,17 +18,21 @@ from seg_uncertainty.checkpoints.networks import (
 )
 from seg_uncertainty.checkpoints.onnx_file import OnnxFile, is_onnx
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession, has_cuda
+from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.errors import InputError, ModelError, about, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization, usual_normalization
 from seg_uncertainty.core.resizing import sides_for
+from seg_uncertainty.core.settings.run import PredictSettings
 from seg_uncertainty.data.classes import load_with_classes
+from seg_uncertainty.inference.exported import ExportedPredictor
+from seg_uncertainty.inference.exported_member import ExportedMember
 from seg_uncertainty.inference.layout import AUTO_TILE, for_each_axis
-from seg_uncertainty.inference.onnx import OnnxPredictor
+from seg_uncertainty.inference.onnx import Member, OnnxPredictor
 from seg_uncertainty.inference.onnx_member import OnnxMember
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.workflows.sources.source import Settings, Source
+from seg_uncertainty.workflows.sources.source import Settings, Source, as_flagged
 
 _OWN_NETWORK = "it holds its own network"
 _RUNS_ONCE = "it runs once; for a variance, add --flips or more files, or sample the PyTorch weights"
@@ -39,6 +43,9 @@ _REFUSED = {
     "precision": "it computes in the types that it was exported with",
     "memory_budget": "the runtime allocates for itself; --tile makes that less",
 }
+_SETTLED = dict.fromkeys(
+    ("output", "output_key", "size_multiple", "multilabel"), "that was settled when it was exported"
+)
 
 
 def onnx_source(settings: Settings, device: torch.device) -> Source | None:
@@ -50,16 +57,25 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
             f"{paths[kinds.index(True)]} is an ONNX model and {paths[kinds.index(False)]} is not; "
             "an ensemble cannot mix the two, so export all members or none"
         )
-    _refuse_flags(settings)
+    _refuse_flags(settings, _REFUSED)
     gpu = (device.index or 0) if settings.device != "cpu" and has_cuda() else None
-    members, scalings = zip(*(_load_member(path, settings, gpu) for path in paths), strict=True)
-    check_agreement(paths, list(map(_interface, members, scalings)))
-    session = members[0].session
+    members, scalings, records = zip(*(_load_member(path, settings, gpu) for path in paths), strict=True)
+    check_agreement(paths, list(map(_interface, members, scalings, records)))
+    session, record = members[0].session, records[0]
+    exported = isinstance(first := members[0], ExportedMember)
+    alone = exported and len(members) == 1
+    if exported and not alone:
+        note("the files are an ensemble, so no distilled head or calibration in them is used")
+    elif alone and record.distilled:
+        note(record.distilled.notice)
+    # `calibrate` must see the maps without it.
+    held = alone and isinstance(settings, PredictSettings) and first.exported.calibration
     if session.device.type == "cpu":
         _explain_cpu(settings.device, device, tried=gpu is not None)
         device = session.device
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    resize = sides_for(settings.resize, len(session.sides)) if settings.resize else None
+    sides = record.resize if exported and settings.resize is None else settings.resize
+    resize = sides_for(sides, len(session.sides)) if sides else None
     if resize:
         note(f"images are resized to {' by '.join(map(str, resize))} for the network")
     identity = {
@@ -68,8 +84,8 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
         **{name: getattr(settings, name) for name in ("output", "output_key", "size_multiple")},
     }
     return Source(
-        OnnxPredictor(members, settings, device),
-        *_classes(paths[0], members[0].boundary.classes, settings),
+        ExportedPredictor(first, settings, device) if alone else OnnxPredictor(members, settings, device),
+        *_classes(CheckpointFile(paths[0], {}, record), members[0].boundary.outputs, settings),
         scalings[0],
         session.channels,
         identity,
@@ -77,11 +93,14 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
         tile=_tile(members, settings.tile, resize),
         device=session.device,
         sampled=False,
+        orientation=record.orientation if record else (),
+        mpp=record.mpp if record else None,
+        calibration=deserialize(held, paths[0]) if held else None,
     )
 
 
-def _refuse_flags(settings: Settings) -> None:
-    for name, reason in _REFUSED.items():
+def _refuse_flags(settings: Settings, reasons: dict[str, str]) -> None:
+    for name, reason in reasons.items():
         value = getattr(settings, name)
         if value != getattr(type(settings), name) and (name, value) != ("samples", 1):
             flag = "--no-plan" if name == "plan" else f"--{name.replace('_', '-')}"
@@ -89,42 +108,48 @@ def _refuse_flags(settings: Settings) -> None:
             raise InputError(f"{flag} does not apply to an ONNX model: {reason}")
 
 
-def _load_member(path: Path, settings: Settings, gpu: int | None) -> tuple[OnnxMember, Normalization]:
+def _load_member(
+    path: Path, settings: Settings, gpu: int | None
+) -> tuple[Member, Normalization, Record | None]:
     file = OnnxFile.read(path)
-    with _naming(path):
+    record = file.exported.record if file.exported else None
+    with about(path, ModelError):
         session = OnnxSession(file, gpu, settings.in_channels)
         note(f"{path}: takes {session}")
-        scaling, remark = _normalization(session, settings)
+        scaling, remark = _normalization(session, settings, record.normalization if record else None)
         note(f"{path}: normalisation: {scaling}{remark}")
-        return OnnxMember(session, settings, scaling), scaling
+        if file.exported and file.exported.intact:
+            _refuse_flags(settings, _SETTLED)
+            return ExportedMember(session, file.exported), scaling, record
+        if file.exported:
+            warn(f"{path} was changed after its export, so only its probs are read, with no calibration")
+        return OnnxMember(session, settings, scaling, settings.multilabel), scaling, record
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
-
-
-def _normalization(session: OnnxSession, settings: Settings) -> tuple[Normalization, str]:
+def _normalization(
+    session: OnnxSession, settings: Settings, stored: Normalization | None
+) -> tuple[Normalization, str]:
     """How pixels are scaled, and what to say of where that comes from."""
     given = given_normalization(settings)
     if session.dtype != torch.uint8:
-        scaling = given or usual_normalization(session.channels, len(session.sides))
-        remark = "" if given else ASSUMED
+        scaling = given or stored or usual_normalization(session.channels, len(session.sides))
+        remark = "" if given or stored else ASSUMED
     elif given is None or settings.normalization == "none":
         scaling, remark = PRESETS["none"], " (raw pixels, as the model takes uint8)"
     else:
         raise ModelError("the model takes raw uint8 pixels; leave out --normalization, --mean and --std")
-    scaling = replace(scaling, max_value=settings.max_value or scaling.max_value, bgr=bool(settings.bgr))
+    bgr = bool(stored and stored.bgr) if settings.bgr is None else settings.bgr
+    scaling = replace(scaling, max_value=settings.max_value or scaling.max_value, bgr=bgr)
     check_channels(scaling, session.channels)
     return scaling, remark
 
 
-def _interface(member: OnnxMember, scaling: Normalization) -> dict[str, object]:
+def _interface(member: Member, scaling: Normalization, record: Record | None) -> dict[str, object]:
     return {
-        "classes": member.boundary.classes,
+        "classes": member.boundary.outputs,
+        "stored classes": record and list(zip(record.classes.ids, record.classes.names, strict=True)),
+        "stored size": record and record.resize,
+        "µm per pixel": record and record.mpp,
         "input channels": member.session.channels,
         "spatial dimensions": len(member.session.sides),
         "normalisation": scaling,
@@ -146,20 +171,21 @@ def _explain_cpu(asked: str, device: torch.device, *, tried: bool) -> None:
     warn(f"the model runs on the CPU: {cause}, or confirm it with --device cpu")
 
 
-def _classes(path: Path, count: int, settings: Settings) -> tuple[ClassTable, int | None]:
+def _classes(file: CheckpointFile, count: int, settings: Settings) -> tuple[ClassTable, int | None]:
     def fitting(given: ClassTable | None, ignore: int | None) -> tuple[ClassTable, int | None]:
-        table = CheckpointFile(path, {}, None).classes(count, given, ignore)
-        if given:
+        table, record = (
+            file.classes(count, given and as_flagged(given, settings), ignore, settings.multilabel),
+            file.record,
+        )
+        if given and not (record and record.classes.ids == given.ids):
             warn_of_shifted_ids(given, ignore)
-        return table, ignore
+        return table, record.ignore_index if record and ignore is None else ignore
 
-    if settings.classes is None:
-        return fitting(None, settings.ignore)
     return load_with_classes(fitting, settings.classes, settings.ignore)
 
 
 def _tile(
-    members: Sequence[OnnxMember], asked: tuple[int, ...], resize: tuple[int, ...] | None
+    members: Sequence[Member], asked: tuple[int, ...], resize: tuple[int, ...] | None
 ) -> tuple[int, ...]:
     """The tile that fits every member of fixed size, or else the one that was asked for."""
     axes = zip(*(member.session.sides for member in members), strict=True)

@@ -8,9 +8,13 @@ import torch
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
 from seg_uncertainty.checkpoints.networks import load_networks
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.settings.distill import DistillSettings
 from seg_uncertainty.data.classes import load_with_classes
-from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.models import methods
+from seg_uncertainty.models.distilled import head_of
+from seg_uncertainty.models.weights import weights_sha256
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.workflows.sources.source import Settings, Source
 
@@ -23,7 +27,7 @@ _IDENTITY = (
 
 def sampled_source(settings: Settings, device: torch.device) -> Source:
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    members = _load_members(settings)
+    members = load_members(settings)
     first = members[0]
     settings = replace(settings, output_key=first.output_key)
     identity = {
@@ -34,8 +38,11 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
         "flips": settings.flip_kind,
         **{name: getattr(settings, name) for name in _IDENTITY},
     }
+    if head := head_of(first.model) if len(members) == 1 else None:
+        note(head.record.notice)
+        identity["distilled"] = weights_sha256([head])
     networks = [methods.call(member.model, "to", device) for member in members]
-    predictor = SampledPredictor(networks, replace(settings, device=str(device)))
+    predictor = network_predictor(networks, replace(settings, device=str(device)))
     return Source(
         predictor,
         first.classes,
@@ -45,11 +52,11 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
         identity,
         resize=first.resize,
         orientation=first.orientation,
+        mpp=first.mpp,
+        sampled=head is None,
         code=factory_code(first.model, settings.model_factory),
     )
 
 
-def _load_members(settings: Settings) -> list[Checkpoint]:
-    if settings.classes is None:
-        return load_networks(settings, None, settings.ignore)
+def load_members(settings: Settings | DistillSettings) -> list[Checkpoint]:
     return load_with_classes(partial(load_networks, settings), settings.classes, settings.ignore)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
@@ -18,7 +19,7 @@ from seg_uncertainty.data.saved.labels import decide_labels
 from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.workflows.sources.source import Settings, Source
+from seg_uncertainty.workflows.sources.source import Settings, Source, as_flagged
 
 # The most pixels times classes times folders in a tile, where there are many.
 _TILE_VALUES = 2**26
@@ -28,19 +29,21 @@ def probabilities_source(settings: Settings, device: torch.device) -> Source | N
     if not (roots := settings.probabilities):
         return None
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    listed = len(read_classes(settings.classes, ignore=settings.ignore)[0]) if settings.classes else None
+    table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
+    listed, multilabel = len(as_flagged(table, settings)) if table else None, settings.multilabel
     items = paired_items(settings, roots, "probability")
-    items, count = read_folders(items, roots, settings.axes, settings.output, listed)
+    items, count = read_folders(items, roots, settings.axes, settings.output, listed, multilabel)
     classes, void = _classes(settings, count, listed)
     for index, root in enumerate(roots):
         files = [item.saved[index] for item in items if not item.saved[index].fault]
         kinds = " and ".join(sorted({file.values for file in files}))
         axes = " and ".join(sorted({file.axes for file in files}))
         note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
-    predictor = SavedPredictor("saved probabilities", len(roots), count, device, settings.backend)
+    each, parts = len(classes.part(0)), classes.parts
+    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, parts)
     identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
-    saved = SavedOutputs(items, count, stated=settings.output != "auto")
-    tile = settings.tile or _tile(len(roots), count)
+    saved = SavedOutputs(items, count, stated=settings.output != "auto", multilabel=multilabel)
+    tile = settings.tile or _tile(len(roots), each * parts)
     return Source(
         predictor, classes, void, Normalization(), None, identity, tile=tile, sampled=False, saved=saved
     )
@@ -53,8 +56,12 @@ def labels_source(settings: Settings, device: torch.device) -> Source | None:
         warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
     items = paired_items(settings, [root], "label")
     decoder = decide_labels(items, root, settings.classes, settings.ignore)
+    if settings.multilabel or decoder.classes.multilabel:
+        raise InputError(
+            "--labels cannot be used with overlapping classes (--multilabel); give --probabilities"
+        )
     note(f"{len(decoder.classes)} classes in {root}: {decoder.description.replace('masks', 'labels', 1)}")
-    predictor = SavedPredictor("saved labels", 1, len(decoder.classes), device)
+    predictor = SavedPredictor(SAVED_LABELS, 1, len(decoder.classes), device)
     identity = {"labels": _places([root]), "label_encoding": decoder.to_json()}
     saved = SavedOutputs(items, len(decoder.classes), decoder)
     return Source(
@@ -73,6 +80,7 @@ def labels_source(settings: Settings, device: torch.device) -> Source | None:
 def _classes(settings: Settings, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
     outputs = None if listed == count else count  # some networks have an output for the void row too
     classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
+    classes = as_flagged(classes, settings)
     if len(classes) != count:
         raise InputError(
             f"the model behind {settings.probabilities[0]} predicts {count} classes, and {len(classes)} are "

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
@@ -34,12 +35,24 @@ class Source:
     identity: dict[str, Any]
     resize: tuple[int, ...] | None = None
     orientation: tuple[str, ...] = ()
+    mpp: float | None = None
     code: str | None = None
     tile: tuple[int, ...] = ()  # in place of --tile, for a network of fixed size
     device: torch.device | None = None  # where the network runs, if torch does not run it
     sampled: bool = True  # whether --samples and --one-pass apply
     saved: SavedOutputs | None = None
     labels_only: bool = False
+    calibration: Calibration | None = None  # one that its file holds; --calibration takes its place
+
+
+def as_flagged(classes: ClassTable, settings: Settings) -> ClassTable:
+    """The classes of a source that cannot say whether they overlap."""
+    if classes.multilabel and not settings.multilabel:
+        raise InputError(
+            "--classes lists regions that overlap, which train, calibrate, predict and evaluate take with "
+            "--multilabel; otherwise give a table with one class for each label in the masks"
+        )
+    return classes.overlapping() if settings.multilabel else classes
 
 
 def given_source(predictor: Predictor, settings: Settings) -> Source:
@@ -47,6 +60,7 @@ def given_source(predictor: Predictor, settings: Settings) -> Source:
     if settings.classes is None:
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
     classes, void = read_classes(settings.classes, ignore=settings.ignore)
+    classes = as_flagged(classes, settings)
     scaling = given_normalization(settings) or Normalization(max_value=settings.max_value)
     identity = {"predictor": type(predictor).__qualname__}
     scaling = replace(scaling, bgr=bool(settings.bgr))

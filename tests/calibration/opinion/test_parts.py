@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 from sklearn.neighbors import NearestNeighbors
 from torch.nn import functional as F
 
-from seg_uncertainty.calibration.opinion import bank, references
+from seg_uncertainty.calibration.opinion import bank, probe, references
 from seg_uncertainty.calibration.opinion.edges import along_edges
+from seg_uncertainty.calibration.opinion.encoder import Encoder
 from seg_uncertainty.calibration.opinion.pieces import Scale
+from tests.calibration.opinion.encoders import tiny_encoder
 
 
 @given(st.tuples(*[st.integers(1, 400)] * 2), st.floats(1, 20), st.data())
@@ -84,3 +86,27 @@ def test_of_many_alike_the_few_that_differ_are_chosen(monkeypatch):
         17,
         31,
     ]
+
+
+def test_a_wary_probe_learns_less_of_the_wrong_labels():
+    generator = torch.Generator().manual_seed(0)
+    true = torch.randint(2, (16, 16), generator=generator)
+    features = 2.0 * true[..., None].expand(-1, -1, 24) - 1
+    cells = true.repeat_interleave(4, 0).repeat_interleave(4, 1)
+    noisy = torch.where(torch.rand(64, 64, generator=generator) < 0.03, 1 - cells, cells)
+
+    def left_to_the_wrong_class(wary):
+        fitted = probe.fit_probe([features], [noisy], 2, generator, wary)
+        return float(fitted.logits(features[None])[0].softmax(0).gather(0, 1 - cells[None]).mean())
+
+    assert left_to_the_wrong_class(True) < 0.022 < left_to_the_wrong_class(False) < 0.045
+
+
+def test_loading_shows_no_bar_and_leaves_the_users_choice(tmp_path, capsys):
+    from transformers import logging
+
+    folder, own = tiny_encoder(tmp_path), lambda bar, args, options: bar(*args, **options)
+    earlier, _ = logging.set_tqdm_hook(own), capsys.readouterr()
+    Encoder(str(folder), torch.device("cpu"), torch.float32)
+    assert logging.set_tqdm_hook(earlier) is own and logging.is_progress_bar_enabled()
+    assert capsys.readouterr().err == ""

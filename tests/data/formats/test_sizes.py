@@ -13,7 +13,7 @@ from PIL import Image
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats import picture
-from tests.data.reading import mask_of, noise, read, write_volume
+from tests.data.reading import noise, read, write_volume
 
 # Reads each file as an image and as a mask, with 96 MiB to spare.
 READ_UNDER_A_CAP = """
@@ -94,18 +94,8 @@ def test_large_metadata_does_not_spoil_a_png(tmp_path, monkeypatch, kind, dtype)
         read(path)
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
-    [
-        ("a.geojson", "[]", "is GeoJSON.*gdal_rasterize"),
-        ("a.json", '{"type": "FeatureCollection", "features": []}', "is GeoJSON.*gdal_rasterize"),
-        ("a.json", '{"shapes": []}', "export the annotations as PNG or TIFF masks"),
-    ],
-)
-def test_shapes_are_not_called_damaged(tmp_path, name, text, words):
-    Image.new("L", (12, 8)).save(image := tmp_path / "a.png")
-    (tmp_path / name).write_text(text)
+@pytest.mark.parametrize(("name", "words"), [("a.geojson", "go in --masks"), ("a.shp", "GeoPackage")])
+def test_shapes_are_not_called_damaged(tmp_path, name, words):
+    (tmp_path / name).write_text("[]")
     with pytest.raises(InputError, match=words):
         read(tmp_path / name)
-    with pytest.raises(InputError, match=words):
-        mask_of(image, tmp_path / name)

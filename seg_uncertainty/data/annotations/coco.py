@@ -1,0 +1,78 @@
+"""COCO's JSON: polygons, run lengths, and boxes where an object has neither."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from seg_uncertainty.core.errors import InputError, about, import_extra
+from seg_uncertainty.data.annotations.areas import Area, as_points, bitmap, from_runs, polygon, rectangle
+from seg_uncertainty.data.annotations.drawings import DrawingFile, Shape
+from seg_uncertainty.data.annotations.source import Candidate
+
+# pycocotools trusts its input, and would read past the end of any other text.
+_COMPRESSED = re.compile(r"[0-o]*[0-O]")
+
+
+class Coco(DrawingFile):
+    title, extensions = "COCO", (".json",)
+
+    @classmethod
+    def open(cls, file: Candidate) -> Self | None:
+        return cls(file.path, file.json) if file.has_keys("images", "annotations", "categories") else None
+
+    def __init__(self, path: Path, document: dict[str, Any]) -> None:
+        names = {each["id"]: str(each["name"]) for each in document["categories"]}
+        super().__init__(path, (names[id] for id in sorted(names)))
+        # Scripts that merge files often leave an id as text in one place and as a number in another.
+        images = {str(image["id"]): image for image in document["images"]}
+        if len(images) < len(document["images"]):
+            raise InputError(f"{path} gives one id to two images; export it again")
+        shapes: dict[str, list[Shape]] = {id: [] for id in images}
+        for each in document["annotations"]:
+            if "segments_info" in each:
+                raise InputError(
+                    f"{path} is COCO's panoptic format; export instances, or PNG masks of classes"
+                )
+            if (id := str(each["image_id"])) not in images:
+                continue
+            if each["category_id"] not in names:
+                raise InputError(f"{path} has no category {each['category_id']!r:.40}; add it to the file")
+            makers = self._makers(each, images[id])
+            shapes[id] += [(names[each["category_id"]], make) for make in makers]
+        for id, image in images.items():
+            self.add(image["file_name"], image.get("height"), image.get("width"), shapes[id])
+
+    def _makers(self, annotation: dict[str, Any], image: dict[str, Any]) -> list[partial[Area]]:
+        found = annotation.get("segmentation")
+        if found and isinstance(found, dict):
+            size, counts = (image["height"], image["width"]), found["counts"]
+            if tuple(found["size"]) != size or not all(size):
+                raise ValueError(f"a mask of {image['file_name']} is not of its size")
+            if not isinstance(counts, str):
+                return [partial(_runs, np.array(counts, np.int64), size)]
+            with about(f"{self.path} holds compressed masks"):
+                import_extra("pycocotools.mask", "coco")
+            return [partial(_compressed, counts, size)]
+        if found and any(found):
+            parts = found if isinstance(found[0], list) else [found]
+            return [partial(polygon, as_points(part)) for part in parts]
+        if not annotation.get("bbox"):
+            self.remarks.add("objects without an outline or a box are passed over")
+            return []
+        self.remarks.add("objects without an outline are filled as their boxes")
+        left, top, width, height = annotation["bbox"]
+        return [partial(rectangle, (left, top, left + width, top + height))]
+
+
+def _runs(lengths: np.ndarray, size: tuple[int, int]) -> Area:
+    return bitmap(from_runs(lengths, size[::-1]).T)
+
+
+def _compressed(counts: str, size: tuple[int, int]) -> Area:
+    coco, runs = import_extra("pycocotools.mask", "coco"), {"size": size, "counts": counts}
+    if not _COMPRESSED.fullmatch(counts) or np.count_nonzero(inside := coco.decode(runs)) != coco.area(runs):
+        raise ValueError("a mask's runs do not add up to its size")
+    return bitmap(inside)

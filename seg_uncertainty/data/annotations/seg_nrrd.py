@@ -1,0 +1,45 @@
+"""3D Slicer's .seg.nrrd: label maps in layers, and in the header the layer and label of each segment."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from seg_uncertainty.data.annotations.segments import Piece, Segments
+from seg_uncertainty.data.formats.itk import NrrdSource
+from seg_uncertainty.data.formats.source import ImageSource
+
+
+class SegNrrd(Segments):
+    title, extensions = ".seg.nrrd", (".seg.nrrd",)
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        notes = NrrdSource(path).notes()
+        numbers = sorted({int(found[1]) for key in notes if (found := re.match(r"Segment(\d+)_", key))})
+        # Before Slicer 4.11 each segment had a layer of its own.
+        self._segments = [
+            (
+                notes.get(f"Segment{number}_Name") or f"Segment_{number + 1}",
+                int(notes.get(f"Segment{number}_Layer", number)),
+                int(notes.get(f"Segment{number}_LabelValue", 0)),
+            )
+            for number in numbers
+        ]
+        self.names = tuple(dict.fromkeys(name for name, _, _ in self._segments))
+
+    @classmethod
+    def claims(cls, path: Path) -> bool:
+        """One that names no segment is a mask of ids."""
+        if super().claims(path):
+            with suppress(OSError), path.open("rb") as file:
+                return b"\nSegment" in file.read(2**16)
+        return False
+
+    def pieces(self, image: ImageSource) -> Iterator[Piece]:
+        with NrrdSource(self.path) as source:
+            voxels = source.read()[0]
+            for name, layer, label in self._segments:
+                if name not in self.dropped:
+                    values = voxels[..., layer]
+                    yield Piece(name, values == label if label else values != 0, source.geometry.affine)

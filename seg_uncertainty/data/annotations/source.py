@@ -1,0 +1,127 @@
+"""What every annotation format provides: the names of its classes, and where each lies on an image."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
+
+import numpy as np
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_ANNOTATION_BYTES
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource
+
+# Names with a meaning of their own.
+IGNORE = "__ignore__"  # void
+FOREGROUND = "foreground"  # the one class of a file that names none
+DOUBTFUL = "doubtful region"  # a mark for people, which is passed over
+LABELLED = "labelled area"  # in a map layer that has any, all outside them is void
+
+
+class Layer(NamedTuple):
+    """The pixels that are `inside` something of the class `name`, in the part `at` of a window or in all."""
+
+    name: str
+    inside: np.ndarray
+    at: Window = ()
+
+
+# What lies in a window, from the bottom up. A name may come any number of times.
+Layers = Callable[[Window], Iterable[Layer]]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A file that each format is asked about in turn. They share one reading of its JSON."""
+
+    path: Path
+    class_property: str | None = None
+
+    @cached_property
+    def json(self) -> Any:
+        with self.path.open("rb") as file:
+            try:
+                return json.loads(read_limited(file, self.path))
+            except UnicodeDecodeError:
+                raise InputError(f"{self.path} is not UTF-8 text; save it as that") from None
+
+    def has_keys(self, *keys: str) -> bool:
+        return isinstance(self.json, dict) and all(key in self.json for key in keys)
+
+
+class AnnotationFile:
+    """Masks that have meaning only beside their images, such as polygons.
+
+    A format sets `title` and `extensions`, gives `names`, and writes `layers`. Opened files are cached and
+    shared between threads, so one holds no pixels and no open handle.
+
+    Attributes:
+        names: Its classes, in its own order.
+        entries: The paths of the images that it lists. None for a file that pairs as a mask does.
+        placed: Whether it can tell which images it `covers`. It is asked where no name pairs.
+        refers: Whether it names the image that it `covers`. It is then asked though other files pair by name.
+        ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
+        merged: The classes that it states, but that are read as FOREGROUND.
+        remarks: What the user should know of how it is read. Each becomes one warning for the data set.
+    """
+
+    title = ""
+    extensions: tuple[str, ...] = ()
+    names: tuple[str, ...]
+    entries: Collection[str] | None = None
+    placed = refers = False
+    ordered = True
+    merged: Collection[str] = ()
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.remarks: set[str] = set()
+
+    @classmethod
+    def claims(cls, path: Path) -> bool:
+        """Whether to try `open`. What is claimed is neither an image nor a mask of pixels."""
+        return path.name.lower().endswith(cls.extensions)
+
+    @classmethod
+    def open(cls, file: Candidate) -> Self | None:
+        """None for a file of another format."""
+        return cls(file.path)
+
+    def names_in(self, entry: str) -> Collection[str]:
+        """Those of `names` that are drawn on this entry's image."""
+        return self.names
+
+    def hidden(self) -> Collection[str]:
+        """The names of shapes that lie wholly under another class, in an order that nobody chose."""
+        return ()
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same, but free to leave out the layers of these names."""
+        return self
+
+    def covers(self, image: ImageSource) -> bool:
+        raise NotImplementedError
+
+    def layers(self, image: ImageSource, entry: str) -> Layers:
+        """On the grid of `image`. The entry is "" where there are no `entries`."""
+        raise NotImplementedError
+
+
+def read_limited(file: IO[bytes], path: Path) -> bytes:
+    """In pieces, since one read sets aside all that it is allowed."""
+    data = bytearray()
+    while piece := file.read(2**20):
+        data += piece
+        check_size(len(data), path)
+    return bytes(data)
+
+
+def check_size(size: int, path: Path) -> None:
+    if size > MAX_ANNOTATION_BYTES:
+        raise InputError(
+            f"{path} is above the limit of {MAX_ANNOTATION_BYTES >> 20} MiB for annotations; export it in "
+            "parts, and give their folder"
+        )

@@ -1,0 +1,62 @@
+"""One input, with all the files that belong to it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.annotations import Annotation
+from seg_uncertainty.data.channel_stack import open_channels
+from seg_uncertainty.data.formats import ImageSource, open_image
+
+
+class SavedFile(NamedTuple):
+    """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`."""
+
+    path: Path
+    axes: str = ""
+    values: str = ""
+    fault: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An image, its mask if any, and the posix path that its results are named by.
+
+    Where each channel has a file of its own, `image` is the first and `channel_files` are the others.
+    Where saved outputs stand in for a network, `saved` has one for each folder.
+    Where the mask is a file of shapes, `annotation` says where in it they are.
+    """
+
+    name: str
+    image: Path
+    mask: Path | None = None
+    channel_files: tuple[Path, ...] = ()
+    no_data: float | None = None
+    mpp: float | None = None
+    saved: tuple[SavedFile, ...] = ()
+    bands: tuple[int, ...] = ()
+    annotation: Annotation | None = None
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.image, *self.channel_files)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """Every file that its results are made from."""
+        return (*self.files, *filter(None, [self.mask]), *(file.path for file in self.saved))
+
+    def open(self) -> ImageSource:
+        source = (
+            open_channels(self.files, self.mpp)
+            if self.channel_files
+            else open_image(self.image, mpp=self.mpp)
+        )
+        source.fill, source.bands = self.no_data, self.bands
+        if max(self.bands, default=1) > source.channels:
+            source.close()
+            raise InputError(
+                f"{self.image} has no band {max(self.bands)}, only {source.channels}; see --bands"
+            )
+        return source

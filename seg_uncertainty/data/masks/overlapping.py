@@ -1,0 +1,145 @@
+"""Masks of overlapping classes. A pixel's label has a bit for each class, so it travels as any label does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.console import progress_bar
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.listing import some
+from seg_uncertainty.data.masks.channels import open_channels
+from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
+
+Decide = Callable[[Sequence[Item], MaskSettings, ClassTable | None, int | None], MaskDecoder]
+
+# After this many masks without the channels, the others are not asked.
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class BitReader:
+    """Reads int32 labels from `(K, *window)` layers of 1, 0 and VOID. Void in one is void in all."""
+
+    layers: Callable[[Window], np.ndarray]
+    shape: tuple[int, ...]
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        layers = self.layers(window or whole(self.shape))
+        labels = np.zeros(layers.shape[1:], np.int32)
+        for index, layer in enumerate(layers):
+            labels |= (layer == 1).astype(np.int32) << index
+            labels[layer == VOID] = VOID
+        return labels
+
+
+@dataclass(frozen=True)
+class OverlapDecoder(MaskDecoder):
+    """How the masks of overlapping classes are read.
+
+    Attributes:
+        shapes: Reads annotations, with the background as its first class.
+        label_maps: Reads the raw ids of masks, if the classes are regions of those.
+        inside: Otherwise masks have a channel for each class, with this value in it.
+    """
+
+    shapes: MaskDecoder | None = None
+    label_maps: MaskDecoder | None = None
+    inside: int = 1
+
+    def to_json(self) -> dict[str, Any]:
+        channels = {"inside": self.inside, "ignore": self.ignore}
+        regions = self.label_maps and self.label_maps.to_json() | {"regions": self.classes.regions}
+        return (regions or channels) | {"shapes": self.shapes and self.shapes.to_json()}
+
+    @contextmanager
+    def open_for(self, item: Item, image: ImageSource) -> Iterator[Any]:
+        assert item.mask is not None
+        if item.annotation and self.shapes:
+            with self.shapes.open_for(item, image) as shapes:
+                yield BitReader(lambda window: shapes.read_layers(window)[1:], image.shape)
+        elif self.label_maps:
+            ids = self.label_maps.classes.ids
+            table = np.array(
+                [[*(id in own for id in ids), VOID] for own in self.classes.regions or ()], np.int8
+            )
+            with self.label_maps.open_for(item, image) as mask:
+                yield BitReader(lambda window: table[:, mask.read(window)], image.shape)
+        else:
+            with open_channels(item.mask, image, len(self.classes), self.encoding == "binary") as channels:
+                if channels.array.source:
+                    self._check_grid(channels.array.source)
+                yield BitReader(lambda window: channels.layers(window, self.inside, self.ignore), image.shape)
+
+
+def decide_overlapping(
+    items: Sequence[Item],
+    settings: MaskSettings,
+    classes: ClassTable | None,
+    ignore: int | None,
+    decide: Decide,
+) -> MaskDecoder:
+    """As `decide_masks`. `decide` is that for classes which exclude each other."""
+    drawn, plain = ([item for item in items if bool(item.annotation) == kind] for kind in (True, False))
+    shapes = None
+    if drawn or classes is None:
+        shapes = decide(
+            drawn if classes else items, settings, classes and _with_background(classes, ignore), ignore
+        )
+        classes = classes or shapes.classes.overlapping()
+    images = {item.mask: item.image for item in plain if item.mask}
+    encoding: Encoding = "binary" if settings.mask_encoding == "binary" else "ids"
+    decoder = OverlapDecoder(encoding, classes, ignore, images=images, shapes=shapes)
+    texts = [shapes.description] if shapes else []
+    if shapes and settings.label_map:
+        ids = zip(shapes.classes.ids, shapes.classes.names, strict=True)
+        texts += [f"in --label-map, {some([f'{id} is {name}' for id, name in ids], 4)}"]
+    if plain:
+        try:
+            inside = _value_inside(plain, decoder, settings.ignore)
+            decoder = replace(decoder, inside=inside, ignore=None if ignore == inside else ignore)
+            texts += [f"masks have a channel for each class, of 0 and {inside}"]
+        except InputError:
+            if not classes.regions:
+                raise
+            raw = ClassTable.of({id: str(id) for id in sorted({0}.union(*classes.regions))})
+            decoder = replace(decoder, label_maps=(maps := decide(plain, settings, raw, ignore)))
+            regions = zip(classes.names, classes.regions, strict=True)
+            texts += [maps.description, *(f"{name} is {' + '.join(map(str, own))}" for name, own in regions)]
+        if settings.label_map and not (drawn or decoder.label_maps):
+            raise InputError("--label-map works on ids, and these masks have a channel for each class")
+    return replace(decoder, description="; ".join(texts))
+
+
+def _with_background(classes: ClassTable, ignore: int | None) -> ClassTable:
+    """Ids that leave room for it stay. Others count from 1."""
+    free = [id for id in range(1, len(classes) + 2) if id != ignore][: len(classes)]
+    return ClassTable(("background", *classes.names), (0, *(free if 0 in classes.ids else classes.ids)))
+
+
+def _value_inside(items: Sequence[Item], decoder: OverlapDecoder, ignore: int | None) -> int:
+    """1 once any mask holds that, or else 255. It raises if none of the masks has the channels."""
+    faults, white = list[InputError](), False
+    for item in progress_bar(items, desc="reading masks", unit="mask", delay=2):
+        assert item.mask is not None
+        try:
+            with (
+                item.open() as image,
+                open_channels(item.mask, image, len(decoder.classes), decoder.encoding == "binary") as mask,
+            ):
+                for values in map(mask.values, image.blocks()):
+                    if (values == 1).any():
+                        return 1
+                    white |= bool((values == 255).any())
+        except InputError as error:
+            faults.append(error)
+        if len(faults) == min(len(items), _TRIES) and not white:
+            raise faults[0]
+    return 255 if white and ignore != 255 else 1

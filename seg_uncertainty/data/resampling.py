@@ -1,0 +1,66 @@
+"""Reading an image on a coarser grid, a window at a time. No pixel depends on the window that it is in."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from seg_uncertainty.core.windows import Window, grid
+
+Pixels = tuple[np.ndarray, np.ndarray | None]
+# For each new pixel along an axis, the old ones that it covers and their shares: `(taps, pixels)` each.
+Taps = tuple[np.ndarray, np.ndarray]
+
+# About so many old pixels a side are held at once.
+_SIDE = 1024
+
+
+def resampled(
+    read: Callable[[Window], Pixels], old: Sequence[int], new: Sequence[int], window: Window, *, average: bool
+) -> Pixels:
+    """A window of the grid `new`, which has the extent of `old`: means by area, or the central pixels."""
+    if tuple(old) == tuple(new):
+        return read(window)
+    spans = [np.arange(*part.indices(size)) for part, size in zip(window, new, strict=True)]
+    shape, sides = [*map(len, spans)], [max(1, _SIDE * b // a) for a, b in zip(old, new, strict=True)]
+    result, known = None, np.ones(shape, bool)
+    for block in grid(shape, sides):
+        axes = zip(spans, block, old, new, strict=True)
+        taps = [(_covered if average else _central)(span[part], a, b) for span, part, a, b in axes]
+        pixels, valid = read(tuple(slice(int(index.min()), int(index.max()) + 1) for index, _ in taps))
+        result = np.empty((*shape, pixels.shape[-1]), pixels.dtype) if result is None else result
+        values = _combined(pixels, taps)
+        result[block] = np.rint(values) if average and pixels.dtype.kind != "f" else values
+        if valid is not None:
+            known[block] = _combined(~valid[..., None], taps)[..., 0] == 0
+    assert result is not None
+    return result, None if known.all() else known
+
+
+def is_reduction(small: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether `small` is `full` divided by a whole number, rounded either way."""
+    near = max(full) / max(small)
+    factors = {math.floor(near), math.ceil(near)} - {0, 1}
+    return len(small) == len(full) and any(
+        all(abs(a / factor - b) <= 1 for a, b in zip(full, small, strict=True)) for factor in factors
+    )
+
+
+def _central(pixels: np.ndarray, old: int, new: int) -> Taps:
+    return ((2 * pixels + 1) * old // (2 * new))[None], np.ones((1, len(pixels)))
+
+
+def _covered(pixels: np.ndarray, old: int, new: int) -> Taps:
+    # In units of 1 / new of an old pixel, so that all is exact.
+    start, stop = pixels * old, (pixels + 1) * old
+    index = start // new + np.arange(math.ceil(old / new) + bool(old % new))[:, None]
+    shares = (np.minimum(stop, (index + 1) * new) - np.maximum(start, index * new)).clip(0) / old
+    return np.minimum(index, (stop - 1) // new), shares
+
+
+def _combined(values: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
+    for axis, (index, shares) in enumerate(taps):
+        parts = (values.take(row, axis) for row in index - index.min())
+        weights = shares.astype(np.float32).reshape(*shares.shape, *[1] * (2 - axis))
+        values = next(parts) if len(index) == 1 else np.asarray(sum(map(np.multiply, parts, weights)))
+    return values

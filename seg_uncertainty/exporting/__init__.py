@@ -1,0 +1,1 @@
+"""Writing a network, its maps and its calibration as one ONNX file."""

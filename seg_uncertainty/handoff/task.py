@@ -1,0 +1,162 @@
+"""What is handed out of one chosen image or tile: labels to start from, marks, and its picture."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.core.result_folders import folders_for
+from seg_uncertainty.core.windows import Window, overlap
+from seg_uncertainty.data.annotations.source import IGNORE
+from seg_uncertainty.data.formats import ImageSource, format_of
+from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.handoff.candidates import Candidate
+from seg_uncertainty.handoff.doubt import Doubt, clear
+from seg_uncertainty.handoff.review import box_of
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.state import Record, fingerprint
+
+MARK_COLOR = "#ff00ff"
+_VOID = "void"
+_MOST_MARKS, _LEAST_PIXELS = 20, 16
+
+
+class Mark(NamedTuple):
+    """The pixels that are `inside` it, in the box `at` of its task. Its `score` is their mean doubt."""
+
+    at: Window
+    inside: np.ndarray
+    score: float
+    note: str
+
+    def pixels(self, shape: tuple[int, ...]) -> np.ndarray:
+        whole = np.zeros(shape, bool)
+        whole[self.at] = self.inside
+        return whole
+
+
+@dataclass(frozen=True)
+class Task:
+    """The arrays cover `window` of the input. Labels are channels, and `geometry` is the whole input's."""
+
+    results: Results
+    chosen: Candidate
+    record: Record
+    window: Window
+    classes: ClassTable
+    background: int | None
+    labels: np.ndarray
+    doubt: np.ndarray
+    marks: list[Mark]
+    geometry: Any
+
+    @classmethod
+    def of(cls, results: Results, chosen: Candidate) -> "Task":
+        record, folder, classes = results._record(chosen.name), results._folder, classes_of(results)
+        window, path = chosen.window(record), folder.labels(record.name, record.kind)
+        if "suggestions" in folders_for(results.run["identity"]):
+            path = folder.optional("suggestions", record.name, record.kind)
+        with reading(path), format_of(record.kind)(path, mask=True) as saved:
+            if list(saved.shape) != record.shape:
+                raise ValueError("not the input's size")
+            labels = LabelCode(own := _own_classes(results), None).decode(saved.read(window)[0][..., 0])
+        mask = results.run["identity"].get("audit") and record.mask
+        if mask and (now := fingerprint(Path(mask[0]))) and now != mask:
+            warn(f"{now[0]} has changed since the audit, whose copy is exported; run audit again")
+        if len(classes) > len(own):
+            labels[labels == VOID] = len(own)
+        doubt = Doubt(results).window(record, window)
+        marks = list(_marks(results, chosen, window, doubt))
+        return cls(
+            results, chosen, record, window, classes, own.background(), labels, doubt, marks, saved.geometry
+        )
+
+    def drawn(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each class that is present, and its pixels. The background is what nobody paints."""
+        for channel in np.unique(self.labels).tolist():
+            if channel not in (VOID, self.background):
+                yield channel, self.labels == channel
+
+    def transform(self, to_map: Any) -> tuple[float, ...]:
+        """The six numbers of an affine from the input's pixels, made to start from the window's."""
+        shift = [[1, 0, self.window[1].start], [0, 1, self.window[0].start], [0, 0, 1]]
+        return tuple((np.reshape(to_map, (3, 3))[:2] @ shift).ravel().tolist())
+
+    @contextmanager
+    def image(self) -> Iterator[ImageSource]:
+        """The input, opened as the run opened it."""
+        record, identity = self.record, self.results.run["identity"]
+        known = [record.image, *record.image[3:]] if record.image else [[self.chosen.row["file"]]]
+        first, *others = (Path(each[0]) for each in known)
+        # A project that was moved as a whole still has it at the path that was given.
+        if record.image and not others and not fingerprint(first):
+            moved = fingerprint(given := Path(record.file))
+            first = given if moved and moved[1] == record.image[1] else first
+        if not (now := fingerprint(first, *others)):
+            raise InputError(f"{first} is gone, and this export needs it; put it back, or run predict again")
+        item = Item(record.name, first, None, tuple(others), identity.get("no_data"), mpp=identity.get("mpp"))
+        with replace(item, bands=tuple(identity.get("bands") or ())).open() as source:
+            if list(source.shape) != record.shape:
+                raise InputError(f"{first} no longer has the size of its labels; run predict again")
+            # By its size alone, since a copy has another time.
+            if record.image and record.image[1] != now[1]:
+                warn(f"{first} has changed since its labels were made; they may no longer fit")
+            yield source
+
+
+def classes_of(results: Results) -> ClassTable:
+    """With one more for an audited mask's void, where that would otherwise come back as background."""
+    own = _own_classes(results)
+    if not results.run["identity"].get("audit") or own.background() is None:
+        return own
+    name = IGNORE if _VOID in map(str.casefold, own) else _VOID
+    return ClassTable((*own, name), (*own.ids, max(own.ids) + 1), (*own.palette, (128, 128, 128)))
+
+
+def _own_classes(results: Results) -> ClassTable:
+    names, ids, colors = zip(*((c["name"], c["id"], c["color"]) for c in results.run["classes"]), strict=True)
+    return ClassTable(names, ids, tuple((r, g, b) for r, g, b in (bytes.fromhex(c[1:]) for c in colors)))
+
+
+def palette(classes: ClassTable) -> dict[str, str]:
+    return {name: "#" + bytes(color).hex() for name, color in zip(classes, classes.palette, strict=True)}
+
+
+def _marks(results: Results, chosen: Candidate, window: Window, doubt: np.ndarray) -> Iterator[Mark]:
+    """The boxes that a person or an audit has flagged, then the largest patches that are likely wrong."""
+    boxes = [(box, f"marked '{mark}'") for box, mark in chosen.review.flagged]
+    if audited := results.run["identity"].get("audit"):
+        judged = [*chosen.review.fine, *(box for box, _ in boxes)]
+        boxes += [
+            (box_of(row), f"labelled {row['labelled']}, and likely {row['class']}")
+            for row in results.label_errors
+            if row["name"] == chosen.name and box_of(row) not in judged
+        ]
+    for box, note in boxes:
+        if shared := overlap(box, window):
+            pairs = zip(shared, window, strict=True)
+            at = tuple(slice(part.start - own.start, part.stop - own.start) for part, own in pairs)
+            yield Mark(at, np.ones(doubt[at].shape, bool), _mean(doubt[at]), note)
+    if audited:
+        return
+    # Smoothing drops the line of doubt along every outline, which would join all patches into one.
+    smooth, level = ndimage.uniform_filter(doubt, 3), Doubt(results).level(doubt)
+    clear(smooth, window, chosen.review.fine)
+    patches, _ = ndimage.label((smooth > level) & (doubt > 0))
+    sizes, places = np.bincount(patches.ravel())[1:], ndimage.find_objects(patches)
+    for index in np.argsort(-sizes, kind="stable")[:_MOST_MARKS]:
+        if sizes[index] >= _LEAST_PIXELS:
+            inside = patches[at := places[index]] == index + 1
+            yield Mark(at, inside, _mean(doubt[at][inside]), "the model is likely wrong")
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(f"{values.mean(dtype=float):.3g}")

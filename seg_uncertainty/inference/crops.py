@@ -1,0 +1,66 @@
+"""Crops of files as a network takes them: a few stand for a folder, so that its size costs no time."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.resizing import check_resizable, resize_images
+from seg_uncertainty.core.windows import Window, part_of, whole
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.inference.layout import for_each_axis
+from seg_uncertainty.inference.predictor import fill_missing
+
+T = TypeVar("T")
+
+_LOOKS = 256  # the windows of one file that are read, at most
+
+
+def spread(values: Sequence[T], count: int) -> list[T]:
+    """Up to `count` of them, evenly spaced and in order."""
+    count = min(count, len(values))
+    return [values[(2 * index + 1) * len(values) // (2 * count)] for index in range(count)]
+
+
+class CropReader:
+    """For a network of `dims` axes. The crops' `sides` count after any resizing."""
+
+    def __init__(self, dims: int, sides: tuple[int, ...], resize: tuple[int, ...] | None, seed: int) -> None:
+        self.sides = for_each_axis("tile", sides, dims)
+        self._resize, self._random = resize, np.random.default_rng(seed % 2**64)
+
+    def windows(self, image: OpenItem, most: int = _LOOKS) -> list[Window]:
+        """Some of those that cover the input, in random order. A 2D network takes a volume's slices."""
+        dims, shape = len(self.sides), image.shape
+        if len(shape) < dims:
+            raise InputError(f"{image.item.image} is a 2D image, and the network takes 3D volumes")
+        if self._resize:
+            check_resizable(shape[:dims])
+        sizes = (*(self._resize or shape[:dims]), *shape[dims:])
+        axes = []
+        for size, side in itertools.zip_longest(sizes, self.sides, fillvalue=1):
+            starts = np.linspace(0, max(size - side, 0), math.ceil(size / side)).round().astype(int).tolist()
+            axes.append([slice(start, min(start + side, size)) for start in starts])
+        counts = [len(axis) for axis in axes]
+        chosen = self._random.choice(math.prod(counts), min(math.prod(counts), most), replace=False)
+        cells = zip(*np.unravel_index(chosen, counts), strict=True)
+        return [tuple(axis[index] for axis, index in zip(axes, cell, strict=True)) for cell in cells]
+
+    def pixels(self, image: OpenItem, window: Window) -> tuple[Tensor, Tensor | None]:
+        """`(1, C, *spatial)`; and where the part of the file that was read has no data, or None."""
+        pixels, void = fill_missing(self._flat(image.read(self._source(image, window)), window))
+        if self._resize:
+            pixels = part_of(resize_images(pixels, self._resize), window[: len(self.sides)])
+        return pixels.clone(), void  # a view would keep the whole image alive
+
+    def _source(self, image: OpenItem, window: Window) -> Window:
+        """What must be read of the file for a window."""
+        dims = len(self.sides)
+        return (*whole(image.shape[:dims]), *window[dims:]) if self._resize else window
+
+    def _flat(self, values: Tensor, window: Window) -> Tensor:
+        return values[..., 0] if len(window) > len(self.sides) else values

@@ -1,0 +1,73 @@
+"""The predictor of a distilled network: one ordinary pass, and the maps that its head reads from that."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.prediction import Prediction, derive_prediction
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.predictor import Description
+from seg_uncertainty.inference.reduction import finite_rows
+from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, head_of
+from seg_uncertainty.models.multilabel import is_multilabel
+from seg_uncertainty.models.weights import weights_sha256
+from seg_uncertainty.sampling.sampler import Sampler
+from seg_uncertainty.sampling.switch import isolated
+
+
+def network_predictor(model: nn.Module | Sequence[nn.Module], options: SamplingOptions) -> SampledPredictor:
+    """For a network or an ensemble: sampled, unless it is one distilled network."""
+    members: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    heads = [head for member in members if (head := head_of(member))]
+    if heads and len(members) == 1:
+        return DistilledPredictor(members[0], heads[0], options)
+    if heads:
+        warn("an ensemble is sampled, so its members' distilled heads are not used")
+    return SampledPredictor(model, options)
+
+
+class DistilledPredictor(SampledPredictor):
+    def __init__(self, model: nn.Module, head: DistilledHead, options: SamplingOptions) -> None:
+        if options.flip_kind != "none":
+            raise InputError("a distilled network runs once; leave out --flips, or give it to distill")
+        if is_multilabel(model):
+            raise InputError("this network was distilled with a softmax; leave out --multilabel")
+        super().__init__(model, replace(options, one_pass=True))
+        self._head, self._head_sha256 = copy.deepcopy(head), weights_sha256([head])
+
+    def predict(self, images: Tensor) -> Prediction:
+        if self._weights.hexdigest() != self._head.record.weights:
+            raise ModelError("the network's weights have changed since it was distilled; distill it again")
+        return super().predict(images)
+
+    def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
+        [network], head = self._networks(), self._head.to(self.device)
+        with head.reading(network.loop.root.model) as projected:
+            logits, noise = network.single_pass(self._placed(images[group]))
+        with isolated(self.device):
+            logits = logits.contiguous()
+            maps = head.maps(logits, projected) | ({} if noise is None else {"aleatoric": noise[:, 0]})
+        maps = {name: values.contiguous() for name, values in maps.items()}
+        finite = finite_rows(logits) & torch.isfinite(maps["variance"].flatten(1).sum(dim=1))
+        return derive_prediction(logits.softmax(dim=1), **maps), finite
+
+    def sample(self, images: Tensor) -> Iterator[Tensor]:
+        raise ModelError("a distilled network draws no samples; use the checkpoint that it was made from")
+
+    def binding(self) -> Binding:
+        plain = super().binding()
+        return replace(plain, weights=f"{plain.weights}+{self._head_sha256}")
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"distilled": self._head.record.notice}
+
+    def _describe(self, image: Tensor) -> Description:
+        classes, maps = super()._describe(image)
+        return Description(classes, (*maps, *DISTILLED_MAPS))

@@ -1,0 +1,58 @@
+"""The page above the result folders of overlapping classes: a row for each, which leads to its own page."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.console import counted, say
+from seg_uncertainty.report.estimate import spelt
+from seg_uncertainty.report.templating import template
+from seg_uncertainty.results.reader import Results
+
+
+def write_index(results: Results) -> None:
+    rows = [_row(name, own) for name, own in results.by_class.items()]
+    page = template("classes.html").render(title=results.path.resolve().name, rows=rows)
+    write_text(results.path / "report.html", page)
+
+
+def print_index(results: Results, out: Path) -> None:
+    rows = [_row(name, own) for name, own in results.by_class.items()]
+    say(f"{counted(min(row['images'] for row in rows), 'image')} mapped into {out}, class by class")
+    for row in rows:
+        parts = [] if row["dice"] is None else [f"Dice {row['dice']:.3f}"]
+        if estimate := row["estimate"]:
+            parts += [f"mIoU {estimate}"]
+        if row["images"] > 1:
+            parts += [f"most uncertain in {row['worst']}"]
+        say(f"  {row['name']}: {', '.join(parts) or out / row['folder']}")
+    say(f"Review them in {out / 'report.html'}")
+
+
+def _row(name: str, results: Results) -> dict[str, Any]:
+    metrics, worst = results.metrics or {}, next(results._folder.read_index(), {}).get("name")
+    folder = quote(results.path.name)
+    return {
+        "name": name,
+        "folder": results.path.name,
+        "link": f"{folder}/report.html",
+        "images": results.run["images"],
+        "failed": len(results.run["failed"]),
+        "dice": metrics.get("foreground_dice"),
+        "miou": metrics.get("miou"),
+        "estimate": _estimate(results.estimate),
+        "worst": worst,
+        "thumbnail": worst and f"{folder}/previews/thumbnail/{quote(os.fsencode(worst))}.jpg",
+    }
+
+
+def _estimate(estimate: dict[str, Any] | None) -> str | None:
+    if not estimate:
+        return None
+    return (
+        f"estimated at {spelt(estimate['miou'], '.2f')}"
+        if estimate["trusted"]
+        else "not estimated with any trust"
+    )

@@ -1,0 +1,121 @@
+// What the two panes show of the viewer's image and slice: layers, outlines, boxes, and the classes under the pointer.
+
+const LAYER_WORDS = { labels: "Predicted", suggestions: "Suggested", truth: "Mask" };
+const OPPOSITE = { R: "L", L: "R", A: "P", P: "A", S: "I", I: "S" };
+const KINDS = [...byId("own").querySelectorAll("[data-kind]")].map((list) => list.dataset.kind);
+const shown = { image: null, slice: null, grids: null, pointer: null };
+const percent = (shares) => shares.map((share) => `${100 * share}%`);
+const onSlice = (region) => region.box && region.first <= viewer.slice && viewer.slice <= region.last;
+
+function drawPanes() {
+  const { image, slice } = viewer;
+  for (const option of byId("compare").options) {
+    option.disabled = !image.masked && ["truth", "errors"].includes(option.value);
+  }
+  if (byId("compare").selectedOptions[0].disabled) byId("compare").value = "labels";
+  const [map, compare] = [byId("map").value, byId("compare").value];
+  [map, compare].forEach((layer, index) => {
+    const pane = stage.panes[index];
+    showLayer(pane.querySelector(".picture"), "image").alt = image.name;
+    showLayer(pane.querySelector(".layer"), layer).style.opacity = byId("opacity").value / 100;
+    pane.querySelector(".boxes").hidden = !byId("show-boxes").checked;
+    pane.querySelector(".boxes").replaceChildren(...boxesIn(pane).map(boxOf));
+    pane.querySelector(".letters").replaceChildren(...lettersOf(image).map((letter) => element("b", {}, letter)));
+  });
+  byId("meaning").textContent = byId("meaning").title = data.meanings[map];
+  Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
+  byId("legend").hidden = compare === "errors" || (compare === "image" && !byId("show-outlines").checked);
+  byId("error-legend").hidden = compare !== "errors";
+  if (shown.image !== image || shown.slice !== slice) {
+    Object.assign(shown, { image, slice, grids: null });
+    gridsOf(image, slice).then((grids) => {
+      if (shown.image !== image || shown.slice !== slice) return;
+      shown.grids = grids;
+      drawGrids();
+    });
+  }
+  drawGrids();
+}
+
+// A volume's slices lie one below the other in a few tall pictures.
+function showLayer(picture, layer) {
+  const { image, slice } = viewer;
+  const perStrip = image.stack?.perStrip ?? 1;
+  const strip = Math.floor(slice / perStrip);
+  const stripOf = (number) => `previews/slices/${number}/${layer}/${image.path}.png`;
+  const src = image.stack ? stripOf(strip) : previewOf(image, layer);
+  if (picture.getAttribute("src") !== src) {
+    // Until it has loaded, the last picture would pass for this one.
+    Object.assign(picture, { src, onload: () => picture.classList.remove("loading") });
+    picture.classList.toggle("loading", !picture.complete);
+    const beside = [strip - 1, strip + 1].filter((number) => image.stack && number >= 0 && number * perStrip < image.shape[2]);
+    picture.preloaded = beside.map((number) => element("img", { src: stripOf(number) }));
+  }
+  const count = image.stack ? Math.min(perStrip, image.shape[2] - strip * perStrip) : 1;
+  return place(picture, percent([0, -(slice % perStrip), 1, count]));
+}
+
+// Label errors lie on the classes, and other regions on the map. An audit lists only label errors, and has them on both.
+function boxesIn(pane) {
+  const own = ({ kind }) => (KINDS.length === 1 ? kind === KINDS[0] : (kind === "label-error") === (pane === stage.panes[1]));
+  return viewer.image.regions.filter((region) => onSlice(region) && (own(region) || region === viewer.region));
+}
+
+// The smallest of those that are drawn there.
+function regionAt([x, y], pane) {
+  const holds = ({ box: [left, top, width, height] }) => left <= x && x <= left + width && top <= y && y <= top + height;
+  const area = ({ box }) => box[2] * box[3];
+  const drawn = byId("show-boxes").checked ? boxesIn(pane) : [];
+  return drawn.filter(holds).sort((a, b) => area(a) - area(b))[0] ?? null;
+}
+
+function boxOf(region) {
+  const className = `box ${region.kind} ${region === viewer.region ? "chosen" : ""} ${region.box[1] < 0.04 ? "topmost" : ""}`;
+  const mark = markOf(region);
+  const tag = mark ? element("b", { className: mark }, `${region.number} ${mark}`) : element("b", {}, region.number);
+  return place(element("div", { className }, tag), percent(region.box));
+}
+
+// For the top, right, bottom and left edges.
+function lettersOf({ stack }) {
+  if (!stack?.axes) return [];
+  const [right, top] = [stack.axes[0], stack.flipped ? OPPOSITE[stack.axes[1]] : stack.axes[1]];
+  return [top, right, OPPOSITE[top], OPPOSITE[right]];
+}
+
+// The left pane outlines the prediction. The right adds the mask's outline, and colours the prediction's by class.
+function drawGrids() {
+  const grids = byId("show-outlines").checked ? shown.grids : null;
+  const path = (d, className, color = "") => {
+    const node = document.createElementNS("http://www.w3.org/2000/svg", "path");
+    node.setAttribute("d", d);
+    node.classList.add(className);
+    node.style.stroke = color;
+    return node;
+  };
+  const [labels, truth] = ["labels", "truth"].map((layer) => (grids?.[layer] ? [...outlinesOf(grids[layer], grids.width, grids.height)] : []));
+  const joined = (outlines, className) => (outlines.length ? [path(outlines.map(([, d]) => d).join(""), className)] : []);
+  const [left, right] = stage.panes.map((pane) => pane.querySelector("svg"));
+  left.replaceChildren(...joined(labels, "plain"));
+  right.replaceChildren(...labels.map(([value, d]) => path(d, "labels", data.classes[value - 1].color)), ...joined(truth, "under"), ...joined(truth, "truth"));
+  if (grids) for (const each of [left, right]) each.setAttribute("viewBox", `0 0 ${grids.width} ${grids.height}`);
+  byId("outline-legend").hidden = !(byId("show-outlines").checked && viewer.image.masked && viewer.image.hasGrids);
+  pointAt(shown.pointer);
+}
+
+// `pointer` is its offset in a pane, or null.
+function pointAt(pointer) {
+  const { grids } = Object.assign(shown, { pointer });
+  const [x, y] = pointer ? stage.placeAt(pointer) : [];
+  byId("pointed").hidden = !(grids && x >= 0 && x < 1 && y >= 0 && y < 1);
+  for (const dot of document.querySelectorAll(".dot")) place(dot, percent([x, y])).hidden = byId("pointed").hidden;
+  if (byId("pointed").hidden) return;
+  const index = Math.floor(y * grids.height) * grids.width + Math.floor(x * grids.width);
+  const line = ([layer, words]) => {
+    const { name, color } = data.classes[grids[layer][index] - 1] ?? { name: "void" };
+    const swatch = element("i", { className: color ? "swatch" : "swatch void", style: color ? `background: ${color}` : "" });
+    return element("span", {}, element("small", {}, `${words} `), swatch, name);
+  };
+  const offered = ([layer]) => grids[layer] && byId("compare").querySelector(`[value=${layer}]`);
+  byId("pointed").replaceChildren(...Object.entries(LAYER_WORDS).filter(offered).map(line));
+}

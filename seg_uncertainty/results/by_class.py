@@ -1,0 +1,52 @@
+"""The results of overlapping classes: an ordinary result folder for each, under one that lists them."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.result_folders import BY_CLASS, is_result_folder
+from seg_uncertainty.results.folder import ByClassError, ResultFolder, write_json
+from seg_uncertainty.results.reuse import refuse_foreign
+
+FORMAT_VERSION = 1
+
+
+def class_folders(root: Path, names: Sequence[str]) -> dict[str, Path]:
+    """Each is named as its class, less what a path cannot hold. Those that would collide get a number."""
+    plain = [re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", name))[:60] or "_" for name in names]
+    counts = Counter(map(str.casefold, plain))
+    return {
+        name: root / (own if counts[own.casefold()] == 1 else f"{own}.{number}")
+        for number, (name, own) in enumerate(zip(names, plain, strict=True), 1)
+    }
+
+
+def listed_classes(root: Path) -> list[str]:
+    """The classes that have their results under `root`. Empty for any other folder."""
+    try:
+        (folder := ResultFolder(root)).read_run()
+    except ByClassError:
+        record = json.loads(folder.run.read_bytes())
+        check_format_version(record.get("format_version"), FORMAT_VERSION, folder.run)
+        classes = record.get("classes")
+        if classes and isinstance(classes, dict):
+            return list(classes)
+        raise InputError(f"{folder.run} is damaged: it lists no classes") from None
+    except InputError:
+        pass
+    return []
+
+
+def list_classes(root: Path, names: Sequence[str], overwrite: bool) -> None:
+    """Start or resume the folder above the classes' own. It never takes the place of other results."""
+    folder, earlier = ResultFolder(root), listed_classes(root)
+    if not earlier:
+        refuse_foreign(folder, overwrite)
+    if earlier != list(names) and (earlier or is_result_folder(root) or folder.private.is_dir()):
+        raise InputError(f"{root} holds the results of other classes; remove it, or choose another --out")
+    folders = {name: path.name for name, path in class_folders(root, names).items()}
+    write_json(folder.run, {"format": BY_CLASS, "format_version": FORMAT_VERSION, "classes": folders})

@@ -1,0 +1,67 @@
+"""Scoring each mask of an audit against the others, since a model always disputes some right labels."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from seg_uncertainty.results.csv_files import plain
+from seg_uncertainty.results.state import Record
+
+# What a pair of classes usually reaches: this quantile over the masks, plus a share of their median total.
+_QUANTILE, _SHARE = 0.9, 0.1
+# A shift that explains this share of the disagreement doubles the score.
+_DOUBLING = 0.1
+# Of fewer, a wrong mask sets the median itself.
+FEWEST_MASKS = 3
+
+
+class _Evidence:
+    """Of some masks: each one's total, and what they have for each pair of classes."""
+
+    def __init__(self) -> None:
+        self.totals, self.by_pair = array("d"), defaultdict[tuple[int, int], Any](lambda: array("d"))
+
+    def add(self, record: Record) -> None:
+        self.totals.append(sum(evidence for *_, evidence in record.disputes or ()))
+        for given, predicted, evidence in record.disputes or ():
+            self.by_pair[given, predicted].append(evidence)
+
+    def of_pair(self, pair: tuple[int, int]) -> float:
+        values = self.by_pair.get(pair, ())
+        return float(np.quantile(np.pad(values, (0, len(self.totals) - len(values))), _QUANTILE))
+
+
+class Suspicion:
+    """Learns from all the records how much evidence is usual, and then scores each."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        every, outlined = _Evidence(), _Evidence()
+        for record in filter(_is_labelled, records):
+            every.add(record)
+            if record.sums and np.count_nonzero(record.sums["true"][2]) > 1:
+                outlined.add(record)
+        # A mask of one class has no outline to dispute, and beside many such, any object would stand out.
+        usual = outlined if len(outlined.totals) >= FEWEST_MASKS else every
+        self._typical = max(float(np.median(usual.totals or [0])), 1e-6)
+        self._usual = {pair: usual.of_pair(pair) + _SHARE * self._typical for pair in every.by_pair}
+
+    def scored(self, record: Record) -> Record:
+        """The geometric mean of two ratios to the usual: of all its evidence, and of its oddest pair's.
+
+        The first keeps a mistake that many masks share from passing as usual.
+        """
+        disputes = record.disputes or ()
+        whole = sum(evidence for *_, evidence in disputes) / self._typical
+        oddest = max((evidence / self._usual[given, other] for given, other, evidence in disputes), default=0)
+        score = math.sqrt(whole * oddest) * 2 ** (record.columns["shift_gain"] / _DOUBLING)
+        score = plain(score) if _is_labelled(record) else None
+        return replace(record, columns={"suspicion": score, **record.columns, "score": score})
+
+
+def _is_labelled(record: Record) -> bool:
+    return record.columns["error_rate"] is not None

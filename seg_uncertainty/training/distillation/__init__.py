@@ -1,0 +1,1 @@
+"""Fitting a distilled head to a sampled teacher, on images without labels."""

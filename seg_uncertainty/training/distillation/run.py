@@ -1,0 +1,142 @@
+"""One distillation: the teacher sets examples, the head is fitted to them, and tested on other images."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.console import counted, progress_bar, waiting
+from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.distilled import DistilledPredictor
+from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of
+from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit
+from seg_uncertainty.training.distillation.images import Crops, split
+from seg_uncertainty.training.distillation.teacher import Example, Teacher, altered
+from seg_uncertainty.training.distillation.work import Work
+
+# By default the examples hold this many pixels or bytes, in so many crops, and an image is seen so often.
+_PIXELS, _BYTES, _CROPS, _ROUNDS = 2**25, 3 * 2**30, 2048, 8
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 300, 4000
+_TEST_PIXELS, _TEST_CROPS = 700_000, 32
+_MANY, _USUAL, _FEW = 100, 20, 5  # samples
+_SAVE_SECONDS = 20
+
+
+class Distillation:
+    def __init__(
+        self, networks: Sequence[nn.Module], options: SamplingOptions, crops: Crops, work: Work
+    ) -> None:
+        self._networks, self._options, self._work = networks, options, work
+        self._learning, self._held_out = split(crops)
+        self._first = _some(self._learning.draw(_TEST_CROPS), "learn from")
+        self._pixels = self._first.shape[2:].numel()
+        count = min(math.ceil(_TEST_PIXELS / self._pixels), _TEST_CROPS)
+        self._tests = list(self._held_out.draw(count))
+        _some(iter(self._tests), "test the head on")
+
+    def fit(self, crops: int | None, steps: int | None) -> DistilledHead:
+        with waiting("trying the network"):
+            teacher = Teacher(self._networks, self._options, self._first)
+            record = teacher.head_record(self._first)
+        examples = self._examples(teacher, record, crops)
+        pixels = sum(example["doubt"].numel() for example in examples)
+        steps = steps or min(max(_EPOCHS * pixels // BATCH_PIXELS, _FEWEST_STEPS), _MOST_STEPS)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(teacher.device.type, enabled=False),
+        ):
+            fit = HeadFit(record, examples, steps, self._options.seed, teacher.device)
+            if state := self._work.load(name := f"fit-{len(examples)}-{steps}"):
+                fit.restore(state)
+            saved = time.monotonic()
+            for _ in progress_bar(
+                range(fit.done, steps), desc="fitting the head", initial=fit.done, total=steps
+            ):
+                fit.step()
+                if fit.done == steps or time.monotonic() > saved + _SAVE_SECONDS:
+                    self._work.save(name, fit.state())
+                    saved = time.monotonic()
+        return fit.head.cpu().requires_grad_(False)
+
+    def _examples(self, teacher: Teacher, record: HeadRecord, wanted: int | None) -> list[Example]:
+        values = 2 * record.classes + 5 + sum(tap.channels / math.prod(tap.stride) for tap in record.taps)
+        count = wanted or min(math.ceil(min(_PIXELS, _BYTES / (2 * values)) / self._pixels), _CROPS)
+        examples: list[Example] = []
+
+        def make(image: Tensor, seed: int, alter: bool) -> Example:
+            return teacher.example(altered(image, seed) if alter else image, record.taps, seed)
+
+        with progress_bar(desc="sampling", total=count, unit="crop") as bar:
+            for turn in range(count if wanted else _ROUNDS):
+                for index, image in enumerate(self._learning.draw(count - len(examples))):
+                    seed = (self._options.seed + 2**20 * (len(examples) + 1)) % 2**63
+                    alter = (index + turn) % 3 == 2
+                    examples += [self._work.kept(str(len(examples)), partial(make, image, seed, alter))]
+                    bar.update()
+        return examples
+
+    def test(self) -> list[str]:
+        """Record the error of the first network's head in it, and say how that compares with sampling."""
+        network, head = self._networks[0], head_of(self._networks[0])
+        assert head is not None
+        student = DistilledPredictor(network, head, replace(self._options, flips=False))
+        many, samples = self._sampled(_MANY)
+        found = [student.predict(image).maps for image in self._tests]
+        errors = _distances([torch.stack([each[n] for n in DISTILLED_MAPS], dim=1) for each in found], many)
+        if not all(map(math.isfinite, errors)):
+            raise ModelError(
+                "the samples never disagree on the held-out images, so there is nothing to distill"
+            )
+        head.record = replace(head.record, error=round(errors[0], 3))
+        lines = [
+            f"On {counted(len(many), 'held-out crop')}, against {counted(samples, 'sample')} (relative L1):",
+            f"  {'':<12}{'variance':>10}{'mutual information':>20}",
+            _row("distilled", errors),
+        ]
+        poor = errors[0] > 0.5
+        if samples >= _MANY:  # fixed members and flips have no noise to compare with
+            few, usual = (self._sampled(count) for count in (_FEW, _USUAL))
+            lines += [_row(counted(count, "sample"), _distances(maps, many)) for maps, count in (few, usual)]
+            poor |= errors[0] > _distances(few[0], many)[0]
+        if poor:
+            warn(f"the distilled variance is {errors[0]:.0%} off; give more images, or go on sampling")
+        return lines
+
+    def _sampled(self, samples: int) -> tuple[list[Tensor], int]:
+        """The held-out crops' maps from about so many samples in all, and that number."""
+        once = Teacher(self._networks, replace(self._options, samples=2, plan=False), self._first)
+        each = max(math.ceil(2 * samples / once.count), 2)
+        teacher = Teacher(self._networks, replace(self._options, samples=each), self._first)
+
+        def maps(index: int) -> Tensor:
+            seed = (self._options.seed - 2**20 * samples - index) % 2**63
+            return teacher.maps(self._tests[index], seed)[0].cpu()
+
+        crops = progress_bar(range(len(self._tests)), desc=f"testing against {samples} samples", unit="crop")
+        return [
+            self._work.kept(f"test-{samples}-{index}", partial(maps, index)) for index in crops
+        ], teacher.count
+
+
+def _some(crops: Iterator[Tensor], use: str) -> Tensor:
+    if (first := next(crops, None)) is None:
+        raise InputError(f"no image is left to {use}, so nothing was written")
+    return first
+
+
+def _distances(found: Sequence[Tensor], reference: Sequence[Tensor]) -> list[float]:
+    """For each map, the sum of the absolute differences over the sum of the reference."""
+    ours, theirs = (
+        torch.cat([each[0].flatten(1).cpu() for each in maps], dim=1) for maps in (found, reference)
+    )
+    return ((ours - theirs).abs().sum(dim=1) / theirs.sum(dim=1)).tolist()
+
+
+def _row(name: str, errors: Sequence[float]) -> str:
+    return f"  {name:<12}{errors[0]:>10.0%}{errors[1]:>20.0%}"

@@ -1,0 +1,79 @@
+"""The sampled network, and the examples that it sets the head."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from seg_uncertainty.core.prediction import entropy_of
+from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.models.distilled import DISTILLED_MAPS, HeadRecord, Tap, tapped
+from seg_uncertainty.models.weights import weights_sha256
+from seg_uncertainty.training.distillation.taps import choose_taps
+
+
+class Example(TypedDict):
+    """One crop, on the CPU. Each tensor is `(1, C, *spatial)`."""
+
+    logits: Tensor
+    features: list[Tensor]
+    doubt: Tensor  # the entropy of the ordinary pass
+    maps: Tensor
+    mean: Tensor
+
+
+class Teacher(SampledPredictor):
+    """Its first network is the student too."""
+
+    def __init__(self, models: Sequence[nn.Module], options: SamplingOptions, image: Tensor) -> None:
+        super().__init__(models, options)
+        self.count = self._sampler(image).count
+        self.is_random = bool(self._sampled(self._networks()[0]))
+
+    def head_record(self, image: Tensor) -> HeadRecord:
+        student, weights = self._networks()[0], weights_sha256([self._members[0].model])
+        taps = choose_taps(student, self._placed(image))
+        return HeadRecord(taps, student.boundary.classes, image.ndim - 2, weights)
+
+    def maps(self, image: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """The maps `(1, 2, *spatial)` and the mean probabilities, from draws of this seed alone.
+
+        With one seed for all crops, the head would learn those few draws of channels or weights by heart.
+        """
+        self._sampler(image)
+        for network in self._networks():
+            network.loop.seed = replace(network.loop.seed, seed=seed)
+        prediction = self.predict(image)
+        return torch.stack([prediction.maps[name] for name in DISTILLED_MAPS], dim=1), prediction.probs
+
+    def example(self, image: Tensor, taps: Sequence[Tap], seed: int) -> Example:
+        maps, mean = self.maps(image, seed)
+        student = self._networks()[0]
+        with tapped(student.loop.root.model, taps, lambda _, features: _stored(features)) as features:
+            logits = student.single_pass(self._placed(image)).logits
+        # T samples fall short of the variance by a T-th, and of the mutual information by nearly that.
+        unbiased = maps * (self.count / (self.count - 1) if self.is_random else 1)
+        return Example(
+            logits=_stored(logits - logits.amax(dim=1, keepdim=True)),
+            features=features,
+            doubt=_stored(entropy_of(logits.softmax(dim=1))[:, None]),
+            maps=unbiased.cpu(),
+            mean=_stored(mean),
+        )
+
+
+def _stored(values: Tensor) -> Tensor:
+    most = torch.finfo(torch.float16).max
+    return values.float().clamp(-most, most).to("cpu", torch.float16)
+
+
+def altered(image: Tensor, seed: int) -> Tensor:
+    """With other contrast, brightness and noise, so that the head has seen the network doubt bad images."""
+    generator = torch.Generator().manual_seed(seed)
+    contrast, brightness, noise = torch.rand(3, generator=generator, device="cpu").tolist()
+    grain = torch.randn(image.shape, generator=generator, device="cpu") * max(0.0, 0.6 * noise - 0.3)
+    mean, spread = image.mean(), image.std(correction=0)
+    return mean + (image - mean) * (0.25 + contrast) + spread * (3 * brightness - 1.5 + grain)

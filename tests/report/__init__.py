@@ -1,0 +1,1 @@
+"""A package, so that the shared browser is closed after its last test."""

@@ -1,0 +1,26 @@
+"""What the browser tests do with a page."""
+
+import pytest
+
+expect = pytest.importorskip("playwright.sync_api").expect
+IN_BROWSER = [pytest.mark.browser, pytest.mark.slow]
+
+
+def assert_pictures_load(page):
+    page.evaluate("Promise.all([...document.querySelectorAll('img[src]')].map(image => image.decode()))")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def at(page, across, down, part="#map-pane .sheet"):
+    """The point on the screen at those shares of an element."""
+    box = page.locator(part).bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def assert_in_sight(page, *parts):
+    for part in parts:
+        expect(page.locator(part).last).to_be_in_viewport(ratio=0.99)

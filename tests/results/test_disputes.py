@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.results.disputes import disputes_of
+from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.shift import shift_of
+from seg_uncertainty.results.state import Record
+from seg_uncertainty.results.suspicion import Suspicion
+
+
+def fields(labels, target, doubt=2.0, step=1):
+    maps = {"label_doubt": np.where((labels != target) & (target != VOID), doubt, 0).astype(np.float32)}
+    return Fields(tuple(step * size for size in labels.shape), step, maps, labels, target)
+
+
+def test_each_patch_is_of_one_pair_and_a_thin_one_needs_more_doubt():
+    labels, target = np.zeros((2, 100, 100), np.int16)
+    target[10:20, 10:40], labels[10:20, 30:40], target[50, :40], target[90:] = 1, 2, 2, VOID
+    disputes, patches = disputes_of(fields(labels, target), 10)
+    assert np.array(disputes) == pytest.approx(
+        np.array([(1, 0, 800), (1, 2, 400), (2, 0, 16)]) / [1, 1, 9000]
+    )
+    assert [list(each.values()) for each in patches] == [
+        [800, 200, 0, [10, 10], [20, 30], 1],
+        [400, 100, 2, [10, 30], [20, 40], 1],
+    ]
+    assert disputes_of(fields(labels, target, 5), 10)[1][-1]["start"] == [50, 0]
+    assert disputes_of(fields(labels, labels), 10) == ([], [])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_shift_is_found_to_the_cell(seed):
+    generator = np.random.default_rng(seed)
+    labels = np.pad(generator.integers(0, 3, (4, 5)).repeat(20, 0).repeat(20, 1), 15)
+    down, right = generator.integers(2, 10, 2) * generator.choice([-1, 1], 2)
+    target = np.where(generator.random(labels.shape) < 0.1, VOID, np.roll(labels, (down, right), (0, 1)))
+    found = shift_of(fields(labels, target, step=3))
+    assert (found["shift_x"], found["shift_y"]) == (3 * right, 3 * down) and found["shift_gain"] > 0.9
+
+
+def test_neither_one_pixel_nor_an_object_that_can_be_pushed_out_of_sight_is_a_shift():
+    labels, empty = np.zeros((2, 64, 64), np.int16)
+    labels[:3, 10:60] = 1
+    hiding = np.where(np.arange(64)[:, None] >= 3, VOID, empty)
+    for pair in (
+        (labels, empty),
+        (empty, labels),
+        (labels, hiding),
+        (np.roll(labels, 9, 0), np.roll(labels, 10, 0)),
+    ):
+        assert shift_of(fields(*pair)) == {"shift_x": 0, "shift_y": 0, "shift_gain": 0}
+
+
+def suspicions(disputes):
+    blank = dict.fromkeys(
+        ("name", "kind", "file", "image", "mask", "shape", "maps", "sheet", "regions", "label_errors")
+    )
+    records = [
+        Record(**blank, columns={"error_rate": 0.1, "shift_gain": 0}, disputes=each) for each in disputes
+    ]
+    return [record.columns["score"] for record in map(Suspicion(records).scored, records)]
+
+
+def test_an_odd_pair_outranks_a_usual_one_and_a_common_mistake_still_stands_out():
+    usual = (0, 1, 1.0)
+    found = suspicions([[usual]] * 18 + [[(0, 1, 3.0)], [usual, (2, 0, 1.0)]])
+    assert found[-3:] == pytest.approx([(1 / 1.1) ** 0.5, (9 / 1.1) ** 0.5, (2 / 0.1) ** 0.5])
+    assert suspicions([[usual]] * 14 + [[usual, (2, 0, 20.0)]] * 6)[-1] > 4
+    assert suspicions([[], [], [usual]])[:2] == [0, 0]
