@@ -6,6 +6,7 @@ softmax, logarithms and passes over memory would cost more than a U-Net there. E
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from torch.nn import functional as F
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.conformal import label_sets
 from seg_uncertainty.calibration.error_model import ErrorModel
-from seg_uncertainty.calibration.features import HALO, SAMPLED, SCALES, Features, floored_log, pixel_features
+from seg_uncertainty.calibration.features import SAMPLED, SCALES, Features, floored_log, pixel_features
 from seg_uncertainty.core.prediction import Prediction, from_tensors
+from seg_uncertainty.exporting.operators import channel_sum
 
 
 def prediction_from(logits: Tensor, maps: dict[str, Tensor], calibration: Calibration | None) -> Prediction:
@@ -23,7 +25,7 @@ def prediction_from(logits: Tensor, maps: dict[str, Tensor], calibration: Calibr
     labels = logits.argmax(dim=1, keepdim=True)
     shifted = logits - logits.gather(1, labels)
     probs, total = _shares(shifted.exp())
-    entropy = total.log() - _total(probs * shifted.clamp_min(-1e4))  # a logit may be minus infinity
+    entropy = total.log() - channel_sum(probs * shifted.clamp_min(-1e4))  # a logit may be minus infinity
     fields = {"probs": probs, "labels": labels[:, 0], "confidence": 1 / total, "entropy": entropy}
     if "mutual_information" in maps:
         fields["mutual_information"] = torch.minimum(maps["mutual_information"], entropy)
@@ -44,27 +46,25 @@ def prediction_from(logits: Tensor, maps: dict[str, Tensor], calibration: Calibr
     )
 
 
-def _total(values: Tensor) -> Tensor:
-    """The sum over the classes."""
-    return (torch.ones(1, values.shape[1]) @ values.flatten(2)).view_as(values[:, 0])
-
-
 def _shares(powers: Tensor) -> tuple[Tensor, Tensor]:
-    total = _total(powers)
+    total = channel_sum(powers)
     return powers / total[:, None], total
 
 
 def _boxes(fields: Tensor, probs: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """All sums of one size as one dilated convolution, which is fast for a multiple of four channels."""
-    dims, count, margin = fields.ndim - 2, len(fields), HALO // 3
+    dims, count = fields.ndim - 2, len(fields)
     sums = torch.cat([fields.transpose(0, 1), probs.transpose(0, 1)], dim=1)
     sums = F.pad(sums, [0, 0] * dims + [0, -sums.shape[1] % 4])
-    wanted = F.pad(classes.transpose(0, 1) + count, [margin] * 2 * dims)
+    wanted = classes.transpose(0, 1) + count
     convolve, ones = F.conv2d if dims == 2 else F.conv3d, torch.ones(sums.shape[1], 1, *[3] * dims)
-    image = (slice(None),) * 2 + (slice(margin, -margin),) * dims
-    for step in (3**scale for scale in range(SCALES)):
-        sums = convolve(sums, ones, padding=step + margin * (step == 1), dilation=step, groups=len(ones))
-        yield sums[:, :count][image].transpose(0, 1), sums.gather(1, wanted)[image].transpose(0, 1)
+    # A box that is centred beyond the edge can still reach the image, so the next size needs it.
+    margins = [0, *((3**scale - 1) // 2 for scale in range(1, SCALES)), 0]
+    for scale, (before, margin) in enumerate(pairwise(margins)):
+        sums = convolve(sums, ones, padding=3**scale + margin - before, dilation=3**scale, groups=len(ones))
+        # Negative padding crops every axis in one copy.
+        own = F.pad(sums.gather(1, F.pad(wanted, [margin] * 2 * dims)), [-margin] * 2 * dims)
+        yield F.pad(sums, [-margin] * 2 * dims + [0, count - len(ones)]).transpose(0, 1), own.transpose(0, 1)
 
 
 def _error_logits(model: ErrorModel, features: Features, constant: Collection[int]) -> Tensor:
