@@ -100,10 +100,11 @@ def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tenso
         records, own = zip(*map(_contents, calibration._classes), strict=True)
         named = {f"{index}/{name}": each[name] for index, each in enumerate(own) for name in each}
         return {"format_version": 2, "classes": list(records)}, named
+    binding = calibration._binding
     record = {
         # The earliest version that can say it, so that earlier releases read all that they can.
-        "format_version": 2 if calibration._binding.resize or calibration._held_out else 1,
-        "binding": {name: value for name, value in asdict(calibration._binding).items() if value is not None},
+        "format_version": 2 if binding.resize or binding.output_key or calibration._held_out else 1,
+        "binding": {name: value for name, value in asdict(binding).items() if value is not None},
         "temperature": calibration.temperature,
         "risk": calibration.risk,
         "threshold": calibration._threshold,
@@ -202,10 +203,11 @@ def check_binding(calibration: Calibration, binding: Binding, num_classes: int, 
         unreadable["weights"] = calibration._binding.weights
     elif binding.of_saved_outputs:
         unreadable["weights"] = "a network"
+    unchecked = ("mpp", "output_key") if fitted["output_key"] is None else ("mpp",)
     differences = [
         unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
         for name in fitted
-        if fitted[name] != given[name] and name != "mpp"
+        if fitted[name] != given[name] and name not in unchecked
     ]
     if differences:
         raise InputError(

@@ -16,6 +16,7 @@ class Binding:
     flips: str  # "none", "horizontal" or "all"
     resize: str | None = None  # such as "256×320"
     mpp: float | None = None  # of slides. A predictor does not know it, so the pipeline checks it
+    output_key: int | str | None = None  # of a PyTorch network. Checked where a calibration has one
 
     @property
     def of_saved_outputs(self) -> bool:

@@ -34,7 +34,10 @@ class ExportedPredictor(OnnxPredictor):
         return derive_prediction(maps.pop("logits").softmax(dim=1), **maps)
 
     def binding(self) -> Binding:
-        return replace(super().binding(), weights=self._member.exported.weights)
+        exported = self._member.exported
+        return replace(
+            super().binding(), weights=exported.weights, output_key=exported.record.output_key or None
+        )
 
     def record(self) -> dict[str, Any]:
         return super().record() | ({"distilled": self._head.notice} if self._head else {})

@@ -139,9 +139,8 @@ class SampledPredictor(Predictor):
         networks, options = self._networks(), self._options
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
-        return Binding(
-            self._weights.hexdigest(), " | ".join(layers), networks[0].count, draws, options.flip_kind
-        )
+        sampling = " | ".join(layers), networks[0].count, draws, options.flip_kind
+        return Binding(self._weights.hexdigest(), *sampling, output_key=options.output_key or None)
 
     def record(self) -> dict[str, Any]:
         members = [

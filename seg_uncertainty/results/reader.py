@@ -45,11 +45,15 @@ class Results:
     True
     """
 
+    path: Path
+    run: dict[str, Any]
+    by_class: dict[str, "Results"]
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._folder = ResultFolder(self.path)
         self.run = self._folder.read_run()
-        self.by_class: dict[str, Results] = {}
+        self.by_class = {}
 
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r})"

@@ -35,7 +35,9 @@ def _class_lines(name, kind):
         return
     # The dataclasses are results that the package makes. Building a Prediction has tests of its own.
     yield name + ("" if is_dataclass(kind) else _signature(kind))
-    attributes = {field.name for field in fields(kind)} if is_dataclass(kind) else set()
+    attributes = (
+        {field.name for field in fields(kind)} if is_dataclass(kind) else {*inspect.get_annotations(kind)}
+    )
     for member in sorted(attributes | set(dir(kind))):
         if not member.startswith("_"):
             value = getattr(kind, member, None)
