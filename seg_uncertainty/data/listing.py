@@ -10,7 +10,7 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.result_folders import is_result_folder, our_folders
 from seg_uncertainty.data.formats import extensions, files_of
-from seg_uncertainty.data.formats.dicom_files import is_dicom, is_series, sort_folder
+from seg_uncertainty.data.formats.dicom_files import CONVERT, is_dicom, is_series, sort_folder
 from seg_uncertainty.data.formats.itk import DETACHED
 from seg_uncertainty.data.formats.source import check_link
 
@@ -27,6 +27,7 @@ _UNREAD = {
 }
 _UNREAD_SUFFIXES = frozenset(f".{suffix}" for row in _UNREAD.values() for suffix in row.split())
 _READ = "we read PNG, JPEG, TIFF, SVS, BMP, GIF, WebP, NIfTI, NRRD, MetaImage and DICOM series"
+_NO_SLICES = f". Other DICOM files are damaged, or are no slices: {CONVERT}"
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 # Folders that are one array.
 _STORES = (".zarr", ".n5")
@@ -69,12 +70,13 @@ def list_files(
         raise InputError(f"{root} does not exist; give --{plural} a folder or a file")
     matcher = _compile(pattern) if pattern else None
     others: Counter[str] = Counter()
-    unread: Counter[str] = Counter()
+    unread: dict[Path, str] = {}
     unreached: list[str] = []
     localisers: list[Path] = []
     found, unmatched, known = [], [], extensions() + more
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
     dicom: dict[Path, list[str]] = defaultdict(list)
+    voxel_files: set[Path] = set()
 
     def take(path: Path, relative: str, key: str | None) -> None:
         if key is None:
@@ -86,6 +88,8 @@ def list_files(
     for relative in _walk(root, "", skipped, unreached):
         if relative.lower().endswith(known):
             take(root / relative, relative, _key(relative, matcher))
+            if relative.lower().endswith(DETACHED):
+                voxel_files.update(files_of(root / relative))
         elif is_dicom(root / relative):
             others["DICOM"] += 1
             dicom[(root / relative).parent].append(relative)
@@ -93,14 +97,14 @@ def list_files(
             others[Path(relative).suffix.lower() or "no extension"] += 1
             if not os.path.exists(root / relative):
                 unreached.append(f"{relative} (a link that leads nowhere)")
-            elif _key(relative, matcher) is not None and (kind := _unread_kind(root / relative)):
-                unread[kind] += 1
+            elif _key(relative, matcher) is not None and (kind := _unread_kind(relative)):
+                unread[root / relative] = kind
     for folder, relatives in dicom.items():
         chosen = {root / relative for relative in relatives if _key(relative, matcher) is not None}
         try:
             scans = sort_folder(folder)
         except InputError as error:  # the extra is missing
-            unread["DICOM"] += len(chosen)
+            unread |= dict.fromkeys(chosen, "DICOM")
             read = f"for DICOM, {error}"
             continue
         for path in scans.series if flag == "image" else scans.masks:
@@ -109,7 +113,9 @@ def list_files(
             if key is None and any(slice.path in chosen for slice in scans.series.get(path, ())):
                 key = without_extension(relative)
             take(path, relative, key)
-        unread["DICOM"] += len(chosen.intersection(scans.unread))
+        if strays := chosen.intersection(scans.unread):
+            unread |= dict.fromkeys(strays, "DICOM")
+            read = read.removesuffix(_NO_SLICES) + _NO_SLICES
         if flag == "image":
             localisers += scans.localisers
     if localisers:
@@ -123,7 +129,8 @@ def list_files(
     if not found:
         held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
         raise InputError(f"{root} holds no {plural}{held}; {read}")
-    if kinds := [f"{count:,} {kind}" for kind, count in sorted((+unread).items())]:
+    counts = Counter(kind for path, kind in unread.items() if path not in voxel_files)
+    if kinds := [f"{count:,} {kind}" for kind, count in sorted(counts.items())]:
         warn(LeftOut(f"files left out of {root}: {some(kinds, 20)}; {read}"))
     return sorted(found, key=lambda file: file.relative.split("/"))
 
@@ -191,17 +198,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return is_folder and not entry.name.lower().endswith(_STORES)
 
 
-def _unread_kind(path: Path) -> str | None:
+def _unread_kind(name: str) -> str | None:
     """What to call an image of a format that we do not read. None for any other file."""
-    name = path.name.lower()
-    suffix = os.path.splitext(name.removesuffix(".gz"))[1]
-    if suffix not in _UNREAD_SUFFIXES and suffix not in extensions():
-        return None
-    stem = path.name[: name.rindex(suffix)]
-    headers = (*DETACHED, *map(str.upper, DETACHED))
-    if any(path in files_of(path.with_name(stem + header)) for header in headers):
-        return None
-    return name[len(stem) :]
+    suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
+    known = suffix in _UNREAD_SUFFIXES or suffix in extensions()
+    return suffix + ".gz" * name.lower().endswith(".gz") if known else None
 
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:

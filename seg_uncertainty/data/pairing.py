@@ -32,7 +32,7 @@ from seg_uncertainty.data.matching import (
     without_masks,
 )
 
-_SCENE = re.compile(r"segmentation.*\.seg\.nrrd", re.IGNORECASE)
+_SCENE = re.compile(r"segmentation.*\.(nrrd|nhdr)", re.IGNORECASE)
 
 
 def find_items(settings: ImageSettings) -> list[Item]:

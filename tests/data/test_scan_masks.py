@@ -11,7 +11,9 @@ from matplotlib.path import Path as Outline
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
+from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.data.saved.labels import decide_labels
 from tests.data.reading import decide, mask_of, noise, user_ids, write_volume
 from tests.data.scans import (
     AXIAL,
@@ -268,3 +270,28 @@ def test_regions_that_are_dropped_need_not_fit_the_scan(ct):
     expected[1:3, 1:3, 1] = 1
     path = write_rtstruct(ct.parent / "rs.dcm", regions, OBLIQUE)
     assert np.array_equal(mask_of(ct, path, "background,gtv", label_map="*=0"), expected)
+
+
+@pytest.mark.parametrize("name", ["Segmentation.nrrd", "ct.nhdr", "ct.seg.nhdr"])
+@pytest.mark.parametrize("layer", [{}, {"Segment0_Layer": 0, "Segment1_Layer": 0}])
+def test_segments_go_by_their_names_whatever_the_file_is_called(tmp_path, name, layer):
+    write_itk(tmp_path / "ct.nrrd", VOXELS)
+    notes = {"Segment0_Name": "kidney", "Segment0_LabelValue": 1, "Segment1_Name": "liver"}
+    write_itk(tmp_path / name, np.take([0, 2, 1], IDS), **notes, **layer, Segment1_LabelValue=2)
+    assert np.array_equal(mask_of(tmp_path, tmp_path, CLASSES), IDS)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_nifti_is_reordered_to_fit_another_and_never_moved(tmp_path, order):
+    scan, path = write_volume(tmp_path / "a.nii", VOXELS, to_ras(OBLIQUE)), tmp_path / "m.nii"
+    turned = nibabel.Nifti1Image(IDS, to_ras(OBLIQUE)).as_reoriented(np.c_[order, (-1, 1, -1)])
+    turned.to_filename(path)
+    assert np.array_equal(mask_of(scan, path, CLASSES), IDS)
+    with pytest.warns(SegUncertaintyWarning, match="pixel by pixel"):
+        assert np.array_equal(mask_of(scan, write_volume(path, IDS, moved(AXIAL)), CLASSES), IDS)
+
+
+def test_saved_labels_say_that_they_pass_over_their_segments_names(ct):
+    path = write_seg_nrrd(ct.parent / "a.seg.nrrd", IDS, [("kidney", 0, 1), ("liver", 0, 2)])
+    with pytest.warns(SegUncertaintyWarning, match="not by the names of their segments"):
+        decide_labels([Item("a", ct, saved=(SavedFile(path),))], ct.parent, CLASSES, None)

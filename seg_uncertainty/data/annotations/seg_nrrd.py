@@ -2,26 +2,25 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from seg_uncertainty.data.annotations.segments import Piece, Segments
-from seg_uncertainty.data.formats.itk import NrrdSource
+from seg_uncertainty.data.formats.itk import NrrdSource, header_text
 from seg_uncertainty.data.formats.source import ImageSource
 
 
 class SegNrrd(Segments):
-    title, extensions = ".seg.nrrd", (".seg.nrrd",)
+    title = ".seg.nrrd"
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        notes = NrrdSource(path).notes()
+        notes = (source := NrrdSource(path)).notes()
         numbers = sorted({int(found[1]) for key in notes if (found := re.match(r"Segment(\d+)_", key))})
-        # Before Slicer 4.11 each segment had a layer of its own.
+        # Before Slicer 4.11 each segment had a layer of its own, and no label.
         self._segments = [
             (
                 notes.get(f"Segment{number}_Name") or f"Segment_{number + 1}",
-                int(notes.get(f"Segment{number}_Layer", number)),
+                int(notes.get(f"Segment{number}_Layer", number if source.channels > 1 else 0)),
                 int(notes.get(f"Segment{number}_LabelValue", 0)),
             )
             for number in numbers
@@ -30,11 +29,9 @@ class SegNrrd(Segments):
 
     @classmethod
     def claims(cls, path: Path) -> bool:
-        """One that names no segment is a mask of ids."""
-        if super().claims(path):
-            with suppress(OSError), path.open("rb") as file:
-                return b"\nSegment" in file.read(2**16)
-        return False
+        """By its header, since Slicer also saves it as plain .nrrd. One without segments holds ids."""
+        is_nrrd = path.name.lower().endswith(NrrdSource.extensions)
+        return is_nrrd and bool(re.search(rb"\nSegment\d+_", header_text(path)))
 
     def pieces(self, image: ImageSource) -> Iterator[Piece]:
         with NrrdSource(self.path) as source:

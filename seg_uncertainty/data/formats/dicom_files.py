@@ -19,7 +19,10 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.formats.source import reading
 
+CONVERT = "convert a multi-frame file to NIfTI, and a radiograph to PNG"
 _SUFFIXES = (".dcm", ".dicom", ".ima")
+# Some scanners use these, and so do other formats.
+_MAYBE = (".img", ".dic", ".ct", ".mr")
 # One of several series in a folder goes by a path like this, which is not on disk.
 _ONE_OF_SEVERAL = re.compile(r"series-\d+(-\d+)?")
 
@@ -55,7 +58,7 @@ class Folder:
 
 def is_dicom(path: Path) -> bool:
     # Scanners name their files by a number or a dotted identifier.
-    if not path.suffix[1:].isalpha() and os.path.isfile(path):
+    if (not path.suffix[1:].isalpha() or path.suffix.lower() in _MAYBE) and os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
             return file.read(132)[128:] == b"DICM"
     return path.suffix.lower() in _SUFFIXES and os.path.isfile(path)

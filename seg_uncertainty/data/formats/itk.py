@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.formats.scan import LPS_TO_RAS, Scan, VolumeGeometry, library
 from seg_uncertainty.data.formats.source import Pixels, find_valid
 
-# Headers whose voxels lie in another file, and the usual endings of that.
-DETACHED, _VOXEL_FILES = (".nhdr", ".mhd"), (".raw", ".zraw", ".raw.gz", ".img")
+# Headers whose voxels lie in another file, and the field that names it.
+DETACHED = (".nhdr", ".mhd")
+_VOXEL_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:)(.+)", re.MULTILINE)
 # ITK passes over this field, and would take microns for millimetres.
 _UNIT = re.compile(rb'^(?:space )?units: *(?:"" *)?"([^"]+)"', re.MULTILINE)
 _MILLIMETRES = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "nm": 1e-6}
@@ -49,7 +51,8 @@ class ItkSource(Scan):
     def files(cls, path: Path) -> list[Path]:
         if path.suffix.lower() not in DETACHED or not os.path.isfile(path):
             return []
-        return [path, *filter(os.path.isfile, map(path.with_suffix, _VOXEL_FILES))]
+        named = (path.parent / os.fsdecode(name.strip()) for name in _VOXEL_FILE.findall(header_text(path)))
+        return [path, *filter(os.path.isfile, named)]
 
     def notes(self) -> dict[str, str]:
         """The header's own keys and values."""
@@ -88,8 +91,7 @@ class NrrdSource(ItkSource):
         return self._reader.HasMetaDataKey("NRRD_space")
 
     def _unit(self) -> float | None:
-        with self.path.open("rb") as file:
-            named = _UNIT.search(file.read(2**16).partition(b"\n\n")[0])
+        named = _UNIT.search(header_text(self.path))
         return _MILLIMETRES.get(named[1].decode(errors="replace")) if named else 1.0
 
 
@@ -97,6 +99,14 @@ class MetaImageSource(ItkSource):
     title, image_io, extensions = "MetaImage", "MetaImageIO", (".mha", ".mhd")
     kind, label_suffix, map_suffix, marker_suffix = "metaimage", ".mha", ".{map}.mha", ".mha"
     probability_suffix = ".mha"
+
+
+def header_text(path: Path) -> bytes:
+    """The start of it, for what ITK does not tell. A file that cannot be read is reported when it is used."""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(2**16).partition(b"\n\n")[0]
+    return b""
 
 
 def write_itk(path: Path, values: np.ndarray, affine: np.ndarray, notes: dict[str, str]) -> None:

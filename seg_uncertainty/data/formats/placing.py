@@ -80,11 +80,13 @@ class PlacedMask(ImageSource):
 
 
 def needs_placing(mask: ImageSource, image: ImageSource) -> bool:
-    """Two NIfTI files are compared voxel by voxel, since many tools save those with a careless header."""
-    if not (isinstance(mask, Scan) and len(image.shape) == 3) or mask.kind == image.kind == "volume":
+    """Many tools save a NIfTI with a careless header, so one is only reordered to fit another."""
+    if not (isinstance(mask, Scan) and len(image.shape) == 3):
         return False
     known = mask.geometry.placed and image.geometry.placed
-    return known and not (mask.shape == image.shape and image.geometry.matches(mask.geometry, mask.shape))
+    if not known or (mask.shape == image.shape and image.geometry.matches(mask.geometry, mask.shape)):
+        return False
+    return not mask.kind == image.kind == "volume" or is_reordered(mask, image)
 
 
 def is_reordered(volume: ImageSource, image: ImageSource) -> bool:

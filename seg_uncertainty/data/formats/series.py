@@ -8,6 +8,7 @@ import numpy as np
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats.dicom_files import (
+    CONVERT,
     Slice,
     dicom_files,
     is_dicom,
@@ -100,10 +101,7 @@ def _slices(path: Path) -> list[Slice]:
             raise InputError(f"{path} is a DICOM mask; give it as --masks, and its series as --images")
         if slice := slice_of(path, header):
             return [slice]
-    raise InputError(
-        f"{path} is not a slice with a position in the patient; convert a multi-frame file to NIfTI, and a "
-        "radiograph to PNG"
-    )
+    raise InputError(f"{path} is not a slice with a position in the patient; {CONVERT}")
 
 
 def _stack(path: Path, slices: Sequence[Slice]) -> tuple[list[Slice], np.ndarray]:

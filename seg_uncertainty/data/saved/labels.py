@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.masks.contents import MaskContents
 from seg_uncertainty.data.masks.values import USUAL_VOID
@@ -18,6 +20,8 @@ def decide_labels(
     items: Sequence[Item], root: Path, classes: str | ClassTable | None, ignore: int | None
 ) -> MaskDecoder:
     labelled = [replace(item, mask=item.saved[0].path, annotation=None) for item in items]
+    if named := [item.mask for item in labelled if item.mask and SegNrrd.claims(item.mask)]:
+        warn(f"--labels are read by their values, not by the names of their segments: {some(named, 2)}")
     table, void = read_classes(classes or str(_count(items, root, ignore)), ignore=ignore)
     try:
         return decide_masks(labelled, MaskSettings(images=root, masks=root, ignore=ignore), table, void)

@@ -101,7 +101,7 @@ def test_compressed_slices_are_read(tmp_path):
     assert np.array_equal(read(tmp_path)[0][..., 0], voxels)
 
 
-@pytest.mark.parametrize("name", ["IM{:06}", "1.2.840.{}", "{}.IMA", "IM_{:04}.dcm"])
+@pytest.mark.parametrize("name", ["IM{:06}", "1.2.840.{}", "{}.IMA", "{}.img", "IM_{:04}.dcm"])
 def test_a_folder_is_one_input_under_its_whole_name(tmp_path, monkeypatch, name):
     write_series(folder := tmp_path / "p1" / "3.000-CT", VOXELS, name=name)
     save(dataset("BasicTextSRStorage", 8, 1, Modality="SR"), folder / "report")
@@ -175,6 +175,14 @@ def test_dicom_that_is_no_slice_is_counted(tmp_path):
         assert names(tmp_path) == ["ct"]
     with pytest.raises(InputError, match="not a slice with a position"):
         open_image(path)
+    with pytest.raises(InputError, match=r"holds no images.*convert a multi-frame file"):
+        names(path.parent)
+
+
+@pytest.mark.parametrize("kind", [".nhdr", ".mhd"])
+def test_a_renamed_header_keeps_its_voxels(tmp_path, kind):
+    path = write_scan(tmp_path, kind).rename(tmp_path / f"patient{kind}")
+    assert names(tmp_path) == ["patient"] and files_of(path) == [path, tmp_path / "scan.raw"]
 
 
 @pytest.mark.parametrize("kind", ["series", ".nrrd", ".nhdr", ".mha", ".mhd"])
