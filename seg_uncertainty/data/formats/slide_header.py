@@ -17,7 +17,8 @@ from seg_uncertainty.data.resampling import is_reduction
 
 _OTHER_PICTURE = re.compile(r"^(label|macro|overview|thumbnail)\b", re.IGNORECASE | re.MULTILINE)
 _APERIO_MPP = re.compile(r"\|\s*MPP\s*=\s*([^|]+)")
-_OME_MICRONS = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_MICRONS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_MICRONS |= dict.fromkeys(("um", "µm", "μm", "micron", "microns", r"\u00B5m"), 1.0)  # the last is ImageJ's
 _TAG_MICRONS = {2: 25_400, 3: 10_000}  # inches and centimetres
 # Programs write 72 to 600 dots per inch where they know nothing.
 _COARSEST_TAG = 40
@@ -54,9 +55,11 @@ def stated_mpp(file: Any, series: Any) -> tuple[float, float] | None:
     page, sides = series.keyframe, []
     with suppress(ValueError, KeyError, IndexError, ZeroDivisionError, ElementTree.ParseError):
         if file.is_svs and (found := _APERIO_MPP.search(page.description)):
-            sides = [float(found[1])] * 2
+            sides = [float(found[1].replace(",", "."))] * 2
         elif series.kind == "ome":
             sides = _ome_sides(file.ome_metadata, plane_of(series))
+        elif file.is_imagej:
+            sides = [_MICRONS[file.imagej_metadata["unit"]] / dots for dots in page.resolution[::-1]]
     with suppress(KeyError, ZeroDivisionError):
         if not sides:
             sides = [_TAG_MICRONS[page.resolutionunit] / dots for dots in page.resolution[::-1]]
@@ -88,6 +91,6 @@ def _ome_sides(xml: str, plane: tuple[int, int]) -> list[float]:
         each.attrib for each in images if (int(each.attrib["SizeY"]), int(each.attrib["SizeX"])) == plane
     ]
     return [
-        float(stated[0][f"PhysicalSize{axis}"]) * _OME_MICRONS[stated[0].get(f"PhysicalSize{axis}Unit", "µm")]
+        float(stated[0][f"PhysicalSize{axis}"]) * _MICRONS[stated[0].get(f"PhysicalSize{axis}Unit", "µm")]
         for axis in "YX"
     ]

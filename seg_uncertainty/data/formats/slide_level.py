@@ -5,6 +5,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
+import cv2
 import numpy as np
 import tifffile
 
@@ -15,6 +16,7 @@ from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged
 
 _CACHE_BYTES = 2**24
 _END_OF_JPEG = b"\xff\xd9"
+_FULL_COLOR = bytes([0, 3, 7, 1, 1, 7, 1, 1])  # three components of 8 bits, the second at every pixel
 
 
 class Level:
@@ -66,7 +68,11 @@ class Level:
         if key.compression == tifffile.COMPRESSION.JPEG and not key.jpegheader and _END_OF_JPEG not in data:
             raise ValueError("it ends early")
         with raising_logged_errors():
-            return key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0][0]
+            tile = key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0][0]
+        # The JPEG 2000 decoder takes it for YCbCr only if the header says that the colour is subsampled.
+        if key.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC and data[40:48] == _FULL_COLOR:
+            return cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+        return tile
 
 
 def tile_pieces(span: range, side: int) -> list[tuple[int, slice, slice]]:

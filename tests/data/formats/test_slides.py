@@ -3,6 +3,7 @@ import os
 from contextlib import ExitStack
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -214,3 +215,22 @@ def test_a_scanner_s_own_file(data):
         pixels, glass = slide.read()[0], slide.glass(whole(slide.shape))
     np.testing.assert_array_equal(pixels, tifffile.imread(path))
     assert glass.mean() > 0.5 and glass[pixels.min(axis=-1) < 200].mean() < 0.001
+
+
+def test_a_resolution_as_imagej_and_a_european_scanner_state_it(tmp_path):
+    tifffile.imwrite(
+        path := tmp_path / "a.tif", PIXELS, imagej=True, resolution=(2, 2), metadata={"unit": "um"}
+    )
+    for each in (path, write_svs(tmp_path / "a.svs", PIXELS, "0,5")):
+        with open_image(each, mpp=0.5) as slide:
+            assert slide.mpp == 0.5 and np.array_equal(slide.read()[0], PIXELS)
+
+
+@pytest.mark.parametrize(("compression", "space"), [(33003, "YCbCr"), (33005, "RGB")])
+def test_aperios_jpeg_2000_comes_as_rgb(tmp_path, compression, space):
+    stored = np.asarray(Image.fromarray(pixels := PIXELS[:32, :32]).convert(space))
+    tile = bytes(imagecodecs.jpeg2k_encode(stored, level=0, codecformat="j2k", mct=False))
+    layout = {"shape": pixels.shape, "dtype": "uint8", "tile": (32, 32), "photometric": "rgb"}
+    tifffile.imwrite(tmp_path / "a.svs", iter([tile]), compression=compression, **layout)
+    with open_image(tmp_path / "a.svs") as slide:
+        np.testing.assert_allclose(slide.read()[0].astype(int), pixels, atol=3)
