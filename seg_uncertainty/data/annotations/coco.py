@@ -24,10 +24,12 @@ class Coco(DrawingFile):
         return cls(file.path, file.json) if file.has_keys("images", "annotations", "categories") else None
 
     def __init__(self, path: Path, document: dict[str, Any]) -> None:
-        names = {each["id"]: str(each["name"]) for each in document["categories"]}
-        super().__init__(path, (names[id] for id in sorted(names)))
-        # Scripts that merge files often leave an id as text in one place and as a number in another.
-        images = {str(image["id"]): image for image in document["images"]}
+        names: dict[str, str] = {}
+        for each in sorted(document["categories"], key=lambda each: _id(each["id"]).zfill(20)):
+            if names.setdefault(_id(each["id"]), str(each["name"])) != str(each["name"]):
+                raise InputError(f"{path} gives the id {each['id']!r:.40} to two categories; export it again")
+        super().__init__(path, names.values())
+        images = {_id(image["id"]): image for image in document["images"]}
         if len(images) < len(document["images"]):
             raise InputError(f"{path} gives one id to two images; export it again")
         shapes: dict[str, list[Shape]] = {id: [] for id in images}
@@ -36,12 +38,12 @@ class Coco(DrawingFile):
                 raise InputError(
                     f"{path} is COCO's panoptic format; export instances, or PNG masks of classes"
                 )
-            if (id := str(each["image_id"])) not in images:
+            if (id := _id(each["image_id"])) not in images:
+                self.remarks.add("objects of images that it does not list are passed over")
                 continue
-            if each["category_id"] not in names:
+            if (name := names.get(_id(each["category_id"]))) is None:
                 raise InputError(f"{path} has no category {each['category_id']!r:.40}; add it to the file")
-            makers = self._makers(each, images[id])
-            shapes[id] += [(names[each["category_id"]], make) for make in makers]
+            shapes[id] += [(name, make) for make in self._makers(each, images[id])]
         for id, image in images.items():
             self.add(image["file_name"], image.get("height"), image.get("width"), shapes[id])
 
@@ -57,14 +59,20 @@ class Coco(DrawingFile):
                 import_extra("pycocotools.mask", "coco")
             return [partial(_compressed, counts, size)]
         if found and any(found):
-            parts = found if isinstance(found[0], list) else [found]
-            return [partial(polygon, as_points(part)) for part in parts]
+            # Scripts also write one outline without its list, flat or in pairs.
+            bare = all(not isinstance(part, list) or len(part) == 2 for part in found)
+            return [partial(polygon, as_points(part)) for part in ([found] if bare else found)]
         if not annotation.get("bbox"):
             self.remarks.add("objects without an outline or a box are passed over")
             return []
         self.remarks.add("objects without an outline are filled as their boxes")
         left, top, width, height = annotation["bbox"]
         return [partial(rectangle, (left, top, left + width, top + height))]
+
+
+def _id(value: object) -> str:
+    """Scripts that merge files leave an id as text in one place, and as a number or a float in another."""
+    return str(value).removesuffix(".0")
 
 
 def _runs(lengths: np.ndarray, size: tuple[int, int]) -> Area:

@@ -56,4 +56,9 @@ class DrawingFile(AnnotationFile):
                 f"{format_shape(shape)}{turned}; give the images that were annotated"
             )
         areas = [(name, make()) for name, make in shapes]
+        if 0 < max((max(area.box) for _, area in areas), default=0) <= 1:
+            raise InputError(
+                f"the shapes in {self.path} all lie in the first pixel of {image.path}; give their "
+                "coordinates in pixels, not as shares of the image"
+            )
         return lambda window: layers_of(areas, *centres(image, window))

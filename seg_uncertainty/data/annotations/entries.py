@@ -1,6 +1,7 @@
 """Finding the images that annotation files list, by paths that may be another machine's."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,21 @@ from seg_uncertainty.data.listing import Found, some, without_extension
 
 
 def match_entries(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
+    """An image that no entry names may be listed under the name that it got when it was uploaded."""
+    pairs = _match_paths(images, entries)
+    uploads: dict[str, list[Found]] = defaultdict(list)
+    for image in images:
+        if image not in pairs:
+            name = unicodedata.normalize("NFC", image.path.name)
+            uploads[re.sub(r"[^-\w.]", "", name.replace(" ", "_"))].append(image)
+    used = set(pairs.values())
+    for entry in entries:
+        if entry not in used and len(own := uploads.get(entry.entry, [])) == 1 and entry.file.renames:
+            pairs.setdefault(own[0], entry)
+    return pairs
+
+
+def _match_paths(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
     """Pair those whose paths end alike for longest. The extension only settles a tie."""
     folders = {folder for image in images for folder in _parts(image.relative)[1:]}
     named: dict[tuple[str, ...], tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))

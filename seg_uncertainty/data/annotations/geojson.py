@@ -9,7 +9,8 @@ from seg_uncertainty.data.annotations.source import Candidate
 
 _TYPES = ("FeatureCollection", "Feature", "Polygon", "MultiPolygon", "GeometryCollection")
 # Only codes are taken, because GDAL would open a path or an address that is given as a CRS.
-_CODE = re.compile(r"\b(EPSG|ESRI)\b.*\b(\d{4,6})$", re.I)
+# A second code is that of the heights.
+_CODE = re.compile(r"\b(EPSG|ESRI)\b[^,]*\b(\d{4,6})(,|$)", re.I)
 
 
 class GeoJson(MapLayer):
@@ -31,7 +32,7 @@ class GeoJson(MapLayer):
                 raise InputError(f"{self.path} gives its CRS without an EPSG code; save it as a GeoPackage")
             self.crs = f"{code[1].upper()}:{code[2]}" if code else LONGITUDE_AND_LATITUDE
         features = document.get("features", [document])
-        geometries = [each.get("geometry", each) for each in features]
+        geometries = [each.get("geometry", each.get("type") != "Feature" and each) for each in features]
         properties = [each.get("properties") or {} for each in features]
         for each in properties:
             if isinstance(each.get("classification"), dict):  # QuPath's

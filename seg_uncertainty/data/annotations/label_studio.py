@@ -17,10 +17,12 @@ from seg_uncertainty.data.formats import extensions
 
 # An uploaded file gets a random start to its name.
 _UPLOAD = re.compile(r"^.*\bupload/(\d+/)?([0-9a-f]{8}-)?")
+_PLACES = {"x", "points", "rle"}
 
 
 class LabelStudio(DrawingFile):
     title, extensions = "Label Studio", (".json",)
+    renames = True
 
     @classmethod
     def open(cls, file: Candidate) -> Self | None:
@@ -41,14 +43,21 @@ class LabelStudio(DrawingFile):
             raise InputError(f"no task in {path} has an annotation; submit them in Label Studio, then export")
 
     def _add_task(self, entry: str, results: list[dict[str, Any]]) -> None:
-        regions = [each for each in results if "original_width" in each]
-        labelled = {each.get("id") for each in regions if _label(each)}
-        sizes = {(each["original_height"], each["original_width"]) for each in regions}
-        if len(sizes) > 1 or not all(map(all, sizes)):
-            raise ValueError(f"the regions of {entry} do not agree on its size")
+        # A region that a script added may not state the image's size.
+        regions = [each for each in results if "original_width" in each or _PLACES & {*each.get("value", ())}]
+        labelled = {each.get("id") for each in regions if _labels(each)}
+        sizes = {
+            (each["original_height"], each["original_width"]) for each in regions if "original_width" in each
+        }
+        if regions and (len(sizes) != 1 or not all(*sizes)):
+            raise InputError(
+                f"the regions of {entry} in {self.path} do not agree on its size; give each its "
+                "original_width and original_height"
+            )
+        height, width = next(iter(sizes), (0, 0))
         shapes: list[Shape] = []
         for region in regions:
-            if (name := _label(region)) is None:
+            if not (names := _labels(region)):
                 # With a separate <Labels> tag, a region comes once more, with its label.
                 if region.get("id") not in labelled:
                     self.remarks.add("regions without a label are passed over")
@@ -56,11 +65,10 @@ class LabelStudio(DrawingFile):
                 raise InputError(
                     f"{entry} in {self.path} was annotated while turned; turn it back, and update"
                 )
-            elif make := _maker(region["value"], region["original_height"], region["original_width"]):
-                shapes.append((name, make))
+            elif make := _maker(region["value"], height, width):
+                shapes += [(name, make) for name in reversed(names)]  # the first is on top
             else:
                 self.pass_over(region.get("type"))
-        height, width = next(iter(sizes), (None, None))
         self.add(entry, height, width, shapes)
 
     def _image(self, data: dict[str, Any]) -> str:
@@ -78,8 +86,8 @@ def _path(address: str) -> str:
     return local[0] if local else _UPLOAD.sub("", unquote(parts.path))
 
 
-def _label(region: dict[str, Any]) -> str | None:
-    return next((str(v[0]) for key, v in region["value"].items() if key.endswith("labels") and v), None)
+def _labels(region: dict[str, Any]) -> list[str]:
+    return [str(name) for key, own in region["value"].items() if key.endswith("labels") for name in own or ()]
 
 
 def _maker(value: dict[str, Any], height: int, width: int) -> partial[Area] | None:

@@ -28,6 +28,7 @@ from seg_uncertainty.data.listing import some
 LONGITUDE_AND_LATITUDE = "EPSG:4326"
 # These mean the same in the property `class` without --class-property.
 _RESERVED = (DOUBTFUL, LABELLED, IGNORE, "void", "background")
+_QUPATH = {"Ignore*": IGNORE, "Region*": LABELLED}
 _POLYGON, _FIRST_COLLECTION = 3, 4  # shapely's type ids
 
 
@@ -177,4 +178,4 @@ def _text(value: Any) -> str:
         value = value.get("name") or ": ".join(value.get("names") or ())
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else f"{value:.15g}"
-    return "" if value is None else str(value)
+    return "" if value is None else _QUPATH.get(str(value), str(value))

@@ -63,6 +63,7 @@ class AnnotationFile:
         entries: The paths of the images that it lists. None for a file that pairs as a mask does.
         placed: Whether it can tell which images it `covers`. It is asked where no name pairs.
         refers: Whether it names the image that it `covers`. It is then asked though other files pair by name.
+        renames: Whether its tool turns the spaces in an image's name into _, and drops brackets and the like.
         ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
         merged: The classes that it states, but that are read as FOREGROUND.
         remarks: What the user should know of how it is read. Each becomes one warning for the data set.
@@ -72,7 +73,7 @@ class AnnotationFile:
     extensions: tuple[str, ...] = ()
     names: tuple[str, ...]
     entries: Collection[str] | None = None
-    placed = refers = False
+    placed = refers = renames = False
     ordered = True
     merged: Collection[str] = ()
 

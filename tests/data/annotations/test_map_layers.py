@@ -257,3 +257,20 @@ def test_a_missing_extra_is_not_blamed_on_the_layer(raster, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "rasterio", None)
     with pytest.raises(InputError, match="pip install"):
         decide(MaskSettings(images=tmp_path, masks=layer))
+
+
+def test_a_crs_with_heights_and_features_without_a_shape(raster, tmp_path):
+    layer = json.loads((path := write_layer(tmp_path / "a.geojson", DRAWN[1:3])).read_text())
+    layer["crs"]["properties"]["name"] = "urn:ogc:def:crs,crs:EPSG::32630,crs:EPSG::5703"
+    layer["features"] += [{"type": "Feature"}, {"type": "Feature", "geometry": None}]
+    path.write_text(json.dumps(layer))
+    assert (mask_of(raster, path, None) == burnt(DRAWN[1:3], {"roof": 1})).all()
+
+
+@pytest.mark.parametrize("class_property", [None, "class"])
+def test_qupaths_own_classes_are_no_tissue(tmp_path, class_property):
+    Image.new("L", SHAPE[::-1]).save(image := tmp_path / "a.png")
+    drawn = [(shapely.box(0, 0, 30, 30), "Region*"), (RING, "Tumor"), (shapely.box(0, 0, 9, 20), "Ignore*")]
+    layer = write_layer(tmp_path / "a.geojson", [*drawn[1:], drawn[0]], None)
+    expected = burnt(drawn, {"Region*": 1, "Tumor": 2, "Ignore*": 0}) - 1
+    assert (mask_of(image, layer, None, class_property=class_property) == expected).all()

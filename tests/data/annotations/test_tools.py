@@ -222,6 +222,9 @@ TRIANGLE = {"points": [[0, 0], [9, 0], [9, 9]]}
         ("a.json", labelme(TRIANGLE) | {"imageHeight": 50, "imageWidth": 40}, "40×50 pixels.*50×40.*EXIF"),
         ("a.json", labelme({"points": [[0, 0], [1e300, 0], [float("nan"), 9]]}), "out of range"),
         ("a.json", coco({"category_id": 3}), "no category 3"),
+        ("a.json", coco() | {"categories": [{"id": 1, "name": n} for n in "ab"]}, "id 1 to two categories"),
+        ("a.json", coco({"segmentation": [[0.1, 0.1, 0.9, 0.1, 0.5, 1]]}), "not as shares of the image"),
+        ("a.json", [task({"value": TRIANGLE | {"labels": ["cat"]}})], "give each its original_width"),
         ("a.json", coco({"segments_info": []}), "panoptic"),
         ("a.json", coco() | {"images": [{"id": 1, "file_name": "b.png"}]}, "no image has a mask"),
         ("a.json", [task(), task()], "lists 'a b.png' twice"),
@@ -265,3 +268,30 @@ def test_a_coco_file_that_a_script_merged(tmp_path):
     (path := tmp_path / "all.json").write_text(json.dumps(document), "utf-8-sig")
     with pytest.warns(SegUncertaintyWarning, match="without an outline or a box are passed over"):
         assert np.array_equal(mask_of(tmp_path / "a.png", path), np.pad(np.ones((3, 3)), [(2, 1), (1, 4)]))
+
+
+def test_coco_as_scripts_write_it(filled):
+    pairs, expected = [[0, 0], [9, 0], [9, 5], [0, 5]], (X < 9) & (Y < 5)
+    for ids in ({"category_id": "7"}, {"category_id": 7.0, "image_id": 0.0}):
+        assert (filled(coco({"segmentation": pairs} | ids)) == expected).all()
+    with pytest.warns(SegUncertaintyWarning, match="images that it does not list"):
+        assert (filled(coco({"segmentation": [pairs]}, {"image_id": 1})) == expected).all()
+
+
+def test_label_studio_regions_without_a_size_or_with_two_labels(filled):
+    left = {"x": 0, "y": 0, "width": 50, "height": 100, "labels": ["cat", "pet"]}
+    content = [task(region(left), {"value": left | {"x": 50, "labels": ["dog"]}})]
+    assert (filled(content) == 1 + (X > 25)).all()
+    assert filled.names == ("background", "cat", "dog", "pet")
+
+
+def test_only_label_studio_renames_what_is_uploaded(tmp_path):
+    Image.new("L", SHAPE[::-1]).save(image := tmp_path / "é b (1).png")
+    box = region({"x": 0, "y": 0, "width": 50, "height": 100, "labels": ["cat"]})
+    (path := tmp_path / "all.json").write_text(
+        json.dumps([task(box, image="/data/upload/3/0a1b2c3d-é_b_1.png")])
+    )
+    assert (mask_of(image, path) == (X < 25)).all()
+    path.write_text(json.dumps(coco() | {"images": [{"id": 0, "file_name": "é_b_1.png"}]}))
+    with pytest.raises(InputError, match="no image has a mask"):
+        mask_of(image, path)
