@@ -27,7 +27,6 @@ _UNREAD = {
 }
 _UNREAD_SUFFIXES = frozenset(f".{suffix}" for row in _UNREAD.values() for suffix in row.split())
 _READ = "we read PNG, JPEG, TIFF, SVS, BMP, GIF, WebP, NIfTI, NRRD, MetaImage and DICOM series"
-_NO_SLICES = f". Other DICOM files are damaged, or are no slices: {CONVERT}"
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 # Folders that are one array.
 _STORES = (".zarr", ".n5")
@@ -72,7 +71,7 @@ def list_files(
     others: Counter[str] = Counter()
     unread: dict[Path, str] = {}
     unreached: list[str] = []
-    localisers: list[Path] = []
+    localisers, strays = list[Path](), list[Path]()
     found, unmatched, known = [], [], extensions() + more
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
     dicom: dict[Path, list[str]] = defaultdict(list)
@@ -113,11 +112,14 @@ def list_files(
             if key is None and any(slice.path in chosen for slice in scans.series.get(path, ())):
                 key = without_extension(relative)
             take(path, relative, key)
-        if strays := chosen.intersection(scans.unread):
-            unread |= dict.fromkeys(strays, "DICOM")
-            read = read.removesuffix(_NO_SLICES) + _NO_SLICES
+        strays += [path for path in scans.unread if path in chosen]
         if flag == "image":
             localisers += scans.localisers
+    if strays:
+        unread |= dict.fromkeys(strays, "DICOM")
+        read += (
+            f". Damaged, or no slice: {some([relative_name(each, root) for each in strays], 3)}; {CONVERT}"
+        )
     if localisers:
         warn(f"left out of {root} as localisers: {some([relative_name(each, root) for each in localisers])}")
     if unreached:

@@ -171,7 +171,7 @@ def test_slices_that_make_no_grid_are_refused(tmp_path, tags, message):
 def test_dicom_that_is_no_slice_is_counted(tmp_path):
     write_series(tmp_path / "ct", VOXELS)
     (path,) = write_series(tmp_path / "xray", VOXELS[..., :1], ImagePositionPatient=None)
-    with pytest.warns(SegUncertaintyWarning, match="left out .* 1 DICOM"):
+    with pytest.warns(SegUncertaintyWarning, match=r"left out .* 1 DICOM.*no slice: xray/1\.dcm"):
         assert names(tmp_path) == ["ct"]
     with pytest.raises(InputError, match="not a slice with a position"):
         open_image(path)
