@@ -194,13 +194,6 @@ class MaskReader:
             labels[block] = self._read(block)
         return labels
 
-    def read_layers(self, window: Window | None = None) -> np.ndarray:
-        """int16 `(K, *spatial)`: for each class 1, 0 or VOID."""
-        labels = self.read(window)
-        layers = np.equal.outer(np.arange(len(self._decoder.classes)), labels).astype(np.int16)
-        layers[:, labels == VOID] = VOID
-        return layers
-
     def _read(self, window: Window) -> np.ndarray:
         runs = read_runs(self._source, window)
         values = runs.distinct.tolist()

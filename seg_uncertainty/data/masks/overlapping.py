@@ -17,6 +17,7 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks.channels import open_channels
 from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
+from seg_uncertainty.data.masks.painting import AnnotationReader
 
 Decide = Callable[[Sequence[Item], MaskSettings, ClassTable | None, int | None], MaskDecoder]
 
@@ -62,9 +63,9 @@ class OverlapDecoder(MaskDecoder):
     @contextmanager
     def open_for(self, item: Item, image: ImageSource) -> Iterator[Any]:
         assert item.mask is not None
-        if item.annotation and self.shapes:
-            with self.shapes.open_for(item, image) as shapes:
-                yield BitReader(lambda window: shapes.read_layers(window)[1:], image.shape)
+        if item.annotation and self.shapes and self.shapes.named:
+            shapes = AnnotationReader(item.annotation, image, self.shapes.named, self.shapes.classes)
+            yield BitReader(lambda window: shapes.read_layers(window)[1:], image.shape)
         elif self.label_maps:
             ids = self.label_maps.classes.ids
             table = np.array(

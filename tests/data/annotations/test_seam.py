@@ -123,10 +123,8 @@ def test_each_class_is_a_layer_and_overlaps_stay(data, monkeypatch):
             mask.read()
 
 
-def test_a_mask_of_pixels_has_layers_too(data):
-    (item,), decoder = decide(data(["a.png"], {"masks/a.png": [0, 1, 2, 255, 0]}, classes="3"))
-    with item.open() as image, decoder.open_for(item, image) as mask:
-        assert mask.read_layers()[:, 0].tolist() == [[1, 0, 0, -1, 1], [0, 1, 0, -1, 0], [0, 0, 1, -1, 0]]
+def test_masks_of_pixels_record_nothing_of_shapes(data):
+    _, decoder = decide(data(["a.png"], {"masks/a.png": [0, 1, 2, 255, 0]}, classes="3"))
     assert [*decoder.to_json()] == ["encoding", "ignore", "threshold", "palette_as_grey", "label_map"]
 
 
