@@ -34,6 +34,8 @@ def test_the_gallery_sorts_and_filters_and_the_viewer_follows_it(page, report):
     expect(names).to_have_text(NAMES[::-1])
     page.click("#direction")
     expect(names).to_have_text(NAMES)
+    page.select_option("#sort", "mean_confidence")
+    expect(page.locator("#order")).to_contain_text("lowest first")
     page.select_option("#sort", "name")
     page.fill("#filter", "B 9")
     expect(names).to_have_text(["b 9"])

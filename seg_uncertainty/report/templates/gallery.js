@@ -85,7 +85,8 @@ function card(image) {
 byId("sort").append(...["rank", "name", ...shownColumns].map((column) => new Option(columnTitle(column), column)));
 byId("sort").value = data.order.column;
 byId("sort").addEventListener("change", ({ target }) => {
-  gallery.falling = RISES_WITH_DOUBT[target.value] ?? data.columns.includes(target.value);
+  // The worst come first.
+  gallery.falling = data.columns.includes(target.value) && !/(confidence|dice|miou)$/.test(target.value);
   arrangeGallery();
 });
 byId("direction").addEventListener("click", () => {
