@@ -117,9 +117,8 @@ def list_files(
             localisers += scans.localisers
     if strays:
         unread |= dict.fromkeys(strays, "DICOM")
-        read += (
-            f". Damaged, or no slice: {some([relative_name(each, root) for each in strays], 3)}; {CONVERT}"
-        )
+        names = some([relative_name(each, root) for each in strays], 3)
+        read += f". Damaged, or no slice: {names}; {CONVERT}"
     if localisers:
         warn(f"left out of {root} as localisers: {some([relative_name(each, root) for each in localisers])}")
     if unreached:
