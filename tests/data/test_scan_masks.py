@@ -295,3 +295,11 @@ def test_saved_labels_say_that_they_pass_over_their_segments_names(ct):
     path = write_seg_nrrd(ct.parent / "a.seg.nrrd", IDS, [("kidney", 0, 1), ("liver", 0, 2)])
     with pytest.warns(SegUncertaintyWarning, match="not by the names of their segments"):
         decide_labels([Item("a", ct, saved=(SavedFile(path),))], ct.parent, CLASSES, None)
+
+
+def test_segments_without_labels_need_a_layer_each(ct):
+    path, notes = ct.parent / "m.seg.nrrd", {"Segment0_Name": "Kidney", "Segment1_Name": "Liver"}
+    write_itk(path, np.stack([*SEGMENTS.values()], axis=-1).astype(np.uint8), OBLIQUE, **notes)
+    assert np.array_equal(mask_of(ct, path, CLASSES), IDS)
+    with pytest.raises(InputError, match="damaged"):
+        layers_of(ct, write_itk(path, IDS, OBLIQUE, **notes))

@@ -14,13 +14,17 @@ class SegNrrd(Segments):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        notes = (source := NrrdSource(path)).notes()
+        notes = NrrdSource(path).notes()
         numbers = sorted({int(found[1]) for key in notes if (found := re.match(r"Segment(\d+)_", key))})
         # Before Slicer 4.11 each segment had a layer of its own, and no label.
         self._segments = [
             (
                 notes.get(f"Segment{number}_Name") or f"Segment_{number + 1}",
-                int(notes.get(f"Segment{number}_Layer", number if source.channels > 1 else 0)),
+                int(
+                    notes.get(
+                        f"Segment{number}_Layer", 0 if f"Segment{number}_LabelValue" in notes else number
+                    )
+                ),
                 int(notes.get(f"Segment{number}_LabelValue", 0)),
             )
             for number in numbers
