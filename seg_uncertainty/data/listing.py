@@ -71,7 +71,7 @@ def list_files(
     others: Counter[str] = Counter()
     unread: dict[Path, str] = {}
     unreached: list[str] = []
-    localisers, strays = list[Path](), list[Path]()
+    localisers, strays, split = list[Path](), list[Path](), list[str]()
     found, unmatched, known = [], [], extensions() + more
     skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
     dicom: dict[Path, list[str]] = defaultdict(list)
@@ -115,10 +115,17 @@ def list_files(
         strays += [path for path in scans.unread if path in chosen]
         if flag == "image":
             localisers += scans.localisers
+            if sum(len(own) == 1 and own[0].path in chosen for own in scans.series.values()) > 2:
+                split.append(str(folder))
     if strays:
         unread |= dict.fromkeys(strays, "DICOM")
         names = some([relative_name(each, root) for each in strays], 3)
         read += f". Damaged, or no slice: {names}; {CONVERT}"
+    if split:
+        warn(
+            f"slices in {some(split, 3)} are each a series of their own, and are mapped one by one; if they "
+            "are one scan whose identifiers an anonymiser changed, give them one SeriesInstanceUID"
+        )
     if localisers:
         warn(f"left out of {root} as localisers: {some([relative_name(each, root) for each in localisers])}")
     if unreached:

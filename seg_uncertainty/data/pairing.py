@@ -1,5 +1,6 @@
 """Finding the images that the settings name, and for each its mask or its annotations."""
 
+import filecmp
 import os
 import re
 from collections import defaultdict
@@ -52,6 +53,8 @@ def find_items(settings: ImageSettings) -> list[Item]:
         masks, files = list[Found](), list[Found]()
         for file in list_files(root, pattern, "mask", skipped, annotation_extensions()):
             (files if is_claimed(file.path) else masks).append(file)
+        if files and settings.images.is_dir() and not root.samefile(settings.images):
+            masks = _without_pictures(masks, images, files, settings)
         try:
             images, masks, pairs = _pair_pixels(images, masks, root, settings) if masks else (images, [], {})
         except InputError as error:
@@ -86,6 +89,22 @@ def find_items(settings: ImageSettings) -> list[Item]:
         if image in pairs or not root
     ]
     return sorted((replace(item, mpp=settings.mpp) for item in items), key=lambda item: item.name)
+
+
+def _without_pictures(
+    masks: list[Found], images: list[Found], files: list[Found], settings: ImageSettings
+) -> list[Found]:
+    """An export may bring its pictures along: in `images/`, or as copies beside the annotations."""
+    originals = {image.relative: image.path for image in images}
+    rest = [
+        mask
+        for mask in masks
+        if "images" not in map(str.lower, mask.folders)
+        and not (
+            mask.relative in originals and filecmp.cmp(mask.path, originals[mask.relative], shallow=False)
+        )
+    ]
+    return rest if len(rest) < len(masks) and any(_readable(files, settings, needed=False)) else masks
 
 
 def _pair_pixels(

@@ -108,8 +108,8 @@ class MetricSuite:
         if compared and (loss := (ordinary["miou"] or 0) - (overlap["miou"] or 0)) > _NOTABLE_LOSS:
             warn(
                 f"sampling costs {100 * loss:.1f} points of mIoU ({overlap['miou']:.3f} against "
-                f"{ordinary['miou']:.3f} for one ordinary pass); if you added dropout, `place-dropout` "
-                "finds sites and a rate that cost less"
+                f"{ordinary['miou']:.3f} for one ordinary pass); if you added dropout, lower its rate or, "
+                "unless classes overlap, let `place-dropout` find sites and a rate that cost less"
             )
         return {
             "images": self.images,

@@ -63,6 +63,12 @@ def one(data, boxes, **options):
     return data(["a.png"], {"masks/a.boxes": {"": boxes}}, **options)
 
 
+@pytest.mark.parametrize(("picture", "pixels"), [("a.png", [0] * 5), ("Images/a.png", [7] * 5)])
+def test_an_export_s_own_pictures_are_no_masks(data, picture, pixels):
+    settings = data(["a.png"], {"masks/all.boxes": {"a.png": {"cat": [1]}}, f"masks/{picture}": pixels})
+    assert rows(settings) == {"a": [0, 1, 0, 0, 0]}
+
+
 CAT_DOG = {"dog": [0, 1], "Cat": [1, 2], "__ignore__": [4], "doubtful region": [0, 3]}
 
 

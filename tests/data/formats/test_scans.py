@@ -142,6 +142,12 @@ def test_a_localiser_is_left_out(tmp_path, tags):
     assert np.array_equal(read(tmp_path / "p")[0][..., 0], VOXELS)
 
 
+def test_a_scan_whose_slices_each_have_another_series_id_is_not_split_silently(tmp_path):
+    paths = write_series(tmp_path, VOXELS, each=lambda index: {"SeriesInstanceUID": f"1.2.{index}"})
+    with pytest.warns(SegUncertaintyWarning, match="one by one.*SeriesInstanceUID"):
+        assert len(names(tmp_path)) == len(paths)
+
+
 def test_a_missing_slice_is_named(tmp_path):
     paths = write_series(
         tmp_path, VOXELS, each=lambda index: {"InstanceNumber": index, "SliceThickness": 2.5}
