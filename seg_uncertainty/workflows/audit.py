@@ -9,7 +9,7 @@ import torch
 
 from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.calibration.opinion.references import FOLDS, References, fold_of
-from seg_uncertainty.core.console import counted, note, waiting
+from seg_uncertainty.core.console import counted, waiting
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.maps import LABEL_DOUBT
 from seg_uncertainty.core.prediction import Block
@@ -18,6 +18,7 @@ from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.opinion import OpinionPredictor
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.slices import Slices
@@ -33,7 +34,10 @@ Consumer = Callable[[OpenItem, Iterator[Block]], None]
 
 def audit(settings: AuditSettings) -> None:
     """Judge the masks that the folder lacks."""
-    predict(settings.as_evaluation(), alone=True, kind=_Audit if settings.probabilities else _CrossFitted)
+    run = settings.as_evaluation()
+    if not (run.classes or run.probabilities):
+        run = replace(run, classes=decide_masks(find_items(run), run, None, run.ignore).classes)  # type: ignore[arg-type]
+    predict(run, alone=True, kind=_Audit if run.probabilities else _CrossFitted)
 
 
 class _Audit(Pipeline):
@@ -66,18 +70,7 @@ class _CrossFitted(_Audit):
     def __init__(self, settings: Settings, device: torch.device, *_: object) -> None:
         self._predictor = OpinionPredictor()
         # It looks at the pictures, so the pixels' own range does not matter.
-        settings = replace(settings, normalization="none")
-        # Without --classes, two stand in until the annotations have named theirs.
-        super().__init__(replace(settings, classes=settings.classes or "2"), device, self._predictor, None)
-        self._settings = settings
-
-    def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
-        if self._settings.classes:
-            return super().decide_masks(items)
-        decoder = decide_masks(items, self._settings, None, self._settings.ignore)  # type: ignore[arg-type]
-        note(decoder.description)
-        self.source = replace(self.source, classes=decoder.classes, ignore=decoder.ignore)
-        return decoder
+        super().__init__(replace(settings, normalization="none"), device, self._predictor, None)
 
     def try_out(self, items: Sequence[Item]) -> Description:
         if len(items) < FOLDS:

@@ -76,6 +76,8 @@ def test_annotations_name_the_classes(tmp_path, encoder):
     results = su.audit(**data, opinion_model=encoder, out=tmp_path / "out")
     found = {row["name"]: row["pixels"] for row in results.metrics["classes"]}
     assert found == {"background": 4 * (42 * 56 - 14**2), "car": 4 * 14**2}
+    named = su.audit(**data, classes="background,car", opinion_model=encoder, out=tmp_path / "named")
+    assert named.images == results.images and named.run["identity"] == results.run["identity"]
 
 
 def test_among_empty_masks_only_the_wrong_ones_stand_out_and_one_mask_is_too_few(tmp_path, capsys):
