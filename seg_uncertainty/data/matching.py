@@ -111,7 +111,7 @@ def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found,
     offers: dict[Found, list[Found]] = defaultdict(list)
     for rank, wanted, mask in sorted(matches, key=lambda match: match[0], reverse=True):
         owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
-        owners = [image for image in owners if image.stem == mask.stem] or owners
+        owners = [image for image in owners if mask.stem in (image.stem, image.path.name)] or owners
         if len({(image.folders, image.stem) for image in owners}) > 1:
             names = some([image.relative for image in owners])
             raise AmbiguousPairError(f"{mask.path} could be the mask of {names}; {PATTERNS}", mask, *owners)
@@ -125,6 +125,8 @@ def _index(images: list[Found], place: Place) -> Index:
     for image in images:
         for core, affix in _readings(image.stem):
             index[place(image), _fold(core), bool(affix)].append(image)
+        # What we write for a.jpg, where there is also an a.png, is named after all of it: a.jpg.geojson.
+        index[place(image), _fold(image.path.name), True].append(image)
     return index
 
 

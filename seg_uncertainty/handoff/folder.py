@@ -33,11 +33,12 @@ def fitting(found: Sequence[Candidate], to: str) -> list[Candidate]:
     axes = TARGETS[to].axes
     taken = [each for each in found if _axes(each) == axes]
     if other := next((each for each in found if _axes(each) != axes), None):
-        names = " or ".join(name for name, target in TARGETS.items() if target.axes != axes)
-        cause = f"--to {to} cannot take {other.name}, which has {_axes(other)} axes"
+        *first, last = (name for name, target in TARGETS.items() if target.axes != axes)
+        names = f"{', '.join(first)} or {last}" if first else last
+        cause = f"--to {to} takes no {'volumes' if axes == 2 else '2D images'}, such as {other.name}"
         if not taken:
             raise InputError(f"{cause}; give --to {names}")
-        warn(f"{cause}; all such inputs are left out, and --to {names} takes them")
+        warn(f"{cause}, so they are left out; for those, give --to {names}")
     return taken
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import tracemalloc
 from itertools import pairwise
 
 import numpy as np
@@ -77,6 +78,19 @@ def test_a_large_raster_gives_its_worst_tiles(tmp_path, monkeypatch):
     for corner, extent in (("x", "width"), ("y", "height")):
         assert -first[extent] < first[corner] - region[corner] < region[extent]
     assert first["reason"].startswith("marked 'fix'") and (second["name"], second["x"]) == ("small", None)
+
+
+@pytest.mark.slow
+def test_arrays_do_not_grow_with_the_raster(tmp_path, monkeypatch):
+    monkeypatch.setattr("seg_uncertainty.data.formats.source._BLOCK_VALUES", 30_000)
+    peaks = []
+    for side in (256, 512, 1536):  # the first loads the libraries
+        results = results_of(tmp_path / f"{side}", [(geotiff(tmp_path, f"r{side}", (side, side)), 0.1)])
+        tracemalloc.start()
+        su.select(results, count=1, tile=128, to="geojson", out=tmp_path / f"next{side}")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < min(2 * peaks[1], 1536**2)
 
 
 def test_a_raster_without_doubt_is_taken_when_it_is_marked(tmp_path):

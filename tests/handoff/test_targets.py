@@ -21,6 +21,7 @@ from seg_uncertainty.core.settings.data import MaskSettings
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.handoff.targets import TARGETS
 from tests.data.reading import mask_of, noise, read, user_ids, write_raster
 from tests.data.slides import section, write_svs
 from tests.handoff.made_up import blocks, picture, results_of
@@ -187,6 +188,34 @@ def test_pictures_keep_the_names_that_pair_them_and_none_replaces_another(tmp_pa
         su.select(results_of(tmp_path / "more", inputs), count=2, to="cvat", out=tmp_path / "next")
 
 
+def namesakes(folder, to, endings):
+    """A result folder of inputs that are all named a, and the labels of each. The last is worth least."""
+    shape, inputs = (9, 12, 7) if to == "slicer" else (32, 48), []
+    (folder / "in").mkdir()
+    for seed, ending in enumerate(endings):
+        path = folder / f"in/a{ending}"
+        if to == "slicer":
+            nibabel.save(nibabel.Nifti1Image(blocks(seed, shape, 2), np.eye(4)), path)
+        else:
+            picture(folder, "a", blocks(seed), ending)
+        inputs.append((Item(path.name, path), 0.4 - seed / 10, labelling(seed, shape)))
+    return results_of(folder / "results", inputs, classes=CLASSES), {i.name: own for i, _, own in inputs}
+
+
+@pytest.mark.filterwarnings("ignore:images left out for want of a mask")
+@pytest.mark.parametrize("left_out", [0, 1])
+@pytest.mark.parametrize("to", TARGETS)
+def test_inputs_that_differ_only_in_their_extension_each_get_their_own_labels_back(tmp_path, to, left_out):
+    endings = (".nii", ".nii.gz") if to == "slicer" else (".jpg", ".png")
+    results, labels = namesakes(tmp_path, to, endings)
+    chosen = su.select(results, count=len(labels) - left_out, to=to, out=tmp_path / "out")
+    file = tmp_path / "out" / TARGETS[to].files[0]
+    if to == "label-studio":
+        file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
+    found = trained_on(tmp_path / "in", file, "class" if to == "geojson" else None)
+    np.testing.assert_equal(found, {row["name"]: labels[row["name"]] for row in chosen})
+
+
 def test_a_moved_project_finds_its_images(tmp_path, monkeypatch):
     (tmp_path / "old").mkdir()
     monkeypatch.chdir(tmp_path / "old")
@@ -202,7 +231,8 @@ def test_an_export_says_what_it_leaves_out(scan, tmp_path):
     results = results_of(tmp_path / "results", inputs, identity={"output_index": 0})
     with pytest.warns(su.SegUncertaintyWarning) as heard:
         assert su.select(results, count=1, to="coco", out=tmp_path)[0]["name"] == "a"
-    assert "cannot take head" in str(heard[0].message) and "as absent" in str(heard[1].message)
+    assert "takes no volumes, such as head, so they are left out" in str(heard[0].message)
+    assert "as absent" in str(heard[1].message)
 
 
 @pytest.mark.parametrize("crs", ["EPSG:32633", "EPSG:4326", "+proj=laea +lat_0=40 +lon_0=9 +ellps=WGS84"])
@@ -279,7 +309,7 @@ def test_nothing_is_replaced_or_left_half_written(flat, scan, tmp_path, capsys):
 
     (out := tmp_path / "out").mkdir()
     assert "give --to slicer" in refusal(scan[0], "--to", "cvat")
-    assert "give --to cvat or" in refusal(flat[0], "--to", "slicer")
+    assert "give --to cvat, label-studio, coco or geojson" in refusal(flat[0], "--to", "slicer")
     items = [picture(tmp_path, name, blocks(seed)) for seed, name in enumerate("ab")]
     results = results_of(tmp_path / "results", [(items[0], 0.5), (items[1], 0.2)])
     items[1].image.unlink()
