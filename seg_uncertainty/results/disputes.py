@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ _LEAST = 1e-5
 # A patch is listed where another class is 3 times as probable as its label, or 100 times if it is thin.
 _LISTED, _LISTED_IF_THIN = math.log(3), math.log(100)
 _SLIVER_WEIGHT, _LEAST_CELLS, _MOST_PAIRS = 0.1, 9, 32
+# How far off a judge may put an outline: this share of the longest side, or else so many cells.
+_REACH, _LEAST_REACH = 0.02, 3
 
 # The class in the mask, the predicted one, and the evidence.
 Dispute = tuple[int, int, float]
@@ -39,7 +42,7 @@ def with_label_doubt(block: Block) -> Block:
 def disputes_of(fields: Fields, limit: int) -> tuple[list[Dispute], list[Region]]:
     """The pairs of classes and the patches that have most evidence, which is the squared doubt.
 
-    A pair's is a mean over the labelled pixels, and a patch's a sum. Each patch is of one pair.
+    Each patch is of one pair, and its evidence is a sum. A pair's is that of its strongest patch.
     """
     fields = coarse(fields, LABEL_DOUBT)
     assert fields.target is not None
@@ -50,16 +53,31 @@ def disputes_of(fields: Fields, limit: int) -> tuple[list[Dispute], list[Region]
     codes = np.where(differing, target.astype(np.int64) * base + labels, VOID)
     pairs, inverse = np.unique(codes[differing], return_inverse=True)
     totals = np.bincount(inverse, evidence[differing])
+    remoteness = cache(lambda predicted: _remoteness(target == predicted))
     disputes, found = [], list[Region]()
     for index in np.argsort(-totals, kind="stable")[:_MOST_PAIRS]:
         given, predicted = divmod(int(pairs[index]), base)
-        disputes.append((given, predicted, float(totals[index] / labelled.sum())))
-        own = np.where(codes == pairs[index], doubt, 0)
-        patches, _ = ndimage.label(listed := without_slivers(own > _LISTED) | (own > _LISTED_IF_THIN))
-        sizes, sums = (np.bincount(patches[listed], weights)[1:] for weights in (None, evidence[listed]))
+        _, sizes, sums = _patches(inside := codes == pairs[index], evidence * remoteness(predicted))
+        # By the root of its size: a large patch is often one mistake of the judge's, many times over.
+        disputes.append((given, predicted, float((sums / np.sqrt(sizes * labelled.sum())).max())))
+        own = np.where(inside, doubt, 0)
+        patches, sizes, sums = _patches(without_slivers(own > _LISTED) | (own > _LISTED_IF_THIN), evidence)
         boxes, large = ndimage.find_objects(patches), np.flatnonzero(sizes >= _LEAST_CELLS)
         found += [
             region_in(fields, boxes[n], patches[boxes[n]] == n + 1, sums[n]) | {"labelled": given}
             for n in large[np.argsort(-sums[large], kind="stable")[:limit]]
         ]
     return disputes, sorted(found, key=lambda region: -region["score"])[:limit]
+
+
+def _remoteness(drawn: np.ndarray) -> np.ndarray:
+    """From 0 on what is drawn to 1 out of its reach. Beside it, the judge only disputes an outline."""
+    distance = ndimage.distance_transform_cdt(~drawn).astype(np.float32)  # -1 if nothing is drawn
+    reach = max(_LEAST_REACH, _REACH * max(drawn.shape))
+    return np.where(distance < 0, 1, np.minimum(distance / reach, 1))
+
+
+def _patches(inside: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The connected patches, numbered from 1, and each one's size and summed evidence."""
+    patches, _ = ndimage.label(inside)
+    return patches, np.bincount(patches[inside])[1:], np.bincount(patches[inside], evidence[inside])[1:]

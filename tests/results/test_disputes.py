@@ -18,15 +18,37 @@ def test_each_patch_is_of_one_pair_and_a_thin_one_needs_more_doubt():
     labels, target = np.zeros((2, 100, 100), np.int16)
     target[10:20, 10:40], labels[10:20, 30:40], target[50, :40], target[90:] = 1, 2, 2, VOID
     disputes, patches = disputes_of(fields(labels, target), 10)
-    assert np.array(disputes) == pytest.approx(
-        np.array([(1, 0, 800), (1, 2, 400), (2, 0, 16)]) / [1, 1, 9000]
-    )
+    assert [pair[:2] for pair in disputes] == [(1, 0), (1, 2), (2, 0)]
     assert [list(each.values()) for each in patches] == [
         [800, 200, 0, [10, 10], [20, 30], 1],
         [400, 100, 2, [10, 30], [20, 40], 1],
     ]
     assert disputes_of(fields(labels, target, 5), 10)[1][-1]["start"] == [50, 0]
     assert disputes_of(fields(labels, labels), 10) == ([], [])
+
+
+def evidence(labels, target):
+    [(*_, found)] = disputes_of(fields(labels, target), 10)[0]
+    return found * labels.size**0.5
+
+
+@pytest.mark.parametrize(("shape", "reach"), [((50, 500), 10), ((40, 40), 3), ((20, 40, 6), 3)])
+def test_a_missing_object_counts_for_more_than_as_much_beside_its_outline(shape, reach):
+    labels, target = np.zeros((2, *shape), np.int16)
+    labels[:10, 10:20] = 1
+    size = labels.sum()
+    assert evidence(labels, target) == pytest.approx(4 * size**0.5)
+    labels[:10, :10] = target[:10, :10] = 1
+    weight = np.minimum(np.arange(1, 11) / reach, 1).mean()
+    assert evidence(labels, target) == pytest.approx(4 * weight * size**0.5)
+
+
+def test_of_a_pair_only_the_strongest_patch_counts_and_a_thin_one_little():
+    labels, target = np.zeros((2, 100, 100), np.int16)
+    labels[90, :] = 1
+    assert evidence(labels, target) == pytest.approx(0.1 * 4 * 10)
+    labels[:5, :5] = labels[20:26, 20:26] = labels[40:44, 40:44] = 1
+    assert evidence(labels, target) == pytest.approx(4 * 6)
 
 
 @pytest.mark.parametrize("seed", range(8))
