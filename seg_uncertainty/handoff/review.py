@@ -45,6 +45,8 @@ def read_reviews(path: Path, results: Results) -> dict[str, Review]:
             if ((earlier := marks.setdefault((name, number), mark)) == FINE) != (mark == FINE):
                 what = name if number is None else f"region {number} of {name}"
                 raise InputError(f"{where} marks {what} {mark!r}, and an earlier line {earlier!r}; keep one")
+    if not marks:
+        warn(f"{path} has no row with a mark, so the choice is made without any")
     if names.elsewhere:
         warn(
             f"{path} marks files that are not in {results.path}, such as {names.elsewhere[0]:.200}; its "

@@ -150,6 +150,13 @@ def test_marks_that_do_not_fit_are_refused(reviewed, tmp_path, capsys, text, cau
     assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("rows", ["", "a,\nb,"])
+def test_a_file_without_a_mark_gets_a_warning(reviewed, tmp_path, rows):
+    (marks := tmp_path / "marks.csv").write_text(f"name,mark\n{rows}")
+    with pytest.warns(su.SegUncertaintyWarning, match="no row with a mark"):
+        assert names(su.select(reviewed, count=1, marks=marks, out=tmp_path)) == ["a"]
+
+
 def test_marks_of_moved_files_go_by_name_also_without_its_zeros(tmp_path):
     error = np.full((60, 60), 0.01)
     error[5:45, 5:45] = 0.6
