@@ -49,5 +49,8 @@ def audit_verdict(results: Results) -> list[str]:
         )
     if poor := [row["name"] for row in metrics["classes"] if row["pixels"] and row["iou"] < _POOR_IOU]:
         names = ", ".join(poor[:10]) + (f" and {len(poor) - 10:,} more" if poor[10:] else "")
-        sentences.append(f"It is a poor judge of {names}, with an IoU under {_POOR_IOU}.")
+        sentences.append(
+            f"It is a poor judge of {names}, with an IoU under {_POOR_IOU}: there, right labels may stand "
+            "out and wrong ones pass."
+        )
     return sentences

@@ -98,6 +98,15 @@ def test_among_empty_masks_only_the_wrong_ones_stand_out_and_one_mask_is_too_few
     assert "1 mask cannot show what is usual" in capsys.readouterr().out
 
 
+def test_the_summary_names_a_class_that_the_judge_never_finds(tmp_path, capsys):
+    data = write_set(tmp_path, range(3))
+    (saved := tmp_path / "saved").mkdir()
+    for seed in range(3):
+        np.save(saved / f"{seed:02}", 0.1 + 0.7 * np.stack([squares(seed) % 2 == k for k in range(3)]))
+    su.audit(**data, classes=CLASSES, probabilities=saved, out=tmp_path / "out")
+    assert "poor judge of blue, with an IoU under 0.3: there, right labels may" in capsys.readouterr().out
+
+
 def test_rasters_with_no_data_a_broken_file_and_a_class_of_one_fold(tmp_path, encoder):
     place = {"driver": "GTiff", "height": 42, "width": 56, "transform": rasterio.Affine(1, 0, 5, 0, -1, 5)}
     for folder in ("images", "masks"):
