@@ -1,5 +1,6 @@
 """What is handed out of one chosen image or tile: labels to start from, marks, and its picture."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, overlap
 from seg_uncertainty.data.annotations.source import IGNORE
-from seg_uncertainty.data.formats import ImageSource, format_of
+from seg_uncertainty.data.formats import ImageSource, extensions, format_of
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.listing import without_extension
 from seg_uncertainty.handoff.candidates import Candidate
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.handoff.review import box_of
@@ -78,6 +80,15 @@ class Task:
         return cls(
             results, chosen, record, window, classes, own.background(), labels, doubt, marks, saved.geometry
         )
+
+    @property
+    def file_stem(self) -> str:
+        """With the input's extension where it would also pair with a file beside that, such as a mask."""
+        name, path = self.record.name, Path(self.record.image[0] if self.record.image else self.record.file)
+        stem = without_extension(path.name)
+        beside = {path.parent / (stem + ending) for ending in extensions()} - {path}
+        shared = Path(name).name == stem and any(map(os.path.exists, beside))
+        return name + path.name.removeprefix(stem) if shared else name
 
     def drawn(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each class that is present, and its pixels. The background is what nobody paints."""

@@ -216,6 +216,18 @@ def test_inputs_that_differ_only_in_their_extension_each_get_their_own_labels_ba
     np.testing.assert_equal(found, {row["name"]: labels[row["name"]] for row in chosen})
 
 
+@pytest.mark.filterwarnings("ignore:images left out for want of a mask")
+@pytest.mark.parametrize(("to", "endings"), [("geojson", (".jpg", ".png")), ("slicer", (".nii.gz", ".nii"))])
+def test_an_old_mask_beside_its_image_does_not_come_back_as_an_image(tmp_path, to, endings):
+    name, labels = next(iter(namesakes(tmp_path, to, endings)[1].items()))
+    results = results_of(
+        tmp_path / "one", [(Item("a", tmp_path / "in" / name), 0.1, labels)], classes=CLASSES
+    )
+    su.select(results, count=1, to=to, out=tmp_path / "out")
+    found = trained_on(tmp_path / "in", tmp_path / "out" / to, "class" if to == "geojson" else None)
+    np.testing.assert_equal(found, {name: labels})
+
+
 def test_a_moved_project_finds_its_images(tmp_path, monkeypatch):
     (tmp_path / "old").mkdir()
     monkeypatch.chdir(tmp_path / "old")

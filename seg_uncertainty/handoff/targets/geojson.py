@@ -19,7 +19,7 @@ _DEGREES = 4326
 
 
 def write(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
-    for name, tiles in groupby(tasks, lambda task: task.record.name):
+    for name, tiles in groupby(tasks, lambda task: task.file_stem):
         (path := out / FOLDER / f"{name}.geojson").parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="ascii") as file:
             file.write('{"type":"FeatureCollection","features":[')

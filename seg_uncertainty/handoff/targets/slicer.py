@@ -43,7 +43,7 @@ def write(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
                 "Extent": " ".join(f"0 {size - 1}" for size in task.labels.shape),
             }
             notes |= {f"Segment{number}_{key}": text for key, text in segment.items()}
-        name, affine = task.record.name, task.geometry.placement
+        name, affine = task.file_stem, task.geometry.placement
         write_itk(out / FOLDER / f"{name}.seg.nrrd", values[task.labels], affine, notes)
         points = [_point(number, mark, affine) for number, mark in enumerate(task.marks, 1)]
         markup = {"type": "Fiducial", "coordinateSystem": "LPS", "controlPoints": points}
