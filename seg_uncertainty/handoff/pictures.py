@@ -37,7 +37,7 @@ def write_picture(task: Task, out: Path) -> str:
     name = stem if whole and stem.lower().endswith(suffix) else stem + suffix
     if (out / IMAGES / name).exists():
         raise InputError(f"{task.record.file} and another input would both be exported as {name}; rename one")
-    if (whole and name != stem) or _NOT_IN_XML.search(task.record.name):
+    if _NOT_IN_XML.search(task.record.name):
         warn(f"{task.record.file} is exported as {name}, and will not pair with that; rename the input")
     write_image(out / IMAGES / name, backdrop(shown, valid))
     return name

@@ -198,7 +198,7 @@ def namesakes(folder, to, endings):
             nibabel.save(nibabel.Nifti1Image(blocks(seed, shape, 2), np.eye(4)), path)
         else:
             picture(folder, "a", blocks(seed), ending)
-        inputs.append((Item(path.name, path), 0.4 - seed / 10, labelling(seed, shape)))
+        inputs.append((Item(path.name, path), 0.5 - seed / 10, labelling(seed, shape)))
     return results_of(folder / "results", inputs, classes=CLASSES), {i.name: own for i, _, own in inputs}
 
 
@@ -206,7 +206,7 @@ def namesakes(folder, to, endings):
 @pytest.mark.parametrize("left_out", [0, 1])
 @pytest.mark.parametrize("to", TARGETS)
 def test_inputs_that_differ_only_in_their_extension_each_get_their_own_labels_back(tmp_path, to, left_out):
-    endings = (".nii", ".nii.gz") if to == "slicer" else (".jpg", ".png")
+    endings = (".nii", ".nii.gz") if to == "slicer" else (".tif", ".jpg", ".jpeg", ".png")
     results, labels = namesakes(tmp_path, to, endings)
     chosen = su.select(results, count=len(labels) - left_out, to=to, out=tmp_path / "out")
     file = tmp_path / "out" / TARGETS[to].files[0]
@@ -226,6 +226,17 @@ def test_an_old_mask_beside_its_image_does_not_come_back_as_an_image(tmp_path, t
     su.select(results, count=1, to=to, out=tmp_path / "out")
     found = trained_on(tmp_path / "in", tmp_path / "out" / to, "class" if to == "geojson" else None)
     np.testing.assert_equal(found, {name: labels})
+
+
+@pytest.mark.filterwarnings("ignore:images left out for want of a mask")
+def test_label_studios_tasks_come_back_to_subfolders_named_images(tmp_path):
+    labels = {name: labelling(seed, (32, 48)) for seed, name in enumerate(["x/images/a", "y/images/a"])}
+    inputs = [(picture(tmp_path, name, blocks(0)), 0.1, own) for name, own in labels.items()]
+    results = results_of(tmp_path / "results", inputs, classes=CLASSES)
+    su.select(results, count=2, to="label-studio", out=tmp_path / "out")
+    file = tmp_path / "out/tasks.json"
+    file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
+    np.testing.assert_equal(trained_on(tmp_path / "in", file), labels)
 
 
 def test_a_moved_project_finds_its_images(tmp_path, monkeypatch):

@@ -32,10 +32,14 @@ def _match_paths(images: Sequence[Found], entries: Sequence[Annotation]) -> dict
     named: dict[tuple[str, ...], tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))
     for image in images:
         named[_parts(image.relative)[:1]][0].append(image)
+    stems, files, listed = set(named), {_parts(f"{image.relative}.png")[:1] for image in images}, {}
     for entry in entries:
-        named[_parts(entry.entry)[:1]][1].append(entry)
+        # `select` calls its picture of a.tif a.tif.png, where there is also an a.png.
+        whole = (stem := _parts(entry.entry)[:1]) in files and stem not in stems
+        listed[meant := entry._replace(entry=without_extension(entry.entry)) if whole else entry] = entry
+        named[_parts(meant.entry)[:1]][1].append(meant)
     groups = (_match_namesakes(*group, folders) for group in named.values() if all(group))
-    return {image: entry for pairs in groups for image, entry in pairs.items()}
+    return {image: listed[entry] for pairs in groups for image, entry in pairs.items()}
 
 
 def _match_namesakes(
@@ -47,8 +51,9 @@ def _match_namesakes(
     for entry in entries:
         parts = _parts(os.path.join(entry.path.parent.absolute(), entry.entry.replace("\\", "/")))
         for length in range(1, len(parts) + 1):
-            # An entry for train/1.jpg is not for val/1.jpg.
-            if length == len(parts) or parts[length] not in folders:
+            # An entry for train/1.jpg is not for val/1.jpg. But `select` puts whole paths below images/.
+            below = length > 1 and _parts(entry.entry)[length:] == ("images",)
+            if length == len(parts) or parts[length] not in folders or below:
                 for extension in {_extension(entry.entry), ""}:
                     ends[length, extension, parts[:length]][1].append(entry)
     for image in images:
