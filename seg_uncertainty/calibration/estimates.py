@@ -27,6 +27,8 @@ _USUAL = 0.9
 _RESAMPLES, _GROUPS = 400, 20
 # The share of an estimated change from the calibration images that may have gone unnoticed.
 UNNOTICED = 0.5
+# An interval is stretched at most so many times: the differences between near copies are no yardstick.
+_MOST_EXCESS = 30
 
 
 class Estimator:
@@ -78,13 +80,15 @@ class Estimator:
     def folder(self, counts: np.ndarray, present: np.ndarray, images: int, unfamiliar: int) -> dict[str, Any]:
         """The contents of estimate.json, from the summed counts and the classes `present` in any image."""
         found, known = folder_figures(counts * present, self._void), len(self._true)
-        low, high, change = np.zeros(3), np.ones(3), np.full(3, np.nan)
+        low, high, change, excess = np.zeros(3), np.ones(3), np.full(3, np.nan), 0.0
         if known >= LEAST_IMAGES:
-            before, shift, spread = self._folder_residuals(images)
+            before, shift, spread, excess = self._folder_residuals(counts, images)
             change = found - before
-            found, margin = (found + shift).clip(0, 1), spread + UNNOTICED * np.abs(change)
+            # A bootstrap that understates how far the mix of classes moves does so for the residual too.
+            margin = spread + np.hypot(UNNOTICED * change, excess * spread)
+            found = (found + shift).clip(0, 1)
             low, high = (found - margin).clip(0, 1), (found + margin).clip(0, 1)
-        if reason := self._objection(images, unfamiliar):
+        if reason := self._objection(images, unfamiliar, excess):
             low, high = np.zeros(3), np.ones(3)
         figures = {
             name: {"value": _rounded(value), "low": _rounded(least), "high": _rounded(most)}
@@ -116,7 +120,7 @@ class Estimator:
         # The other order must win by more than chance gives.
         return bool(gain > (-1 if small else 1) / math.sqrt(len(aim)))
 
-    def _objection(self, images: int, unfamiliar: int) -> str | None:
+    def _objection(self, images: int, unfamiliar: int, excess: float) -> str | None:
         """Why a folder's estimate cannot be trusted, if it cannot."""
         pixels, right = self._true[:, :2].sum(axis=(0, 2))
         if (known := len(self._true)) < LEAST_IMAGES:
@@ -125,10 +129,17 @@ class Estimator:
             return "the calibration's images were labelled almost all rightly, or almost all wrongly"
         if unfamiliar > MOST_UNFAMILIAR * images:
             return f"too many images are unlike the calibration's ({unfamiliar:,} of {images:,})"
+        if excess > _MOST_EXCESS:
+            return "the calibration's images are too much alike to speak for another mix of classes"
         return None
 
-    def _folder_residuals(self, images: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The calibration's plain figures, their residuals, and how far from those a new folder's may be."""
+    def _folder_residuals(
+        self, counts: np.ndarray, images: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+        """The calibration's plain figures, their residuals, and how far from those a like folder's may be.
+
+        Last, how far the mix of classes in `counts` lies beyond chance, in the bootstrap's deviations.
+        """
         from scipy.special import stdtrit
 
         known, generator = len(self._true), np.random.default_rng(0)
@@ -142,11 +153,16 @@ class Estimator:
         # Neighbours are drawn together, since frames of one clip say less than as many separate ones.
         groups = min(_GROUPS, known)
         again = generator.multinomial(groups, np.full(groups, 1 / groups), _RESAMPLES)
+        again = again[:, np.arange(known) * groups // known]
         new = generator.multinomial(max(1, images), np.full(known, 1 / known), _RESAMPLES)
-        misses = figures(new)[1] - figures(again[:, np.arange(known) * groups // known])[1]
+        misses = figures(new)[1] - figures(again)[1]
         widening = stdtrit(groups - 1, (1 + COVERAGE) / 2) * math.sqrt(groups / (groups - 1))
         before, shift = figures(np.ones(known))
-        return before, shift, widening * np.sqrt(np.nanmean(misses**2, axis=0))
+        predicted = self._expected[:, 0]
+        by_chance = _mix_distance(new @ predicted, again @ predicted)
+        beyond = _mix_distance(counts[0], predicted.sum(axis=0)) - np.quantile(by_chance, COVERAGE)
+        excess = max(0.0, beyond) / (_root_mean_square(by_chance) + 1e-9)
+        return before, shift, widening * _root_mean_square(misses), float(excess)
 
 
 class _Band:
@@ -174,6 +190,16 @@ class _Band:
 
 def _angle(shares: Any) -> Any:
     return np.arcsin(np.sqrt(np.clip(shares, 0, 1)))
+
+
+def _mix_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Hellinger's but for a factor, between the shares of `(..., K)` pixels."""
+    one, other = (np.sqrt(each / each.sum(axis=-1, keepdims=True)) for each in (first, second))
+    return np.linalg.norm(one - other, axis=-1)
+
+
+def _root_mean_square(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.nanmean(values**2, axis=0))
 
 
 def _shares(areas: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from tests.predictions import synthetic, with_calibrated_fields, without_data
 
 
 def counts(areas, wrong):
-    """Of two classes: so many pixels predicted as each, and these shares of them wrong."""
+    """So many pixels predicted as each class, and these shares of them wrong. The first is for the last."""
     areas = np.asarray(areas, float)
     lost = areas * wrong
     return np.stack([areas, areas - lost, areas - lost + lost[..., ::-1]], axis=-2)
@@ -88,6 +88,43 @@ def test_the_intervals_cover_nine_in_ten_also_of_biased_estimates():
         widths.append(miou["high"] - miou["low"])
     assert np.mean(covered.pop("folder")) >= 0.87 and np.mean(widths) < 0.12
     assert [np.mean(each) for each in covered.values()] == pytest.approx([0.9] * 3, abs=0.04)
+
+
+def place(generator, frames, motion):
+    """A clip of six classes. Its frames differ `motion` times as much as places do, and look as easy."""
+
+    def varied(spread, count):
+        own = generator.lognormal(0, spread, count)
+        return own * generator.lognormal(0, spread * motion, (frames, count))
+
+    areas = 500 * varied(0.4, 6)
+    return counts(areas, 0.1), counts(areas, 0.1 * varied(0.3, 6))
+
+
+def folder_interval(calibration, folder):
+    """Whether it is trusted, whether it holds the true mIoU, and its width."""
+    found = estimator(*calibration).folder(folder[0].sum(axis=0), True, len(folder[0]), 0)
+    low, high = found["miou"]["low"], found["miou"]["high"]
+    return found["trusted"], low <= folder_figures(folder[1].sum(axis=0))[1] <= high, high - low
+
+
+@pytest.mark.parametrize("motion", [0.25, 1])
+def test_a_calibration_on_one_clip_covers_another_place_and_stays_narrow_at_its_own(motion):
+    generator, same, other = np.random.default_rng(0), [], []
+    for _ in range(50):
+        clip = np.array(place(generator, 112, motion))
+        same.append(folder_interval(clip[:, :12], clip[:, 12:]))
+        other.append(folder_interval(clip[:, :12], place(generator, 100, motion)))
+    trusted = [each for each in other if each[0]]
+    (_, covered, width), (*at_home, narrow) = np.mean(trusted, axis=0), np.mean(same, axis=0)
+    assert len(trusted) >= 45 and min(covered, *at_home) >= 0.8
+    assert width < 0.15 and narrow < 0.04 * motion
+
+
+def test_copies_of_one_frame_speak_only_for_that_frame():
+    generator = np.random.default_rng(0)
+    still, other = (place(generator, 12, 0) for _ in range(2))
+    assert folder_interval(still, still)[0] and folder_interval(still, other) == (False, True, 1)
 
 
 def test_an_interval_widens_beyond_what_the_calibration_saw():
