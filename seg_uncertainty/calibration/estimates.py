@@ -27,6 +27,8 @@ _USUAL = 0.9
 _RESAMPLES, _GROUPS = 400, 20
 # The share of an estimated change from the calibration images that may have gone unnoticed.
 UNNOTICED = 0.5
+# A folder's mix of classes is unlike the calibration's if it lies further than this share of the resamples.
+_BY_CHANCE = 0.99
 # An interval is stretched at most so many times: the differences between near copies are no yardstick.
 _MOST_EXCESS = 30
 
@@ -160,7 +162,7 @@ class Estimator:
         before, shift = figures(np.ones(known))
         predicted = self._expected[:, 0]
         by_chance = _mix_distance(new @ predicted, again @ predicted)
-        beyond = _mix_distance(counts[0], predicted.sum(axis=0)) - np.quantile(by_chance, COVERAGE)
+        beyond = _mix_distance(counts[0], predicted.sum(axis=0)) - np.quantile(by_chance, _BY_CHANCE)
         excess = max(0.0, beyond) / (_root_mean_square(by_chance) + 1e-9)
         return before, shift, widening * _root_mean_square(misses), float(excess)
 
