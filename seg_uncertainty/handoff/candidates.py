@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.maps import BY_DICE, MAPS
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats import format_of
+from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.handoff.review import FINE, Review
 from seg_uncertainty.results.reader import Results, Row
@@ -39,13 +41,14 @@ class Candidate:
 
 def candidates(results: Results, reviews: Mapping[str, Review], side: int, count: int) -> list[Candidate]:
     doubt, found = Doubt(results), list[Candidate]()
-    for row in results.images:
+    rows = [row for row in results.images if row["pixels"]]
+    for row, worth in zip(rows, _worths(results, rows), strict=True):
         review = reviews.get(row["name"], Review())
         flags = [mark for mark in (review.mark, *(mark for _, mark in review.flagged)) if mark]
         asked = next((mark for mark in flags if mark != FINE), None)
-        if not row["pixels"] or (review.mark == FINE and not asked):
+        if review.mark == FINE and not asked:
             continue
-        image = Candidate(row, review, *_worth(results, row), asked=asked)
+        image = Candidate(row, review, *worth, asked=asked)
         if review.fine or max(row["width"], row["height"]) > side:
             found += _parts(image, results._record(row["name"]), doubt, side, _SPARE * count)
         else:
@@ -53,10 +56,37 @@ def candidates(results: Results, reviews: Mapping[str, Review], side: int, count
     return found
 
 
-def _worth(results: Results, row: Row) -> tuple[float, str]:
+def _worths(results: Results, rows: Sequence[Row]) -> list[tuple[float, str]]:
+    """Each image's, with its reason. A network's own doubt misses many of the errors along outlines."""
+    order = dict(results.run.get("settings") or {}).get("rank_by")
+    worths = [_worth(results.run, order, row) for row in rows]
+    if order or results.run["identity"].get("audit") or "mean_error_probability" in results.images[0]:
+        return worths
+    outlines = [_outline(results, results._record(row["name"])) for row in rows]
+    # Over the folder, the two count alike.
+    weight = sum(worth for worth, _ in worths) / (sum(outlines) or 1)
+    return [
+        (worth + weight * outline, f"{reason}, and {counted(outline, 'pixel')} of outline")
+        for (worth, reason), outline in zip(worths, outlines, strict=True)
+    ]
+
+
+def _outline(results: Results, record: Record) -> int:
+    """The pairs of neighbouring pixels with data whose labels differ."""
+    path, length = results._folder.labels(record.name, record.kind), 0
+    with reading(path), format_of(record.kind)(path, mask=True) as saved:
+        for block in saved.blocks():
+            for axis, part in enumerate(block):
+                # With the last line of the block before it.
+                window = (*block[:axis], slice(max(0, part.start - 1), part.stop), *block[axis + 1 :])
+                labels = np.moveaxis(saved.read(window)[0][..., 0], axis, 0)
+                known = labels != results.run["void"]
+                length += int(np.count_nonzero((labels[1:] != labels[:-1]) & known[1:] & known[:-1]))
+    return length
+
+
+def _worth(run: Row, order: str | None, row: Row) -> tuple[float, str]:
     """The expected count of wrong pixels, unless the folder has a better order or was given another."""
-    run = results.run
-    order = dict(run.get("settings") or {}).get("rank_by")
     if run["identity"].get("audit"):
         return row["score"] or 0.0, f"place {row['rank']} among the masks that are likely wrong"
     if order == BY_DICE or (not order and run.get("best_order") == BY_DICE and run["background"] is not None):

@@ -35,6 +35,29 @@ def test_unlike_images_come_by_their_expected_count_of_wrong_pixels(tmp_path, ca
     assert (f"{mean:.1%} expected" if calibrated else f"confidence of {1 - mean:.3g}") in chosen[0]["reason"]
 
 
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_without_a_calibration_outlines_count_as_much_as_doubt(tmp_path, calibrated):
+    # Shares of the doubt: 0.2, 0.26 and 0.54. Of the outlines: 0.8, 0.2 and none.
+    stripes = [np.tile(np.arange(48) * parts // 48 % 2, (32, 1)) for parts in (5, 2, 1)]
+    inputs = [
+        (picture(tmp_path, f"{i}", blocks(i)), error, labels)
+        for i, (error, labels) in enumerate(zip((0.1, 0.13, 0.27), stripes, strict=True))
+    ]
+    results = results_of(tmp_path / "results", inputs, calibrated=calibrated)
+    chosen = su.select(results, count=3, out=tmp_path / "out")
+    assert names(chosen) == (["2", "1", "0"] if calibrated else ["0", "2", "1"])
+    assert calibrated or "128 pixels of outline" in chosen[0]["reason"]
+
+
+def test_an_outline_is_counted_across_blocks_and_not_beside_missing_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("seg_uncertainty.data.formats.source._BLOCK_VALUES", 30_000)
+    error, labels = np.full((600, 600), 0.1), np.indices((600, 600)).sum(axis=0) % 2
+    error[:100] = np.nan
+    inputs = [(geotiff(tmp_path, "map", error.shape), error, labels)]
+    [chosen] = su.select(results_of(tmp_path / "results", inputs, calibrated=False), count=1, out=tmp_path)
+    assert f"{499 * 600 + 500 * 599:,} pixels of outline" in chosen["reason"]
+
+
 def test_one_moment_is_taken_once_but_a_fixed_camera_is_no_moment(tmp_path):
     def frame(name, scene, doubt, level, seed):
         noise = np.random.default_rng(seed).random((2, 32, 48)) / 20
