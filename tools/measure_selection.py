@@ -18,6 +18,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import seg_uncertainty as su
+from seg_uncertainty.handoff.candidates import candidates
 
 CLASSES = VOID_LABEL = 11
 SEEDS, START, ADDED = (0, 1, 2), 10, 20
@@ -116,8 +117,10 @@ def pick(camvid: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
         chosen = [row["name"] for row in su.select(results, count=count, to="coco", out=out)]
         coco = COCO(Path(out, "coco.json"))
+    by_worth = sorted(candidates(results, {}, side=1024, count=count), key=lambda each: -each.worth)
     choices = {
         "select": chosen,
+        "most worth, near copies and all": [each.name for each in by_worth[:count]],
         "top of images.csv": [row["name"] for row in results.images[:count]],
         "best possible": sorted(frames, key=errors.__getitem__)[-count:],
     }
