@@ -196,7 +196,7 @@ def _angle(shares: Any) -> Any:
 
 def _mix_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Hellinger's but for a factor, between the shares of `(..., K)` pixels."""
-    one, other = (np.sqrt(each / each.sum(axis=-1, keepdims=True)) for each in (first, second))
+    one, other = (np.sqrt(each / each.sum(axis=-1, keepdims=True).clip(1)) for each in (first, second))
     return np.linalg.norm(one - other, axis=-1)
 
 

@@ -1,6 +1,7 @@
-"""How often the intervals hold, when the test frames are halved at random into calibration and scoring."""
+"""How often the intervals hold, when the test frames are split into calibration and scoring."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.held_out import CrossFit
+from seg_uncertainty.calibration.kept import KeptPixels
 from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.predictor import Images
@@ -24,15 +26,17 @@ from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
 
 # A scored frame's sums are taken over one pixel in so many, whose features are kept.
 _STRIDE = 17
+_CLIP = 12
+Split = tuple[np.ndarray, np.ndarray]
 
 
 def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
-    """For one pass. Each halving fits its own error models. A second opinion's references stay the same."""
+    """For one pass. Each split fits its own error models. A second opinion's references stay the same."""
     saved, checkpoint = (
         runs.source("probabilities", "test")["probabilities"],
         su.load_checkpoint(runs.checkpoint),
     )
-    everything, scored, found = CalibrationFitter(), [], defaultdict(list)
+    everything, scored = CalibrationFitter(), []
     # Its input is the saved probabilities.
     predictor = SavedPredictor("saved probabilities", 1, len(checkpoint.classes), cpu := torch.device("cpu"))
     if opinion:
@@ -51,14 +55,35 @@ def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
             for each in (prediction.probs, prediction._opinion)
         ]
         scored.append((*pixel_features(prediction, slice(1)).rows(some), *chances))
-    for seed in range(halvings):
-        fitted, others = np.array_split(np.random.default_rng(seed).permutation(len(scored)), 2)
-        images = [everything.images[index] for index in sorted(fitted)]
+    orders = (np.random.default_rng(seed).permutation(len(scored)) for seed in range(halvings))
+    splits = {
+        "halves": [np.array_split(order, 2) for order in orders],
+        "clips": list(_clips([frame.stem for frame in runs.frames("test")])),
+    }
+    return {name: _judged(everything.images, scored, each, opinion=opinion) for name, each in splits.items()}
+
+
+def _clips(names: Sequence[str]) -> Iterator[Split]:
+    """Each run of a few neighbouring frames, and all frames of the other sequence."""
+    sequences = np.array([name.partition("_")[0] for name in names])
+    for sequence in np.unique(sequences):
+        own = np.flatnonzero(sequences == sequence)
+        for start in range(0, len(own) - _CLIP + 1, _CLIP):
+            yield own[start : start + _CLIP], np.flatnonzero(sequences != sequence)
+
+
+def _judged(
+    frames: Sequence[KeptPixels], scored: Sequence[Any], splits: Sequence[Split], *, opinion: bool
+) -> dict[str, float]:
+    """A folder's interval counts only where it is trusted."""
+    found = defaultdict(list)
+    for seed, (fitted, others) in enumerate(splits):
+        images = [frames[index] for index in sorted(fitted)]
         fit = CrossFit(images, images, torch.Generator().manual_seed(seed), opinion=opinion)
         familiarity = fit_familiarity([image.summary for image in images], () if opinion else None)
         estimator, counts, flags = Estimator(fit.held_out()), [], []
         for index in others:
-            (rows, classes, probs, advice), kept = scored[index], everything.images[index]
+            (rows, classes, probs, advice), kept = scored[index], frames[index]
             errors = fit.model.logits(rows, classes).sigmoid()
             expected = expected_counts(
                 true_class_chances(probs, classes[:, 0], errors, advice), classes[:, 0]
@@ -76,11 +101,11 @@ def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
             ]
         present = estimator.without_absent(np.stack(counts))[:, 2].any(axis=0)
         estimate = estimator.folder(np.sum(counts, axis=0), present, len(others), sum(flags))
-        truth = folder_figures(
-            torch.stack([everything.images[index].counts for index in others]).sum(dim=0).numpy()
-        )
-        for name, value in zip(("pixel_accuracy", "miou"), truth, strict=False):
+        truth = folder_figures(torch.stack([frames[index].counts for index in others]).sum(dim=0).numpy())
+        found["trusted"].append(estimate["trusted"])
+        for name, value in zip(("pixel_accuracy", "miou") * estimate["trusted"], truth, strict=False):
             found[f"folder_{name}_covered"].append(estimate[name]["low"] <= value <= estimate[name]["high"])
             found[f"folder_{name}_width"].append(estimate[name]["high"] - estimate[name]["low"])
         found["unfamiliar"] += flags
-    return {name: round(float(np.mean(values)), 4) for name, values in found.items()}
+    means = {name: round(float(np.mean(values)), 4) for name, values in found.items()}
+    return means | {"splits": len(splits)}
