@@ -16,7 +16,7 @@ DIGESTS = {
     "0.2.0.dev0-export": "0934aa89c7a9908b753e431951a5ec1d1bcdbce4255a5e91085fc860517ac529",
     "0.2.0": "9734a8523206bd3550693b8396f4f69f58be077f4e4d0f98285ca04402f8f8fa",
     "0.2.0-runs": "61df11adbebc6f6f3bc6d19576e475a5f9a9de9bda496cec3ce510e32e84e039",
-    "0.2.0-features": "74c75b2957e21e93fbd854b7ff30aa5fefda07fefdb8fa2e96721a35f6180e3f",
+    "0.2.0-features": "b20a180200dad88a787b1d3d1e2ec09bdff62baf15e131e74c89d134556fb2c7",
 }
 
 
