@@ -1,6 +1,6 @@
 """What the error model sees of a pixel and of its neighbourhood."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +15,8 @@ SCALES = 4
 # Pixels of context on each side that decide a pixel's error probability.
 HALO = (3**SCALES - 1) // 2
 NUM_FEATURES = 5 + 5 * SCALES
-# The columns that are `floored_log(0)` without a variance and mutual information.
-SAMPLED = (2, 4, *range(6, NUM_FEATURES, 5))
+# Under every logarithm. It keeps rounding noise, which differs between devices, out of the features.
+FLOOR = 1e-5
 _CLASSES_AT_ONCE = 16
 
 
@@ -35,11 +35,7 @@ class Features:
         return torch.stack([column[index] for column in self.columns]).T, self.classes[:, index].T
 
 
-# From fields, probabilities and two classes: for each size of box, `_box_sums` and `_class_sums`.
-Boxes = Callable[[Tensor, Tensor, Tensor], Iterable[tuple[Tensor, Tensor]]]
-
-
-def pixel_features(prediction: Prediction, images: slice, boxes: Boxes | None = None) -> Features:
+def pixel_features(prediction: Prediction, images: slice) -> Features:
     """The features of some images of a batch. Pixels without data are nobody's neighbours."""
     probs, top = prediction.probs[images].transpose(0, 1), prediction.confidence[images]
     labels, valid = prediction.labels[images].clamp_min(0), prediction.labels[images] != VOID
@@ -62,11 +58,7 @@ def pixel_features(prediction: Prediction, images: slice, boxes: Boxes | None = 
 
     classes = torch.stack([labels, runner_up])
     doubts = torch.stack([torch.ones_like(top), 1 - top, information])
-    for sums, support in (
-        boxes(doubts, probs, classes)
-        if boxes
-        else zip(_box_sums(doubts, valid), _class_sums(probs, classes, valid), strict=True)
-    ):
+    for sums, support in zip(_box_sums(doubts, valid), _class_sums(probs, classes, valid), strict=True):
         count = sums[0].clamp_min(1)
         own, rival = support / count
         columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
@@ -128,8 +120,7 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
 
 
 def floored_log(values: Tensor) -> Tensor:
-    """The floor keeps rounding noise, which differs between devices, out of the features."""
-    return (values + 1e-5).log_()
+    return (values + FLOOR).log_()
 
 
 def _log_odds(probability: Tensor) -> Tensor:
