@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seg_uncertainty.core.console import counted
+from seg_uncertainty.data.listing import some
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.suspicion import FEWEST_MASKS
 
@@ -48,9 +49,8 @@ def audit_verdict(results: Results) -> list[str]:
             2, f"{counted(shifted, 'mask')} would fit far better if moved; images.csv says how far."
         )
     if poor := [row["name"] for row in metrics["classes"] if row["pixels"] and row["iou"] < _POOR_IOU]:
-        names = ", ".join(poor[:10]) + (f" and {len(poor) - 10:,} more" if poor[10:] else "")
         sentences.append(
-            f"It is a poor judge of {names}, with an IoU under {_POOR_IOU}: there, right labels may stand "
-            "out and wrong ones pass."
+            f"It is a poor judge of {some(poor, 10)}, with an IoU under {_POOR_IOU}: there, right labels may "
+            "stand out and wrong ones pass."
         )
     return sentences

@@ -68,6 +68,7 @@ def write_report(results: Results) -> Path:
         metrics=metrics,
         verdict=sentences if images.rows else ["No image was finished, so there is nothing to review."],
         meanings={name: map_named(name).meaning for name in run["maps"]},
+        low_is_doubtful=[name for name in run["maps"] if map_named(name).low_is_doubtful],
         better_ranking=better_ranking(metrics, run["ranked_by"]),
         lead=lead,
         digest=_digest(run),

@@ -16,19 +16,7 @@ class SegNrrd(Segments):
         super().__init__(path)
         notes = NrrdSource(path).notes()
         numbers = sorted({int(found[1]) for key in notes if (found := re.match(r"Segment(\d+)_", key))})
-        # Before Slicer 4.11 each segment had a layer of its own, and no label.
-        self._segments = [
-            (
-                notes.get(f"Segment{number}_Name") or f"Segment_{number + 1}",
-                int(
-                    notes.get(
-                        f"Segment{number}_Layer", 0 if f"Segment{number}_LabelValue" in notes else number
-                    )
-                ),
-                int(notes.get(f"Segment{number}_LabelValue", 0)),
-            )
-            for number in numbers
-        ]
+        self._segments = [_segment(notes, number) for number in numbers]
         self.names = tuple(dict.fromkeys(name for name, _, _ in self._segments))
 
     @classmethod
@@ -44,3 +32,11 @@ class SegNrrd(Segments):
                 if name not in self.dropped:
                     values = voxels[..., layer]
                     yield Piece(name, values == label if label else values != 0, source.geometry.affine)
+
+
+def _segment(notes: dict[str, str], number: int) -> tuple[str, int, int]:
+    """Its name, layer and label. Before Slicer 4.11 each had a layer of its own, and no label."""
+    label = notes.get(f"Segment{number}_LabelValue")
+    layer = notes.get(f"Segment{number}_Layer", number if label is None else 0)
+    name = notes.get(f"Segment{number}_Name") or f"Segment_{number + 1}"
+    return name, int(layer), 0 if label is None else int(label)

@@ -86,7 +86,8 @@ byId("sort").append(...["rank", "name", ...shownColumns].map((column) => new Opt
 byId("sort").value = data.order.column;
 byId("sort").addEventListener("change", ({ target }) => {
   // The worst come first.
-  gallery.falling = data.columns.includes(target.value) && !/(confidence|dice|miou)$/.test(target.value);
+  const lowIsWorst = [...data.lowIsDoubtful, "dice", "miou"].some((name) => target.value.endsWith(name));
+  gallery.falling = data.columns.includes(target.value) && !lowIsWorst;
   arrangeGallery();
 });
 byId("direction").addEventListener("click", () => {
