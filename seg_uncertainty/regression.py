@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.limits import MAX_SAMPLES
-from seg_uncertainty.core.settings.sampling import SEEDS, whole_number
+from seg_uncertainty.core.options.sampling import SEEDS, whole_number
 from seg_uncertainty.models.inputs import check_network
 from seg_uncertainty.sampling.plain import sample_outputs
 

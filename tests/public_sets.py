@@ -1,6 +1,6 @@
 """The public data sets, as the flags that a user would give. Paths are relative to the data folder."""
 
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 
 SETS = {
     "membrane": {"images": "membrane/image", "masks": "membrane/label", "classes": "2"},
@@ -32,4 +32,4 @@ def options(data, name, **changes):
 
 
 def settings(data, name, **changes):
-    return MaskSettings(**options(data, name, **changes))
+    return MaskOptions(**options(data, name, **changes))

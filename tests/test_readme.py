@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.calibration.opinion import probe
-from tests.calibration.opinion.encoders import tiny_encoder
+from seg_uncertainty.second_opinion import probe
 from tests.manual import ROOT, examples, read_page, run_commands
+from tests.second_opinion.encoders import tiny_encoder
 from tests.training.toy import write_pairs
 
 README = read_page("README.md")

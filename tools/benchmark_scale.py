@@ -199,14 +199,14 @@ def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int
 
     import seg_uncertainty as su
     from seg_uncertainty.core.hardware import resolve_device
-    from seg_uncertainty.core.settings.data import ImageSettings
+    from seg_uncertainty.core.options.data import ImageOptions
     from seg_uncertainty.data.formats import open_image
     from seg_uncertainty.data.pairing import find_items
 
     device, checkpoint = resolve_device(options.device), su.load_checkpoint(options.checkpoint)
     model = checkpoint.model.to(device, memory_format=torch.channels_last)
     evaluator = su.EpistemicEvaluator(model, samples=options.samples)
-    items = find_items(ImageSettings(images=options.images))
+    items = find_items(ImageOptions(images=options.images))
     chosen = items[:: max(1, len(items) // (options.timed or len(items)))]
     seconds, sampled, total = 0.0, 0, 0
     for number, item in enumerate([items[0], *chosen[half::2]]):

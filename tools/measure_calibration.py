@@ -27,7 +27,7 @@ from seg_uncertainty.calibration.calibration import apply_calibration, image_sco
 from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.calibration.fitting import CalibrationFitter, threshold_of
 from seg_uncertainty.core.hardware import resolve_device
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.metrics.metric import Batch
 from seg_uncertainty.metrics.suite import MetricSuite

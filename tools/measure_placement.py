@@ -14,9 +14,9 @@ from camvid.study import labelled_pictures
 import seg_uncertainty as su
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.dropout import added_dropout
-from seg_uncertainty.placement.search import DEFAULT_RATE
-from seg_uncertainty.placement.table import described
-from seg_uncertainty.placement.trials import Site
+from seg_uncertainty.training.placement.search import DEFAULT_RATE
+from seg_uncertainty.training.placement.table import described
+from seg_uncertainty.training.placement.trials import Site
 
 SAMPLES, EVERY = 10, 6
 

@@ -17,7 +17,7 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.core.settings.values import Raw, converted
+from seg_uncertainty.core.options.values import Raw, converted
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,33 +8,33 @@ from typing import Any, Unpack
 
 from seg_uncertainty.api import keywords
 from seg_uncertainty.api.arguments import documented, settings_from
+from seg_uncertainty.auditing import audit as auditing
 from seg_uncertainty.calibration.calibration import Calibration, load_calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import load_trained
+from seg_uncertainty.comparison import compare as comparing
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.audit import AuditSettings
-from seg_uncertainty.core.settings.compare import CompareSettings
-from seg_uncertainty.core.settings.distill import DistillSettings
-from seg_uncertainty.core.settings.export import ExportSettings
-from seg_uncertainty.core.settings.heatmaps import HeatmapSettings
-from seg_uncertainty.core.settings.placement import PlacementSettings
-from seg_uncertainty.core.settings.run import CalibrateSettings, EvaluateSettings, PredictSettings
-from seg_uncertainty.core.settings.select import SelectSettings
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.audit import AuditOptions
+from seg_uncertainty.core.options.compare import CompareOptions
+from seg_uncertainty.core.options.distill import DistillOptions
+from seg_uncertainty.core.options.export import ExportOptions
+from seg_uncertainty.core.options.heatmaps import HeatmapOptions
+from seg_uncertainty.core.options.placement import PlacementOptions
+from seg_uncertainty.core.options.run import CalibrateOptions, EvaluateOptions, PredictOptions
+from seg_uncertainty.core.options.select import SelectOptions
+from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.exporting import export as exporting
+from seg_uncertainty.handoff import select as selecting
 from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.pipeline import calibrate as calibrating
+from seg_uncertainty.pipeline import heatmaps as redrawing
+from seg_uncertainty.pipeline import predict as predicting
 from seg_uncertainty.results.reader import Results, open_results
-from seg_uncertainty.workflows import audit as auditing
-from seg_uncertainty.workflows import calibrate as calibrating
-from seg_uncertainty.workflows import compare as comparing
-from seg_uncertainty.workflows import distill as distilling
-from seg_uncertainty.workflows import export as exporting
-from seg_uncertainty.workflows import heatmaps as redrawing
-from seg_uncertainty.workflows import place_dropout as placing
-from seg_uncertainty.workflows import predict as predicting
-from seg_uncertainty.workflows import select as selecting
+from seg_uncertainty.training.distillation import distill as distilling
+from seg_uncertainty.training.placement import place_dropout as placing
 
 
-@documented(TrainSettings)
+@documented(TrainOptions)
 def train(**options: Unpack[keywords.Train]) -> Checkpoint:
     """Train or fine-tune a network that can be sampled, or resume that, and return its checkpoint.
 
@@ -44,14 +44,14 @@ def train(**options: Unpack[keywords.Train]) -> Checkpoint:
     >>> su.train(model=network, **data, steps=2, out="trained").classes.names
     ('sky', 'road')
     """
-    from seg_uncertainty.workflows import train as training  # albumentations takes seconds to load
+    from seg_uncertainty.training import train as training  # albumentations takes seconds to load
 
-    settings = settings_from(TrainSettings, options)
+    settings = settings_from(TrainOptions, options)
     training.train(settings)
     return load_trained(settings.out, settings)
 
 
-@documented(PredictSettings)
+@documented(PredictOptions)
 def predict(**options: Unpack[keywords.Predict]) -> Results:
     """Write labels, uncertainty maps and a review page for images, or resume that, and open the folder.
 
@@ -63,10 +63,10 @@ def predict(**options: Unpack[keywords.Predict]) -> Results:
     >>> results.images[0]["rank"]
     1
     """
-    return _results(PredictSettings, dict(options))
+    return _results(PredictOptions, dict(options))
 
 
-@documented(EvaluateSettings)
+@documented(EvaluateOptions)
 def evaluate(**options: Unpack[keywords.Evaluate]) -> Results:
     """As `predict`, and score the labels and the maps against masks.
 
@@ -76,10 +76,10 @@ def evaluate(**options: Unpack[keywords.Evaluate]) -> Results:
     """
     if options.get("masks") is None:
         raise TypeError("missing the keyword 'masks'")
-    return _results(EvaluateSettings, dict(options))
+    return _results(EvaluateOptions, dict(options))
 
 
-@documented(CalibrateSettings)
+@documented(CalibrateOptions)
 def calibrate(**options: Unpack[keywords.Calibrate]) -> Calibration:
     """Fit a temperature, an error map and label sets on held-out masks, save them, and return them.
 
@@ -88,12 +88,12 @@ def calibrate(**options: Unpack[keywords.Calibrate]) -> Calibration:
     >>> su.predict(**data, calibration="calibration.safetensors", out="calibrated").run["ranked_by"]
     'error_probability'
     """
-    settings, predictor = _with_predictor(CalibrateSettings, dict(options))
+    settings, predictor = _with_predictor(CalibrateOptions, dict(options))
     calibrating.calibrate(settings, predictor)
     return load_calibration(settings.out)
 
 
-@documented(PlacementSettings)
+@documented(PlacementOptions)
 def place_dropout(**options: Unpack[keywords.Placement]) -> Checkpoint:
     """Try sites and rates of dropout on held-out masks, save a checkpoint with the best, and return it.
 
@@ -103,10 +103,10 @@ def place_dropout(**options: Unpack[keywords.Placement]) -> Checkpoint:
     >>> su.place_dropout(model=network, normalization="unit", **data, out="placed.safetensors").classes.names
     ('sky', 'road')
     """
-    return placing.place_dropout(settings_from(PlacementSettings, options))
+    return placing.place_dropout(settings_from(PlacementOptions, options))
 
 
-@documented(DistillSettings)
+@documented(DistillOptions)
 def distill(**options: Unpack[keywords.Distill]) -> Checkpoint:
     """Fit a head that gives the sampled maps from one pass, save the checkpoint, and return it.
 
@@ -116,10 +116,10 @@ def distill(**options: Unpack[keywords.Distill]) -> Checkpoint:
     >>> su.EpistemicEvaluator(student.model).predict(torch.randn(1, 3, 16, 16)).variance.shape
     torch.Size([1, 16, 16])
     """
-    return distilling.distill(settings_from(DistillSettings, options))
+    return distilling.distill(settings_from(DistillOptions, options))
 
 
-@documented(ExportSettings)
+@documented(ExportOptions)
 def export(**options: Unpack[keywords.Export]) -> Path:
     """Write one ONNX file that gives the labels and the maps from one pass, check it, and return its path.
 
@@ -127,11 +127,11 @@ def export(**options: Unpack[keywords.Export]) -> Path:
     >>> su.predict(checkpoint=path, images="images", out="from_onnx").map("0", "entropy").shape
     (16, 16)
     """
-    exporting.export(settings := settings_from(ExportSettings, options))
+    exporting.export(settings := settings_from(ExportOptions, options))
     return settings.out
 
 
-@documented(HeatmapSettings)
+@documented(HeatmapOptions)
 def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Style]) -> Results:
     """Draw a result folder's overlays and page again from its maps, with no model.
 
@@ -140,11 +140,11 @@ def heatmaps(folder: keywords.PathLike | Results, **options: Unpack[keywords.Sty
     'entropy'
     """
     path = folder.path if isinstance(folder, Results) else folder
-    redrawing.heatmaps(settings := settings_from(HeatmapSettings, {"folder": path, **options}))
+    redrawing.heatmaps(settings := settings_from(HeatmapOptions, {"folder": path, **options}))
     return open_results(settings.folder)
 
 
-@documented(CompareSettings)
+@documented(CompareOptions)
 def compare(
     a: keywords.PathLike | Results, b: keywords.PathLike | Results, **options: Unpack[keywords.Compare]
 ) -> dict[str, Any]:
@@ -156,10 +156,10 @@ def compare(
     'measured'
     """
     first, second = (each.path if isinstance(each, Results) else each for each in (a, b))
-    return comparing.compare(settings_from(CompareSettings, {"a": first, "b": second, **options}))
+    return comparing.compare(settings_from(CompareOptions, {"a": first, "b": second, **options}))
 
 
-@documented(AuditSettings)
+@documented(AuditOptions)
 def audit(**options: Unpack[keywords.Audit]) -> Results:
     """Find the wrong masks in a labelled set, or resume that, and open the folder. The likeliest come first.
 
@@ -172,11 +172,11 @@ def audit(**options: Unpack[keywords.Audit]) -> Results:
     """
     if options.get("masks") is None:
         raise TypeError("missing the keyword 'masks'")
-    auditing.audit(settings := settings_from(AuditSettings, options))
+    auditing.audit(settings := settings_from(AuditOptions, options))
     return Results(settings.out)
 
 
-@documented(SelectSettings)
+@documented(SelectOptions)
 def select(results: keywords.PathLike | Results, **options: Unpack[keywords.Select]) -> list[dict[str, Any]]:
     """Choose the images or tiles to label next, write them for a tool, and return the rows of selected.csv.
 
@@ -185,7 +185,7 @@ def select(results: keywords.PathLike | Results, **options: Unpack[keywords.Sele
     [1, 2]
     """
     path = results.path if isinstance(results, Results) else results
-    return selecting.select(settings_from(SelectSettings, {"results": path, **options}))
+    return selecting.select(settings_from(SelectOptions, {"results": path, **options}))
 
 
 def _results(kind: type, options: dict[str, Any]) -> Results:

@@ -12,7 +12,7 @@ from torch import nn
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
-from seg_uncertainty.core.settings.saved import Axes
+from seg_uncertainty.core.options.saved import Axes
 
 PathLike = str | os.PathLike[str]
 Sides = int | Sequence[int]

@@ -25,8 +25,6 @@ from seg_uncertainty.calibration.expected import chances_of
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
 from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.held_out import HeldOut
-from seg_uncertainty.calibration.opinion.opinion import SecondOpinion
-from seg_uncertainty.calibration.opinion.probe import Probe
 from seg_uncertainty.calibration.temperature import apply_temperature
 from seg_uncertainty.core.atomic import check_writable, write_bytes
 from seg_uncertainty.core.binding import Binding
@@ -34,6 +32,8 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
+from seg_uncertainty.second_opinion.opinion import SecondOpinion
+from seg_uncertainty.second_opinion.probe import Probe
 
 FORMAT_VERSION = 2
 _KEY = "seg_uncertainty_calibration"

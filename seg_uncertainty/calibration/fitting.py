@@ -18,7 +18,6 @@ from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.held_out import CrossFit
 from seg_uncertainty.calibration.kept import KeptPixels
-from seg_uncertainty.calibration.opinion.opinion import SecondOpinion
 from seg_uncertainty.calibration.pixel_sample import PixelSample, pool
 from seg_uncertainty.calibration.temperature import apply_temperature, fit_temperature
 from seg_uncertainty.core.binding import Binding
@@ -27,6 +26,7 @@ from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.prediction import Block, Prediction, Take, map_tensors
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.metrics.metric import checked_target
+from seg_uncertainty.second_opinion.opinion import SecondOpinion
 
 # Each kind of sample holds at most this many pixels over all images, and this many probabilities.
 _PIXELS = 2**19

@@ -19,9 +19,9 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.core.options.model import NetworkOptions, asks_multilabel
 from seg_uncertainty.core.resizing import resize_images, sides_for
 from seg_uncertainty.core.resolution import checked_mpp
-from seg_uncertainty.core.settings.model import NetworkSettings, asks_multilabel
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import head_of
@@ -205,7 +205,7 @@ def assemble(
     classes: ClassTable | None,
     normalization: Normalization | None,
     ignore_index: int | None,
-    given: NetworkSettings,
+    given: NetworkOptions,
 ) -> Checkpoint:
     """What the caller gives wins over what the file stores, and that over what is assumed."""
     network, record = file.network(model), file.record
@@ -240,9 +240,9 @@ def assemble(
     )
 
 
-def _feeding(bgr: bool | None, resize: Any, output_key: int | str | None) -> NetworkSettings:
+def _feeding(bgr: bool | None, resize: Any, output_key: int | str | None) -> NetworkOptions:
     """The keywords, checked as their flags are."""
-    return NetworkSettings(bgr=bgr, resize=resize, output_key=output_key)
+    return NetworkOptions(bgr=bgr, resize=resize, output_key=output_key)
 
 
 def read_scaling(value: Scaling) -> Normalization:

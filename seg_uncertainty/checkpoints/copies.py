@@ -8,8 +8,8 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_network
 from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.distill import DistillSettings
-from seg_uncertainty.core.settings.placement import PlacementSettings
+from seg_uncertainty.core.options.distill import DistillOptions
+from seg_uncertainty.core.options.placement import PlacementOptions
 from seg_uncertainty.models.blueprint import Blueprint
 
 
@@ -43,7 +43,7 @@ def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
     return record.blueprint.architecture is not None
 
 
-def flags_for(settings: PlacementSettings | DistillSettings, stands_alone: bool) -> str:
+def flags_for(settings: PlacementOptions | DistillOptions, stands_alone: bool) -> str:
     """The new checkpoint, and what it cannot remember, ready to paste into a shell."""
     words = ["--checkpoint", str(settings.out)]
     if not stands_alone and isinstance(settings.model_factory, str):

@@ -14,10 +14,10 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.settings.model import (
-    CheckpointSettings,
+from seg_uncertainty.core.options.model import (
+    CheckpointOptions,
     MultilabelChoice,
-    NetworkSettings,
+    NetworkOptions,
     asks_multilabel,
 )
 from seg_uncertainty.models import methods
@@ -30,7 +30,7 @@ ASSUMED = " (assumed; set it with --normalization, or --mean and --std)"
 
 
 def load_network(
-    path: Path | None, settings: NetworkSettings, classes: ClassTable | None, ignore: int | None
+    path: Path | None, settings: NetworkOptions, classes: ClassTable | None, ignore: int | None
 ) -> Checkpoint:
     """Load one checkpoint, ours or another program's, and say on stderr how it will be fed.
 
@@ -70,7 +70,7 @@ def load_network(
 
 
 def load_networks(
-    settings: CheckpointSettings, classes: ClassTable | None, ignore: int | None
+    settings: CheckpointOptions, classes: ClassTable | None, ignore: int | None
 ) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
     members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint or [None]]
@@ -89,13 +89,13 @@ def check_agreement(paths: Sequence[Path], interfaces: Sequence[dict[str, object
                 )
 
 
-def load_trained(folder: Path, settings: NetworkSettings) -> Checkpoint:
+def load_trained(folder: Path, settings: NetworkOptions) -> Checkpoint:
     """What a training run with these settings has saved."""
     file = CheckpointFile.read(folder)
     return assemble(file, _given_network(file, settings, None), None, None, None, settings)
 
 
-def given_normalization(settings: NetworkSettings) -> Normalization | None:
+def given_normalization(settings: NetworkOptions) -> Normalization | None:
     """What `--normalization`, or `--mean` and `--std`, ask for; None where they are all absent."""
     if settings.normalization:
         chosen = Normalization.of(settings.normalization)
@@ -107,7 +107,7 @@ def given_normalization(settings: NetworkSettings) -> Normalization | None:
     return chosen if settings.max_value is None else replace(chosen, max_value=settings.max_value)
 
 
-def factory_network(settings: NetworkSettings, classes: int | None, in_channels: int | None) -> nn.Module:
+def factory_network(settings: NetworkOptions, classes: int | None, in_channels: int | None) -> nn.Module:
     """A new network from `--model-factory`."""
     assert settings.model_factory is not None
     known = {"num_classes": classes, "in_channels": settings.in_channels or in_channels}
@@ -115,7 +115,7 @@ def factory_network(settings: NetworkSettings, classes: int | None, in_channels:
 
 
 def _given_network(
-    file: CheckpointFile, settings: NetworkSettings, classes: ClassTable | None
+    file: CheckpointFile, settings: NetworkOptions, classes: ClassTable | None
 ) -> nn.Module | None:
     """The network that the flags describe; None leaves it to the file."""
     record = file.record
@@ -147,7 +147,7 @@ def warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
         )
 
 
-def _set_dropout(model: nn.Module, rate: float, settings: NetworkSettings) -> None:
+def _set_dropout(model: nn.Module, rate: float, settings: NetworkOptions) -> None:
     """The flags replace dropout that was added before, at the same sites unless they name others."""
     where = settings.dropout_at or [entry["site"] for entry in added_dropout(model)] or None
     remove_dropout(model)

@@ -10,8 +10,8 @@ from pathlib import Path
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.options.model import NetworkOptions
 from seg_uncertainty.core.resolution import checked_mpp
-from seg_uncertainty.core.settings.model import NetworkSettings
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import HeadRecord
 
@@ -66,7 +66,7 @@ class Record:
             raise damaged from error
         check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
         try:
-            checked = NetworkSettings(
+            checked = NetworkOptions(
                 in_channels=optional_integer(stored["in_channels"], "in_channels"),
                 resize=stored.get("resize"),
                 output_key=stored.get("output_key"),

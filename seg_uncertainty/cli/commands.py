@@ -23,35 +23,45 @@ class Command:
 
     @property
     def settings(self) -> Any:
-        return resolve_name(f"seg_uncertainty.core.settings.{self.settings_name}")
+        return resolve_name(f"seg_uncertainty.core.options.{self.settings_name}")
 
     def run(self, settings: Any) -> None:
         name = self.workflow_name or f"{self.name}:{self.name}"
         with waiting("loading libraries"):
-            workflow = resolve_name(f"seg_uncertainty.workflows.{name}")
+            workflow = resolve_name(f"seg_uncertainty.{_HOMES.get(self.name, 'pipeline')}.{name}")
         if not self.first_only or launched()[0] == 0:
             workflow(settings)
 
 
+_HOMES = {
+    "demo": "commands",
+    "train": "training",
+    "place-dropout": "training.placement",
+    "distill": "training.distillation",
+    "export": "exporting",
+    "compare": "comparison",
+    "audit": "auditing",
+    "select": "handoff",
+}
 _SOURCES = ("checkpoint", "probabilities", "labels")
 
 COMMANDS = {
     command.name: command
     for command in (
-        Command("demo", "Train a small network on bundled data and find its errors.", "train:DemoSettings"),
+        Command("demo", "Train a small network on bundled data and find its errors.", "train:DemoOptions"),
         Command(
-            "train", "Train or fine-tune a network that can be sampled.", "train:TrainSettings", ("masks",)
+            "train", "Train or fine-tune a network that can be sampled.", "train:TrainOptions", ("masks",)
         ),
         Command(
             "predict",
             "Write labels, uncertainty maps and a report for images.",
-            "run:PredictSettings",
+            "run:PredictOptions",
             one_of=_SOURCES,
         ),
         Command(
             "evaluate",
             "Predict, and score the labels and the maps against masks.",
-            "run:EvaluateSettings",
+            "run:EvaluateOptions",
             ("masks",),
             one_of=_SOURCES,
             workflow_name="predict:predict",
@@ -59,7 +69,7 @@ COMMANDS = {
         Command(
             "calibrate",
             "Fit an error map, estimates and any second opinion on held-out masks.",
-            "run:CalibrateSettings",
+            "run:CalibrateOptions",
             ("masks",),
             one_of=_SOURCES,
             first_only=True,
@@ -67,7 +77,7 @@ COMMANDS = {
         Command(
             "place-dropout",
             "Try sites and rates of dropout on held-out masks, and save the best.",
-            "placement:PlacementSettings",
+            "placement:PlacementOptions",
             ("checkpoint", "masks"),
             workflow_name="place_dropout:place_dropout",
             first_only=True,
@@ -75,39 +85,39 @@ COMMANDS = {
         Command(
             "distill",
             "Teach a small head to give the sampled maps from one pass.",
-            "distill:DistillSettings",
+            "distill:DistillOptions",
             ("checkpoint",),
             first_only=True,
         ),
         Command(
             "export",
             "Write one ONNX file that gives the labels and the maps.",
-            "export:ExportSettings",
+            "export:ExportOptions",
             ("checkpoint",),
         ),
         Command(
             "heatmaps",
             "Redraw a result folder's overlays from its maps, with no model.",
-            "heatmaps:HeatmapSettings",
+            "heatmaps:HeatmapOptions",
             positionals=("folder",),
         ),
         Command(
             "compare",
             "Say which of two result folders is better, and by how much.",
-            "compare:CompareSettings",
+            "compare:CompareOptions",
             positionals=("a", "b"),
         ),
         Command(
             "audit",
             "Find the wrong masks in a labelled set, with no model.",
-            "audit:AuditSettings",
+            "audit:AuditOptions",
             ("masks",),
             first_only=True,
         ),
         Command(
             "select",
             "Choose what to label next, and write it for an annotation tool.",
-            "select:SelectSettings",
+            "select:SelectOptions",
             positionals=("results",),
         ),
     )

@@ -10,7 +10,7 @@ import yaml
 
 from seg_uncertainty.core.errors import InputError, about, check_format_version
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
-from seg_uncertainty.core.settings.values import Raw, fold
+from seg_uncertainty.core.options.values import Raw, fold
 
 FORMAT_VERSION = 1
 MAX_ALIASES = 100

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, get_args, get_type_hints
 from seg_uncertainty.cli.commands import COMMANDS, Command
 from seg_uncertainty.cli.config import read_config
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.values import Raw, alternatives, choices, converted, is_sequence
+from seg_uncertainty.core.options.values import Raw, alternatives, choices, converted, is_sequence
 from seg_uncertainty.core.version import __version__
 
 _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}

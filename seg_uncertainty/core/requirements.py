@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.values import fold
+from seg_uncertainty.core.options.values import fold
 
 ESTIMATED = ("miou", "mean_dice", "pixel_accuracy")
 # The figures at the top of metrics.json, and the highest value of each.

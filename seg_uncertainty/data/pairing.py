@@ -11,7 +11,7 @@ from pathlib import Path
 
 from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.annotations import (
     Annotation,
     annotation_extensions,
@@ -36,7 +36,7 @@ from seg_uncertainty.data.matching import (
 _SCENE = re.compile(r"segmentation.*\.(nrrd|nhdr)", re.IGNORECASE)
 
 
-def find_items(settings: ImageSettings) -> list[Item]:
+def find_items(settings: ImageOptions) -> list[Item]:
     """The images, sorted by name; with masks, those that have one. `join_channels` comes next."""
     root: Path | None = getattr(settings, "masks", None)
     pattern: str | None = getattr(settings, "mask_pattern", None)
@@ -92,7 +92,7 @@ def find_items(settings: ImageSettings) -> list[Item]:
 
 
 def _without_pictures(
-    masks: list[Found], images: list[Found], files: list[Found], settings: ImageSettings
+    masks: list[Found], images: list[Found], files: list[Found], settings: ImageOptions
 ) -> list[Found]:
     """An export may bring its pictures along: in `images/`, or as copies beside the annotations."""
     originals = {image.relative: image.path for image in images}
@@ -108,7 +108,7 @@ def _without_pictures(
 
 
 def _pair_pixels(
-    images: list[Found], masks: list[Found], root: Path, settings: ImageSettings
+    images: list[Found], masks: list[Found], root: Path, settings: ImageOptions
 ) -> tuple[list[Found], list[Found], dict[Found, Found]]:
     """The images and the masks, told apart if they lie in one folder, and their pairs."""
     if root.is_file():  # it may lie among a series' slices
@@ -121,7 +121,7 @@ def _pair_pixels(
     return images, masks, _pair_by_name(images, masks, settings)
 
 
-def _pair_by_name(images: list[Found], masks: list[Found], settings: ImageSettings) -> dict[Found, Found]:
+def _pair_by_name(images: list[Found], masks: list[Found], settings: ImageOptions) -> dict[Found, Found]:
     if masks and [image.path for image in images] == [settings.images] and _is_one_file(settings):
         return {images[0]: masks[0]}
     if getattr(settings, "mask_pattern", None) or settings.image_pattern:
@@ -132,12 +132,12 @@ def _pair_by_name(images: list[Found], masks: list[Found], settings: ImageSettin
     return pair(images, masks)
 
 
-def _is_one_file(settings: ImageSettings) -> bool:
+def _is_one_file(settings: ImageOptions) -> bool:
     return os.path.isfile(getattr(settings, "masks", ""))
 
 
 def _readable(
-    files: list[Found], settings: ImageSettings, *, needed: bool = True
+    files: list[Found], settings: ImageOptions, *, needed: bool = True
 ) -> Iterator[tuple[Found, Annotation]]:
     """The files that hold annotations. A bad one fails alone, unless they are `needed` and none is good."""
     class_property, faults, found = getattr(settings, "class_property", None), [], False
@@ -157,7 +157,7 @@ def _readable(
 
 
 def _pair_annotations(
-    images: list[Found], files: list[Found], pairs: dict[Found, Found], settings: ImageSettings
+    images: list[Found], files: list[Found], pairs: dict[Found, Found], settings: ImageOptions
 ) -> tuple[dict[Found, Annotation], list[Found]]:
     """The annotation of each image that is not in `pairs`, and all that were meant for such an image."""
     files = unmatched(files, list(pairs))

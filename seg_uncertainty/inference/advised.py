@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from seg_uncertainty.calibration.opinion.opinion import Adviser, Reader
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window, whole, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
+from seg_uncertainty.second_opinion.opinion import Adviser, Reader
 
 
 class Advised(Wrapper):

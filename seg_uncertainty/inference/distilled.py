@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.predictor import Description
 from seg_uncertainty.inference.reduction import finite_rows
 from seg_uncertainty.inference.sampled import SampledPredictor

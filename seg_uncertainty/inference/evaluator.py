@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
-from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.options.model import checked_resize
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images, sides_for
-from seg_uncertainty.core.settings.model import checked_resize
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.calibrated import Calibrated
@@ -26,6 +25,7 @@ from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePas
 from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.multilabel import is_multilabel
+from seg_uncertainty.second_opinion.opinion import Adviser
 
 
 class EpistemicEvaluator:

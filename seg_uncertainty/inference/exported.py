@@ -8,8 +8,8 @@ from torch import Tensor
 
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.exported_member import ExportedMember
 from seg_uncertainty.inference.onnx import NOT_FINITE, OnnxPredictor
 from seg_uncertainty.inference.predictor import Description

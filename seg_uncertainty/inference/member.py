@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.inputs import unwrap

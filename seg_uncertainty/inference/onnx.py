@@ -10,8 +10,8 @@ from torch import Tensor
 from seg_uncertainty.checkpoints.onnx_file import import_runtime
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.exported_member import ExportedMember
 from seg_uncertainty.inference.onnx_member import OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor

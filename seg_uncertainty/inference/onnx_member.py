@@ -12,7 +12,7 @@ from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession
 from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
 from seg_uncertainty.sampling.boundary import Boundary, is_bounded, pad_to, padded_sizes
 from seg_uncertainty.sampling.network import first_accepted

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.core.prediction import Block, derive_prediction, mark_void
 from seg_uncertainty.core.windows import grid, widened
 from seg_uncertainty.inference.predictor import Images, Predictor
+from seg_uncertainty.second_opinion.opinion import Adviser
 
 # The most pixels times classes in a block.
 _BLOCK_VALUES = 2**23

@@ -12,8 +12,8 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.member import Member
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.reduction import finite_rows, maps_of, reduce_samples

@@ -15,8 +15,8 @@ from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import LABEL_DOUBT, MAPS, ranking_map
+from seg_uncertainty.core.options.heatmaps import StorageOptions
 from seg_uncertainty.core.prediction import Block, Take
-from seg_uncertainty.core.settings.heatmaps import StorageSettings
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteBands, WriteWindow
 from seg_uncertainty.data.items import Item
@@ -49,7 +49,7 @@ class ImageWriter:
         source: ImageSource,
         code: LabelCode,
         look: Look,
-        storage: StorageSettings,
+        storage: StorageOptions,
     ) -> None:
         self._storage, self.warnings = storage, dict[str, None]()
         self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look

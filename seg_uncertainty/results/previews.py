@@ -12,7 +12,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.heatmaps import StyleSettings
+from seg_uncertainty.core.options.heatmaps import StyleOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.picture_files import write_image, write_paletted
@@ -37,7 +37,7 @@ class Look:
     colormap: str
 
     @classmethod
-    def of(cls, style: StyleSettings) -> "Look":
+    def of(cls, style: StyleOptions) -> "Look":
         """As far as it is known before the maps are."""
         scale = Scale.of(style.map)
         fixed = style.limits is None or style.limits == "auto"
@@ -52,13 +52,13 @@ class Look:
         return resize(blend(picture, levels, self.colormap), view.overlay_size)
 
 
-def style_record(style: StyleSettings) -> dict[str, Any]:
+def style_record(style: StyleOptions) -> dict[str, Any]:
     limits = list(style.limits) if isinstance(style.limits, tuple) else style.limits
     return {"map": style.map, "colormap": style.colormap, "limits": limits}
 
 
 def describe_look(
-    folder: ResultFolder, style: StyleSettings, look: Look, maps: Sequence[str]
+    folder: ResultFolder, style: StyleOptions, look: Look, maps: Sequence[str]
 ) -> dict[str, Any]:
     """Draw each map's colour bar, and return what run.json says of the look."""
     for map in maps:

@@ -8,14 +8,14 @@ import numpy as np
 
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.heatmaps import StyleSettings
+from seg_uncertainty.core.options.heatmaps import StyleOptions
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.drawing.scales import fitted_scale
 from seg_uncertainty.results.previews import Look, draw_heatmaps, saved_backdrop
 from seg_uncertainty.results.reader import Results
 
 
-def redraw(results: Results, style: StyleSettings) -> tuple[Look, int, list[str]]:
+def redraw(results: Results, style: StyleOptions) -> tuple[Look, int, list[str]]:
     """Draw every finished input again. Returns the look, how many were drawn, and those that could not be.
 
     Their pictures stay, since they may be all that is left of them.

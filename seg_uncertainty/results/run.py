@@ -16,8 +16,8 @@ from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.core.options.heatmaps import DefaultMap, StorageOptions, StyleOptions
 from seg_uncertainty.core.result_folders import FOLDERS, folders_for
-from seg_uncertainty.core.settings.heatmaps import DefaultMap, StorageSettings, StyleSettings
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
@@ -71,8 +71,8 @@ class ResultRun:
         classes: ClassTable,
         ignore_index: int | None,
         overwrite: bool,
-        style: StyleSettings,
-        storage: StorageSettings | None = None,
+        style: StyleOptions,
+        storage: StorageOptions | None = None,
         device: str = "cpu",
         code: str | None = None,
         background: int | None = None,
@@ -80,7 +80,7 @@ class ResultRun:
     ) -> None:
         void = classes.ids.index(ignore_index) if ignore_index in classes.ids else None
         self._quality = Quality(classes, background, void, held_out)
-        self._storage = storage = storage or StorageSettings()
+        self._storage = storage = storage or StorageOptions()
         self._stale: list[str] = []
         stored = {"keep_maps": sorted(set(storage.keep_maps)), "compact": storage.compact}
         stored["save_probabilities"] = storage.save_probabilities

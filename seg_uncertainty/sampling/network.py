@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.hardware import PRECISIONS
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, is_bounded, pad_to, padded_sizes

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from seg_uncertainty.core.errors import warn
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import pad_to, padded_sizes
 from seg_uncertainty.sampling.plain import PlainLoop

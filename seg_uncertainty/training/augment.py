@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.settings.train import AugmentSettings
+from seg_uncertainty.core.options.train import AugmentOptions
 
 # Without this, importing albumentations asks the network for its newest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -35,7 +35,7 @@ class Augmenter:
     Every draw comes from `rng`, so the result does not depend on the thread that makes it.
     """
 
-    def __init__(self, settings: AugmentSettings, crop: Sequence[int], rng: np.random.Generator) -> None:
+    def __init__(self, settings: AugmentOptions, crop: Sequence[int], rng: np.random.Generator) -> None:
         self._settings, self._crop, self._rng = settings, tuple(crop), rng
         # A rotated crop is cut from a larger one, so that its corners hold real pixels.
         turn = math.radians(min(settings.rotate, 45))

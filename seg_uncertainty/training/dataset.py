@@ -9,8 +9,8 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.core.resolution import alike
-from seg_uncertainty.core.settings.train import TrainSettings
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
@@ -50,7 +50,7 @@ class Dataset:
 
 
 def open_dataset(
-    settings: TrainSettings, classes: ClassTable | None, ignore: int | None, channels: int | None = None
+    settings: TrainOptions, classes: ClassTable | None, ignore: int | None, channels: int | None = None
 ) -> Dataset:
     """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
     items, held_out = join_channels(find_items(settings), channels), []
@@ -95,7 +95,7 @@ def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) ->
         warn(f"the training masks never show {names}, so the network will not learn to predict that")
 
 
-def in_channel_order(chosen: Normalization, settings: TrainSettings) -> Normalization:
+def in_channel_order(chosen: Normalization, settings: TrainOptions) -> Normalization:
     """With `--bgr`. Figures that the user gave are in the network's order already; ours are in the files'."""
     if not settings.bgr or chosen.bgr:
         return chosen
@@ -103,7 +103,7 @@ def in_channel_order(chosen: Normalization, settings: TrainSettings) -> Normaliz
 
 
 def choose_normalization(
-    settings: TrainSettings,
+    settings: TrainOptions,
     init: Checkpoint | None,
     layout: Layout,
     statistics: SplitStatistics,

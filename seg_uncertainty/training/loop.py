@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import ModelError
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.training.crops import Batch, Crops
 from seg_uncertainty.training.folder import TrainingFolder
@@ -34,7 +34,7 @@ class Loop:
         validation: Validation | None,
         folder: TrainingFolder,
         save_model: Callable[[Path], None],
-        settings: TrainSettings,
+        settings: TrainOptions,
     ) -> None:
         self._model, self._objective, self._validation = model, objective, validation
         self._folder, self._save_model, self._settings = folder, save_model, settings

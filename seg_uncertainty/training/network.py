@@ -13,7 +13,7 @@ from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
@@ -33,7 +33,7 @@ class Start:
     pretrained: Normalization | None = None  # how the encoder was fed then
 
 
-def read_init_and_classes(settings: TrainSettings) -> tuple[Checkpoint | None, ClassTable | None, int | None]:
+def read_init_and_classes(settings: TrainOptions) -> tuple[Checkpoint | None, ClassTable | None, int | None]:
     """The checkpoint to fine-tune, if any, the classes unless the masks name them, and the void label."""
     path, spec, ignore = settings.init, settings.classes, settings.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
@@ -69,7 +69,7 @@ def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None
 
 
 def starting_network(
-    settings: TrainSettings, init: Checkpoint | None, classes: ClassTable, channels: int
+    settings: TrainOptions, init: Checkpoint | None, classes: ClassTable, channels: int
 ) -> Start:
     """`channels` is what the images have. A network that fixes its own keeps them."""
     channels = settings.in_channels or channels
@@ -107,7 +107,7 @@ def _pretraining(model: nn.Module, encoder: str, name: str) -> Normalization:
     return Normalization.of((published["mean"], published["std"]))
 
 
-def make_random(model: nn.Module, settings: TrainSettings, *, is_random: bool) -> None:
+def make_random(model: nn.Module, settings: TrainOptions, *, is_random: bool) -> None:
     """Add what the method asks for, in place. `is_random`: the network as it came can be sampled."""
     if settings.noise_head:
         add_noise_head(model)
@@ -140,7 +140,7 @@ def make_random(model: nn.Module, settings: TrainSettings, *, is_random: bool) -
         note("the network has no dropout; to sample it later, use --add-dropout, --flips or an ensemble")
 
 
-def _renew_classifier(init: Checkpoint, count: int, settings: TrainSettings) -> None:
+def _renew_classifier(init: Checkpoint, count: int, settings: TrainOptions) -> None:
     """Give the last convolution fresh weights for `count` classes."""
     model, head = init.model, head_of(init.model)
     mismatch = f"{settings.init} predicts {len(init.classes)} classes, and --classes lists {count}"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
 from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
 from seg_uncertainty.models.noise import sampled_noise_loss
@@ -18,7 +18,7 @@ class Objective:
     """A batch's loss. That is a mean over pixels, so the KL is divided by all the labelled pixels."""
 
     def __init__(
-        self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, settings: TrainSettings
+        self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, settings: TrainOptions
     ) -> None:
         self._forward, self._size = forward, size
         power = _POWERS[settings.class_weights]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import variational_parameters
 
@@ -25,7 +25,7 @@ def one_cycle(step: int, steps: int) -> float:
 class Optimizer:
     """Updates the weights. Decay stays off biases and norms, and off μ and ρ, which have a prior."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
+    def __init__(self, model: nn.Module, settings: TrainOptions) -> None:
         self._model, self._steps, self._cycles = model, settings.steps, settings.schedule == "one-cycle"
         self._peak = settings.learning_rate or (2e-3 if settings.init is None else 2e-4)
         means, rhos = map(set, variational_parameters(model))

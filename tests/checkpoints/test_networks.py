@@ -13,7 +13,7 @@ from torchvision.models.segmentation import fcn_resnet50
 import seg_uncertainty as su
 from seg_uncertainty.checkpoints.networks import load_network, load_networks
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.settings.model import CheckpointSettings, NetworkSettings
+from seg_uncertainty.core.options.model import CheckpointOptions, NetworkOptions
 from seg_uncertainty.models.dropout import added_dropout
 
 TINY = "tu-test_resnet"
@@ -44,7 +44,7 @@ def small():
 
 
 def load(path="weights.pt", classes=None, **flags):
-    return load_network(Path(path), NetworkSettings(**flags), classes and ClassTable.of(classes), None)
+    return load_network(Path(path), NetworkOptions(**flags), classes and ClassTable.of(classes), None)
 
 
 @pytest.fixture(autouse=True)
@@ -177,7 +177,7 @@ def test_the_members_of_an_ensemble_must_agree(other, what):
         su.save_checkpoint(small(), name, **{**stored, "classes": list(stored["classes"])})
 
     def members(*names):
-        settings = CheckpointSettings(checkpoint=tuple(map(Path, names)), model_factory="nets.py:build")
+        settings = CheckpointOptions(checkpoint=tuple(map(Path, names)), model_factory="nets.py:build")
         return load_networks(settings, None, None)
 
     first, second = members("first", "second")
@@ -199,4 +199,4 @@ def test_the_members_of_an_ensemble_must_agree(other, what):
 )
 def test_flags_that_cannot_be_followed(flags, message):
     with pytest.raises(su.SegUncertaintyError, match=message):
-        NetworkSettings(**flags)
+        NetworkOptions(**flags)

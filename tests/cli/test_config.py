@@ -13,7 +13,7 @@ from seg_uncertainty.cli.commands import Command
 from seg_uncertainty.cli.flags import parse_settings
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
-from seg_uncertainty.core.settings.option import option
+from seg_uncertainty.core.options.option import option
 
 
 @dataclass(frozen=True, kw_only=True)

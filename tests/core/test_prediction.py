@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seg_uncertainty as su
-from tests.workflows.runs import reference
+from tests.commands.runs import reference
 
 
 def samples(*shape, seed=0):

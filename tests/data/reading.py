@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.masks import decide_masks
@@ -53,7 +53,7 @@ def decide(settings):
 
 
 def mask_of(image, mask, classes="2", **options):
-    (item,), decoder = decide(MaskSettings(images=image, masks=mask, classes=classes, **options))
+    (item,), decoder = decide(MaskOptions(images=image, masks=mask, classes=classes, **options))
     return user_ids(decoder, item)
 
 

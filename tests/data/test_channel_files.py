@@ -10,7 +10,7 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.pairing import find_items
 from tests.training import toy
@@ -38,7 +38,7 @@ def joined(root, images, channels, masks=(), folder="i", colour=False):
         write(root / folder / name, np.zeros((4, 4, 3) if colour else (4, 4), np.uint8))
     for name in masks:
         write(root / "m" / name, np.zeros((4, 4), np.uint8))
-    items = find_items(MaskSettings(images=root / folder, masks=root / "m" if masks else None))
+    items = find_items(MaskOptions(images=root / folder, masks=root / "m" if masks else None))
     return {item.name: len(item.files) for item in join_channels(items, channels)}
 
 
@@ -96,7 +96,7 @@ def test_files_that_are_not_joined_may_get_a_word(tmp_path, count, channels, mas
 def test_a_case_with_a_bad_channel_fails_alone(tmp_path, spoil, message, number):
     joined(tmp_path, [*numbered("a", 3, ".nii.gz"), *numbered("b", 3, ".nii.gz")], 3)
     spoil(tmp_path / "i" / f"a_{number:04}.nii.gz")
-    bad, good = join_channels(find_items(MaskSettings(images=tmp_path / "i")), 3)
+    bad, good = join_channels(find_items(MaskOptions(images=tmp_path / "i")), 3)
     with pytest.raises(InputError, match=message) as caught:
         bad.open()
     assert f"a_{number:04}" in str(caught.value)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from tests.data.reading import decide, noise, user_ids, with_palette
 
@@ -38,7 +38,7 @@ def saved(tmp_path):
         if "\n" in classes:
             (tmp_path / "classes.txt").write_text(classes)
             classes = str(tmp_path / "classes.txt")
-        return decide(MaskSettings(images=tmp_path / "i", masks=tmp_path / "m", classes=classes, **options))
+        return decide(MaskOptions(images=tmp_path / "i", masks=tmp_path / "m", classes=classes, **options))
 
     return save
 
@@ -163,7 +163,7 @@ def test_a_mix_of_1_and_255_as_foreground_is_pointed_out(saved):
 
 def test_a_checkpoints_void_255_gives_way_to_foreground_but_the_flag_is_questioned(saved, tmp_path):
     items, _ = saved(DISC * 255, classes="2")
-    decoder = decide_masks(items, MaskSettings(images=tmp_path), ClassTable.of(2), 255)
+    decoder = decide_masks(items, MaskOptions(images=tmp_path), ClassTable.of(2), 255)
     assert_reads((items, decoder), "binary", DISC)
     with pytest.raises(InputError, match="--ignore 255 would leave no foreground"):
         saved(DISC * 255, classes="2", ignore=255)

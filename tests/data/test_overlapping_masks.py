@@ -11,8 +11,8 @@ from PIL import Image
 from seg_uncertainty.core.classes import VOID, ClassTable, labels_of_part
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_OVERLAPPING
-from seg_uncertainty.core.settings.run import EvaluateSettings
-from seg_uncertainty.core.settings.train import AugmentSettings
+from seg_uncertainty.core.options.run import EvaluateOptions
+from seg_uncertainty.core.options.train import AugmentOptions
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
@@ -36,7 +36,7 @@ def layers(count, shape=SHAPE):
 
 def read(mask, classes, image="a.png", **options):
     """The classes' names, and their `(K, *spatial)` labels."""
-    settings = EvaluateSettings(images=Path(image), masks=Path(mask), out=Path(), multilabel=True, **options)
+    settings = EvaluateOptions(images=Path(image), masks=Path(mask), out=Path(), multilabel=True, **options)
     table, void = read_classes(str(classes), ignore=settings.ignore) if classes else (None, None)
     [item] = items = find_items(settings)
     decoder = decide_masks(items, settings, table and table.overlapping(), void)
@@ -112,7 +112,7 @@ def test_the_chest_keeps_its_voxels_of_two_classes(data):
 @pytest.mark.parametrize("shape", [(20, 20), (20, 20, 6)])
 def test_augmentation_makes_no_new_label(shape):
     rng, known = np.random.default_rng(0), np.array([0, 2**30 + 1, 2**MAX_OVERLAPPING - 1, VOID], np.int32)
-    augmenter = Augmenter(AugmentSettings(rotate=40, flips="all"), shape, rng)
+    augmenter = Augmenter(AugmentOptions(rotate=40, flips="all"), shape, rng)
     extent = augmenter.draw_extent()
     _, labels = augmenter.warp(np.zeros((*extent, 1), np.float32), rng.choice(known, extent))
     assert {*labels.flat} == {*known}

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.listing import Found, result_names
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.results.folder import ResultFolder
@@ -20,14 +20,14 @@ def touch(root, *names):
 
 
 def pairs(root, images="i", masks="m", **options):
-    items = find_items(MaskSettings(images=root / images, masks=root / masks, **options))
+    items = find_items(MaskOptions(images=root / images, masks=root / masks, **options))
     return {
         str(item.image.relative_to(root / images)): str(item.mask.relative_to(root / masks)) for item in items
     }
 
 
 def names(root):
-    return [item.name for item in find_items(ImageSettings(images=root))]
+    return [item.name for item in find_items(ImageOptions(images=root))]
 
 
 @pytest.mark.parametrize(
@@ -159,20 +159,20 @@ def test_bad_patterns_are_refused(tmp_path):
 def test_two_images_of_one_name_share_a_mask_and_not_a_result(tmp_path):
     touch(tmp_path, "i/a.jpg", "i/a.png", "m/a.png")
     with pytest.warns(SegUncertaintyWarning, match="share a mask: a.jpg, a.png"):
-        items = find_items(MaskSettings(images=tmp_path / "i", masks=tmp_path / "m"))
+        items = find_items(MaskOptions(images=tmp_path / "i", masks=tmp_path / "m"))
     assert [item.name for item in items] == ["a.jpg", "a.png"]
 
 
 def test_a_single_image_takes_its_mask_from_a_file_or_a_folder(tmp_path):
     touch(tmp_path, "a.jpg", "m/a.png", "m/b.png")
     for masks, expected in (("m", "a.png"), ("m/b.png", "b.png"), (".", "a.png")):
-        (item,) = find_items(MaskSettings(images=tmp_path / "a.jpg", masks=tmp_path / masks))
+        (item,) = find_items(MaskOptions(images=tmp_path / "a.jpg", masks=tmp_path / masks))
         assert (item.name, item.mask.name) == ("a", expected)
 
 
 def test_an_image_is_never_its_own_mask(tmp_path):
     touch(tmp_path, "a.png", "a_mask.png")
-    (item,) = find_items(MaskSettings(images=tmp_path / "a.png", masks=tmp_path))
+    (item,) = find_items(MaskOptions(images=tmp_path / "a.png", masks=tmp_path))
     assert item.mask.name == "a_mask.png"
 
 
@@ -227,8 +227,8 @@ def test_other_formats_are_named_also_under_a_pattern(tmp_path, name, kind):
     (tmp_path / name).write_bytes(bytes(128) + b"DICM")
     for pattern in (None, "*"):
         with pytest.warns(SegUncertaintyWarning, match=f": 1 {kind};"):
-            assert len(find_items(ImageSettings(images=tmp_path, image_pattern=pattern))) == 1
-    assert len(find_items(ImageSettings(images=tmp_path, image_pattern="*.png"))) == 1
+            assert len(find_items(ImageOptions(images=tmp_path, image_pattern=pattern))) == 1
+    assert len(find_items(ImageOptions(images=tmp_path, image_pattern="*.png"))) == 1
 
 
 @pytest.mark.parametrize("target", ["more", "unmounted"])
@@ -237,7 +237,7 @@ def test_links_that_lead_nowhere_are_named(tmp_path, target):
     for suffix in ("", ".png", "_2.nii.gz"):
         (tmp_path / f"more{suffix}").symlink_to(target + suffix)
     with pytest.warns(SegUncertaintyWarning, match=r"cannot be reached: more \(a link"):
-        _, *links = find_items(ImageSettings(images=tmp_path))
+        _, *links = find_items(ImageOptions(images=tmp_path))
     assert [item.name for item in links] == ["more", "more_2"]
     for item in links:
         with pytest.raises(InputError, match=f"link to {target}.*cannot be reached"):
@@ -274,8 +274,8 @@ def test_a_subfolder_that_cannot_be_listed_is_named_and_the_rest_is_found(tmp_pa
 def test_masks_among_the_images_are_not_mapped_unasked(tmp_path, image, mask):
     touch(tmp_path, image, mask)
     with pytest.warns(SegUncertaintyWarning, match=f"masks of its images: {mask};"):
-        assert [item.image for item in find_items(ImageSettings(images=tmp_path))] == [tmp_path / image]
-    assert len(find_items(ImageSettings(images=tmp_path, image_pattern="*"))) == 2
+        assert [item.image for item in find_items(ImageOptions(images=tmp_path))] == [tmp_path / image]
+    assert len(find_items(ImageOptions(images=tmp_path, image_pattern="*"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.run import PredictSettings
+from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.saved import arrays
 from seg_uncertainty.data.saved.pairing import paired_items
-from seg_uncertainty.workflows.pipeline import Pipeline
+from seg_uncertainty.pipeline.pipeline import Pipeline
+from tests.commands.test_large_inputs import AFFINE, nibabel, write_raster
 from tests.data.scans import AXIAL, to_ras, write_series
-from tests.workflows.test_large_inputs import AFFINE, nibabel, write_raster
 
 RANDOM = np.random.default_rng(0)
 
@@ -58,7 +58,7 @@ def read(root, files, shapes=(), **flags):
         write(root / "saved" / name, values)
         image = name[0] + (".nii" if shape and len(shape) == 3 else ".png")
         write(root / "images" / image, np.zeros(shape or (6, 7), np.uint8))
-    settings = PredictSettings(probabilities=(root / "saved",), images=root / "images", out=root, **flags)
+    settings = PredictOptions(probabilities=(root / "saved",), images=root / "images", out=root, **flags)
     pipeline, found = Pipeline(settings, torch.device("cpu")), []
     for item in pipeline.source.saved.items:
         try:
@@ -216,7 +216,7 @@ def pairs(root, images, files):
     for path in (*(root / "images" / name for name in images), *(root / name for name in files)):
         write(path, np.zeros((2, 2), np.uint8) if path.suffix == ".png" else lambda path: path.touch())
     folder = Path(os.path.commonpath([(root / name).parent for name in files]))
-    settings = PredictSettings(images=root / "images", probabilities=(folder,), out=root)
+    settings = PredictOptions(images=root / "images", probabilities=(folder,), out=root)
     items = paired_items(settings, [folder], "probability")
     return [item.saved[0].path.relative_to(root).as_posix() for item in items]
 

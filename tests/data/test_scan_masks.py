@@ -10,7 +10,7 @@ import pytest
 from matplotlib.path import Path as Outline
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import ImageSettings, MaskSettings
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.data.saved.labels import decide_labels
@@ -45,7 +45,7 @@ def square(low, high, z):
 
 
 def layers_of(image, mask):
-    (item,), decoder = decide(MaskSettings(images=image, masks=mask))
+    (item,), decoder = decide(MaskOptions(images=image, masks=mask))
     with item.open() as source, decoder.open_for(item, source) as reader:
         layers = reader.read_layers()
         for window in source.blocks():
@@ -84,7 +84,7 @@ def test_a_cropped_mask_in_any_orientation_is_placed(ct, name):
 def test_a_seg_nrrd_beside_its_scan_is_its_mask_and_no_image(tmp_path):
     write_itk(tmp_path / "a.nrrd", VOXELS)
     write_seg_nrrd(tmp_path / "a.seg.nrrd", IDS, [("class_2", 0, 2), ("class_1", 0, 1)])
-    assert [item.name for item in find_items(ImageSettings(images=tmp_path))] == ["a"]
+    assert [item.name for item in find_items(ImageOptions(images=tmp_path))] == ["a"]
     assert np.array_equal(mask_of(tmp_path, tmp_path, "3"), IDS)
 
 
@@ -170,7 +170,7 @@ def test_dicom_masks_pair_with_the_series_that_they_refer_to(tmp_path, masks):
     write_series(tmp_path / "data" / "p2", VOXELS, series=2)
     write_seg(tmp_path / masks / "p1" / "300.0-Segmentation" / "1-1.dcm", first, {"liver": IDS == 1})
     path = write_rtstruct(tmp_path / masks / "p2" / "RS.1.2.3", {"Kidney": [square(0.5, 2.5, 0)]}, series=2)
-    items, decoder = decide(MaskSettings(images=tmp_path / "data", masks=tmp_path / masks))
+    items, decoder = decide(MaskOptions(images=tmp_path / "data", masks=tmp_path / masks))
     assert decoder.classes == ["background", "Kidney", "liver"]
     assert (
         np.array_equal(user_ids(decoder, items[0]), 2 * (IDS == 1)) and user_ids(decoder, items[1]).sum() == 4
@@ -247,7 +247,7 @@ def test_dicom_masks_pair_by_reference_beside_others_that_pair_by_name(tmp_path)
     write_seg(tmp_path / "masks" / "p1.dcm", series[0], {"liver": IDS == 1})
     write_seg(tmp_path / "masks" / "SEG0001", series[1], {"kidney": IDS == 2})
     write_itk(tmp_path / "masks" / "p3.nrrd", IDS)
-    items, decoder = decide(MaskSettings(images=tmp_path / "ct", masks=tmp_path / "masks", classes=CLASSES))
+    items, decoder = decide(MaskOptions(images=tmp_path / "ct", masks=tmp_path / "masks", classes=CLASSES))
     assert np.array_equal([user_ids(decoder, item) for item in items], [IDS == 1, 2 * (IDS == 2), IDS])
 
 
@@ -256,7 +256,7 @@ def test_slicers_usual_name_goes_with_the_only_scan_beside_it(tmp_path):
         write_itk(tmp_path / str(label) / "2 Abdomen.nrrd", VOXELS)
         write_seg_nrrd(tmp_path / str(label) / f"{name}.seg.nrrd", IDS, [("liver", 0, label + 1)])
     with pytest.warns(SegUncertaintyWarning, match="left out for want of"):
-        items, decoder = decide(MaskSettings(images=tmp_path, masks=tmp_path))
+        items, decoder = decide(MaskOptions(images=tmp_path, masks=tmp_path))
     assert np.array_equal([user_ids(decoder, item) for item in items], [IDS == 1, IDS == 2])
 
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.inference.sampled import SampledPredictor
+from tests.commands.runs import Scene, assert_maps_close, network
 from tests.gpu.test_costs import cost
 from tests.sampling.support import images
-from tests.workflows.runs import Scene, assert_maps_close, network
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from pycocotools.coco import COCO
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
@@ -151,7 +151,7 @@ def test_geojson_lies_in_the_rasters_coordinates_with_class_and_score(flat, tmp_
 
 def trained_on(images, masks, class_property="class"):
     """The masks that `train` would take, as channels."""
-    settings = MaskSettings(images=images, masks=masks, class_property=class_property)
+    settings = MaskOptions(images=images, masks=masks, class_property=class_property)
     decoder = decide_masks(items := find_items(settings), settings, CLASSES, 255)
     channels = {id: channel for channel, id in enumerate(CLASSES.ids)} | {-1: -1}
     return {item.name: np.vectorize(channels.get)(user_ids(decoder, item)) for item in items}

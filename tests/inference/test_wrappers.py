@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from seg_uncertainty import EpistemicEvaluator
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import derive_prediction, tensors_of
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference import tiled as tiled_module
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import AUTO_TILE, Layout

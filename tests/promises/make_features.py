@@ -17,11 +17,11 @@ import torch
 from PIL import Image
 
 import seg_uncertainty as su
-from tests.calibration.opinion.encoders import tiny_encoder
 from tests.data import scans, slides
 from tests.promises import examples, features
 from tests.promises.features import LABELLED, OWN, run
 from tests.promises.make_runs import anonymous
+from tests.second_opinion.encoders import tiny_encoder
 
 CLASSES = ["red", "green", "blue"]
 

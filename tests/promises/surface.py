@@ -12,7 +12,7 @@ from typing import Union, get_args, get_origin, get_type_hints
 import seg_uncertainty
 from seg_uncertainty.cli import COMMANDS, ExitStatus
 from seg_uncertainty.cli.flags import build_parser
-from seg_uncertainty.core.settings.values import choices
+from seg_uncertainty.core.options.values import choices
 
 HERE = Path(__file__).parent
 

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.options.heatmaps import StyleOptions
 from seg_uncertainty.core.prediction import derive_prediction
-from seg_uncertainty.core.settings.heatmaps import StyleSettings
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.metrics.suite import MetricSuite
@@ -39,7 +39,7 @@ def fields(doubt):
 
 
 def write_results(root, names=NAMES, *, masks=True, failed=()):
-    style, suite, items = StyleSettings(), MetricSuite(3), []
+    style, suite, items = StyleOptions(), MetricSuite(3), []
     run = ResultRun(
         root / "out", identity={}, classes=CLASSES, ignore_index=None, overwrite=False, style=style
     )

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.settings.heatmaps import StyleSettings
+from seg_uncertainty.core.options.heatmaps import StyleOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.report.page import write_report
@@ -52,7 +52,7 @@ def new_run(out, *, identity=None, classes=CLASSES, ignore=0, overwrite=False, *
         classes=classes,
         ignore_index=ignore,
         overwrite=overwrite,
-        style=StyleSettings(**style),
+        style=StyleOptions(**style),
     )
 
 

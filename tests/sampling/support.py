@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
 
 

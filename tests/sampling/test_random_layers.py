@@ -8,7 +8,7 @@ from timm.layers import DropPath
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
 from tests.sampling.support import Net, batch_norm, conv, evaluator, images, samples_of, small_net
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.train import AugmentSettings
+from seg_uncertainty.core.options.train import AugmentOptions
 from seg_uncertainty.training.augment import Augmenter
 from seg_uncertainty.training.examples import cover
 from tests.training import toy
@@ -34,7 +34,7 @@ def test_padding_and_rotation_fill_masks_with_void(tmp_path):
     images, labels = toy.crops_of(toy.settings(tmp_path, crop=(24,), batch_size=16, rotate=180.0)).batch(0)
     assert labels.unique().tolist() == [VOID, 2]
     assert images[:, 0][labels == 2].min() > 0
-    augmenter = Augmenter(AugmentSettings(rotate=90), (8, 40), np.random.default_rng(0))
+    augmenter = Augmenter(AugmentOptions(rotate=90), (8, 40), np.random.default_rng(0))
     ones = (np.ones((8, 40, 1), np.float32), np.ones((8, 40), np.int16))
     assert set(np.unique([augmenter.warp(*ones)[1] for _ in range(10)])) == {VOID, 1}
 
@@ -46,7 +46,7 @@ def test_padding_and_rotation_fill_masks_with_void(tmp_path):
 )
 def test_warping_invents_no_label(crop, rotate, seed):
     rng = np.random.default_rng(seed)
-    augmenter = Augmenter(AugmentSettings(scale=(0.5, 2), rotate=rotate, flips="all"), crop, rng)
+    augmenter = Augmenter(AugmentOptions(scale=(0.5, 2), rotate=rotate, flips="all"), crop, rng)
     labels = rng.choice(np.array([3, 300, 4000], np.int16), augmenter.draw_extent())
     image, warped = augmenter.warp(np.ones((*labels.shape, 2), np.float32), labels)
     assert (image.shape, warped.shape) == ((*crop, 2), tuple(crop))
@@ -57,7 +57,7 @@ def test_warping_invents_no_label(crop, rotate, seed):
 def test_labels_stay_on_their_pixels(crop, channels):
     """Also with more bands or slices than OpenCV has channels."""
     rng = np.random.default_rng(0)
-    augmenter = Augmenter(AugmentSettings(rotate=30, flips="all"), crop, rng)
+    augmenter = Augmenter(AugmentOptions(rotate=30, flips="all"), crop, rng)
     for _ in range(6):
         labels = toy.blocks(rng, augmenter.draw_extent()).astype(np.int16)
         image, labels = augmenter.warp(np.eye(channels, dtype=np.float32)[labels], labels)
@@ -74,7 +74,7 @@ def test_each_epoch_shows_every_image_once(tmp_path):
 
 
 def test_the_two_flips_are_independent():
-    augmenter = Augmenter(AugmentSettings(flips="all"), (2, 2), np.random.default_rng(0))
+    augmenter = Augmenter(AugmentOptions(flips="all"), (2, 2), np.random.default_rng(0))
     labels = np.arange(4, dtype=np.int16).reshape(2, 2)
     corners = {augmenter.warp(np.zeros((2, 2, 1), np.float32), labels)[1][0, 0] for _ in range(40)}
     assert corners == {0, 1, 2, 3}
@@ -121,7 +121,7 @@ def refuse(event, arguments):
     if event in ("urllib.Request", "socket.getaddrinfo", "socket.connect"):
         os._exit(7)
 sys.addaudithook(refuse)
-import seg_uncertainty.workflows.train
+import seg_uncertainty.training.train
 assert "albumentations" in sys.modules
 """
     environment = {name: value for name, value in os.environ.items() if name != "NO_ALBUMENTATIONS_UPDATE"}

@@ -9,7 +9,7 @@ import torch
 import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.training import examples
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.training import toy
 
 

@@ -10,7 +10,7 @@ from seg_uncertainty.core.errors import SegUncertaintyWarning
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.training import network
 from seg_uncertainty.training.history import History
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.data.test_channel_files import write_cases
 from tests.training import toy
 from tests.training.test_resuming import assert_same_run, disturbed, interrupt

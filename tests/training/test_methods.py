@@ -11,7 +11,7 @@ from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.models.bayesian import bayesian_spec
 from seg_uncertainty.models.dropout import added_dropout
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.training import toy
 
 BAYES = {"method": "bayes-by-backprop"}

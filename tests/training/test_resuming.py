@@ -10,7 +10,7 @@ from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.training.folder import TrainingFolder
 from seg_uncertainty.training.history import History
 from seg_uncertainty.training.optimizer import Optimizer
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.training import toy
 
 

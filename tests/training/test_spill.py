@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.training import examples, spill
 from seg_uncertainty.training.history import History
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.data.test_channel_files import write
 from tests.training import toy
 from tests.training.test_resuming import assert_same_run, disturbed, interrupt

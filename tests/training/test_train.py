@@ -14,7 +14,7 @@ from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWa
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.optimizer import one_cycle
-from seg_uncertainty.workflows.train import train
+from seg_uncertainty.training.train import train
 from tests.training import toy
 
 

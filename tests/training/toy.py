@@ -9,7 +9,7 @@ from torch import nn
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.normalization import PRESETS
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.training.crops import Crops
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.inputs import Inputs
@@ -64,19 +64,19 @@ def write_pairs(folder, count=2, shape=(32, 40), classes=3, seed=0):
         save_pair(folder, f"{index}", image.astype(np.uint8), mask)
 
 
-def settings(folder: Path, **changes) -> TrainSettings:
+def settings(folder: Path, **changes) -> TrainOptions:
     usual = {"images": folder / "images", "masks": folder / "masks", "out": folder / "run", "classes": "3"}
     usual |= {"model_factory": factory("network"), "steps": 4, "batch_size": 2, "crop": (16,)}
     usual |= {"learning_rate": 0.05, "precision": "fp32", "device": "cpu"}
-    return TrainSettings(**usual | changes)
+    return TrainOptions(**usual | changes)
 
 
-def validated(folder: Path, **changes) -> TrainSettings:
+def validated(folder: Path, **changes) -> TrainOptions:
     held_out = {"val_images": folder / "val" / "images", "val_masks": folder / "val" / "masks"}
     return settings(folder, **held_out | changes)
 
 
-def crops_of(run: TrainSettings, channels=3, dims=2) -> Crops:
+def crops_of(run: TrainOptions, channels=3, dims=2) -> Crops:
     """Crops of raw pixel values."""
     classes = ClassTable.of(int(run.classes))
     split = open_dataset(run, classes, run.ignore).train

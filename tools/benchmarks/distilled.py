@@ -10,7 +10,7 @@ import seg_uncertainty as su
 from benchmarks.contenders import build, ours, textbook
 from benchmarks.measure import header, interleaved, row
 from benchmarks.sampling import on_new_images
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.models.distilled import DistilledHead, set_head
 from seg_uncertainty.training.distillation.teacher import Teacher
 

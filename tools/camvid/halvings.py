@@ -18,11 +18,11 @@ from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.held_out import CrossFit
 from seg_uncertainty.calibration.kept import KeptPixels
-from seg_uncertainty.calibration.opinion.opinion import Adviser
 from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.predictor import Images
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
+from seg_uncertainty.second_opinion.opinion import Adviser
 
 # A scored frame's sums are taken over one pixel in so many, whose features are kept.
 _STRIDE = 17

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import seg_uncertainty as su
 from camvid.study import VOID_LABEL
-from seg_uncertainty.calibration.opinion.encoder import Encoder
+from seg_uncertainty.second_opinion.encoder import Encoder
 
 SHIFTS: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
     "fog": lambda pixels, _: 0.35 * pixels + 140,

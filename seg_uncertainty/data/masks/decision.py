@@ -7,8 +7,8 @@ from functools import partial
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, UsageError, warn
-from seg_uncertainty.core.settings.data import MaskSettings
-from seg_uncertainty.core.settings.model import asks_multilabel
+from seg_uncertainty.core.options.data import MaskOptions
+from seg_uncertainty.core.options.model import asks_multilabel
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap, read_label_map
 from seg_uncertainty.data.masks.contents import MaskContents
@@ -23,7 +23,7 @@ _RINGING = 1 / 16
 
 
 def decide_masks(
-    items: Sequence[Item], settings: MaskSettings, classes: ClassTable | None, ignore: int | None
+    items: Sequence[Item], settings: MaskOptions, classes: ClassTable | None, ignore: int | None
 ) -> MaskDecoder:
     """Read every mask and choose one encoding. A fault that most masks share is raised here.
 
@@ -39,7 +39,7 @@ def decide_masks(
 
 def _decide_exclusive(
     items: Sequence[Item],
-    settings: MaskSettings,
+    settings: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
     overlapping: bool = False,
@@ -65,7 +65,7 @@ def _decide_exclusive(
 
 def _decide_pixels(
     items: Sequence[Item],
-    settings: MaskSettings,
+    settings: MaskOptions,
     classes: ClassTable,
     ignore: int | None,
     label_map: LabelMap | None,
@@ -188,7 +188,7 @@ def _palette_is_grey(contents: MaskContents, classes: ClassTable, ignore: int | 
     return greys <= allowed or not indices <= allowed or _palettes_differ(contents)
 
 
-def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskSettings) -> MaskDecoder:
+def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskOptions) -> MaskDecoder:
     if len(decoder.classes) != 2:
         raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
     if contents.photos and settings.mask_encoding == "auto":

@@ -10,7 +10,7 @@ import numpy as np
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
@@ -19,7 +19,7 @@ from seg_uncertainty.data.masks.channels import open_channels
 from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
 from seg_uncertainty.data.masks.painting import AnnotationReader
 
-Decide = Callable[[Sequence[Item], MaskSettings, ClassTable | None, int | None], MaskDecoder]
+Decide = Callable[[Sequence[Item], MaskOptions, ClassTable | None, int | None], MaskDecoder]
 
 # After this many masks without the channels, the others are not asked.
 _TRIES = 10
@@ -82,7 +82,7 @@ class OverlapDecoder(MaskDecoder):
 
 def decide_overlapping(
     items: Sequence[Item],
-    settings: MaskSettings,
+    settings: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
     decide: Decide,

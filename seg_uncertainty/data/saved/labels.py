@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.items import Item
@@ -24,7 +24,7 @@ def decide_labels(
         warn(f"--labels are read by their values, not by the names of their segments: {some(named, 2)}")
     table, void = read_classes(classes or str(_count(items, root, ignore)), ignore=ignore)
     try:
-        return decide_masks(labelled, MaskSettings(images=root, masks=root, ignore=ignore), table, void)
+        return decide_masks(labelled, MaskOptions(images=root, masks=root, ignore=ignore), table, void)
     except InputError as error:
         error.add_note("--labels are read as masks are, but with no --mask-encoding or --label-map")
         raise

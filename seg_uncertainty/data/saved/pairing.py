@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
@@ -19,7 +19,7 @@ _ENDING = re.compile(rf"(?:[_\-. ]+{_WORD})+$", re.I)
 _START = re.compile(rf"^{_WORD}(?:[_\-. ]+|(?=\d))", re.I)
 
 
-def paired_items(settings: ImageSettings, roots: Sequence[Path], what: str) -> list[Item]:
+def paired_items(settings: ImageOptions, roots: Sequence[Path], what: str) -> list[Item]:
     """The images that have a file in any of the `roots`, which hold `what`: a "probability" or a "label"."""
     items = find_items(settings)
     images = {path: _found(path, settings.images) for item in items for path in item.files}
@@ -57,7 +57,7 @@ def _found(path: Path, root: Path) -> Found:
     return Found(path, relative_name(path, root), (), "").as_named()
 
 
-def _files(root: Path, what: str, settings: ImageSettings, items: Sequence[Item]) -> list[Found]:
+def _files(root: Path, what: str, settings: ImageOptions, items: Sequence[Item]) -> list[Found]:
     """Those under `root` that may be outputs. Images and masks may lie among them."""
     skipped = [folder for folder in (settings.images, getattr(settings, "masks", None)) if folder]
     files = list_files(root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else ())
@@ -76,7 +76,7 @@ def _files(root: Path, what: str, settings: ImageSettings, items: Sequence[Item]
 
 
 def _pairs(
-    items: dict[Found, Item], files: list[Found], root: Path, settings: ImageSettings
+    items: dict[Found, Item], files: list[Found], root: Path, settings: ImageOptions
 ) -> dict[Found, Found]:
     if files and root.is_file() and [image.path for image in items] == [settings.images]:
         return dict.fromkeys(items, files[0])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.console import counted, progress_bar, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, warn
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.distilled import DistilledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of
 from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit

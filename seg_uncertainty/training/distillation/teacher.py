@@ -7,8 +7,8 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import entropy_of
-from seg_uncertainty.core.settings.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, HeadRecord, Tap, tapped
 from seg_uncertainty.models.weights import weights_sha256

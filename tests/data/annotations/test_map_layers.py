@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
-from seg_uncertainty.core.settings.train import TrainSettings
+from seg_uncertainty.core.options.data import MaskOptions
+from seg_uncertainty.core.options.train import TrainOptions
 from seg_uncertainty.core.windows import grid
 from tests.data.reading import decide, mask_of, user_ids, write_raster
 from tests.data.slides import section, write_svs
@@ -84,7 +84,7 @@ def raster(tmp_path):
 def test_holes_parts_and_edges_in_any_crs(raster, tmp_path, name, crs, stated):
     layer = write_layer(tmp_path / name, DRAWN, crs, stated)
     expected = burnt(DRAWN, {"roof": 1, "wall": 2})
-    (item,), decoder = decide(MaskSettings(images=tmp_path, masks=layer, class_property="class"))
+    (item,), decoder = decide(MaskOptions(images=tmp_path, masks=layer, class_property="class"))
     assert decoder.classes.names == ("background", "roof", "wall") and expected[14, 8] == 0
     with item.open() as image, decoder.open_for(item, image) as mask:
         assert all((mask.read(window) == expected[window]).all() for window in grid(SHAPE, (13, 19)))
@@ -114,23 +114,23 @@ def test_a_raster_that_no_shape_reaches_is_left_out(raster, tmp_path):
     )
     layer = write_layer(tmp_path / "all.geojson", DRAWN[:1])
     with pytest.warns(SegUncertaintyWarning, match=r"images left out for want of a mask: far\.tif$"):
-        assert [item.name for item in decide(MaskSettings(images=tmp_path, masks=layer))[0]] == ["scene"]
+        assert [item.name for item in decide(MaskOptions(images=tmp_path, masks=layer))[0]] == ["scene"]
     with pytest.raises(InputError, match=r"no shape in .* lies on .*far\.tif; check the CRS"):
         mask_of(tmp_path / "far.tif", layer)
     with pytest.raises(InputError, match=r"all\.geojson.* lies on none of the images"):
-        decide(MaskSettings(images=tmp_path, masks=layer, image_pattern="far*"))
+        decide(MaskOptions(images=tmp_path, masks=layer, image_pattern="far*"))
     # A layer of its own name says that it is empty.
     write_layer(tmp_path / "far.geojson", [])
     layer.rename(tmp_path / "scene.geojson")
     with pytest.warns(SegUncertaintyWarning, match="1 image without any shape"):
-        items, decoder = decide(MaskSettings(images=tmp_path, masks=tmp_path))
+        items, decoder = decide(MaskOptions(images=tmp_path, masks=tmp_path))
     assert [user_ids(decoder, item).any() for item in items] == [False, True]
 
 
 def test_a_layer_that_ends_at_a_rasters_edge_is_not_its_mask(raster, tmp_path):
     layer = write_layer(tmp_path / "next.geojson", [(shapely.box(49.9, 0, 60, 9), "wall")])
     with pytest.raises(InputError, match="lies on none of the images"):
-        decide(MaskSettings(images=tmp_path, masks=layer))
+        decide(MaskOptions(images=tmp_path, masks=layer))
 
 
 def test_over_a_picture_coordinates_are_pixels(tmp_path):
@@ -179,7 +179,7 @@ def test_a_window_of_a_vast_raster_takes_only_its_own_memory(tmp_path):
     profile = {"crs": UTM, "transform": TURNED, "tiled": True, "sparse_ok": True, "dtype": "uint8"}
     rasterio.open(image := tmp_path / "vast.tif", "w", "GTiff", 50_000, 50_000, 1, **profile).close()
     layer = write_layer(tmp_path / "a.geojson", [(shapely.box(100, 100, 49_900, 49_900), "lake")])
-    (item,), decoder = decide(MaskSettings(images=image, masks=layer))
+    (item,), decoder = decide(MaskOptions(images=image, masks=layer))
     tracemalloc.start()
     with item.open() as source, decoder.open_for(item, source) as mask:
         labels = mask.read((slice(49_744, None), slice(256)))
@@ -206,7 +206,7 @@ def test_classes_that_are_merged_across_files_are_reported(tmp_path):
         Image.new("L", SHAPE[::-1]).save(tmp_path / f"{name}.png")
         write_layer(tmp_path / f"{name}.geojson", [(RING, {"name": kind})], None)
     with pytest.warns(SegUncertaintyWarning, match="all shapes are one class"):
-        decide(MaskSettings(images=tmp_path, masks=tmp_path))
+        decide(MaskOptions(images=tmp_path, masks=tmp_path))
     with pytest.warns(SegUncertaintyWarning, match="'stroma' in .* are read as tumor"):
         mask_of(tmp_path / "b.png", tmp_path / "b.geojson", "background,tumor")
     assert mask_of(tmp_path / "a.png", tmp_path / "a.geojson", "background,tumor").any()
@@ -216,7 +216,7 @@ def test_a_shape_that_a_later_one_hides_is_reported(raster, tmp_path):
     drawn = [(shapely.box(5, 5, 9, 9), "necrosis"), (shapely.box(2, 2, 20, 20), "tumour")]
     with pytest.warns(SegUncertaintyWarning, match="'necrosis' lies wholly under a later one"):
         mask_of(raster, layer := write_layer(tmp_path / "a.geojson", drawn), None, class_property="class")
-    decide(TrainSettings(images=raster, masks=layer, out=tmp_path, class_property="class", multilabel=True))
+    decide(TrainOptions(images=raster, masks=layer, out=tmp_path, class_property="class", multilabel=True))
     ids = mask_of(raster, write_layer(tmp_path / "b.geojson", drawn[::-1]), None, class_property="class")
     assert (ids == burnt(drawn[::-1], {"necrosis": 1, "tumour": 2})).all()
 
@@ -228,7 +228,7 @@ def test_names_as_people_and_qupath_write_them(tmp_path):
     assert (mask_of(image, layer) == burnt(drawn, {"wall": 1, "Background": 0, "VOID": -1})).all()
     layer = write_layer(tmp_path / "b.geojson", [(RING, {"names": ["Tumor", "Positive"]})], None)
     assert (
-        decide(MaskSettings(images=image, masks=layer, class_property="class"))[1].classes[1]
+        decide(MaskOptions(images=image, masks=layer, class_property="class"))[1].classes[1]
         == "Tumor: Positive"
     )
     (layer := tmp_path / "c.geojson").write_text("[]")
@@ -256,7 +256,7 @@ def test_a_missing_extra_is_not_blamed_on_the_layer(raster, tmp_path, monkeypatc
     layer = write_layer(tmp_path / "all.geojson", DRAWN[:1])
     monkeypatch.setitem(sys.modules, "rasterio", None)
     with pytest.raises(InputError, match="pip install"):
-        decide(MaskSettings(images=tmp_path, masks=layer))
+        decide(MaskOptions(images=tmp_path, masks=layer))
 
 
 def test_a_crs_with_heights_and_features_without_a_shape(raster, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data import annotations
 from seg_uncertainty.data.annotations.source import AnnotationFile, Layer
 from seg_uncertainty.data.pairing import find_items
@@ -49,7 +49,7 @@ def data(tmp_path, monkeypatch):
                 (tmp_path / name).write_text(json.dumps(content))
             else:
                 Image.fromarray(np.uint8([content])).save(tmp_path / name)
-        return MaskSettings(images=tmp_path / "images", masks=tmp_path / masks, **options)
+        return MaskOptions(images=tmp_path / "images", masks=tmp_path / masks, **options)
 
     return make
 

@@ -12,7 +12,7 @@ from matplotlib.path import Path as Outline
 from PIL import Image, ImageDraw
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.windows import grid
 from seg_uncertainty.data.annotations import source
 from tests.data.reading import decide, mask_of, user_ids
@@ -33,7 +33,7 @@ def filled(tmp_path):
         (path := tmp_path / name).unlink(missing_ok=True)
         content = json.dumps(content) if isinstance(content, dict | list) else content
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        (item,), decoder = decide(MaskSettings(images=image, masks=path, **options))
+        (item,), decoder = decide(MaskOptions(images=image, masks=path, **options))
         with item.open() as opened, decoder.open_for(item, opened) as mask:
             whole = mask.read()
             assert all((mask.read(window) == whole[window]).all() for window in grid(shape, (17, 23)))
@@ -248,7 +248,7 @@ def test_faults_are_named(filled, monkeypatch, name, content, message):
 @pytest.mark.parametrize(("masks", "least"), [("labelme", 0.995), ("coco/annotations.json", 0.99)])
 def test_the_published_polygons_give_the_published_masks(data, masks, least):
     table = str(data / "voc/class_names.txt") if masks == "labelme" else None
-    settings = MaskSettings(images=data / "voc/JPEGImages", masks=data / "polygons" / masks, classes=table)
+    settings = MaskOptions(images=data / "voc/JPEGImages", masks=data / "polygons" / masks, classes=table)
     items, decoder = decide(settings)
     assert len(items) == 3 and len(decoder.classes) == 21
     for item in items:

@@ -4,7 +4,7 @@ import tifffile
 from PIL import Image
 
 from seg_uncertainty.core.errors import SegUncertaintyWarning
-from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.fill_values import warn_of_fill
 from seg_uncertainty.data.pairing import find_items
@@ -14,7 +14,7 @@ LOWEST = np.finfo(np.float32).min
 
 
 def valid_in(path, no_data, window=None):
-    (item,) = find_items(ImageSettings(images=path, no_data=no_data))
+    (item,) = find_items(ImageOptions(images=path, no_data=no_data))
     with item.open() as source:
         return source.read(window)[1]
 
@@ -52,7 +52,7 @@ def test_it_adds_to_what_the_file_declares_and_keeps_pure_red(tmp_path):
 def test_channels_in_several_files_count_together(tmp_path, no_data, expected):
     for number, row in enumerate(([0, 0, 1], [0, 7, 1])):
         write_volume(tmp_path / f"a_{number:04}.nii", np.array([row], np.int16))
-    (item,) = join_channels(find_items(ImageSettings(images=tmp_path, no_data=no_data)), 2)
+    (item,) = join_channels(find_items(ImageOptions(images=tmp_path, no_data=no_data)), 2)
     with item.open() as source:
         assert source.read()[1].ravel().tolist() == expected
 

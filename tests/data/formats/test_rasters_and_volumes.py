@@ -190,12 +190,12 @@ READ_ALL = """
 import re, sys
 from pathlib import Path
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.settings.data import MaskSettings
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.statistics import normalization_for
 from tests.data.reading import decide
 path = Path(sys.argv[1])
-_, decoder = decide(MaskSettings(images=path, masks=path, classes="2"))
+_, decoder = decide(MaskOptions(images=path, masks=path, classes="2"))
 with open_image(path) as source, decoder.open(path, source.shape) as mask:
     normalization_for(source, Normalization(per_image=True))
     source.reduced(512)

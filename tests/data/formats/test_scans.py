@@ -10,7 +10,7 @@ import pytest
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.settings.data import ImageSettings
+from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.formats import files_of, format_of, open_image
 from seg_uncertainty.data.formats.source import ResultFiles
@@ -43,7 +43,7 @@ def write_scan(folder, kind, voxels=VOXELS, affine=AXIAL):
 
 
 def names(root, **options):
-    return [item.name for item in find_items(ImageSettings(images=root, **options))]
+    return [item.name for item in find_items(ImageOptions(images=root, **options))]
 
 
 def write_results(source, folder, labels, classes=("background", "liver", "kidney"), maps=None):
@@ -124,7 +124,7 @@ def test_series_in_one_folder_are_split(tmp_path):
         write_series(
             tmp_path / "p", VOXELS // series, series=series, name=f"{{}}{series}", SeriesNumber=number
         )
-    items = find_items(ImageSettings(images=tmp_path))
+    items = find_items(ImageOptions(images=tmp_path))
     assert [item.name for item in items] == ["p/series-2", "p/series-3-1", "p/series-3-2"]
     for series, item in enumerate(items, 1):
         assert np.array_equal(read(item.image)[0][..., 0], VOXELS // series)
@@ -276,4 +276,4 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch,
     write_scan(tmp_path, kind)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=r"pip install '\.\[medical\]'"):
-        find_items(ImageSettings(images=tmp_path))[0].open()
+        find_items(ImageOptions(images=tmp_path))[0].open()

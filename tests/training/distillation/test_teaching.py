@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.core.settings.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.models.distilled import DistilledHead
 from seg_uncertainty.training.distillation.fit import HeadFit, deviance
 from seg_uncertainty.training.distillation.teacher import Teacher

@@ -1,0 +1,1 @@
+"""Finding the wrong masks in a labelled set."""

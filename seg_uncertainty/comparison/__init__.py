@@ -1,0 +1,1 @@
+"""Saying which of two result folders is better."""

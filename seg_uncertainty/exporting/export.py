@@ -1,0 +1,94 @@
+"""`export`: a checkpoint, and perhaps a calibration, in; one ONNX file that gives the maps out."""
+
+import copy
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from seg_uncertainty.calibration.calibration import Calibration, check_binding, load_calibration, serialize
+from seg_uncertainty.checkpoints.copies import record_of
+from seg_uncertainty.checkpoints.exported import Exported
+from seg_uncertainty.checkpoints.networks import load_network
+from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime, is_onnx
+from seg_uncertainty.core.atomic import atomic_path, check_writable
+from seg_uncertainty.core.console import say, waiting
+from seg_uncertainty.core.errors import InputError, ModelError, about
+from seg_uncertainty.core.options.export import ExportOptions
+from seg_uncertainty.data.classes import load_with_classes
+from seg_uncertainty.exporting.check import TOLERANCE, check_export, noise
+from seg_uncertainty.exporting.conversion import EXAMPLES, check_size, convert
+from seg_uncertainty.exporting.graph import MapsGraph
+from seg_uncertainty.inference.calibrated import Calibrated
+from seg_uncertainty.inference.distilled import network_predictor
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.resized import fitted
+from seg_uncertainty.models.distilled import head_of
+
+
+def export(settings: ExportOptions) -> None:
+    import_runtime()
+    _check_files(settings)
+    calibration = _exportable(settings.calibration) if settings.calibration else None
+    with waiting("loading the network"):
+        load = partial(load_network, settings.checkpoint, settings)
+        loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+    if loaded.in_channels is None:
+        raise ModelError("the network does not show how many channels it takes; give --in-channels")
+    check_size(loaded.model)
+    source = network_predictor(loaded.model, replace(settings.sampling(), output_key=loaded.output_key))
+    ours = fitted(source, Layout(None, None), loaded.resize)
+    example = noise(2, loaded.in_channels, *EXAMPLES[source.dims])
+    if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
+        raise InputError(f"the network predicts {classes} classes, and {len(loaded.classes)} are listed")
+    if calibration:
+        with about(_name(settings.calibration)):
+            check_binding(calibration, ours.binding(), classes)
+        ours = Calibrated(ours, calibration)
+        loaded = replace(loaded, mpp=calibration._binding.mpp or loaded.mpp)
+    head = copy.deepcopy(head_of(loaded.model))
+    record = replace(record_of(loaded), distilled=head.record if head else None)
+    with waiting("exporting"), atomic_path(settings.out) as path:
+        model = convert(
+            MapsGraph(source._networks()[0], head and head.cpu(), loaded.resize, calibration), example
+        )
+        Exported(record, ours.binding().weights, serialize(calibration) if calibration else None).store(model)
+        path.write_bytes(model.SerializeToString())
+        check_export(path, ours.predict)
+    say(f"Wrote {settings.out}, which gives {', '.join(output.name for output in model.graph.output)}")
+    say(f"In ONNX Runtime they were within {TOLERANCE} of ours at three sizes")
+
+
+def _check_files(settings: ExportOptions) -> None:
+    if settings.checkpoint and is_onnx(settings.checkpoint):
+        raise InputError(f"{settings.checkpoint} is an ONNX model already; give the PyTorch weights")
+    if os.path.lexists(out := settings.out) and not _is_export(out):
+        raise InputError(f"{out} exists and is not an earlier export; remove it or choose another")
+    check_writable(out)
+
+
+def _is_export(path: Path) -> bool:
+    try:
+        return path.is_file() and OnnxFile.read(path, whole=True).exported is not None
+    except (InputError, ModelError):
+        return False
+
+
+def _exportable(given: Path | Calibration) -> Calibration:
+    calibration = given if isinstance(given, Calibration) else load_calibration(given)
+    if calibration._opinion:
+        raise InputError(
+            f"{_name(given)} has a second opinion, whose encoder cannot go into the file; calibrate without "
+            "--second-opinion, or export without it and give it to predict beside the ONNX file"
+        )
+    binding = calibration._binding
+    if binding.samples > 1 or binding.flips != "none" or binding.dropout:
+        raise InputError(
+            f"{_name(given)} needs samples, flips or an ensemble, and an exported file makes one pass; "
+            "calibrate a distilled network, or one network with --one-pass"
+        )
+    return calibration
+
+
+def _name(calibration: Path | Calibration | None) -> object:
+    return calibration if isinstance(calibration, Path) else "calibration="

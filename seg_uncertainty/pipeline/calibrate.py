@@ -1,0 +1,89 @@
+"""`calibrate`: held-out images and their masks in, one calibration file out."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import closing
+
+from seg_uncertainty.calibration.calibration import check_destination, of_parts
+from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
+from seg_uncertainty.core.console import counted, say, waiting
+from seg_uncertainty.core.errors import FilesFailedError, InputError
+from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.options.run import CalibrateOptions
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.loop import share_blocks
+from seg_uncertainty.inference.predictor import Predictor
+from seg_uncertainty.pipeline.pipeline import Pipeline
+from seg_uncertainty.pipeline.progress import Progress
+from seg_uncertainty.pipeline.second_opinion import OpinionFit
+
+
+def calibrate(settings: CalibrateOptions, given: Predictor | None = None) -> None:
+    items = find_items(settings)
+    check_risk(settings.risk, len(items))
+    check_destination(settings.out)
+    pipeline = Pipeline(settings, resolve_device(settings.device), given)
+    items = pipeline.inputs(items)
+    decoder, classes = pipeline.decide_masks(items), pipeline.source.classes
+    fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in range(classes.parts)]
+    pipeline.try_out(items)
+
+    def add(image: OpenItem, blocks: Iterator[Block]) -> None:
+        with closing(image):
+            share_blocks(blocks, [fitter.adding(image.seen) for fitter in fitters])
+
+    second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
+    with closing(Progress("sampling", len(items))) as progress:
+        for pipeline.adviser, part in second.turns() if second else [(None, items)]:
+            pipeline.run(part, decoder, add, progress)
+    if not (used := len(items) - len(progress.failed)):
+        raise InputError(f"no image in {settings.images} could be used, so nothing was written")
+    with waiting("fitting the calibration"):
+        opinion = (second.opinion, second.novelties) if second else ()
+        parts = [fitter.finish(pipeline.binding(), *opinion) for fitter in fitters]
+    (calibration := of_parts(parts)).save(settings.out)
+    sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
+    names = [f" for {name}" for name in classes] if classes.multilabel else [""]
+    found = ", ".join(f"{part.temperature:.3f}{name}" for part, name in zip(parts, names, strict=True))
+    say(f"Calibrated on {counted(used, 'image')}: temperature {found}{sets}")
+    if second:
+        say(_verdict(*fitters[0].comparison, kept=calibration._opinion is not None))
+    if saved := pipeline.source.saved:
+        folders = counted(len(saved.items[0].saved), "folder")
+        say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")
+    same = "outputs of the same model" if saved else "the same network"
+    say(f"Give predict or evaluate {same}, and {_bound_flags(settings, pipeline.source.sampled)}")
+    if progress.failed:
+        failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
+        raise FilesFailedError(f"{failed} and were left out of {settings.out}")
+
+
+def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:
+    if alone is None or together is None:
+        return "The second opinion is kept, untested: that takes two images, and some errors"
+    outcome = "helps, and is kept" if kept else "does not help, and is left out"
+    return f"The second opinion {outcome}: held-out AP {together:.3f} with it, and {alone:.3f} without"
+
+
+def _bound_flags(settings: CalibrateOptions, sampled: bool) -> str:
+    """The flags without which the calibration would be refused, ready to paste into a shell."""
+    words = ["--calibration", str(settings.out), *["--multilabel"] * settings.multilabel]
+    if sampled:
+        words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
+    if settings.probabilities or settings.labels:
+        words += ["--probabilities", "DIR"] * len(settings.probabilities) or ["--labels", "DIR"]
+        for name in ("output", "axes"):
+            words += [f"--{name}", getattr(settings, name)] * (getattr(settings, name) != "auto")
+    if settings.draws != CalibrateOptions.draws:
+        words += ["--draws", settings.draws]
+    if settings.flip_kind != "none":
+        words += ["--flips", settings.flip_kind]
+    if settings.resize is not None:
+        words += ["--resize", *map(str, settings.resize or (0,))]
+    if settings.mpp is not None:
+        words += ["--mpp", f"{settings.mpp:g}"]
+    if settings.output_key is not None:
+        words += ["--output-key", str(settings.output_key)]
+    return shlex.join(words)

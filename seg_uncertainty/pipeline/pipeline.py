@@ -1,0 +1,226 @@
+"""What `predict`, `evaluate` and `calibrate` share: a source, its wrappers, and the files on their way in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from seg_uncertainty.calibration.calibration import (
+    Calibration,
+    check_binding,
+    check_parts,
+    parts_of,
+    read_calibration,
+)
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.classes import count_advice
+from seg_uncertainty.core.console import explain, note, waiting
+from seg_uncertainty.core.errors import InputError, about
+from seg_uncertainty.core.hardware import PRECISIONS, device_name
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.resolution import alike, chosen_mpp
+from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.orientation import Orientations
+from seg_uncertainty.data.saved.inputs import OpenSaved
+from seg_uncertainty.inference.advised import Advised
+from seg_uncertainty.inference.calibrated import Calibrated
+from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.loop import predict_each
+from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
+from seg_uncertainty.inference.resized import fitted
+from seg_uncertainty.inference.slices import Slices
+from seg_uncertainty.pipeline.progress import Progress
+from seg_uncertainty.pipeline.sources import load_source
+from seg_uncertainty.pipeline.sources.source import Settings, given_source
+from seg_uncertainty.second_opinion.opinion import Adviser, SecondOpinion
+
+# A network that fails on this many images in a row is at fault itself.
+_TRIES = 10
+# The files that may share a batch. On a CPU it would gain little, and make rounding depend on the neighbours.
+_TOGETHER = {"cpu": 1, "cuda": 16}
+
+
+class Pipeline:
+    """Runs the `given` predictor, or else the networks that the settings name, on files."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        device: torch.device,
+        given: Predictor | None = None,
+        calibration: Path | Calibration | None = None,
+    ) -> None:
+        self.device, self._settings, self._calibration_file = device, settings, calibration
+        self._layout = Layout(settings.tile or None, settings.overlap or None)
+        self.calibration: Calibration | None
+        self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
+        with waiting("loading the model"):
+            self.source = given_source(given, settings) if given else load_source(settings, device)
+        if self.source.calibration and not calibration:
+            self._calibration_file = settings.checkpoint[0]
+            self.calibration, sha256 = read_calibration(self.source.calibration)
+        if self.source.classes.multilabel:
+            _refuse_flags(settings)
+        if self.calibration:
+            with about(self._calibration_file):
+                check_parts(self.calibration, self.source.classes.parts)
+        if self.source.tile:
+            self._layout = Layout(self.source.tile, settings.overlap or None)
+        self.mpp = chosen_mpp(settings.mpp, self.source.mpp)
+        fitted_at = self.calibration and self.calibration._binding.mpp
+        if fitted_at and settings.mpp != 0 and not alike(self.mpp or 0, fitted_at):
+            raise InputError(
+                f"{self._calibration_file} was fitted at {fitted_at:g} µm per pixel; add --mpp "
+                f"{fitted_at:g}, or calibrate again"
+            )
+        opinion = self.calibration and self.calibration._opinion
+        self._bands, self.adviser = settings.bands, None
+        if opinion:
+            with about(calibration), waiting("loading the second opinion"):
+                self.adviser = _adviser(opinion, settings, device)
+            self._bands = opinion.bands
+        self.identity = self.source.identity | {
+            "calibration": sha256,
+            "normalization": self.source.normalization.to_json(),
+            "resize": self.source.resize,
+            "no_data": settings.no_data,
+            "mpp": self.mpp,
+            "tile": settings.tile,
+            "overlap": settings.overlap,
+            "bands": self._bands or None,
+            **({"second_opinion": opinion.encoder["sha256"]} if opinion else {}),
+        }
+        self._orientations = Orientations(self.source.orientation)
+        self.runs_on = self.source.device or device
+        note(f"running on {device_name(self.runs_on)}")
+
+    @property
+    def calibrations(self) -> Sequence[Calibration | None]:
+        """One for each of the predictor's parts."""
+        return parts_of(self.calibration) if self.calibration else [None] * self.source.classes.parts
+
+    def inputs(self, found: list[Item]) -> list[Item]:
+        """What `find_items` gave, as the source takes it."""
+        saved = self.source.saved
+        return saved.items if saved and found else join_channels(found, self.source.channels)
+
+    def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
+        if not (items and items[0].mask):
+            return None
+        decoder = decide_masks(items, self._settings, self.source.classes, self.source.ignore)  # type: ignore[arg-type]
+        note(decoder.description)
+        return decoder
+
+    def run(
+        self,
+        items: Sequence[Item],
+        decoder: MaskDecoder | None,
+        consume: Callable[[OpenItem, Iterator[Block]], None],
+        progress: Progress,
+        *,
+        single_pass: bool = False,
+    ) -> None:
+        """Give `consume` each item that opens, which it must close, and its blocks."""
+        source, together = self.source.predictor, _TOGETHER[self.device.type]
+        with closing(read_ahead(items, partial(self.open, decoder=decoder), together)) as openings:
+            predict_each(
+                self._wrapped(WithSinglePass(source) if single_pass else source),
+                progress.opened(openings),
+                lambda image, blocks: consume(
+                    image, progress.follow(map(image.without_glass, blocks), image.shape)
+                ),
+                guard=lambda image: progress.guard(image.item),
+                together=together,
+            )
+
+    def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
+        item = replace(item, bands=self._bands, mpp=self.mpp)
+        if self.source.saved:
+            return OpenSaved(item, self.source.saved, decoder)
+        image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
+        if len(image.shape) < self.source.predictor.dims:
+            image.close()
+            raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
+        if self.source.orientation:
+            self._orientations.check(image.source)
+        return image
+
+    def binding(self) -> Binding:
+        """What a calibration of these maps is bound to. Valid after the first prediction."""
+        return replace(self._wrapped(self.source.predictor, calibrated=False).binding(), mpp=self.mpp)
+
+    def try_out(self, items: Sequence[Item]) -> Description | None:
+        """Make one pass on the first usable image, and describe the results; None if no image opens.
+
+        What is wrong for every image, such as a network without dropout, shows before a file is touched.
+        """
+        with waiting("trying the model"):
+            if (description := self._first_pass(items)) is None:
+                return None
+        classes, parts = self.source.classes, self.source.predictor.parts
+        if (count := parts if classes.multilabel else description.classes) != len(classes):
+            raise InputError(
+                f"the network predicts {count} classes, and {len(classes)} are "
+                f"listed; {count_advice(count, classes, self.source.ignore)}"
+            )
+        if self.calibration is not None:
+            with about(self._calibration_file):
+                check_binding(self.calibration, self.binding(), description.classes, parts)
+        return description
+
+    def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
+        sized = fitted(source, self._layout, self.source.resize)
+        if calibrated and self.adviser:
+            sized = Advised(sized, self.adviser)
+        return Slices(Calibrated(sized, self.calibration) if calibrated and self.calibration else sized)
+
+    def _first_pass(self, items: Sequence[Item]) -> Description | None:
+        source, faults = self.source.predictor, []
+        for item in items:
+            try:
+                image = self.open(item)
+            except (InputError, MemoryError):
+                continue
+            try:
+                images = Images(image.shape, image.read)
+                next(self._wrapped(OnlySinglePass(source), calibrated=False).stream(images))
+                return self._wrapped(source).describe(images)
+            except InputError as error:
+                faults.append(InputError(f"{item.image}: {error}"))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                faults.append(InputError(f"{item.image}: {explain(MemoryError())}"))
+            finally:
+                image.close()
+            if len(faults) == _TRIES:
+                break
+        if faults:
+            raise faults[0]
+        return None
+
+
+def _refuse_flags(settings: Settings) -> None:
+    """Those that have no meaning where each class is a problem of its own."""
+    for name in ("background", "second_opinion"):
+        if getattr(settings, name, None):
+            raise InputError(
+                f"--{name.replace('_', '-')} cannot be used with overlapping classes (--multilabel)"
+            )
+
+
+def _adviser(opinion: SecondOpinion, settings: Settings, device: torch.device) -> Adviser:
+    if settings.bands not in ((), opinion.bands):
+        raise InputError(
+            "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
+        )
+    return Adviser(
+        opinion, opinion.load_encoder(settings.opinion_model, device, PRECISIONS[settings.precision])
+    )

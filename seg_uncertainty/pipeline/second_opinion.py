@@ -1,0 +1,135 @@
+"""Fitting a second opinion on reference images, for `calibrate --second-opinion` and for `audit`."""
+
+import filecmp
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from seg_uncertainty.core.console import counted, note, progress_bar, waiting
+from seg_uncertainty.core.errors import InputError, about, warn
+from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.normalization import PRESETS
+from seg_uncertainty.core.options.run import CalibrateOptions
+from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.formats import files_of
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.pipeline.pipeline import Pipeline
+from seg_uncertainty.pipeline.sources.source import Settings
+from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder
+from seg_uncertainty.second_opinion.opinion import Adviser, SecondOpinion
+from seg_uncertainty.second_opinion.pieces import Scale
+from seg_uncertainty.second_opinion.references import References, fold_of, spaced
+
+# So many of the images show what a typical one is like.
+_TYPICAL = 15
+
+
+class OpinionFit:
+    """A second opinion on its way into a calibration, and those that may judge the calibration's images."""
+
+    def __init__(
+        self, settings: CalibrateOptions, pipeline: Pipeline, items: list[Item], decoder: MaskDecoder
+    ) -> None:
+        self._settings, self._items, source = settings, items, pipeline.source
+        others = _other_images(settings, pipeline, items)
+        self._own = not others
+        decoder = decide_masks(others, settings, decoder.classes, source.ignore) if others else decoder
+        self._encoder = load_encoder(settings, pipeline.device)
+        self._references, plain = gather_references(
+            others or items, decoder, self._encoder, settings, pipeline
+        )
+        recoverable = plain and source.channels in (1, 3) and not (source.saved or settings.bands)
+        scaling = (
+            source.normalization.to_json() if recoverable and not source.normalization.per_image else None
+        )
+        self.novelties, rare = self._references.own_novelty()
+        self.opinion = replace(self._fit(), normalization=scaling, unknown_above=rare)
+
+    def turns(self) -> Iterator[tuple[Adviser, list[Item]]]:
+        """The calibration's images in parts, each with a second opinion that has not seen them."""
+        if not self._own:
+            yield Adviser(self.opinion, self._encoder), self._items
+            return
+        for fold, part in groupby(enumerate(self._items), lambda pair: fold_of(pair[0], len(self._items))):
+            yield Adviser(self._fit(fold), self._encoder), [item for _, item in part]
+
+    def _fit(self, without: int | None = None) -> SecondOpinion:
+        with waiting("fitting the second opinion"):
+            return self._references.fit(self._settings.bands, without)
+
+
+def load_encoder(settings: Settings, device: torch.device) -> Encoder:
+    with waiting("loading the second opinion"):
+        return Encoder(settings.opinion_model or DEFAULT_ENCODER, device, PRECISIONS[settings.precision])
+
+
+def gather_references(
+    items: Sequence[Item], decoder: MaskDecoder, encoder: Encoder, settings: Settings, pipeline: Pipeline
+) -> tuple[References, bool]:
+    """What a second opinion learns from, and whether the typical pictures are the network's own pixels."""
+
+    def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
+        for index in indices:
+            try:
+                item = replace(items[index], bands=settings.bands, mpp=pipeline.mpp)
+                image = OpenItem(item, PRESETS["none"], None, decoder)
+            except InputError as error:
+                warn(f"the second opinion does without an image: {error}")
+                continue
+            with closing(image):
+                yield index, image
+
+    source = pipeline.source
+    typical = [
+        (
+            image.shape[:2],
+            image.source.windowed,
+            image.picture.is_plain and image.source.channels in (1, source.channels),
+        )
+        for _, image in open_each(spaced(range(len(items)), _TYPICAL))
+    ]
+    if not typical:
+        raise InputError("none of the second opinion's images could be read")
+    planes, windowed, plain = zip(*typical, strict=True)
+    scale = Scale.suited_to(planes, encoder.patch, resized=bool(source.resize), maps=any(windowed))
+    references = References(encoder, scale, len(decoder.classes), len(items), settings.seed)
+    references.gather(open_each, partial(progress_bar, desc="reference images"))
+    name = settings.opinion_model or DEFAULT_ENCODER
+    note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")
+    return references, all(plain)
+
+
+def _other_images(settings: CalibrateOptions, pipeline: Pipeline, items: Sequence[Item]) -> list[Item]:
+    """The references, less the calibration's images and their copies: on those it would look too good."""
+    if settings.reference_images is None:
+        return []
+    with about("the references"):
+        found = find_items(
+            replace(settings, images=settings.reference_images, masks=settings.reference_masks)
+        )
+    by_size = defaultdict(list)
+    for file in filter(None, map(_largest_file, items)):
+        by_size[file.stat().st_size].append(file)
+
+    def is_other(item: Item) -> bool:
+        if (file := _largest_file(item)) is None:
+            return True
+        return not any(filecmp.cmp(file, path, shallow=False) for path in by_size[file.stat().st_size])
+
+    found = join_channels(found, pipeline.source.channels)
+    if (others := list(filter(is_other, found))) and len(others) < len(found):
+        note(f"also calibration images, so not references: {counted(len(found) - len(others), 'image')}")
+    return others
+
+
+def _largest_file(item: Item) -> Path | None:
+    return max(files_of(item.image), key=lambda file: file.stat().st_size, default=None)

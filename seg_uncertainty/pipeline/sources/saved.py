@@ -1,0 +1,101 @@
+"""Another program's saved outputs as a source: probabilities, logits or labels."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
+from seg_uncertainty.core.classes import ClassTable, count_advice
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
+from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.saved.folders import read_folders
+from seg_uncertainty.data.saved.inputs import SavedOutputs
+from seg_uncertainty.data.saved.labels import decide_labels
+from seg_uncertainty.data.saved.pairing import paired_items
+from seg_uncertainty.inference.saved import SavedPredictor
+from seg_uncertainty.moments.backends import fused_kernels
+from seg_uncertainty.pipeline.sources.source import Settings, Source, as_flagged
+
+# The most pixels times classes times folders in a tile, where there are many.
+_TILE_VALUES = 2**26
+
+
+def probabilities_source(settings: Settings, device: torch.device) -> Source | None:
+    if not (roots := settings.probabilities):
+        return None
+    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
+    table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
+    listed, multilabel = len(as_flagged(table, settings)) if table else None, settings.multilabel
+    items = paired_items(settings, roots, "probability")
+    items, count = read_folders(items, roots, settings.axes, settings.output, listed, multilabel)
+    classes, void = _classes(settings, count, listed)
+    for index, root in enumerate(roots):
+        files = [item.saved[index] for item in items if not item.saved[index].fault]
+        kinds = " and ".join(sorted({file.values for file in files}))
+        axes = " and ".join(sorted({file.axes for file in files}))
+        note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
+    each, parts = len(classes.part(0)), classes.parts
+    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, parts)
+    identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
+    saved = SavedOutputs(items, count, stated=settings.output != "auto", multilabel=multilabel)
+    tile = settings.tile or _tile(len(roots), each * parts)
+    return Source(
+        predictor, classes, void, Normalization(), None, identity, tile=tile, sampled=False, saved=saved
+    )
+
+
+def labels_source(settings: Settings, device: torch.device) -> Source | None:
+    if (root := settings.labels) is None:
+        return None
+    if getattr(settings, "label_map", None):
+        warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
+    items = paired_items(settings, [root], "label")
+    decoder = decide_labels(items, root, settings.classes, settings.ignore)
+    if settings.multilabel or decoder.classes.multilabel:
+        raise InputError(
+            "--labels cannot be used with overlapping classes (--multilabel); give --probabilities"
+        )
+    note(f"{len(decoder.classes)} classes in {root}: {decoder.description.replace('masks', 'labels', 1)}")
+    predictor = SavedPredictor(SAVED_LABELS, 1, len(decoder.classes), device)
+    identity = {"labels": _places([root]), "label_encoding": decoder.to_json()}
+    saved = SavedOutputs(items, len(decoder.classes), decoder)
+    return Source(
+        predictor,
+        decoder.classes,
+        decoder.ignore,
+        Normalization(),
+        None,
+        identity,
+        sampled=False,
+        saved=saved,
+        labels_only=True,
+    )
+
+
+def _classes(settings: Settings, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
+    outputs = None if listed == count else count  # some networks have an output for the void row too
+    classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
+    classes = as_flagged(classes, settings)
+    if len(classes) != count:
+        raise InputError(
+            f"the model behind {settings.probabilities[0]} predicts {count} classes, and {len(classes)} are "
+            f"listed; {count_advice(count, classes, void)}"
+        )
+    return classes, void
+
+
+def _tile(folders: int, classes: int) -> tuple[int, ...]:
+    """All folders of a tile are held at once, and the usual tiles allow only for the classes."""
+    if folders == 1 or folders * classes * AUTO_TILE_PIXELS <= AUTO_TILE_VALUES:
+        return ()
+    return (max(32, math.isqrt(_TILE_VALUES // (folders * classes))),)
+
+
+def _places(roots: Sequence[Path]) -> list[str]:
+    """Another folder is another model. Within one, a file that changes has only its own input done again."""
+    return [str((root if root.is_dir() else root.parent).resolve()) for root in roots]

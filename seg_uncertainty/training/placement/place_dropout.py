@@ -1,0 +1,80 @@
+"""`place-dropout`: a network and a few labelled images in, a checkpoint with the best dropout out."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
+from seg_uncertainty.checkpoints.networks import load_network
+from seg_uncertainty.core.console import counted, note, say, waiting
+from seg_uncertainty.core.errors import FilesFailedError, InputError
+from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.options.placement import PlacementOptions
+from seg_uncertainty.core.resolution import chosen_mpp
+from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.classes import load_with_classes
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.masks import decide_masks
+from seg_uncertainty.data.orientation import Orientations
+from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.inference.crops import spread
+from seg_uncertainty.models import methods
+from seg_uncertainty.models.distilled import set_head
+from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.pipeline.progress import Progress
+from seg_uncertainty.training.placement.crops import Crop, Cropper
+from seg_uncertainty.training.placement.search import Round, search
+from seg_uncertainty.training.placement.table import described, table
+
+_MASKS_READ = 256  # to decide what the masks hold
+
+
+def place_dropout(settings: PlacementOptions) -> Checkpoint:
+    items, device = find_items(settings), resolve_device(settings.device)
+    check_new(settings.out)
+    with waiting("loading the network"):
+        load = partial(load_network, settings.checkpoint, settings)
+        loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+    mpp = chosen_mpp(settings.mpp, loaded.mpp)
+    items = [replace(item, mpp=mpp) for item in items]
+    crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings)
+    options = replace(settings.sampling(), device=str(device), output_key=loaded.output_key)
+    ids = loaded.classes.ids
+    void = ids.index(loaded.ignore_index) if loaded.ignore_index in ids else None
+    model = methods.call(loaded.model, "to", device)
+    set_head(model, None)
+    winner = search(model, crops, options, classes=len(ids), void=void, show=_show)
+    methods.call(model, "to", "cpu")
+    stands_alone = save_copy(loaded, settings.out)
+    say(f"Chose dropout: {described(winner.placement)}")
+    say(f"Give predict or evaluate {flags_for(settings, stands_alone)}")
+    if failed:
+        raise FilesFailedError(f"{counted(failed, 'image')} failed; {settings.out} rests on the others")
+    return loaded
+
+
+def _crops(items: list[Item], loaded: Checkpoint, settings: PlacementOptions) -> tuple[list[Crop], int]:
+    """The crops, and the number of images that failed."""
+    cropper = Cropper(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
+    items = spread(items, _MASKS_READ)
+    decoder = decide_masks(items, settings, loaded.classes, loaded.ignore_index)
+    note(decoder.description)
+    crops, orientations = list[Crop](), Orientations(loaded.orientation)
+    items = spread(items, cropper.count)
+    with closing(Progress("reading", len(items), shown=False)) as progress:
+        for done, item in enumerate(items):
+            opening = partial(OpenItem, item, loaded.normalization, loaded.in_channels, decoder)
+            with progress.guard(item), closing(opening()) as image:
+                if loaded.orientation:
+                    orientations.check(image.source)
+                crops += cropper.cut(image, (cropper.count - len(crops)) // (len(items) - done))
+    if not crops:
+        raise InputError(f"no labelled pixel in {settings.images} could be used, so nothing was written")
+    return crops, len(progress.failed)
+
+
+def _show(heat: Round) -> None:
+    for line in table(heat):
+        say(line)

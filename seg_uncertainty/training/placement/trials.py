@@ -1,0 +1,146 @@
+"""Scoring one placement of dropout on the crops, with the error of each figure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+from torch import Tensor, nn
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.metrics.detection import ErrorDetection
+from seg_uncertainty.metrics.metric import Batch, Metric
+from seg_uncertainty.metrics.overlap import Overlap
+from seg_uncertainty.models.dropout import add_dropout, remove_dropout
+from seg_uncertainty.moments.streaming import Moments
+from seg_uncertainty.sampling.network import NetworkSampler
+from seg_uncertainty.training.placement.crops import Crop
+from seg_uncertainty.training.placement.trace import Trace
+
+_FOLDS = 8
+_CONFIDENCE = 0.9
+
+
+class Site(NamedTuple):
+    name: str
+    p: float
+    kind: str = "element"
+
+
+Placement = tuple[Site, ...]
+
+
+def place(model: nn.Module, placement: Placement) -> None:
+    """Make this the network's only added dropout."""
+    remove_dropout(model)
+    for site in placement:
+        add_dropout(model, site.p, where=site.name, kind=site.kind)
+
+
+@dataclass(frozen=True, eq=False)
+class Figure:
+    """A figure pooled over the crops, and what it is without each fold of neighbouring crops."""
+
+    value: float
+    without: np.ndarray
+
+    def __sub__(self, other: "Figure") -> "Figure":
+        return Figure(self.value - other.value, self.without - other.without)
+
+    @property
+    def margin(self) -> float:
+        """From the jackknife: on such crops, the true figure is below `value + margin` 9 times in 10."""
+        freedom = len(self.without) - 1
+        return float(stdtrit(freedom, _CONFIDENCE) * math.sqrt(freedom * self.without.var()))
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    placement: Placement
+    ap: Figure  # of the variance, at finding the ordinary pass's errors
+    loss: Figure  # of mIoU, against the ordinary pass
+    cost: float  # the share of a pass that each sample repeats
+
+
+class Trials:
+    """Tries placements on one network, whose added dropout it changes. `void` is its channel for void."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        crops: Sequence[Crop],
+        options: SamplingOptions,
+        classes: int,
+        void: int | None,
+    ) -> None:
+        self._model, self._options, self._void = remove_dropout(model), options, void
+        self.crops = [Crop(*(part.to(options.device) for part in crop)) for crop in crops]
+        network = NetworkSampler(model, 0, replace(options, plan=False), self.crops[0].image)
+        if (found := network.boundary.classes) != classes:
+            raise InputError(f"the network predicts {found} classes, and {classes} are listed; see --classes")
+        self.classes, self._own_layers = classes, tuple(network.loop.probe.layers)
+        self.trace = Trace(network, self.crops[0].image)
+        self._ordinary = [_labels(network.single_pass(crop.image).logits) for crop in self.crops]
+
+    def is_random(self, placement: Placement) -> bool:
+        """Whether samples would differ, with the randomness in the network's own code."""
+        return bool(self._own_layers) or any(s.p and self.trace.reaches_output(s.name) for s in placement)
+
+    def has_errors(self, index: int) -> bool:
+        target = self.crops[index].target
+        return bool(((self._ordinary[index] != target) & (target != VOID)).any())
+
+    def run(self, placement: Placement, chosen: Sequence[int], samples: int) -> Trial:
+        """Score it on the `chosen` crops, of which there must be two.
+
+        The variance is scored on the errors of the ordinary pass. Those are the same for every placement,
+        so none gains by making errors of its own, which are easy to find.
+        """
+        place(self._model, placement)
+        network = NetworkSampler(self._model, 0, self._options, self.crops[0].image)
+        folds = []
+        for fold in np.array_split(chosen, min(_FOLDS, len(chosen))):
+            found, sampled, ordinary = ErrorDetection("variance"), *map(Overlap, [self.classes] * 2)
+            for index in fold.tolist():
+                image, target = self.crops[index]
+                moments = Moments((self.classes, *image.shape[2:]), image.device)
+                # A crop has the same draws in every trial, and no two crops share any: no seed is favoured.
+                for logits, _ in network.chunks(image, range(index * samples, (index + 1) * samples)):
+                    moments.update(logits)
+                _check(moments.finite())
+                prediction = moments.compute()
+                sampled.update(Batch(prediction, target))
+                batch = Batch(replace(prediction, labels=self._ordinary[index]), target)
+                found.update(batch)
+                ordinary.update(batch)
+            folds.append((found, sampled, ordinary))
+        ap, after, before = (self._pooled(metrics) for metrics in zip(*folds, strict=True))
+        cost = self.trace.cost([*self._own_layers, *(site.name for site in placement)])
+        return Trial(placement, ap, before - after, cost)
+
+    def _pooled(self, folds: Sequence[Metric]) -> Figure:
+        def figure(left_out: Metric | None) -> float:
+            total = Overlap(self.classes) if isinstance(folds[0], Overlap) else ErrorDetection("variance")
+            for fold in folds:
+                if fold is not left_out:
+                    total.merge(fold)
+            found = total.compute(self._void)["miou"] if isinstance(total, Overlap) else total.compute()["ap"]
+            return found or 0.0
+
+        return Figure(figure(None), np.array([figure(fold) for fold in folds]))
+
+
+def _labels(logits: Tensor) -> Tensor:
+    _check(logits.isfinite())
+    return logits.max(dim=1).indices
+
+
+def _check(finite: Tensor) -> None:
+    if not finite.all():
+        raise InputError(
+            "the network gives NaN or infinite logits: check the images, their normalisation and the weights"
+        )

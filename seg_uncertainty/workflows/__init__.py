@@ -1,1 +1,0 @@
-"""Whole jobs: files in, files out, progress."""
