@@ -9,7 +9,7 @@ from typing import Any
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
-from seg_uncertainty.core.lock import holding
+from seg_uncertainty.core.job import locked
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.result_folders import BY_CLASS, FORMAT, OPTIONAL_FOLDERS, our_folders
 from seg_uncertainty.data.formats import format_of, result_formats
@@ -45,7 +45,7 @@ class ResultFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         # With a dot, so that no folder of inputs has its name.
-        return holding(self.private / ".lock", self.root)
+        return locked(self.root, f"{self.private.name}/.lock")
 
     def labels(self, name: str, kind: str) -> Path:
         return self.root / "labels" / (name + format_of(kind).label_suffix)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_bytes, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.hardware import warn_of_other_device
-from seg_uncertainty.core.lock import holding
+from seg_uncertainty.core.job import locked
 from seg_uncertainty.core.version import __version__
 
 FORMAT_VERSION = 1
@@ -36,22 +36,8 @@ class TrainingFolder:
         self._identity: dict[str, Any] = {}
         self._is_ours, self._device = False, "cpu"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file; --out names the folder of the run")
-        new, lock = not self.path.exists(), self.path / ".train.lock"
-        with holding(lock, self.path):
-            shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
-            for partial in self.path.glob(f"{PARTIAL_PREFIX}*"):
-                partial.unlink()
-            try:
-                yield
-            finally:
-                if new and not self._is_ours:  # a false start leaves no empty run behind
-                    with suppress(OSError):
-                        lock.unlink()
-                        self.path.rmdir()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path, ".train.lock")
 
     def inspect(self, identity: dict[str, Any], overwrite: bool, device: str = "cpu") -> str:
         """`"new"`, `"unfinished"` or `"finished"` for the run `identity`. Changes nothing on disk."""

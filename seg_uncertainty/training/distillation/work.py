@@ -13,7 +13,7 @@ import torch
 
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.lock import holding
+from seg_uncertainty.core.job import locked
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def working(out: Path, identity: Mapping[str, Any]) -> Iterator[Work]:
     """A hidden folder beside `out`, which goes once the work is done. What another run left goes now."""
     folder = out.with_name(f".{out.name}.work")
     own = folder / hashlib.sha256(json.dumps(identity, default=str, sort_keys=True).encode()).hexdigest()[:16]
-    with holding(folder / "lock", folder):
+    with locked(folder, "lock"):
         for other in folder.glob("?" * len(own.name)):
             if other == own:
                 note(f"resuming from {folder}")
