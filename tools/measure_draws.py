@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import seg_uncertainty as su
-from seg_uncertainty.sampling.masks import ORDERS, Masks
+from seg_uncertainty.sampling.masks import ORDERS, DropoutMasks
 
 COUNTS, REFERENCE = (4, 10, 20, 40), 200
 DRAWS = ("independent", "stratified", "antithetic")
@@ -31,13 +31,15 @@ DRAWS = ("independent", "stratified", "antithetic")
 STOPPING = {"tiles stop early, no context": 0, "tiles stop early, 16 px of context": 16}
 CROP, TILE, LEAST, MOST = (320, 128), 64, 4, 80
 TOLERANCES = np.geomspace(1e-7, 1e-1, 61)
-_draw = Masks.draw
+_draw = DropoutMasks.draw
 
 
-def antithetic(call: tuple[object, ...], p: float, samples: range, strata: None) -> Masks:
+def antithetic(call: tuple[object, ...], p: float, samples: range, strata: None) -> DropoutMasks:
     """The samples of a pair share their hashes, half a turn apart. Up to p = ½, they drop no unit twice."""
     pairs = _draw(call, p, [t // 2 for t in samples], strata)
-    return Masks(pairs.keys, np.array([[t % 2 << 31] * ORDERS for t in samples], np.uint32), pairs.threshold)
+    return DropoutMasks(
+        pairs.keys, np.array([[t % 2 << 31] * ORDERS for t in samples], np.uint32), pairs.threshold
+    )
 
 
 def crops(checkpoint: su.Checkpoint, folder: Path, count: int) -> Iterator[Tensor]:
@@ -78,7 +80,7 @@ def measure(checkpoint: su.Checkpoint, folder: Path, frames: int) -> dict[str, n
                 draws = "stratified" if way == "stratified" else "independent"
                 evaluator = su.EpistemicEvaluator(checkpoint.model, samples=samples, draws=draws, seed=seed)
                 evaluator.sample(image)  # captures the graph, and draws nothing
-                with patch.object(Masks, "draw", antithetic) if way == "antithetic" else nullcontext():
+                with patch.object(DropoutMasks, "draw", antithetic) if way == "antithetic" else nullcontext():
                     start = time.process_time()
                     found = evaluator.predict(image).variance
                     seconds = time.process_time() - start

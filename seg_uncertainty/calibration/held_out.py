@@ -12,7 +12,7 @@ from seg_uncertainty.calibration.error_model import fit_error_models
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
 from seg_uncertainty.calibration.kept import KeptPixels
 from seg_uncertainty.calibration.pixel_sample import pool
-from seg_uncertainty.metrics.ranking import average_precision
+from seg_uncertainty.metrics.detection import average_precision
 from seg_uncertainty.second_opinion.references import fold_of
 
 

@@ -20,7 +20,7 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.distilled import DistilledHead, named_layers, set_head
-from seg_uncertainty.models.inputs import spatial_dims, unwrap
+from seg_uncertainty.models.inspection import spatial_dims, unwrap
 
 HEAD_PREFIX = "distilled_head/"
 

@@ -15,11 +15,15 @@ from seg_uncertainty.checkpoints.keys import network_tensors
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.architectures import SMP, Architecture, head_of, logit_channels
+from seg_uncertainty.models.architectures import (
+    SMP,
+    Architecture,
+    classifier_name,
+    logit_channels,
+    named_architecture,
+)
 from seg_uncertainty.models.blueprint import build_quietly
-from seg_uncertainty.models.factory import named_architecture
-from seg_uncertainty.models.inputs import class_names, convolutions, input_channels
-from seg_uncertainty.models.trial import trial_pass
+from seg_uncertainty.models.inspection import class_names, convolutions, input_channels, trial_pass
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -79,7 +83,9 @@ def build_to_fit(
     model = build_quietly(architecture)
     means = {key: tensor for key, tensor in tensors.items() if not key.endswith("_rho")}
     found = network_tensors(model, means, path)
-    first, head = (found[f"{layer}.weight"] for layer in (next(iter(convolutions(model))), head_of(model)))
+    first, head = (
+        found[f"{layer}.weight"] for layer in (next(iter(convolutions(model))), classifier_name(model))
+    )
     if first.ndim == head.ndim == 4:
         sizes = {"in_channels": first.shape[1], "classes": head.shape[0] - noise_head}
         if sizes != {"in_channels": 3, "classes": 2}:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.inputs import uncompiled
+from seg_uncertainty.models.inspection import uncompiled
 
 # Where a file holds several networks, the one inside only these wrappers is the one that was trained.
 _WRAPPERS = {"state_dict", "model_state_dict", "model_state", "model", "module", "net", "network"}

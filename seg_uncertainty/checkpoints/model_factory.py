@@ -17,8 +17,7 @@ from torch import nn
 
 from seg_uncertainty.checkpoints.user_code import code_digest
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.inputs import unwrap
-from seg_uncertainty.models.weights import weights_sha256
+from seg_uncertainty.models.inspection import unwrap, weights_sha256
 
 # A file is imported under a name of ours, since its own, such as `code` or `model`, may be taken.
 _FILE_MODULE = "_seg_uncertainty_model_factory"

@@ -96,7 +96,7 @@ class Prediction:
         >>> su.Prediction.from_samples(samples).variance.item()
         0.5
         """
-        from seg_uncertainty.moments.samples import reduce_probabilities
+        from seg_uncertainty.moments.streaming import reduce_probabilities
 
         chunked = isinstance(samples, Iterable) and not hasattr(samples, "shape")
         return reduce_probabilities(_probabilities(c, "T, B") for c in (samples if chunked else [samples]))

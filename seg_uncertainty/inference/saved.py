@@ -8,7 +8,7 @@ from torch import Tensor
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.predictor import Description, Images, Predictor
-from seg_uncertainty.moments.samples import reduce_probabilities
+from seg_uncertainty.moments.streaming import reduce_probabilities
 
 # Slices and tiles share a batch up to this many values.
 _BATCH_VALUES = 2**23

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seg_uncertainty.models.weights import named_weights, weights_sha256
+from seg_uncertainty.models.inspection import named_weights, weights_sha256
 from seg_uncertainty.moments.backends import SMALL, load
 
 _ROW = 2**11

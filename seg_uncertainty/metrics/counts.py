@@ -3,9 +3,13 @@
 The counts may be true or expected ones. A figure that is undefined is NaN.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+
+# For the jackknife. Fewer blocks give very wide intervals, and more give little.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 5, 30
 
 
 def error_rate(counts: np.ndarray) -> np.ndarray:
@@ -44,3 +48,24 @@ def _mean(values: np.ndarray) -> np.ndarray:
 def _ratio(numerator: np.ndarray, denominator: np.ndarray | np.floating) -> np.ndarray:
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.where(denominator > 0, numerator / denominator, np.nan)
+
+
+def without_each_block(counts: np.ndarray) -> np.ndarray:
+    """The sum of `(n, ...)` counts, once for each of about √n blocks that is left out.
+
+    This is the delete-a-group jackknife, over blocks of neighbours: frames of one clip say less than as many
+    separate images. Nothing is drawn at random, so a comparison and its reverse agree exactly.
+    """
+    images = len(counts)
+    blocks = min(images, max(_FEWEST_BLOCKS, math.isqrt(images)), _MOST_BLOCKS)
+    sums = np.add.reduceat(counts, np.arange(blocks) * images // blocks)
+    # Summed, not subtracted, so that a class which only one block has is exactly absent without it.
+    return np.tensordot(1 - np.eye(blocks), sums, 1)
+
+
+def jackknife_margin(figures: np.ndarray, coverage: float) -> np.ndarray:
+    """Half the interval, from the figures of `without_each_block`. NaN where one block decides a figure."""
+    from scipy.special import stdtrit
+
+    others = len(figures) - 1
+    return stdtrit(others, (1 + coverage) / 2) * np.sqrt(others * figures.var(axis=0))

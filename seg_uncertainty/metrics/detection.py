@@ -1,4 +1,8 @@
-"""How well a map finds the wrong pixels, from a histogram of fixed size."""
+"""How well a map finds the wrong pixels, from a histogram of fixed size.
+
+The functions give areas under the curves of a ranking. They take `right` and `wrong`: float64 counts for each
+group of tied pixels, least doubtful group first, with no empty group. Within a group the order is random.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +12,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.maps import map_named
-from seg_uncertainty.metrics import ranking
-from seg_uncertainty.metrics.metric import Batch, Metric, tally
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, tally
 
 # A positive float32 sorts as its bits do. Its exponent and 8 bits of its mantissa give 256 bins for each
 # doubling over the whole range, so no scale has to be known before the data is seen. Negative scores have
@@ -27,12 +30,13 @@ class ErrorDetection(Metric):
         self._cells = (2 if self._map.bounds else 4) * BINS  # right, wrong for each bin
         super().__init__(outcomes=np.zeros(self._cells, np.int64))
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ScoredBatch) -> None:
         # Adding 0 turns -0 into 0.
-        bins = ((self._doubt(batch) + 0.0).view(torch.int32) >> _DROPPED_BITS) & (self._cells // 2 - 1)
+        bits = (self._doubt(batch) + 0.0).view(torch.int32)
+        bins = (bits >> _DROPPED_BITS) & (self._cells // 2 - 1)
         self.add("outcomes", tally(bins.mul_(2).add_(batch.wrong), self._cells))
 
-    def _doubt(self, batch: Batch) -> Tensor:
+    def _doubt(self, batch: ScoredBatch) -> Tensor:
         """Float32 `(N,)` that rises with doubt.
 
         Bounded scores crowd at both ends: saturated networks at one, weak ones at the other. As odds they
@@ -42,7 +46,9 @@ class ErrorDetection(Metric):
         if self._map.bounds is None:
             return -values if self._map.low_is_doubtful else values
         least, most = self._map.bounds(batch.prediction.probs.shape[1])
-        doubtful, sure = (values - least, most - values)[:: -1 if self._map.low_is_doubtful else 1]
+        doubtful, sure = values - least, most - values
+        if self._map.low_is_doubtful:
+            doubtful, sure = sure, doubtful
         if self.score in ("confidence", "single_pass"):
             # 1 less the confidence rounds to 0 from a margin of 17 on. The other classes' sum does not.
             doubtful = batch.pick(batch.other_classes(self.score))
@@ -53,11 +59,11 @@ class ErrorDetection(Metric):
         bins = np.concatenate([bins[BINS:][::-1], bins[:BINS]])
         right, wrong = bins[bins.any(axis=1)].T.astype(np.float64)
         return {
-            "auroc": ranking.auroc(right, wrong),
-            "ap": ranking.average_precision(right, wrong),
-            "aurc": ranking.aurc(right, wrong),
-            "ause": ranking.ause(right, wrong),
-            "risk_coverage": ranking.risk_coverage(right, wrong),
+            "auroc": auroc(right, wrong),
+            "ap": average_precision(right, wrong),
+            "aurc": aurc(right, wrong),
+            "ause": ause(right, wrong),
+            "risk_coverage": risk_coverage(right, wrong),
         }
 
     def state(self) -> dict[str, np.ndarray]:
@@ -69,3 +75,47 @@ class ErrorDetection(Metric):
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         steps, counts = state["cells"].astype(np.int64)
         self.sums["outcomes"][steps.cumsum()] = counts
+
+
+def auroc(right: np.ndarray, wrong: np.ndarray) -> float | None:
+    """The chance that a wrong pixel is more doubtful than a right one."""
+    if not (right.any() and wrong.any()):
+        return None
+    return float((wrong * (right.cumsum() - right / 2)).sum() / (right.sum() * wrong.sum()))
+
+
+def average_precision(right: np.ndarray, wrong: np.ndarray) -> float | None:
+    """Precision at finding wrong pixels, averaged over them, with no interpolation."""
+    if not wrong.any():
+        return None
+    right, wrong = right[::-1], wrong[::-1]
+    return float((wrong * wrong.cumsum() / (right + wrong).cumsum()).sum() / wrong.sum())
+
+
+def aurc(right: np.ndarray, wrong: np.ndarray) -> float | None:
+    """The error rate of the k least doubtful pixels, averaged over every k."""
+    if not len(right):
+        return None
+    size = right + wrong
+    rate, kept = wrong / size, size.cumsum()
+    # Within a group the rate at k is rate + surplus / k, and a sum of 1/k is a difference of digammas.
+    surplus = wrong.cumsum() - rate * kept
+    harmonic = torch.special.digamma(torch.from_numpy(np.append(0, kept) + 1)).numpy()
+    return float(np.clip((wrong.sum() + (surplus * np.diff(harmonic)).sum()) / kept[-1], 0, 1))
+
+
+def ause(right: np.ndarray, wrong: np.ndarray) -> float | None:
+    """The area between the sparsification curve and an oracle's, which removes the wrong pixels first."""
+    groups = np.diag([right.sum(), wrong.sum()])
+    ours, best = aurc(right, wrong), aurc(*groups[groups.any(axis=1)].T)
+    return None if ours is None or best is None else max(ours - best, 0.0)
+
+
+def risk_coverage(right: np.ndarray, wrong: np.ndarray, points: int = 50) -> dict[str, list[float]]:
+    """The error rate among the least doubtful share of the pixels, at evenly spaced shares."""
+    if not len(right):
+        return {"coverage": [], "risk": []}
+    kept, errors = np.append(0, (right + wrong).cumsum()), np.append(0, wrong.cumsum())
+    coverage = np.arange(1, points + 1) / points
+    risk = np.interp(coverage * kept[-1], kept, errors) / (coverage * kept[-1])
+    return {"coverage": coverage.tolist(), "risk": risk.tolist()}

@@ -17,7 +17,7 @@ from seg_uncertainty.core.prediction import Prediction
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class ScoredBatch:
     """A prediction beside its truth, with what several metrics derive from the two.
 
     `target` is int64 `(B, *spatial)` of channel indices or VOID, and `single_pass` is `(B, K, *spatial)`
@@ -100,7 +100,7 @@ class Metric(ABC):
             self._on_device[key] = self._on_device[key] + values if key in self._on_device else values
 
     @abstractmethod
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ScoredBatch) -> None:
         """Count a batch."""
 
     @abstractmethod
@@ -154,3 +154,6 @@ def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
 
 def ratio(numerator: Any, denominator: Any) -> float | None:
     return float(numerator / denominator) if denominator else None
+
+
+Batch = ScoredBatch

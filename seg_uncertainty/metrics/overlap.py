@@ -1,12 +1,12 @@
-"""How well the labels match the truth: IoU, Dice and accuracy, pooled over all pixels."""
+"""How well the labels match the truth: IoU, Dice and accuracy over all pixels, and surface distances."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from seg_uncertainty.metrics.metric import Batch, Metric, ratio, tally
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, ratio, tally
 
 
 class Overlap(Metric):
@@ -16,7 +16,7 @@ class Overlap(Metric):
         counts = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}
         super().__init__(**counts, variance=np.zeros(num_classes))
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ScoredBatch) -> None:
         self._count(batch, batch.predicted)
         # Without samples the sums become NaN, and the means None.
         variance = (
@@ -24,7 +24,7 @@ class Overlap(Metric):
         )
         self.add("variance", tally(batch.truth, batch.prediction.probs.shape[1], batch.pick(variance)))
 
-    def _count(self, batch: Batch, predicted: Tensor) -> None:
+    def _count(self, batch: ScoredBatch, predicted: Tensor) -> None:
         size = batch.prediction.probs.shape[1]
         by_outcome = tally(2 * batch.truth + (predicted != batch.truth), 2 * size).view(size, 2)
         self.add("hits", by_outcome[:, 0])
@@ -69,7 +69,7 @@ class Overlap(Metric):
 class SinglePassOverlap(Overlap):
     """The same for the labels of one ordinary pass, to show what sampling costs."""
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ScoredBatch) -> None:
         assert batch.single_pass is not None
         self._count(batch, batch.pick(batch.single_pass.max(dim=1).indices))
 
@@ -81,6 +81,41 @@ class SinglePassOverlap(Overlap):
 class SuggestionOverlap(Overlap):
     """The same for the labels that a second opinion suggests."""
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ScoredBatch) -> None:
         assert batch.prediction._suggested is not None
         self._count(batch, batch.pick(batch.prediction._suggested))
+
+
+def hd95(
+    labels: np.ndarray, target: np.ndarray, classes: int, spacing: Sequence[float]
+) -> list[float | None]:
+    """For each class, the greater of the two 95th percentiles of the distance from one surface to the other.
+
+    A surface is the voxels with a face on another class. It is None for a class that either side lacks.
+    """
+    from scipy import ndimage
+
+    boxes = zip(*(ndimage.find_objects(each + 1, classes) for each in (labels, target)), strict=True)
+    distances: list[float | None] = []
+    for channel, (first, second) in enumerate(boxes):
+        if first is None or second is None:
+            distances.append(None)
+            continue
+        box = tuple(
+            slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+        )
+        ours, theirs = (_surface(each[box] == channel) * spacing for each in (labels, target))
+        distances.append(max(_far(ours, theirs), _far(theirs, ours)))
+    return distances
+
+
+def _surface(inside: np.ndarray) -> np.ndarray:
+    from scipy import ndimage
+
+    return np.argwhere(inside & ~ndimage.binary_erosion(inside))
+
+
+def _far(points: np.ndarray, surface: np.ndarray) -> float:
+    from scipy.spatial import KDTree
+
+    return float(np.percentile(KDTree(surface, balanced_tree=False).query(points)[0], 95))

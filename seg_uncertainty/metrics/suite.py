@@ -33,10 +33,9 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version, warn
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.detection import ErrorDetection
-from seg_uncertainty.metrics.metric import Batch, Metric, checked_target
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, checked_target
 from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap, SuggestionOverlap
-from seg_uncertainty.metrics.probability import ProbabilityQuality
-from seg_uncertainty.metrics.sets import SetQuality
+from seg_uncertainty.metrics.probability import ProbabilityQuality, SetQuality
 
 STATE_VERSION = 1
 _NOTABLE_LOSS = 0.01  # of mIoU
@@ -72,7 +71,9 @@ class MetricSuite:
             images: How many images the batch adds: B by default, and 0 for a further block of the last ones.
         """
         self._check_classes(prediction.probs.shape[1])
-        batch = Batch(prediction, checked_target(prediction, target), single_pass, same_image=images == 0)
+        batch = ScoredBatch(
+            prediction, checked_target(prediction, target), single_pass, same_image=images == 0
+        )
         self._judge(list(batch.scores))
         for metric in self._metrics.values():
             metric.update(batch)

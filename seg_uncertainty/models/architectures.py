@@ -7,15 +7,17 @@ tables here: it cannot name code to import, a path to read or weights to downloa
 import inspect
 import json
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from torch import nn
 
-from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.limits import MAX_CLASSES
-from seg_uncertainty.models.inputs import class_names, convolutions, input_channels
+from seg_uncertainty.models.dropout import add_dropout, check_rate
+from seg_uncertainty.models.inspection import class_names, convolutions, input_channels
 from seg_uncertainty.models.noise import WithNoise, has_noise_head
-from seg_uncertainty.models.segnet import SegNet, SegNetBasic
+from seg_uncertainty.models.segnet import SegNet, SegNetBasic, load_vgg16
 
 SEGNETS = {"segnet": SegNet, "segnet-basic": SegNetBasic}
 SMP = {
@@ -29,6 +31,8 @@ TORCHVISION = (
     *("fcn_resnet50", "fcn_resnet101", "deeplabv3_resnet50", "deeplabv3_resnet101"),
     *("deeplabv3_mobilenet_v3_large", "lraspp_mobilenet_v3_large"),
 )
+# torchvision's, by the number of blocks in their `layer3`.
+_BACKBONES = {0: "mobilenet_v3_large", 6: "resnet50", 23: "resnet101"}
 NAMES = (*SEGNETS, *SMP, *TORCHVISION)
 
 # smp hands unknown options on to timm, where some (checkpoint_path, pretrained_cfg) read or fetch files.
@@ -37,6 +41,7 @@ _PASSED_ON = {
     *("proj_drop_rate", "output_stride", "decoder_use_batchnorm", "psp_use_batchnorm", "upscale_mode"),
 }
 _MAX_OPTION = 2 * MAX_CLASSES
+DEFAULT_ENCODER = "tu-resnet18"
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
         raise ModelError(f"cannot build {name}{encoder}: {reason}{hint}") from error
 
 
-def head_of(model: nn.Module) -> str | None:
+def classifier_name(model: nn.Module) -> str | None:
     """The name of the convolution that gives the logits, where the network is of a kind built here."""
     kinds = class_names(model)
     if "segmentation_models_pytorch.SegmentationModel" in kinds:
@@ -95,13 +100,16 @@ def head_of(model: nn.Module) -> str | None:
 
 def logit_channels(model: nn.Module) -> int | None:
     """The number of logits, where the network is of a kind built here."""
-    head = head_of(model)
-    return None if head is None else convolutions(model)[head].out_channels - has_noise_head(model)
+    head = classifier_name(model)
+    if head is None:
+        return None
+    channels = convolutions(model)[head].out_channels
+    return channels - 1 if has_noise_head(model) else channels
 
 
 def describe(model: nn.Module) -> Architecture | None:
     """The architecture that a network seems to have. The caller must check that it was not altered since."""
-    if head_of(model) is None:
+    if classifier_name(model) is None:
         return None
     sizes = {"in_channels": input_channels(model), "classes": logit_channels(model)}
     own = next(base for base in type(model).__mro__ if not issubclass(base, WithNoise))
@@ -111,9 +119,10 @@ def describe(model: nn.Module) -> Architecture | None:
     if library == "torchvision":
         backbone = model.get_submodule("backbone")
         blocks = len(list(getattr(backbone, "layer3", nn.Identity()).children()))
-        name = f"{kind.lower()}_{ {0: 'mobilenet_v3_large', 6: 'resnet50', 23: 'resnet101'}.get(blocks) }"
-        if auxiliary := list(convolutions(getattr(model, "aux_classifier", None) or nn.Identity()).values()):
-            sizes["aux_classes"] = auxiliary[-1].out_channels
+        name = f"{kind.lower()}_{_BACKBONES.get(blocks)}"
+        auxiliary = getattr(model, "aux_classifier", None) or nn.Identity()
+        if layers := list(convolutions(auxiliary).values()):
+            sizes["aux_classes"] = layers[-1].out_channels
         return Architecture(name, sizes) if name in TORCHVISION else None
     if library != "segmentation_models_pytorch" or kind not in SMP.values():
         return None
@@ -155,7 +164,9 @@ def _build_smp(name: str, options: dict[str, Any], pretrained: bool) -> nn.Modul
             "or tu- and a timm name, such as tu-resnet18"
         )
     # Anything but None downloads, False included.
-    options["encoder_weights"] = (encoder.startswith("tu-") or "imagenet") if pretrained else None
+    options["encoder_weights"] = None
+    if pretrained:
+        options["encoder_weights"] = True if encoder.startswith("tu-") else "imagenet"
     return kind(**options)
 
 
@@ -179,3 +190,56 @@ def _build_torchvision(
         first.weight = nn.Parameter(adapt_input_conv(in_channels, first.weight.detach()).contiguous())
         first.in_channels = in_channels
     return model
+
+
+def create_model(
+    name: str = "unet",
+    *,
+    num_classes: int,
+    in_channels: int = 3,
+    encoder: str = DEFAULT_ENCODER,
+    pretrained: bool = False,
+    dropout: float = 0.5,
+) -> nn.Module:
+    """Build a network from `(B, in_channels, H, W)` to logits `(B, num_classes, H, W)`.
+
+    Args:
+        name: `"unet"`, `"segnet"` or `"segnet-basic"`, which take any image size; or another architecture
+            of segmentation-models-pytorch, or a torchvision one such as `"fcn_resnet50"`.
+        num_classes: Output channels, background included. 1 gives a one-logit, two-class network.
+        in_channels: Channels of the images.
+        encoder: For the smp architectures: an smp encoder, or `tu-` and a timm name.
+        pretrained: Start the encoder from ImageNet weights, which are downloaded on first use.
+        dropout: The rate at `dropout_sites(model)`. 0 adds none.
+
+    >>> su.create_model("segnet-basic", num_classes=5)(torch.randn(1, 3, 32, 32)).shape
+    torch.Size([1, 5, 32, 32])
+    """
+    check_rate(dropout)
+    for what, value in (("num_classes", num_classes), ("in_channels", in_channels)):
+        if not isinstance(value, Integral) or not 1 <= value <= MAX_CLASSES:
+            raise InputError(f"{what} must be a whole number from 1 to {MAX_CLASSES}; got {value!r}")
+    architecture = named_architecture(name, encoder, int(in_channels), int(num_classes))
+    if pretrained and architecture.name == "segnet-basic":
+        warn("segnet-basic has no pretrained weights; it starts from random ones")
+    model = build(architecture, pretrained=bool(pretrained))
+    if pretrained and isinstance(model, SegNet):
+        try:
+            load_vgg16(model)
+        except (OSError, RuntimeError) as error:
+            raise ModelError(f"cannot fetch VGG-16's weights ({error}); turn pretrained off") from error
+    return add_dropout(model, dropout) if dropout else model
+
+
+def named_architecture(name: str, encoder: str | None, in_channels: int, classes: int) -> Architecture:
+    """The architecture that a model's name and an encoder stand for, with all else at its default."""
+    name = canonical_name(name)
+    sizes = {"in_channels": in_channels, "classes": classes}
+    if name in SMP:
+        return Architecture(name, {"encoder_name": encoder or DEFAULT_ENCODER, **sizes})
+    if encoder not in (None, DEFAULT_ENCODER):
+        warn(f"{name} has an encoder of its own, so {encoder!r} is not used")
+    return Architecture(name, sizes)
+
+
+head_of = classifier_name

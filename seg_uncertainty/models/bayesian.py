@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.inputs import CONVOLUTIONS, Network, check_network, unwrap
+from seg_uncertainty.models.inspection import CONVOLUTIONS, Network, check_network, unwrap
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.priors import Prior
 
@@ -161,7 +161,9 @@ def _owns_weights(layer: nn.Module | None) -> bool:
 
 def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Module]:
     check_network(model)
-    names = [""] if where is None else [where] if isinstance(where, str) else list(where)
+    if where is None:
+        where = ""
+    names = [where] if isinstance(where, str) else list(where)
     if not names:
         raise InputError("where is empty; name some modules, or pass None for the whole model")
     roots = unwrap(model), model  # a name inside a wrapper needs no prefix
@@ -179,10 +181,9 @@ def _select(model: nn.Module, where: str | Iterable[str] | None) -> list[nn.Modu
                 "of its own; scripted, pruned and weight-normalised layers cannot be made Bayesian"
             )
         layers.update(found.items())
-    if lazy := [
-        path for layer, path in layers.items() if any(map(nn.parameter.is_lazy, methods.parameters(layer)))
-    ]:
-        raise ModelError(f"the lazy layer {lazy[0]!r} has no weights yet; run the model once first")
+    for layer, path in layers.items():
+        if any(map(nn.parameter.is_lazy, methods.parameters(layer))):
+            raise ModelError(f"the lazy layer {path!r} has no weights yet; run the model once first")
     if computed := [path for layer, path in layers.items() if not _owns_weights(layer)]:
         warn(f"layers that compute their weight from other parameters stay fixed: {', '.join(computed)}")
     return [layer for layer in layers if _owns_weights(layer)]

@@ -12,7 +12,7 @@ from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.models.architectures import Architecture, build, describe
 from seg_uncertainty.models.bayesian import bayesian_spec, restore_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
-from seg_uncertainty.models.inputs import uncompiled
+from seg_uncertainty.models.inspection import uncompiled
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 
 # Attributes that do not change what a trained network computes.
@@ -100,11 +100,13 @@ def _same_layer(twin: nn.Module, layer: nn.Module) -> bool:
         if built is not None and (present is None or not torch.allclose(built, present.to(built))):
             return False
     missing = object()
-    return all(
-        _is_plain(other := vars(layer).get(name, missing)) and _listed(other) == _listed(value)
-        for name, value in vars(twin).items()
-        if name not in _HARMLESS and _is_plain(value)
-    )
+    for name, value in vars(twin).items():
+        if name in _HARMLESS or not _is_plain(value):
+            continue
+        other = vars(layer).get(name, missing)
+        if not _is_plain(other) or _listed(other) != _listed(value):
+            return False
+    return True
 
 
 def _outline(layer: nn.Module) -> tuple[Any, ...]:

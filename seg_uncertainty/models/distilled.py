@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.inputs import uncompiled, unwrap
+from seg_uncertainty.models.inspection import uncompiled, unwrap
 
 DISTILLED_MAPS = ("variance", "mutual_information")
 STRIDES = (1, 2, 4, 8, 16)

@@ -5,6 +5,7 @@ network, so that `train()`, `eval()` and the sampler reach it.
 """
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -14,19 +15,45 @@ from torch import nn
 
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.inputs import (
+from seg_uncertainty.models.inspection import (
+    CONVOLUTIONS,
     Network,
     check_network,
+    class_names,
     convolutions,
     spatial_dims,
+    trial_pass,
     uncompiled,
     unwrap,
 )
-from seg_uncertainty.models.sites import choose_sites
 
 _CHILD = "added_dropout"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_CHANNEL_DROPOUT = {1: nn.Dropout1d, 2: nn.Dropout2d, 3: nn.Dropout3d}
+_CHANNEL_DROPOUT = {2: nn.Dropout2d, 3: nn.Dropout3d}
+_SMP = "segmentation_models_pytorch"
+# For each known class, a pattern over the dotted names inside it.
+_KNOWN_SITES = {
+    "seg_uncertainty.SegNet": r"encoder\.[234]|decoder\.[012]",
+    "seg_uncertainty.SegNetBasic": r"encoder\.[23]|decoder\.[01]",
+    f"{_SMP}.UnetDecoder": r"blocks\.[012]",
+    f"{_SMP}.UnetPlusPlusDecoder": r"blocks\.x_0_[012]",
+    f"{_SMP}.MAnetDecoder": r"blocks\.[012]",
+    f"{_SMP}.LinknetDecoder": r"blocks\.[012]",
+    f"{_SMP}.FPNDecoder": r"p[345]",
+    f"{_SMP}.PSPDecoder": r"psp",
+    f"{_SMP}.DeepLabV3Decoder": r"aspp\.convs\.\d+",
+    f"{_SMP}.DeepLabV3PlusDecoder": r"aspp",
+    f"{_SMP}.PANDecoder": r"fpa|gau[23]",
+    f"{_SMP}.UPerNetDecoder": r"psp|fpn_conv_blocks\.[01]",
+    f"{_SMP}.SegformerDecoder": r"mlp_stage\.[012]",
+    f"{_SMP}.DPTDecoder": r"fusion_blocks\.[012]",
+    "torchvision.FCN": r"backbone\.layer4|classifier\.2",
+    "torchvision.DeepLabV3": r"classifier\.0\.convs\.\d+",
+    "torchvision.LRASPP": r"backbone\.16|classifier\.cbr",
+    "transformers.SegformerDecodeHead": r"activation",
+}
+_FINISHING = re.compile(r"Norm|ELU|ReLU|SiLU|Swish|Hardswish|Mish|Tanh|Softplus")
+_AUXILIARY = re.compile(r"(^|[._])(aux|auxiliary|classification_head|deep_supervision)", re.IGNORECASE)
 
 
 class DropOutput:
@@ -67,12 +94,15 @@ def add_dropout(
     check_rate(p)
     if kind not in ("element", "channel"):
         raise InputError(f"the kind of dropout must be 'element' or 'channel', not {kind!r}")
-    names = dropout_sites(model) if where is None else [where] if isinstance(where, str) else list(where)
+    if where is None:
+        where = dropout_sites(model)
+    names = [where] if isinstance(where, str) else list(where)
     if not names:
         raise InputError("where= names no layer; leave it out to use dropout_sites(model)")
     # Every name is checked first, so that a wrong one leaves the network as it was.
     sites = [_site(model, name) for name in names]
-    for site, host in [(site, _host(site)) for site in sites]:
+    hosts = [_host(site) for site in sites]
+    for site, host in zip(sites, hosts, strict=True):
         _detach(site)
         dropout = _dropout_class(model, site, kind)(float(p)).train(site.training)
         child = _CHILD
@@ -90,7 +120,7 @@ def dropout_sites(model: nn.Module) -> list[str]:
     ['encoder.2', 'encoder.3', 'decoder.0', 'decoder.1']
     """
     _check_module(model)
-    return choose_sites(model)
+    return _default_sites(model)
 
 
 def remove_dropout(model: Network) -> Network:
@@ -159,8 +189,9 @@ def _dropout_class(model: nn.Module, site: nn.Module, kind: str) -> type[nn.Modu
     layers = convolutions(site) or convolutions(model)
     if kind == "element" or isinstance(site, nn.Linear) or not layers:
         return nn.Dropout  # a linear layer's units are its channels
-    one_dimensional = all(len(layer.kernel_size) == 1 for layer in layers.values())
-    return _CHANNEL_DROPOUT[1 if one_dimensional else spatial_dims(site if convolutions(site) else model)]
+    if all(len(layer.kernel_size) == 1 for layer in layers.values()):
+        return nn.Dropout1d
+    return _CHANNEL_DROPOUT[spatial_dims(site if convolutions(site) else model)]
 
 
 def _hooks(site: nn.Module) -> Iterator[tuple[int, DropOutput]]:
@@ -174,3 +205,78 @@ def _detach(site: nn.Module) -> None:
             for name, child in list(host.named_children()):
                 if child is hook.dropout:
                     delattr(host, name)
+
+
+def _default_sites(model: nn.Module) -> list[str]:
+    """The table's sites for every known network inside `model`, or else those of the general rule.
+
+    Dropout belongs on deep, wide features with trained layers still to come. Kendall et al. found that the
+    central stages of an encoder-decoder work best, and shallow ones tolerate it badly (arXiv 1511.02680).
+    """
+    sites = []
+    for prefix, module in model.named_modules():
+        pattern = next((_KNOWN_SITES[name] for name in class_names(module) if name in _KNOWN_SITES), None)
+        if pattern:
+            inside = [name for name, _ in module.named_modules() if re.fullmatch(pattern, name)]
+            sites += [f"{prefix}.{name}" if prefix else name for name in inside]
+    return sites or _general_sites(model)
+
+
+def _general_sites(model: nn.Module) -> list[str]:
+    """After the last block of each of the three greatest widths, from the widest layer on.
+
+    In an encoder-decoder those are the bottleneck and the two decoder stages that follow it.
+    """
+    kinds = CONVOLUTIONS if len(convolutions(model)) > 1 else (*CONVOLUTIONS, nn.Linear)
+    names = {layer: name for name, layer in model.named_modules()}
+    # The order of declaration is only a guess at the order of use: many declare their decoder first.
+    trial = trial_pass(model)
+    layers = [
+        (names[layer], layer)
+        for layer in (trial.layers if trial else names)
+        if isinstance(layer, kinds)
+        and not _AUXILIARY.search(names[layer])
+        and not names[layer].endswith("out_proj")
+    ]
+    if len(layers) < 2:
+        raise ModelError(
+            f"{type(model).__name__} has no hidden convolution or linear layer to put dropout after; "
+            "name the layers with add_dropout(model, where=[...])"
+        )
+    classifier = layers.pop()[1]
+    # Layers as wide as the output are usually part of a head, and 1×1 layers often gates or shortcuts.
+    layers = [entry for entry in layers if _width(entry[1]) != _width(classifier)] or layers
+    layers = [entry for entry in layers if max(getattr(entry[1], "kernel_size", [1])) > 1] or layers
+    widths = [_width(layer) for _, layer in layers]
+    last_of_width = {_width(layer): name for name, layer in layers[widths.index(max(widths)) :]}
+    chosen = {_end_of_block(model, last_of_width[width], classifier) for width in sorted(last_of_width)[-3:]}
+    return [name for name, _ in model.named_modules() if name in chosen]
+
+
+def _width(layer: nn.Module) -> int:
+    return int(getattr(layer, "out_channels", 0) or getattr(layer, "out_features", 0))
+
+
+def _end_of_block(model: nn.Module, name: str, classifier: nn.Module) -> str:
+    """Move from a layer past its norm, activation and shortcut, so that dropout keeps the mean."""
+    width = _width(model.get_submodule(name))
+    while True:
+        outer, _, own = name.rpartition(".")
+        parent = model.get_submodule(outer)
+        siblings = list(parent._modules)
+        inner = [layer for layer in methods.modules(parent) if isinstance(layer, (*CONVOLUTIONS, nn.Linear))]
+        one_block = classifier not in inner and all(_width(layer) == width for layer in inner)
+        # A wrapper around one module may add anything to its output, such as a skip connection's features.
+        wrapper = len(siblings) == 1 and not isinstance(parent, nn.Sequential)
+        if not outer or not one_block or wrapper or isinstance(parent, nn.ModuleList | nn.ModuleDict):
+            break
+        name = outer
+    if isinstance(parent, nn.Sequential):
+        # An activation that is used in several places would bring the dropout to all of them.
+        uses = [layer for _, layer in model.named_modules(remove_duplicate=False)]
+        for sibling in siblings[siblings.index(own) + 1 :]:
+            layer = parent.get_submodule(sibling)
+            if not _FINISHING.search(type(layer).__name__) or uses.count(layer) > 1:
+                break
+            own = sibling
+    return f"{outer}.{own}" if outer else own

@@ -5,7 +5,7 @@ The mark goes wherever the network or a copy of it goes, so nothing takes a soft
 
 from torch import nn
 
-from seg_uncertainty.models.inputs import unwrap
+from seg_uncertainty.models.inspection import unwrap
 
 _MARK = "_seg_uncertainty_multilabel"
 

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, ModelError
-from seg_uncertainty.models.inputs import Network, check_network, convolutions, unwrap
+from seg_uncertainty.models.inspection import Network, check_network, convolutions, on_trial, unwrap
 from seg_uncertainty.models.mixins import mix_in
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
-from seg_uncertainty.models.trial import on_trial
 
 # Small enough to leave a trained network's answers alone, large enough to have a gradient.
 _FIRST_LOG_VARIANCE = -2.0

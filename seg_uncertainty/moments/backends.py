@@ -27,7 +27,8 @@ def fused_kernels(backend: str, device: torch.device, values: int) -> ModuleType
         raise InputError(f"the numba backend runs on the CPU, not on {device}; use auto or triton")
     if backend == "triton" and device.type != "cuda" and not _interpreted():
         raise InputError(f"the triton backend runs on CUDA, not on {device}; use auto or numba")
-    kernels = load(f"seg_uncertainty.moments.{'numba' if backend == 'auto' else backend}_kernels")
+    library = "numba" if backend == "auto" else backend
+    kernels = load(f"seg_uncertainty.moments.{library}_kernels")
     if isinstance(kernels, ModuleType):
         return kernels
     if backend == "auto":

@@ -3,18 +3,24 @@
 Inner loops run over neighbouring pixels and call no library function, so that they compile to vector code.
 """
 
+import os
+import threading
+from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
+import torch
 from numba import njit, prange
 from torch import Tensor
-
-from seg_uncertainty.moments.numba_launch import launch
 
 f32 = np.float32
 _Pair = tuple[np.float32, np.float32]
 # Fused multiply-adds only: the other fast-math licences would let NaN and infinity vanish.
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+# Numba's fallback thread pool aborts the process if two threads enter it at once.
+_LOCK = threading.Lock()
+_PROCESS = os.getpid()
 
 
 def variance(samples: Tensor, result: Tensor) -> None:
@@ -210,3 +216,26 @@ def _log(x: np.float32) -> np.float32:
     q = s * s
     series = f32(2) + q * (f32(2 / 3) + q * (f32(2 / 5) + q * (f32(2 / 7) + q * f32(2 / 9))))
     return f32(n) * f32(0.6931471805599453) + s * series
+
+
+def launch(share: Callable[..., None], parallel: Callable[..., None], *arguments: Any) -> None:
+    """Call `share(*arguments, worker, workers)` for each worker, as `parallel(*arguments, workers)` does.
+
+    Both libraries' thread counts are left as they were.
+    """
+    threads = torch.get_num_threads()
+    # GNU OpenMP ends a forked process, such as a DataLoader's worker, that enters its parent's pool.
+    if threads == 1 or os.getpid() != _PROCESS:
+        share(*arguments, 0, 1)
+        return
+    with _LOCK:
+        # The first call starts Numba's pool, which resets the OpenMP thread count that torch reads.
+        before = numba.get_num_threads()
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        workers = min(threads, before)
+        numba.set_num_threads(workers)
+        try:
+            parallel(*arguments, workers)
+        finally:
+            numba.set_num_threads(before)

@@ -11,7 +11,7 @@ import numpy as np
 from seg_uncertainty.calibration.estimates import COVERAGE, MOST_UNFAMILIAR, UNNOTICED
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, check_format_version
-from seg_uncertainty.metrics.jackknife import jackknife_margin, without_each_block
+from seg_uncertainty.metrics.counts import jackknife_margin, without_each_block
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.scores import FIGURES, Scores, read_scores

@@ -6,7 +6,7 @@ import torch
 
 from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import warn
-from seg_uncertainty.sampling.probe import Probe
+from seg_uncertainty.sampling.probe import ProbeResult
 
 # A larger chunk falls out of a CPU's cache, and is slower for each sample.
 _CPU_WORKING_SET = 2**26
@@ -22,7 +22,7 @@ class Capacity:
     """
 
     def __init__(
-        self, probe: Probe, channels: int, classes: int, budget: int | None, device: torch.device
+        self, probe: ProbeResult, channels: int, classes: int, budget: int | None, device: torch.device
     ) -> None:
         self._budget, self._device = budget, device
         # For each pixel: of a sample in a chunk, and of an image's moments and the maps made from them.
@@ -47,7 +47,8 @@ class Capacity:
                 f"the memory budget of {self._budget / 2**20:.3g} MiB is below the {each / 2**20:.3g} MiB "
                 "that one sample needs, so samples run one at a time; raise the budget or use tiles"
             )
-        return max(1, min(int(self._usable() / each), self._ceiling // pixels) // images)
+        rows = min(int(self._usable() / each), self._ceiling // pixels)
+        return max(1, rows // images)
 
     def ran_out(self, pixels: int) -> None:
         """A chunk of this many pixels did not fit, so halve it."""

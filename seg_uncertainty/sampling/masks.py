@@ -26,7 +26,7 @@ def key_of(*parts: object) -> int:
 
 
 @dataclass(frozen=True)
-class Masks:
+class DropoutMasks:
     """The masks of one dropout call for t samples.
 
     Unit i has a 32-bit hash h, and is kept if (h + turn) mod 2³² reaches `threshold`. Independent samples
@@ -39,7 +39,7 @@ class Masks:
     threshold: int
 
     @classmethod
-    def draw(cls, call: tuple[object, ...], p: float, samples: range, strata: int | None) -> "Masks":
+    def draw(cls, call: tuple[object, ...], p: float, samples: range, strata: int | None) -> "DropoutMasks":
         """`call` identifies the dropout call; `strata` is T for stratified draws."""
         wide = [key_of(*call, None if strata else t) for t in samples]
         keys = np.array([(key & _LOW, key >> 32) for key in wide], np.uint32)

@@ -1,17 +1,17 @@
-"""`Masks.scale_kept` as one pass over memory on the CPU: the mask is never stored."""
+"""`DropoutMasks.scale_kept` as one pass over memory on the CPU: the mask is never stored."""
 
 import numpy as np
 import torch
 from numba import njit, prange
 from torch import Tensor
 
-from seg_uncertainty.moments.numba_launch import launch
-from seg_uncertainty.sampling.masks import MULTIPLIERS, ORDERS, Masks
+from seg_uncertainty.moments.numba_kernels import launch
+from seg_uncertainty.sampling.masks import MULTIPLIERS, ORDERS, DropoutMasks
 
 u32 = np.uint32
 
 
-def scale_kept(masks: Masks, values: Tensor, scale: float) -> Tensor:
+def scale_kept(masks: DropoutMasks, values: Tensor, scale: float) -> Tensor:
     # A value that all samples share arrives expanded along the first axis, and is read from one copy.
     distinct = values[:1] if values.stride(0) == 0 else values
     source = distinct.detach().float().contiguous().view(len(distinct), -1)

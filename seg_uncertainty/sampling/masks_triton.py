@@ -1,4 +1,4 @@
-"""`Masks.scale_kept` as one CUDA kernel, with the CPU's bits: the mask is never stored."""
+"""`DropoutMasks.scale_kept` as one CUDA kernel, with the CPU's bits: the mask is never stored."""
 
 import numpy as np
 import torch
@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from seg_uncertainty.moments.triton_kernels import launch
-from seg_uncertainty.sampling.masks import MULTIPLIERS, Masks
+from seg_uncertainty.sampling.masks import MULTIPLIERS, DropoutMasks
 
 _BLOCK = 1024
 
 
-def scale_kept(masks: Masks, values: Tensor, scale: float) -> Tensor:
+def scale_kept(masks: DropoutMasks, values: Tensor, scale: float) -> Tensor:
     """Rows may be any distance apart, also 0. The kernel walks each one in the order of its memory."""
     # The units of a contiguous image are numbered with the channels last, but lie in a plane for each.
     row = values[0]
@@ -38,7 +38,7 @@ def trial(device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(2, 3, 1200, generator=generator, dtype=dtype, device="cpu").to(device)
     for layout, strata in ((values, None), (values.movedim(1, -1), 3)):
-        masks = Masks.draw(("trial",), 0.3, range(2), strata)
+        masks = DropoutMasks.draw(("trial",), 0.3, range(2), strata)
         expected = (layout * masks.kept(layout.shape[1:], device)).mul_(1 / 0.7)
         if not torch.equal(scale_kept(masks, layout, 1 / 0.7), expected):
             raise ArithmeticError("the kernel differs from torch")

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import doubt_about, main_output
+from seg_uncertainty.sampling.boundary import refuse_queries
 from seg_uncertainty.sampling.draws import Draws, Seed
-from seg_uncertainty.sampling.output_shape import refuse_queries
-from seg_uncertainty.sampling.provenance import Origin, Provenance
-from seg_uncertainty.sampling.statistics import Statistic
+from seg_uncertainty.sampling.provenance import Origin, Provenance, Statistic
 from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeResult:
     """What one small pass showed."""
 
     layers: dict[str, str]  # each random layer that reaches the output, with its kind and rate
@@ -45,7 +44,7 @@ def layer_names(root: Root) -> dict[nn.Module, str]:
     return {module: name.removeprefix("model").removeprefix(".") for name, module in root.named_modules()}
 
 
-def find_random_layers(root: Root, example: Tensor) -> Probe:
+def find_random_layers(root: Root, example: Tensor) -> ProbeResult:
     """Switch everything on to see who draws, then only those, to see whose draws reach the output."""
     names = layer_names(root)
     dropouts = {module for module in names if is_dropout(module)}
@@ -56,7 +55,8 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         if is_out_of_memory(error):
             raise
         # In training mode some networks want targets, or a larger batch.
-        first = _observe(root, example, {m for m in candidates if not any(methods.children(m))} | dropouts)[0]
+        leaves = {module for module in candidates if not any(methods.children(module))}
+        first = _observe(root, example, leaves | dropouts)[0]
 
     drawing = first.rates.keys() | first.provenance.drawing
     training = dropouts | {module for module in candidates if names[module] in drawing}
@@ -70,7 +70,7 @@ def find_random_layers(root: Root, example: Tensor) -> Probe:
         if name in opaque and module is not root:
             seen.rates.setdefault(name, []).append(_describe(module))
     others = {module for module in training - dropouts if names[module] in reached}
-    return Probe(
+    return ProbeResult(
         layers={name: ", ".join(dict.fromkeys(seen.rates[name])) for name in sorted(reached)},
         opaque=opaque,
         training=frozenset(dropouts | others),

@@ -1,8 +1,9 @@
 """Following one forward pass, operator by operator, to see where each tensor comes from."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -10,14 +11,47 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from seg_uncertainty.sampling.statistics import Statistic, statistic_of
-
+_SPREADS = {"var", "std", "var_mean", "std_mean", "linalg_vector_norm"}
+_REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min", "aminmax", "median", "logsumexp", *_SPREADS}
+# A pooling of at most this many values is local, even where it covers all of a small probe's map.
+_LOCAL = 27
 _ACTIVATIONS = {"sigmoid": "sigmoid", "sigmoid_": "sigmoid", "_softmax": "softmax"}
 # Probabilities are still probabilities after these.
 _KEEP_RANGE = ("upsample", "clone", "_to_copy", "clamp", "flip", "cat", "stack")
 # And they may be after these, which average, complement or pad them.
 _COMBINE = {"add", "rsub", "mul", "div", "mean", "sum", "maximum", "amax", "constant_pad_nd", "avg_pool2d"}
 _READ_VALUES = ("_local_scalar_dense", "is_nonzero", "equal")
+
+
+class Statistic(IntEnum):
+    """A statistic of the whole image, which padding would move, by how strongly the output follows it."""
+
+    NONE = 0
+    POOLING = 1
+    NORMALISATION = 2
+
+
+def _statistic_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> Statistic:
+    """What this call takes from its first argument, which is made from one image."""
+    name = operator.overloadpacket.__name__
+    if not (name in _REDUCTIONS or "norm" in name or "pool" in name):
+        return Statistic.NONE
+    names = (argument.name for argument in operator._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    # Instance norm arrives as batch norm in training mode. Layer norm of one axis is that of a pixel.
+    by_batch = "batch_norm" in name and given.get("training")
+    if by_batch or "group_norm" in name or len(given.get("normalized_shape", ())) > 1:
+        return Statistic.NORMALISATION
+    values = args[0]
+    if "adaptive" in name and result.shape != values.shape:
+        return Statistic.POOLING
+    one_for_each_channel = sum(size > 1 for size in result.shape) <= 1 and result.numel() < values.numel()
+    if name in _REDUCTIONS and one_for_each_channel:
+        if values.ndim < 4 or given.get("dim") not in (1, [1], -values.ndim + 1, [-values.ndim + 1]):
+            return Statistic.NORMALISATION if name in _SPREADS else Statistic.POOLING
+    elif "pool" in name and one_for_each_channel and values.numel() > _LOCAL * result.numel():
+        return Statistic.POOLING
+    return Statistic.NONE
 
 
 @dataclass
@@ -83,24 +117,28 @@ class Provenance(TorchDispatchMode):
             self.drawn += [tensor.shape for tensor in tensors_in(result)]
             layers |= {self._current_layer()}
 
-        activation = _ACTIVATIONS.get(name)
-        if inputs and name.startswith(_KEEP_RANGE):
-            activation = self.origin(inputs[0]).activation
-        elif name.rstrip("_") in _COMBINE:
-            found = [self.origin(tensor).activation for tensor in inputs if tensor.numel() > 1]
-            activation = found[0] if found and all(found) else None
+        activation = self._activation(name, inputs)
         if activation is None and _clamps_to_unit(name, args):
             activation = "clamp"
         statistic = max((self.origin(tensor).statistic for tensor in inputs), default=Statistic.NONE)
         if inputs and self.origin(inputs[0]).of_image and args and args[0] is inputs[0]:
-            statistic = max(statistic, statistic_of(func, args, kwargs, next(tensors_in(result), inputs[0])))
+            statistic = max(statistic, _statistic_of(func, args, kwargs, next(tensors_in(result), inputs[0])))
         given = {id(tensor.untyped_storage()) for tensor in inputs}
         for tensor in tensors_in(result):
             fresh = id(tensor.untyped_storage()) not in given
             if fresh or func._schema.is_mutable:
                 self.mark(tensor, Origin(layers, activation, of_image, statistic), fresh=fresh)
-                self.largest = max(self.largest, tensor.numel() * of_image)
+                if of_image:
+                    self.largest = max(self.largest, tensor.numel())
         return result
+
+    def _activation(self, operator: str, inputs: list[Tensor]) -> str | None:
+        if inputs and operator.startswith(_KEEP_RANGE):
+            return self.origin(inputs[0]).activation
+        if operator.rstrip("_") in _COMBINE:
+            found = [self.origin(tensor).activation for tensor in inputs if tensor.numel() > 1]
+            return found[0] if found and all(found) else None
+        return _ACTIVATIONS.get(operator)
 
     def _generators(self) -> list[bytes]:
         states = [torch.get_rng_state()]
@@ -111,9 +149,8 @@ class Provenance(TorchDispatchMode):
 
 def _clamps_to_unit(name: str, args: tuple[Any, ...]) -> bool:
     limits = [limit for limit in args[1:3] if isinstance(limit, int | float) and 0 <= limit <= 1]
-    return name.rstrip("_") == "hardsigmoid" or (
-        name.rstrip("_") in ("clamp", "hardtanh") and len(limits) == 2
-    )
+    name = name.rstrip("_")
+    return name == "hardsigmoid" or (name in ("clamp", "hardtanh") and len(limits) == 2)
 
 
 def _forget(owner: "weakref.ref[Provenance]", storage: int, size: int) -> None:

@@ -1,6 +1,8 @@
-"""What every source of samples provides."""
+"""What every source of samples provides, and the sources that are made of others."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -28,10 +30,53 @@ class Sampler(Protocol):
         """These samples of `(B, C, *spatial)` images, in order."""
 
 
-def share_out(samples: range, counts: Sequence[int]) -> Iterator[tuple[int, range]]:
+def _share_out(samples: range, counts: Sequence[int]) -> Iterator[tuple[int, range]]:
     """Split a range over parts that are numbered end to end: each part's index, and its own range."""
     start = 0
     for index, count in enumerate(counts):
         if own := range(max(samples.start - start, 0), min(samples.stop - start, count)):
             yield index, own
         start += count
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A deep ensemble (Lakshminarayanan et al., arXiv 1612.01474): the samples of each member in turn."""
+
+    members: Sequence[Sampler]
+
+    @property
+    def count(self) -> int:
+        return sum(member.count for member in self.members)
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        for index, own in _share_out(samples, [member.count for member in self.members]):
+            yield from self.members[index].chunks(images, own)
+
+
+def flip_axes(flips: str, spatial_axes: int) -> list[tuple[int, ...]]:
+    """The axes to reverse for each view, the unflipped one first. "horizontal" is the last axis."""
+    flipped = {"none": 0, "horizontal": 1, "all": spatial_axes}[flips]
+    axes = range(-1, -1 - flipped, -1)
+    return [view for count in range(len(axes) + 1) for view in itertools.combinations(axes, count)]
+
+
+@dataclass(frozen=True)
+class Flips:
+    """Flips at test time: a sampler's samples for each mirror image, mirrored back."""
+
+    inner: Sampler
+    views: Sequence[tuple[int, ...]]
+
+    @property
+    def count(self) -> int:
+        return self.inner.count * len(self.views)
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        for index, own in _share_out(samples, [self.inner.count] * len(self.views)):
+            axes = self.views[index]
+            if not axes:
+                yield from self.inner.chunks(images, own)
+                continue
+            for logits, noise in self.inner.chunks(images.flip(axes), own):
+                yield Chunk(logits.flip(axes), None if noise is None else noise.flip(axes))

@@ -1,4 +1,4 @@
-"""Borrowing the caller's network, and handing it back as it was."""
+"""Borrowing the caller's network, handing it back as it was, and noticing when the caller has changed it."""
 
 import itertools
 import operator
@@ -9,10 +9,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
+
+_PLAIN = (bool, int, float, str, type(None))
+_SETTINGS = (bool, float, str)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Root(nn.Module):
@@ -71,8 +75,8 @@ def preserved(model: nn.Module, *, copy_buffers: bool = False) -> Iterator[None]
     inner = [value for state in states for value in state.values() if isinstance(value, list | dict)]
     saved = [(container, _contents(container)) for container in states + inner]
     try:
-        for module in classes if copy_buffers else ():
-            if not isinstance(module, torch.jit.ScriptModule):
+        for module in classes:
+            if copy_buffers and not isinstance(module, torch.jit.ScriptModule):
                 for name, buffer in list(module._buffers.items()):
                     module._buffers[name] = None if buffer is None else buffer.clone()
         yield
@@ -127,3 +131,50 @@ def isolated(device: torch.device, dtype: torch.dtype = torch.float32) -> Iterat
 def _eager() -> AbstractContextManager[object]:
     """Compiled parts would hide their dropout from us. Asking imports the compiler, which takes a second."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def structure_of(model: nn.Module, inspected: Collection[nn.Module]) -> list[object]:
+    """A value that changes with the modules, their hooks, and the attributes of the `inspected` ones.
+
+    It ignores the values of parameters and buffers, which are read afresh at every call.
+    """
+    structure: list[object] = []
+    for module in methods.modules(model):
+        state = vars(module)
+        own = module in inspected
+        tensors = [*module._parameters.items(), *module._buffers.items()]
+        structure.append(
+            (
+                module,
+                type(module),
+                list(module._modules.keys()),
+                [*module._forward_hooks, *module._forward_pre_hooks],
+                [(name, t.shape, t.dtype, t.device) for name, t in tensors if t is not None],
+                # Any module's setting may turn on a dropout or a softmax. Its integers may be counters.
+                {
+                    name: _frozen(state[name])
+                    for name in state.keys() - _OF_EVERY_MODULE
+                    if own or type(state[name]) in _SETTINGS
+                },
+            )
+        )
+    return structure
+
+
+def _frozen(value: Any) -> object:
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return [_frozen(item) for item in value]
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    return id(value), _plain_entries(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
+
+
+def _plain_entries(config: Mapping[Any, Any], depth: int = 3) -> list[object]:
+    """The numbers and names in a config. Its tensors are more likely to be stored results."""
+    return [
+        (key, repr(value) if isinstance(value, _PLAIN) else _plain_entries(value, depth - 1))
+        for key, value in list(config.items())
+        if isinstance(value, _PLAIN) or (depth and isinstance(value, dict))
+    ]

@@ -10,16 +10,16 @@ from seg_uncertainty.core.classes import labels_of_part
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
-from seg_uncertainty.models.spectral.autograd import spectral_convolutions
+from seg_uncertainty.models.spectral import spectral_convolutions
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
-from seg_uncertainty.sampling.probe import Probe, find_random_layers
+from seg_uncertainty.sampling.probe import ProbeResult, find_random_layers
 from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE
 
 
 def probe_network(
     model: nn.Module, channels: int, crop: Sequence[int], key: OutputKey = None
-) -> tuple[Probe, tuple[int, ...]]:
+) -> tuple[ProbeResult, tuple[int, ...]]:
     """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts."""
     generator, first = torch.Generator().manual_seed(0), None
     for size in dict.fromkeys([tuple(crop), *padded_sizes(crop, SIZE_MULTIPLE)]):

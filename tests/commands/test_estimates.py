@@ -14,7 +14,7 @@ from sklearn.metrics import f1_score
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.metrics.surfaces import hd95
+from seg_uncertainty.metrics.overlap import hd95
 from tests.promises.examples import STORED
 
 CLASSES = ["Background", "lesion"]

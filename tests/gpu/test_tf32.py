@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.sampling.plan.passes import batch_norm
+from seg_uncertainty.sampling.plan import passes
 from tests.sampling import support
 from tests.sampling.support import conv, images, sampled, small_net
 
@@ -36,12 +36,12 @@ def test_a_plan_that_is_wrong_by_a_thousandth_is_refused(gpu, monkeypatch):
         kernel = fold(*arguments)
         return dataclasses.replace(kernel, weight=kernel.weight * 1.001, bias=kernel.bias * 1.001)
 
-    gpu.tf32, fold = True, batch_norm._fold
+    gpu.tf32, fold = True, passes._fold
     model = small_net().extend([support.batch_norm(3), conv(3, 3)])
     predictor = sampled(model, device="cuda")
     predictor.predict(images())
     assert predictor.record()["members"][0]["runs_in"] == "graph plan"
-    monkeypatch.setattr(batch_norm, "_fold", wrong_fold)
+    monkeypatch.setattr(passes, "_fold", wrong_fold)
     with pytest.warns(su.SegUncertaintyWarning, match="does not reproduce"):
         sampled(model, device="cuda").predict(images())
 

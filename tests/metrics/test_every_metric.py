@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import map_tensors
 from seg_uncertainty.metrics.detection import ErrorDetection
-from seg_uncertainty.metrics.metric import Batch, Metric
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch
 from seg_uncertainty.metrics.overlap import Overlap
-from seg_uncertainty.metrics.probability import ProbabilityQuality
-from seg_uncertainty.metrics.sets import SetQuality
+from seg_uncertainty.metrics.probability import ProbabilityQuality, SetQuality
 from tests.metrics import oracles
 from tests.metrics.oracles import assert_same
 from tests.predictions import part, synthetic, with_calibrated_fields, without_data
@@ -54,12 +53,12 @@ def metric(request):
 
 def batch_of(**options):
     prediction, target, single_pass = synthetic(classes=CLASSES, **options)
-    return Batch(with_calibrated_fields(prediction), target, single_pass)
+    return ScoredBatch(with_calibrated_fields(prediction), target, single_pass)
 
 
 def piece(batch, images=slice(None), rows=slice(None), same_image=False):
     prediction = part(batch.prediction, images, (rows, slice(None)))
-    return Batch(prediction, batch.target[images, rows], batch.single_pass[images, :, rows], same_image)
+    return ScoredBatch(prediction, batch.target[images, rows], batch.single_pass[images, :, rows], same_image)
 
 
 WHOLE = batch_of(images=6, shape=(12, 10))
@@ -115,12 +114,12 @@ def test_sums_are_wide_and_of_fixed_size(metric):
 def test_what_lies_under_void_pixels_does_not_count(metric):
     labelled = WHOLE.target != VOID
     single_pass = WHOLE.single_pass.where(labelled[:, None], torch.nan)
-    blanked = Batch(without_data(WHOLE.prediction, labelled), WHOLE.target, single_pass)
+    blanked = ScoredBatch(without_data(WHOLE.prediction, labelled), WHOLE.target, single_pass)
     assert metric.count(blanked).compute() == metric.count(WHOLE).compute()
 
 
 def test_a_wholly_void_mask_counts_for_nothing(metric):
-    void = Batch(WHOLE.prediction, torch.full_like(WHOLE.target, VOID), WHOLE.single_pass)
+    void = ScoredBatch(WHOLE.prediction, torch.full_like(WHOLE.target, VOID), WHOLE.single_pass)
     assert metric.count(void).compute() == metric.count().compute()
     assert metric.count(void, WHOLE).compute() == metric.count(WHOLE).compute()
 
@@ -129,7 +128,9 @@ def test_a_wholly_void_mask_counts_for_nothing(metric):
 def test_extremes_give_strict_json(metric, shift):
     labels = WHOLE.prediction.labels
     batches = (
-        [] if shift is None else [Batch(WHOLE.prediction, (labels + shift) % CLASSES, WHOLE.single_pass)]
+        []
+        if shift is None
+        else [ScoredBatch(WHOLE.prediction, (labels + shift) % CLASSES, WHOLE.single_pass)]
     )
     figures = metric.count(*batches).compute()
     assert json.loads(json.dumps(figures, allow_nan=False)) == figures
@@ -145,7 +146,7 @@ def test_leaves_its_inputs_unchanged(metric):
 
 @pytest.mark.cuda
 def test_cuda_equals_the_cpu(metric):
-    moved = Batch(
+    moved = ScoredBatch(
         map_tensors(WHOLE.prediction, torch.Tensor.cuda), WHOLE.target.cuda(), WHOLE.single_pass.cuda()
     )
     assert_same(metric.count(moved).compute(), metric.count(WHOLE).compute(), 1e-3)

@@ -11,9 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from seg_uncertainty.models.spectral import autograd, tiles
-from seg_uncertainty.models.spectral.autograd import spectral_convolutions
-from seg_uncertainty.models.spectral.convolution import SpectralConvolution
+from seg_uncertainty.models import spectral
+from seg_uncertainty.models.spectral import SpectralConvolution, spectral_convolutions
 
 
 def assert_close(found, expected):
@@ -41,7 +40,7 @@ def test_values_and_gradients_at_any_size(kernel, tile, out, batch, data):
     inputs = torch.randn(batch, 3, *size, requires_grad=True), torch.randn(4, 3, *kernel, requires_grad=True)
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
 
-    found, expected = autograd._Convolve.apply(*inputs, convolution), F.conv2d(*exact, padding=padding)
+    found, expected = spectral._Convolve.apply(*inputs, convolution), F.conv2d(*exact, padding=padding)
 
     assert_close(found, expected)
     gradient = torch.randn_like(expected)
@@ -55,7 +54,7 @@ def test_values_and_gradients_at_any_size(kernel, tile, out, batch, data):
 
 @given(counts=st.tuples(*[st.integers(1, 30)] * 3), most=st.integers(1, 200))
 def test_blocks_hold_each_tile_once_and_stay_small(counts, most):
-    blocks = [list(itertools.product(*block)) for block in tiles.blocks(counts, most)]
+    blocks = [list(itertools.product(*block)) for block in spectral.blocks(counts, most)]
     assert sorted(itertools.chain(*blocks)) == list(itertools.product(*map(range, counts)))
     assert max(map(len, blocks)) <= 2 * most
 

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from seg_uncertainty.moments import triton_kernels
 from seg_uncertainty.sampling import masks_triton
-from seg_uncertainty.sampling.masks import Masks
+from seg_uncertainty.sampling.masks import DropoutMasks
 
 
 def compile_only(kernel, programs, device, *arguments):
@@ -36,7 +36,7 @@ def main():
         triton_kernels.variance(samples, samples[0, :, 0])
         triton_kernels.accumulate(samples[:, 0], 0, *state)
         for dtype, strata in ((torch.float32, None), (torch.bfloat16, 2), (torch.float16, None)):
-            masks = Masks.draw(("layer",), 0.5, range(2), strata)
+            masks = DropoutMasks.draw(("layer",), 0.5, range(2), strata)
             masks_triton.scale_kept(masks, samples.to(dtype).movedim(2, -1), 2.0)
 
 

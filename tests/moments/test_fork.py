@@ -10,7 +10,7 @@ SCRIPT = """
 import os, signal, sys, torch
 from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.moments import numba_kernels
-from seg_uncertainty.sampling.masks import Masks
+from seg_uncertainty.sampling.masks import DropoutMasks
 
 values = torch.rand(4, 3, 2**14)
 
@@ -18,7 +18,7 @@ def results():
     variance, state = torch.zeros(1, 2**14), [*torch.zeros(2, 3, 2**14), torch.zeros(2**14)]
     numba_kernels.variance(values[:, None], variance)
     numba_kernels.accumulate(values, 0, *state)
-    dropped = Masks.draw((), 0.5, range(4), None).scale_kept(values, 2.0)
+    dropped = DropoutMasks.draw((), 0.5, range(4), None).scale_kept(values, 2.0)
     return [each.tolist() for each in (variance, *state, dropped)], fingerprint([("", values)])
 
 torch.set_num_threads(2)

@@ -11,7 +11,7 @@ import torch
 
 import seg_uncertainty as su
 from seg_uncertainty.moments import backends
-from seg_uncertainty.sampling.masks import Masks
+from seg_uncertainty.sampling.masks import DropoutMasks
 from tests.sampling.support import evaluator, images, small_net
 
 pytest.importorskip("triton")
@@ -126,10 +126,10 @@ def test_where_triton_cannot_launch_auto_gives_the_cpus_maps(gpu, monkeypatch):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_on_a_gpu_dropout_takes_the_kernel_and_gives_the_cpus_values(dtype, monkeypatch):
-    masks, values = Masks.draw(("layer",), 0.3, range(4), None), images(4, (300, 400)).to(dtype)
+    masks, values = DropoutMasks.draw(("layer",), 0.3, range(4), None), images(4, (300, 400)).to(dtype)
     expected = masks.scale_kept(values, 1 / 0.7)
     assert backends.trial_failure(masks_triton.__name__, CUDA, dtype) is None
-    monkeypatch.delattr(Masks, "kept")
+    monkeypatch.delattr(DropoutMasks, "kept")
     assert torch.equal(masks.scale_kept(values.to(CUDA), 1 / 0.7).cpu(), expected)
 
 

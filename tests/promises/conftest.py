@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from seg_uncertainty.metrics.metric import Batch
+from seg_uncertainty.metrics.metric import ScoredBatch
 from tests.promises.examples import RELEASES, STORED
 
 pytest.register_assert_rewrite("tests.promises.compare")
@@ -20,5 +20,5 @@ def stored(request, tmp_path, monkeypatch):
     if request.param == "0.1.0":
         # It tied the pixels whose confidence rounds to 1, which are up to a fifth of an example. That
         # correction is undone, so that all else is held to rounding.
-        monkeypatch.setattr(Batch, "other_classes", lambda batch, score: 1 - batch.scores[score])
+        monkeypatch.setattr(ScoredBatch, "other_classes", lambda batch, score: 1 - batch.scores[score])
     return folder

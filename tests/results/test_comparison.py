@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from seg_uncertainty.metrics.counts import folder_figures
-from seg_uncertainty.metrics.jackknife import jackknife_margin, without_each_block
+from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
 from seg_uncertainty.results import comparison
 from seg_uncertainty.results.scores import FIGURES, Scores
 from tests.calibration.test_estimates import counts, estimator

@@ -10,7 +10,7 @@ from camvid import bootstrap, groups, tables
 from sklearn.metrics import average_precision_score, jaccard_score, log_loss, roc_auc_score
 
 from seg_uncertainty.core.prediction import derive_prediction
-from seg_uncertainty.metrics.metric import Batch
+from seg_uncertainty.metrics.metric import ScoredBatch
 
 
 def test_a_resample_equals_scikit_learn_on_the_images_repeated(monkeypatch):
@@ -22,7 +22,7 @@ def test_a_resample_equals_scikit_learn_on_the_images_repeated(monkeypatch):
     scores = bootstrap.Scores(("confidence",))
     for p, target in zip(probs[:, None], targets[:, None], strict=True):
         prediction = derive_prediction(p, torch.zeros_like(p), mutual_information=torch.zeros_like(p[:, 0]))
-        scores.add(Batch(prediction, target))
+        scores.add(ScoredBatch(prediction, target))
 
     figures = scores.figures()
 

@@ -13,7 +13,7 @@ from benchmarks.contenders import CLASSES, Run, build, ours, variance_of
 from benchmarks.measure import interleaved, seconds
 from seg_uncertainty.core.hardware import resolve_device, without_tf32
 from seg_uncertainty.moments.backends import trial_failure
-from seg_uncertainty.sampling.masks import Masks
+from seg_uncertainty.sampling.masks import DropoutMasks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MASKS = "seg_uncertainty.sampling.masks_triton"
@@ -45,7 +45,7 @@ def kernel_seconds(task: str, way: str, count: int, size: Sequence[int], rounds:
         logits = samples[:, 0].flatten(2)
         job = partial(accumulate, logits, 0, *map(torch.zeros_like, (logits[0], logits[0], logits[0, 0])))
     else:
-        masks = Masks.draw(("layer",), 0.5, range(count), None)
+        masks = DropoutMasks.draw(("layer",), 0.5, range(count), None)
         job = partial(importlib.import_module(_MASKS).scale_kept, masks, samples, 2.0)
 
     def calls() -> None:

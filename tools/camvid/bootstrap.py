@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 from scipy import sparse
 
-from seg_uncertainty.metrics import ranking
+from seg_uncertainty.metrics import detection
 from seg_uncertainty.metrics.detection import ErrorDetection
-from seg_uncertainty.metrics.metric import Batch, Metric
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch
 from seg_uncertainty.metrics.overlap import Overlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality
 
@@ -33,15 +33,15 @@ class Scores:
         self._means: dict[str, list[float]] = defaultdict(list)
         self._classes = 0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: ScoredBatch) -> None:
         self._classes = batch.prediction.probs.shape[1]
         for name, metric in self._metrics().items():
             metric.update(batch)
             self._sums[name].append(metric.sums)
         for name in self._maps:
-            detection = ErrorDetection(name)
-            detection.update(batch)
-            self._histograms[name].append(sparse.csr_array(detection.sums["outcomes"][None]))
+            finder = ErrorDetection(name)
+            finder.update(batch)
+            self._histograms[name].append(sparse.csr_array(finder.sums["outcomes"][None]))
             self._means[name].append(batch.pick(batch.scores[name]).mean().item())
 
     def figures(self) -> dict[str, list[float]]:
@@ -60,8 +60,8 @@ class Scores:
             right, wrong = (weights @ counts[:, 2 * used + outcome].toarray() for outcome in (0, 1))
             for groups in np.stack([right, wrong], axis=1):
                 groups = groups[:, groups.any(axis=0)]
-                found[f"auroc {name}"].append(ranking.auroc(*groups))
-                found[f"ap {name}"].append(ranking.average_precision(*groups))
+                found[f"auroc {name}"].append(detection.auroc(*groups))
+                found[f"ap {name}"].append(detection.average_precision(*groups))
             found[f"mean {name}"] = (weights @ self._means[name] / weights.shape[1]).tolist()
         return {**found, "images": [weights.shape[1]]}
 

@@ -15,8 +15,8 @@ from camvid.bootstrap import Scores, resamples
 from camvid.groups import MAPS, Group, Method
 from camvid.study import Study
 from seg_uncertainty.core.prediction import derive_prediction
-from seg_uncertainty.metrics.metric import Batch
-from seg_uncertainty.models.spectral.autograd import spectral_convolutions
+from seg_uncertainty.metrics.metric import ScoredBatch
+from seg_uncertainty.models.spectral import spectral_convolutions
 
 Figures = dict[str, list[float]]
 Predict = Callable[[Tensor], su.Prediction]
@@ -62,7 +62,7 @@ def _one_pass(model: torch.nn.Module, image: Tensor) -> su.Prediction:
 
 def _score(predict: Predict, batches: Iterable[tuple[Tensor, Tensor]], *scores: Scores) -> list[Figures]:
     for image, target in batches:
-        batch = Batch(predict(image), target)
+        batch = ScoredBatch(predict(image), target)
         for score in scores:
             score.add(batch)
     return [score.figures() for score in scores]

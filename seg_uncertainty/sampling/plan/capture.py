@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from seg_uncertainty.models import methods
-from seg_uncertainty.sampling.dropout import KINDS, dropout_arguments
+from seg_uncertainty.sampling.draws import KINDS, dropout_arguments
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.nodes import Facts, drop, evaluate, facts, guard
 from seg_uncertainty.sampling.provenance import tensors_in
@@ -170,9 +170,8 @@ class _Tracer(fx.Tracer):
         versions = [self._versions(source) for source in inputs]
         is_image = node.op == "placeholder"
         # Examples are kept to the end, so no two storages share an address.
-        value = self.examples[node] = (
-            self._example.clone() if is_image else evaluate(node, self.examples, root)
-        )
+        value = self._example.clone() if is_image else evaluate(node, self.examples, root)
+        self.examples[node] = value
         writes = [
             source for source, seen in zip(inputs, versions, strict=True) if self._versions(source) != seen
         ]

@@ -1,40 +1,104 @@
-"""Making a network's one plan, trusting it only once it has matched the plain loop, and falling back."""
+"""A network's one plan: making it, trusting it only once it has matched the plain loop, and falling back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_map_only
 
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.models.outputs import main_output
+from seg_uncertainty.sampling.draws import Draws
 from seg_uncertainty.sampling.plain import CHECK_SAMPLES, PlainLoop, agrees
 from seg_uncertainty.sampling.plan.capture import capture
-from seg_uncertainty.sampling.plan.effects import isolate_writes, remove_unused
 from seg_uncertainty.sampling.plan.kernel import CHANNELS_LAST
-from seg_uncertainty.sampling.plan.nodes import GuardFailed
-from seg_uncertainty.sampling.plan.passes.batch_norm import fold_batch_norm
-from seg_uncertainty.sampling.plan.passes.concatenation import split_concatenations
-from seg_uncertainty.sampling.plan.passes.convolutions import unify_convolutions
-from seg_uncertainty.sampling.plan.passes.pointwise import fold_pointwise
-from seg_uncertainty.sampling.plan.passes.relu import fuse_relu
-from seg_uncertainty.sampling.plan.passes.spectra import use_spectra
-from seg_uncertainty.sampling.plan.passes.upsampling import fuse_upsampling
-from seg_uncertainty.sampling.plan.plan import Plan, Values
+from seg_uncertainty.sampling.plan.nodes import (
+    GuardFailed,
+    calls,
+    evaluate,
+    facts,
+    guard,
+    isolate_writes,
+    remove_unused,
+)
+from seg_uncertainty.sampling.plan.passes import PASSES
+from seg_uncertainty.sampling.provenance import tensors_in
 from seg_uncertainty.sampling.sampler import BatchRefused
 from seg_uncertainty.sampling.switch import isolated, preserved
 
-PASSES = (
-    unify_convolutions,
-    fold_batch_norm,
-    fold_pointwise,
-    split_concatenations,
-    fuse_upsampling,
-    fuse_relu,
-    use_spectra,
-)
+Values = dict[Node, Any]
+
+
+class Plan:
+    """A captured graph, split into the part that runs once and the part that runs for each chunk."""
+
+    def __init__(self, graph: Graph, loop: PlainLoop) -> None:
+        self.graph, self._loop = graph, loop
+        self._image, *nodes = graph.nodes
+        self._output = nodes[-1]
+        repeated = {node for node in nodes if facts(node).random} | {self._output}
+        # Sizes are worked out again for each chunk, because the batch size is among them.
+        for node in reversed(nodes):
+            is_size = facts(node).of_image and not facts(node).storages and node.op != "call_module"
+            if is_size and not calls(node, guard) and not repeated.isdisjoint(node.users):
+                repeated.add(node)
+        self._shared = {source for node in repeated for source in node.all_input_nodes} - repeated
+        self._once = _schedule([node for node in nodes[:-1] if not facts(node).random], keep=self._shared)
+        self._each = _schedule([node for node in nodes if node in repeated], keep=[self._output])
+
+    def prepare(self, images: Tensor) -> Values:
+        """The fixed values that the samples of `images` read. It may change `images` in place."""
+        values = {self._image: images}
+        with self._loop.drawing(None):
+            for step in self._once:
+                self._run(*step, values, None)
+        return {node: values[node] for node in self._shared}
+
+    def single_rows(self, fixed: Values, images: int) -> list[bool]:
+        """Which fixed tensors `run` would repeat for each sample.
+
+        It can differ between sizes, as where a network moves an image's windows into the batch axis.
+        """
+        values = [value for node, value in fixed.items() if facts(node).of_image]
+        return [tensor.shape[:1] in ((1,), (images,)) for tensor in tensors_in(values)]
+
+    def run(self, fixed: Values, samples: range, images: int) -> Any:
+        """The network's output, with each sample's `images` in turn along its batch axis."""
+
+        def widen(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] == (1,):
+                return tensor.expand(len(samples) * images, *tensor.shape[1:])
+            return torch.cat([tensor] * len(samples)) if tensor.shape[:1] == (images,) else tensor
+
+        values = dict(fixed)
+        narrow = {node for node in fixed if facts(node).of_image and len(samples) > 1}
+        with self._loop.drawing(samples, images) as draws:
+            for node, finished in self._each:
+                # Repeating several images takes memory, so it waits until they are read.
+                for source in narrow.intersection(node.all_input_nodes):
+                    values[source] = tree_map_only(Tensor, widen, values[source])
+                    narrow.remove(source)
+                self._run(node, finished, values, draws)
+        return values[self._output]
+
+    def _run(self, node: Node, finished: list[Node], values: Values, draws: Draws | None) -> None:
+        values[node] = evaluate(node, values, self._loop.root, draws)
+        for source in finished:
+            del values[source]
+
+
+def _schedule(nodes: Sequence[Node], keep: Collection[Node]) -> list[tuple[Node, list[Node]]]:
+    """Each node, with the values that can be freed after it."""
+    last_use = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    finished: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for source, node in last_use.items():
+        if source not in keep:
+            finished[node].append(source)
+    return list(finished.items())
 
 
 class Planner:
@@ -51,7 +115,8 @@ class Planner:
         self.batches = loop.batches
         self._batches_images: bool | None = None
         self.reason: str | None = None
-        if enabled and (reason := self._build()):
+        reason = self._build() if enabled else None
+        if reason:
             self._give_up(reason)
 
     def lay_out(self, images: Tensor) -> Tensor:
@@ -77,7 +142,8 @@ class Planner:
         def run(samples: range) -> Any:
             if len(images) > 1 and not self.batches_images():
                 raise BatchRefused("the network does not give a batch the results of its single images")
-            if (plan := self.plan) is None:
+            plan = self.plan
+            if plan is None:
                 return self._loop.run(images.contiguous(), samples)
             try:
                 if plan not in prepared:
@@ -87,11 +153,11 @@ class Planner:
                     return self._loop.run(images.contiguous(), samples)
                 return plan.run(prepared[plan], samples, len(images))
             except Exception as error:
-                if is_out_of_memory(error) or (
-                    len(samples) * len(images) > 1 and may_be_out_of_memory(error)
-                ):
+                can_shrink = len(samples) * len(images) > 1
+                if is_out_of_memory(error) or (can_shrink and may_be_out_of_memory(error)):
                     raise
-                module, reason = (error.module if isinstance(error, GuardFailed) else ""), _explain(error)
+                module = error.module if isinstance(error, GuardFailed) else ""
+                reason = _explain(error)
             prepared.clear()
             # If this raises too, the fault is the input's and the plan stays.
             output = self._loop.run(images.contiguous(), samples)
@@ -155,8 +221,10 @@ class Planner:
 
         # Another image than the captured one shows up any value that was recorded as a constant.
         image = self._example.flip(-1) * 0.9
-        for self._channels_last in (True, False):
-            for together in (True, False) if self._loop.batches else (False,):
+        batchings = (True, False) if self._loop.batches else (False,)
+        for channels_last in (True, False):
+            self._channels_last = channels_last
+            for together in batchings:
                 if self._loop.holds(partial(self._reproduces, plan, chunks=_chunks(together)), image):
                     self.plan, self.batches, self._batches_images = plan, together, None
                     return None
@@ -174,8 +242,9 @@ class Planner:
         return agrees(found, expected)
 
     def _give_up(self, reason: str) -> None:
-        self.plan, self.reason, self.batches, self._channels_last = None, reason, self._loop.batches, False
-        self._batches_images = None
+        self.plan, self.reason = None, reason
+        self.batches, self._batches_images = self._loop.batches, None
+        self._channels_last = False
         warn(
             f"the network cannot be captured as a graph ({reason}), so it runs in the plain loop: "
             "the results are the same, but slower; plan=False asks for that without this warning"
@@ -187,4 +256,5 @@ def _chunks(together: bool) -> list[range]:
 
 
 def _explain(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.models.spectral.convolution import SpectralConvolution
+from seg_uncertainty.models.spectral import SpectralConvolution
 from tests.sampling.support import Net, batch_norm, checked_plan, conv, images, samples_of
 
 
@@ -130,7 +130,7 @@ def test_a_convolution_with_another_user_keeps_its_pointwise_one_apart():
 @pytest.fixture
 def spectra(monkeypatch):
     """The shape of each kernel whose spectrum is taken."""
-    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.spectra._has_wide_vectors", lambda: False)
+    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes._has_wide_vectors", lambda: False)
     shapes, spectrum = [], SpectralConvolution.spectrum
     monkeypatch.setattr(
         SpectralConvolution, "spectrum", lambda self, w: shapes.append(w.shape) or spectrum(self, w)
@@ -165,5 +165,5 @@ def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra, monkeypa
     assert (64, 64, 7, 7) in spectra
     # A flat image is full of ties. On some CPUs folding batch norm already breaks a few another way.
     found = samples_of(model, flat := torch.ones(1, 3, 48, 64))
-    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.spectra.could_gain", lambda _: False)
+    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.could_gain", lambda _: False)
     torch.testing.assert_close(found, samples_of(model, flat), atol=1e-4, rtol=0)
