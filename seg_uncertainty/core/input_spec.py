@@ -1,0 +1,190 @@
+"""How a network is fed and read, and the one rule for who decides that."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RESIZE
+from seg_uncertainty.core.normalization import Normalization
+
+OutputKey = int | str | None
+Spacing = tuple[tuple[float, float], ...]
+
+# These two only amend `normalization`, so they are stored inside it.
+_AMENDMENTS = ("max_value", "bgr")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSpec:
+    """How a network is fed and read. A field is None where its source does not say.
+
+    The user, a calibration and the network's file each state some fields, and `over` combines them.
+
+    Attributes:
+        normalization: How pixels are scaled, with any `max_value` and `bgr` already in it.
+        max_value: What the user says that the pixels of these files are divided by.
+        bgr: Whether the network takes blue, green, red.
+        peak: The largest raw value in the images that `normalization` was made for.
+        in_channels: The channels that the network takes.
+        resize: The sides that images are resized to. Empty leaves them as they are.
+        mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
+        orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
+            any other is turned to the first. Empty leaves all scans as they are stored.
+        spacing: For each axis of the turned training scans, the least and the greatest mm between voxels.
+        output: Whether the network returns "logits" or "probabilities".
+        output_key: Which of several outputs is the segmentation.
+    """
+
+    normalization: Normalization | None = None
+    max_value: float | None = None
+    bgr: bool | None = None
+    peak: float | None = None
+    in_channels: int | None = None
+    resize: tuple[int, ...] | None = None
+    mpp: float | None = None
+    orientation: tuple[str, ...] | None = None
+    spacing: Spacing | None = None
+    output: str | None = None
+    output_key: OutputKey = None
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(value))
+        if (scaling := self.normalization) is not None:
+            bgr = scaling.bgr if self.bgr is None else self.bgr
+            scaling = replace(scaling, max_value=self.max_value or scaling.max_value, bgr=bgr)
+            object.__setattr__(self, "normalization", scaling)
+            object.__setattr__(self, "bgr", True if bgr else self.bgr)
+
+    def over(self, *others: "InputSpec | None") -> "InputSpec":
+        """Each field from the first that states it. Call it as `given.over(calibrated, stored, assumed)`."""
+        spec = self
+        for other in filter(None, others):
+            merged = replace(other, **spec.stated())
+            # A peak belongs to its normalisation, and is overruled with it.
+            overruled = other.normalization is not None and not _same_scale(other.scaling, merged.scaling)
+            spec = replace(merged, peak=spec.peak) if overruled else merged
+        return spec
+
+    def stated(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def fitted_to(self, dims: int) -> "InputSpec":
+        """For a network of so many spatial axes: with a side for each. Refuses what it cannot take."""
+        scaling, channels = self.scaling, self.in_channels
+        count = max(len(scaling.mean), len(scaling.std))
+        if channels is not None and count not in (1, channels):
+            raise InputError(
+                f"the normalisation is for {count} channels, and the network takes {channels}; "
+                "give one mean and std, or one for each channel"
+            )
+        if scaling.bgr and channels in (1, 2):
+            raise InputError(
+                f"--bgr is for a network of three channels or more, and this one takes {channels}"
+            )
+        return replace(self, resize=sides_for(self.resize, dims)) if self.resize else self
+
+    @property
+    def scaling(self) -> Normalization:
+        """The normalisation, or 0 to 1 where none is stated."""
+        return self.normalization or Normalization(max_value=self.max_value, bgr=bool(self.bgr))
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of sampling that say how the network's output is read."""
+        return {"output": self.output or "auto", "output_key": self.output_key}
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        stored["normalization"] = self.normalization and self.normalization.to_json()
+        return {name: value for name, value in stored.items() if name not in _AMENDMENTS}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Keys that are not its own are left to their readers."""
+        values = {field.name: stored[field.name] for field in fields(cls) if field.name not in _AMENDMENTS}
+        if values["normalization"] is not None:
+            values["bgr"] = Normalization.of(values["normalization"]).bgr
+        return cls(**values)
+
+
+def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
+    """A side for each of a network's axes, from one side or as many."""
+    if len(resize) not in (1, dims):
+        raise InputError(f"resize has {len(resize)} values for {dims} axes; give one, or one for each axis")
+    sides = tuple(resize) * (dims // len(resize))
+    if math.prod(sides) > MAX_PIXELS:
+        raise InputError(f"resize asks for {math.prod(sides):,} pixels, and the limit is {MAX_PIXELS:,}")
+    return sides
+
+
+def _same_scale(one: Normalization, other: Normalization) -> bool:
+    return replace(one, bgr=other.bgr) == other
+
+
+def _whole(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}; got {value!r:.60}")
+    return int(value)
+
+
+def _number(name: str, value: object, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < math.inf:
+        bound = f", {least:g} or more" if math.isfinite(least) else ""
+        raise InputError(f"{name} must be a finite number{bound}; got {value!r:.60}")
+    return float(value)
+
+
+def _bgr(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"bgr must be True, False or None; got {value!r:.60}")
+    return value
+
+
+def _resize(value: int | Sequence[int]) -> tuple[int, ...]:
+    sides = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(sides) > 3:
+        raise InputError(f"resize takes one side, or one for each axis; got {len(sides)}")
+    return () if sides == (0,) else tuple(_whole("resize", side, 1, MAX_RESIZE) for side in sides)
+
+
+def _orientation(value: str | Iterable[str]) -> tuple[str, ...]:
+    codes = [value] if isinstance(value, str) else list(value)
+    for code in codes:
+        if not (isinstance(code, str) and re.fullmatch("(?i)(?=.*[LR])(?=.*[AP])(?=.*[SI])...", code)):
+            raise InputError(f"an orientation is three letters, such as RAS or LPS; got {code!r:.60}")
+    return tuple(code.upper() for code in codes)
+
+
+def _spacing(value: Iterable[Sequence[float]]) -> Spacing:
+    spacing = tuple((_number("spacing", low, 1e-9), _number("spacing", high, low)) for low, high in value)
+    if len(spacing) != 3:
+        raise InputError(f"a spacing has three axes, not {len(spacing)}")
+    return spacing
+
+
+def _output(value: object) -> str | None:
+    if value not in ("auto", "logits", "probabilities"):
+        raise InputError(f"output must be one of auto, logits, probabilities; got {value!r:.60}")
+    return None if value == "auto" else str(value)
+
+
+# Each gives a field's value in its one form, or refuses it.
+_CHECKS: dict[str, Any] = {
+    "normalization": Normalization.of,
+    "bgr": _bgr,
+    "peak": lambda value: _number("peak", value),
+    "in_channels": lambda value: _whole("in_channels", value, 1, 2**31),
+    "resize": _resize,
+    "mpp": lambda value: _number("mpp", value, 0),
+    "orientation": _orientation,
+    "spacing": _spacing,
+    "output": _output,
+    "output_key": lambda key: key if isinstance(key, str) else _whole("output_key", key, -1000, 1000),
+}
