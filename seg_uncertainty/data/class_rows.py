@@ -19,6 +19,8 @@ _EITHER = ("class", "label", "category", "classes", "labels")  # ids in one tabl
 _COLORS = ("color", "rgb", "hex", "hexcolor", "colorhex", "colorrgb", "rgbcolor", "colorcode", "hexcode")
 _TRIPLES = (("r", "g", "b"), ("red", "green", "blue"))
 _COLUMNS = frozenset((*_IDS, *_NAMES, *_EITHER, *_COLORS, *_TRIPLES[0], *_TRIPLES[1]))
+# Other ways to head a column of ids, such as `Nummer` or `grey value`.
+_LIKE_ID = re.compile(r"id$|code|^n[or]$|num|value|index|gr[ae]y")
 _LISTS = ("classes", "categories", "labels", "id2label", "names", "classnames")
 # Without a header, the count of numbers in a row says what they are. 5 is FreeSurfer's, 7 ITK-SNAP's.
 _LAYOUTS = {0: (), 1: ("id",), 3: ("r", "g", "b")} | dict.fromkeys((4, 5, 7), ("id", "r", "g", "b"))
@@ -62,11 +64,51 @@ def rows_of_json(document: Any) -> list[Row]:
 def rows_of_lines(lines: Lines) -> list[Row]:
     """Rows under a header, one line of names, rows such as `R G B name`, or one name a line."""
     _check_length(lines)
-    if (rows := rows_under_header(lines, lambda cells: len(_COLUMNS & cells) >= 2)) is not None:
-        return [_row(where, fields) for where, fields in rows.items()]
-    if len(lines) == 1 and len(_split(line := lines[0][1])[0]) < 2:
-        return [Row("line 1", name.strip(_PUNCTUATION)) for name in re.split("[,;\t]", line.strip(",;\t"))]
-    return _bare_rows(lines) or _names(lines)
+    table = rows_under_header(lines, lambda columns: len(_COLUMNS & columns) >= 2)
+    if table is None:
+        table = _under_name_column(lines)
+    if table is not None:
+        return [_row(where, fields) for where, fields in table.items()]
+    if len(lines) == 1 and len(_split(lines[0][1])[0]) < 2:
+        names = re.split("[,;\t]", lines[0][1].strip(",;\t"))
+        return [Row("line 1", name.strip(_PUNCTUATION)) for name in names]
+    rows = _bare_rows(lines) or _names(lines)
+    if len(rows) > 1 and all(re.search("[,;\t|]", row.name or "") for row in rows):
+        raise InputError(
+            f"every row has several columns of text, as in {rows[0].name!r:.60}; add a header that calls one "
+            "of them name, such as name,description"
+        )
+    return rows
+
+
+def _under_name_column(lines: Lines) -> dict[str, dict[str, str]] | None:
+    """The rows under a header of which only the column of names is known, such as `name,description`."""
+
+    def is_header(columns: set[str]) -> bool:
+        return len(columns - {""}) > 1 and not columns.isdisjoint((*_NAMES, *_EITHER))
+
+    table = rows_under_header(lines, is_header, separators="\t;,|")
+    if not table:
+        return None
+    rows = list(table.values())
+    others = [column for column in rows[0] if column not in _COLUMNS]
+    if all(integer(cell) is not None for row in rows for column, cell in row.items() if column in _COLUMNS):
+        return None  # `class` holds the ids, so the names are in another column
+    for column in others:
+        if all(row[column].startswith("#") for row in rows):
+            meaning = "color"
+        elif any(integer(row[column]) is None for row in rows):
+            continue
+        elif _LIKE_ID.search(column):
+            meaning = "id"
+        else:
+            raise InputError(
+                f"the column {column[:60]!r} holds whole numbers; head it id if they are the values in the "
+                "masks, or else add a column id"
+            )
+        for row in rows:
+            row.setdefault(meaning, row[column])
+    return table
 
 
 def _check_length(entries: list[Any] | dict[str, Any]) -> None:
@@ -109,8 +151,9 @@ def _row(where: str, fields: dict[str, Any]) -> Row:
     either = [given[key] for key in _EITHER if key in given]
     names = [given[key] for key in _NAMES if key in given] + [v for v in either if integer(v) is None]
     ids = {key: integer(given[key]) for key in _IDS if key in given}
-    for key in (key for key, number in ids.items() if number is None):
-        raise InputError(f"{where} has the {key} {str(given[key])[:60]!r}, which is not a whole number")
+    for key, number in ids.items():
+        if number is None:
+            raise InputError(f"{where} has the {key} {str(given[key])[:60]!r}, which is not a whole number")
     if len(set(ids.values())) > 1:
         raise InputError(f"{where} has both {' and '.join(ids)}; keep the column that the masks use")
     numbers = [*ids.values(), *(number for number in map(integer, either) if number is not None)]
@@ -119,7 +162,8 @@ def _row(where: str, fields: dict[str, Any]) -> Row:
     if not (names or numbers or colors) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{where} is not a class; give each a name, and an id and a color if you wish")
     name = names[0].strip() if names else None
-    return Row(where, name, numbers[0] if numbers else None, _color(where, colors[0]) if colors else None)
+    color = _color(where, colors[0]) if colors else None
+    return Row(where, name, numbers[0] if numbers else None, color)
 
 
 def _color(where: str, value: Any) -> Color:
@@ -144,7 +188,8 @@ def _split(line: str) -> tuple[list[str], str]:
     if apart and after and gaps[0] == " " and after[0][0] != "#":
         end += 1 + len(after.pop(0))
     name = line[start:end].split("\t")[0].strip(_PUNCTUATION)
-    return before + after, name + ")" * (name.count("(") - name.count(")"))
+    unclosed = name.count("(") - name.count(")")
+    return before + after, name + ")" * unclosed
 
 
 def _bare_rows(lines: Lines) -> list[Row]:
@@ -156,8 +201,10 @@ def _bare_rows(lines: Lines) -> list[Row]:
     if len({split[line][1] for line in spaced}) < len(lines):
         split |= {line: ([], line) for line in spaced}
     width = mode([len(split[line][0]) for _, line in reversed(lines)] or [0])
+    if not width:
+        return []
     rows: list[Row] = []
-    for number, line in lines if width else ():
+    for number, line in lines:
         values, name = split[line]
         if not rows and len(values) != width and line.lstrip(_PUNCTUATION)[:1].isalpha():
             continue  # a title
@@ -168,7 +215,8 @@ def _bare_rows(lines: Lines) -> list[Row]:
                 "like the other rows; fix it, or add a header such as id,name,color"
             )
         fields = {"name": name, "color": next((value for value in values if value[0] == "#"), None)}
-        rows.append(_row(f"line {number}", fields | dict(zip(_LAYOUTS[len(numbers)], numbers, strict=False))))
+        fields.update(zip(_LAYOUTS[len(numbers)], numbers, strict=False))
+        rows.append(_row(f"line {number}", fields))
     return rows
 
 

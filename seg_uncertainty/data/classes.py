@@ -10,11 +10,12 @@ from typing import TypeVar
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_lines
+from seg_uncertainty.data.known_classes import KNOWN_CLASSES
 from seg_uncertainty.data.tables import fold, integer, read_table
 
 T = TypeVar("T")
 
-_VOID_NAMES = ("void", "ignore", "ignored", "nodata")
+VOID_NAMES = ("void", "ignore", "ignored", "nodata")
 # These are often trained as a class, so they are void only with the id 255.
 _VOID_NAMES_AT_255 = ("unlabeled", "unlabelled", "unknown", "undefined", "border", "boundary")
 # Names are printed, so terminal codes and line breaks are taken out.
@@ -24,17 +25,20 @@ _CONTROL = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f]")
 def read_classes(
     spec: str | ClassTable, *, ignore: int | None = None, outputs: int | None = None
 ) -> tuple[ClassTable, int | None]:
-    """Read a count, names between commas, or a file. Returns the classes by rising id, and the void id.
+    """Read a count, a data set's name, names between commas, or a file.
 
-    The void id is `ignore`, or else that of a row named void or ignore. That row is no class, unless a
-    network with `outputs` channels already has one for it.
+    Returns the classes by rising id, and the void id. That is `ignore`, or else the id of a row named void
+    or ignore. Such a row is no class, unless a network with `outputs` channels already has one for it.
     """
     if isinstance(spec, ClassTable):
         return spec, ignore
-    if (count := integer(spec)) is not None:
+    count = integer(spec)
+    if count is not None:
         with about("--classes"):
             return _of_count(count, None if outputs == count else ignore), ignore
     path = Path(os.path.expanduser(spec))
+    if spec.lower() in KNOWN_CLASSES and not os.path.isfile(path):
+        return _of_rows(KNOWN_CLASSES[spec.lower()], ignore, outputs)
     if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
         with about("--classes"):
             names = enumerate(spec.strip(",").split(","), 1)
@@ -99,18 +103,20 @@ def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[
 
 def _of_regions(rows: list[Row], ignore: int | None) -> tuple[ClassTable, int | None]:
     """As in nnU-Net, each but the background and the void label has an output, in the file's order."""
-    void = [row for row in rows if fold(row.name or "") in _VOID_NAMES]
+    void = [row for row in rows if fold(row.name or "") in VOID_NAMES]
     kept = [row for row in rows if row.region != (0,) and row not in void]
     names, regions = tuple(printable(row.name or "") for row in kept), tuple(row.region for row in kept)
     table = ClassTable(names, tuple(range(len(kept))), multilabel=True, regions=regions)
-    return table, void[0].region[0] if void and ignore is None else ignore
+    if void and ignore is None:
+        ignore = void[0].region[0]
+    return table, ignore
 
 
 def _is_void(row: Row, ignore: int | None) -> bool:
     name = fold(row.name or "")
-    if row.id in (ignore, -1) or (row.id == 255 and name in _VOID_NAMES + _VOID_NAMES_AT_255):
+    if row.id in (ignore, -1) or (row.id == 255 and name in VOID_NAMES + _VOID_NAMES_AT_255):
         return True
-    return ignore is None and name in _VOID_NAMES
+    return ignore is None and name in VOID_NAMES
 
 
 def _all_have(rows: list[Row], field: str) -> bool:

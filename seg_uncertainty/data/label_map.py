@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.errors import InputError, about
+from seg_uncertainty.data.known_classes import CITYSCAPES_RAW_IDS
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header
 
 _SOURCES = ("from", "raw", "rawid", "source", "old", "oldid", "original", "id", "labelid")
 _TARGETS = ("to", "trainid", "train", "target", "new", "newid", "classid", "class")
+_WORDS = {"void": "void", "ignore": "void", "keep": "keep"}
 _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 _MAX_ENTRIES = 2**17
-# The raw ids of the 19 classes that the benchmark scores, in the order of their training ids.
-_CITYSCAPES = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
 
 Target = int | str
 
@@ -51,7 +51,7 @@ def read_label_map(spec: str, *, names: bool = False) -> LabelMap:
     path = Path(os.path.expanduser(spec))
     if not os.path.isfile(path):
         if spec.lower() == "cityscapes":
-            return LabelMap({raw: target for target, raw in enumerate(_CITYSCAPES)}, "void")
+            return LabelMap({raw: target for target, raw in enumerate(CITYSCAPES_RAW_IDS)}, "void")
         if names and "=" in spec:
             with about("--label-map"):
                 parts = (part.rpartition("=") for part in spec.strip(", ").split(","))
@@ -92,17 +92,16 @@ def _of_pairs(pairs: Iterable[tuple[str, str, str]], names: bool = False) -> Lab
     entries = 0
     for where, source, text in pairs:
         number = integer(text)
-        target = (
-            {"void": "void", "ignore": "void", "keep": "keep"}.get(fold(text)) if number is None else number
-        )
+        target = _WORDS.get(fold(text)) if number is None else number
         if target is None:
             raise InputError(f"{where} maps to {text[:60]!r}; give a class id, void or keep")
         if source.strip() == "*":
             rest = target
             continue
-        ends = match.groups() if (match := _RANGE.fullmatch(source.strip())) else (source, source)
-        first, last = map(integer, ends)
-        if names and first is None and (name := source.strip().casefold()):
+        name = source.strip().casefold()
+        span = _RANGE.fullmatch(name)
+        first, last = map(integer, span.groups() if span else (name, name))
+        if names and name and first is None:
             if targets.setdefault(name, target) != target:
                 raise InputError(f"{where} maps {name[:60]} a second time; keep one")
             continue

@@ -1,6 +1,7 @@
 """What class tables and label maps share: small text files, as JSON or as rows under a header."""
 
 import csv
+import io
 import json
 import re
 from collections import Counter
@@ -21,6 +22,8 @@ _MAX_TITLE_LINES = 20
 _MAX_LINE = 2000
 # "#808080 sky" is a row, and so is one that starts with a spreadsheet's "#N/A" or "#REF!".
 _COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$)", re.I)
+# A row ends with its line, unless that ends inside a quoted cell.
+_ROW = re.compile(r'(?:(?<![^\n\t;,| ])"(?:[^"]|"")*+"(?![^\n\t;,| ])|[^\n])*+\n')
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")
 
 
@@ -40,24 +43,32 @@ def read_table(
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a table")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
-    return of_json(_json(text)) if is_json else of_lines(list(_lines(text, comments)))
+    if is_json:
+        return of_json(_json(text))
+    return of_lines(list(_lines(text, comments)))
 
 
 def rows_under_header(
-    lines: Lines, is_header: Callable[[set[str]], bool]
+    lines: Lines, is_header: Callable[[set[str]], bool], separators: str = _SEPARATORS
 ) -> dict[str, dict[str, str]] | None:
     """Each row by its place, with its cells by folded column name. None without a header."""
-    for (top, title), separator in product(lines[:_MAX_TITLE_LINES], _SEPARATORS):
-        if is_header(set(header := [fold(cell) for cell in _cells(title, separator)])):
-            rows = {f"line {number}": _cells(line, separator) for number, line in lines if number > top}
-            if long := [where for where, cells in rows.items() if any(cells[len(header) :])]:
-                raise InputError(f"{long[0]} has more cells than the header; quote values with {separator!r}")
-            return {
-                where: _unique([pair for pair in zip_longest(header, cells, fillvalue="") if pair[0]])
-                for where, cells in rows.items()
-                if list(map(fold, cells)) != header
-            }
+    for (top, title), separator in product(lines[:_MAX_TITLE_LINES], separators):
+        header = [fold(cell) for cell in _cells(title, separator)]
+        if is_header(set(header)):
+            return _rows([line for line in lines if line[0] > top], header, separator)
     return None
+
+
+def _rows(lines: Lines, header: list[str], separator: str) -> dict[str, dict[str, str]]:
+    rows = {}
+    for number, line in lines:
+        cells = _cells(line, separator)
+        if any(cells[len(header) :]):
+            raise InputError(f"line {number} has more cells than the header; quote values with {separator!r}")
+        if list(map(fold, cells)) != header:  # tables that were pasted together repeat it
+            named = [(column, cell) for column, cell in zip_longest(header, cells, fillvalue="") if column]
+            rows[f"line {number}"] = _unique(named)
+    return rows
 
 
 def fold(word: str) -> str:
@@ -88,7 +99,10 @@ def _depth(value: Any) -> int:
 
 
 def _lines(text: str, comments: bool) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(text.replace("\xa0", " ").split("\n"), 1):
+    following = 1
+    for match in _ROW.finditer(text.replace("\xa0", " ") + "\n"):
+        number, line = following, match[0][:-1]
+        following += match[0].count("\n")
         if len(line.rstrip(_SEPARATORS)) > _MAX_LINE:
             raise InputError(f"line {number} is longer than {_MAX_LINE} characters; write one entry a line")
         if line.strip(_SEPARATORS + '"') and not (comments and _COMMENT.match(line)):
@@ -97,7 +111,8 @@ def _lines(text: str, comments: bool) -> Iterator[tuple[int, str]]:
 
 def _cells(line: str, separator: str) -> list[str]:
     line = " ".join(line.split()) if separator == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    rows = csv.reader(io.StringIO(line), delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(rows, [])]
 
 
 def _unique(pairs: list[tuple[str, T]]) -> dict[str, T]:

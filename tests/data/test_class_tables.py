@@ -78,6 +78,11 @@ def test_layouts_with_colours(file, content):
         "b 1\na 0",
         "b,1\na,0",
         "id name\n0 a\n1 b",
+        "name,description\na,the rest\nb,grade 2",
+        "Legend\nNotes;Class\nthe rest;a\n;b",
+        "name,grey value,notes\nb,1,paved\na,0,",
+        "class,meaning\n0,a\n1,b",
+        'id,name,"what it\nis"\n0,a,"one\r\n\r\n# two, ""three"""\n1,b,5" wide',
         ["a", "b"],
         {"b": 1, "a": 0},
         {"id2label": {"0": "a", "1": "b"}, "depths": [2, 2]},
@@ -131,6 +136,9 @@ def test_void_is_no_class(spec, options, ids, void):
         ("name,color\na,red\nb,blue", "line 2 has the colour 'red'"),
         ("name,color\na,0,0,0\nb,1,1,1", "line 2 has more cells"),
         ("name,id,trainId\na,7,0\nb,8,1", "both id and trainid"),
+        ("name,pixels\na,700\nb,20", "the column 'pixels' holds whole numbers"),
+        ("Klasse,Notiz\na,der Rest\nb,Teer", "add a header"),
+        ('id,name,note\n0,a,"one\ntwo"\nx,b,', "line 4 has the id 'x'"),
         ("0 0 0 a\n1 1 b\n2 2 2 c", "line 2"),
         ("0 0 0 a\n1 1 300 b", "line 2 has the colour"),
         ("Spring survey\n\na\nb\nc", "may be a title or a class"),
@@ -162,6 +170,26 @@ def test_a_bad_table_is_named_with_its_cause(file, content, message):
 def test_a_bad_flag_is_named(spec, message):
     with pytest.raises(InputError, match=message):
         read_classes(spec)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "void", "some"),
+    [
+        ("cityscapes", 19, 255, {0: "road", 10: "sky", 13: "car", 18: "bicycle"}),
+        ("VOC", 21, 255, {0: "background", 7: "car", 15: "person", 20: "tvmonitor"}),
+        ("ade20k", 150, 0, {1: "wall", 13: "person", 21: "car", 45: "chest of drawers", 150: "flag"}),
+    ],
+)
+def test_public_data_sets_are_known_by_name(name, count, void, some):
+    table, found = read_classes(name)
+    assert (len(table), found) == (count, void)
+    assert some.items() <= dict(zip(table.ids, table.names, strict=True)).items()
+
+
+def test_vocs_colours_are_those_of_its_palette():
+    table, _ = read_classes("voc")
+    assert [table.colors[id] for id in (1, 15, 20)] == [(128, 0, 0), (192, 128, 128), (0, 64, 128)]
+    assert table.void_colors == ((224, 224, 192),)
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
