@@ -13,6 +13,8 @@ from seg_uncertainty.checkpoints.exported import Exported, inner_ends
 from seg_uncertainty.checkpoints.tensors import ONNX_START, read_weights
 from seg_uncertainty.core.errors import InputError, ModelError, import_extra
 
+# The most that a protobuf can hold.
+MAX_ONNX_BYTES = 2**31 - 1
 TRAINING_MODE = (
     "export it again after model.eval(), or give the PyTorch weights, whose dropout can be sampled "
     "reproducibly"
@@ -69,7 +71,13 @@ class OnnxFile:
 
         The maps and the calibration are then ours to apply, which knows of tiles and of pixels without data.
         """
-        onnx, content = _import_onnx(), read_weights(path)
+        onnx = _import_onnx()
+        if os.path.isfile(path) and (size := os.path.getsize(path)) > MAX_ONNX_BYTES:
+            raise InputError(
+                f"{path} takes {size / 2**30:.1f} GiB, and the limit of an ONNX file is 2 GiB; export it again "
+                "with its weights as external data"
+            )
+        content = read_weights(path)
         try:
             model = onnx.load_model_from_string(content)
         except Exception:  # each implementation of protobuf has its own errors

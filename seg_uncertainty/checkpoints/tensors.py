@@ -1,16 +1,20 @@
 """Reading the tensors out of a weights file without running any of it, and writing them."""
 
 import hashlib
+import io
 import pickle
 import re
+import threading
+import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from seg_uncertainty.checkpoints.pickles import unpickle
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.limits import MAX_NESTING
@@ -27,6 +31,36 @@ _OTHER_FORMATS = {
     rb"\x89HDF": "a Keras or other HDF5 file",
     rb"(?s)....TFL3": "a TensorFlow Lite model",
 }
+# Training code stores these beside its weights. They are never built: a stand-in takes the place of each.
+_VALUES = {
+    "argparse": "Namespace",
+    "types": "SimpleNamespace",
+    "builtins": "bool bytes dict float frozenset int list object range slice str tuple",
+    "typing": "Any",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "uuid": "UUID",
+    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "scalar _reconstruct",
+    "numpy._core.multiarray": "scalar _reconstruct",
+    "torch.torch_version": "TorchVersion",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
+}
+_MAPPINGS = {
+    "collections": "defaultdict",
+    "easydict": "EasyDict",
+    "lightning.fabric.utilities.data": "AttributeDict",
+    "lightning_fabric.utilities.data": "AttributeDict",
+    "pytorch_lightning.utilities.parsing": "AttributeDict",
+}
+# torch has one list of allowed names for the whole process.
+_LOCK = threading.Lock()
 
 
 def read_weights(path: Path) -> bytes:
@@ -82,7 +116,7 @@ def _read_pickle(content: bytes, path: Path) -> dict[str, Tensor]:
                 "safetensors file, with --model or --model-factory (model= in Python)"
             )
     try:
-        stored = unpickle(content)
+        stored = _unpickle(content)
     except Exception as error:  # a cut-off pickle can fail in almost any way
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
             cause = f"{path} holds a Python object ({found[1][:80]}), and loading that could run code"
@@ -115,3 +149,33 @@ def _flatten(content: object, keys: tuple[str, ...], tensors: dict[str, Tensor],
 
 def _damaged(path: Path) -> InputError:
     return InputError(f"{path} is damaged or cut short, or is not a checkpoint; copy or save it again")
+
+
+class _Value:
+    """Takes any arguments and state, and keeps none."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _Mapping:
+    """Gives the one kind of mapping that the loader fills and sets attributes on. It may hold the weights."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _unpickle(content: bytes) -> object:
+    """With torch's `weights_only` loader, past the plain values beside the weights."""
+    stand_ins: list[Any] = [
+        (kind, f"{module}.{name}")
+        for kind, table in ((_Value, _VALUES), (_Mapping, _MAPPINGS))
+        for module, names in table.items()
+        for name in names.split()
+    ]
+    with _LOCK, torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
