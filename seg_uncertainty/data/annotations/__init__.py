@@ -8,12 +8,11 @@ from typing import NamedTuple
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations.coco import Coco
 from seg_uncertainty.data.annotations.cvat import Cvat
-from seg_uncertainty.data.annotations.dicom_seg import DicomSeg
+from seg_uncertainty.data.annotations.dicom import DicomSeg, Rtstruct
 from seg_uncertainty.data.annotations.geojson import GeoJson
 from seg_uncertainty.data.annotations.geopackage import GeoPackage
 from seg_uncertainty.data.annotations.label_studio import LabelStudio
 from seg_uncertainty.data.annotations.labelme import Labelme
-from seg_uncertainty.data.annotations.rtstruct import Rtstruct
 from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
 from seg_uncertainty.data.annotations.source import AnnotationFile, Candidate
 from seg_uncertainty.data.formats.source import reading
