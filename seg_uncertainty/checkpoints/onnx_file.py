@@ -74,8 +74,8 @@ class OnnxFile:
         onnx = _import_onnx()
         if os.path.isfile(path) and (size := os.path.getsize(path)) > MAX_ONNX_BYTES:
             raise InputError(
-                f"{path} takes {size / 2**30:.1f} GiB, and the limit of an ONNX file is 2 GiB; export it again "
-                "with its weights as external data"
+                f"{path} takes {size / 2**30:.1f} GiB, and the limit of an ONNX file is 2 GiB; export it "
+                "again with its weights as external data"
             )
         content = read_weights(path)
         try:

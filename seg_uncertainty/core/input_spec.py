@@ -28,13 +28,14 @@ class InputSpec:
         normalization: How pixels are scaled, with any `max_value` and `bgr` already in it.
         max_value: What the user says that the pixels of these files are divided by.
         bgr: Whether the network takes blue, green, red.
-        peak: The largest raw value in the images that `normalization` was made for.
+        peak: The largest raw value in a typical one of the images that `normalization` was made for.
         in_channels: The channels that the network takes.
         resize: The sides that images are resized to. Empty leaves them as they are.
         mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
         orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
             any other is turned to the first. Empty leaves all scans as they are stored.
         spacing: For each axis of the turned training scans, the least and the greatest mm between voxels.
+            A scan well outside those is resampled. Empty leaves all voxels as they are.
         output: Whether the network returns "logits" or "probabilities".
         output_key: Which of several outputs is the segmentation.
     """
@@ -164,7 +165,7 @@ def _orientation(value: str | Iterable[str]) -> tuple[str, ...]:
 
 def _spacing(value: Iterable[Sequence[float]]) -> Spacing:
     spacing = tuple((_number("spacing", low, 1e-9), _number("spacing", high, low)) for low, high in value)
-    if len(spacing) != 3:
+    if len(spacing) not in (0, 3):
         raise InputError(f"a spacing has three axes, not {len(spacing)}")
     return spacing
 

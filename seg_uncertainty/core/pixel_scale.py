@@ -1,0 +1,74 @@
+"""Refusing pixels that are on another scale than the one that a network's normalisation was made for."""
+
+import numpy as np
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.input_spec import InputSpec
+
+# Reflectances and resampled pixels overshoot 1 a little.
+_UNSCALED = 10
+# Cameras and scanners put up to 14 bits into a 16-bit file.
+_FEWER_BITS = 2**14
+# Values this many times those of training are in other units. 12 bits are 16 times 8.
+_OTHER_UNITS = 8
+
+
+def has_fixed_scale(spec: InputSpec) -> bool:
+    """Whether the scale of the pixels matters, and the user has not said what it is."""
+    return spec.max_value is None and not spec.scaling.per_image
+
+
+def check_pixels(pixels: np.ndarray, valid: np.ndarray | None, spec: InputSpec, name: object) -> None:
+    """Refuse what any `(*spatial, C)` part of an image can show to be on another scale."""
+    if not has_fixed_scale(spec):
+        return
+    if spec.scaling.max_value is not None:
+        if pixels.dtype == np.uint8 and (expected := _expected_peak(spec) or 0) > 2 * 255:
+            raise InputError(f"{name} has 8 bits, {_other_units(spec, expected)}")
+    elif pixels.dtype.name not in ("uint8", "uint16"):
+        known = True if valid is None else valid[..., None]
+        if (pixels > _UNSCALED).any(where=known):
+            raise InputError(
+                f"{name} holds {pixels.dtype} values above {_UNSCALED}, and the normalisation expects 0 to 1; "
+                "give their full range, such as --max-value 255, or --max-value 1 if training left them so"
+            )
+
+
+def scale_doubt(values: np.ndarray, spec: InputSpec) -> str | None:
+    """Why an image's raw `values` look like another scale, or None if they fit. One dark image may too."""
+    magnitudes = np.abs(values.astype(np.float32))
+    peak, divisor = float(magnitudes.max()), spec.scaling.max_value
+    if divisor is None:
+        if values.dtype != np.uint16 or peak >= _FEWER_BITS:
+            return None
+        bits = max(8, 2 * ((int(peak).bit_length() + 1) // 2))
+        return (
+            f"has 16 bits, but no value above {peak:g}, so its full range is not known; give that, such as "
+            f"--max-value {2**bits - 1} for {bits} bits, or --max-value 65535 for all 16"
+        )
+    if (expected := _expected_peak(spec)) is None:
+        return None
+    # A divisor that someone chose says how bright the images may be, and not how bright they are.
+    measured = spec.peak is not None or divisor == 1
+    too_dark = measured and values.dtype != np.uint8 and peak < expected / _OTHER_UNITS
+    too_bright = np.quantile(magnitudes, 0.99) > expected * _OTHER_UNITS
+    return f"has values up to {peak:g}, {_other_units(spec, expected)}" if too_dark or too_bright else None
+
+
+def _expected_peak(spec: InputSpec) -> float | None:
+    """As training measured it, or as the normalisation implies. Raw values, left as they are, imply none."""
+    scaling = spec.scaling
+    if spec.peak is not None or scaling.max_value is None:
+        return spec.peak
+    if (scaling.mean, scaling.std) == ((0,), (1,)):
+        return None if scaling.max_value == 1 else scaling.max_value
+    return (max(map(abs, scaling.mean)) + 2 * max(scaling.std)) * scaling.max_value
+
+
+def _other_units(spec: InputSpec, expected: float) -> str:
+    divisor = spec.scaling.max_value or 1
+    return (
+        f"and the network expects values up to about {expected:.5g}; say what to divide the pixels by: "
+        f"--max-value {divisor:g} takes them as they are, {divisor / 257:.6g} brings 8 bits up to 16, and "
+        f"{divisor * 257:g} brings 16 down to 8"
+    )
