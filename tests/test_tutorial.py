@@ -6,18 +6,18 @@ import re
 import nbformat
 import numpy as np
 import pytest
-from make_tutorial import NOTEBOOK, TILE, notebook, run
 from PIL import Image
 
 import seg_uncertainty as su
 from tests.data.reading import mask_of
 from tests.manual import examples, read_page
 from tests.training.toy import history
+from tools.docs.tutorial import NOTEBOOK, TILE, execute, notebook
 
 
 def test_the_notebook_is_the_page_and_holds_no_outputs():
     stored = nbformat.read(NOTEBOOK, 4)
-    assert stored == notebook(), "run tools/make_tutorial.py"
+    assert stored == notebook(), "run python -m tools.docs tutorial"
     cells = [re.sub(r"^(%%bash\n|%)", "", cell.source) for cell in stored.cells if cell.cell_type == "code"]
     assert cells == [code.strip() for _, code in examples(read_page("docs/tutorial.md"))]
 
@@ -26,7 +26,7 @@ def test_the_notebook_is_the_page_and_holds_no_outputs():
 def test_the_demo_finds_its_errors_and_the_tutorial_corrects_them(tmp_path):
     said = {
         command[1]: "".join(output.text for output in cell.outputs)
-        for cell in run(tmp_path).cells
+        for cell in execute(tmp_path).cells
         if cell.cell_type == "code"
         and (command := re.search(r"seg-uncertainty (\w+( --init)?)", cell.source))
     }

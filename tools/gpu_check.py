@@ -17,11 +17,14 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from benchmarks import gpu_jobs
-from benchmarks.contenders import MODELS
-from benchmarks.worker import Outcome, Worker
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tools.benchmarks import gpu_jobs  # noqa: E402
+from tools.benchmarks.contenders import MODELS  # noqa: E402
+from tools.benchmarks.worker import Outcome, Worker  # noqa: E402
+
 TITLES = ("Check", "Passed", "Ours", "Beside", "Ratio", "Notes")
 # Sampling's speed over the faster textbook loop; the Triton variance's time over one read; and the
 # distance from the CPU's maps over another seed's.

@@ -8,14 +8,14 @@ import sys
 import time
 import warnings
 
-import gpu_check
 import pytest
 import torch
-from benchmarks import gpu_jobs
-from benchmarks.worker import Outcome, Worker, attempt
 
 import seg_uncertainty as su
 from seg_uncertainty.moments.backends import trial_failure
+from tools import gpu_check
+from tools.benchmarks import gpu_jobs
+from tools.benchmarks.worker import Outcome, Worker, attempt
 
 TOY = ["--sizes", "32x32", "--samples", "2", "--rounds", "1"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

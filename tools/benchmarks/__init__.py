@@ -1,1 +1,8 @@
-"""The parts of tools/benchmark.py."""
+"""Time and memory. From the checkout, on an idle machine: python -m tools.benchmarks TOOL ..."""
+
+TOOLS = {
+    "sampling": "from an image to its maps, against the textbook loop and other libraries",
+    "scale": "how whole commands grow with their input",
+    "export": "an exported file against its bare network",
+    "overlapping": "what overlapping classes cost",
+}

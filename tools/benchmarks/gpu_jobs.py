@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import seg_uncertainty as su
-from benchmarks.contenders import CLASSES, Run, build, ours, variance_of
-from benchmarks.measure import interleaved, seconds
 from seg_uncertainty.core.hardware import resolve_device, without_tf32
 from seg_uncertainty.moments.backends import trial_failure
 from seg_uncertainty.sampling.masks import DropoutMasks
+from tools.benchmarks.contenders import CLASSES, Run, build, ours, variance_of
+from tools.benchmarks.measure import interleaved, seconds
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MASKS = "seg_uncertainty.sampling.masks_triton"

@@ -1,19 +1,19 @@
-"""Interleaved timing, and peak memory."""
+"""Interleaved timing, and peak memory. It loads torch only on use, so that a parent process stays small."""
 
 import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
-
-import torch
 
 Key = TypeVar("Key")
 
 
 def seconds(job: Callable[[], object]) -> float:
+    import torch
+
     start = time.perf_counter()
     job()
     if torch.cuda.is_initialized():
@@ -30,6 +30,8 @@ def interleaved(jobs: Mapping[Key, Callable[[], object]], rounds: int) -> dict[K
 def added_mib(job: Callable[[], object], device: str) -> float:
     """How far `job` lifts the peak above the present use: of CUDA's allocator, or of a Linux process."""
     if device != "cpu":
+        import torch
+
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         job()
@@ -48,13 +50,3 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Memory that one measurement freed would otherwise serve the next."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, arguments)
-
-
-def row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*titles: str) -> None:
-    print()
-    row(titles)
-    row("---" for _ in titles)

@@ -1,5 +1,9 @@
-"""From an image to its variance map: time and memory, against the other libraries."""
+"""From an image to its variance map: time and memory, against the textbook loop.
 
+It includes baal and torch-uncertainty if they are installed. docs/performance.md gives the method.
+"""
+
+import argparse
 import itertools
 import math
 from argparse import Namespace
@@ -8,12 +12,16 @@ from functools import partial
 
 import torch
 
-from benchmarks.contenders import Make, Run, build, contenders, ours
-from benchmarks.measure import added_mib, header, in_new_process, interleaved, row, seconds
+import seg_uncertainty as su
 from seg_uncertainty.core.hardware import computes_natively
+from tools import header, row
+from tools.benchmarks.contenders import MODELS, Make, Run, build, contenders, ours, textbook_variance
+from tools.benchmarks.measure import added_mib, in_new_process, interleaved, seconds
 
 # A peer may put all samples in one batch up to this many pixels, which takes about 6 GB for the U-Net.
 _BATCH_PIXELS = 4_000_000
+_STORED_SAMPLES = (20, 2, 19, 256, 512)
+_SMALL_IMAGE = (64, 64)
 
 
 def on_new_images(run: Run, size: Sequence[int], device: str) -> Callable[[], torch.Tensor]:
@@ -95,3 +103,84 @@ def sizes(options: Namespace) -> None:
 
         plan, plain = interleaved({way: partial(folder, way) for way in (True, False)}, 1).values()
         row([name, samples, len(images), f"{plain:.2f}", f"{plan:.2f}", f"{plain / plan:.1f}×"])
+
+
+def calibrated(options: Namespace) -> None:
+    """What a calibration adds to a call on a small image, where checking the weights weighs most."""
+    header("Model", "T", "Size", "Uncalibrated (ms)", "Calibrated (ms)", "Time over uncalibrated")
+    images = torch.randn(4, 3, *_SMALL_IMAGE, device=options.device)
+    for name, samples in itertools.product(options.models, options.samples):
+        make = partial(su.EpistemicEvaluator, build(name).to(options.device), samples=samples)
+        plain = make()
+        evaluators = plain, make(calibration=plain.calibrate([(images, images.argmax(1))]))
+        jobs = {index: partial(evaluator.predict, images[:1]) for index, evaluator in enumerate(evaluators)}
+        interleaved(jobs, 2)
+        without, with_ = interleaved(jobs, 5 * options.rounds).values()
+        times = (f"{1000 * time:.1f}" for time in (without, with_))
+        row([name, samples, "×".join(map(str, _SMALL_IMAGE)), *times, f"{with_ / without:.2f}×"])
+
+
+def _scratch(device: str) -> float:
+    samples = torch.rand(_STORED_SAMPLES, device=device)
+    job = partial(su.predictive_variance, backend="einsum", memory_budget="16MiB")
+    job(samples[..., :1, :8])
+    return added_mib(lambda: job(samples), device) - samples[0, :, 0].nbytes / 2**20
+
+
+def _elementwise(samples: torch.Tensor) -> torch.Tensor:
+    """The formula as running sums, without the matrix products that make its einsums slow."""
+    total, squares = torch.zeros_like(samples[0]), torch.zeros_like(samples[0])
+    for sample in samples:
+        total += sample
+        squares.addcmul_(sample, sample)
+    return squares.addcmul_(total, total, value=-1 / len(samples)).sum(1) / len(samples)
+
+
+def variance(options: Namespace) -> None:
+    """`predictive_variance` on stored samples: time, and scratch memory."""
+    samples = torch.randn(_STORED_SAMPLES, device=options.device).softmax(2)
+    jobs = {"textbook formula": partial(textbook_variance, samples), "sum()": samples.sum}
+    jobs["the formula as running sums"] = partial(_elementwise, samples)
+    for backend in ("einsum", "numba" if options.device == "cpu" else "triton"):
+        jobs[backend] = partial(su.predictive_variance, samples, backend=backend)
+    interleaved(jobs, 1)
+    times = interleaved(jobs, 3 * options.rounds)
+    header(
+        f"{'×'.join(map(str, _STORED_SAMPLES))} samples",
+        "Time (ms)",
+        "Speed over the formula",
+        "Time over sum()",
+    )
+    for name, time in times.items():
+        row(
+            [
+                name,
+                f"{1000 * time:.1f}",
+                f"{times['textbook formula'] / time:.1f}×",
+                f"{time / times['sum()']:.2f}",
+            ]
+        )
+    scratch = in_new_process(_scratch, options.device)
+    print(f"\neinsum at a budget of 16 MiB adds {scratch:.1f} MiB beyond its result.")
+
+
+PARTS = {part.__name__: part for part in (race, memory, sizes, variance, calibrated)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("part", nargs="?", default="race", choices=PARTS, help="what to measure")
+    parser.add_argument("--models", nargs="+", default=["unet"], choices=MODELS, help="the networks")
+    parser.add_argument("--samples", nargs="+", type=int, default=[20], help="the values of T")
+    parser.add_argument("--size", nargs=2, type=int, default=[352, 480], help="multiples of 32")
+    parser.add_argument("--rounds", type=int, default=5, help="the timed turns of each library")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--channels-last", action="store_true", help="race: give all a channels-last model")
+    parser.add_argument("--budget", default="256MiB", help="memory: the budget to try")
+
+
+def run(options: argparse.Namespace) -> None:
+    height, width = options.size
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {height}×{width}")
+    if options.part in ("race", "memory") and len(contenders(batched=False)) < 3:
+        print("To include baal and torch-uncertainty: pip install '.[peers]'")
+    PARTS[options.part](options)

@@ -1,0 +1,4 @@
+from tools import launch
+from tools.benchmarks import TOOLS
+
+launch("tools.benchmarks", TOOLS)

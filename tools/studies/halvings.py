@@ -1,0 +1,113 @@
+"""How often the intervals hold, when the test frames are split into calibration and scoring."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+import seg_uncertainty as su
+from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
+from seg_uncertainty.calibration.familiarity import fit_familiarity
+from seg_uncertainty.calibration.features import pixel_features
+from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.calibration.held_out import CrossFit
+from seg_uncertainty.calibration.kept import KeptPixels
+from seg_uncertainty.inference.advised import Advised
+from seg_uncertainty.inference.predictor import Images
+from seg_uncertainty.inference.saved import SavedPredictor
+from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
+from seg_uncertainty.second_opinion.opinion import Adviser
+from tools.studies.data import frames, labelled_frames
+from tools.studies.runs import Runs
+
+# A scored frame's sums are taken over one pixel in so many, whose features are kept.
+_STRIDE = 17
+_CLIP = 12
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
+    """For one pass. Each split fits its own error models. A second opinion's references stay the same."""
+    saved, checkpoint = (
+        runs.source("probabilities", "test")["probabilities"],
+        su.load_checkpoint(runs.checkpoint),
+    )
+    everything, scored = CalibrationFitter(), []
+    # Its input is the saved probabilities.
+    predictor = SavedPredictor("saved probabilities", 1, len(checkpoint.classes), cpu := torch.device("cpu"))
+    if opinion:
+        second = su.load_calibration(runs.calibration("opinion"))._opinion
+        predictor = Advised(predictor, Adviser(second, second.load_encoder(None, cpu, torch.float32)))
+    for frame, (pixels, target) in zip(
+        frames(runs.camvid, "test"), labelled_frames(runs.camvid, "test"), strict=True
+    ):
+        picture = Images.of(torch.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255).read
+        probs = Images.of(torch.from_numpy(np.load(saved / f"{frame.stem}.npy"))[None])
+        [(_, prediction, _)] = predictor.stream(replace(probs, picture=picture))
+        everything.add(prediction, target, checkpoint.preprocess(pixels))
+        some = slice(None, None, _STRIDE)
+        chances = [
+            None if each is None else each[0].flatten(1).T[some].clone()
+            for each in (prediction.probs, prediction._opinion)
+        ]
+        scored.append((*pixel_features(prediction, slice(1)).rows(some), *chances))
+    orders = (np.random.default_rng(seed).permutation(len(scored)) for seed in range(halvings))
+    splits = {
+        "halves": [np.array_split(order, 2) for order in orders],
+        "clips": list(_clips([frame.stem for frame in frames(runs.camvid, "test")])),
+    }
+    return {name: _judged(everything.images, scored, each, opinion=opinion) for name, each in splits.items()}
+
+
+def _clips(names: Sequence[str]) -> Iterator[Split]:
+    """Each run of a few neighbouring frames, and all frames of the other sequence."""
+    sequences = np.array([name.partition("_")[0] for name in names])
+    for sequence in np.unique(sequences):
+        own = np.flatnonzero(sequences == sequence)
+        for start in range(0, len(own) - _CLIP + 1, _CLIP):
+            yield own[start : start + _CLIP], np.flatnonzero(sequences != sequence)
+
+
+def _judged(
+    kept_frames: Sequence[KeptPixels], scored: Sequence[Any], splits: Sequence[Split], *, opinion: bool
+) -> dict[str, float]:
+    """A folder's interval counts only where it is trusted."""
+    found = defaultdict(list)
+    for seed, (fitted, others) in enumerate(splits):
+        images = [kept_frames[index] for index in sorted(fitted)]
+        fit = CrossFit(images, images, torch.Generator().manual_seed(seed), opinion=opinion)
+        familiarity = fit_familiarity([image.summary for image in images], () if opinion else None)
+        estimator, counts, flags = Estimator(fit.held_out()), [], []
+        for index in others:
+            (rows, classes, probs, advice), kept = scored[index], kept_frames[index]
+            errors = fit.model.logits(rows, classes).sigmoid()
+            expected = expected_counts(
+                true_class_chances(probs, classes[:, 0], errors, advice), classes[:, 0]
+            )
+            counts.append((expected * kept.summary.pixels / len(rows)).numpy())
+            flags.append(familiarity.is_unfamiliar(familiarity.score(kept.summary)))
+            true, columns = kept.counts.numpy(), estimator.image(counts[-1], flags[-1])
+            for name, value in {"error_rate": error_rate(true), "dice": mean_dice(true)}.items():
+                low, high = (columns[f"predicted_{name}_{end}"] for end in ("low", "high"))
+                found[f"{name}_covered"].append(low <= value <= high)
+                found[f"{name}_width"].append(high - low)
+            areas = estimator.classes(counts[-1], counts[-1][2], flags[-1])
+            found["area_covered"] += [
+                row["low"] <= area <= row["high"] for row, area in zip(areas, true[2], strict=True)
+            ]
+        present = estimator.without_absent(np.stack(counts))[:, 2].any(axis=0)
+        estimate = estimator.folder(np.sum(counts, axis=0), present, len(others), sum(flags))
+        truth = folder_figures(
+            torch.stack([kept_frames[index].counts for index in others]).sum(dim=0).numpy()
+        )
+        found["trusted"].append(estimate["trusted"])
+        for name, value in zip(("pixel_accuracy", "miou") * estimate["trusted"], truth, strict=False):
+            found[f"folder_{name}_covered"].append(estimate[name]["low"] <= value <= estimate[name]["high"])
+            found[f"folder_{name}_width"].append(estimate[name]["high"] - estimate[name]["low"])
+        found["unfamiliar"] += flags
+    means = {name: round(float(np.mean(values)), 4) for name, values in found.items()}
+    return means | {"splits": len(splits)}
