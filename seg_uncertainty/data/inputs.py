@@ -92,6 +92,10 @@ class OpenItem:
             np.copyto(labels, VOID, where=glass)
         return torch.from_numpy(labels)[None]
 
+    def no_data(self, block: Block) -> Tensor:
+        """A network predicts every pixel that has data."""
+        return block.prediction.labels == VOID
+
     def close(self) -> None:
         self._files.close()
 

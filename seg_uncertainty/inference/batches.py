@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window, part_of
 
 _FOREGROUND_255 = (
@@ -44,6 +45,9 @@ class Batch:
 
     def target(self, window: Window, classes: int) -> Tensor:
         return part_of(self._labels(classes), window)
+
+    def no_data(self, block: Block) -> Tensor:
+        return block.prediction.labels == VOID
 
 
 class LabelledBatches:

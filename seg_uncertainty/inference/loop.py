@@ -35,6 +35,9 @@ class Input(Protocol):
     def target(self, window: Window, classes: int) -> Tensor | None:
         """The true labels `(B, *window)`, as channel indices or VOID; None without a mask."""
 
+    def no_data(self, block: Block) -> Tensor:
+        """Where the image itself has no data, so that no label is asked of the prediction."""
+
 
 T = TypeVar("T", bound=Input)
 
@@ -97,7 +100,9 @@ def _stacked(readers: Iterable[Callable[[Window], Tensor]]) -> Callable[[Window]
 
 
 def _with_target(source: Input, block: Block) -> Block:
+    target = source.target(block.window, block.prediction.probs.shape[1])
+    if target is None:
+        return block
     labels = block.prediction.labels
-    if (target := source.target(block.window, block.prediction.probs.shape[1])) is not None:
-        target = target.to(labels.device).expand_as(labels).masked_fill(labels == VOID, VOID)
-    return block._replace(target=target)
+    target = target.to(labels.device).expand_as(labels)
+    return block._replace(target=target.masked_fill(source.no_data(block), VOID))

@@ -13,7 +13,7 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 5, 30
 
 
 def error_rate(counts: np.ndarray) -> np.ndarray:
-    return 1 - _ratio(counts[..., 1, :].sum(axis=-1), counts[..., 0, :].sum(axis=-1))
+    return 1 - _ratio(counts[..., 1, :].sum(axis=-1), counts[..., 2, :].sum(axis=-1))
 
 
 def class_dice(counts: np.ndarray) -> np.ndarray:

@@ -47,11 +47,18 @@ class ScoredBatch:
         return self.target != VOID
 
     @cached_property
+    def unpredicted(self) -> Tensor:
+        """Int64 `(K,)`: each class's pixels that have no prediction. They are wrong, and have no maps."""
+        classes = self.prediction.probs.shape[1]
+        truth = self.target.masked_fill(self.prediction.labels != VOID, VOID)
+        return tally(truth.flatten() - VOID, classes + 1)[1:]
+
+    @cached_property
     def _positions(self) -> Tensor:
-        return self.labelled.flatten().nonzero()[:, 0]
+        return (self.labelled & (self.prediction.labels != VOID)).flatten().nonzero()[:, 0]
 
     def pick(self, values: Tensor) -> Tensor:
-        """`(B, *spatial)` to `(N,)`: the values at the labelled pixels."""
+        """`(B, *spatial)` to `(N,)`: the values at the pixels that have a label and a prediction."""
         return values.flatten().index_select(0, self._positions)
 
     @cached_property
@@ -122,10 +129,12 @@ class Metric(ABC):
 
 
 def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
-    """`target` as int64 on the prediction's device, once its shape and its labels are known to fit.
+    """As `checked_labels`, for fitting to a prediction: pixels that have none are void."""
+    return checked_labels(prediction, target).masked_fill(prediction.labels == VOID, VOID)
 
-    Pixels without data, where the prediction is VOID, are void in the result.
-    """
+
+def checked_labels(prediction: Prediction, target: Tensor) -> Tensor:
+    """`target` as int64 on the prediction's device, once its shape and its labels are known to fit."""
     if target.shape != prediction.labels.shape:
         raise InputError(
             f"the masks have shape {tuple(target.shape)} and the images {tuple(prediction.labels.shape)}; "
@@ -139,7 +148,7 @@ def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
                 f"a mask holds the label {value}, and the network has {num_classes} classes; "
                 "if it marks void pixels, give it as the label to ignore"
             )
-    return target.to(prediction.labels.device).masked_fill(prediction.labels == VOID, VOID)
+    return target.to(prediction.labels.device)
 
 
 def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """How well the labels match the truth: IoU, Dice and accuracy over all pixels, and surface distances."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ class Overlap(Metric):
     """IoU, Dice and accuracy, from the diagonal and the two margins of one confusion matrix."""
 
     def __init__(self, num_classes: int) -> None:
-        counts = {name: np.zeros(num_classes, np.int64) for name in ("hits", "true", "predicted")}
+        names = ("hits", "true", "predicted", "unpredicted")
+        counts = {name: np.zeros(num_classes, np.int64) for name in names}
         super().__init__(**counts, variance=np.zeros(num_classes))
 
     def update(self, batch: ScoredBatch) -> None:
@@ -28,7 +29,8 @@ class Overlap(Metric):
         size = batch.prediction.probs.shape[1]
         by_outcome = tally(2 * batch.truth + (predicted != batch.truth), 2 * size).view(size, 2)
         self.add("hits", by_outcome[:, 0])
-        self.add("true", by_outcome.sum(dim=1))
+        self.add("true", by_outcome.sum(dim=1) + batch.unpredicted)
+        self.add("unpredicted", batch.unpredicted)
         self.add("predicted", tally(predicted, size))
 
     def compute(self, void: int | None = None) -> dict[str, Any]:
@@ -36,7 +38,7 @@ class Overlap(Metric):
         sums = self.sums | {"predicted": self.sums["predicted"].copy()}
         if void is not None and not sums["true"][void]:
             sums["predicted"][void] = 0
-        columns = (sums[name].tolist() for name in ("hits", "true", "predicted", "variance"))
+        columns = (sums[name].tolist() for name in ("hits", "true", "predicted", "unpredicted", "variance"))
         rows = [
             {
                 "absent": true + predicted == 0,
@@ -46,9 +48,9 @@ class Overlap(Metric):
                 "dice": ratio(2 * hits, true + predicted),
                 "precision": ratio(hits, predicted),
                 "recall": ratio(hits, true),
-                "mean_variance": None if np.isnan(variance) else ratio(variance, true),
+                "mean_variance": None if np.isnan(variance) else ratio(variance, true - unpredicted),
             }
-            for hits, true, predicted, variance in zip(*columns, strict=True)
+            for hits, true, predicted, unpredicted, variance in zip(*columns, strict=True)
         ]
 
         def mean(key: str) -> float | None:
@@ -58,6 +60,7 @@ class Overlap(Metric):
         pixels = int(self.sums["true"].sum())
         return {
             "pixels": pixels,
+            "unpredicted_pixels": int(sums["unpredicted"].sum()),
             "miou": mean("iou"),
             "mean_dice": mean("dice"),
             "pixel_accuracy": ratio(self.sums["hits"].sum(), pixels),
@@ -72,10 +75,6 @@ class SinglePassOverlap(Overlap):
     def update(self, batch: ScoredBatch) -> None:
         assert batch.single_pass is not None
         self._count(batch, batch.pick(batch.single_pass.max(dim=1).indices))
-
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        if state:  # release 0.1 stored none
-            super().restore(state)
 
 
 class SuggestionOverlap(Overlap):

@@ -4,6 +4,7 @@
 
     {
       "images": int, "pixels": int,                  # labelled pixels
+      "unpredicted_pixels": int,                     # those of them that have no prediction, and so are wrong
       "miou", "mean_dice", "pixel_accuracy",
       "class_accuracy",                              # the mean of the classes' recalls
       "iou": {"ID": float}, "dice": {"ID": float},   # by the user's class id; None for an absent class
@@ -30,14 +31,14 @@ import numpy as np
 from torch import Tensor
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, check_format_version, warn
+from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.detection import ErrorDetection
-from seg_uncertainty.metrics.metric import Metric, ScoredBatch, checked_target
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, checked_labels
+from seg_uncertainty.metrics.migrations import STATE_VERSION, upgraded
 from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap, SuggestionOverlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality, SetQuality
 
-STATE_VERSION = 1
 _NOTABLE_LOSS = 0.01  # of mIoU
 
 
@@ -66,13 +67,14 @@ class MetricSuite:
         """Count a batch.
 
         Args:
-            target: Integer `(B, *spatial)`, channel indices or VOID.
+            target: Integer `(B, *spatial)`, channel indices or VOID. It must be VOID where the image has no
+                data: a pixel that has a label and no prediction counts as wrong.
             single_pass: `(B, K, *spatial)`, the probabilities of one ordinary forward pass.
             images: How many images the batch adds: B by default, and 0 for a further block of the last ones.
         """
         self._check_classes(prediction.probs.shape[1])
         batch = ScoredBatch(
-            prediction, checked_target(prediction, target), single_pass, same_image=images == 0
+            prediction, checked_labels(prediction, target), single_pass, same_image=images == 0
         )
         self._judge(list(batch.scores))
         for metric in self._metrics.values():
@@ -100,7 +102,7 @@ class MetricSuite:
         if isinstance(suggested := self._metrics.get("suggestions"), Overlap):
             found = suggested.compute(void)
             figures["suggestions"] = {key: found[key] for key in ("miou", "mean_dice", "pixel_accuracy")}
-        # Images that release 0.1 scored are not counted in it, and a part would not compare.
+        # A stored state may lack the ordinary pass, and a part of the images would not compare.
         compared = ordinary["pixels"] == overlap["pixels"] and "single_pass" in self._scores
         rows = [
             {"id": class_id, "name": name, **row}
@@ -141,10 +143,10 @@ class MetricSuite:
     def from_state(cls, state: Mapping[str, np.ndarray]) -> "MetricSuite":
         """The inverse of `state`. Other keys beside its own are ignored."""
         try:
-            version, *header = state["header"].tolist()
-            check_format_version(version, STATE_VERSION, "the stored metric state")
-            suite = cls(header[0])
-            suite.images = header[1]
+            state = upgraded(state)
+            _, classes, images = state["header"].tolist()
+            suite = cls(classes)
+            suite.images = images
             suite._judge(state["scores"].tolist())
             for name, metric in suite._metrics.items():
                 keys = (key for key in state if key.startswith(f"{name}."))

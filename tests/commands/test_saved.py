@@ -230,7 +230,7 @@ def test_nnunets_files_line_up_with_real_scans(tmp_path, data):
 
 
 @pytest.mark.parametrize("form", ["ids", "colours"])
-def test_labels_are_decoded_as_masks_are_and_void_stays_void(scene, form):
+def test_labels_are_decoded_as_masks_are_and_void_is_no_prediction(scene, form):
     (folder := scene.root / "vendor").mkdir()
     (scene.root / "classes.txt").write_text("200 0 0 a\n0 200 0 b\n0 0 200 c\n9 9 9 void\n")
     colours, given = np.zeros((256, 3), np.uint8), {}
@@ -249,9 +249,9 @@ def test_labels_are_decoded_as_masks_are_and_void_stays_void(scene, form):
     found, truth = (
         np.concatenate([x.ravel() for x in each]) for each in (given.values(), map(scene.mask, given))
     )
-    known = (found != 255) & (truth != 255)
+    known = truth != 255
     assert results.metrics["miou"] == pytest.approx(
-        jaccard_score(truth[known], found[known], average="macro")
+        jaccard_score(truth[known], found[known], labels=range(3), average="macro")
     )
 
 

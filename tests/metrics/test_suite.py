@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import jaccard_score
 
 import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID, ClassTable
@@ -113,12 +114,33 @@ def test_a_true_class_of_probability_zero_gives_a_finite_loss():
     assert (figures["nll"], figures["brier"], figures["ece"]) == pytest.approx((126 * np.log(2), 2, 1))
 
 
-def test_pixels_without_data_are_void_whatever_the_mask_says():
-    prediction, target, _ = synthetic()
+def test_a_pixel_with_a_label_and_no_prediction_is_wrong():
+    prediction, target, single_pass = synthetic()
     prediction, valid = with_calibrated_fields(prediction), torch.ones_like(target, dtype=torch.bool)
     valid[:, :9] = False
-    expected = counted(prediction, target.where(valid, VOID)).compute()
-    assert counted(without_data(prediction, valid), target).compute() == expected
+    holed = without_data(prediction, valid)
+    rest = counted(prediction, target.where(valid, VOID), single_pass).compute()
+    assert counted(holed, target.where(valid, VOID), single_pass).compute() == rest
+
+    found = counted(holed, target, single_pass).compute()
+    truth, labels = target[target != VOID].numpy(), holed.labels[target != VOID].numpy()
+    assert (found["pixels"], found["unpredicted_pixels"]) == (len(truth), (labels == VOID).sum())
+    assert found["pixel_accuracy"] == pytest.approx((truth == labels).mean())
+    assert found["miou"] == pytest.approx(jaccard_score(truth, labels, labels=range(4), average="macro"))
+    assert found["single_pass"]["miou"] < rest["single_pass"]["miou"]
+    assert found["label_sets"]["risk"] > rest["label_sets"]["risk"]
+    assert [found[key] for key in ("nll", "ece")] == [rest[key] for key in ("nll", "ece")]
+    assert found["classes"][1]["mean_variance"] == rest["classes"][1]["mean_variance"]
+
+
+def test_a_state_of_version_1_merges():
+    suite = counted(*synthetic())
+    old = {name: values for name, values in suite.state().items() if "unpredicted" not in name}
+    old["header"] = np.array([1, 4, 4])
+    assert MetricSuite.from_state(old).compute() == suite.compute()
+    oldest = {name: values for name, values in old.items() if not name.startswith("single_pass_overlap")}
+    suite.merge(MetricSuite.from_state(oldest))
+    assert suite.compute()["images"] == 8 and "single_pass" not in suite.compute()
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-9, 1e20])
@@ -158,8 +180,8 @@ def test_runs_with_other_settings_do_not_mix():
 
 def test_a_newer_or_damaged_state_is_refused():
     state = counted(*synthetic()).state()
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
-        MetricSuite.from_state(state | {"header": np.array([2, 4, 4])})
+    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
+        MetricSuite.from_state(state | {"header": np.array([3, 4, 4])})
     for key in state:
         with pytest.raises(InputError, match="damaged"):
             MetricSuite.from_state({name: values for name, values in state.items() if name != key})

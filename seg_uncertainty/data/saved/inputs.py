@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item, SavedFile
@@ -52,6 +53,13 @@ class OpenSaved(OpenItem):
     def seen(self, window: Window) -> Tensor:
         return self.picture(window)
 
+    def no_data(self, block: Block) -> Tensor:
+        """Saved outputs may also lack pixels that the image has. Those count as wrong."""
+        void = block.prediction.labels == VOID
+        if void.any():
+            void &= torch.from_numpy(self._blank(block.window)).to(void.device)
+        return void
+
     def _open_more(self, files: ExitStack) -> None:
         if fault := next((saved.fault for saved in self.item.saved if saved.fault), None):
             raise InputError(fault)
@@ -60,16 +68,28 @@ class OpenSaved(OpenItem):
         files.callback(self._readers.clear)
 
     def _read(self, window: Window) -> Tensor:
-        valid = self.source.read(window)[1]
-        if (glass := self.source.glass(window)) is not None:
-            valid = ~glass if valid is None else valid & ~glass
+        blank = self._blank(window)
         parts = [read(window) for read in self._readers]
         for saved, part in zip(self.item.saved, parts, strict=True):
-            blank = part[0].isnan().numpy()
-            if not self._outputs.labels and (blank if valid is None else blank & valid).any():
-                warn(f"{saved.path} has pixels with NaN, no data or 0 for every class; they count as void")
+            if (part[0].isnan().numpy() & ~blank).any():
+                self._warn_of_gaps(saved)
         probs = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return (probs if valid is None else probs.masked_fill_(torch.from_numpy(~valid), torch.nan))[None]
+        return probs.masked_fill_(torch.from_numpy(blank), torch.nan)[None]
+
+    def _blank(self, window: Window) -> np.ndarray:
+        """Where the image has no data, or is glass."""
+        pixels, valid = self.source.read(window)
+        blank = np.zeros(pixels.shape[:-1], bool) if valid is None else ~valid
+        glass = self.source.glass(window)
+        return blank if glass is None else blank | glass
+
+    def _warn_of_gaps(self, saved: SavedFile) -> None:
+        gaps = "void" if self._outputs.labels else "NaN, no data or 0 for every class"
+        text = f"{saved.path} has pixels with no prediction ({gaps})"
+        if self.item.mask:
+            warn(f"{text}; where the mask has a label, they count as wrong")
+        else:
+            warn(LeftOut(f"{text}; they are left out of the maps and estimates"))
 
     def _probabilities_of(self, saved: SavedFile, files: ExitStack) -> Reader:
         array, image = files.enter_context(closing(open_saved(saved.path, self.source))), self.source
