@@ -9,6 +9,10 @@ from torch import Tensor
 
 from seg_uncertainty.core.errors import ModelError
 
+# Two classes have changed places if this share of each became the other, and each has this many pixels and
+# this share of the image. Small things that the network is unsure of do that by chance.
+_SWAPPED_SHARE, _SWAPPED_PIXELS, _SWAPPED_AREA = 0.8, 64, 0.002
+
 
 class Chunk(NamedTuple):
     """Some samples of a batch of B images. The first axis holds each sample's images in turn."""
@@ -73,10 +77,42 @@ class Flips:
         return self.inner.count * len(self.views)
 
     def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        unflipped: Tensor | None = None
         for index, own in _share_out(samples, [self.inner.count] * len(self.views)):
             axes = self.views[index]
-            if not axes:
-                yield from self.inner.chunks(images, own)
-                continue
-            for logits, noise in self.inner.chunks(images.flip(axes), own):
-                yield Chunk(logits.flip(axes), None if noise is None else noise.flip(axes))
+            for number, chunk in enumerate(self._mirrored_back(images, axes, own)):
+                if number == 0 and len(self.views) > 1:
+                    labels = chunk.logits[: len(images)].max(dim=1).indices
+                    if not axes:
+                        unflipped = labels
+                    elif unflipped is not None:
+                        _refuse_swapped_classes(unflipped, labels)
+                yield chunk
+
+    def _mirrored_back(self, images: Tensor, axes: tuple[int, ...], samples: range) -> Iterator[Chunk]:
+        if not axes:
+            yield from self.inner.chunks(images, samples)
+            return
+        for logits, noise in self.inner.chunks(images.flip(axes), samples):
+            yield Chunk(logits.flip(axes), None if noise is None else noise.flip(axes))
+
+
+def _refuse_swapped_classes(unflipped: Tensor, flipped: Tensor) -> None:
+    """A mirror turns a left lung into a right one. The mean of both views would then be neither.
+
+    Both are labels `(B, *spatial)` in the images' own orientation.
+    """
+    for before, after in zip(unflipped.cpu().flatten(1), flipped.cpu().flatten(1), strict=True):
+        sizes = before.bincount()
+        least = max(_SWAPPED_PIXELS, _SWAPPED_AREA * len(before))
+        became = {}
+        for label in (sizes >= least).nonzero().flatten().tolist():
+            count, other = after[before == label].bincount().max(dim=0)
+            if other != label and count >= _SWAPPED_SHARE * sizes[label]:
+                became[label] = int(other)
+        for label, other in became.items():
+            if became.get(other) == label:
+                raise ModelError(
+                    f"the network's outputs {label} and {other} change places in a mirrored image, as a left "
+                    "and a right organ do, so flips would mix them up; leave out --flips"
+                )

@@ -30,6 +30,33 @@ def test_flips_are_mirrored_back():
     assert_reduces(evaluator(model, flips=True).predict(inputs), expected)
 
 
+class Sides(nn.Module):
+    """Bright pixels are class 1 in the first half of `axis`, and class 2 in the second."""
+
+    def __init__(self, axis):
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, x):
+        bright = x[:, 0] > 0
+        first = (torch.ones_like(x[:, 0]).cumsum(self.axis) <= x.shape[self.axis] / 2) & bright
+        return 5.0 * torch.stack([~bright, first, bright & ~first], dim=1)
+
+
+@pytest.mark.parametrize(("axis", "flips"), [(-1, True), (-2, "all")])
+def test_flips_are_refused_where_they_swap_two_classes(axis, flips):
+    image = torch.zeros(1, 3, 32, 32)
+    image[..., 4:28, 4:28] = 1
+    with pytest.raises(su.SegUncertaintyError, match=r"outputs 1 and 2 change places.*--flips"):
+        evaluator(Sides(axis), flips=flips).predict(image)
+
+
+def test_flips_along_another_axis_keep_classes_of_a_side():
+    image = torch.zeros(1, 3, 32, 32)
+    image[..., 4:28, 4:28] = 1
+    assert torch.equal(evaluator(Sides(-2), flips=True).predict(image).labels, Sides(-2)(image).argmax(1))
+
+
 def test_dropout_members_and_flips_multiply_and_each_member_has_its_own_masks():
     members = [small_net(), small_net()]
     samples = samples_of(members, images(), samples=3, flips=True)
