@@ -15,7 +15,7 @@ from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, overlap
-from seg_uncertainty.data.annotations.source import IGNORE
+from seg_uncertainty.data.annotations.source import IGNORE, exported_name
 from seg_uncertainty.data.formats import ImageSource, extensions, format_of
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.items import Item
@@ -26,7 +26,6 @@ from seg_uncertainty.handoff.review import box_of
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.state import Record, fingerprint
 
-MARK_COLOR = "#ff00ff"
 _VOID = "void"
 _MOST_MARKS, _LEAST_PIXELS = 20, 16
 
@@ -126,6 +125,7 @@ class Task:
 def classes_of(results: Results) -> ClassTable:
     """With one more for an audited mask's void, where that would otherwise come back as background."""
     own = _own_classes(results)
+    own = replace(own, names=tuple(map(exported_name, own.names)))
     if not results.run["identity"].get("audit") or own.background() is None:
         return own
     name = IGNORE if _VOID in map(str.casefold, own) else _VOID
@@ -135,10 +135,6 @@ def classes_of(results: Results) -> ClassTable:
 def _own_classes(results: Results) -> ClassTable:
     names, ids, colors = zip(*((c["name"], c["id"], c["color"]) for c in results.run["classes"]), strict=True)
     return ClassTable(names, ids, tuple((r, g, b) for r, g, b in (bytes.fromhex(c[1:]) for c in colors)))
-
-
-def palette(classes: ClassTable) -> dict[str, str]:
-    return {name: "#" + bytes(color).hex() for name, color in zip(classes, classes.palette, strict=True)}
 
 
 def _marks(results: Results, chosen: Candidate, window: Window, doubt: np.ndarray) -> Iterator[Mark]:

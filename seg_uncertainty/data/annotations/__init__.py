@@ -1,11 +1,12 @@
 """The table of annotation formats. Each is an `AnnotationFile` in a file of its own."""
 
 import threading
-from functools import lru_cache
+from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.limits import MAX_ANNOTATION_BYTES
 from seg_uncertainty.data.annotations.coco import Coco
 from seg_uncertainty.data.annotations.cvat import Cvat
 from seg_uncertainty.data.annotations.dicom import DicomSeg, Rtstruct
@@ -30,7 +31,8 @@ ANNOTATIONS: list[type[AnnotationFile]] = [
     GeoPackage,
 ]
 
-_opening = threading.Lock()
+# Opened files are kept up to this sum of their sizes, in which a small file counts as the least.
+_CACHED_BYTES, _LEAST_BYTES = 4 * MAX_ANNOTATION_BYTES, 2**18
 
 
 class Annotation(NamedTuple):
@@ -42,14 +44,15 @@ class Annotation(NamedTuple):
 
     @property
     def file(self) -> AnnotationFile:
-        if (file := open_annotations(self.path, self.class_property)) is None:
+        file = open_annotations(self.path, self.class_property)
+        if file is None:
             raise unknown_format(self.path)
         return file
 
 
 def unknown_format(path: Path) -> InputError:
     titles = ", ".join(format.title for format in ANNOTATIONS)
-    unpack = "unpack it, or " * (path.suffix.lower() == ".zip")
+    unpack = "unpack it, or " if path.suffix.lower() == ".zip" else ""
     return InputError(f"{path} holds no annotations that we read; {unpack}export them as one of {titles}")
 
 
@@ -63,12 +66,47 @@ def is_claimed(path: Path) -> bool:
 
 def open_annotations(path: Path, class_property: str | None = None) -> AnnotationFile | None:
     """None for a file of something else. One that is in use is read once, until it changes."""
-    with _opening, reading(path):
+    with reading(path):
+        return _cache.open(path, class_property)
+
+
+class _Opened(NamedTuple):
+    version: tuple[int, ...]
+    size: int
+    file: AnnotationFile | None
+
+
+class _Cache:
+    """The files that were used last. Images come by name, so they may ask many files in turn."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._opened: OrderedDict[tuple[Path, str | None], _Opened] = OrderedDict()
+        self._size = 0
+
+    def open(self, path: Path, class_property: str | None) -> AnnotationFile | None:
         status = path.stat()
-        return _open(path, class_property, (status.st_ino, status.st_size, status.st_mtime_ns))
+        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        key = (path, class_property)
+        with self._lock:
+            if key in self._opened and self._opened[key].version != version:
+                self._size -= self._opened.pop(key).size
+            if key not in self._opened:
+                # A larger one is an archive, most of which is pictures.
+                size = min(max(status.st_size, _LEAST_BYTES), MAX_ANNOTATION_BYTES)
+                self._opened[key] = _Opened(version, size, _read(Candidate(path, class_property)))
+                self._size += size
+            self._opened.move_to_end(key)
+            while self._size > _CACHED_BYTES:
+                self._size -= self._opened.popitem(last=False)[1].size
+            return self._opened[key].file
 
 
-@lru_cache(32)
-def _open(path: Path, class_property: str | None, version: object) -> AnnotationFile | None:
-    file = Candidate(path, class_property)
-    return next(filter(None, (format.open(file) for format in ANNOTATIONS if format.claims(path))), None)
+def _read(candidate: Candidate) -> AnnotationFile | None:
+    for format in ANNOTATIONS:
+        if format.claims(candidate.path) and (file := format.open(candidate)):
+            return file
+    return None
+
+
+_cache = _Cache()

@@ -1,14 +1,49 @@
-"""Finding the images that annotation files list, by paths that may be another machine's."""
+"""Finding each image's annotation: by a listed path, which may be another machine's, or by its place."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations import Annotation
+from seg_uncertainty.data.annotations.map_layer import LayerIndex, MapLayer
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.listing import Found, some, without_extension
+
+
+class Places:
+    """Annotations that can tell which images they cover."""
+
+    def __init__(self, annotations: Sequence[Annotation]) -> None:
+        files = [(annotation, annotation.file) for annotation in annotations]
+        self._layers = [(annotation, file) for annotation, file in files if isinstance(file, MapLayer)]
+        self._others = [(annotation, file) for annotation, file in files if not isinstance(file, MapLayer)]
+        self._index = LayerIndex([layer for _, layer in self._layers])
+
+    def covering(self, image: ImageSource) -> list[Annotation]:
+        near = [self._layers[index] for index in self._index.near(image)]
+        return [annotation for annotation, file in (*near, *self._others) if file.covers(image)]
+
+
+def finished(pairs: Mapping[Found, Annotation], empty_frames: str | None) -> dict[Found, Annotation]:
+    """Without the frames that nobody may have opened, unless --empty-frames says that they are background."""
+    empty = [
+        image for image, annotation in pairs.items() if annotation.entry in annotation.file.maybe_unfinished
+    ]
+    if not empty or empty_frames == "background":
+        return dict(pairs)
+    if empty_frames is None:
+        raise InputError(
+            f"{pairs[empty[0]].path} has no shape or tag on {some([image.relative for image in empty], 3)}, "
+            "and does not show whether anybody has looked at them; add --empty-frames background if they "
+            "hold nothing, or --empty-frames skip if they are not labelled yet"
+        )
+    skipped = set(empty)
+    return {image: annotation for image, annotation in pairs.items() if image not in skipped}
 
 
 def match_entries(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
@@ -21,76 +56,104 @@ def match_entries(images: Sequence[Found], entries: Sequence[Annotation]) -> dic
             uploads[re.sub(r"[^-\w.]", "", name.replace(" ", "_"))].append(image)
     used = set(pairs.values())
     for entry in entries:
-        if entry not in used and len(own := uploads.get(entry.entry, [])) == 1 and entry.file.renames:
-            pairs.setdefault(own[0], entry)
+        uploaded = uploads.get(entry.entry, [])
+        if entry not in used and len(uploaded) == 1 and entry.file.renames:
+            pairs.setdefault(uploaded[0], entry)
     return pairs
+
+
+@dataclass
+class _Group:
+    """Images and entries whose paths end alike."""
+
+    images: list[Found] = field(default_factory=list)
+    entries: list[Annotation] = field(default_factory=list)
+
+
+class _Ending(NamedTuple):
+    """The last `parts` of a path, with its extension or with "". The closest match sorts last."""
+
+    length: int
+    extension: str
+    parts: tuple[str, ...]
 
 
 def _match_paths(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
     """Pair those whose paths end alike for longest. The extension only settles a tie."""
+    namesakes: dict[tuple[str, ...], _Group] = defaultdict(_Group)
+    for image in images:
+        namesakes[_parts(image.relative)[:1]].images.append(image)
+    # `select` calls its picture of a.tif a.tif.png, where there is also an a.png.
+    whole_names = {_parts(f"{image.relative}.png")[:1] for image in images} - namesakes.keys()
+    as_listed: dict[Annotation, Annotation] = {}
+    for listed in entries:
+        entry = listed
+        if _parts(listed.entry)[:1] in whole_names:
+            entry = listed._replace(entry=without_extension(listed.entry))
+        as_listed[entry] = listed
+        namesakes[_parts(entry.entry)[:1]].entries.append(entry)
     folders = {folder for image in images for folder in _parts(image.relative)[1:]}
-    named: dict[tuple[str, ...], tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))
-    for image in images:
-        named[_parts(image.relative)[:1]][0].append(image)
-    stems, files, listed = set(named), {_parts(f"{image.relative}.png")[:1] for image in images}, {}
-    for entry in entries:
-        # `select` calls its picture of a.tif a.tif.png, where there is also an a.png.
-        whole = (stem := _parts(entry.entry)[:1]) in files and stem not in stems
-        listed[meant := entry._replace(entry=without_extension(entry.entry)) if whole else entry] = entry
-        named[_parts(meant.entry)[:1]][1].append(meant)
-    groups = (_match_namesakes(*group, folders) for group in named.values() if all(group))
-    return {image: listed[entry] for pairs in groups for image, entry in pairs.items()}
+    pairs: dict[Found, Annotation] = {}
+    for group in namesakes.values():
+        if group.images and group.entries:
+            pairs |= _match_namesakes(group, folders)
+    return {image: as_listed[entry] for image, entry in pairs.items()}
 
 
-def _match_namesakes(
-    images: list[Found], entries: list[Annotation], folders: set[str]
-) -> dict[Found, Annotation]:
-    # Each end of a path, with and without its extension, from the closest match to the loosest.
-    ends: dict[tuple[int, str, tuple[str, ...]], tuple[list[Found], list[Annotation]]]
-    ends = defaultdict(lambda: ([], []))
-    for entry in entries:
-        parts = _parts(os.path.join(entry.path.parent.absolute(), entry.entry.replace("\\", "/")))
-        for length in range(1, len(parts) + 1):
-            # An entry for train/1.jpg is not for val/1.jpg. But `select` puts whole paths below images/.
-            below = length > 1 and _parts(entry.entry)[length:] == ("images",)
-            if length == len(parts) or parts[length] not in folders or below:
-                for extension in {_extension(entry.entry), ""}:
-                    ends[length, extension, parts[:length]][1].append(entry)
-    for image in images:
-        parts = _parts(str(image.path.absolute()))
-        for length in range(1, len(parts) + 1):
-            for extension in {_extension(image.relative), ""}:
-                if (end := (length, extension, parts[:length])) in ends:
-                    ends[end][0].append(image)
+def _match_namesakes(namesakes: _Group, folders: set[str]) -> dict[Found, Annotation]:
+    groups: dict[_Ending, _Group] = defaultdict(_Group)
+    for entry in namesakes.entries:
+        for ending in _entry_endings(entry, folders):
+            groups[ending].entries.append(entry)
+    for image in namesakes.images:
+        for ending in _endings(_parts(str(image.path.absolute())), image.relative):
+            if ending in groups:
+                groups[ending].images.append(image)
     pairs: dict[Found, Annotation] = {}
     used: set[Annotation] = set()
-    for end in sorted((end for end in ends if ends[end][0]), reverse=True):
-        free = [image for image in ends[end][0] if image not in pairs]
-        offers = [entry for entry in ends[end][1] if entry not in used]
-        if free and len(offers) > 1:
-            places = some([f"{entry.entry} in {entry.path}" for entry in offers], 3)
-            raise InputError(
-                f"{free[0].path} is listed {len(offers)} times: {places}; give --masks one file, or keep the "
-                "images in the subfolders that it lists"
-            )
-        if offers and len(free) > 1:
-            raise InputError(
-                f"{offers[0].entry} in {offers[0].path} could be {some([image.relative for image in free])}; "
-                "choose with --image-pattern"
-            )
-        if free and offers:
-            pairs[free[0]] = offers[0]
-            used.add(offers[0])
+    for ending in sorted(groups, reverse=True):
+        images = [image for image in groups[ending].images if image not in pairs]
+        entries = [entry for entry in groups[ending].entries if entry not in used]
+        if images and entries:
+            _check_one_each(images, entries)
+            pairs[images[0]] = entries[0]
+            used.add(entries[0])
     return pairs
+
+
+def _check_one_each(images: list[Found], entries: list[Annotation]) -> None:
+    if len(entries) > 1:
+        places = some([f"{entry.entry} in {entry.path}" for entry in entries], 3)
+        raise InputError(
+            f"{images[0].path} is listed {len(entries)} times: {places}; give --masks one file, or keep the "
+            "images in the subfolders that it lists"
+        )
+    if len(images) > 1:
+        raise InputError(
+            f"{entries[0].entry} in {entries[0].path} could be {some([image.relative for image in images])}; "
+            "choose with --image-pattern"
+        )
+
+
+def _entry_endings(entry: Annotation, folders: set[str]) -> Iterator[_Ending]:
+    parts = _parts(os.path.join(entry.path.parent.absolute(), entry.entry.replace("\\", "/")))
+    for ending in _endings(parts, entry.entry):
+        length = ending.length
+        # An entry for train/1.jpg is not for val/1.jpg. But `select` puts whole paths below images/.
+        drops_a_folder = length < len(parts) and parts[length] in folders
+        if not drops_a_folder or (length > 1 and _parts(entry.entry)[length:] == ("images",)):
+            yield ending
+
+
+def _endings(parts: tuple[str, ...], name: str) -> Iterator[_Ending]:
+    extensions = {name.removeprefix(without_extension(name)).lower(), ""}
+    for length in range(1, len(parts) + 1):
+        for extension in extensions:
+            yield _Ending(length, extension, parts[:length])
 
 
 def _parts(path: str) -> tuple[str, ...]:
     """The file's name without its extension, then its folders from the inside out."""
-    folded = unicodedata.normalize(
-        "NFC", os.path.normpath(without_extension(path.replace("\\", "/")))
-    ).casefold()
+    plain = os.path.normpath(without_extension(path.replace("\\", "/")))
+    folded = unicodedata.normalize("NFC", plain).casefold()
     return tuple(filter(None, folded.split(os.sep)))[::-1]
-
-
-def _extension(path: str) -> str:
-    return path.removeprefix(without_extension(path)).lower()

@@ -5,7 +5,7 @@ from typing import Self
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations.map_layer import MapLayer
-from seg_uncertainty.data.annotations.source import Candidate, check_size
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate, check_size
 from seg_uncertainty.data.listing import some
 
 
@@ -20,20 +20,26 @@ class GeoPackage(MapLayer):
 
     def __init__(self, file: Candidate) -> None:
         super().__init__(file)
-        pyogrio, path = self._need("pyogrio"), self.path.absolute()
+        pyogrio = self.need("pyogrio")
+        path = self.path.absolute()
         check_size(path.stat().st_size, self.path)
         # Edits wait there while the file is open, so a resumed run would not notice them.
-        if os.path.isfile(log := f"{path.resolve()}-wal") and os.path.getsize(log):
+        log = f"{path.resolve()}-wal"
+        if os.path.isfile(log) and os.path.getsize(log):
             raise InputError(f"{self.path} is being edited; close it in the program that has it open")
         layers = [name for name, kind in pyogrio.list_layers(path) if kind]
         if len(layers) != 1:
             raise InputError(
                 f"{self.path} has {len(layers)} layers ({some(layers)}); export the labels alone"
             )
-        column = self._property or "class"
-        meta, _, shapes, values = pyogrio.raw.read(path, layer=layers[0], columns=[column], force_2d=True)
+        wanted = [self.class_column, AS_EXPORTED]
+        meta, _, shapes, values = pyogrio.raw.read(path, layer=layers[0], columns=wanted, force_2d=True)
+        columns = dict(zip(meta["fields"], values, strict=True))
+        missing = [None] * len(shapes)
         self.crs = meta["crs"]
-        properties = list(pyogrio.read_info(path, layer=layers[0])["fields"])
-        self._keep(
-            self._shapely.from_wkb(shapes), values[0] if len(values) else [None] * len(shapes), properties
+        self.keep(
+            geometries=self._shapely.from_wkb(shapes),
+            values=columns.get(self.class_column, missing),
+            stamps=columns.get(AS_EXPORTED, missing),
+            properties=list(pyogrio.read_info(path, layer=layers[0])["fields"]),
         )

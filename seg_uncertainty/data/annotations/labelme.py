@@ -30,13 +30,16 @@ class Labelme(DrawingFile):
         super().__init__(path)
         shapes: list[Shape] = []
         for shape in document["shapes"]:
-            kind, points = shape.get("shape_type") or "polygon", as_points(shape["points"])
+            name, kind = str(shape["label"]), shape.get("shape_type") or "polygon"
+            points = as_points(shape["points"])
             if kind == "mask":
-                shapes.append((str(shape["label"]), partial(_mask, shape["mask"], points)))
-            elif kind not in _KINDS:
+                shapes.append(Shape(name, partial(_mask, shape["mask"], points), brushed=True))
+            elif kind == "points":
                 self.pass_over(kind)
-            elif len(points) > (kind != "point"):
-                shapes.append((str(shape["label"]), partial(_outlined, kind, points)))
+            elif kind not in _KINDS:
+                raise self.unread(kind)
+            elif len(points) >= (1 if kind == "point" else 2):
+                shapes.append(Shape(name, partial(_outlined, kind, points)))
         self.add("", document.get("imageHeight"), document.get("imageWidth"), shapes)
         # Its `imagePath` is often out of date, and labelme itself finds the file by the image's name.
         self.entries = None
@@ -53,7 +56,8 @@ def _outlined(kind: str, points: np.ndarray) -> Area:
     def holds(ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
         rows, columns = ys.astype(int), xs.astype(int)
         canvas = Image.new("L", (columns[-1] - columns[0] + 1, rows[-1] - rows[0] + 1))
-        draw, flat = ImageDraw.Draw(canvas), (points - (columns[0], rows[0])).ravel().tolist()
+        draw = ImageDraw.Draw(canvas)
+        flat = (points - (columns[0], rows[0])).ravel().tolist()
         if kind in ("line", "linestrip"):
             draw.line(flat, fill=1, width=_LINE_WIDTH)
         else:

@@ -19,14 +19,45 @@ IGNORE = "__ignore__"  # void
 FOREGROUND = "foreground"  # the one class of a file that names none
 DOUBTFUL = "doubtful region"  # a mark for people, which is passed over
 LABELLED = "labelled area"  # in a map layer that has any, all outside them is void
+QUPATH_NAMES = {"Ignore*": IGNORE, "Region*": LABELLED}
+# A class may have one of those names too. An export then tells the class and the marks apart by these.
+_CLASS_SUFFIX = " (class)"
+_OTHER_MARK = f"{DOUBTFUL} (mark)"
+_TAKEN = {name.casefold() for name in (IGNORE, DOUBTFUL, LABELLED, *QUPATH_NAMES)}
+# The property in which an exported shape describes itself, so that an edit shows.
+AS_EXPORTED = "as_exported"
+
+
+def exported_name(name: str) -> str:
+    """What a class is called in an annotation file."""
+    return name + _CLASS_SUFFIX if name.casefold() in _TAKEN else name
+
+
+def class_name(name: str) -> str:
+    """The reverse of `exported_name`."""
+    bare = name.removesuffix(_CLASS_SUFFIX)
+    return bare if bare.casefold() in _TAKEN else name
+
+
+def mark_name(classes: Iterable[str]) -> str:
+    """What the marks are called beside these classes."""
+    return _OTHER_MARK if DOUBTFUL in (class_name(name).casefold() for name in classes) else DOUBTFUL
+
+
+def is_mark(name: str, classes: Iterable[str] = ()) -> bool:
+    return name.casefold() in (_OTHER_MARK, mark_name(classes))
 
 
 class Layer(NamedTuple):
-    """The pixels that are `inside` something of the class `name`, in the part `at` of a window or in all."""
+    """The pixels that are `inside` something of the class `name`, in the part `at` of a window or in all.
+
+    A `contested` layer is void only because two classes claim it, which is no fault if they may overlap.
+    """
 
     name: str
     inside: np.ndarray
     at: Window = ()
+    contested: bool = False
 
 
 # What lies in a window, from the bottom up. A name may come any number of times.
@@ -65,7 +96,7 @@ class AnnotationFile:
         refers: Whether it names the image that it `covers`. It is then asked though other files pair by name.
         renames: Whether its tool turns the spaces in an image's name into _, and drops brackets and the like.
         ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
-        merged: The classes that it states, but that are read as FOREGROUND.
+        maybe_unfinished: The entries without shapes, if its tool also lists images that nobody has opened.
         remarks: What the user should know of how it is read. Each becomes one warning for the data set.
     """
 
@@ -75,7 +106,7 @@ class AnnotationFile:
     entries: Collection[str] | None = None
     placed = refers = renames = False
     ordered = True
-    merged: Collection[str] = ()
+    maybe_unfinished: Collection[str] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -94,10 +125,6 @@ class AnnotationFile:
     def names_in(self, entry: str) -> Collection[str]:
         """Those of `names` that are drawn on this entry's image."""
         return self.names
-
-    def hidden(self) -> Collection[str]:
-        """The names of shapes that lie wholly under another class, in an order that nobody chose."""
-        return ()
 
     def without(self, names: Collection[str]) -> Self:
         """The same, but free to leave out the layers of these names."""

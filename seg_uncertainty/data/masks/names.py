@@ -10,7 +10,7 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, about, warn
 from seg_uncertainty.data.annotations import Annotation
-from seg_uncertainty.data.annotations.source import DOUBTFUL, FOREGROUND, IGNORE
+from seg_uncertainty.data.annotations.source import FOREGROUND, IGNORE, class_name, is_mark
 from seg_uncertainty.data.classes import printable
 from seg_uncertainty.data.label_map import LabelMap
 from seg_uncertainty.data.listing import some
@@ -19,11 +19,6 @@ from seg_uncertainty.data.tables import integer
 
 _BACKGROUND = "background"
 _VOID_NAMES = ("void", "ignore", "ignored", "nodata")
-_MERGED = "all shapes are one class; to tell them apart, add --class-property class"
-_HIDDEN = (
-    "a shape of {!r} lies wholly under a later one of another class, and is lost; put it last, cut a hole "
-    "for it, or add --multilabel"
-)
 
 
 @dataclass(frozen=True)
@@ -42,13 +37,10 @@ class AnnotationContents:
         drawn: The first file that draws each name.
         orders: The lists of names that the files give.
         empty: The annotations that draw nothing.
-        merged: The classes that the files state and that are read as one, with a file of each.
         segments: Whether any are a scan's segments, around which the first class is the background.
     """
 
     def __init__(self, annotations: Sequence[Annotation], *, overlapping: bool = False) -> None:
-        self.merged: dict[str, Path] = {}
-        asked: set[Path] = set()
         self.drawn: dict[str, Path] = {}
         self.orders: set[tuple[str, ...]] = set()
         self.empty: list[Annotation] = []
@@ -63,18 +55,11 @@ class AnnotationContents:
             self.orders.add(file.names)
             for remark in file.remarks:
                 remarks[remark][file.path] = None
-            if file.path not in asked:
-                asked.add(file.path)
-                self.merged |= {_key(name): file.path for name in file.merged}
-                for name in () if overlapping else file.hidden():
-                    remarks[_HIDDEN.format(name[:40])][file.path] = None
             names = file.names_in(annotation.entry)
             for name in names:
                 self.drawn.setdefault(name, file.path)
-            if all(_key(name) == DOUBTFUL for name in names):
+            if all(map(is_mark, names)):
                 self.empty.append(annotation)
-        if len(self.merged) > 1:
-            remarks[_MERGED] = dict.fromkeys(sorted(self.merged.values()))
         for remark, paths in sorted(remarks.items()):
             warn(f"{some(list(paths), 2)}: {remark}")
 
@@ -84,8 +69,9 @@ class AnnotationContents:
         every = {name for order in self.orders for name in order}
         found: dict[str, str] = {}
         for name in longest if every == set(longest) else sorted(every):
-            if _key(name) not in (_BACKGROUND, DOUBTFUL, *_VOID_NAMES):
-                found.setdefault(_key(name), printable(name))
+            reserved = is_mark(name) or _key(name) in (_BACKGROUND, *_VOID_NAMES)
+            if not reserved or class_name(name) != name:
+                found.setdefault(_key(name), printable(class_name(name)))
         if not found:
             raise InputError("the annotations name no class; draw some shapes, or add --classes")
         numbers = [number for name in found if (number := integer(name)) is not None]
@@ -108,7 +94,7 @@ class AnnotationContents:
         if background is not None:
             by_key.setdefault(_BACKGROUND, background)
         labels: dict[str, int | None] = {IGNORE: VOID}
-        labels |= {name: None for name in self.drawn if _key(name) == DOUBTFUL}
+        labels |= {name: None for name in self.drawn if is_mark(name, classes.names)}
         unknown = []
         for name in self.drawn.keys() - labels.keys():
             own = by_id[classes.ids[classes.index(name)]] if name in classes.names else by_key.get(_key(name))
@@ -125,23 +111,12 @@ class AnnotationContents:
         lone = len(unknown) == 1 and other not in labels.values()
         if other is not None and lone and (unknown == [FOREGROUND] or _is_unnamed(classes[other])):
             labels[unknown.pop()] = other
-            self._check_merged(classes[other])
         if unknown:
             raise self._refusal(sorted(unknown), classes)
         painted = {label for name, label in labels.items() if _key(name) != _BACKGROUND}
         if _BACKGROUND not in keys and background in painted:
             background = None
         return self._described(labels, classes, VOID if background is None else background)
-
-    def _check_merged(self, foreground: str) -> None:
-        """Files that state one class may state another than the network's."""
-        if len(self.merged) == 1:
-            ((name, path),) = self.merged.items()
-            if name != _key(foreground) and not (_is_unnamed(name) or _is_unnamed(foreground)):
-                warn(
-                    f"the shapes of {name[:40]!r} in {path} are read as {foreground}; to go by their own "
-                    "class, add --class-property class"
-                )
 
     def _described(self, labels: dict[str, int | None], classes: ClassTable, unpainted: int) -> NamedLabels:
         shown = sorted({*range(len(classes))} & {*labels.values()} - {unpainted})
@@ -177,7 +152,7 @@ class AnnotationContents:
 
 def _key(name: str) -> str:
     """One spelling for a name, whatever its case, and for labelme's `_background_` and `__ignore__`."""
-    return unicodedata.normalize("NFC", printable(name)).casefold().strip("_")
+    return unicodedata.normalize("NFC", printable(class_name(name))).casefold().strip("_")
 
 
 def _is_unnamed(name: str) -> bool:

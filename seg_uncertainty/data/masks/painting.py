@@ -28,7 +28,7 @@ class AnnotationReader:
         """int16 labels `(*spatial)`."""
         window, unpainted = self._bounded(window), self._named.unpainted
         labels = np.full([part.stop - part.start for part in window], unpainted, np.int16)
-        for label, (_, inside, at) in self._labelled(window):
+        for label, (_, inside, at, _) in self._labelled(window):
             if not self._file.ordered and label != VOID:
                 under = labels[at][inside]
                 if (others := under[~np.isin(under, (label, unpainted, VOID))]).size:
@@ -43,7 +43,9 @@ class AnnotationReader:
         """int16 `(K, *spatial)`: for each class 1, 0 or VOID. Only void and the background hide a class."""
         window, unpainted = self._bounded(window), self._named.unpainted
         layers = np.zeros([len(self._classes), *(part.stop - part.start for part in window)], np.int16)
-        for label, (_, inside, at) in self._labelled(window):
+        for label, (_, inside, at, contested) in self._labelled(window):
+            if contested:
+                continue
             part = layers[(slice(None), *at)]
             part[:, inside if label in (VOID, unpainted) else inside & (part[0] == VOID)] = 0
             part[slice(None) if label == VOID else label, inside] = VOID if label == VOID else 1

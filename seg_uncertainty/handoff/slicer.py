@@ -22,7 +22,7 @@ _SCHEMA = (
 )
 
 
-def write(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
+def write_slicer(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
     for task in tasks:
         # Every class is a segment, so that a missed one can be painted. The value 0 is no segment's.
         channels = [channel for channel in range(len(classes)) if channel != task.background]
