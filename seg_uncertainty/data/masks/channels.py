@@ -13,8 +13,7 @@ from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.picture import PictureSource
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.resampling import is_reduction, resampled
-from seg_uncertainty.data.saved.arrays import SavedArray, open_saved
-from seg_uncertainty.data.saved.axes import ORDERS, channels_in, distinct
+from seg_uncertainty.data.saved.arrays import ORDERS, SavedArray, channels_in, distinct_orders, open_saved
 
 _REMEDY = (
     "--multilabel needs a TIFF or NIfTI with a channel for each class, or --classes with the mask values "
@@ -69,7 +68,9 @@ def open_channels(path: Path, image: ImageSource, count: int, pictures: bool) ->
             full, planes = image.full_shape, (stored[:2], stored[-2:])
             shape = next((plane for plane in planes if is_reduction(plane, full)), full)
         allowed = array.orders[:1] or ORDERS[len(shape)]
-        orders = distinct([o for o in allowed if channels_in(stored, shape, o) == count], stored, shape)
+        orders = distinct_orders(
+            [o for o in allowed if channels_in(stored, shape, o) == count], stored, shape
+        )
         if isinstance(source, PictureSource) and not (pictures and orders):
             raise InputError(f"the mask {path} is a picture; {_REMEDY}" + _PICTURES * (count == 3))
         if len(orders) != 1:

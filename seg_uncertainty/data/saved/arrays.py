@@ -1,9 +1,15 @@
-"""Opening a file of probabilities or logits, whatever its format. Nothing is ever unpickled."""
+"""Opening a file of probabilities or logits, whatever its format. Nothing is ever unpickled.
+
+The order of an array's axes is a word. k is the classes, y and x are a picture's rows and columns, and x, y
+and z are a volume's axes as its NIfTI stores them. Axes of length 1, such as a batch, do not count.
+"""
 
 import math
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import IO
@@ -11,8 +17,8 @@ from typing import IO
 import numpy as np
 import tifffile
 
-from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import MAX_VALUES
+from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.limits import MAX_TEXT_BYTES, MAX_VALUES
 from seg_uncertainty.core.windows import Window, part_of
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.placing import PlacedMask, is_reordered, needs_placing
@@ -20,12 +26,49 @@ from seg_uncertainty.data.formats.raster import RasterSource
 from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
 from seg_uncertainty.data.formats.tiff import is_placed
 from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
-from seg_uncertainty.data.saved.axes import aligned
 
 ARRAY_EXTENSIONS = (".npy", ".npz")
 _NNUNET_KEYS = ("probabilities", "softmax")
 _KEYS = (*_NNUNET_KEYS, "probs", "logits")
 _TIFF_NODATA = 42113
+ORDERS = {2: ("kyx", "yxk"), 3: ("kzyx", "zyxk", "kxyz", "xyzk")}
+_AXES = {2: "yx", 3: "xyz"}
+# How nnU-Net's files show that its reader turned the scans: by the reader's name, or by what it noted.
+_REORIENTED = re.compile(rb"IOWithReorient|reoriented_affine|original_orientation")
+
+
+def for_dims(order: str, dims: int) -> str:
+    """The order of a picture that matches a volume's, or the reverse."""
+    if dims == 2:
+        return order.replace("z", "")
+    return order if "z" in order else order.replace("yx", "zyx").replace("xy", "xyz")
+
+
+def channels_in(stored: Sequence[int], shape: Sequence[int], order: str) -> int | None:
+    """The channels of an array in that order, for an image of that `shape`. None if it does not fit."""
+    sides = dict(zip(_AXES[len(shape)], shape, strict=True))
+    wanted = [sides[axis] for axis in order if sides.get(axis, 1) > 1]
+    found = [size for size in stored if size != 1]
+    if found == wanted:
+        return 1
+    channels = found.pop(0 if order[0] == "k" else -1) if found else 0
+    return channels if channels and found == wanted else None
+
+
+def distinct_orders(orders: Sequence[str], stored: Sequence[int], shape: Sequence[int]) -> list[str]:
+    """The first of each group of fitting orders that read the array alike."""
+    groups: dict[str, str] = {}
+    for order in orders:
+        if channels := channels_in(stored, shape, order):
+            sizes = dict(zip(f"k{_AXES[len(shape)]}", (channels, *shape), strict=True))
+            groups.setdefault("".join(axis for axis in order if sizes[axis] > 1), order)
+    return list(groups.values())
+
+
+def _aligned(array: np.ndarray, shape: Sequence[int], order: str) -> np.ndarray:
+    """A view of it as `(K, *shape)`."""
+    sizes = dict(zip(f"k{_AXES[len(shape)]}", (-1, *shape), strict=True))
+    return array.reshape([sizes[axis] for axis in order]).transpose([order.index(axis) for axis in sizes])
 
 
 class SavedArray:
@@ -58,7 +101,7 @@ class SavedArray:
     def read(self, window: Window, shape: Sequence[int], order: str) -> np.ndarray:
         """A float32 copy `(K, *window)`, for an image of that `shape`. No data is NaN."""
         with held_whole(self.path), reading(self.path):
-            return np.array(part_of(aligned(self._load(), shape, order), window), np.float32, order="C")
+            return np.array(part_of(_aligned(self._load(), shape, order), window), np.float32, order="C")
 
     def close(self) -> None:
         self._load = partial(np.empty, 0)
@@ -97,8 +140,10 @@ def open_saved(path: Path, image: ImageSource, *, mask: bool = False) -> SavedAr
     """A volume is turned as its scan is. Only a `mask` is also padded or resampled, since 0 is its blank."""
     with held_whole(path), reading(path):
         suffix = path.suffix.lower()
-        if suffix in ARRAY_EXTENSIONS:
-            return _archive(path) if suffix == ".npz" else _mapped(path, image.windowed)
+        if suffix == ".npy":
+            return _mapped(path, image.windowed)
+        if suffix == ".npz":
+            return _archive(path, image)
         if suffix in (".tif", ".tiff") and (array := _tiff(path, image)):
             return array
         source = open_image(path)
@@ -121,7 +166,7 @@ def _mapped(path: Path, windowed: bool) -> SavedArray:
         return SavedArray(path, *_header(file), load if windowed else cache(load))
 
 
-def _archive(path: Path) -> SavedArray:
+def _archive(path: Path, image: ImageSource) -> SavedArray:
     with zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         key = next((key for key in _KEYS if key in names), names[0] if len(names) == 1 else None)
@@ -142,7 +187,34 @@ def _archive(path: Path) -> SavedArray:
             return arrays[key]
 
     _check_size(path, shape)
-    return SavedArray(path, shape, dtype, cache(load), like_nnunet=key in _NNUNET_KEYS)
+    like_nnunet = key in _NNUNET_KEYS
+    if like_nnunet and len(shape) == 4 and len(image.shape) == 3 and _was_reoriented(path):
+        return _turned_back(path, shape, dtype, load, image)
+    return SavedArray(path, shape, dtype, cache(load), like_nnunet=like_nnunet)
+
+
+def _was_reoriented(path: Path) -> bool:
+    """Whether nnU-Net turned the scan to RAS, as the files beside its archive say. They are only searched."""
+    for record in (path.with_suffix(".pkl"), path.with_name("plans.json")):
+        with suppress(OSError), record.open("rb") as file:
+            if _REORIENTED.search(file.read(MAX_TEXT_BYTES)):
+                return True
+    return False
+
+
+def _turned_back(
+    path: Path, shape: Sequence[int], dtype: np.dtype, load: Callable[[], np.ndarray], image: ImageSource
+) -> SavedArray:
+    """nnU-Net turns its labels back as the scan is stored, and leaves its `(K, z, y, x)` array in RAS."""
+    orientations = import_extra("nibabel", "medical").orientations
+    stored = orientations.io_orientation(image.geometry.affine)
+    turn = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), stored)
+    sides = [shape[3 - axis] for axis in turn[:, 0].argsort()]
+
+    def load_turned() -> np.ndarray:
+        return orientations.apply_orientation(load().T, turn)
+
+    return SavedArray(path, (*sides, shape[0]), dtype, cache(load_turned), orders=("xyzk",))
 
 
 def _tiff(path: Path, image: ImageSource) -> SavedArray | None:

@@ -15,8 +15,14 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, grid, whole
 from seg_uncertainty.data.formats.source import format_shape
 from seg_uncertainty.data.items import Item, SavedFile
-from seg_uncertainty.data.saved.arrays import SavedArray, open_saved
-from seg_uncertainty.data.saved.axes import ORDERS, channels_in, distinct, for_dims
+from seg_uncertainty.data.saved.arrays import (
+    ORDERS,
+    SavedArray,
+    channels_in,
+    distinct_orders,
+    for_dims,
+    open_saved,
+)
 from seg_uncertainty.data.saved.values import (
     LOGITS,
     PROBABILITIES,
@@ -46,7 +52,7 @@ class _File:
 
     @property
     def readings(self) -> list[str]:
-        return distinct(self.orders, self.stored, self.shape)
+        return distinct_orders(self.orders, self.stored, self.shape)
 
     @property
     def channels(self) -> int:

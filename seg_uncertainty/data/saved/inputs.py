@@ -17,8 +17,7 @@ from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.saved.arrays import open_saved
-from seg_uncertainty.data.saved.axes import channels_in
+from seg_uncertainty.data.saved.arrays import channels_in, open_saved
 from seg_uncertainty.data.saved.values import to_probabilities
 
 Reader = Callable[[Window], Tensor]
