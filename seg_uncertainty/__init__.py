@@ -11,21 +11,19 @@ from seg_uncertainty.core.version import __version__
 
 if TYPE_CHECKING:
     from seg_uncertainty import regression
-    from seg_uncertainty.api.commands import (
-        audit,
-        calibrate,
-        compare,
-        distill,
-        evaluate,
-        export,
-        heatmaps,
-        place_dropout,
-        predict,
-        select,
-        train,
-    )
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+    from seg_uncertainty.commands.audit import audit
+    from seg_uncertainty.commands.calibrate import calibrate
+    from seg_uncertainty.commands.compare import compare
+    from seg_uncertainty.commands.distill import distill
+    from seg_uncertainty.commands.evaluate import evaluate
+    from seg_uncertainty.commands.export import export
+    from seg_uncertainty.commands.heatmaps import heatmaps
+    from seg_uncertainty.commands.place_dropout import place_dropout
+    from seg_uncertainty.commands.predict import predict
+    from seg_uncertainty.commands.select import select
+    from seg_uncertainty.commands.train import train
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
     from seg_uncertainty.core.prediction import Prediction
     from seg_uncertainty.drawing.overlay import overlay
@@ -38,19 +36,17 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
-    "api.commands": (
-        "audit",
-        "calibrate",
-        "compare",
-        "distill",
-        "evaluate",
-        "export",
-        "heatmaps",
-        "place_dropout",
-        "predict",
-        "select",
-        "train",
-    ),
+    "commands.audit": ("audit",),
+    "commands.calibrate": ("calibrate",),
+    "commands.compare": ("compare",),
+    "commands.distill": ("distill",),
+    "commands.evaluate": ("evaluate",),
+    "commands.export": ("export",),
+    "commands.heatmaps": ("heatmaps",),
+    "commands.place_dropout": ("place_dropout",),
+    "commands.predict": ("predict",),
+    "commands.select": ("select",),
+    "commands.train": ("train",),
     "calibration.calibration": ("Calibration", "load_calibration"),
     "checkpoints.checkpoint": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "core.errors": ("SegUncertaintyError", "SegUncertaintyWarning"),

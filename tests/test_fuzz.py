@@ -10,7 +10,7 @@ import yaml
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import COMMANDS
-from seg_uncertainty.cli.flags import parse_settings
+from seg_uncertainty.cli.flags import parse_options
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
 from seg_uncertainty.training.folder import TrainingFolder
@@ -58,8 +58,8 @@ def test_configs(command):
     for config in mutations(DATA | NETWORK | CONFIGS[command], 100):
         Path("config.yaml").write_text(yaml.safe_dump(config), "utf-8")
         with result_or_one_line(config):
-            settings = parse_settings(COMMANDS[command], command, ["--config", "config.yaml"])
-            assert getattr(settings, "budget", None) != 0
+            settings = parse_options(COMMANDS[command], command, ["--config", "config.yaml"])
+            assert getattr(settings, "memory_budget", None) != 0
 
 
 def test_the_record_of_a_checkpoint():

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from seg_uncertainty.cli import main
-from seg_uncertainty.cli.commands import COMMANDS
+from seg_uncertainty.cli import COMMANDS, main
 from seg_uncertainty.cli.flags import build_parser
 from tests.manual import examples, read_page, run_commands
 from tests.training.toy import write_pairs

@@ -15,7 +15,7 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 import seg_uncertainty
-from seg_uncertainty.cli.commands import COMMANDS
+from seg_uncertainty.cli import COMMANDS
 from seg_uncertainty.cli.flags import build_parser
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -91,6 +91,8 @@ def names(owner: ModuleType | type = seg_uncertainty, prefix: str = "") -> Itera
         ):
             yield f"```python\n{_signature(name, value)}\n```"
         yield from _docstring(inspect.getdoc(value) or "")
+        if value is seg_uncertainty.EpistemicEvaluator:
+            yield from _docstring(inspect.getdoc(value.__init__) or "")
         if isinstance(value, ModuleType | type):
             yield from names(value, f"{name}.")
 

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from seg_uncertainty.core.console import counted, waiting
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.maps import LABEL_DOUBT
-from seg_uncertainty.core.options.audit import AuditOptions
+from seg_uncertainty.core.options.run import EvaluateOptions
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
@@ -21,23 +20,23 @@ from seg_uncertainty.inference.opinion import OpinionPredictor
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.pipeline.predict import predict
+from seg_uncertainty.pipeline.predict import predict_folder
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import gather_references, load_encoder
 from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.results.disputes import with_label_doubt
+from seg_uncertainty.results.reader import Results
 from seg_uncertainty.second_opinion.opinion import Adviser
 from seg_uncertainty.second_opinion.references import FOLDS, References, fold_of
 
 Consumer = Callable[[OpenItem, Iterator[Block]], None]
 
 
-def audit(settings: AuditOptions) -> None:
+def audit_masks(run: EvaluateOptions) -> Results:
     """Judge the masks that the folder lacks."""
-    run = settings.as_evaluation()
     if not (run.classes or run.probabilities):
-        run = replace(run, classes=decide_masks(find_items(run), run, None, run.ignore).classes)  # type: ignore[arg-type]
-    predict(run, alone=True, kind=_Audit if run.probabilities else _CrossFitted)
+        run = run.replace(classes=decide_masks(find_items(run), run, None, run.ignore).classes)
+    return predict_folder(run, kind=_Audit if run.probabilities else _CrossFitted)
 
 
 class _Audit(Pipeline):
@@ -70,7 +69,7 @@ class _CrossFitted(_Audit):
     def __init__(self, settings: Settings, device: torch.device, *_: object) -> None:
         self._predictor = OpinionPredictor()
         # It looks at the pictures, so the pixels' own range does not matter.
-        super().__init__(replace(settings, normalization="none"), device, self._predictor, None)
+        super().__init__(settings.replace(normalization="none"), device, self._predictor, None)
 
     def try_out(self, items: Sequence[Item]) -> Description:
         if len(items) < FOLDS:

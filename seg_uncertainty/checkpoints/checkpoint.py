@@ -19,7 +19,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.core.options.model import NetworkOptions, asks_multilabel
+from seg_uncertainty.core.options.sources import NetworkOptions, asks_multilabel
 from seg_uncertainty.core.resizing import resize_images, sides_for
 from seg_uncertainty.core.resolution import checked_mpp
 from seg_uncertainty.models import methods

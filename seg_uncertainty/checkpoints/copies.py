@@ -8,8 +8,8 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_network
 from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.distill import DistillOptions
-from seg_uncertainty.core.options.placement import PlacementOptions
+from seg_uncertainty.core.options.base import flag_of
+from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.models.blueprint import Blueprint
 
 
@@ -43,12 +43,12 @@ def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
     return record.blueprint.architecture is not None
 
 
-def flags_for(settings: PlacementOptions | DistillOptions, stands_alone: bool) -> str:
+def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:
     """The new checkpoint, and what it cannot remember, ready to paste into a shell."""
-    words = ["--checkpoint", str(settings.out)]
+    words = ["--checkpoint", str(out)]
     if not stands_alone and isinstance(settings.model_factory, str):
         words += ["--model-factory", settings.model_factory]
     for name in ("output", "size_multiple"):
-        if (value := getattr(settings, name)) != getattr(type(settings), name):
-            words += [f"--{name.replace('_', '-')}", str(value)]
+        if settings.changed(name):
+            words += [flag_of(name), str(getattr(settings, name))]
     return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

@@ -14,9 +14,10 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.options.model import (
-    CheckpointOptions,
+from seg_uncertainty.core.options.sources import (
+    InputOptions,
     MultilabelChoice,
+    Network,
     NetworkOptions,
     asks_multilabel,
 )
@@ -47,10 +48,7 @@ def load_network(
     model = _given_network(file, settings, classes)
     checkpoint = assemble(file, model, classes, normalization, ignore, settings)
     if checkpoint.classes.multilabel and not isinstance(settings, MultilabelChoice):
-        raise ModelError(
-            f"the classes of {path} overlap (--multilabel), and only train, calibrate, predict and evaluate "
-            "take such a network"
-        )
+        raise overlap_refused(path)
     if file.record is None and isinstance(settings.model_factory, GivenNetwork):
         given = settings.model_factory
         checkpoint = replace(checkpoint, orientation=given.orientation, mpp=given.mpp)
@@ -69,9 +67,14 @@ def load_network(
     return checkpoint
 
 
-def load_networks(
-    settings: CheckpointOptions, classes: ClassTable | None, ignore: int | None
-) -> list[Checkpoint]:
+def overlap_refused(path: object) -> ModelError:
+    return ModelError(
+        f"the classes of {path} overlap (--multilabel), and only train, calibrate, predict and evaluate "
+        "take such a network"
+    )
+
+
+def load_networks(settings: Network, classes: ClassTable | None, ignore: int | None) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
     members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint or [None]]
     check_agreement(settings.checkpoint, [_interface(member) for member in members])
@@ -95,7 +98,7 @@ def load_trained(folder: Path, settings: NetworkOptions) -> Checkpoint:
     return assemble(file, _given_network(file, settings, None), None, None, None, settings)
 
 
-def given_normalization(settings: NetworkOptions) -> Normalization | None:
+def given_normalization(settings: InputOptions) -> Normalization | None:
     """What `--normalization`, or `--mean` and `--std`, ask for; None where they are all absent."""
     if settings.normalization:
         chosen = Normalization.of(settings.normalization)

@@ -10,7 +10,7 @@ from pathlib import Path
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.options.model import NetworkOptions
+from seg_uncertainty.core.options.sources import NetworkOptions
 from seg_uncertainty.core.resolution import checked_mpp
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import HeadRecord

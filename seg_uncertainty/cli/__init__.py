@@ -1,4 +1,4 @@
-"""The command line: flags and a config become one workflow call, and errors become one line."""
+"""The command line: flags and a config become one command call, and errors become one line."""
 
 import argparse
 import io
@@ -8,11 +8,11 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import IntEnum
 
-from seg_uncertainty.cli.commands import COMMANDS, Command
-from seg_uncertainty.cli.flags import Parser, parse_settings
+from seg_uncertainty.cli.flags import Parser, options_of, read_values
+from seg_uncertainty.commands import all_commands
+from seg_uncertainty.commands.command import Command
 from seg_uncertainty.core.console import explain, note
 from seg_uncertainty.core.errors import (
     FilesFailedError,
@@ -21,8 +21,11 @@ from seg_uncertainty.core.errors import (
     SegUncertaintyWarning,
     UsageError,
 )
+from seg_uncertainty.core.launcher import following_launcher, launched
+from seg_uncertainty.core.options.base import Options
 
 PROGRAM = "seg-uncertainty"
+COMMANDS = all_commands()
 
 
 class ExitStatus(IntEnum):
@@ -69,27 +72,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script(name: str, *, masks_optional: bool = False) -> int:
-    """Run one command as a script of its own. Without masks, `evaluate` then only predicts."""
-    command = COMMANDS[name]
-    if masks_optional:
-        command = replace(command, required=tuple(set(command.required) - {"masks"}))
-    return _run(command, sys.argv[0], sys.argv[1:])
+    """Run one command as a script of its own. With `masks_optional`, it is `predict` where none are given."""
+    return _run(COMMANDS[name], sys.argv[0], sys.argv[1:], masks_optional)
 
 
-def _run(command: Command, prog: str, arguments: Sequence[str]) -> int:
+def _parse(
+    command: Command, prog: str, arguments: Sequence[str], masks_optional: bool
+) -> tuple[Command, Options]:
+    values, origins = read_values(command, prog, arguments)
+    if masks_optional and "masks" not in values:
+        command = COMMANDS["predict"]
+        values = {name: text for name, text in values.items() if name in command.options.model_fields}
+    return command, options_of(command, prog, values, origins)
+
+
+def _run(command: Command, prog: str, arguments: Sequence[str], masks_optional: bool = False) -> int:
     failure = ExitStatus.USAGE
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Help texts and file names may hold letters that a redirected stdout cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), _terminate_as_interrupt():
+        with warnings.catch_warnings(), _terminate_as_interrupt(), following_launcher():
             _show_warnings_as_lines()
             try:
-                settings = parse_settings(command, prog, arguments)
+                command, options = _parse(command, prog, arguments, masks_optional)
             except SystemExit:  # argparse's way to end after --help and --version
                 return ExitStatus.DONE
             failure = ExitStatus.STOPPED
-            command.run(settings)
+            rank, _ = launched()
+            if rank == 0 or not command.first_only:
+                command.run(options)
             return ExitStatus.DONE
     except (SegUncertaintyError, OSError, MemoryError) as error:
         note(f"error: {explain(error)}")

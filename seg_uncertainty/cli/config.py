@@ -10,7 +10,9 @@ import yaml
 
 from seg_uncertainty.core.errors import InputError, about, check_format_version
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
-from seg_uncertainty.core.options.values import Raw, fold
+from seg_uncertainty.core.options.values import fold
+
+Raw = str | list["Raw"] | dict[str, "Raw"] | None
 
 FORMAT_VERSION = 1
 MAX_ALIASES = 100
@@ -62,7 +64,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_config(path: Path, names: Collection[str], command: str) -> dict[str, Raw]:
-    """The config's values under the settings' own `names`, however the keys were spelt."""
+    """The config's values under the options' own `names`, however the keys were spelt."""
     try:
         with about(path):
             return _rename(_without_version(_load(path)), names, command)

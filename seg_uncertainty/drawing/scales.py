@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seg_uncertainty.core.maps import map_named
-from seg_uncertainty.core.options.heatmaps import checked_limits, colormap_name
+from seg_uncertainty.core.options.results import checked_limits, colormap_name
 
 # Levels run from 0 (sure) to TOP (doubtful); one more marks no-data.
 TOP = 254

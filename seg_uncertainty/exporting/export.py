@@ -14,7 +14,7 @@ from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime, is_o
 from seg_uncertainty.core.atomic import atomic_path, check_writable
 from seg_uncertainty.core.console import say, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, about
-from seg_uncertainty.core.options.export import ExportOptions
+from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.exporting.check import TOLERANCE, check_export, noise
 from seg_uncertainty.exporting.conversion import EXAMPLES, check_size, convert
@@ -26,43 +26,45 @@ from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.models.distilled import head_of
 
 
-def export(settings: ExportOptions) -> None:
+def export_network(settings: Network, given: Path | Calibration | None, out: Path) -> None:
+    weights = next(iter(settings.checkpoint), None)
     import_runtime()
-    _check_files(settings)
-    calibration = _exportable(settings.calibration) if settings.calibration else None
+    _check_files(weights, out)
+    calibration = _exportable(given) if given else None
     with waiting("loading the network"):
-        load = partial(load_network, settings.checkpoint, settings)
+        load = partial(load_network, weights, settings.group(NetworkOptions))
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
     check_size(loaded.model)
-    source = network_predictor(loaded.model, replace(settings.sampling(), output_key=loaded.output_key))
+    once = settings.replace(one_pass=True, plan=False, device="cpu", output_key=loaded.output_key)
+    source = network_predictor(loaded.model, once)
     ours = fitted(source, Layout(None, None), loaded.resize)
     example = noise(2, loaded.in_channels, *EXAMPLES[source.dims])
     if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
         raise InputError(f"the network predicts {classes} classes, and {len(loaded.classes)} are listed")
     if calibration:
-        with about(_name(settings.calibration)):
+        with about(_name(given)):
             check_binding(calibration, ours.binding(), classes)
         ours = Calibrated(ours, calibration)
         loaded = replace(loaded, mpp=calibration._binding.mpp or loaded.mpp)
     head = copy.deepcopy(head_of(loaded.model))
     record = replace(record_of(loaded), distilled=head.record if head else None)
-    with waiting("exporting"), atomic_path(settings.out) as path:
+    with waiting("exporting"), atomic_path(out) as path:
         model = convert(
             MapsGraph(source._networks()[0], head and head.cpu(), loaded.resize, calibration), example
         )
         Exported(record, ours.binding().weights, serialize(calibration) if calibration else None).store(model)
         path.write_bytes(model.SerializeToString())
         check_export(path, ours.predict)
-    say(f"Wrote {settings.out}, which gives {', '.join(output.name for output in model.graph.output)}")
+    say(f"Wrote {out}, which gives {', '.join(output.name for output in model.graph.output)}")
     say(f"In ONNX Runtime they were within {TOLERANCE} of ours at three sizes")
 
 
-def _check_files(settings: ExportOptions) -> None:
-    if settings.checkpoint and is_onnx(settings.checkpoint):
-        raise InputError(f"{settings.checkpoint} is an ONNX model already; give the PyTorch weights")
-    if os.path.lexists(out := settings.out) and not _is_export(out):
+def _check_files(weights: Path | None, out: Path) -> None:
+    if weights and is_onnx(weights):
+        raise InputError(f"{weights} is an ONNX model already; give the PyTorch weights")
+    if os.path.lexists(out) and not _is_export(out):
         raise InputError(f"{out} exists and is not an earlier export; remove it or choose another")
     check_writable(out)
 

@@ -1,10 +1,10 @@
 """The `select` command: a result folder in, a list of what to label out. It loads no model."""
 
+from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.options.select import SelectOptions
 from seg_uncertainty.handoff.candidates import candidates
 from seg_uncertainty.handoff.choice import choose
 from seg_uncertainty.handoff.folder import LIST, check_destination, fitting, write_export, write_selection
@@ -14,28 +14,30 @@ from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.scores import agreeing
 
 
-def select(settings: SelectOptions) -> list[dict[str, Any]]:
-    check_destination(settings.out, settings.to)
-    results, count = Results(settings.results), settings.count
+def select_for_labelling(
+    folder: Path, out: Path, count: int, to: str | None, marks: Path | None, tile: int
+) -> list[dict[str, Any]]:
+    check_destination(out, to)
+    results = Results(folder)
     if not results.images:
-        raise InputError(f"{settings.results} holds no finished image; run predict again")
+        raise InputError(f"{folder} holds no finished image; run predict again")
     with agreeing(results):
-        reviews = read_reviews(settings.marks, results) if settings.marks else {}
-        found = candidates(results, reviews, settings.tile, count)
+        reviews = read_reviews(marks, results) if marks else {}
+        found = candidates(results, reviews, tile, count)
     if not found:
         raise InputError("there is nothing to choose: every image is marked fine, or has no data or no doubt")
-    found = fitting(found, settings.to) if settings.to else found
+    found = fitting(found, to) if to else found
     if len(found) < count:
         warn(f"--count is {count:,}, and the folder has only {len(found):,} to choose from")
     if (asked := sum(bool(each.asked) for each in found)) > count:
         warn(f"{asked:,} are marked for correction; raise --count to take them all")
     chosen = choose(results, found, count)
-    if settings.to:
-        write_export(settings.out, results, chosen, settings.to)
-    rows = write_selection(settings.out, chosen)
+    if to:
+        write_export(out, results, chosen, to)
+    rows = write_selection(out, chosen)
     tiles = sum(bool(each.tile) for each in chosen)
     kinds = [counted(n, kind) for kind, n in (("image", len(chosen) - tiles), ("tile", tiles)) if n]
-    say(f"Chose {' and '.join(kinds)} from {counted(len(results.images), 'input')}: {settings.out / LIST}")
-    if settings.to:
-        say(f"Their labels and marks for {settings.to} are in {settings.out / TARGETS[settings.to].files[0]}")
+    say(f"Chose {' and '.join(kinds)} from {counted(len(results.images), 'input')}: {out / LIST}")
+    if to:
+        say(f"Their labels and marks for {to} are in {out / TARGETS[to].files[0]}")
     return rows

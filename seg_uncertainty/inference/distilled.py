@@ -35,11 +35,11 @@ def network_predictor(model: nn.Module | Sequence[nn.Module], options: SamplingO
 
 class DistilledPredictor(SampledPredictor):
     def __init__(self, model: nn.Module, head: DistilledHead, options: SamplingOptions) -> None:
-        if options.flip_kind != "none":
+        if options.flips != "none":
             raise InputError("a distilled network runs once; leave out --flips, or give it to distill")
         if is_multilabel(model):
             raise InputError("this network was distilled with a softmax; leave out --multilabel")
-        super().__init__(model, replace(options, one_pass=True))
+        super().__init__(model, options.replace(one_pass=True))
         self._head, self._head_sha256 = copy.deepcopy(head), weights_sha256([head])
 
     def predict(self, images: Tensor) -> Prediction:

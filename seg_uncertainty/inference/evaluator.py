@@ -1,18 +1,21 @@
 """The Python interface to sampling, scoring and calibrating a network."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from pydantic import field_validator
 from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.hardware import PRECISIONS
-from seg_uncertainty.core.options.model import checked_resize
+from seg_uncertainty.core.options.base import option
+from seg_uncertainty.core.options.keywords import initialized_by
 from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.core.options.sources import TileOptions, checked_resize
+from seg_uncertainty.core.options.values import OptionalIntegers
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images, sides_for
 from seg_uncertainty.inference.advised import Advised
@@ -28,80 +31,56 @@ from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.second_opinion.opinion import Adviser
 
 
+class EvaluatorOptions(TileOptions, SamplingOptions):
+    model: Any = option(
+        "A network, or a list of them as an ensemble. A distilled network runs once, and is not sampled.",
+        kw_only=False,
+    )
+    resize: OptionalIntegers = option(
+        "The network sees images at this side, or one for each axis. Results have their own size.",
+        default=None,
+    )
+    calibration: Any = option(
+        "From `calibrate` or `load_calibration`. Each call checks that it fits the weights.", default=None
+    )
+
+    _check_resize = field_validator("resize")(checked_resize)
+
+
 class EpistemicEvaluator:
     """Samples a network's random layers, and reduces the samples to maps of uncertainty.
 
     The model is never moved or changed, and each call uses its current weights. Images are float
     `(B, C, *spatial)`, 2D or 3D, already normalised. A pixel with a NaN in any channel is void: its maps
-    are NaN, its label is -1, and no metric counts it. Use an evaluator from one thread at a time.
-
-    Args:
-        model: A network, or a list of them as an ensemble. A distilled network runs once, and is not sampled.
-        samples: The number of passes for each member and flip.
-        one_pass: Run each member and flip once, with nothing random. With only one, the maps that need
-            samples are None.
-        seed: Fixes the draws. Sample t is one network, applied to every image.
-        device: `"auto"` is the model's own device.
-        precision: `"fp32"`, `"bf16"` or `"fp16"`, for the network. The moments stay in float32.
-        memory_budget: For activations and scratch, as bytes or `"512MiB"`. None is half of what is free
-            on a GPU, and 64 MiB on a CPU, which never takes more.
-        output: What the network returns: `"logits"`, `"probabilities"`, or `"auto"` to find out.
-        output_key: The index or name of the segmentation, where the network returns several outputs.
-        size_multiple: Inputs are padded to a multiple of this, and results are cropped back.
-        draws: `"independent"`, or `"stratified"` to drop each unit in a share p of the samples.
-        flips: True adds the left-right flip, and `"all"` every combination of flipped axes.
-        resize: The network sees images at this side, or one for each axis. Results have their own size.
-        tile: A tile's side in pixels, or one for each axis. None tiles only very large inputs.
-        overlap: The pixels that neighbouring tiles share, at most half a tile. None is an eighth.
-        calibration: From `calibrate` or `load_calibration`. Each call checks that it fits the weights.
-        backend: The kernel that reduces the samples. `"einsum"` always works.
-        plan: False runs the whole network for each sample, instead of only what differs between samples.
+    are NaN, its label is -1, and no metric counts it. It runs on the model's own device unless `device` names
+    another. Use an evaluator from one thread at a time.
 
     >>> prediction = su.EpistemicEvaluator(network, samples=4).predict(torch.randn(1, 3, 16, 16))
     >>> prediction.variance.shape
     torch.Size([1, 16, 16])
     """
 
-    def __init__(
-        self,
-        model: nn.Module | Sequence[nn.Module],
-        *,
-        samples: int = 20,
-        one_pass: bool = False,
-        seed: int = 0,
-        device: str | torch.device = "auto",
-        precision: str = "fp32",
-        memory_budget: int | str | None = None,
-        output: str = "auto",
-        output_key: int | str | None = None,
-        size_multiple: int = 32,
-        draws: str = "independent",
-        flips: bool | str = False,
-        resize: int | Sequence[int] | None = None,
-        tile: int | Sequence[int] | None = None,
-        overlap: int | Sequence[int] | None = None,
-        calibration: Calibration | None = None,
-        backend: str = "auto",
-        plan: bool = True,
-    ) -> None:
+    @initialized_by(EvaluatorOptions)
+    def __init__(self, options: EvaluatorOptions) -> None:
+        model, calibration = options.model, options.calibration
         if calibration is not None and not isinstance(calibration, Calibration):
             raise InputError(
                 f"calibration must be a Calibration, not a {type(calibration).__name__}; "
                 "read a file with load_calibration(path)"
             )
-        arguments = locals()
-        options = SamplingOptions(**{field.name: arguments[field.name] for field in fields(SamplingOptions)})
-        self._source, self._layout = network_predictor(model, options), Layout(tile, overlap)
+        self._source, self._layout = (
+            network_predictor(model, options),
+            Layout(options.tile or None, options.overlap or None),
+        )
         members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
         if any(map(is_multilabel, members)):
             raise ModelError(
                 "this network's classes overlap (--multilabel), and an evaluator gives one class for each "
                 "pixel; give its checkpoint to su.predict, su.evaluate or su.calibrate"
             )
-        self._seed, self._calibration, self._precision = seed, calibration, precision
+        self._seed, self._calibration, self._precision = options.seed, calibration, options.precision
         self._adviser: Adviser | None = None
-        sides = checked_resize(resize)
-        self._resize = sides and sides_for(sides, self._source.dims)
+        self._resize = options.resize and sides_for(options.resize, self._source.dims)
 
     def predict(self, images: Tensor) -> Prediction:
         """The segmentation and its maps, detached, on the device that computed them."""

@@ -22,7 +22,7 @@ class ExportedPredictor(OnnxPredictor):
     def __init__(self, member: ExportedMember, options: SamplingOptions, device: torch.device) -> None:
         super().__init__([member], options, device)
         self._member, self._head = member, member.exported.record.distilled
-        if self._head and options.flip_kind != "none":
+        if self._head and options.flips != "none":
             raise InputError("a distilled network runs once; leave out --flips")
 
     def predict(self, images: Tensor) -> Prediction:

@@ -30,7 +30,7 @@ class OnnxPredictor(Predictor):
     def __init__(self, members: Sequence[Member], options: SamplingOptions, device: torch.device) -> None:
         self._members, self._options, self._device = members, options, device
         self.dims = len(members[0].session.sides)
-        self._sampler = Flips(Ensemble(members), flip_axes(options.flip_kind, self.dims))
+        self._sampler = Flips(Ensemble(members), flip_axes(options.flips, self.dims))
 
     @property
     def parts(self) -> int:
@@ -47,7 +47,7 @@ class OnnxPredictor(Predictor):
 
     def binding(self) -> Binding:
         weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
-        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flip_kind)
+        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flips)
 
     def record(self) -> dict[str, Any]:
         members = [

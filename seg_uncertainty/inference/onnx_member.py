@@ -12,7 +12,7 @@ from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession
 from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
 from seg_uncertainty.sampling.boundary import Boundary, is_bounded, pad_to, padded_sizes
 from seg_uncertainty.sampling.network import first_accepted
@@ -41,7 +41,7 @@ class OnnxMember:
     def __init__(
         self, session: OnnxSession, options: SamplingOptions, scaling: Normalization, multilabel: bool = False
     ) -> None:
-        self.session, self._multiple = session, options.size_multiple
+        self.session, self._multiple = session, options.size_multiple or USUAL_SIZE_MULTIPLE
         kinds = (kind for name, kind in _STATISTICS.items() if name in session.operators)
         self._statistic = next(kinds, Statistic.NONE)
         example, outputs = self._trial(scaling)

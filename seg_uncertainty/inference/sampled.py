@@ -1,7 +1,6 @@
 """The predictor that samples a network, and reduces the samples as they come."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,9 +42,9 @@ class SampledPredictor(Predictor):
         if not models or not all(isinstance(member, nn.Module) for member in models):
             raise ModelError(f"model must be an nn.Module or a list of them; got {type(model).__name__}")
         if options.one_pass:
-            options = replace(options, samples=1, draws="independent")
-        self._options, self._budget, precision = options, options.budget, options.precision
-        self._once = options.samples * len(models) < 2 and options.flip_kind == "none"
+            options = options.replace(samples=1, draws="independent")
+        self._options, self._budget, precision = options, options.memory_budget, options.precision
+        self._once = options.samples * len(models) < 2 and options.flips == "none"
         if self._once and not options.one_pass:
             raise InputError(
                 "one sample has no variance: ask for at least two samples, an ensemble or flips, or for "
@@ -139,7 +138,7 @@ class SampledPredictor(Predictor):
         networks, options = self._networks(), self._options
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
-        sampling = " | ".join(layers), networks[0].count, draws, options.flip_kind
+        sampling = " | ".join(layers), networks[0].count, draws, options.flips
         return Binding(self._weights.hexdigest(), *sampling, output_key=options.output_key or None)
 
     def record(self) -> dict[str, Any]:
@@ -178,7 +177,7 @@ class SampledPredictor(Predictor):
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")
         members: Sequence[Sampler] = list(map(OnePass, networks)) if self._options.one_pass else networks
-        sampler = Flips(Ensemble(members), flip_axes(self._options.flip_kind, images.ndim - 2))
+        sampler = Flips(Ensemble(members), flip_axes(self._options.flips, images.ndim - 2))
         if sampler.count < 2 and not self._once:
             raise ModelError(NOTHING_RANDOM)
         return sampler

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
-from seg_uncertainty.calibration.calibration import check_destination, of_parts
+from seg_uncertainty.calibration.calibration import Calibration, check_destination, of_parts
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
@@ -14,17 +14,16 @@ from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.loop import share_blocks
-from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import OpinionFit
 
 
-def calibrate(settings: CalibrateOptions, given: Predictor | None = None) -> None:
+def calibrate_folder(settings: CalibrateOptions) -> Calibration:
     items = find_items(settings)
     check_risk(settings.risk, len(items))
     check_destination(settings.out)
-    pipeline = Pipeline(settings, resolve_device(settings.device), given)
+    pipeline = Pipeline(settings, resolve_device(settings.device))
     items = pipeline.inputs(items)
     decoder, classes = pipeline.decide_masks(items), pipeline.source.classes
     fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in range(classes.parts)]
@@ -58,6 +57,7 @@ def calibrate(settings: CalibrateOptions, given: Predictor | None = None) -> Non
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
+    return calibration
 
 
 def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:
@@ -76,10 +76,10 @@ def _bound_flags(settings: CalibrateOptions, sampled: bool) -> str:
         words += ["--probabilities", "DIR"] * len(settings.probabilities) or ["--labels", "DIR"]
         for name in ("output", "axes"):
             words += [f"--{name}", getattr(settings, name)] * (getattr(settings, name) != "auto")
-    if settings.draws != CalibrateOptions.draws:
+    if settings.changed("draws"):
         words += ["--draws", settings.draws]
-    if settings.flip_kind != "none":
-        words += ["--flips", settings.flip_kind]
+    if settings.flips != "none":
+        words += ["--flips", settings.flips]
     if settings.resize is not None:
         words += ["--resize", *map(str, settings.resize or (0,))]
     if settings.mpp is not None:

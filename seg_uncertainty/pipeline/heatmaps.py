@@ -1,11 +1,11 @@
 """The `heatmaps` command: a result folder's pictures drawn again from its saved maps, with no model."""
 
-from dataclasses import replace
+from pathlib import Path
 
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.maps import map_named
-from seg_uncertainty.core.options.heatmaps import DefaultMap, HeatmapOptions
+from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.previews import describe_look
@@ -13,15 +13,15 @@ from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.redraw import redraw
 
 
-def heatmaps(settings: HeatmapOptions) -> None:
-    for path in (folders := class_folders(settings.folder, listed_classes(settings.folder))).values():
-        heatmaps(replace(settings, folder=path))
+def redraw_folder(root: Path, settings: StyleOptions) -> None:
+    for path in (folders := class_folders(root, listed_classes(root))).values():
+        redraw_folder(path, settings)
     if folders:
         return
     # Opened before the lock too, which would leave a file in a folder that is not ours.
-    folder = Results(settings.folder)._folder
+    folder = Results(root)._folder
     with folder.locked():
-        results = Results(settings.folder)
+        results = Results(root)
         if (first := next((record for _, record in results._records() if record), None)) is None:
             raise InputError(f"{folder.root} holds no finished image; run predict again")
         for name in first.maps:
@@ -37,14 +37,14 @@ def heatmaps(settings: HeatmapOptions) -> None:
         folder.write_run({**run, "redraw": True})
         (folder.root / "report.html").unlink(missing_ok=True)
         look, drawn, stale = redraw(results, settings)
-        run |= {} if isinstance(settings.map, DefaultMap) else {"chosen": True}
+        run |= {"chosen": True} if "map" in settings.model_fields_set else {}
         run |= {"stale": stale} if stale else {}
         folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
         if run.get("status") == "finished":
             write_report(Results(folder.root))
     say(
         f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
-        f"{look.scale.low:g} to {look.scale.high:g}, in {settings.folder / 'overlays'}"
+        f"{look.scale.low:g} to {look.scale.high:g}, in {root / 'overlays'}"
     )
     if stale:
         share = f"{len(stale):,} of {counted(drawn + len(stale), 'overlay')}"

@@ -21,6 +21,8 @@ from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name
+from seg_uncertainty.core.options.data import ImageOptions
+from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.resolution import alike, chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
@@ -63,7 +65,8 @@ class Pipeline:
         self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
         with waiting("loading the model"):
             self.source = given_source(given, settings) if given else load_source(settings, device)
-        if self.source.calibration and not calibration:
+        # `calibrate` must see the maps without the calibration that an exported file holds.
+        if self.source.calibration and not calibration and isinstance(settings, PredictOptions):
             self._calibration_file = settings.checkpoint[0]
             self.calibration, sha256 = read_calibration(self.source.calibration)
         if self.source.classes.multilabel:
@@ -86,17 +89,20 @@ class Pipeline:
             with about(calibration), waiting("loading the second opinion"):
                 self.adviser = _adviser(opinion, settings, device)
             self._bands = opinion.bands
-        self.identity = self.source.identity | {
-            "calibration": sha256,
-            "normalization": self.source.normalization.to_json(),
-            "resize": self.source.resize,
-            "no_data": settings.no_data,
-            "mpp": self.mpp,
-            "tile": settings.tile,
-            "overlap": settings.overlap,
-            "bands": self._bands or None,
-            **({"second_opinion": opinion.encoder["sha256"]} if opinion else {}),
-        }
+        self.identity = (
+            self.source.identity
+            | settings.group(ImageOptions).identity()
+            | {
+                "calibration": sha256,
+                "normalization": self.source.normalization.to_json(),
+                "resize": self.source.resize,
+                "mpp": self.mpp,
+                "tile": settings.tile,
+                "overlap": settings.overlap,
+                "bands": self._bands or None,
+                **({"second_opinion": opinion.encoder["sha256"]} if opinion else {}),
+            }
+        )
         self._orientations = Orientations(self.source.orientation)
         self.runs_on = self.source.device or device
         note(f"running on {device_name(self.runs_on)}")

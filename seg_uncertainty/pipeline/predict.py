@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, redirect_stderr
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import FilesFailedError, InputError, RequirementError, recording_warnings
 from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.core.options.run import PredictOptions
-from seg_uncertainty.core.options.values import MapName
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
 from seg_uncertainty.data.formats.source import held_whole
@@ -22,7 +20,6 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.loop import share_blocks
-from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.ranks import Ranks, join_ranks
@@ -39,26 +36,20 @@ from seg_uncertainty.results.run import ResultRun, provenance
 _WRITER_THREADS = {"cpu": 1, "cuda": 4}
 
 
-def predict(
-    settings: PredictOptions,
-    given: Predictor | None = None,
-    *,
-    alone: bool = False,
-    kind: type[Pipeline] = Pipeline,
-) -> None:
+def predict_folder(settings: PredictOptions, *, kind: type[Pipeline] = Pipeline) -> Results:
     """Do the images that the result folder lacks.
 
-    Under torchrun, unless `alone`, every process samples and writes its share. The first also decides what
+    Under torchrun every process samples and writes its share. The first also decides what
     there is to do, holds the folder's lock, and sums up; so only it reports the files that failed.
     """
     with (
-        nullcontext(Ranks()) if alone else join_ranks() as ranks,
+        join_ranks() as ranks,
         recording_warnings({}) as warnings,
         ExitStack() as lock,
     ):
         items = find_items(settings) if ranks.first else []
         with nullcontext() if ranks.first else redirect_stderr(io.StringIO()):
-            pipeline = kind(settings, ranks.device(settings.device), given, settings.calibration)
+            pipeline = kind(settings, ranks.device(settings.device), None, settings.calibration)
         if not pipeline.calibration:
             settings.check_uncalibrated()
         items = pipeline.inputs(items)
@@ -67,10 +58,8 @@ def predict(
             for name in filter(None, (*description.maps, settings.rank_map, *settings.keep_maps)):
                 map_named(name, description.maps)
             if pipeline.source.labels_only and not settings.keep_maps:
-                told = tuple(
-                    MapName(name) for name in description.maps if name not in ("entropy", "confidence")
-                )
-                settings = replace(settings, keep_maps=told)
+                told = tuple(name for name in description.maps if name not in ("entropy", "confidence"))
+                settings = settings.replace(keep_maps=told)
             settings = settings.among(settings.keep_maps or description.maps)
         classes = pipeline.source.classes
         folders = class_folders(settings.out, classes) if classes.multilabel else {"": settings.out}
@@ -87,7 +76,7 @@ def predict(
                 raise InputError(f"process {ranks.index} cannot see {settings.out}; all nodes must share it")
             shares = ranks.gather(_map_images(ranks.share(pending), pipeline, decoder, runs, ranks))
             if not ranks.first:
-                return
+                return open_results(settings.out)
             failed = {name: reason for share in shares for name, reason in share.items()}
             record = provenance(settings) | {
                 "checkpoint_sha256": pipeline.identity.get("checkpoint"),
@@ -117,6 +106,7 @@ def predict(
         raise FilesFailedError(f"{share} failed; {settings.out / 'run.json'} lists them")
     if unmet:
         raise RequirementError(f"the results in {settings.out} do not meet {' or '.join(unmet)}")
+    return results
 
 
 def _result_runs(

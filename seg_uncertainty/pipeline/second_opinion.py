@@ -113,9 +113,7 @@ def _other_images(settings: CalibrateOptions, pipeline: Pipeline, items: Sequenc
     if settings.reference_images is None:
         return []
     with about("the references"):
-        found = find_items(
-            replace(settings, images=settings.reference_images, masks=settings.reference_masks)
-        )
+        found = find_items(settings.replace(images=settings.reference_images, masks=settings.reference_masks))
     by_size = defaultdict(list)
     for file in filter(None, map(_largest_file, items)):
         by_size[file.stat().st_size].append(file)

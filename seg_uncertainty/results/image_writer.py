@@ -15,7 +15,7 @@ from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import LABEL_DOUBT, MAPS, ranking_map
-from seg_uncertainty.core.options.heatmaps import StorageOptions
+from seg_uncertainty.core.options.results import StorageOptions
 from seg_uncertainty.core.prediction import Block, Take
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteBands, WriteWindow

@@ -12,7 +12,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.heatmaps import StyleOptions
+from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.picture_files import write_image, write_paletted

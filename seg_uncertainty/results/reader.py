@@ -55,6 +55,9 @@ class Results:
         self.run = self._folder.read_run()
         self.by_class = {}
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"Results({str(self.path)!r})"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.heatmaps import StyleOptions
+from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.drawing.scales import fitted_scale
 from seg_uncertainty.results.previews import Look, draw_heatmaps, saved_backdrop

@@ -1,6 +1,5 @@
 """One run of `predict` or `evaluate`, as its result folder sees it."""
 
-import json
 import platform
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import BY_DICE
-from seg_uncertainty.core.options.heatmaps import DefaultMap, StorageOptions, StyleOptions
+from seg_uncertainty.core.options.base import Options
+from seg_uncertainty.core.options.results import StorageOptions, StyleOptions
 from seg_uncertainty.core.result_folders import FOLDERS, folders_for
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
@@ -80,6 +80,7 @@ class ResultRun:
     ) -> None:
         void = classes.ids.index(ignore_index) if ignore_index in classes.ids else None
         self._quality = Quality(classes, background, void, held_out)
+        style = style if style.map else style.among(["variance"])
         self._storage = storage = storage or StorageOptions()
         self._stale: list[str] = []
         stored = {"keep_maps": sorted(set(storage.keep_maps)), "compact": storage.compact}
@@ -97,7 +98,7 @@ class ResultRun:
             "background": None if background is None else classes.ids[background],
             **({} if void is None else {"void_class": ignore_index}),
             "style": style_record(style),
-            "chosen": bool(storage.rank_by) or not isinstance(style.map, DefaultMap),
+            "chosen": bool(storage.rank_by) or "map" in style.model_fields_set,
             "device": device,
             "code": code,
         }
@@ -229,8 +230,8 @@ def _at_most(count: int, messages: list[str]) -> list[str]:
     return [*messages[:count], f"and {counted(rest, 'more warning')}"] if rest > 0 else messages
 
 
-def provenance(settings: object) -> dict[str, Any]:
+def provenance(settings: Options) -> dict[str, Any]:
     """What run.json says of the command and the libraries."""
     versions = {"seg-uncertainty": __version__, "python": platform.python_version()}
     versions |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
-    return {"settings": json.loads(json.dumps(vars(settings), default=str)), "versions": versions}
+    return {"settings": settings.to_json(), "versions": versions}

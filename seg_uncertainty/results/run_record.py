@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.heatmaps import checked_limits
+from seg_uncertainty.core.options.results import checked_limits
 
 
 def _is_scale(scale: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.hardware import PRECISIONS
-from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, is_bounded, pad_to, padded_sizes
@@ -62,9 +62,10 @@ class NetworkSampler:
             return PlainLoop(model, example, seed, options.output_key), example
 
         corner = [min(size, 64 if image.ndim < 5 else 32) for size in image.shape[2:]]
-        whole = next(padded_sizes(image.shape[2:], options.size_multiple))
+        multiple = options.size_multiple or USUAL_SIZE_MULTIPLE
+        whole = next(padded_sizes(image.shape[2:], multiple))
         with isolated(self._device):
-            sizes = [*padded_sizes(corner, options.size_multiple)]
+            sizes = [*padded_sizes(corner, multiple)]
             sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
             self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             found = self.loop.probe
@@ -83,7 +84,7 @@ class NetworkSampler:
                 self.planner.try_channels_last()
         self._padding = Padding(self.loop, example, options.size_multiple)
         classes, channels = self.boundary.classes * self.boundary.parts, image.shape[1]
-        self._capacity = Capacity(self.loop.probe, channels, classes, options.budget, self._device)
+        self._capacity = Capacity(self.loop.probe, channels, classes, options.memory_budget, self._device)
 
     def _stays_bounded(self, example: Tensor) -> bool:
         """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""

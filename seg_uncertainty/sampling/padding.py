@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from seg_uncertainty.core.errors import warn
-from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import pad_to, padded_sizes
 from seg_uncertainty.sampling.plain import PlainLoop
@@ -32,11 +32,11 @@ def warn_of_padding(statistic: Statistic, spatial: Sequence[int], size: Sequence
 
 
 class Padding:
-    """Pads to `multiple`. At its default, a network with whole-image statistics gets the least it takes."""
+    """Pads to `multiple`. Without one, a network with whole-image statistics gets the least it takes."""
 
-    def __init__(self, loop: PlainLoop, example: Tensor, multiple: int) -> None:
-        self._loop, self.example, self._multiple = loop, example, multiple
-        self._sparing = bool(loop.probe.statistic) and multiple == SamplingOptions.size_multiple
+    def __init__(self, loop: PlainLoop, example: Tensor, multiple: int | None) -> None:
+        self._loop, self.example, self._multiple = loop, example, multiple or USUAL_SIZE_MULTIPLE
+        self._sparing = bool(loop.probe.statistic) and multiple is None
         self._warned = False
 
     def sizes(self, spatial: Sequence[int]) -> list[tuple[int, ...]]:

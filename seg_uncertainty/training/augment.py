@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.options.train import AugmentOptions
+from seg_uncertainty.core.options.training import AugmentOptions
 
 # Without this, importing albumentations asks the network for its newest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"

@@ -12,7 +12,7 @@ from torch import Tensor
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.training.augment import Augmenter
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 

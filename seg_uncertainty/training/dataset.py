@@ -9,7 +9,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import alike
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.listing import some
@@ -55,7 +55,7 @@ def open_dataset(
     """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
     items, held_out = join_channels(find_items(settings), channels), []
     if settings.val_images is not None:
-        folders = replace(settings, images=settings.val_images, masks=settings.val_masks)
+        folders = settings.replace(images=settings.val_images, masks=settings.val_masks)
         held_out = join_channels(find_items(folders), max(len(item.files) for item in items))
         seen = {os.path.realpath(item.image) for item in items}
         if shared := [item.image for item in held_out if os.path.realpath(item.image) in seen]:

@@ -9,7 +9,7 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import factory_code
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
 
 # A run may be resumed with other values of these. Files count by their content, so they can move.
@@ -22,7 +22,7 @@ _NOT_IDENTITY = {
 def run_identity(
     settings: TrainOptions, classes: ClassTable, checksum: int, init: Checkpoint | None, model: nn.Module
 ) -> dict[str, Any]:
-    identity = {name: value for name, value in vars(settings).items() if name not in _NOT_IDENTITY}
+    identity = {name: value for name, value in settings if name not in _NOT_IDENTITY}
     return identity | {
         "class_names": classes.names,
         "class_ids": classes.ids,

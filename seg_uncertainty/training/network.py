@@ -13,7 +13,7 @@ from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
@@ -41,7 +41,7 @@ def read_init_and_classes(settings: TrainOptions) -> tuple[Checkpoint | None, Cl
     if path is None:
         return None, classes, void
     # Dropout is added later, with the rest of the method.
-    plain = replace(settings, add_dropout=None, dropout_at=(), dropout_kind="element")
+    plain = settings.replace(add_dropout=None, dropout_at=(), dropout_kind="element")
     if spec is not None and settings.model_factory:
         init = load_with_classes(partial(load_network, path, plain), spec, ignore)
     else:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
 from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
 from seg_uncertainty.models.noise import sampled_noise_loss

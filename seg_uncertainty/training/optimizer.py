@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import variational_parameters
 

@@ -1,6 +1,5 @@
 """The `train` command: images and masks in, a checkpoint that can be sampled out."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +10,7 @@ from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.normalization import PRESETS
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inputs import spatial_dims
@@ -41,7 +40,7 @@ from seg_uncertainty.training.resized import ResizedInputs, moved_anchors
 from seg_uncertainty.training.validation import Validation
 
 
-def train(settings: TrainOptions) -> None:
+def train_network(settings: TrainOptions) -> None:
     """Train into `settings.out`, or resume the same run there. The global random state is left as it was."""
     device, folder = resolve_device(settings.device), TrainingFolder(settings.out)
     if settings.init and folder.model.exists() and folder.model.samefile(weights_file(settings.init)):
@@ -54,8 +53,8 @@ def train(settings: TrainOptions) -> None:
 def _train(settings: TrainOptions, folder: TrainingFolder, device: torch.device) -> None:
     init, classes, ignore = read_init_and_classes(settings)
     if init is not None:
-        settings = replace(settings, resize=init.resize, output_key=init.output_key)
-        settings = replace(settings, mpp=chosen_mpp(settings.mpp, init.mpp) or settings.mpp)
+        settings = settings.replace(resize=init.resize, output_key=init.output_key)
+        settings = settings.replace(mpp=chosen_mpp(settings.mpp, init.mpp) or settings.mpp)
     # A run of release 0.1 goes on as it began: on `_0000` files alone, and with ImageNet's normalisation.
     earlier = None if settings.overwrite else folder.recorded_identity()
     as_before = {key for key in ("channel_files", "encoder_normalization") if earlier and key not in earlier}

@@ -13,7 +13,7 @@ from torchvision.models.segmentation import fcn_resnet50
 import seg_uncertainty as su
 from seg_uncertainty.checkpoints.networks import load_network, load_networks
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.options.model import CheckpointOptions, NetworkOptions
+from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.models.dropout import added_dropout
 
 TINY = "tu-test_resnet"
@@ -177,7 +177,7 @@ def test_the_members_of_an_ensemble_must_agree(other, what):
         su.save_checkpoint(small(), name, **{**stored, "classes": list(stored["classes"])})
 
     def members(*names):
-        settings = CheckpointOptions(checkpoint=tuple(map(Path, names)), model_factory="nets.py:build")
+        settings = Network(checkpoint=tuple(map(Path, names)), model_factory="nets.py:build")
         return load_networks(settings, None, None)
 
     first, second = members("first", "second")
@@ -193,7 +193,7 @@ def test_the_members_of_an_ensemble_must_agree(other, what):
         ({"normalization": "unit", "mean": 0.5}, "not both"),
         ({"add_dropout": 20}, "below 1"),
         ({"dropout_at": ("0",)}, "need a rate"),
-        ({"add_dropout": 0.1, "dropout_kind": "spatial"}, "element or channel"),
+        ({"add_dropout": 0.1, "dropout_kind": "spatial"}, "one of element, channel"),
         ({"in_channels": 0}, "at least 1"),
     ],
 )

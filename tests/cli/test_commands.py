@@ -4,14 +4,13 @@ import signal
 import subprocess
 import sys
 import warnings
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import seg_uncertainty
-from seg_uncertainty.cli import main
-from seg_uncertainty.cli.commands import COMMANDS, Command
+from seg_uncertainty.cli import COMMANDS, main
 from seg_uncertainty.core.errors import FilesFailedError, InputError, SegUncertaintyWarning
 
 ROOT = Path(__file__).parents[2]
@@ -33,9 +32,9 @@ def test_every_flag_shows_its_help(name, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "10000")
     assert main([name, "--help"]) == 0
     shown = capsys.readouterr().out
-    for field in fields(COMMANDS[name].settings):
-        assert len(field.metadata["help"]) > 10 and field.metadata["help"] in shown
-        assert field.name in COMMANDS[name].positionals or f"--{field.name.replace('_', '-')}" in shown
+    for option, field in COMMANDS[name].options.model_fields.items():
+        assert len(field.description) > 10 and field.description in shown
+        assert f"--{option.replace('_', '-')}" in shown or f"  {option.upper()}  " in shown
 
 
 def test_help_survives_a_stdout_that_is_not_unicode(monkeypatch):
@@ -99,7 +98,7 @@ def fail(error):
     ],
 )
 def test_an_outcome_is_one_line_and_a_status(work, status, message, capsys, monkeypatch):
-    monkeypatch.setattr(Command, "run", lambda *_: work())
+    monkeypatch.setitem(COMMANDS, "demo", replace(COMMANDS["demo"], run=lambda _: work()))
     handler = signal.getsignal(signal.SIGTERM)
     assert main(["demo"]) == status
     assert capsys.readouterr().err == f"{message}\n"
@@ -109,7 +108,8 @@ def test_an_outcome_is_one_line_and_a_status(work, status, message, capsys, monk
 @pytest.mark.parametrize(
     ("script", "arguments", "command"),
     [
-        ("eval_epistemic", ["--checkpoint", "a", "--images", "b", "--out", "c"], "evaluate"),
+        ("eval_epistemic", ["--checkpoint", "a", "--images", "b", "--out", "c"], "predict"),
+        ("eval_epistemic", ["--checkpoint", "a", "--images", "b", "--masks", "m", "--out", "c"], "evaluate"),
         ("train", ["--images", "a", "--masks", "b", "--classes", "2", "--out", "c"], "train"),
         ("write_heatmaps", ["results"], "heatmaps"),
     ],
@@ -117,12 +117,12 @@ def test_an_outcome_is_one_line_and_a_status(work, status, message, capsys, monk
 def test_a_script_runs_its_command(script, arguments, command, monkeypatch):
     ran = []
 
-    def run(self, settings):
-        ran.append(self.name)
+    def run(options):
+        ran.append(type(options))
         raise FilesFailedError("1 of 2 images failed")
 
-    monkeypatch.setattr(Command, "run", run)
+    monkeypatch.setitem(COMMANDS, command, replace(COMMANDS[command], run=run))
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     with pytest.raises(SystemExit) as raised:
         runpy.run_path(str(ROOT / "tools" / f"{script}.py"), run_name="__main__")
-    assert (ran, raised.value.code) == ([command], 3)
+    assert (ran, raised.value.code) == ([COMMANDS[command].options], 3)

@@ -1,41 +1,33 @@
-"""Flags and configs, on a settings class that has one field of each kind."""
+"""Flags and configs, on a group of options that has one field of each kind."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seg_uncertainty.cli.commands import Command
-from seg_uncertainty.cli.flags import parse_settings
+from seg_uncertainty.cli.flags import parse_options
+from seg_uncertainty.commands.command import Command
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
-from seg_uncertainty.core.options.option import option
+from seg_uncertainty.core.options.base import option
+from seg_uncertainty.core.options.data import ClassOptions, MaskOptions
+from seg_uncertainty.core.options.sampling import FlipOptions
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(FlipOptions, ClassOptions):
     out: Path = option("Where.")
-    batch_size: int = option("How many.", 8)
-    learning_rate: float | None = option("How fast.", None)
-    tile: tuple[int, ...] = option("How large.", ())
-    files: tuple[Path, ...] = option("Which.", ())
-    plan: bool = option("Whether.", True)
-    flips: bool | Literal["horizontal", "all"] = option("Which way.", False)
-    name: str | None = option("What.", None)
-    classes: str | None = option("Of what.", None)
-    label_map: str | None = option("Into what.", None)
-
-
-class Toy(Command):
-    settings = Settings
+    batch_size: int = option("How many.", default=8)
+    learning_rate: float | None = option("How fast.", default=None)
+    tile: tuple[int, ...] = option("How large.", default=())
+    files: tuple[Path, ...] = option("Which.", default=())
+    plan: bool = option("Whether.", default=True)
+    name: str | None = option("What.", default=None)
 
 
 def parse(*arguments):
-    return parse_settings(Toy("toy", "A toy.", ""), "toy", [str(argument) for argument in arguments])
+    return parse_options(Command("toy", "A toy.", Settings, print), "toy", list(map(str, arguments)))
 
 
 @pytest.fixture
@@ -122,8 +114,8 @@ def test_a_bad_config_gets_one_line_with_the_file_and_the_cause(load, form):
 
 
 def test_classes_and_a_label_map_may_be_written_out(load):
-    settings = load("out: x\nclasses: [sky, no, road]\nlabel_map:\n  7: 0\n  '*': void\n")
-    assert (settings.classes, settings.label_map) == ("sky,no,road", "7=0,*=void")
+    assert load("out: x\nclasses: [sky, no, road]\n").classes == "sky,no,road"
+    assert MaskOptions(images="i", masks="m", label_map={"7": "0", "*": "void"}).label_map == "7=0,*=void"
 
 
 def test_a_tag_is_never_run(load):
@@ -139,7 +131,7 @@ def test_flags_win_and_a_repeated_flag_replaces_the_list(load):
 @pytest.mark.parametrize(
     ("flags", "name", "value"),
     [
-        (["--flips"], "flips", True),
+        (["--flips"], "flips", "horizontal"),
         (["--flips", "ALL"], "flips", "all"),
         (["--no-plan"], "plan", False),
         (["--tile", "64,32"], "tile", (64, 32)),
@@ -160,7 +152,7 @@ def test_flag_forms(flags, name, value):
         (["--out", ""], "--out must be a path"),
         (["--out", "x", "--batch_size", "2"], "did you mean --batch-size"),
         (["--out", "x", "--batch", "2"], "not an option"),
-        (["--out", "x", "--flips", "vertical"], "one of horizontal, all"),
+        (["--out", "x", "--flips", "vertical"], "one of none, horizontal, all"),
         (["--config", "absent.yaml"], "cannot read the config absent.yaml"),
         (["--config", "~$lock.yaml"], "cannot read the config"),
     ],

@@ -1,7 +1,6 @@
 """tests/test_tutorial.py runs the whole demo."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,10 +11,8 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.commands.demo import recipe
-from seg_uncertainty.core.options.train import DemoOptions
+from seg_uncertainty.commands.demo import RECIPE
 from seg_uncertainty.data.nuclei import COLUMNS, ROWS, by_brightness, write_data
-from seg_uncertainty.training.train import train
 from tests.manual import ROOT
 from tests.training.toy import history
 
@@ -50,7 +47,9 @@ def test_the_demo_leaves_a_folder_of_other_files_alone(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_demo_network_trains_by_bayes_by_backprop_from_scratch(tmp_path):
     write_data(tmp_path / "data")
-    train(replace(recipe(DemoOptions(out=tmp_path)), method="bayes-by-backprop", steps=70))
+    data = {name: tmp_path / "data/train" / name for name in ("images", "masks")}
+    recipe = RECIPE | {"method": "bayes-by-backprop", "steps": 70}
+    su.train(**data, **recipe, classes=tmp_path / "data/classes.csv", out=tmp_path / "run")
     checkpoint, test = su.load_checkpoint(tmp_path / "run"), tmp_path / "data" / "test"
     with Image.open(test / "images/top_left.png") as image, Image.open(test / "masks/top_left.png") as mask:
         batch = checkpoint.preprocess(image), torch.tensor(np.asarray(mask))[None].long()

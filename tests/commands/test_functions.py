@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-from dataclasses import fields
-from typing import get_type_hints
 
 import numpy as np
 import pytest
@@ -30,16 +28,11 @@ def keywords(scene, out, **more):
 @pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"demo"}))
 def test_the_keywords_are_the_flags_with_their_defaults_and_help(name):
     function = getattr(su, name.replace("-", "_"))
-    parameters, flags = inspect.signature(function).parameters, fields(COMMANDS[name].settings)
-    assert parameters.keys() == {flag.name for flag in flags}
-    keywords = parameters.keys() - {*COMMANDS[name].positionals}
-    assert get_type_hints(function)["options"].__args__[0].__annotations__.keys() == keywords
-    for flag in flags:
-        assert parameters[flag.name].default in (flag.default, inspect.Parameter.empty)
-        assert (
-            flag.name not in keywords
-            or f"\n    {flag.name}: {flag.metadata['help'][:20]}" in function.__doc__
-        )
+    parameters, flags = inspect.signature(function).parameters, COMMANDS[name].options.model_fields
+    assert parameters.keys() == flags.keys()
+    for flag, field in flags.items():
+        assert parameters[flag].default in (field.default, inspect.Parameter.empty)
+        assert f"\n    {flag}: {field.description[:20]}" in function.__doc__
 
 
 def test_evaluate_writes_the_folder_that_the_command_writes(scene):
@@ -134,7 +127,7 @@ def test_a_call_under_torchrun_waits_for_no_other_process(scene, monkeypatch):
         ({"model": None}, su.SegUncertaintyError, "no network was given"),
         ({"model": [network()]}, su.SegUncertaintyError, "one nn.Module"),
         ({"encoder": "resnet18"}, su.SegUncertaintyError, "neither"),
-        ({"images": Image.new("L", (4, 4))}, su.SegUncertaintyError, "give the path of its file"),
+        ({"images": Image.new("L", (4, 4))}, su.SegUncertaintyError, "images must be a path"),
         ({"classes": {"red": 0, "green": 1}}, su.SegUncertaintyError, "from ids to names"),
         ({"samples": 2.5}, su.SegUncertaintyError, "samples must be a whole number"),
         ({"map": "doubt"}, su.SegUncertaintyError, "map must be one of variance"),

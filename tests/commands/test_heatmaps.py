@@ -8,10 +8,9 @@ import pytest
 from PIL import Image
 
 from seg_uncertainty.cli import main
+from seg_uncertainty.commands.heatmaps import heatmaps
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.heatmaps import HeatmapOptions
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.pipeline.heatmaps import heatmaps
 from seg_uncertainty.results import redraw as module
 from tests.results.folders import complete, contents, geotiff, picture
 
@@ -45,7 +44,7 @@ def test_redrawing_equals_drawing_for_every_kind_of_input(tmp_path, items):
     complete(tmp_path / "one", items, results=results)
     complete(tmp_path / "two", items, results=results, **style)
     before = contents(tmp_path / "one")
-    heatmaps(HeatmapOptions(folder=tmp_path / "one", **style))
+    heatmaps(tmp_path / "one", **style)
     assert pictures(tmp_path / "one") == pictures(tmp_path / "two")
     after = contents(tmp_path / "one")
     assert after["run.json"] == (tmp_path / "two/run.json").read_bytes()
@@ -57,7 +56,7 @@ def test_redrawing_equals_drawing_for_every_kind_of_input(tmp_path, items):
 
 @pytest.mark.parametrize("limits", [None, "auto"])
 def test_one_value_has_one_colour_across_the_run(out, limits):
-    heatmaps(HeatmapOptions(folder=out, limits=limits))
+    heatmaps(out, limits=limits)
     first, second = (np.asarray(Image.open(out / f"overlays/{name}.png")) for name in "ab")
     np.testing.assert_array_equal(first[:, :10], second[:, :10])  # both maps start at 0.002
     np.testing.assert_array_equal(first[240:], second[240:])  # the colour bar
@@ -82,7 +81,7 @@ def test_an_interrupted_redraw_is_repaired_by_the_next_run(out, items, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(module, "draw_heatmaps", interrupted)
-        heatmaps(HeatmapOptions(folder=out, colormap="gray"))
+        heatmaps(out, colormap="gray")
     assert complete(out, items) == []
     assert pictures(out) == before
 
@@ -120,7 +119,7 @@ def test_without_any_maps_nothing_is_touched(out):
     shutil.rmtree(out / "maps")
     before = contents(out)
     with pytest.raises(InputError, match="maps are gone"):
-        heatmaps(HeatmapOptions(folder=out, colormap="gray"))
+        heatmaps(out, colormap="gray")
     assert contents(out) == before
 
 
@@ -137,17 +136,17 @@ def test_without_any_maps_nothing_is_touched(out):
 def test_a_bad_option_changes_nothing(out, options, message):
     before = contents(out)
     with pytest.raises(InputError, match=message):
-        heatmaps(HeatmapOptions(folder=out, **options))
+        heatmaps(out, **options)
     assert contents(out) == before
 
 
 def test_a_damaged_index_is_named(out):
     (out / "previews" / "index.jsonl").write_text("{")
     with pytest.raises(InputError, match=r"index\.jsonl is damaged"):
-        heatmaps(HeatmapOptions(folder=out))
+        heatmaps(out)
 
 
 def test_another_folder_is_refused_and_left_alone(tmp_path):
     with pytest.raises(InputError, match=r"no run\.json"):
-        heatmaps(HeatmapOptions(folder=tmp_path))
+        heatmaps(tmp_path)
     assert not list(tmp_path.iterdir())

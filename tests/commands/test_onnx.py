@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.api.arguments import settings_from
 from seg_uncertainty.checkpoints.onnx_file import import_runtime
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.options.run import PredictOptions
@@ -42,7 +41,7 @@ def path(tmp_path):
 
 def pipeline_for(*paths, torch_device="cpu", **options):
     options = {"checkpoint": paths, "images": paths[0].with_name("a.png"), "out": "unused"} | options
-    chosen = settings_from(PredictOptions, options)
+    chosen = PredictOptions(**options)
     return Pipeline(chosen, torch.device(torch_device)), chosen
 
 

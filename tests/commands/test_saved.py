@@ -262,7 +262,7 @@ def test_labels_are_decoded_as_masks_are_and_void_is_no_prediction(scene, form):
         ("--checkpoint a --probabilities b", "not --checkpoint and --probabilities"),
         ("--labels a --probabilities b", "not --probabilities and --labels"),
         ("--probabilities a ./a", "one folder twice"),
-        ("--probabilities a --samples 5 --flips --resize 64", "leave out --samples, --flips, --resize"),
+        ("--probabilities a --samples 5 --flips --resize 64", "leave out --resize, --flips, --samples"),
         ("--probabilities a --model unet", "leave out --model"),
         ("--labels a --output logits", "leave out --output"),
         ("--checkpoint a --axes kyx", "--axes describes"),

@@ -163,7 +163,7 @@ def test_a_mix_of_1_and_255_as_foreground_is_pointed_out(saved):
 
 def test_a_checkpoints_void_255_gives_way_to_foreground_but_the_flag_is_questioned(saved, tmp_path):
     items, _ = saved(DISC * 255, classes="2")
-    decoder = decide_masks(items, MaskOptions(images=tmp_path), ClassTable.of(2), 255)
+    decoder = decide_masks(items, MaskOptions(images=tmp_path, masks=tmp_path), ClassTable.of(2), 255)
     assert_reads((items, decoder), "binary", DISC)
     with pytest.raises(InputError, match="--ignore 255 would leave no foreground"):
         saved(DISC * 255, classes="2", ignore=255)

@@ -12,7 +12,7 @@ from seg_uncertainty.core.classes import VOID, ClassTable, labels_of_part
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_OVERLAPPING
 from seg_uncertainty.core.options.run import EvaluateOptions
-from seg_uncertainty.core.options.train import AugmentOptions
+from seg_uncertainty.core.options.training import AugmentOptions
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items

@@ -22,7 +22,6 @@ from PIL import Image
 import seg_uncertainty as su
 from tests.promises import examples, runs
 from tests.promises.make_examples import save, scene
-from tests.promises.surface import LISTINGS
 
 
 def mosaic(rng):
@@ -135,5 +134,3 @@ if __name__ == "__main__":
         with tarfile.open(target / "runs.tar.xz", "w:xz", preset=9) as archive:
             for name in sorted({*os.listdir()} - borrowed):
                 archive.add(name, filter=anonymous)
-    for file, lines in LISTINGS.items():
-        (target / file).write_text("".join(f"{line}\n" for line in lines()), "utf-8")

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.options.heatmaps import StyleOptions
+from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item

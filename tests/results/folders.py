@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.options.heatmaps import StyleOptions
+from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.report.page import write_report

@@ -36,7 +36,7 @@ def around(layer):
     return small_net(nn.Sequential(layer, nn.Dropout(0.2)))
 
 
-def assert_seen_at(model, image, size, multiple=32):
+def assert_seen_at(model, image, size, multiple=None):
     height, width = image.shape[2:]
     padded = F.pad(image, (0, size[1] - width, 0, size[0] - height), mode="replicate")
     found = sampled(model, size_multiple=multiple, plan=False).single_pass(image)
@@ -55,6 +55,7 @@ def test_other_networks_are_padded_to_the_multiple(name):
 
 def test_a_multiple_that_is_asked_for_is_obeyed():
     assert_seen_at(around(WHOLE["group"]), images(size=(62, 46)), (64, 48), multiple=16)
+    assert_seen_at(around(WHOLE["group"]), images(size=(62, 62)), (64, 64), multiple=32)
 
 
 @pytest.mark.parametrize("skip", [True, False])
@@ -74,5 +75,5 @@ def test_the_plan_samples_an_unpadded_volume():
         nn.Conv3d(1, 4, 3, padding=1), nn.InstanceNorm3d(4), nn.Dropout(), nn.Conv3d(4, 2, 1)
     )
     volume = images(size=(5, 9, 12), channels=1)
-    found, expected = sampled(model, size_multiple=32), sampled(model, plan=False)
+    found, expected = sampled(model, size_multiple=None), sampled(model, plan=False)
     torch.testing.assert_close(found.predict(volume).variance, expected.predict(volume).variance)

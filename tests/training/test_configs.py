@@ -1,17 +1,16 @@
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from seg_uncertainty.cli.commands import COMMANDS
-from seg_uncertainty.cli.flags import parse_settings
+from seg_uncertainty.cli import COMMANDS
+from seg_uncertainty.cli.flags import parse_options
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FOLDERS = ["--images", "i", "--masks", "m", "--out", "o"]
 
 
 def parse(*arguments):
-    return parse_settings(COMMANDS["train"], "train", [*map(str, arguments)])
+    return parse_options(COMMANDS["train"], "train", [*map(str, arguments)])
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("camvid_*.yaml")), ids=lambda path: path.stem)
@@ -26,4 +25,5 @@ def test_the_starter_lists_the_defaults():
     starter = parse("--config", CONFIGS / "starter.yaml", *FOLDERS)
     # These defaults are settled when the run starts.
     settled = {"model": "unet", "encoder": "tu-resnet18", "pretrained": True, "dropout": 0.5}
-    assert starter == replace(parse(*FOLDERS, "--classes", 2), **settled, learning_rate=0.002, crop=(192,))
+    usual = parse(*FOLDERS, "--classes", 2)
+    assert dict(starter) == dict(usual) | settled | {"learning_rate": 0.002, "crop": (192,)}

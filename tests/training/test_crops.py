@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.train import AugmentOptions
+from seg_uncertainty.core.options.training import AugmentOptions
 from seg_uncertainty.training.augment import Augmenter
 from seg_uncertainty.training.examples import cover
 from tests.training import toy

@@ -9,7 +9,7 @@ import torch
 import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.training import examples
-from seg_uncertainty.training.train import train
+from seg_uncertainty.training.train import train_network
 from tests.training import toy
 
 
@@ -38,7 +38,7 @@ def write_scene(folder, dtype, hole):
 def test_no_data_affects_neither_the_scaling_nor_the_loss(tmp_path, dtype, hole):
     known = write_scene(tmp_path, dtype, hole)
     write_scene(tmp_path / "val", dtype, hole)
-    train(toy.validated(tmp_path, steps=30))
+    train_network(toy.validated(tmp_path, steps=30))
     assert toy.history(tmp_path / "run")["val_miou"][-1] > 0.9
     scaling = su.load_checkpoint(tmp_path / "run", toy.network(3, 5)).normalization
     assert scaling.mean == pytest.approx(known.mean(axis=(1, 2)))
@@ -68,6 +68,6 @@ def test_volumes_of_any_scale_train_in_2d_and_3d(tmp_path, name):
             (folder / kind).mkdir(parents=True, exist_ok=True)
             nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), folder / kind / f"{gain}.nii.gz")
     recipe = {"steps": 50, "crop": (12,), "batch_size": 4, "brightness": 0.0, "dropout": 0.0}
-    train(toy.validated(tmp_path, model_factory=toy.factory(name), flips="all", **recipe))
+    train_network(toy.validated(tmp_path, model_factory=toy.factory(name), flips="all", **recipe))
     assert toy.history(tmp_path / "run")["val_miou"][-1] > 0.8
     assert su.load_checkpoint(tmp_path / "run", getattr(toy, name)(3, 1)).normalization.per_image

@@ -10,7 +10,7 @@ from seg_uncertainty.core.errors import SegUncertaintyWarning
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.training import network
 from seg_uncertainty.training.history import History
-from seg_uncertainty.training.train import train
+from seg_uncertainty.training.train import train_network
 from tests.data.test_channel_files import write_cases
 from tests.training import toy
 from tests.training.test_resuming import assert_same_run, disturbed, interrupt
@@ -35,7 +35,7 @@ def one_channel(num_classes):
 
 def test_channel_files_are_trained_on_together(tmp_path):
     truth = write_cases(tmp_path, ".png")
-    train(toy.settings(tmp_path, classes="2"))
+    train_network(toy.settings(tmp_path, classes="2"))
     mean = su.load_checkpoint(tmp_path / "run", model=toy.network(2, 2)).normalization.mean
     np.testing.assert_allclose(mean, [(truth == label).mean() * 200 / 255 for label in (0, 1)])
 
@@ -43,7 +43,7 @@ def test_channel_files_are_trained_on_together(tmp_path):
 def test_a_network_of_one_channel_gets_the_first_file(tmp_path):
     write_cases(tmp_path, ".png")
     with pytest.warns(SegUncertaintyWarning, match="a_0001.png, b_0001.png"):
-        train(toy.settings(tmp_path, classes="2", model_factory=f"{__name__}:one_channel"))
+        train_network(toy.settings(tmp_path, classes="2", model_factory=f"{__name__}:one_channel"))
     assert su.load_checkpoint(tmp_path / "run", model=one_channel(2)).in_channels == 1
 
 
@@ -51,11 +51,11 @@ def test_a_run_that_began_on_first_channels_resumes_on_them(tmp_path):
     write_cases(tmp_path, ".png")
     for path in (tmp_path / "images").glob("*_0001.png"):
         path.unlink()
-    train(toy.settings(tmp_path, classes="2", save_every=2, out=tmp_path / "whole"))
+    train_network(toy.settings(tmp_path, classes="2", save_every=2, out=tmp_path / "whole"))
     disturbed(run := toy.settings(tmp_path, classes="2", save_every=2), 3, interrupt, KeyboardInterrupt)
     write_cases(tmp_path, ".png")
     with pytest.warns(SegUncertaintyWarning, match="left out"):
-        train(run)
+        train_network(run)
     assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
@@ -86,7 +86,7 @@ def test_a_run_that_began_with_imagenets_normalisation_keeps_it(tmp_path, no_dow
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(network, "_pretraining", lambda *_: PRESETS["imagenet"])
         disturbed(run, 2, interrupt, KeyboardInterrupt)
-    train(run)
+    train_network(run)
     assert su.load_checkpoint(tmp_path / "run").normalization == PRESETS["imagenet"]
-    train(toy.settings(tmp_path, **recipe, steps=1, overwrite=True))
+    train_network(toy.settings(tmp_path, **recipe, steps=1, overwrite=True))
     assert su.load_checkpoint(tmp_path / "run").normalization == HALVES

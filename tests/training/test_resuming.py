@@ -10,7 +10,7 @@ from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.training.folder import TrainingFolder
 from seg_uncertainty.training.history import History
 from seg_uncertainty.training.optimizer import Optimizer
-from seg_uncertainty.training.train import train
+from seg_uncertainty.training.train import train_network
 from tests.training import toy
 
 
@@ -33,7 +33,7 @@ def disturbed(run, at, action, expected):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(expected) as caught:
         patch.setattr(Optimizer, "step", step)
-        train(run)
+        train_network(run)
     return caught.value
 
 
@@ -53,18 +53,18 @@ def assert_same_run(first, second):
     [{}, {"optimizer": "sgd"}, {"method": "bayes-by-backprop", "prior": "mixture", "noise_head": True}],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(folder, recipe, capsys):
-    train(toy.settings(folder, out=folder / "whole", steps=7, save_every=3, **recipe))
+    train_network(toy.settings(folder, out=folder / "whole", steps=7, save_every=3, **recipe))
     error = disturbed(toy.settings(folder, steps=7, save_every=3, **recipe), 5, interrupt, KeyboardInterrupt)
     assert "holds step 3, and the same command resumes" in error.__notes__[0]
     # The data may move, and the number of workers change.
     shutil.move(folder / "images", folder / "moved")
-    train(toy.settings(folder, steps=7, save_every=3, images=folder / "moved", workers=2, **recipe))
+    train_network(toy.settings(folder, steps=7, save_every=3, images=folder / "moved", workers=2, **recipe))
     assert "after step 3" in capsys.readouterr().err
     assert_same_run(folder / "whole", folder / "run")
 
 
 def test_a_full_disk_leaves_a_run_that_resumes(folder, monkeypatch):
-    train(toy.settings(folder, out=folder / "whole", steps=6, save_every=2))
+    train_network(toy.settings(folder, out=folder / "whole", steps=6, save_every=2))
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -72,7 +72,7 @@ def test_a_full_disk_leaves_a_run_that_resumes(folder, monkeypatch):
     with monkeypatch.context() as patch:
         run = toy.settings(folder, steps=6, save_every=2)
         disturbed(run, 3, lambda _: patch.setattr(TrainingFolder, "write_state", full), OSError)
-    train(run)
+    train_network(run)
     assert_same_run(folder / "whole", folder / "run")
 
 
@@ -102,19 +102,19 @@ def test_running_out_of_memory_names_the_remedy(folder, message):
 
 def test_a_finished_run_is_replaced_only_when_asked(folder, capsys):
     model = folder / "run" / "model.safetensors"
-    train(toy.settings(folder))
+    train_network(toy.settings(folder))
     first = model.read_bytes()
-    train(toy.settings(folder))
+    train_network(toy.settings(folder))
     assert "already trained" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"seed was 0, and is now 1.*--overwrite"):
-        train(toy.settings(folder, seed=1))
+        train_network(toy.settings(folder, seed=1))
     toy.write_pairs(folder, seed=5)
     with pytest.raises(InputError, match="data checksum differs"):
-        train(toy.settings(folder))
+        train_network(toy.settings(folder))
     # A new run that fails before its first save destroys nothing.
     disturbed(toy.settings(folder, overwrite=True), 1, interrupt, KeyboardInterrupt)
     assert model.read_bytes() == first
-    train(toy.settings(folder, overwrite=True))
+    train_network(toy.settings(folder, overwrite=True))
     assert model.read_bytes() != first
 
 
@@ -124,10 +124,10 @@ def test_the_advice_after_an_interruption_does_not_start_the_run_again(folder):
 
 
 def test_a_run_never_replaces_the_weights_that_it_starts_from(folder):
-    train(toy.settings(folder))
+    train_network(toy.settings(folder))
     first = (folder / "run" / "model.safetensors").read_bytes()
     with pytest.raises(InputError, match="which it starts from"):
-        train(toy.settings(folder, init=folder / "run", overwrite=True))
+        train_network(toy.settings(folder, init=folder / "run", overwrite=True))
     assert (folder / "run" / "model.safetensors").read_bytes() == first
 
 
@@ -135,7 +135,7 @@ def test_a_model_from_elsewhere_is_not_overwritten(folder):
     (folder / "run").mkdir()
     (folder / "run" / "model.safetensors").write_text("mine")
     with pytest.raises(InputError, match="--overwrite"):
-        train(toy.settings(folder))
+        train_network(toy.settings(folder))
     assert (folder / "run" / "model.safetensors").read_text() == "mine"
 
 
@@ -152,12 +152,12 @@ def test_damaged_state_is_named(folder, name, content, message):
     disturbed(run, 2, interrupt, KeyboardInterrupt)
     (folder / "run" / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        train(run)
+        train_network(run)
 
 
 def test_a_folder_in_use_is_refused(folder):
     with TrainingFolder(folder / "run").locked(), pytest.raises(InputError, match="another run"):
-        train(toy.settings(folder))
+        train_network(toy.settings(folder))
 
 
 @pytest.mark.parametrize("failing", [(History, "write_table"), (TrainingFolder, "write_state")])
@@ -172,5 +172,5 @@ def test_the_old_run_stays_whole_until_the_new_one_has_a_whole_save(folder, monk
     before = files()
     monkeypatch.setattr(*failing, full)
     with pytest.raises(OSError, match="No space"):
-        train(toy.settings(folder, save_every=1, seed=1, overwrite=True))
+        train_network(toy.settings(folder, save_every=1, seed=1, overwrite=True))
     assert files() == before

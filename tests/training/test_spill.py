@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.training import examples, spill
 from seg_uncertainty.training.history import History
-from seg_uncertainty.training.train import train
+from seg_uncertainty.training.train import train_network
 from tests.data.test_channel_files import write
 from tests.training import toy
 from tests.training.test_resuming import assert_same_run, disturbed, interrupt
@@ -68,8 +68,8 @@ def test_the_batches_are_the_same_and_each_file_is_decoded_once(tmp_path, monkey
 def test_a_run_resumes_exactly_whatever_is_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(History, "write_curve", lambda *_: None)
     toy.write_pairs(tmp_path, count=4)
-    train(toy.settings(tmp_path, out=tmp_path / "whole", steps=7, save_every=3))
+    train_network(toy.settings(tmp_path, out=tmp_path / "whole", steps=7, save_every=3))
     monkeypatch.setattr(examples, "CACHE_BYTES", 0)
     disturbed(run := toy.settings(tmp_path, steps=7, save_every=3), 5, interrupt, KeyboardInterrupt)
-    train(run)
+    train_network(run)
     assert_same_run(tmp_path / "whole", tmp_path / "run")

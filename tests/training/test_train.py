@@ -14,7 +14,7 @@ from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWa
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.optimizer import one_cycle
-from seg_uncertainty.training.train import train
+from seg_uncertainty.training.train import train_network
 from tests.training import toy
 
 
@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 def test_a_run_learns_and_its_checkpoint_can_be_sampled(folder):
     before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
-    train(toy.validated(folder, steps=30, save_every=15))
+    train_network(toy.validated(folder, steps=30, save_every=15))
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     assert (np.random.get_state()[1] == before[2]).all()
     figures = toy.history(folder / "run")
@@ -47,7 +47,7 @@ def test_validation_equals_scikit_learn_and_leaves_absent_classes_out(folder):
     mask[:9] = 255
     Image.fromarray(mask).save(folder / "val/masks/0.png")
     with pytest.warns(SegUncertaintyWarning, match="never show class_3"):
-        train(toy.validated(folder, classes="4", ignore=255, steps=20, class_weights="none"))
+        train_network(toy.validated(folder, classes="4", ignore=255, steps=20, class_weights="none"))
     checkpoint, truths, probs = su.load_checkpoint(folder / "run", toy.network(4, 3)), [], []
     for name in ("0.png", "1.png"):
         with (
@@ -68,14 +68,14 @@ def test_validation_equals_scikit_learn_and_leaves_absent_classes_out(folder):
 def test_a_network_of_one_size_is_validated_at_that_size(folder):
     recipe = {"model_factory": toy.factory("of_one_size"), "in_channels": 3}
     with pytest.raises(ModelError, match="check --crop"):
-        train(toy.validated(folder, crop=(24,), **recipe))
-    train(toy.validated(folder, steps=15, **recipe))
+        train_network(toy.validated(folder, crop=(24,), **recipe))
+    train_network(toy.validated(folder, steps=15, **recipe))
     assert toy.history(folder / "run")["val_miou"][-1] > 0.6
 
 
 def test_one_pair_smaller_than_the_crop_trains(tmp_path):
     toy.write_pairs(tmp_path, count=1, shape=(17, 23), seed=3)
-    train(toy.settings(tmp_path, crop=(32,), steps=20))
+    train_network(toy.settings(tmp_path, crop=(32,), steps=20))
     losses = toy.history(tmp_path / "run")["loss"]
     assert losses[-1] < losses[0] / 2
 
@@ -83,7 +83,7 @@ def test_one_pair_smaller_than_the_crop_trains(tmp_path):
 @pytest.mark.parametrize(("name", "classes"), [("with_softmax", 3), ("one_logit", 2)])
 def test_probabilities_and_one_logit_train(tmp_path, name, classes):
     toy.write_pairs(tmp_path, classes=classes)
-    train(toy.settings(tmp_path, model_factory=toy.factory(name), classes=str(classes), steps=40))
+    train_network(toy.settings(tmp_path, model_factory=toy.factory(name), classes=str(classes), steps=40))
     # A second softmax could not take the loss below 0.3.
     assert toy.history(tmp_path / "run")["loss"][-1] < 0.2
 
@@ -93,7 +93,7 @@ def test_probabilities_and_one_logit_train(tmp_path, name, classes):
     [("network", {}, [0.2]), ("network", {"dropout": 0.0}, []), ("with_own_dropout", {}, [])],
 )
 def test_dropout_is_added_where_there_is_none(folder, name, changes, rates):
-    train(toy.settings(folder, model_factory=toy.factory(name), steps=1, **changes))
+    train_network(toy.settings(folder, model_factory=toy.factory(name), steps=1, **changes))
     model = su.load_checkpoint(folder / "run", getattr(toy, name)(3, 3)).model
     assert [entry["p"] for entry in added_dropout(model)] == rates
 
@@ -124,16 +124,16 @@ def test_the_schedule_rises_to_its_peak_and_falls(steps):
 
 def test_bf16_is_chosen_only_where_the_hardware_has_it(folder, monkeypatch, capsys):
     monkeypatch.setattr("seg_uncertainty.core.hardware.computes_natively", lambda *_: False)
-    train(toy.settings(folder, precision="auto", steps=1))
+    train_network(toy.settings(folder, precision="auto", steps=1))
     assert "in fp32" in capsys.readouterr().err
     with pytest.warns(SegUncertaintyWarning, match="no bf16 arithmetic"):
-        train(toy.settings(folder, precision="bf16", steps=1, overwrite=True))
+        train_network(toy.settings(folder, precision="bf16", steps=1, overwrite=True))
     assert "in bf16" in capsys.readouterr().err
 
 
 def test_validating_on_training_images_is_pointed_out(folder):
     with pytest.warns(SegUncertaintyWarning, match="also in training"):
-        train(toy.settings(folder, val_images=folder / "images", val_masks=folder / "masks", steps=1))
+        train_network(toy.settings(folder, val_images=folder / "images", val_masks=folder / "masks", steps=1))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_validating_on_training_images_is_pointed_out(folder):
 )
 def test_bad_settings_name_their_fix(folder, changes, message):
     with pytest.raises((InputError, ModelError), match=message):
-        train(toy.settings(folder, **changes))
+        train_network(toy.settings(folder, **changes))
     assert not (folder / "run").exists()
 
 
@@ -162,26 +162,28 @@ def test_a_bad_file_is_named_before_the_first_step(folder, split, capsys):
     path = folder / split / "images" / "1.png"
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(InputError, match=r"1\.png"):
-        train(toy.validated(folder))
+        train_network(toy.validated(folder))
     assert "training on" not in capsys.readouterr().err
 
 
 def test_wholly_void_masks_train_only_beside_labelled_ones(folder):
     void = Image.fromarray(np.full((32, 40), 255, np.uint8))
     void.save(folder / "masks/0.png")
-    train(toy.settings(folder, ignore=255, batch_size=1, balanced_crops=0.0))
+    train_network(toy.settings(folder, ignore=255, batch_size=1, balanced_crops=0.0))
     losses = toy.history(folder / "run")["loss"]
     assert losses.count(0) == 2 and np.isfinite(losses).all()
     void.save(folder / "masks/1.png")
     with pytest.raises(InputError, match="no labelled pixel"):
-        train(toy.settings(folder, ignore=255, overwrite=True))
+        train_network(toy.settings(folder, ignore=255, overwrite=True))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", ["dropout", "bayes-by-backprop"])
 def test_training_on_cuda(folder, method):
     before = torch.cuda.get_rng_state()
-    train(toy.validated(folder, device="cuda", precision="auto", method=method, steps=30, save_every=15))
+    train_network(
+        toy.validated(folder, device="cuda", precision="auto", method=method, steps=30, save_every=15)
+    )
     assert toy.history(folder / "run")["val_miou"][-1] > 0.9
     assert torch.equal(torch.cuda.get_rng_state(), before)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.normalization import PRESETS
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.training.crops import Crops
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.inputs import Inputs

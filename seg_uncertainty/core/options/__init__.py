@@ -1,1 +1,1 @@
-"""Settings of the commands. Flags and YAML keys are derived from them, so they never import torch."""
+"""Groups of options. Flags, config keys and keywords all come from them, so they never import torch."""

@@ -1,82 +1,155 @@
 """Where the images and masks are, and how to read them."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+from pydantic import InstanceOf, field_validator, model_validator
+
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.option import Checked, option
+from seg_uncertainty.core.options.base import Options, option
+from seg_uncertainty.core.options.values import Converted, File, Integers, PathLike
 from seg_uncertainty.core.resolution import checked_mpp
+
+if TYPE_CHECKING:
+    Classes = Converted[int | PathLike | Sequence[str] | Mapping[int, str] | None, str | ClassTable | None]
+    LabelMap = Converted[PathLike | Mapping[Any, int | str] | None, str | None]
+    ModelName = Converted[PathLike | None, str | None]
+else:
+    Classes = str | Annotated[ClassTable, InstanceOf()] | None
+    LabelMap = ModelName = str | None
 
 _MAX_WILDCARDS = 6
 
 
-def _check_pattern(flag: str, pattern: str | None) -> None:
-    if pattern is not None and not 1 <= pattern.count("*") <= _MAX_WILDCARDS:
-        raise InputError(
-            f"{flag} needs 1 to {_MAX_WILDCARDS} * for the parts that vary, such as '*_mask.png', in quotes "
-            f"so that the shell leaves it alone; got {pattern[:60]!r}"
+def _checked_pattern(pattern: str) -> str:
+    if not 1 <= pattern.count("*") <= _MAX_WILDCARDS:
+        raise ValueError(
+            f"a pattern with 1 to {_MAX_WILDCARDS} * for the parts that vary, such as '*_mask.png', in "
+            "quotes so that the shell leaves it alone"
         )
+    return pattern
 
 
-@dataclass(frozen=True, kw_only=True)
-class ImageOptions(Checked):
-    images: Path = option("An image, slide, scan or DICOM series, or a folder of them, which may be nested.")
+def _between_commas(entries: Iterable[Sequence[object]]) -> str:
+    """A list or mapping of a config or a keyword, as a flag would have it."""
+    entries = list(entries)
+    words = [word for entry in entries for word in entry]
+    if any(word is None or isinstance(word, list | dict) or "," in str(word) for word in words):
+        raise ValueError("a file, where an entry is blank, nested or holds a comma")
+    return ",".join("=".join(map(str, entry)) for entry in entries)
+
+
+class ImageOptions(Options):
+    images: File = option(
+        "An image, slide, scan or DICOM series, or a folder of them, which may be nested.", identity=False
+    )
     image_pattern: str | None = option(
-        "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.", None
+        "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.",
+        default=None,
+        identity=False,
     )
     no_data: float | None = option(
         "A pixel value that means no data, such as -9999, in images that do not declare it. Those pixels "
         "are void. 0, and 255 in 8 bits, must be in all channels. NaN is always no data.",
-        None,
+        default=None,
     )
     mpp: float | None = option(
         "Read the images as whole slides, at this many micrometres per pixel, such as 0.5. Default: what the "
         "network was trained at. 0 takes pixels as they are.",
-        None,
+        default=None,
     )
 
-    def _check(self) -> None:
-        checked_mpp(self.mpp)
-        _check_pattern("--image-pattern", self.image_pattern)
+    _check_image_pattern = field_validator("image_pattern")(_checked_pattern)
+    _check_mpp = field_validator("mpp")(checked_mpp)
 
 
-@dataclass(frozen=True, kw_only=True)
-class MaskOptions(ImageOptions):
-    masks: Path | None = option(
-        "The folder of masks or annotations, the mask of a single image, or one file of annotations.", None
+class ClassOptions(Options):
+    classes: Classes = option(
+        "The number of classes with the background, names between commas, or a class table: CSV, JSON, one "
+        "name a line, or `R G B name` rows. Default: those that a checkpoint or the annotations name.",
+        default=None,
+        identity=False,
+    )
+    ignore: int | None = option(
+        "The void label, left out of training and metrics. 255 and -1 are void wherever they are no class. "
+        "Default: the checkpoint's.",
+        default=None,
+        identity=False,
+    )
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _written_out(cls, classes: Any) -> Any:
+        if isinstance(classes, ClassTable | Mapping):
+            return ClassTable.of(classes)
+        if isinstance(classes, Iterable) and not isinstance(classes, str | bytes):
+            return _between_commas([name] for name in classes)
+        return classes
+
+
+class MaskOptions(ClassOptions, ImageOptions):
+    masks: File = option(
+        "The folder of masks or annotations, the mask of a single image, or one file of annotations.",
+        identity=False,
     )
     mask_pattern: str | None = option(
         "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. Where names "
         "do not pair, what * stands for does.",
-        None,
-    )
-    classes: str | None = option(
-        "The number of classes with the background, names between commas, or a class table: CSV, JSON, "
-        "one name a line, or `R G B name` rows. Needed unless a checkpoint or the annotations name them.",
-        None,
-    )
-    ignore: int | None = option(
-        "The void label, left out of training and metrics. 255 and -1 are void wherever they are no class.",
-        None,
+        default=None,
+        identity=False,
     )
     mask_encoding: Literal["auto", "ids", "colors", "binary"] = option(
         "What masks hold: class ids (or palette indices), the class table's colours, or a dark background "
         "and a bright foreground. auto decides from all the masks.",
-        "auto",
+        default="auto",
+        identity=False,
     )
-    label_map: str | None = option(
+    label_map: LabelMap = option(
         "Turn the masks' raw ids into class ids: a CSV or JSON file, pairs such as '7=0,8=1,*=void', or "
         "cityscapes. For annotations, names stand for raw ids: 'car=1,bus=1,*=0'.",
-        None,
+        default=None,
+        identity=False,
     )
     class_property: str | None = option(
         "The property that holds the class of each shape in GeoJSON or a GeoPackage. Without it, all shapes "
         "are one foreground class.",
-        None,
+        default=None,
+        identity=False,
     )
 
-    def _check(self) -> None:
-        _check_pattern("--mask-pattern", self.mask_pattern)
+    _check_mask_pattern = field_validator("mask_pattern")(_checked_pattern)
+
+    @field_validator("label_map", mode="before")
+    @classmethod
+    def _as_pairs(cls, label_map: Any) -> Any:
+        return _between_commas(label_map.items()) if isinstance(label_map, Mapping) else label_map
+
+    @model_validator(mode="after")
+    def _label_map_needs_ids(self) -> Self:
         if self.label_map and self.mask_encoding not in ("auto", "ids"):
             raise InputError(f"--label-map works on ids; leave out --mask-encoding {self.mask_encoding}")
+        return self
+
+
+class OpinionOptions(Options):
+    """How the second opinion looks at the images."""
+
+    opinion_model: ModelName = option(
+        "The second opinion's encoder: a DINOv2 model's hub name, or its folder. Default: "
+        "facebook/dinov2-small, or the one that the calibration names.",
+        default=None,
+        identity=False,
+    )
+    bands: Integers = option(
+        "One band, or three as red, green and blue, counted from 1, for the overlays and the second opinion. "
+        "The network still gets all. Default: the calibration's, or the first.",
+        default=(),
+    )
+
+    @field_validator("bands")
+    @classmethod
+    def _one_or_three(cls, bands: tuple[int, ...]) -> tuple[int, ...]:
+        if len(bands) not in (0, 1, 3) or min(bands, default=1) < 1:
+            raise ValueError("one band or three, counted from 1")
+        return bands

@@ -1,66 +1,50 @@
-"""The settings of `predict`, `evaluate` and `calibrate`."""
+"""The options of running a source over a folder of images: to map them, to score them or to calibrate."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import model_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_SAMPLES
 from seg_uncertainty.core.maps import BY_DICE
-from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
-from seg_uncertainty.core.options.heatmaps import DefaultMap, StorageOptions, StyleOptions
-from seg_uncertainty.core.options.model import CheckpointOptions, MultilabelChoice
-from seg_uncertainty.core.options.opinion import OpinionOptions, ReferenceOptions
-from seg_uncertainty.core.options.option import option
-from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.core.options.saved import SavedOptions
+from seg_uncertainty.core.options.base import option
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
+from seg_uncertainty.core.options.results import FolderOptions, StorageOptions, StyleOptions
+from seg_uncertainty.core.options.sources import SourceOptions
+from seg_uncertainty.core.options.values import Converted, File, Names, OptionalFile, PathLike
 from seg_uncertainty.core.requirements import ESTIMATED, Requirement
 
+if TYPE_CHECKING:
+    from seg_uncertainty.calibration.calibration import Calibration
 
-@dataclass(frozen=True, kw_only=True)
-class NetworkSource(SamplingOptions, CheckpointOptions):
-    tile: tuple[int, ...] = option(
-        "Run in tiles of this side, or one side for each axis. Default: only inputs of more than "
-        f"{AUTO_TILE_PIXELS:,} pixels are tiled, and smaller ones of very many classes.",
-        (),
-    )
-    overlap: tuple[int, ...] = option("The pixels that neighbouring tiles share. Default: an eighth.", ())
-
-    def __post_init__(self) -> None:  # ahead of the base's check, whose message does not name the flag
-        if not 1 <= self.samples <= MAX_SAMPLES:
-            raise InputError(f"--samples must be from 1 to {MAX_SAMPLES}; got {self.samples}")
-        super().__post_init__()
+    GivenCalibration = Converted[PathLike | Calibration | None, Path | Calibration | None]
+    ClassName = Converted[str | int | None, str | None]
+else:
+    GivenCalibration = Path | Any
+    ClassName = str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class PredictOptions(
-    StorageOptions,
-    StyleOptions,
-    OpinionOptions,
-    MultilabelChoice,
-    NetworkSource,
-    SavedOptions,
-    ImageOptions,
-):
-    classes: str | None = option(
-        "A class table or a count of classes. Default: the checkpoint's, or those of saved outputs.", None
-    )
-    ignore: int | None = option("The void label. Default: the checkpoint's.", None)
-    out: Path = option("The result folder. Running the same command again resumes it.")
-    overwrite: bool = option("Start again, replacing the results that --out holds.", False)
-    calibration: Path | None = option(
+class RunOptions(OpinionOptions, SourceOptions, ImageOptions):
+    """A source and the images that it is run on."""
+
+
+class PredictOptions(StorageOptions, StyleOptions, FolderOptions, RunOptions):
+    calibration: GivenCalibration = option(
         "A file from `calibrate`. It adds error_probability, estimates of quality and any second opinion.",
-        None,
+        default=None,
+        identity=False,
     )
-
-    background: str | None = option(
+    background: ClassName = option(
         "The class, by name or id, that an image's Dice leaves out. Default: the one named background, or "
         "the first of two.",
-        None,
+        default=None,
+        identity=False,
     )
-    require: tuple[str, ...] = option(
+    require: Names = option(
         "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks it "
         "must hold at the cautious end of a trusted estimate's interval.",
-        (),
+        default=(),
+        identity=False,
     )
 
     @property
@@ -69,13 +53,15 @@ class PredictOptions(
 
     @property
     def has_masks(self) -> bool:
-        return getattr(self, "masks", None) is not None
+        return isinstance(self, MaskOptions)
 
-    def _check(self) -> None:
-        for figure in (requirement.figure for requirement in self.requirements):
-            if not self.has_masks and figure not in ESTIMATED:
+    @model_validator(mode="after")
+    def _asks_what_it_can_give(self) -> Self:
+        for requirement in self.requirements:
+            if not self.has_masks and requirement.figure not in ESTIMATED:
                 raise InputError(
-                    f"--require {figure} needs masks; use evaluate, or require one of {', '.join(ESTIMATED)}"
+                    f"--require {requirement.figure} needs masks; use evaluate, or require one of "
+                    f"{', '.join(ESTIMATED)}"
                 )
         # An exported file may hold a calibration, which shows only once it is read.
         if self.calibration is None and not any(path.suffix.lower() == ".onnx" for path in self.checkpoint):
@@ -85,8 +71,9 @@ class PredictOptions(
                 "labels alone show no doubt, so --labels needs --calibration FILE, from "
                 "`calibrate --labels DIR --second-opinion`"
             )
-        if self.keep_maps and self.map not in self.keep_maps and not isinstance(self.map, DefaultMap):
+        if self.keep_maps and self.map and self.map not in self.keep_maps:
             raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
+        return self
 
     def check_uncalibrated(self) -> None:
         """Refuse what needs a calibration."""
@@ -98,24 +85,40 @@ class PredictOptions(
                 raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(PredictOptions, MaskOptions):
-    """The settings of `evaluate`. Without `masks` it only predicts."""
+    """As `PredictOptions`, with masks to score against."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class CalibrateOptions(ReferenceOptions, MultilabelChoice, NetworkSource, SavedOptions, MaskOptions):
-    out: Path = option("The calibration file to write, such as calibration.safetensors.")
+class CalibrateOptions(RunOptions, MaskOptions):
+    out: File = option("The calibration file to write, such as calibration.safetensors.", identity=False)
     risk: float | None = option(
         "Also fit label sets that are expected to miss at most this share of an image's pixels, such as "
         "0.05. It needs at least 1 / risk images.",
-        None,
+        default=None,
+    )
+    second_opinion: bool = option(
+        "Also fit an independent judge of each label, on a pretrained encoder. It finds errors that the "
+        "network is sure of, and adds the novelty map and suggested labels.",
+        default=False,
+    )
+    reference_images: OptionalFile = option(
+        "Varied labelled images for the second opinion to learn from, such as the training set. Default: "
+        "those of --images.",
+        default=None,
+        identity=False,
+    )
+    reference_masks: OptionalFile = option(
+        "Their masks, in the form of --masks.", default=None, identity=False
     )
 
-    def _check(self) -> None:
-        if self.masks is None:
-            raise InputError("calibrating needs masks; add --masks DIR")
+    @model_validator(mode="after")
+    def _asks_what_it_can_fit(self) -> Self:
+        if (self.reference_images is None) != (self.reference_masks is None):
+            raise InputError("give --reference-images and --reference-masks together")
+        if not self.second_opinion and (self.reference_images or self.opinion_model or self.bands):
+            raise InputError("the references, --opinion-model and --bands are for --second-opinion; add that")
         if self.labels and not self.second_opinion:
             raise InputError("labels alone show no doubt, so --labels needs --second-opinion; add it")
         if self.labels and self.risk is not None:
             raise InputError("label sets need probabilities, and --labels has none; leave out --risk")
+        return self

@@ -1,110 +1,134 @@
-"""The options of sampling, for the commands and `EpistemicEvaluator` alike."""
+"""How a network is run and sampled, for the commands and `EpistemicEvaluator` alike."""
 
 import numbers
-from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import TypeAdapter, ValidationError, field_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import MAX_SAMPLES
-from seg_uncertainty.core.options.option import Checked, option
+from seg_uncertainty.core.limits import MAX_RESIZE, MAX_SAMPLES
+from seg_uncertainty.core.options.base import Options, option
+from seg_uncertainty.core.options.values import Converted
+
+FlipKind = Literal["none", "horizontal", "all"]
+OutputKind = Literal["auto", "logits", "probabilities"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Backend = Literal["auto", "einsum", "numba", "triton"]
+
+if TYPE_CHECKING:
+    import torch
+
+    Device = Converted[str | torch.device, str]
+    Flips = Converted[bool | FlipKind, FlipKind]
+    ByteCount = Converted[int | str | None, int | None]
+else:
+    Device = str
+    Flips = FlipKind
+    ByteCount = int | None
 
 SEEDS = (-(2**63), 2**64 - 1)
-_RANGES = {"samples": (1, MAX_SAMPLES), "size_multiple": (1, 4096), "seed": SEEDS}
+# What an input is padded to a multiple of, unless its network is known to need less or the user asks.
+USUAL_SIZE_MULTIPLE = 32
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputChoice(Checked):
-    """The one setting that both describes a network and is an option of the evaluator."""
+class DeviceOptions(Options):
+    seed: int = option("Fixes every random draw.", default=0, ge=SEEDS[0], le=SEEDS[1])
+    device: Device = option("auto, cpu, cuda or cuda:N.", default="auto", identity=False)
 
+    @field_validator("device", mode="before")
+    @classmethod
+    def _by_name(cls, device: object) -> str:
+        return str(device)
+
+
+class OutputKeyOptions(Options):
     output_key: int | str | None = option(
         "Which of several outputs is the segmentation: an index, from 0 or back from -1, or a name. "
         "Default: the one named out or logits, or else the first.",
-        None,
+        default=None,
     )
 
-    def _check(self) -> None:
-        if not isinstance(key := self.output_key, str | None):
-            object.__setattr__(self, "output_key", whole_number("output_key", key, -1000, 1000))
+    @field_validator("output_key", mode="before")
+    @classmethod
+    def _index_or_name(cls, key: Any) -> Any:
+        return key if isinstance(key, str) else whole_number("output_key", key, -1000, 1000)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingOptions(OutputChoice):
-    """How a network is sampled."""
+class OutputOptions(OutputKeyOptions):
+    """What one pass of a network takes and returns."""
 
-    samples: int = option("The passes for each image, counted for each ensemble member and flip.", 20)
+    output: OutputKind = option("What the network returns, or --probabilities holds.", default="auto")
+    size_multiple: int | None = option(
+        "Inputs are padded to a multiple of this, and results cropped back. Default: 32, or the least that "
+        "works for a network that takes statistics of the whole image.",
+        default=None,
+        ge=1,
+        le=4096,
+    )
+
+
+class FlipOptions(Options):
+    """The passes that need nothing random in the network."""
+
     one_pass: bool = option(
         "Run each network once, with nothing random. Variance and mutual information then need --flips or "
         "an ensemble.",
-        False,
+        default=False,
     )
-    draws: Literal["independent", "stratified"] = option(
-        "stratified drops each unit in a share p of the passes, which steadies the mean.", "independent"
+    flips: Flips = option(
+        "Also sample the mirrored image; with all, every combination of flipped axes.", default="none"
     )
-    flips: bool | Literal["none", "horizontal", "all"] = option(
-        "Also sample the mirrored image; with all, every combination of flipped axes.", False
-    )
-    seed: int = option("Fixes the draws.", 0)
-    device: str = option("auto, cpu, cuda or cuda:N.", "auto")
-    precision: Literal["fp32", "bf16", "fp16"] = option("The network's arithmetic.", "fp32")
-    memory_budget: str | None = option(
+
+    @field_validator("flips", mode="before")
+    @classmethod
+    def _switch_as_kind(cls, flips: Any) -> Any:
+        with suppress(ValidationError):
+            return "horizontal" if _SWITCH.validate_python(flips) else "none"
+        return flips
+
+
+_SWITCH = TypeAdapter(bool)
+
+
+class ArithmeticOptions(Options):
+    precision: Precision = option("The network's arithmetic.", default="fp32")
+    memory_budget: ByteCount = option(
         "The memory for activations and scratch, such as 512MiB. Default: half of what is free on a GPU, "
         "and 64MiB on a CPU, which never takes more.",
-        None,
+        default=None,
+        identity=False,
     )
-    output: Literal["auto", "logits", "probabilities"] = option(
-        "What the network returns, or --probabilities holds.", "auto"
-    )
-    size_multiple: int = option("Inputs are padded to a multiple of this, and results cropped back.", 32)
-    backend: Literal["auto", "einsum", "numba", "triton"] = option("The kernel that reduces samples.", "auto")
-    plan: bool = option("Repeat only the part of the network that differs between passes.", True)
 
-    def _check(self) -> None:
-        for name in ("draws", "flips", "precision", "output", "backend"):
-            kind = SamplingOptions.__annotations__[name]
-            value = self.flip_kind if name == "flips" else getattr(self, name)
-            if value not in (choices := get_args(get_args(kind)[-1]) or get_args(kind)):
-                raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-        for name, (low, high) in _RANGES.items():
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), low, high))
-        for name in ("plan", "one_pass"):
-            if getattr(self, name) not in (True, False):
-                raise InputError(f"{name} must be True or False; got {getattr(self, name)!r}")
-
-    @property
-    def flip_kind(self) -> str:
-        """`flips` as one of its three words."""
-        return ("horizontal" if self.flips else "none") if isinstance(self.flips, bool) else self.flips
-
-    @property
-    def budget(self) -> int | None:
-        """`memory_budget` in bytes."""
+    @field_validator("memory_budget", mode="before")
+    @classmethod
+    def _in_bytes(cls, size: Any) -> int:
         from seg_uncertainty.core.budget import parse_bytes  # which loads torch
 
-        return None if self.memory_budget is None else parse_bytes(self.memory_budget)
+        return parse_bytes(size)
 
 
-_OPTIONS = {field.name: field for field in fields(SamplingOptions)}
+class SamplingOptions(ArithmeticOptions, FlipOptions, OutputOptions, DeviceOptions):
+    samples: int = option(
+        "The passes for each image, counted for each ensemble member and flip.",
+        default=20,
+        ge=1,
+        le=MAX_SAMPLES,
+    )
+    draws: Literal["independent", "stratified"] = option(
+        "stratified drops each unit in a share p of the passes, which steadies the mean.",
+        default="independent",
+    )
+    backend: Backend = option("The kernel that reduces samples.", default="auto", identity=False)
+    plan: bool = option(
+        "Repeat only the part of the network that differs between passes.", default=True, identity=False
+    )
 
 
-def as_in_sampling(name: str) -> Any:
-    return option(_OPTIONS[name].metadata["help"], _OPTIONS[name].default)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SomeSampling(Checked):
-    """For a command that samples crops, and so takes only some of the options."""
-
-    seed: int = option("Fixes the crops and the draws.", 0)
-    device: str = as_in_sampling("device")
-    output: Literal["auto", "logits", "probabilities"] = as_in_sampling("output")
-    size_multiple: int = as_in_sampling("size_multiple")
-    plan: bool = as_in_sampling("plan")
-
-    def _check(self) -> None:
-        self.sampling()
-
-    def sampling(self) -> SamplingOptions:
-        return SamplingOptions(**{name: value for name, value in vars(self).items() if name in _OPTIONS})
+def checked_sides(sides: tuple[int, ...]) -> tuple[int, ...]:
+    if not all(1 <= side <= MAX_RESIZE for side in sides):
+        raise ValueError(f"from 1 to {MAX_RESIZE} along each axis")
+    return sides
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:

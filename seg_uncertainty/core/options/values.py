@@ -1,147 +1,186 @@
-"""Turning the text of a flag, a config key or a keyword into the type that its setting declares.
+"""The types of options, and how a value is read as people type it.
 
-They share this one conversion, so `1e-3`, `no` and `007` mean the same in all.
+Flags, configs and keywords share this one reading, so `1e-3`, `no` and `007` mean the same in all of them.
+pydantic then converts and checks the value.
 """
 
-import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NewType,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
-from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import MAPS
 
-Raw = str | list["Raw"] | dict[str, "Raw"] | None
+Given = TypeVar("Given")
+Kept = TypeVar("Kept")
 
-# The type of a setting that names any map in the table.
-MapName = NewType("MapName", str)
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+class Converted(Generic[Given, Kept]):
+    """Tells editors that an option is given as one type and kept as another. It is never instantiated."""
+
+    if TYPE_CHECKING:
+
+        def __get__(self, options: object, owner: object = None) -> Kept: ...
+
+        def __set__(self, options: object, value: Given) -> None: ...
+
+
+PathLike = str | os.PathLike[str]
+
+if TYPE_CHECKING:
+    File = Converted[PathLike, Path]
+    OptionalFile = Converted[PathLike | None, Path | None]
+    Files = Converted[PathLike | Sequence[PathLike], tuple[Path, ...]]
+    Integers = Converted[int | Sequence[int] | None, tuple[int, ...]]
+    OptionalIntegers = Converted[int | Sequence[int] | None, tuple[int, ...] | None]
+    OptionalNumbers = Converted[float | Sequence[float] | None, tuple[float, ...] | None]
+    Names = Converted[str | Sequence[str], tuple[str, ...]]
+    MapName = str
+else:
+    File = Path
+    OptionalFile = Path | None
+    Files = tuple[Path, ...]
+    Integers = tuple[int, ...]
+    OptionalIntegers = tuple[int, ...] | None
+    OptionalNumbers = tuple[float, ...] | None
+    Names = tuple[str, ...]
+    # Any map in the table, which a program may extend.
+    MapName = NewType("MapName", str)
+
 # 1.000 and 1,024 may each be one number with its thousands marked, or 1 and a pair of numbers.
-_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}(\.\d{3}|,0\d\d)\s*")
-_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
-
-
-def alternatives(kind: Any) -> tuple[Any, ...]:
-    """The members of a union, narrowest first: any text is a `str`, so that is tried last."""
-    members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    return tuple(sorted(members, key=lambda m: (m is NoneType, is_sequence(m), m in (str, Path))))
-
-
-def choices(kind: Any) -> tuple[Any, ...]:
-    """The words that a type allows, if it is a choice among words."""
-    return tuple(MAPS) if kind is MapName else get_args(kind) if get_origin(kind) is Literal else ()
-
-
-def is_sequence(kind: Any) -> bool:
-    return get_origin(kind) is tuple
-
-
-def converted(settings: type, given: Mapping[str, tuple[str, Raw]]) -> dict[str, Any]:
-    """The arguments of a settings class, from what each is called in messages, and its text."""
-    kinds, values = get_type_hints(settings), {}
-    for name, (origin, raw) in given.items():
-        # A key left blank, as in a template, is a key not given.
-        if raw is not None or NoneType in alternatives(kinds[name]):
-            try:
-                values[name] = convert(_as_flag_text(name, raw), kinds[name])
-            except ValueError as error:
-                raise InputError(f"{origin} {error}") from error
-    return values
-
-
-def convert(raw: Raw, kind: Any) -> Any:
-    """The value of type `kind` that `raw` spells. Raises ValueError, saying what would do."""
-    for member in alternatives(kind):
-        with suppress(ValueError):
-            return _convert(raw, member)
-    found = repr(raw[:60]) if isinstance(raw, str) else "a mapping" if isinstance(raw, dict) else "this list"
-    marked = isinstance(raw, str) and re.fullmatch(r"[\d\s.,']*\d[\s.,']\d+", raw)
-    fraction = isinstance(raw, str) and re.fullmatch(r"\d+\.(\d\d?|\d{4,})", raw)
-    advice = "; write a decimal point, and no thousands separator" if marked and not fraction else ""
-    raise ValueError(f"must be {describe(kind)}, not {found}{advice}")
-
-
-def _as_flag_text(name: str, raw: Raw) -> Raw:
-    """A config may hold `classes` as a list, and `label_map` as a mapping; a flag has them between commas."""
-    if name == "classes" and isinstance(raw, list):
-        rows = [[item] for item in raw]
-    elif name == "label_map" and isinstance(raw, dict):
-        rows = [[key, value] for key, value in raw.items()]
-    else:
-        return raw
-    if not all(isinstance(word, str) and "," not in word for row in rows for word in row):
-        raise ValueError("has an entry that is blank, nested or holds a comma; give a file instead")
-    return ",".join("=".join(map(str, row)) for row in rows)
-
-
-def describe(kind: Any) -> str:
-    """The type in a user's words."""
-    return " or ".join(_describe(member) for member in alternatives(kind) if member is not NoneType)
-
-
-def _describe(kind: Any) -> str:
-    if choices(kind):
-        return "one of " + ", ".join(choices(kind))
-    if is_sequence(kind):
-        count = "" if _length(kind) is None else f"{_length(kind)} "
-        return f"a list of {count}values, each {describe(get_args(kind)[0])}"
-    return _NAMES[kind]
-
-
-def _convert(raw: Raw, kind: Any) -> Any:
-    if kind is NoneType:
-        if raw is None or (isinstance(raw, str) and raw.lower() in ("none", "null")):
-            return None
-    elif is_sequence(kind):
-        if isinstance(raw, str | list):
-            return _sequence([raw] if isinstance(raw, str) else raw, kind)
-    elif isinstance(raw, str) and raw.strip() and "\0" not in raw:
-        return _scalar(raw, kind)
-    raise ValueError
-
-
-def _sequence(items: list[Raw], kind: Any) -> Any:
-    element = get_args(kind)[0]
-    if element in (int, float) and all(isinstance(item, str) for item in items):
-        if any(_THOUSANDS.fullmatch(str(item)) and "," in str(item) for item in items):
-            raise ValueError
-        # Numbers are pasted as "0.5,0.5" or "[0.5, 0.5]" as often as they are typed apart.
-        items = [*" ".join(map(str, items)).strip("[]()").replace(",", " ").split()]
-    if _length(kind) not in (None, len(items)):
-        raise ValueError
-    return tuple(convert(item, element) for item in items)
-
-
-def _length(kind: Any) -> int | None:
-    return len(get_args(kind)) if ... not in get_args(kind) else None
-
-
-def _scalar(text: str, kind: Any) -> Any:
-    if kind is str:
-        return text
-    if kind is Path:
-        return Path(os.path.expanduser(text))
-    if kind in (int, float):
-        return _number(text, kind)
-    words = _TRUTH if kind is bool else {fold(choice): choice for choice in choices(kind)}
-    if fold(text) not in words:
-        raise ValueError
-    return words[fold(text)]
-
-
-def _number(text: str, kind: Any) -> Any:
-    number = float(text)
-    if not math.isfinite(number) or (kind is int and (not number.is_integer() or _THOUSANDS.fullmatch(text))):
-        raise ValueError
-    # A float would round a 64-bit seed.
-    return kind(text) if text.strip().isdecimal() else kind(number)
+_THOUSANDS_POINT = re.compile(r"\s*[1-9]\d{0,2}\.\d{3}\s*")
+_THOUSANDS_COMMA = re.compile(r"\s*[1-9]\d{0,2},0\d\d\s*")
+_GROUPED_DIGITS = re.compile(r"[\d\s.,']*\d[\s.,']\d+")
+_FRACTION = re.compile(r"\d+\.(\d\d?|\d{4,})")
+# By the first word of pydantic's name for a fault.
+_EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "string": "text",
+    "path": "a path",
+}
 
 
 def fold(word: str) -> str:
     """One spelling for a key or a choice, whatever its letter case and separators."""
     return "".join(word.lower().replace("-", " ").replace("_", " ").split())
+
+
+def alternatives(kind: Any) -> list[Any]:
+    """The members of a union, or the one type, without pydantic's annotations."""
+    if get_origin(kind) is Annotated:
+        return alternatives(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return [member for part in get_args(kind) for member in alternatives(part)]
+    return [kind]
+
+
+def choices(kind: Any) -> list[str]:
+    """The words that a type allows, if it is a choice among words."""
+    words: list[str] = []
+    for member in alternatives(kind):
+        if member is MapName:
+            words += MAPS
+        elif get_origin(member) is Literal:
+            words += get_args(member)
+    return words
+
+
+def item_type(kind: Any) -> Any:
+    """The type of a list's items, or None for a type that takes no list."""
+    return next((get_args(member)[0] for member in alternatives(kind) if get_origin(member) is tuple), None)
+
+
+def as_typed(value: Any, kind: Any) -> Any:
+    """A value in a form that pydantic takes for `kind`. Raises ValueError, saying what it must be."""
+    members = alternatives(kind)
+    if kind is Any:
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, os.PathLike | bytes):
+        value = os.fsdecode(value)
+    if isinstance(value, str):
+        words = {fold(word): word for word in choices(kind)}
+        if fold(value) in words:
+            return words[fold(value)]
+        takes_any_text = str in members or Path in members
+        if fold(value) in ("none", "null") and NoneType in members and not takes_any_text:
+            return None
+    if item := item_type(kind):
+        return [as_typed(each, item) for each in _items(value, numbers=item in (int, float))]
+    if choices(kind):
+        raise ValueError(f"one of {', '.join(choices(kind))}")
+    if isinstance(value, bool) and bool not in members:
+        raise ValueError("a whole number" if int in members else "a number" if float in members else "text")
+    return _from_text(value, members) if isinstance(value, str) else value
+
+
+def _items(value: Any, numbers: bool) -> list[Any]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    items = list(value) if is_list else [value]
+    if not (numbers and all(isinstance(item, str) for item in items)):
+        return items
+    if any(map(_THOUSANDS_COMMA.fullmatch, items)):
+        raise ValueError("one or more numbers")
+    # Numbers are pasted as "0.5,0.5" or "[0.5, 0.5]" as often as they are typed apart.
+    return " ".join(items).strip("[]()").replace(",", " ").split()
+
+
+def _from_text(text: str, members: list[Any]) -> Any:
+    if not text.strip() or "\0" in text:
+        raise ValueError("a path" if Path in members else "a value")
+    if Path in members:
+        return Path(os.path.expanduser(text))
+    if int in members:
+        if _THOUSANDS_POINT.fullmatch(text):
+            raise ValueError("a whole number")
+        with suppress(ArithmeticError):
+            number = Decimal(text)  # a float would round a 64-bit seed
+            if abs(number) < 2**128 and number == number.to_integral_value():
+                return int(number)
+    return text.strip() if bool in members else text
+
+
+def problem_of(fault: Mapping[str, Any], value: Any) -> str:
+    """One of pydantic's faults as the end of a sentence that starts with the option's name."""
+    if fault["type"] == "missing" and len(fault["loc"]) == 1:
+        return "is required"
+    expected = _EXPECTED.get(fault["type"].partition("_")[0]) or _in_our_words(fault)
+    if isinstance(value, Mapping):
+        return f"must be {expected}, not a mapping"
+    if not isinstance(value, str | int | float | list | tuple | os.PathLike):
+        return f"must be {expected}, not a {type(value).__name__}"
+    problem = f"must be {expected}, not {value!r:.60}"
+    if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value) and not _FRACTION.fullmatch(value):
+        problem += "; write a decimal point, and no thousands separator"
+    return problem
+
+
+def _in_our_words(fault: Mapping[str, Any]) -> str:
+    limits = fault.get("ctx", {})
+    for rule, words in {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}.items():
+        if rule in limits:
+            return f"{words} {limits[rule]}"
+    if "max_length" in limits:
+        return f"a list of at most {limits['max_length']} values"
+    if fault["type"] == "missing":
+        return "a longer list"
+    return str(limits.get("error") or fault["msg"].removeprefix("Input should be "))

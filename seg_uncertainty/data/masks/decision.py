@@ -8,7 +8,7 @@ from functools import partial
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, UsageError, warn
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.core.options.model import asks_multilabel
+from seg_uncertainty.core.options.sources import asks_multilabel
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap, read_label_map
 from seg_uncertainty.data.masks.contents import MaskContents

@@ -1,22 +1,24 @@
-"""The table of sources of predictions. Each is loaded by a file of its own."""
-
-from collections.abc import Callable
+"""The kinds of source of predictions. Each is loaded by a file of its own."""
 
 import torch
 
+from seg_uncertainty.checkpoints.onnx_file import is_onnx
+from seg_uncertainty.core.options.run import RunOptions
+from seg_uncertainty.core.options.sources import Labels, Network, Onnx, Probabilities
+from seg_uncertainty.inference.predictor import Predictor
 from seg_uncertainty.pipeline.sources.onnx import onnx_source
 from seg_uncertainty.pipeline.sources.sampled import sampled_source
 from seg_uncertainty.pipeline.sources.saved import labels_source, probabilities_source
-from seg_uncertainty.pipeline.sources.source import Settings, Source
-
-# Each gives None for settings that name another source. The last takes any.
-SOURCES: list[Callable[[Settings, torch.device], Source | None]] = [
-    onnx_source,
-    probabilities_source,
-    labels_source,
-    sampled_source,
-]
+from seg_uncertainty.pipeline.sources.source import Source, given_source
 
 
-def load_source(settings: Settings, device: torch.device) -> Source:
-    return next(filter(None, (load(settings, device) for load in SOURCES)))
+def load_source(options: RunOptions, device: torch.device) -> Source:
+    if isinstance(options.model, Predictor):
+        return given_source(options.model, options)
+    if options.probabilities:
+        return probabilities_source(options.source(Probabilities), options, device)
+    if options.labels:
+        return labels_source(options.source(Labels), options, device)
+    if any(map(is_onnx, options.checkpoint)):
+        return onnx_source(options.source(Onnx), device)
+    return sampled_source(options.source(Network), device)

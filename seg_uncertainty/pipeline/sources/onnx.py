@@ -1,6 +1,5 @@
 """ONNX models as a source, through ONNX Runtime."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,9 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, about, warn
 from seg_uncertainty.core.normalization import PRESETS, Normalization, usual_normalization
-from seg_uncertainty.core.options.run import PredictOptions
+from seg_uncertainty.core.options.base import flag_of
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
+from seg_uncertainty.core.options.sources import Onnx
 from seg_uncertainty.core.resizing import sides_for
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.exported import ExportedPredictor
@@ -32,32 +33,19 @@ from seg_uncertainty.inference.layout import AUTO_TILE, for_each_axis
 from seg_uncertainty.inference.onnx import Member, OnnxPredictor
 from seg_uncertainty.inference.onnx_member import OnnxMember
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.pipeline.sources.source import Settings, Source, as_flagged
+from seg_uncertainty.pipeline.sources.source import Source, as_flagged
 
-_OWN_NETWORK = "it holds its own network"
-_RUNS_ONCE = "it runs once; for a variance, add --flips or more files, or sample the PyTorch weights"
-# The settings that cannot apply, and why.
-_REFUSED = {
-    **dict.fromkeys(("model", "encoder", "model_factory", "weights_key"), _OWN_NETWORK),
-    **dict.fromkeys(("add_dropout", "samples", "draws", "plan"), _RUNS_ONCE),
-    "precision": "it computes in the types that it was exported with",
-    "memory_budget": "the runtime allocates for itself; --tile makes that less",
-}
-_SETTLED = dict.fromkeys(
-    ("output", "output_key", "size_multiple", "multilabel"), "that was settled when it was exported"
-)
+_SETTLED_BY_EXPORT = ("output", "output_key", "size_multiple", "multilabel")
 
 
-def onnx_source(settings: Settings, device: torch.device) -> Source | None:
-    paths = [Path(os.path.expanduser(path)) for path in settings.checkpoint]
-    if not any(kinds := [is_onnx(path) for path in paths]):
-        return None
+def onnx_source(settings: Onnx, device: torch.device) -> Source:
+    paths, sampling = settings.checkpoint, settings.group(SamplingOptions)
+    kinds = [is_onnx(path) for path in paths]
     if not all(kinds):
         raise InputError(
             f"{paths[kinds.index(True)]} is an ONNX model and {paths[kinds.index(False)]} is not; "
             "an ensemble cannot mix the two, so export all members or none"
         )
-    _refuse_flags(settings, _REFUSED)
     gpu = (device.index or 0) if settings.device != "cpu" and has_cuda() else None
     members, scalings, records = zip(*(_load_member(path, settings, gpu) for path in paths), strict=True)
     check_agreement(paths, list(map(_interface, members, scalings, records)))
@@ -68,8 +56,7 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
         note("the files are an ensemble, so no distilled head or calibration in them is used")
     elif alone and record.distilled:
         note(record.distilled.notice)
-    # `calibrate` must see the maps without it.
-    held = alone and isinstance(settings, PredictOptions) and first.exported.calibration
+    held = alone and first.exported.calibration
     if session.device.type == "cpu":
         _explain_cpu(settings.device, device, tried=gpu is not None)
         device = session.device
@@ -80,11 +67,12 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
         note(f"images are resized to {' by '.join(map(str, resize))} for the network")
     identity = {
         "checkpoint": [member.session.sha256 for member in members],
-        "flips": settings.flip_kind,
-        **{name: getattr(settings, name) for name in ("output", "output_key", "size_multiple")},
+        "flips": settings.flips,
+        **{name: getattr(settings, name) for name in ("output", "output_key")},
+        "size_multiple": settings.size_multiple or USUAL_SIZE_MULTIPLE,
     }
     return Source(
-        ExportedPredictor(first, settings, device) if alone else OnnxPredictor(members, settings, device),
+        ExportedPredictor(first, sampling, device) if alone else OnnxPredictor(members, sampling, device),
         *_classes(CheckpointFile(paths[0], {}, record), members[0].boundary.outputs, settings),
         scalings[0],
         session.channels,
@@ -99,18 +87,14 @@ def onnx_source(settings: Settings, device: torch.device) -> Source | None:
     )
 
 
-def _refuse_flags(settings: Settings, reasons: dict[str, str]) -> None:
-    for name, reason in reasons.items():
-        value = getattr(settings, name)
-        if value != getattr(type(settings), name) and (name, value) != ("samples", 1):
-            flag = "--no-plan" if name == "plan" else f"--{name.replace('_', '-')}"
-            flag += " (model= in Python)" * (name == "model_factory")
-            raise InputError(f"{flag} does not apply to an ONNX model: {reason}")
+def _refuse_settled(settings: Onnx) -> None:
+    for name in filter(settings.changed, _SETTLED_BY_EXPORT):
+        raise InputError(
+            f"{flag_of(name)} does not apply to this ONNX model: that was settled when it was exported"
+        )
 
 
-def _load_member(
-    path: Path, settings: Settings, gpu: int | None
-) -> tuple[Member, Normalization, Record | None]:
+def _load_member(path: Path, settings: Onnx, gpu: int | None) -> tuple[Member, Normalization, Record | None]:
     file = OnnxFile.read(path)
     record = file.exported.record if file.exported else None
     with about(path, ModelError):
@@ -119,15 +103,19 @@ def _load_member(
         scaling, remark = _normalization(session, settings, record.normalization if record else None)
         note(f"{path}: normalisation: {scaling}{remark}")
         if file.exported and file.exported.intact:
-            _refuse_flags(settings, _SETTLED)
+            _refuse_settled(settings)
             return ExportedMember(session, file.exported), scaling, record
         if file.exported:
             warn(f"{path} was changed after its export, so only its probs are read, with no calibration")
-        return OnnxMember(session, settings, scaling, settings.multilabel), scaling, record
+        return (
+            OnnxMember(session, settings.group(SamplingOptions), scaling, settings.multilabel),
+            scaling,
+            record,
+        )
 
 
 def _normalization(
-    session: OnnxSession, settings: Settings, stored: Normalization | None
+    session: OnnxSession, settings: Onnx, stored: Normalization | None
 ) -> tuple[Normalization, str]:
     """How pixels are scaled, and what to say of where that comes from."""
     given = given_normalization(settings)
@@ -171,7 +159,7 @@ def _explain_cpu(asked: str, device: torch.device, *, tried: bool) -> None:
     warn(f"the model runs on the CPU: {cause}, or confirm it with --device cpu")
 
 
-def _classes(file: CheckpointFile, count: int, settings: Settings) -> tuple[ClassTable, int | None]:
+def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTable, int | None]:
     def fitting(given: ClassTable | None, ignore: int | None) -> tuple[ClassTable, int | None]:
         table, record = (
             file.classes(count, given and as_flagged(given, settings), ignore, settings.multilabel),

@@ -1,6 +1,5 @@
 """PyTorch networks as a source: sampled, or run once."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,40 +8,34 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
 from seg_uncertainty.checkpoints.networks import load_networks
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.options.distill import DistillOptions
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
+from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import head_of
 from seg_uncertainty.models.weights import weights_sha256
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.pipeline.sources.source import Settings, Source
-
-# The settings that change a network's maps. The others change only how they are computed or drawn.
-_IDENTITY = (
-    *("samples", "draws", "seed", "precision", "output", "output_key", "size_multiple"),
-    *("model", "encoder", "model_factory", "weights_key", "add_dropout", "dropout_at", "dropout_kind"),
-)
+from seg_uncertainty.pipeline.sources.source import Source
 
 
-def sampled_source(settings: Settings, device: torch.device) -> Source:
+def sampled_source(settings: Network, device: torch.device) -> Source:
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
     members = load_members(settings)
     first = members[0]
-    settings = replace(settings, output_key=first.output_key)
-    identity = {
+    settings = settings.replace(output_key=first.output_key)
+    identity = settings.identity() | {
         "checkpoint": [member._sha256 for member in members if member._sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
         "one_pass": settings.one_pass or None,
-        "flips": settings.flip_kind,
-        **{name: getattr(settings, name) for name in _IDENTITY},
+        "size_multiple": settings.size_multiple or USUAL_SIZE_MULTIPLE,
     }
     if head := head_of(first.model) if len(members) == 1 else None:
         note(head.record.notice)
         identity["distilled"] = weights_sha256([head])
     networks = [methods.call(member.model, "to", device) for member in members]
-    predictor = network_predictor(networks, replace(settings, device=str(device)))
+    predictor = network_predictor(networks, settings.replace(device=str(device)))
     return Source(
         predictor,
         first.classes,
@@ -58,5 +51,5 @@ def sampled_source(settings: Settings, device: torch.device) -> Source:
     )
 
 
-def load_members(settings: Settings | DistillOptions) -> list[Checkpoint]:
+def load_members(settings: Network) -> list[Checkpoint]:
     return load_with_classes(partial(load_networks, settings), settings.classes, settings.ignore)

@@ -12,6 +12,8 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
+from seg_uncertainty.core.options.sources import Labels, Probabilities
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.folders import read_folders
 from seg_uncertainty.data.saved.inputs import SavedOutputs
@@ -19,19 +21,18 @@ from seg_uncertainty.data.saved.labels import decide_labels
 from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.pipeline.sources.source import Settings, Source, as_flagged
+from seg_uncertainty.pipeline.sources.source import Source, as_flagged
 
 # The most pixels times classes times folders in a tile, where there are many.
 _TILE_VALUES = 2**26
 
 
-def probabilities_source(settings: Settings, device: torch.device) -> Source | None:
-    if not (roots := settings.probabilities):
-        return None
+def probabilities_source(settings: Probabilities, images: ImageOptions, device: torch.device) -> Source:
+    roots = settings.probabilities
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
     table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
     listed, multilabel = len(as_flagged(table, settings)) if table else None, settings.multilabel
-    items = paired_items(settings, roots, "probability")
+    items = paired_items(images, roots, "probability")
     items, count = read_folders(items, roots, settings.axes, settings.output, listed, multilabel)
     classes, void = _classes(settings, count, listed)
     for index, root in enumerate(roots):
@@ -49,12 +50,12 @@ def probabilities_source(settings: Settings, device: torch.device) -> Source | N
     )
 
 
-def labels_source(settings: Settings, device: torch.device) -> Source | None:
-    if (root := settings.labels) is None:
-        return None
-    if getattr(settings, "label_map", None):
+def labels_source(settings: Labels, images: ImageOptions, device: torch.device) -> Source:
+    root = settings.labels
+    assert root is not None
+    if isinstance(images, MaskOptions) and images.label_map:
         warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
-    items = paired_items(settings, [root], "label")
+    items = paired_items(images, [root], "label")
     decoder = decide_labels(items, root, settings.classes, settings.ignore)
     if settings.multilabel or decoder.classes.multilabel:
         raise InputError(
@@ -77,7 +78,7 @@ def labels_source(settings: Settings, device: torch.device) -> Source | None:
     )
 
 
-def _classes(settings: Settings, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
+def _classes(settings: Probabilities, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
     outputs = None if listed == count else count  # some networks have an output for the void row too
     classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
     classes = as_flagged(classes, settings)

@@ -10,12 +10,13 @@ from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.options.run import CalibrateOptions, PredictOptions
+from seg_uncertainty.core.options.run import RunOptions
+from seg_uncertainty.core.options.sources import AnySource
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.inputs import SavedOutputs
 from seg_uncertainty.inference.predictor import Predictor
 
-Settings = PredictOptions | CalibrateOptions
+Settings = RunOptions
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Source:
     calibration: Calibration | None = None  # one that its file holds; --calibration takes its place
 
 
-def as_flagged(classes: ClassTable, settings: Settings) -> ClassTable:
+def as_flagged(classes: ClassTable, settings: AnySource) -> ClassTable:
     """The classes of a source that cannot say whether they overlap."""
     if classes.multilabel and not settings.multilabel:
         raise InputError(

@@ -8,10 +8,12 @@ from pathlib import Path
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
 from seg_uncertainty.checkpoints.model_factory import digest_layers
+from seg_uncertainty.checkpoints.networks import overlap_refused
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError
 from seg_uncertainty.core.hardware import resolve_device
-from seg_uncertainty.core.options.distill import DistillOptions
+from seg_uncertainty.core.options.data import ImageOptions
+from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.channel_files import join_channels
@@ -32,39 +34,43 @@ from seg_uncertainty.training.distillation.work import working
 _SIDE = {2: 512, 3: 64}
 
 
-def distill(settings: DistillOptions) -> Checkpoint:
-    items, device = find_items(settings), resolve_device(settings.device)
-    check_new(settings.out)
+def distill_network(
+    settings: Network, images: ImageOptions, out: Path, crops: int | None, steps: int | None
+) -> Checkpoint:
+    items, device = find_items(images), resolve_device(settings.device)
+    check_new(out)
     with waiting("loading the network"):
         members = load_members(settings)
-    first, mpp = members[0], chosen_mpp(settings.mpp, members[0].mpp)
+        if members[0].classes.multilabel:
+            raise overlap_refused(next(iter(settings.checkpoint), "model"))
+    first, mpp = members[0], chosen_mpp(images.mpp, members[0].mpp)
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
     dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)
     reader = CropReader(dims, settings.tile or first.resize or (_SIDE[dims],), first.resize, settings.seed)
     opening = partial(OpenItem, normalization=first.normalization, channels=first.in_channels, decoder=None)
-    options = replace(settings.sampling(), device=str(device), output_key=first.output_key)
-    with closing(progress), working(settings.out, _identity(settings, members, items)) as work:
+    options = settings.replace(device=str(device), output_key=first.output_key)
+    with closing(progress), working(out, _identity(settings, images, crops, members, items)) as work:
         networks = [methods.call(member.model, "to", device) for member in members]
         run = Distillation(networks, options, Crops(items, reader, opening, progress.guard), work)
-        set_head(first.model, run.fit(settings.crops, settings.steps))
+        set_head(first.model, run.fit(crops, steps))
         lines = run.test()
         methods.call(first.model, "to", "cpu")
-        stands_alone = save_copy(first, settings.out)
-    for line in (*lines, f"Give predict, evaluate or export {flags_for(settings, stands_alone)}"):
+        stands_alone = save_copy(first, out)
+    for line in (*lines, f"Give predict, evaluate or export {flags_for(settings, out, stands_alone)}"):
         say(line)
     if progress.failed:
-        raise FilesFailedError(
-            f"{counted(len(progress.failed), 'image')} failed; {settings.out} rests on the others"
-        )
+        raise FilesFailedError(f"{counted(len(progress.failed), 'image')} failed; {out} rests on the others")
     return first
 
 
-def _identity(settings: DistillOptions, members: list[Checkpoint], items: list[Item]) -> dict[str, object]:
+def _identity(
+    settings: Network, images: ImageOptions, crops: int | None, members: list[Checkpoint], items: list[Item]
+) -> dict[str, object]:
     """All that decides the examples."""
-    free = ("out", "steps", "device", "memory_budget")
     return {
         "version": __version__,
-        "settings": {name: value for name, value in vars(settings).items() if name not in free},
+        "settings": settings.identity() | images.identity() | {"crops": crops},
+        "inputs": [(member.normalization.to_json(), member.resize) for member in members],
         "networks": [(member._sha256, digest_layers(member.model)) for member in members],
         "images": [
             (

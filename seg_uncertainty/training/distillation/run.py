@@ -85,7 +85,7 @@ class Distillation:
         """Record the error of the first network's head in it, and say how that compares with sampling."""
         network, head = self._networks[0], head_of(self._networks[0])
         assert head is not None
-        student = DistilledPredictor(network, head, replace(self._options, flips=False))
+        student = DistilledPredictor(network, head, self._options.replace(flips="none"))
         many, samples = self._sampled(_MANY)
         found = [student.predict(image).maps for image in self._tests]
         errors = _distances([torch.stack([each[n] for n in DISTILLED_MAPS], dim=1) for each in found], many)
@@ -110,9 +110,9 @@ class Distillation:
 
     def _sampled(self, samples: int) -> tuple[list[Tensor], int]:
         """The held-out crops' maps from about so many samples in all, and that number."""
-        once = Teacher(self._networks, replace(self._options, samples=2, plan=False), self._first)
+        once = Teacher(self._networks, self._options.replace(samples=2, plan=False), self._first)
         each = max(math.ceil(2 * samples / once.count), 2)
-        teacher = Teacher(self._networks, replace(self._options, samples=each), self._first)
+        teacher = Teacher(self._networks, self._options.replace(samples=each), self._first)
 
         def maps(index: int) -> Tensor:
             seed = (self._options.seed - 2**20 * samples - index) % 2**63

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
@@ -10,7 +11,8 @@ from seg_uncertainty.checkpoints.networks import load_network
 from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
-from seg_uncertainty.core.options.placement import PlacementOptions
+from seg_uncertainty.core.options.data import MaskOptions
+from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.classes import load_with_classes
@@ -31,35 +33,37 @@ from seg_uncertainty.training.placement.table import described, table
 _MASKS_READ = 256  # to decide what the masks hold
 
 
-def place_dropout(settings: PlacementOptions) -> Checkpoint:
-    items, device = find_items(settings), resolve_device(settings.device)
-    check_new(settings.out)
+def place_by_trial(settings: Network, data: MaskOptions, out: Path) -> Checkpoint:
+    items, device = find_items(data), resolve_device(settings.device)
+    check_new(out)
     with waiting("loading the network"):
-        load = partial(load_network, settings.checkpoint, settings)
+        load = partial(load_network, next(iter(settings.checkpoint), None), settings.group(NetworkOptions))
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
-    mpp = chosen_mpp(settings.mpp, loaded.mpp)
+    mpp = chosen_mpp(data.mpp, loaded.mpp)
     items = [replace(item, mpp=mpp) for item in items]
-    crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings)
-    options = replace(settings.sampling(), device=str(device), output_key=loaded.output_key)
+    crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings, data)
+    options = settings.replace(device=str(device), output_key=loaded.output_key)
     ids = loaded.classes.ids
     void = ids.index(loaded.ignore_index) if loaded.ignore_index in ids else None
     model = methods.call(loaded.model, "to", device)
     set_head(model, None)
     winner = search(model, crops, options, classes=len(ids), void=void, show=_show)
     methods.call(model, "to", "cpu")
-    stands_alone = save_copy(loaded, settings.out)
+    stands_alone = save_copy(loaded, out)
     say(f"Chose dropout: {described(winner.placement)}")
-    say(f"Give predict or evaluate {flags_for(settings, stands_alone)}")
+    say(f"Give predict or evaluate {flags_for(settings, out, stands_alone)}")
     if failed:
-        raise FilesFailedError(f"{counted(failed, 'image')} failed; {settings.out} rests on the others")
+        raise FilesFailedError(f"{counted(failed, 'image')} failed; {out} rests on the others")
     return loaded
 
 
-def _crops(items: list[Item], loaded: Checkpoint, settings: PlacementOptions) -> tuple[list[Crop], int]:
+def _crops(
+    items: list[Item], loaded: Checkpoint, settings: Network, data: MaskOptions
+) -> tuple[list[Crop], int]:
     """The crops, and the number of images that failed."""
     cropper = Cropper(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
     items = spread(items, _MASKS_READ)
-    decoder = decide_masks(items, settings, loaded.classes, loaded.ignore_index)
+    decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
     crops, orientations = list[Crop](), Orientations(loaded.orientation)
     items = spread(items, cropper.count)
@@ -71,7 +75,7 @@ def _crops(items: list[Item], loaded: Checkpoint, settings: PlacementOptions) ->
                     orientations.check(image.source)
                 crops += cropper.cut(image, (cropper.count - len(crops)) // (len(items) - done))
     if not crops:
-        raise InputError(f"no labelled pixel in {settings.images} could be used, so nothing was written")
+        raise InputError(f"no labelled pixel in {data.images} could be used, so nothing was written")
     return crops, len(progress.failed)
 
 

@@ -79,7 +79,7 @@ class Trials:
     ) -> None:
         self._model, self._options, self._void = remove_dropout(model), options, void
         self.crops = [Crop(*(part.to(options.device) for part in crop)) for crop in crops]
-        network = NetworkSampler(model, 0, replace(options, plan=False), self.crops[0].image)
+        network = NetworkSampler(model, 0, options.replace(plan=False), self.crops[0].image)
         if (found := network.boundary.classes) != classes:
             raise InputError(f"the network predicts {found} classes, and {classes} are listed; see --classes")
         self.classes, self._own_layers = classes, tuple(network.loop.probe.layers)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.core.options.train import TrainOptions
+from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.windows import grid
 from tests.data.reading import decide, mask_of, user_ids, write_raster
 from tests.data.slides import section, write_svs

@@ -1,0 +1,63 @@
+"""The command `audit`."""
+
+from typing import TYPE_CHECKING, Self
+
+from pydantic import model_validator
+
+from seg_uncertainty.commands.command import command, loading_libraries
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import LABEL_DOUBT
+from seg_uncertainty.core.options.base import option, same_as
+from seg_uncertainty.core.options.data import MaskOptions, OpinionOptions
+from seg_uncertainty.core.options.results import FolderOptions, StorageOptions
+from seg_uncertainty.core.options.run import EvaluateOptions
+from seg_uncertainty.core.options.sampling import DeviceOptions, OutputKind
+from seg_uncertainty.core.options.sources import Axes, Probabilities
+from seg_uncertainty.core.options.values import Files
+
+if TYPE_CHECKING:
+    from seg_uncertainty.results.reader import Results
+
+
+class AuditOptions(DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
+    probabilities: Files = option(
+        "In place of the second opinion, a folder of saved probabilities or logits, named as the images. "
+        "Each must come from a model that was not trained on that image's mask. Repeat it for more models.",
+        default=(),
+        identity=False,
+    )
+    axes: Axes = same_as(Probabilities, "axes")
+    output: OutputKind = option("What --probabilities holds.", default="auto")
+    compact: bool = same_as(StorageOptions, "compact")
+    save_probabilities: bool = same_as(StorageOptions, "save_probabilities")
+
+    @model_validator(mode="after")
+    def _one_judge(self) -> Self:
+        if self.probabilities and self.opinion_model:
+            raise InputError("--probabilities takes the second opinion's place, so leave out --opinion-model")
+        if not self.probabilities and self.output != "auto":
+            raise InputError("--output describes the files of --probabilities; leave it out")
+        self.as_evaluation()  # for its checks
+        return self
+
+    def as_evaluation(self) -> EvaluateOptions:
+        """An audit is an evaluation that doubts the masks, and not the model."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return EvaluateOptions(**given, map=LABEL_DOUBT, rank_by=LABEL_DOUBT, keep_maps=LABEL_DOUBT)
+
+
+@command(AuditOptions, "Find the wrong masks in a labelled set, with no model.", first_only=True)
+def audit(options: AuditOptions) -> "Results":
+    """Find the wrong masks in a labelled set, or resume that, and open the folder. The likeliest come first.
+
+    It needs no model, or takes the `probabilities` of one that was not trained on these masks.
+
+    >>> _ = su.predict(checkpoint="run", images="images", save_probabilities=True, out="saved")
+    >>> results = su.audit(images="images", masks="masks", probabilities="saved/probabilities", out="audited")
+    >>> results.images[0]["suspicion"] >= results.images[1]["suspicion"]
+    True
+    """
+    with loading_libraries():
+        from seg_uncertainty.auditing.audit import audit_masks
+
+    return audit_masks(options.as_evaluation())

@@ -1,0 +1,29 @@
+"""The command `calibrate`."""
+
+from typing import TYPE_CHECKING
+
+from seg_uncertainty.commands.command import SOURCES, command, loading_libraries
+from seg_uncertainty.core.options.run import CalibrateOptions
+
+if TYPE_CHECKING:
+    from seg_uncertainty.calibration.calibration import Calibration
+
+
+@command(
+    CalibrateOptions,
+    "Fit an error map, estimates and any second opinion on held-out masks.",
+    one_of=SOURCES,
+    first_only=True,
+)
+def calibrate(options: CalibrateOptions) -> "Calibration":
+    """Fit a temperature, an error map and label sets on held-out masks, save them, and return them.
+
+    >>> data = {"checkpoint": "run", "images": "images"}
+    >>> calibration = su.calibrate(**data, masks="masks", out="calibration.safetensors")
+    >>> su.predict(**data, calibration="calibration.safetensors", out="calibrated").run["ranked_by"]
+    'error_probability'
+    """
+    with loading_libraries():
+        from seg_uncertainty.pipeline.calibrate import calibrate_folder
+
+    return calibrate_folder(options)

@@ -1,0 +1,44 @@
+"""The command `select`."""
+
+from typing import Any, Literal
+
+from seg_uncertainty.commands.command import command, loading_libraries
+from seg_uncertainty.core.options.base import Options, option
+from seg_uncertainty.core.options.values import File, OptionalFile
+
+
+class SelectOptions(Options):
+    results: File = option("A result folder.", kw_only=False)
+    count: int = option("How many images, or tiles of large rasters, to choose.", ge=1)
+    out: File = option("The folder for selected.csv and any export. Its other files are left alone.")
+    to: Literal["cvat", "label-studio", "coco", "geojson", "slicer"] | None = option(
+        "Also write their labels, or the suggestions, and marks on the doubtful places, for this program.",
+        default=None,
+    )
+    marks: OptionalFile = option(
+        "The marks.csv of the review page. What is marked to fix or as a wrong label comes first, and what "
+        "is marked fine is left out.",
+        default=None,
+    )
+    tile: int = option(
+        "The longest side of the tiles that a larger GeoTIFF or slide is cut into.",
+        default=1024,
+        ge=64,
+        le=8192,
+    )
+
+
+@command(SelectOptions, "Choose what to label next, and write it for an annotation tool.")
+def select(options: SelectOptions) -> list[dict[str, Any]]:
+    """Choose the images or tiles to label next, write them for a tool, and return the rows of selected.csv.
+
+    >>> results = su.predict(checkpoint="run", images="images", out="results")
+    >>> [row["rank"] for row in su.select(results, count=2, to="coco", out="next")]
+    [1, 2]
+    """
+    with loading_libraries():
+        from seg_uncertainty.handoff.select import select_for_labelling
+
+    return select_for_labelling(
+        options.results, options.out, options.count, options.to, options.marks, options.tile
+    )

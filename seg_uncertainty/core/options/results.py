@@ -1,0 +1,115 @@
+"""How maps are drawn, ranked and stored."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import field_validator
+
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.maps import BY_DICE, map_named
+from seg_uncertainty.core.options.base import Options, option
+from seg_uncertainty.core.options.values import File, MapName, Names
+
+if TYPE_CHECKING:
+    MapNames = Names
+else:
+    MapNames = tuple[MapName, ...]
+
+
+class StyleOptions(Options):
+    """No part of a run's identity, because pictures in another style are drawn again."""
+
+    map: MapName | None = option(
+        "The map that the overlays show. Default: error_probability where there is one, otherwise variance, "
+        "or entropy with no samples.",
+        default=None,
+        identity=False,
+    )
+    colormap: str = option(
+        "Any Matplotlib colormap, such as viridis or turbo.", default="inferno", identity=False
+    )
+    limits: tuple[float, float] | Literal["auto"] | None = option(
+        "The ends of that map's colour scale: LOW HIGH, or auto to fit one scale to all the images. "
+        "Default: the map's fixed scale, which compares across runs.",
+        default=None,
+        identity=False,
+    )
+
+    @field_validator("colormap")
+    @classmethod
+    def _known_colormap(cls, name: str) -> str:
+        return colormap_name(name)
+
+    @field_validator("limits")
+    @classmethod
+    def _rising_limits(cls, limits: Any) -> Any:
+        return checked_limits(limits) if isinstance(limits, tuple) else limits
+
+    def shown_map(self, present: Sequence[str]) -> str:
+        """The map that the overlays show. One that was asked for must be present."""
+        if self.map:
+            map_named(self.map, present)
+            return self.map
+        usual = (name for name in ("error_probability", "variance", "entropy") if name in present)
+        return next(usual, present[0])
+
+    def among(self, present: Sequence[str]) -> Self:
+        """These options with the map that is shown, which does not count as given."""
+        values = dict(self) | {"map": self.shown_map(present)}
+        return self.model_construct(self.model_fields_set, **values)
+
+
+class StorageOptions(Options):
+    rank_by: MapName | Literal["predicted_dice"] | None = option(
+        "The map that orders images and regions, or predicted_dice for the images. Default: "
+        "error_probability with a calibration, otherwise variance, or entropy with no samples.",
+        default=None,
+        identity=False,
+    )
+    keep_maps: MapNames = option(
+        "Store and show only these maps; the tables and metrics still cover all. Default: all.", default=()
+    )
+    compact: bool = option(
+        "Store the maps in half precision, compressed where the format allows.", default=False
+    )
+    save_probabilities: bool = option(
+        "Also store the mean probability of each class, before any temperature, in probabilities/.",
+        default=False,
+    )
+
+    @property
+    def rank_map(self) -> str | None:
+        return None if self.rank_by == BY_DICE else self.rank_by
+
+
+class FolderOptions(Options):
+    out: File = option("The folder to write. Running the same command again resumes it.", identity=False)
+    overwrite: bool = option("Start again, replacing what --out holds.", default=False, identity=False)
+
+
+def checked_limits(limits: object) -> tuple[float, float]:
+    try:
+        low, high = () if isinstance(limits, str) else map(float, limits)  # type: ignore[call-overload,misc]
+    except (TypeError, ValueError, OverflowError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"limits must be auto, or two numbers with the lower first; got {limits!r}")
+    # The maps are float32, and so is the arithmetic that colours them.
+    if any(limit and not 1e-30 <= abs(limit) <= 1e30 for limit in (low, high)) or math.isclose(
+        low, high, rel_tol=1e-6
+    ):
+        raise InputError(f"limits must differ, and be 0 or from 1e-30 to 1e30 in size; got {limits!r}")
+    return low, high
+
+
+def colormap_name(name: str) -> str:
+    """Matplotlib's spelling of a colormap's name."""
+    from matplotlib import colormaps
+
+    known = {known.lower(): known for known in colormaps}
+    if name.lower() in known:
+        return known[name.lower()]
+    close = difflib.get_close_matches(name.lower(), known) or ["inferno", "viridis", "turbo"]
+    raise InputError(f"Matplotlib has no colormap {name!r}; try {' or '.join(known[key] for key in close)}")
