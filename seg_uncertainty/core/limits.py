@@ -1,6 +1,8 @@
 """The stated limits. Input past one of them is refused before it is decoded."""
 
 MAX_CLASSES = 4096
+# With more classes, the metrics have no confusion matrix.
+MAX_CONFUSION_CLASSES = 256
 # With --multilabel a pixel's label has a bit for each class.
 MAX_OVERLAPPING = 31
 # Of one image, as in nnU-Net's layout. More files of one name are frames or slices.

@@ -5,18 +5,13 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window, part_of
-
-_FOREGROUND_255 = (
-    "the two-class masks hold 255 and never 1, so 255 is probably the foreground; divide the masks by 255. "
-    "If 255 is really void, replace it with -1 and pass ignore_index=-1"
-)
+from seg_uncertainty.metrics.metric import FOREGROUND_255, channel_target, mask_labels
 
 
 def checked_images(images: Any) -> Tensor:
@@ -70,44 +65,18 @@ class LabelledBatches:
                     f"{type(batch).__name__} that is not one"
                 )
             images = checked_images(batch[0])
-            masks = self._labels(batch[1], images.shape[:1] + images.shape[2:])
+            masks = mask_labels(
+                batch[1], images.shape[:1] + images.shape[2:], f"the masks of batch {self._count}"
+            )
             yield Batch(images, partial(self._target, masks))
             self._count += 1
         if not self._count:
             raise InputError("the loader is empty; it must yield at least one (images, masks) batch")
         if self._saw_255 and not self._saw_one:
-            raise InputError(_FOREGROUND_255)
+            raise InputError(FOREGROUND_255)
 
     def _target(self, masks: Tensor, num_classes: int) -> Tensor:
-        """Channel indices, with VOID for the ignored label."""
-        void = torch.zeros_like(masks, dtype=torch.bool) if self._ignore is None else masks == self._ignore
-        stray = masks[~void & ((masks < 0) | (masks >= num_classes))].unique().tolist()
         if num_classes == 2:
             self._saw_one |= bool((masks == 1).any())
             self._saw_255 |= bool((masks == 255).any())
-            if stray == [255] and not self._saw_one:
-                raise InputError(_FOREGROUND_255)
-        if stray:
-            raise InputError(
-                f"the masks of batch {self._count} hold {', '.join(map(str, stray[:8]))}, but the network's "
-                f"classes are 0 to {num_classes - 1} and ignore_index is {self._ignore}; "
-                "remap the labels, or pass the void label as ignore_index"
-            )
-        return masks.masked_fill(void, VOID)
-
-    def _labels(self, given: Any, shape: torch.Size) -> Tensor:
-        try:
-            masks = given.as_subclass(Tensor) if isinstance(given, Tensor) else torch.as_tensor(given)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"the masks of batch {self._count} are not a tensor: {error}") from error
-        if masks.shape not in (shape, (shape[0], 1, *shape[1:])):
-            raise InputError(
-                f"the masks of batch {self._count} have the shape {tuple(masks.shape)}; its images need "
-                f"{tuple(shape)}, with one class index for each pixel"
-            )
-        if masks.is_floating_point() and bool((masks.frac() != 0).any()):
-            raise InputError(
-                f"the masks of batch {self._count} hold values that are not whole numbers; "
-                "resize masks by nearest neighbour, and do not normalise them"
-            )
-        return masks.reshape(shape).long()
+        return channel_target(masks, num_classes, self._ignore, f"the masks of batch {self._count}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.maps import map_named
-from seg_uncertainty.metrics.metric import Metric, ScoredBatch, tally
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, packed, tally, unpack_into
 
 # A positive float32 sorts as its bits do. Its exponent and 8 bits of its mantissa give 256 bins for each
 # doubling over the whole range, so no scale has to be known before the data is seen. Negative scores have
@@ -67,14 +67,10 @@ class ErrorDetection(Metric):
         }
 
     def state(self) -> dict[str, np.ndarray]:
-        """Only the cells in use, each as its distance from the one before, which compresses well."""
-        cells = np.flatnonzero(self.sums["outcomes"] > 0)
-        packed = np.stack([np.diff(cells, prepend=0), self.sums["outcomes"][cells]])
-        return {"cells": packed.astype(np.min_scalar_type(packed.max(initial=0)))}
+        return {"cells": packed(self.sums["outcomes"])}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        steps, counts = state["cells"].astype(np.int64)
-        self.sums["outcomes"][steps.cumsum()] = counts
+        unpack_into(self.sums["outcomes"], state["cells"])
 
 
 def auroc(right: np.ndarray, wrong: np.ndarray) -> float | None:

@@ -15,6 +15,11 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import LABEL_DOUBT
 from seg_uncertainty.core.prediction import Prediction
 
+FOREGROUND_255 = (
+    "the two-class masks hold 255 and never 1, so 255 is probably the foreground; divide the masks by 255. "
+    "If 255 is really void, replace it with -1 and pass ignore_index=-1"
+)
+
 
 @dataclass(frozen=True, eq=False)
 class ScoredBatch:
@@ -128,6 +133,40 @@ class Metric(ABC):
             values += state[name]
 
 
+def mask_labels(given: Any, shape: torch.Size, what: str) -> Tensor:
+    """A caller's masks as int64 of the shape `(B, *spatial)`. `what` names them in an error."""
+    try:
+        masks = given.as_subclass(Tensor) if isinstance(given, Tensor) else torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{what} are not a tensor: {error}") from error
+    if masks.shape not in (shape, (shape[0], 1, *shape[1:])):
+        raise InputError(
+            f"{what} have the shape {tuple(masks.shape)}; its images need {tuple(shape)}, "
+            "with one class index for each pixel"
+        )
+    if masks.is_floating_point() and bool((masks.frac() != 0).any()):
+        raise InputError(
+            f"{what} hold values that are not whole numbers; "
+            "resize masks by nearest neighbour, and do not normalise them"
+        )
+    return masks.reshape(shape).long()
+
+
+def channel_target(masks: Tensor, num_classes: int, ignore_index: int | None, what: str) -> Tensor:
+    """`mask_labels` as channel indices, with VOID for the ignored label."""
+    void = torch.zeros_like(masks, dtype=torch.bool) if ignore_index is None else masks == ignore_index
+    stray = masks[~void & ((masks < 0) | (masks >= num_classes))].unique().tolist()
+    if num_classes == 2 and stray == [255] and not (masks == 1).any():
+        raise InputError(FOREGROUND_255)
+    if stray:
+        raise InputError(
+            f"{what} hold {', '.join(map(str, stray[:8]))}, but the network's classes are 0 to "
+            f"{num_classes - 1} and ignore_index is {ignore_index}; "
+            "remap the labels, or pass the void label as ignore_index"
+        )
+    return masks.masked_fill(void, VOID)
+
+
 def checked_target(prediction: Prediction, target: Tensor) -> Tensor:
     """As `checked_labels`, for fitting to a prediction: pixels that have none are void."""
     return checked_labels(prediction, target).masked_fill(prediction.labels == VOID, VOID)
@@ -149,6 +188,18 @@ def checked_labels(prediction: Prediction, target: Tensor) -> Tensor:
                 "if it marks void pixels, give it as the label to ignore"
             )
     return target.to(prediction.labels.device)
+
+
+def packed(counts: np.ndarray) -> np.ndarray:
+    """Only the counts that are not 0, each with its distance from the one before, which compresses well."""
+    cells = np.flatnonzero(counts > 0)
+    pairs = np.stack([np.diff(cells, prepend=0), counts[cells]])
+    return pairs.astype(np.min_scalar_type(pairs.max(initial=0)))
+
+
+def unpack_into(counts: np.ndarray, pairs: np.ndarray) -> None:
+    steps, values = pairs.astype(np.int64)
+    counts[steps.cumsum()] = values
 
 
 def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:

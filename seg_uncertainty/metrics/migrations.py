@@ -16,7 +16,12 @@ def upgraded(state: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
 
 
 def _from_1(state: Mapping[str, np.ndarray], classes: int) -> dict[str, np.ndarray]:
-    """Pixels without a prediction were void, and release 0.1 did not count the ordinary pass's labels."""
+    """It had no confusion matrix, and pixels without a prediction were void.
+
+    Release 0.1 did not count the ordinary pass's labels either.
+    """
     names = [f"{overlap}.unpredicted" for overlap in ("overlap", "single_pass_overlap", "suggestions")]
     names += [f"single_pass_overlap.{sum}" for sum in ("hits", "true", "predicted", "variance")]
-    return {name: np.zeros(classes, np.int64) for name in names} | dict(state)
+    missing = {name: np.zeros(classes, np.int64) for name in names}
+    missing["confusion.cells"] = np.zeros((2, 0), np.int64)
+    return missing | dict(state)

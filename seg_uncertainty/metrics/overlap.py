@@ -1,12 +1,12 @@
 """How well the labels match the truth: IoU, Dice and accuracy over all pixels, and surface distances."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from seg_uncertainty.metrics.metric import Metric, ScoredBatch, ratio, tally
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch, packed, ratio, tally, unpack_into
 
 
 class Overlap(Metric):
@@ -83,6 +83,27 @@ class SuggestionOverlap(Overlap):
     def update(self, batch: ScoredBatch) -> None:
         assert batch.prediction._suggested is not None
         self._count(batch, batch.pick(batch.prediction._suggested))
+
+
+class Confusion(Metric):
+    """Counts the pixels of each true class by their predicted class."""
+
+    def __init__(self, num_classes: int) -> None:
+        self._classes = num_classes
+        super().__init__(pairs=np.zeros(num_classes**2, np.int64))
+
+    def update(self, batch: ScoredBatch) -> None:
+        self.add("pairs", tally(batch.truth * self._classes + batch.predicted, self._classes**2))
+
+    def compute(self) -> dict[str, Any]:
+        pairs = self.sums["pairs"]
+        return {"pixels": int(pairs.sum()), "confusion": pairs.reshape(self._classes, -1).tolist()}
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"cells": packed(self.sums["pairs"])}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        unpack_into(self.sums["pairs"], state["cells"])
 
 
 def hd95(

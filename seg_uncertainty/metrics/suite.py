@@ -15,6 +15,7 @@
       },                                             # the curves are empty when no pixel is labelled
       "classes": [{"id", "name", "absent", "pixels", "predicted_pixels",
                    "iou", "dice", "precision", "recall", "mean_variance"}],
+      "confusion": [[K] * K],                        # pixels: a row for each true class, in that order
       "single_pass": {"miou", "pixel_accuracy"},              # of the ordinary pass, where it was given
       "suggestions": {"miou", "mean_dice", "pixel_accuracy"}, # only with a second opinion
       "calibrated": {"nll", "brier", "ece", "reliability"},   # only with a calibration
@@ -24,7 +25,7 @@
 SCORE is the name of each map of the prediction, and `single_pass` where that was given.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,20 +33,21 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.limits import MAX_CONFUSION_CLASSES
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.detection import ErrorDetection
 from seg_uncertainty.metrics.metric import Metric, ScoredBatch, checked_labels
 from seg_uncertainty.metrics.migrations import STATE_VERSION, upgraded
-from seg_uncertainty.metrics.overlap import Overlap, SinglePassOverlap, SuggestionOverlap
+from seg_uncertainty.metrics.overlap import Confusion, Overlap, SinglePassOverlap, SuggestionOverlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality, SetQuality
 
 _NOTABLE_LOSS = 0.01  # of mIoU
 
 
 class MetricSuite:
-    """Pools every metric over images. The first batch or merge decides which scores are judged."""
+    """Pools every metric over images. Without `scores`, the first batch or merge decides which are judged."""
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, num_classes: int, scores: Sequence[str] = ()) -> None:
         self.num_classes = num_classes
         self.images = 0
         self._scores: list[str] = []
@@ -55,6 +57,9 @@ class MetricSuite:
             "overlap": self._overlap,
             "probability": ProbabilityQuality("probs"),
         }
+        if num_classes <= MAX_CONFUSION_CLASSES:
+            self._metrics["confusion"] = Confusion(num_classes)
+        self._judge(list(scores))
 
     def update(
         self,
@@ -94,39 +99,51 @@ class MetricSuite:
         """The contents of `metrics.json`. Without `classes`, ids are channel indices. `ignore` is void's."""
         classes = classes or ClassTable.of(self.num_classes)
         self._check_classes(len(classes))
-        figures = {
-            name: each.compute() for name, each in self._metrics.items() if not isinstance(each, Overlap)
-        }
         void = classes.ids.index(ignore) if ignore in classes.ids else None
-        overlap, ordinary = self._overlap.compute(void), self._single_pass.compute(void)
-        if isinstance(suggested := self._metrics.get("suggestions"), Overlap):
-            found = suggested.compute(void)
-            figures["suggestions"] = {key: found[key] for key in ("miou", "mean_dice", "pixel_accuracy")}
-        # A stored state may lack the ordinary pass, and a part of the images would not compare.
-        compared = ordinary["pixels"] == overlap["pixels"] and "single_pass" in self._scores
+        overlap = self._overlap.compute(void)
         rows = [
             {"id": class_id, "name": name, **row}
             for class_id, name, row in zip(classes.ids, classes.names, overlap.pop("classes"), strict=True)
         ]
-        if compared and (loss := (ordinary["miou"] or 0) - (overlap["miou"] or 0)) > _NOTABLE_LOSS:
-            warn(
-                f"sampling costs {100 * loss:.1f} points of mIoU ({overlap['miou']:.3f} against "
-                f"{ordinary['miou']:.3f} for one ordinary pass); if you added dropout, lower its rate or, "
-                "unless classes overlap, let `place-dropout` find sites and a rate that cost less"
-            )
-        return {
+        figures = {
             "images": self.images,
             **overlap,
-            **{key: {str(row["id"]): row[key] for row in rows} for key in ("iou", "dice")},
-            **figures.pop("probability"),
-            "error_detection": {score: figures.pop(score) for score in self._scores},
+            "iou": {str(row["id"]): row["iou"] for row in rows},
+            "dice": {str(row["id"]): row["dice"] for row in rows},
+            **self._metrics["probability"].compute(),
+            "error_detection": {score: self._metrics[score].compute() for score in self._scores},
             "classes": rows,
-            **(
-                {"single_pass": {key: ordinary[key] for key in ("miou", "pixel_accuracy")}}
-                if compared
-                else {}
-            ),
-            **figures,
+        }
+        # A stored state may lack these two, and figures of only some of the images would mislead.
+        if "confusion" in self._metrics:
+            counted = self._metrics["confusion"].compute()
+            if counted["pixels"] == overlap["pixels"] - overlap["unpredicted_pixels"]:
+                figures["confusion"] = counted["confusion"]
+        ordinary = self._single_pass.compute(void)
+        if "single_pass" in self._scores and ordinary["pixels"] == overlap["pixels"]:
+            figures["single_pass"] = {key: ordinary[key] for key in ("miou", "pixel_accuracy")}
+            _warn_of_sampling_cost(overlap["miou"] or 0, ordinary["miou"] or 0)
+
+        suggested = self._metrics.get("suggestions")
+        if isinstance(suggested, Overlap):
+            found = suggested.compute(void)
+            figures["suggestions"] = {key: found[key] for key in ("miou", "mean_dice", "pixel_accuracy")}
+        for name in ("calibrated", "label_sets"):
+            if name in self._metrics:
+                figures[name] = self._metrics[name].compute()
+        return figures
+
+    @property
+    def scores(self) -> list[str]:
+        """The names of the maps that are judged as finders of errors."""
+        return list(self._scores)
+
+    def sums(self) -> dict[str, np.ndarray]:
+        """Every metric's own arrays, not copies. Their shapes depend only on the classes and the scores."""
+        return {
+            f"{name}.{key}": values
+            for name, metric in self._metrics.items()
+            for key, values in metric.sums.items()
         }
 
     def state(self) -> dict[str, np.ndarray]:
@@ -145,9 +162,8 @@ class MetricSuite:
         try:
             state = upgraded(state)
             _, classes, images = state["header"].tolist()
-            suite = cls(classes)
+            suite = cls(classes, state["scores"].tolist())
             suite.images = images
-            suite._judge(state["scores"].tolist())
             for name, metric in suite._metrics.items():
                 keys = (key for key in state if key.startswith(f"{name}."))
                 metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
@@ -178,3 +194,13 @@ class MetricSuite:
     def _check_classes(self, count: int) -> None:
         if count != self.num_classes:
             raise InputError(f"the metrics count {self.num_classes} classes and were given {count}")
+
+
+def _warn_of_sampling_cost(sampled_miou: float, ordinary_miou: float) -> None:
+    loss = ordinary_miou - sampled_miou
+    if loss > _NOTABLE_LOSS:
+        warn(
+            f"sampling costs {100 * loss:.1f} points of mIoU ({sampled_miou:.3f} against "
+            f"{ordinary_miou:.3f} for one ordinary pass); if you added dropout, lower its rate or, "
+            "unless classes overlap, let `place-dropout` find sites and a rate that cost less"
+        )

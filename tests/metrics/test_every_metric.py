@@ -10,12 +10,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import confusion_matrix
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import map_tensors
 from seg_uncertainty.metrics.detection import ErrorDetection
 from seg_uncertainty.metrics.metric import Metric, ScoredBatch
-from seg_uncertainty.metrics.overlap import Overlap
+from seg_uncertainty.metrics.overlap import Confusion, Overlap
 from seg_uncertainty.metrics.probability import ProbabilityQuality, SetQuality
 from tests.metrics import oracles
 from tests.metrics.oracles import assert_same
@@ -23,9 +24,18 @@ from tests.predictions import part, synthetic, with_calibrated_fields, without_d
 
 CLASSES = 4
 SCORES = ("variance", "entropy", "mutual_information", "confidence", "error_probability", "set_size")
+
+
+def confusion(batch):
+    labelled = batch.target >= 0
+    pairs = batch.target[labelled], batch.prediction.labels[labelled]
+    return {"confusion": confusion_matrix(*pairs, labels=range(CLASSES)).tolist()}
+
+
 # How to make the metric, its independent answer, and how far the two may differ.
 METRICS = {
     "overlap": (partial(Overlap, CLASSES), oracles.overlap, 1e-12),
+    "confusion": (partial(Confusion, CLASSES), confusion, 0),
     "sets": (SetQuality, oracles.label_sets, 1e-12),
     **{
         field: (partial(ProbabilityQuality, field), partial(oracles.probability, field), 1e-6)

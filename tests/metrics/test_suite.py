@@ -195,3 +195,13 @@ def test_confidences_that_all_round_to_1_are_still_told_apart():
     suite.update(prediction, (margins < 30).long(), probs)
     for score, figures in suite.compute()["error_detection"].items():
         assert (figures["auroc"], figures["ap"]) == (1, 1), score
+
+
+def test_a_confusion_matrix_of_only_some_images_is_left_out():
+    suite = counted(predicting(torch.tensor([[[0, 1, 1, 2]]]), 3), torch.tensor([[[0, 0, VOID, 1]]]))
+    assert MetricSuite.from_state(stored(suite)).compute()["confusion"] == [[1, 1, 0], [0, 0, 1], [0, 0, 0]]
+    first_version = {key: values for key, values in suite.state().items() if "confusion" not in key}
+    first_version["header"][0] = 1
+    suite.merge(MetricSuite.from_state(first_version))
+    figures = suite.compute()
+    assert figures["pixels"] == 6 and "confusion" not in figures
