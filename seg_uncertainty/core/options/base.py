@@ -50,7 +50,7 @@ def option(
 
 def same_as(group: type["Options"], name: str) -> Any:
     """One option of another group, for a command that takes only some of that group."""
-    return FieldInfo.from_annotated_attribute(Any, group.model_fields[name])  # type: ignore[arg-type]
+    return FieldInfo.from_annotated_attribute(Any, group.model_fields[name])
 
 
 def usage_of(field: FieldInfo) -> Usage:
