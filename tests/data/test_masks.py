@@ -1,5 +1,4 @@
 import pickle
-from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -137,9 +136,11 @@ def test_photographs_are_not_taken_for_masks(saved, photo, extension):
     assert saved(photo, classes="2", extension=extension, mask_encoding="binary")[1].encoding == "binary"
 
 
-def test_one_photograph_among_binary_masks_is_named(saved):
-    with pytest.warns(SegUncertaintyWarning, match=r"2\.jpg looks more like a photograph"):
-        saved(DISC * 255, DISC * 255, SHADED.astype(np.uint8), classes="2", extension="jpg")
+def test_one_photograph_among_binary_masks_fails_alone(saved):
+    items, decoder = saved(DISC * 255, DISC * 255, SHADED.astype(np.uint8), classes="2", extension="jpg")
+    assert_reads((items[:2], decoder), "binary", DISC, DISC)
+    with pytest.raises(InputError, match=r"2\.jpg looks more like a photograph"):
+        user_ids(decoder, items[2])
 
 
 def test_the_encoding_can_be_forced(saved):
@@ -155,10 +156,29 @@ def test_255_is_void_where_any_mask_shows_that_it_is_not_foreground(saved):
     assert decided[1].description == "masks hold class ids; 255 is void"
 
 
-def test_a_mix_of_1_and_255_as_foreground_is_pointed_out(saved):
-    with pytest.warns(SegUncertaintyWarning, match="others 0 and 255, such as .*1.png"):
-        saved(DISC, DISC * 255, classes="2")
-    assert_reads(saved(DISC, DISC * 255, classes="2", label_map="255=1,*=keep"), "ids", DISC, DISC)
+@pytest.mark.parametrize("ones", [DISC, np.dstack([DISC] * 3), with_palette(DISC, COLORS)])
+def test_a_mix_of_1_and_255_is_refused_until_255_is_explained(saved, ones):
+    with pytest.raises(InputError, match=r"others only 0 and 255, such as .*1\.png"):
+        saved(ones, DISC * 255, classes="2")
+    assert_reads(saved(ones, DISC * 255, classes="2", label_map="255=1,*=keep"), "ids", DISC, DISC)
+    assert_reads(saved(ones, DISC * 255, classes="2", ignore=255), "ids", DISC, -DISC.astype(int))
+
+
+def test_one_bit_is_never_void(saved):
+    assert_reads(saved(DISC, DISC > 0, classes="2"), "ids", DISC, DISC)
+
+
+def test_black_and_white_masks_of_more_classes_are_refused(saved):
+    with pytest.raises(InputError, match="the masks hold only 0 and 255"):
+        saved(DISC * 255)
+
+
+@pytest.mark.parametrize(
+    "mask", [IDS, np.dstack([IDS] * 3), with_palette(2 - IDS, [[2] * 3, [1] * 3, [0] * 3])]
+)
+@pytest.mark.parametrize("table", ["1 1 1 a\n2 2 2 b\n3 3 3 c\n", "1 1 1 a\n2 2 2 b\n"])
+def test_a_table_of_greys_from_1_leaves_black_unlabelled(saved, mask, table):
+    assert_reads(saved(mask, classes=table), "colors", IDS.astype(int) - 1)
 
 
 def test_a_checkpoints_void_255_gives_way_to_foreground_but_the_flag_is_questioned(saved, tmp_path):
@@ -288,6 +308,6 @@ def test_any_window_is_a_lookup_of_its_pixels(tmp_path_factory, stored, rows, co
 
 
 @pytest.mark.parametrize(("mask", "classes"), [(DISC, "2"), (DISC * 4, "11"), (DISC * 2, "3")])
-def test_ids_saved_as_jpeg_get_a_warning(saved, mask, classes):
-    with pytest.warns(SegUncertaintyWarning, match=r"1\.jpg is JPEG-compressed, "), suppress(InputError):
+def test_ids_saved_as_jpeg_are_refused(saved, mask, classes):
+    with pytest.raises(InputError, match=r"JPEG compression .*1\.jpg; .*--mask-encoding ids"):
         saved(0 * DISC, mask, classes=classes, extension="jpg")

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, UsageError, warn
@@ -11,11 +10,18 @@ from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.options.sources import asks_multilabel
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap, read_label_map
-from seg_uncertainty.data.masks.contents import MaskContents
-from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
+from seg_uncertainty.data.masks.contents import (
+    GREY,
+    USUAL_VOID,
+    WHITE,
+    MaskContents,
+    brightness,
+    list_colors,
+    pack,
+)
+from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder, greys_of, looks_like_photo
 from seg_uncertainty.data.masks.names import AnnotationContents
 from seg_uncertainty.data.masks.overlapping import decide_overlapping
-from seg_uncertainty.data.masks.values import GREY, USUAL_VOID, WHITE, brightness, list_colors, pack
 
 _MAX_UNKNOWN_SHARE = 0.01
 # JPEG moves black and white by up to about this share of the range.
@@ -31,9 +37,7 @@ def decide_masks(
     Without `classes`, they are those that the annotations name.
     """
     if classes.multilabel if classes else asks_multilabel(settings):
-        return decide_overlapping(
-            items, settings, classes, ignore, partial(_decide_exclusive, overlapping=True)
-        )
+        return decide_overlapping(items, settings, classes, ignore, _decide_exclusive)
     return _decide_exclusive(items, settings, classes, ignore)
 
 
@@ -42,18 +46,17 @@ def _decide_exclusive(
     settings: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
-    overlapping: bool = False,
 ) -> MaskDecoder:
-    annotations = [item.annotation for item in items if item.annotation]
+    drawn = [item for item in items if item.annotation]
     plain = [item for item in items if not item.annotation]
-    label_map = read_label_map(settings.label_map, names=bool(annotations)) if settings.label_map else None
+    label_map = read_label_map(settings.label_map, names=bool(drawn)) if settings.label_map else None
     if classes is None and plain:
         raise UsageError("the masks do not name their classes; add --classes, with a file or a count")
     if classes is None and label_map:
         raise UsageError("--label-map gives ids; add --classes to name them, such as background,tumour")
-    if classes is not None and not annotations:
+    if classes is not None and not drawn:
         return _decide_pixels(items, settings, classes, ignore, label_map)
-    contents = AnnotationContents(annotations, overlapping=overlapping)
+    contents = AnnotationContents(drawn)
     classes = classes or contents.classes(ignore)
     decoder = MaskDecoder("ids", classes, ignore, label_map=label_map)
     if plain:
@@ -80,46 +83,70 @@ def _decide_pixels(
     try:
         if encoding == "binary":
             return _binary(decoder, contents, settings)
-        if contents.blurred and 2 * contents.photos <= contents.files:
-            others = f" (as are {contents.blurred - 1:,} more)" * (contents.blurred > 1)
-            warn(
-                f"the mask {contents.first_blurred} is JPEG-compressed{others}, which changes the {encoding} "
-                "along edges, so pixels may count as the wrong class; export the masks again as PNG"
+        if contents.blurred and not contents.mostly_photos and settings.mask_encoding == "auto":
+            raise InputError(
+                f"JPEG compression changes the {encoding} along edges, as in the mask {contents.blurred[0]}; "
+                f"export the masks again as PNG, or add --mask-encoding {encoding} to take them as they are"
             )
         if encoding == "colors":
             return _colors(decoder, contents)
-        return _ids(replace(decoder, palette_as_grey=as_grey and settings.mask_encoding == "auto"), contents)
+        if settings.mask_encoding == "auto":
+            decoder = replace(decoder, palette_as_grey=as_grey)
+            if settings.ignore != 255 and not label_map:
+                _check_255_is_void(decoder, contents)
+        return _ids(decoder, contents)
     except InputError as error:
-        if 2 * contents.photos > contents.files:
+        if contents.mostly_photos:
             error.add_note("if these files are the images, swap --images and --masks")
         raise
 
 
 def _choose(contents: MaskContents, classes: ClassTable, ignore: int | None, as_grey: bool) -> Encoding:
     known = {pack(color) for color in (*(classes.colors or ()), *classes.void_colors)}
-    two = classes.ids in ((0, 1), (0, 255))
-    colored = contents.colored.pixels
     # An empty mask is grey in any encoding, and one photo among the masks should fail alone.
-    drawn = max((n for value, n in contents.plain.files_with.items() if value), default=0)
-    if colored and (contents.colored.files > drawn + contents.indexed.files or colored.keys() <= known):
-        painted = len(colored.keys() - {0}) == 1 or (
-            contents.lossy and _is_soft(_levels(contents, True), True)
-        )
-        return "binary" if two and painted and (contents.lossy or not known) else "colors"
+    grey_files = max((count for value, count in contents.plain.files_with.items() if value), default=0)
+    mostly_colored = contents.colored.files > grey_files + contents.indexed.files
+    if contents.colored.pixels and (mostly_colored or contents.colored.pixels.keys() <= known):
+        return _choose_for_colors(contents, classes, known)
     if contents.indexed.files and not as_grey:
-        if _palettes_differ(contents) and two and not known and len(contents.colors().keys() - {0}) == 1:
-            return "binary"
-        return (
-            "colors" if _palettes_differ(contents) or _palette_is_table(contents, classes, known) else "ids"
-        )
+        return _choose_for_palettes(contents, classes, known)
+    return _choose_for_greys(contents, classes, known, ignore, as_grey)
+
+
+def _may_be_binary(classes: ClassTable) -> bool:
+    return classes.ids in ((0, 1), (0, 255))
+
+
+def _choose_for_colors(contents: MaskContents, classes: ClassTable, known: set[int]) -> Encoding:
+    if not _may_be_binary(classes) or (known and not contents.lossy):
+        return "colors"
+    one_paint = len(contents.colored.pixels.keys() - {0}) == 1
+    blurred_paint = contents.lossy and _is_soft(_levels(contents, as_grey=True), lossy=True)
+    return "binary" if one_paint or blurred_paint else "colors"
+
+
+def _choose_for_palettes(contents: MaskContents, classes: ClassTable, known: set[int]) -> Encoding:
+    if not _palettes_differ(contents):
+        return "colors" if _palette_is_table(contents, classes, known) else "ids"
+    one_paint = len(contents.colors().keys() - {0}) == 1
+    return "binary" if one_paint and _may_be_binary(classes) and not known else "colors"
+
+
+def _choose_for_greys(
+    contents: MaskContents, classes: ClassTable, known: set[int], ignore: int | None, as_grey: bool
+) -> Encoding:
     levels = _levels(contents, as_grey, colored=False)
-    values = levels.keys() - {ignore if ignore != 255 else None} - (contents.nodata - {0, 1, 255, 65535})
+    values = levels.keys() - ({ignore} - {255}) - (contents.nodata - {0, 1, 255, 65535})
     white_first = bool(classes.colors and pack(classes.colors[0]) == WHITE)
-    if two and not white_first and not (classes.ids == (0, 1) and 255 in contents.nodata):
+    if _may_be_binary(classes) and not white_first and not (classes.ids == (0, 1) and 255 in contents.nodata):
         if _is_soft(Counter({value: levels[value] for value in values if value >= 0}), contents.lossy > 0):
             return "binary"
         if classes.ids == (0, 255) and values == {0, 1}:
             return "binary"
+    # A table whose greys are not its ids gives the masks' values, as Supervisely's of machine colours does.
+    greys, drawn = greys_of(classes), values - {0, 255}
+    if drawn and drawn <= set(greys) and tuple(greys) != classes.ids:
+        return "colors"
     if values and all(value * GREY in known for value in values):
         are_ids = values <= {*classes.ids, *USUAL_VOID}
         if not are_ids or contents.grey_rgb or white_first:
@@ -191,12 +218,10 @@ def _palette_is_grey(contents: MaskContents, classes: ClassTable, ignore: int | 
 def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskOptions) -> MaskDecoder:
     if len(decoder.classes) != 2:
         raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
-    if contents.photos and settings.mask_encoding == "auto":
-        text = f"{contents.first_photo} looks more like a photograph than a mask"
-        text += f" ({contents.photos:,} of the {contents.files:,} masks do)" * (contents.photos > 1)
-        if 2 * contents.photos > contents.files:
-            raise InputError(f"{text}; add --mask-encoding binary to cut masks at half of white anyway")
-        warn(f"{text}; masks are cut at half of white")
+    if settings.mask_encoding == "auto":
+        if contents.mostly_photos:
+            raise looks_like_photo(contents.photos)
+        decoder = replace(decoder, photos=frozenset(contents.photos))
     levels = _levels(contents, True)
     if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
         raise InputError(
@@ -222,7 +247,8 @@ def _colors(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
         raise InputError(
             f"{held}; give --classes a table with a colour for each class, or set --mask-encoding"
         )
-    if twice := [color for color, count in Counter(map(pack, table)).items() if count > 1 and color in found]:
+    twice = [color for color, count in Counter(map(pack, table)).items() if count > 1 and color in found]
+    if twice:
         raise InputError(f"the class table gives #{twice[0]:06X} to two classes; give each its own colour")
     unknown = Counter(
         {color: count for color, count in found.items() if decoder.label_of_color(color) is None}
@@ -245,9 +271,27 @@ def _colors(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
                 f"{text}; give --classes a table with these colours (a row named void is left out)"
             )
         warn(f"{text}; they count as void")
-    void = ", ".join(f"#{pack(color):06X}" for color in decoder.classes.void_colors)
-    return replace(
-        decoder, description="masks hold the class table's colours" + (void and f"; {void} is void")
+    void = [f"#{color:06X}" for color in found if decoder.label_of_color(color) == VOID]
+    return replace(decoder, description=f"masks hold the class table's colours; {_void_text(void)}")
+
+
+def _void_text(values: Sequence[str]) -> str:
+    if not values:
+        return "no pixel is void"
+    return f"{', '.join(values[:20])} {'are' if len(values) > 1 else 'is'} void"
+
+
+def _check_255_is_void(decoder: MaskDecoder, contents: MaskContents) -> None:
+    """Where 255 is never beside a class, it could as well be the foreground of a black and white mask."""
+    if not contents.only_255 or contents.class_beside_255 or 255 in contents.nodata:
+        return
+    others = _levels(contents, decoder.palette_as_grey, colored=False).keys() - {0, 255}
+    if decoder.label_of_value(255) != VOID or (others and len(decoder.classes) > 2):
+        return
+    held = "some masks hold class ids, and others" if others else "the masks hold"
+    raise InputError(
+        f"{held} only 0 and 255, such as {contents.only_255[0]}; add --ignore 255 if 255 is void, or "
+        f"--label-map '255={decoder.classes.ids[1]},*=keep' if it is {decoder.classes[1]}"
     )
 
 
@@ -278,21 +322,10 @@ def _ids(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
             error = InputError(str(error).replace(" holds ", " and others hold ", 1))
         raise error
     void = sorted(value for value, label in labels.items() if label == VOID)
-    if (
-        len(decoder.classes) == 2
-        and void == [255]
-        and 1 in contents.plain.pixels
-        and not contents.one_beside_255
-    ):
-        warn(
-            f"some masks hold 0 and 1, and others 0 and 255, such as {first[255]}; 255 is read as void, so "
-            "add --label-map '255=1,*=keep' if it is foreground"
-        )
     usual = [value for value in USUAL_VOID if value in void]
     ignore = usual[0] if decoder.ignore is None and usual and not decoder.label_map else decoder.ignore
     text = "masks hold " + ("raw ids, turned by --label-map" if decoder.label_map else "class ids")
     if contents.indexed.files:
         text += " as the greys of a palette" if decoder.palette_as_grey else " as palette indices"
-    listed = ", ".join(f"{value:.10g}" for value in void[:20])
-    text += f"; {listed} {'are' if len(void) > 1 else 'is'} void" if void else "; no pixel is void"
+    text += "; " + _void_text([f"{value:.10g}" for value in void])
     return replace(decoder, ignore=ignore, description=text)

@@ -11,18 +11,16 @@ import numpy as np
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.windows import Window
+from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.placing import PlacedMask, needs_placing
-from seg_uncertainty.data.formats.source import ImageSource, format_shape
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap
-from seg_uncertainty.data.masks.fitted import FittedMask
-from seg_uncertainty.data.masks.names import NamedLabels
-from seg_uncertainty.data.masks.painting import AnnotationReader
-from seg_uncertainty.data.masks.values import (
+from seg_uncertainty.data.masks.contents import (
     GREY,
     USUAL_VOID,
+    WHITE,
     brightness,
     list_colors,
     list_values,
@@ -30,8 +28,24 @@ from seg_uncertainty.data.masks.values import (
     pack,
     read_runs,
 )
+from seg_uncertainty.data.masks.names import AnnotationReader, NamedLabels
+from seg_uncertainty.data.resampling import is_reduction, resampled
 
 Encoding = Literal["ids", "colors", "binary"]
+
+
+def greys_of(classes: ClassTable) -> list[int]:
+    """Each class's grey level, if all of the table's colours are greys. Otherwise none."""
+    colors = [pack(color) for color in classes.colors or ()]
+    return [] if any(color % GREY for color in colors) else [color // GREY for color in colors]
+
+
+def looks_like_photo(paths: Sequence[Path]) -> InputError:
+    others = f" (as do {len(paths) - 1:,} more)" if len(paths) > 1 else ""
+    return InputError(
+        f"{paths[0]} looks more like a photograph than a mask{others}; add --mask-encoding binary to cut "
+        "masks at half of white anyway"
+    )
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class MaskDecoder:
         palette_as_grey: Whether a palette mask holds its grey levels, as GIFs do, instead of its indices.
         images: The image of each mask, to check that georeferenced pairs lie on one grid.
         named: How annotations are read, if the data set has any.
+        photos: The files that are refused, since they look like photographs.
     """
 
     encoding: Encoding
@@ -56,20 +71,19 @@ class MaskDecoder:
     images: Mapping[Path, Path] = field(default_factory=dict, repr=False, compare=False)
     named: NamedLabels | None = None
     class_property: str | None = None
+    photos: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        stored = {
             "encoding": self.encoding,
             "ignore": self.ignore,
             "threshold": self.threshold if self.encoding == "binary" else None,
             "palette_as_grey": self.palette_as_grey,
-            "label_map": self.label_map and self.label_map.to_json(),
-            **(
-                {"unpainted": self.named.unpainted, "class_property": self.class_property}
-                if self.named
-                else {}
-            ),
+            "label_map": self.label_map.to_json() if self.label_map else None,
         }
+        if self.named:
+            stored |= {"unpainted": self.named.unpainted, "class_property": self.class_property}
+        return stored
 
     @contextmanager
     def open_for(self, item: Item, image: ImageSource) -> Iterator["MaskReader | AnnotationReader"]:
@@ -86,22 +100,21 @@ class MaskDecoder:
         self, path: Path, shape: Sequence[int], image: ImageSource | None = None
     ) -> Iterator["MaskReader"]:
         """Open a mask of pixels, for an image of that spatial `shape`. The `image` puts it on its grid."""
+        if path in self.photos:
+            raise looks_like_photo([path])
         with open_mask(path) as stored:
             source = stored
             if image and image.full_shape:
-                source = FittedMask(stored, tuple(shape), tuple(image.full_shape))
+                source = _SlideMask(stored, tuple(shape), tuple(image.full_shape))
             elif image and stored.channels == 1 and needs_placing(stored, image):
                 source = PlacedMask(stored, image)
             if source.shape != tuple(shape):
-                turned = source.shape == tuple(shape)[::-1]
+                fix = "make them one size"
+                if source.shape == tuple(shape)[::-1]:
+                    fix = "one is turned, maybe by an EXIF tag; save both upright"
                 raise InputError(
                     f"the mask {path} is {format_shape(source.shape)} and its image "
-                    f"{format_shape(tuple(shape))}; "
-                    + (
-                        "one is turned, maybe by an EXIF tag; save both upright"
-                        if turned
-                        else "make them one size"
-                    )
+                    f"{format_shape(tuple(shape))}; {fix}"
                 )
             self._check_grid(source)
             yield MaskReader(self, source)
@@ -123,9 +136,9 @@ class MaskDecoder:
     def label_of_color(self, color: int) -> int | None:
         if self.encoding == "colors":
             return self._by_color.get(color)
-        return (
-            self.label_of_value(brightness(color)) if self.encoding == "binary" or not color % GREY else None
-        )
+        if self.encoding == "binary" or color % GREY == 0:
+            return self.label_of_value(brightness(color))
+        return None
 
     def label_of_entry(self, index: int, color: int, nodata: float | None = None) -> int | None:
         """The label of a palette entry."""
@@ -142,15 +155,14 @@ class MaskDecoder:
     def refusal(self, path: Path, values: Mapping[float, int]) -> InputError:
         """The error for a mask that holds `values` without a label."""
         ids = self.classes.ids
-        span = (
-            f"{ids[0]} to {ids[-1]}"
-            if ids == tuple(range(ids[0], ids[-1] + 1))
-            else ", ".join(map(str, ids[:30]))
-        )
+        span = ", ".join(map(str, ids[:30]))
+        if ids == tuple(range(ids[0], ids[-1] + 1)):
+            span = f"{ids[0]} to {ids[-1]}"
+        first = next(iter(values))
         if self.label_map:
             fix = "map it to a class in --label-map, or add *=void there"
-        elif len(values) == 1 and (value := next(iter(values))) == int(value):
-            fix = f"add --ignore {int(value)} if it is void, or fix --classes"
+        elif len(values) == 1 and first == int(first):
+            fix = f"add --ignore {int(first)} if it is void, or fix --classes"
         elif len(ids) == 2:
             fix = (
                 "fix --classes, or add --label-map '0=0,*=1' for instances, --mask-encoding binary for greys"
@@ -167,7 +179,10 @@ class MaskDecoder:
     def _by_color(self) -> dict[int, int]:
         rows = enumerate(zip(self.classes.colors or (), self.classes.ids, strict=False))
         labels = {pack(color): VOID if number == self.ignore else label for label, (color, number) in rows}
-        return {pack(color): VOID for color in self.classes.void_colors} | labels
+        void = [pack(color) for color in self.classes.void_colors]
+        if greys_of(self.classes):
+            void += [0, WHITE]  # unlabelled pixels, which such tables leave out
+        return dict.fromkeys(void, VOID) | labels
 
     def _check_grid(self, mask: ImageSource) -> None:
         if mask.geometry is None or mask.path not in self.images:
@@ -179,6 +194,24 @@ class MaskDecoder:
                     f"the header of {mask.path} places it elsewhere than {image.path}; they are compared "
                     "pixel by pixel, so resample the mask if its header is right"
                 )
+
+
+class _SlideMask(ImageSource):
+    """A slide's mask, of any level's size. Each pixel of `shape` takes the label at its centre."""
+
+    def __init__(self, mask: ImageSource, shape: tuple[int, ...], full_shape: tuple[int, ...]) -> None:
+        if mask.shape not in (shape, full_shape) and not is_reduction(mask.shape, full_shape):
+            raise InputError(
+                f"the mask {mask.path} is {format_shape(mask.shape)} and its slide "
+                f"{format_shape(full_shape)}; give it that size, or that divided by a whole number"
+            )
+        super().__init__(mask.path, mask=True)
+        self._stored, self.shape, self.channels, self.dtype = mask, shape, mask.channels, mask.dtype
+        self.palette, self.nodata = mask.palette, mask.nodata
+
+    def read(self, window: Window | None = None) -> Pixels:
+        stored = self._stored
+        return resampled(stored.read, stored.shape, self.shape, window or whole(self.shape), average=False)
 
 
 class MaskReader:
@@ -214,11 +247,9 @@ class MaskReader:
             return decoder.label_of_entry(value, pack(source.palette[value]), source.nodata)
         if source.dtype == bool and len(decoder.classes) == 2 and not decoder.label_map:
             return decoder.label_of_value(value) if decoder.encoding == "colors" else int(value > 0)
-        return (
-            decoder.label_of_color(value)
-            if source.channels == 3
-            else decoder.label_of_value(value, source.nodata)
-        )
+        if source.channels == 3:
+            return decoder.label_of_color(value)
+        return decoder.label_of_value(value, source.nodata)
 
     def _refusal(self, unknown: dict[Any, int]) -> InputError:
         path = self._source.path

@@ -1,8 +1,10 @@
 """Masks of overlapping classes. A pixel's label has a bit for each class, so it travels as any label does."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,95 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.core.windows import Window, grid, whole
+from seg_uncertainty.data.formats.picture import PictureSource
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
-from seg_uncertainty.data.masks.channels import open_channels
 from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
-from seg_uncertainty.data.masks.painting import AnnotationReader
+from seg_uncertainty.data.masks.names import AnnotationReader
+from seg_uncertainty.data.resampling import is_reduction, resampled
+from seg_uncertainty.data.saved.arrays import ORDERS, SavedArray, channels_in, distinct_orders, open_saved
 
 Decide = Callable[[Sequence[Item], MaskOptions, ClassTable | None, int | None], MaskDecoder]
 
 # After this many masks without the channels, the others are not asked.
 _TRIES = 10
+_REMEDY = (
+    "--multilabel needs a TIFF or NIfTI with a channel for each class, or --classes with the mask values "
+    'of each, in a JSON file such as {"labels": {"background": 0, "organ": [1, 2], "tumour": [2]}}'
+)
+_PICTURES = "; if its red, green and blue are the classes, add --mask-encoding binary"
+
+
+@dataclass(frozen=True)
+class _ChannelMask:
+    """An open file of `count` channels, for an image of this `shape`. A slide's has a `plane` of its own."""
+
+    array: SavedArray
+    shape: tuple[int, ...]
+    plane: tuple[int, ...]
+    order: str
+    count: int
+
+    def values(self, window: Window) -> np.ndarray:
+        """float32 `(K, *window)`, with NaN for no data."""
+
+        def read(part: Window) -> Pixels:
+            return np.moveaxis(self.array.read(part, self.plane, self.order), 0, -1), None
+
+        values = np.moveaxis(resampled(read, self.plane, self.shape, window, average=False)[0], -1, 0)
+        return np.broadcast_to(values, (self.count, *values.shape[1:]))  # a grey picture comes as one
+
+    def layers(self, window: Window, inside: int, ignore: int | None) -> np.ndarray:
+        """`(K, *window)`: 1 at the value `inside`, 0 at 0, and VOID."""
+        values, path, source = self.values(window), self.array.path, self.array.source
+        if source and source.nodata in (0, inside):
+            values = np.nan_to_num(values, nan=source.nodata)
+        layers = np.select([values == inside, values == 0], [np.int8(1), np.int8(0)], np.int8(VOID))
+        others = {*np.unique(values[(layers == VOID) & ~np.isnan(values)]).tolist()} - {ignore, -1}
+        stray = others - {255}
+        if stray:
+            raise InputError(
+                f"the mask {path} holds {min(stray):g}, and a class's channel holds 0 and {inside}; "
+                "give it as --ignore if it is void"
+            )
+        if others and not self._holds_one:
+            raise InputError(
+                f"the mask {path} holds 255 and no 1, unlike the others; add --ignore 255 if that is void, "
+                "or save all masks alike"
+            )
+        return layers
+
+    @cached_property
+    def _holds_one(self) -> bool:
+        windows = grid(self.shape, [512] * len(self.shape))
+        return any((self.values(window) == 1).any() for window in windows)
+
+
+@contextmanager
+def _open_channels(path: Path, image: ImageSource, count: int, pictures: bool) -> Iterator[_ChannelMask]:
+    """With `pictures`, red, green and blue may be classes. Otherwise they could be a colour code."""
+    with closing(open_saved(path, image, mask=True)) as array:
+        shape, source = image.shape, array.source
+        stored = (*source.shape, source.channels) if source else array.shape
+        if image.full_shape and not any(channels_in(stored, shape, order) == count for order in ORDERS[2]):
+            full, planes = image.full_shape, (stored[:2], stored[-2:])
+            shape = next((plane for plane in planes if is_reduction(plane, full)), full)
+        allowed = array.orders[:1] or ORDERS[len(shape)]
+        orders = distinct_orders(
+            [o for o in allowed if channels_in(stored, shape, o) == count], stored, shape
+        )
+        if isinstance(source, PictureSource) and not (pictures and orders):
+            hint = _PICTURES if count == 3 else ""
+            raise InputError(f"the mask {path} is a picture; {_REMEDY}{hint}")
+        if len(orders) != 1:
+            fault = "fits in several ways" if orders else "is not"
+            raise InputError(
+                f"the mask {path} has the shape {stored}, which {fault} {count} channels of its image's "
+                f"{format_shape(shape)}; {_REMEDY}"
+            )
+        yield _ChannelMask(array, image.shape, shape, orders[0], count)
 
 
 @dataclass(frozen=True)
@@ -74,7 +153,7 @@ class OverlapDecoder(MaskDecoder):
             with self.label_maps.open_for(item, image) as mask:
                 yield BitReader(lambda window: table[:, mask.read(window)], image.shape)
         else:
-            with open_channels(item.mask, image, len(self.classes), self.encoding == "binary") as channels:
+            with _open_channels(item.mask, image, len(self.classes), self.encoding == "binary") as channels:
                 if channels.array.source:
                     self._check_grid(channels.array.source)
                 yield BitReader(lambda window: channels.layers(window, self.inside, self.ignore), image.shape)
@@ -133,7 +212,7 @@ def _value_inside(items: Sequence[Item], decoder: OverlapDecoder, ignore: int | 
         try:
             with (
                 item.open() as image,
-                open_channels(item.mask, image, len(decoder.classes), decoder.encoding == "binary") as mask,
+                _open_channels(item.mask, image, len(decoder.classes), decoder.encoding == "binary") as mask,
             ):
                 for values in map(mask.values, image.blocks()):
                     if (values == 1).any():

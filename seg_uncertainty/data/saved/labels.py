@@ -12,8 +12,7 @@ from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
-from seg_uncertainty.data.masks.contents import MaskContents
-from seg_uncertainty.data.masks.values import USUAL_VOID
+from seg_uncertainty.data.masks.contents import USUAL_VOID, MaskContents
 
 
 def decide_labels(

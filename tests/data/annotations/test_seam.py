@@ -79,7 +79,7 @@ CAT_DOG = {"dog": [0, 1], "Cat": [1, 2], "__ignore__": [4], "doubtful region": [
         (CAT_DOG, {"ignore": 1}, [2, 3, 3, 0, -1]),
         (CAT_DOG, {"classes": "cat,_background_,bird,dog"}, [3, 0, 0, 1, -1]),
         (CAT_DOG, {"classes": "cat,dog"}, [1, 0, 0, -1, -1]),
-        (CAT_DOG, {"classes": "cat,dog,bird"}, [1, 0, 0, -1, -1]),
+        (CAT_DOG, {"classes": "cat,dog,bird", "label_map": "background=void"}, [1, 0, 0, -1, -1]),
         (CAT_DOG, {"classes": "2", "label_map": "*=1"}, [1, 1, 1, 0, -1]),
         (CAT_DOG, {"classes": "background,dog", "label_map": "*=0"}, [1, 1, 0, 0, -1]),
         (CAT_DOG, {"classes": "background,dog", "label_map": "cat=void"}, [1, -1, -1, 0, -1]),
@@ -113,10 +113,12 @@ def test_a_name_is_never_guessed(data, boxes, classes, message):
         decide(one(data, boxes, classes=classes))
 
 
-@pytest.mark.parametrize(("classes", "crop"), [("soil,crop,weed", 1), ("crop,soil", 0)])
-def test_a_background_of_another_name_is_pointed_out(data, classes, crop):
-    with pytest.warns(SegUncertaintyWarning, match="if that is soil, name it background"):
-        assert rows(one(data, {"crop": [0]}, classes=classes)) == {"a": [crop, -1, -1, -1, -1]}
+@pytest.mark.parametrize(("classes", "soil", "crop"), [("soil,crop,weed", 0, 1), ("crop,soil", 1, 0)])
+def test_a_background_of_another_name_is_asked_for(data, classes, soil, crop):
+    with pytest.raises(InputError, match=f"background={soil} if it is soil"):
+        rows(one(data, {"crop": [0]}, classes=classes))
+    found = rows(one(data, {"crop": [0]}, classes=classes, label_map=f"background={soil}"))
+    assert found == {"a": [crop, soil, soil, soil, soil]}
 
 
 def test_each_class_is_a_layer_and_overlaps_stay(data, monkeypatch):
