@@ -95,7 +95,7 @@ def test_the_record_of_a_calibration(release):
     for record in damaged_copies(path, 100):
         with result_or_one_line(record):
             loaded = su.load_calibration("copy")
-            assert (loaded.temperature, loaded._binding) == (original.temperature, original._binding)
+            assert (loaded.temperature, loaded.binding) == (original.temperature, original.binding)
 
 
 def test_the_record_of_a_training_run():

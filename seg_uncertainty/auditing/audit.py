@@ -16,8 +16,8 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.inference.opinion import OpinionPredictor
 from seg_uncertainty.inference.predictor import Description, Predictor
+from seg_uncertainty.inference.second_opinion import OpinionPredictor
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.predict import predict_folder
@@ -26,7 +26,7 @@ from seg_uncertainty.pipeline.second_opinion import gather_references, load_enco
 from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.results.disputes import with_label_doubt
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.second_opinion.opinion import Adviser
+from seg_uncertainty.second_opinion.opinion import OpinionModel
 from seg_uncertainty.second_opinion.references import FOLDS, References, fold_of
 
 Consumer = Callable[[OpenItem, Iterator[Block]], None]
@@ -78,7 +78,7 @@ class _CrossFitted(_Audit):
                 f"{self._settings.images} has {len(items)}; add some, or give a model's --probabilities"
             )
         self._items, self._encoder = items, load_encoder(self._settings, self.device)
-        self.identity |= {"second_opinion": self._encoder.sha256, "seed": self._settings.seed}
+        self.identity |= {"second_opinion": self._encoder.id.sha256, "seed": self._settings.seed}
         return Description(len(self.source.classes), (LABEL_DOUBT,))
 
     def run(
@@ -98,7 +98,7 @@ class _CrossFitted(_Audit):
         for fold, part in groupby(items, lambda item: folds[item.name]):
             with waiting("fitting the second opinion"):
                 opinion = references.fit(self._settings.bands, fold, wary=True)
-            self._predictor.adviser = Adviser(opinion, self._encoder, references.features)
+            self._predictor.model = OpinionModel(opinion, self._encoder, references.features)
             super().run(list(part), decoder, consume, progress)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:

@@ -2,30 +2,28 @@
 
 The file is safetensors. Its metadata key `seg_uncertainty_calibration` holds JSON with `format_version`,
 `binding`, `temperature`, `risk`, `threshold`, any `second_opinion` and a `sha256` of all the rest. Its
-tensors are those of each part, such as `error_model.*`. Where classes overlap, `classes` lists such a record
-for each, and the names of its tensors start with its index and a slash.
+tensors are those of each component, such as `error_model.*`. Where classes overlap, `classes` lists such a
+record for each, and the names of its tensors start with its index and a slash.
 """
 
 import hashlib
 import json
-import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from seg_uncertainty.calibration.conformal import label_sets
-from seg_uncertainty.calibration.error_model import ErrorModel
+from seg_uncertainty.calibration import migrations
+from seg_uncertainty.calibration.error_model import ErrorModel, pixel_features
 from seg_uncertainty.calibration.expected import chances_of
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
-from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.held_out import HeldOut
-from seg_uncertainty.calibration.temperature import apply_temperature
+from seg_uncertainty.calibration.migrations import Record, Tensors
+from seg_uncertainty.calibration.probabilities import apply_temperature, label_sets
 from seg_uncertainty.core.atomic import check_writable, write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
@@ -33,25 +31,39 @@ from seg_uncertainty.core.errors import InputError, NewerFormatError, check_form
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.tensor_bytes import parse_safetensors
 from seg_uncertainty.second_opinion.opinion import SecondOpinion
-from seg_uncertainty.second_opinion.probe import Probe
+from seg_uncertainty.second_opinion.probe import PatchProbe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "seg_uncertainty_calibration"
 _REMEDY = "write one with `seg-uncertainty calibrate`"
-_PARTS = ("error_model", "familiarity", "held_out", "probe", "bank")
 # On a GPU, small images share their launches. The features take a few hundred bytes for each pixel.
 _PIXELS_TOGETHER = 2**21
 
 
+class _Stored:
+    """What is saved as one calibration file."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. An earlier file survives a save that is cut off."""
+        assert isinstance(self, AnyCalibration)
+        write_bytes(Path(path).expanduser(), serialize(self))
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of the file that it was read from, or else of the file that `save` writes."""
+        assert isinstance(self, AnyCalibration)
+        return hashlib.sha256(serialize(self)).hexdigest()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Calibration:
+class Calibration(_Stored):
     """What `calibrate` learnt about one network and one way of sampling it.
 
-    Get one from `EpistemicEvaluator.calibrate` or `load_calibration`; the constructor is private.
+    Get one from `EpistemicEvaluator.calibrate` or `load_calibration`. The constructor, and the attributes
+    that are not listed here, may change between releases.
 
     Attributes:
-        temperature: Divides the logarithm of the mean probabilities. NaN where classes overlap, since each
-            then has its own.
+        temperature: Divides the logarithm of the mean probabilities.
         risk: The bound α of the label sets; None where it was fitted without one, and gives no sets.
 
     >>> batch = torch.randn(2, 3, 16, 16), torch.randint(2, (2, 16, 16))
@@ -61,131 +73,173 @@ class Calibration:
 
     temperature: float
     risk: float | None
-    _threshold: float | None
-    _binding: Binding
-    _error_model: ErrorModel
-    _familiarity: Familiarity
-    _held_out: HeldOut | None = None  # release 0.1 fitted none
-    _opinion: SecondOpinion | None = None
-    _classes: tuple["Calibration", ...] = ()  # one for each overlapping class
+    threshold: float | None  # of the label sets
+    binding: Binding
+    error_model: ErrorModel
+    familiarity: Familiarity
+    held_out: HeldOut | None = None  # without it, there are no estimates
+    second_opinion: SecondOpinion | None = None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. An earlier file survives a save that is cut off."""
-        write_bytes(Path(path).expanduser(), serialize(self))
+    @property
+    def by_class(self) -> tuple["Calibration", ...]:
+        """Just itself, so that either kind of calibration can be looped over."""
+        return (self,)
 
     def __repr__(self) -> str:
         return f"Calibration(temperature={self.temperature:.4g}, risk={self.risk})"
 
 
-def of_parts(parts: Sequence[Calibration]) -> Calibration:
-    """One calibration that holds those of all `Predictor.parts`. They share their binding and risk."""
-    first, *others = parts
-    return replace(first, temperature=math.nan, _classes=tuple(parts)) if others else first
+@dataclass(frozen=True, eq=False)
+class ClassCalibrations(_Stored):
+    """For overlapping classes: an ordinary two-class `Calibration` for each. They share binding and risk."""
+
+    by_class: tuple[Calibration, ...]
+
+    @property
+    def risk(self) -> float | None:
+        return self.by_class[0].risk
+
+    @property
+    def binding(self) -> Binding:
+        return self.by_class[0].binding
 
 
-def parts_of(calibration: Calibration) -> tuple[Calibration, ...]:
-    return calibration._classes or (calibration,)
+AnyCalibration = Calibration | ClassCalibrations
 
 
-def serialize(calibration: Calibration) -> bytes:
-    """The file's bytes. Equal calibrations give equal bytes."""
+def combine(by_class: Sequence[Calibration]) -> AnyCalibration:
+    """What one file holds: the only calibration, or those of several overlapping classes."""
+    return by_class[0] if len(by_class) == 1 else ClassCalibrations(tuple(by_class))
+
+
+def serialize(calibration: AnyCalibration) -> bytes:
+    """The file's bytes, in the newest version. Equal calibrations give equal bytes."""
     import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
 
-    record, tensors = _contents(calibration)
+    if isinstance(calibration, Calibration):
+        record, tensors = _to_contents(calibration)
+    else:
+        record, tensors = {"classes": []}, {}
+        for index, each in enumerate(calibration.by_class):
+            own_record, own_tensors = _to_contents(each)
+            record["classes"].append(own_record)
+            tensors |= {f"{index}/{name}": tensor for name, tensor in own_tensors.items()}
+    record = {"format_version": FORMAT_VERSION, **record}
+    record["sha256"] = _checksum(record, tensors)
     return safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
 
 
-def _contents(calibration: Calibration) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if calibration._classes:
-        records, own = zip(*map(_contents, calibration._classes), strict=True)
-        named = {f"{index}/{name}": each[name] for index, each in enumerate(own) for name in each}
-        return {"format_version": 2, "classes": list(records)}, named
-    binding = calibration._binding
-    record = {
-        # The earliest version that can say it, so that earlier releases read all that they can.
-        "format_version": 2 if binding.resize or binding.output_key or calibration._held_out else 1,
-        "binding": {name: value for name, value in asdict(binding).items() if value is not None},
-        "temperature": calibration.temperature,
-        "risk": calibration.risk,
-        "threshold": calibration._threshold,
-    }
-    parts = {"error_model": calibration._error_model, "familiarity": calibration._familiarity}
-    parts |= {"held_out": calibration._held_out, "probe": (opinion := calibration._opinion) and opinion.probe}
-    tensors = {
-        f"{part}.{name}": value.contiguous()
-        for part in filter(parts.get, parts)
-        for name, value in vars(parts[part]).items()
-        if value is not None
-    }
-    if opinion:
-        record["second_opinion"], tensors["bank.patches"] = opinion.to_json(), opinion.bank
-    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
-    return record | {"sha256": digest.hexdigest()}, tensors
-
-
-def load_calibration(path: str | os.PathLike[str]) -> Calibration:
+def load_calibration(path: str | os.PathLike[str]) -> AnyCalibration:
     """Read a file that `calibrate` or `Calibration.save` wrote. Loading never runs code.
+
+    For overlapping classes, what it returns has a `Calibration` for each of them in `by_class`.
 
     >>> fitted = su.calibrate(checkpoint="run", images="images", masks="masks", out="fit.safetensors")
     >>> su.load_calibration("fit.safetensors").temperature == fitted.temperature
     True
     """
-    return read_calibration(path)[0]
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise InputError(f"there is no calibration file {file}; {_REMEDY}")
+    return deserialize(file.read_bytes(), file)
 
 
-def read_calibration(path: str | os.PathLike[str] | Calibration) -> tuple[Calibration, str]:
-    """With the SHA-256 of the bytes that it was made from, whatever has since become of the file."""
-    if isinstance(path, Calibration):
-        return path, hashlib.sha256(serialize(path)).hexdigest()
-    if not (path := Path(path).expanduser()).is_file():
-        raise InputError(f"there is no calibration file {path}; {_REMEDY}")
-    return deserialize(content := path.read_bytes(), path), hashlib.sha256(content).hexdigest()
+def as_calibration(given: str | os.PathLike[str] | AnyCalibration) -> AnyCalibration:
+    return given if isinstance(given, AnyCalibration) else load_calibration(given)
 
 
-def deserialize(content: bytes, path: Path) -> Calibration:
+def deserialize(content: bytes, path: Path) -> AnyCalibration:
     try:
         tensors, metadata = parse_safetensors(content)
         record = json.loads(metadata[_KEY])
-        check_format_version(record["format_version"], FORMAT_VERSION, path)
-        calibration = _from_contents(record, tensors)
-        if _contents(calibration)[0] != record:
-            raise ValueError("the checksum differs")
+        version = record["format_version"]
+        check_format_version(version, FORMAT_VERSION, path)
+        by_class = _split_by_class(record, tensors)
+        for signed in by_class if migrations.has_checksum_by_class(record) else [(record, tensors)]:
+            _verify(*signed)
+        calibration = combine([_from_contents(*migrations.upgrade(version, *each)) for each in by_class])
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or is not a calibration file; {_REMEDY}") from error
+    # Result folders name a calibration by these bytes, which saving it again need not repeat.
+    vars(calibration)["sha256"] = hashlib.sha256(content).hexdigest()
     return calibration
 
 
-def _from_contents(record: dict[str, Any], tensors: dict[str, Tensor]) -> Calibration:
-    if "classes" in record:
-        own: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
-            index, name = key.split("/")
-            own[index][name] = tensor
-        return of_parts([_from_contents(each, own[str(at)]) for at, each in enumerate(record["classes"])])
-    parts: dict[str, dict[str, Tensor]] = {name: {} for name in _PARTS}
+def _checksum(record: Record, tensors: Tensors) -> str:
+    signed = {key: value for key, value in record.items() if key != "sha256"}
+    digest = hashlib.sha256(json.dumps(signed, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _verify(record: Record, tensors: Tensors) -> None:
+    if not all(tensor.is_floating_point() for tensor in tensors.values()):
+        raise ValueError("a tensor has another type")
+    if record["sha256"] != _checksum(record, tensors):
+        raise ValueError("the checksum differs")
+
+
+def _split_by_class(record: Record, tensors: Tensors) -> list[tuple[Record, Tensors]]:
+    if "classes" not in record:
+        return [(record, tensors)]
+    own = _grouped(tensors, "/")
+    if len(own) != len(record["classes"]):
+        raise ValueError("the tensors are of other classes")
+    return [(each, own[str(index)]) for index, each in enumerate(record["classes"])]
+
+
+def _grouped(tensors: Tensors, separator: str) -> dict[str, Tensors]:
+    """By what their names start with."""
+    groups: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in tensors.items():
-        part, name = key.split(".")
-        parts[part][name] = tensor
+        group, name = key.split(separator)
+        groups[group][name] = tensor
+    return dict(groups)
+
+
+def _to_contents(calibration: Calibration) -> tuple[Record, Tensors]:
+    record = {
+        "binding": asdict(calibration.binding),
+        "temperature": calibration.temperature,
+        "risk": calibration.risk,
+        "threshold": calibration.threshold,
+    }
+    groups = {"error_model": vars(calibration.error_model), "familiarity": vars(calibration.familiarity)}
+    if calibration.held_out:
+        groups["held_out"] = vars(calibration.held_out)
+    if opinion := calibration.second_opinion:
+        record["second_opinion"] = opinion.to_json()
+        groups |= {"probe": vars(opinion.probe), "bank": {"patches": opinion.bank}}
+    tensors = {
+        f"{group}.{name}": tensor.contiguous() for group in groups for name, tensor in groups[group].items()
+    }
+    return record, tensors
+
+
+def _from_contents(record: Record, tensors: Tensors) -> Calibration:
+    groups = _grouped(tensors, ".")
+    opinion = None
+    if "second_opinion" in record:
+        probe = PatchProbe(**groups["probe"])
+        opinion = SecondOpinion.from_json(record["second_opinion"], probe, groups["bank"]["patches"])
     return Calibration(
-        record["temperature"],
-        record["risk"],
-        record["threshold"],
-        Binding(**record["binding"]),
-        ErrorModel(**parts["error_model"]),
-        Familiarity(**parts["familiarity"]),
-        HeldOut(**parts["held_out"]) if parts["held_out"] else None,
-        SecondOpinion.from_json(record["second_opinion"], Probe(**parts["probe"]), parts["bank"]["patches"])
-        if "second_opinion" in record
-        else None,
+        temperature=record["temperature"],
+        risk=record["risk"],
+        threshold=record["threshold"],
+        binding=Binding(**record["binding"]),
+        error_model=ErrorModel(**groups["error_model"]),
+        familiarity=Familiarity(**groups["familiarity"]),
+        held_out=HeldOut(**groups["held_out"]) if "held_out" in groups else None,
+        second_opinion=opinion,
     )
 
 
-def check_parts(calibration: Calibration, parts: int) -> None:
-    if (count := len(parts_of(calibration))) != parts:
+def check_parts(calibration: AnyCalibration, parts: int) -> None:
+    count = len(calibration.by_class)
+    if count != parts:
         kinds = [f"{n} overlapping classes" if n > 1 else "one class for each pixel" for n in (count, parts)]
         raise InputError(
             f"the calibration is for {kinds[0]}, and this run has {kinds[1]}; check --multilabel, or "
@@ -193,14 +247,14 @@ def check_parts(calibration: Calibration, parts: int) -> None:
         )
 
 
-def check_binding(calibration: Calibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
+def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
     """Refuse a calibration that was fitted on maps of another distribution."""
     check_parts(calibration, parts)
-    fitted = asdict(calibration._binding) | {"classes": calibration._error_model.embedding.shape[1]}
+    fitted = asdict(calibration.binding) | {"classes": calibration.by_class[0].error_model.embedding.shape[1]}
     given = asdict(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
-    if calibration._binding.of_saved_outputs:
-        unreadable["weights"] = calibration._binding.weights
+    if calibration.binding.of_saved_outputs:
+        unreadable["weights"] = calibration.binding.weights
     elif binding.of_saved_outputs:
         unreadable["weights"] = "a network"
     unchecked = ("mpp", "output_key") if fitted["output_key"] is None else ("mpp",)
@@ -217,7 +271,7 @@ def check_binding(calibration: Calibration, binding: Binding, num_classes: int, 
 
 
 def apply_calibration(calibration: Calibration, prediction: Prediction) -> Prediction:
-    """Add the calibrated fields. Each pixel's depend on those with data within `features.HALO` of it."""
+    """Add the calibrated fields. Each pixel's depend on those with data within `error_model.HALO` of it."""
     with torch.autocast(prediction.probs.device.type, enabled=False):
         probs = apply_temperature(prediction.probs, calibration.temperature)
         errors = torch.empty_like(prediction.confidence, memory_format=torch.contiguous_format)
@@ -225,22 +279,20 @@ def apply_calibration(calibration: Calibration, prediction: Prediction) -> Predi
         for start in range(0, len(errors), step):
             some = slice(start, start + step)
             features = pixel_features(prediction, some)
-            errors[some] = calibration._error_model.probability(features).view_as(errors[some])
-    threshold = calibration._threshold
+            errors[some] = calibration.error_model.probability(features).view_as(errors[some])
+    threshold = calibration.threshold
     sets = None if threshold is None else label_sets(probs, prediction.labels, threshold)
     prediction = replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)
-    if prediction._opinion is None:
+    if prediction.opinion_probs is None:
         return prediction
-    return replace(
-        prediction,
-        _suggested=chances_of(prediction).max(dim=1).indices.masked_fill_(prediction.labels == VOID, VOID),
-    )
+    suggested = chances_of(prediction).max(dim=1).indices
+    return replace(prediction, suggested_labels=suggested.masked_fill_(prediction.labels == VOID, VOID))
 
 
 def image_score(calibration: Calibration, summary: ImageSummary) -> tuple[float, bool]:
     """An image's score, higher the less familiar it is, and whether to flag the image."""
-    score = calibration._familiarity.score(summary)
-    return score, calibration._familiarity.is_unfamiliar(score)
+    score = calibration.familiarity.score(summary)
+    return score, calibration.familiarity.is_unfamiliar(score)
 
 
 def check_destination(out: Path) -> None:

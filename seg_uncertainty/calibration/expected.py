@@ -24,7 +24,7 @@ def true_class_chances(probs: Tensor, labels: Tensor, errors: Tensor, opinion: T
 def chances_of(prediction: Prediction) -> Tensor:
     assert prediction.error_probability is not None
     return true_class_chances(
-        prediction.probs, prediction.labels, prediction.error_probability, prediction._opinion
+        prediction.probs, prediction.labels, prediction.error_probability, prediction.opinion_probs
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seg_uncertainty.calibration.features import floored_log
+from seg_uncertainty.calibration.error_model import floored_log
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.metrics.metric import tally
@@ -36,18 +36,20 @@ class ImageSummary:
     """What one image's score is made from: sums whose size depends only on the number of classes."""
 
     def __init__(self) -> None:
-        self.pixels, self.most_novel = 0, 0.0
-        self._sums, self._seen, self._opinion = (
-            torch.zeros(size, dtype=torch.float64, device="cpu") for size in ((), 5, 2)
-        )
+        self.pixels = 0
+        self.most_novel = 0.0
+        self._sums = torch.zeros((), dtype=torch.float64, device="cpu")  # of what `means` gives
+        self._seen = torch.zeros(5, dtype=torch.float64, device="cpu")  # see `_pixel_sums`
+        self._opinion = torch.zeros(2, dtype=torch.float64, device="cpu")  # novelty, and dissent
 
     def update(self, prediction: Prediction, seen: Tensor | None = None) -> None:
         """Add a block of the image, and the pixels `(1, C, *block)` that it was predicted from."""
         keep = prediction.labels != VOID
         totals = [floored_log(prediction.entropy)]
-        if prediction._opinion is not None:
-            agreed = prediction._opinion.gather(1, prediction.labels.clamp_min(0)[:, None])[:, 0]
-            totals += [novelty := prediction.maps["novelty"], 1 - agreed]
+        if prediction.opinion_probs is not None:
+            agreed = prediction.opinion_probs.gather(1, prediction.labels.clamp_min(0)[:, None])[:, 0]
+            novelty = prediction.maps["novelty"]
+            totals += [novelty, 1 - agreed]
             self.most_novel = max(self.most_novel, float(torch.where(keep, novelty, 0).max()))
         totals = [torch.where(keep, values, 0).sum(dtype=torch.float64)[None] for values in totals]
         # The other pixels go to a bin of their own: to pick these out would wait for the device.
@@ -90,20 +92,18 @@ class Familiarity:
     center: Tensor  # (1 + K,)
     spread: Tensor  # (2,)
     scores: Tensor  # (n,)
-    # Centres and spreads, with NaN for what is not judged. Release 0.1 had neither.
-    conditions: Tensor | None = None  # (2, 4)
-    sizes: Tensor | None = None  # (2, K)
+    # Centres and spreads, with NaN for what is not judged.
+    conditions: Tensor  # (2, 4)
+    sizes: Tensor  # (2, K)
 
     def score(self, summary: ImageSummary) -> float:
         """The distance from the centre, in units of the spread. An image without data scores 0."""
         if not summary.pixels:
             return 0.0
-        scores = [(_deviations(summary.means(), self.center) / self.spread).norm()]
-        if self.conditions is not None:
-            scores.append(_oddest(summary.conditions(), self.conditions))
-        if self.sizes is not None:
-            scores.append(_oddest_size(summary.means(), self.sizes))
-        return float(max(scores))
+        prediction = (_deviations(summary.means(), self.center) / self.spread).norm()
+        conditions = _oddest(summary.conditions(), self.conditions)
+        sizes = _oddest_size(summary.means(), self.sizes)
+        return float(max(prediction, conditions, sizes))
 
     def is_unfamiliar(self, score: float) -> bool:
         return score > max(float(self.scores.quantile(_QUANTILE, interpolation="higher")), _LEAST_LIMIT)

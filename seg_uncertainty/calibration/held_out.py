@@ -10,8 +10,7 @@ from torch import Tensor
 
 from seg_uncertainty.calibration.error_model import fit_error_models
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
-from seg_uncertainty.calibration.kept import KeptPixels
-from seg_uncertainty.calibration.pixel_sample import pool
+from seg_uncertainty.calibration.samples import ImageSamples, pool
 from seg_uncertainty.metrics.detection import average_precision
 from seg_uncertainty.second_opinion.references import fold_of
 
@@ -25,53 +24,61 @@ class HeldOut:
 
 
 class CrossFit:
-    """The error `model` of the `fitting` images, and one for each fold of the `images` that leaves it out.
+    """The error `model` of the `fitting` images, and one for each fold of all images that leaves it out.
 
-    Without `opinion`, the models see nothing of a second opinion that the images may have.
+    Args:
+        groups: All images, in groups of near copies. A group stays in one fold, and is tested on once.
+        opinion: Whether the models see the second opinion that the images have.
     """
 
     def __init__(
         self,
-        images: Sequence[KeptPixels],
-        fitting: Sequence[KeptPixels],
+        groups: Sequence[Sequence[ImageSamples]],
+        fitting: Sequence[ImageSamples],
         generator: torch.Generator,
         *,
         opinion: bool,
     ) -> None:
-        self._images, self._opinion = images, opinion
-        self._folds = {id(image): fold_of(index, len(images)) for index, image in enumerate(images)}
+        self._groups, self._opinion = groups, opinion
+        self._folds = {
+            image: fold_of(index, len(groups)) for index, group in enumerate(groups) for image in group
+        }
+        self._classes = fitting[0].counts.shape[1]
         sizes = torch.tensor([len(image.features.fields[0]) for image in fitting])
-        folds = torch.tensor([self._folds[id(image)] for image in fitting]).repeat_interleave(sizes)
+        folds = torch.tensor([self._folds[image] for image in fitting]).repeat_interleave(sizes)
         left_out = range(max(self._folds.values()) + 1) if len(folds.unique()) > 1 else ()
         rows, classes, wrong = pool([image.features for image in fitting])
         seen = torch.tensor([-1, *left_out]) != folds[:, None]
         # A box that holds most of an image tells the fit which image it is, which skews the sums of new ones.
-        widest = statistics.median(image.side for image in images) / 2
+        widest = statistics.median(image.side for image in self._folds) / 2
         self.model, *self._models = fit_error_models(
-            rows, classes, wrong, seen, images[0].counts.shape[1], generator, opinion=opinion, widest=widest
+            rows, classes, wrong, seen, self._classes, generator, opinion=opinion, widest=widest
         )
 
     def average_precision(self) -> float | None:
         """At finding the wrong pixels. None if there are none, or no folds."""
         if not self._models:
             return None
-        scores = torch.cat([self._errors(image, *image.features.fields[:2]) for image in self._images])
-        wrong = torch.cat([image.features.fields[2] for image in self._images]).numpy()
+        scores = torch.cat([self._errors(image, *image.features.fields[:2]) for image in self._folds])
+        wrong = torch.cat([image.features.fields[2] for image in self._folds]).numpy()
         order = scores.unique(return_inverse=True)[1].numpy()
         return average_precision(np.bincount(order, ~wrong), np.bincount(order, wrong))
 
     def held_out(self) -> HeldOut:
-        images = [image for image in self._images if image.doubtful and self._models]
-        counts = [(self._expected(image), image.counts) for image in images]
-        empty = torch.empty(0, *self._images[0].counts.shape, dtype=torch.float64)
-        return (
-            HeldOut(*map(torch.stack, zip(*counts, strict=True))) if counts else HeldOut(empty, empty.clone())
-        )
+        """Of one image from each group. Without folds there is none."""
+        sampled = [[image for image in group if image.doubtful] for group in self._groups]
+        images = [group[0] for group in sampled if group and self._models]
+        expected = torch.empty(len(images), 3, self._classes, dtype=torch.float64)
+        true = torch.empty_like(expected)
+        for index, image in enumerate(images):
+            expected[index] = self._expected(image)
+            true[index] = image.counts
+        return HeldOut(expected, true)
 
-    def _errors(self, image: KeptPixels, rows: Tensor, classes: Tensor) -> Tensor:
-        return self._models[self._folds[id(image)]].logits(rows, classes).sigmoid_()
+    def _errors(self, image: ImageSamples, rows: Tensor, classes: Tensor) -> Tensor:
+        return self._models[self._folds[image]].logits(rows, classes).sigmoid_()
 
-    def _expected(self, image: KeptPixels) -> Tensor:
+    def _expected(self, image: ImageSamples) -> Tensor:
         """The sample gives what moves between classes. The sizes of the classes are known exactly."""
         assert image.doubtful is not None
         rows, classes, probs, *opinion = image.doubtful.fields
@@ -80,6 +87,5 @@ class CrossFit:
         counted, right, true = expected_counts(chances, labels, image.doubtful.stands_for())
         hits = image.predicted * torch.where(counted > 0, right / counted, 0.5)
         gained = (true - right).clamp_min(0)
-        return torch.stack(
-            [image.predicted, hits, hits + gained * (image.predicted - hits).sum() / (gained.sum() + 1e-30)]
-        )
+        lost = (image.predicted - hits).sum()
+        return torch.stack([image.predicted, hits, hits + gained * lost / (gained.sum() + 1e-30)])

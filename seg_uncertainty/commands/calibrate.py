@@ -6,7 +6,7 @@ from seg_uncertainty.commands.command import SOURCES, command, loading_libraries
 from seg_uncertainty.core.options.run import CalibrateOptions
 
 if TYPE_CHECKING:
-    from seg_uncertainty.calibration.calibration import Calibration
+    from seg_uncertainty.calibration.calibration import AnyCalibration
 
 
 @command(
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     one_of=SOURCES,
     first_only=True,
 )
-def calibrate(options: CalibrateOptions) -> "Calibration":
+def calibrate(options: CalibrateOptions) -> "AnyCalibration":
     """Fit a temperature, an error map and label sets on held-out masks, save them, and return them.
 
     >>> data = {"checkpoint": "run", "images": "images"}

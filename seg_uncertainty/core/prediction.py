@@ -14,7 +14,14 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window
 
-PER_CLASS = ("probs", "class_variance", "calibrated_probs", "label_sets", "_single_pass", "_opinion")
+PER_CLASS = (
+    "probs",
+    "class_variance",
+    "calibrated_probs",
+    "label_sets",
+    "single_pass_probs",
+    "opinion_probs",
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +46,9 @@ class Prediction:
         error_probability: The chance that `labels` is wrong; None without a calibration.
         label_sets: `(B, K, *spatial)` bool; None without a calibration that was fitted with a risk.
         extra_maps: Any further maps, by name.
+        single_pass_probs: Like `probs`, from one ordinary pass. Only scoring makes them, as its baseline.
+        opinion_probs: Like `probs`, from a second opinion; None without one.
+        suggested_labels: Like `labels`, the class that both opinions together favour; None without a second.
 
     >>> prediction = su.Prediction.from_probs(torch.full((1, 4, 8, 8), 0.25))
     >>> list(prediction.maps), prediction.labels.shape
@@ -58,9 +68,9 @@ class Prediction:
     error_probability: Tensor | None = None
     label_sets: Tensor | None = None
     extra_maps: Mapping[str, Tensor] | None = None
-    _single_pass: Tensor | None = None  # the probabilities of one ordinary pass, for the metrics' baseline
-    _opinion: Tensor | None = None  # a second opinion's probabilities
-    _suggested: Tensor | None = None  # the labels that both opinions together favour
+    single_pass_probs: Tensor | None = None
+    opinion_probs: Tensor | None = None
+    suggested_labels: Tensor | None = None
 
     def __post_init__(self) -> None:
         if taken := _FIELDS.keys() & (self.extra_maps or {}):

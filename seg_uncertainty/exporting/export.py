@@ -6,7 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from seg_uncertainty.calibration.calibration import Calibration, check_binding, load_calibration, serialize
+from seg_uncertainty.calibration.calibration import (
+    AnyCalibration,
+    Calibration,
+    as_calibration,
+    check_binding,
+    serialize,
+)
 from seg_uncertainty.checkpoints.copies import record_of
 from seg_uncertainty.checkpoints.exported import Exported
 from seg_uncertainty.checkpoints.networks import load_network
@@ -26,7 +32,7 @@ from seg_uncertainty.inference.resized import fitted
 from seg_uncertainty.models.distilled import head_of
 
 
-def export_network(settings: Network, given: Path | Calibration | None, out: Path) -> None:
+def export_network(settings: Network, given: Path | AnyCalibration | None, out: Path) -> None:
     weights = next(iter(settings.checkpoint), None)
     import_runtime()
     _check_files(weights, out)
@@ -47,7 +53,7 @@ def export_network(settings: Network, given: Path | Calibration | None, out: Pat
         with about(_name(given)):
             check_binding(calibration, ours.binding(), classes)
         ours = Calibrated(ours, calibration)
-        loaded = replace(loaded, mpp=calibration._binding.mpp or loaded.mpp)
+        loaded = replace(loaded, mpp=calibration.binding.mpp or loaded.mpp)
     head = copy.deepcopy(head_of(loaded.model))
     record = replace(record_of(loaded), distilled=head.record if head else None)
     with waiting("exporting"), atomic_path(out) as path:
@@ -76,14 +82,16 @@ def _is_export(path: Path) -> bool:
         return False
 
 
-def _exportable(given: Path | Calibration) -> Calibration:
-    calibration = given if isinstance(given, Calibration) else load_calibration(given)
-    if calibration._opinion:
+def _exportable(given: Path | AnyCalibration) -> Calibration:
+    calibration = as_calibration(given)
+    if not isinstance(calibration, Calibration):
+        raise InputError(f"{_name(given)} is for overlapping classes, which cannot be exported")
+    if calibration.second_opinion:
         raise InputError(
             f"{_name(given)} has a second opinion, whose encoder cannot go into the file; calibrate without "
             "--second-opinion, or export without it and give it to predict beside the ONNX file"
         )
-    binding = calibration._binding
+    binding = calibration.binding
     if binding.samples > 1 or binding.flips != "none" or binding.dropout:
         raise InputError(
             f"{_name(given)} needs samples, flips or an ensemble, and an exported file makes one pass; "
@@ -92,5 +100,5 @@ def _exportable(given: Path | Calibration) -> Calibration:
     return calibration
 
 
-def _name(calibration: Path | Calibration | None) -> object:
+def _name(calibration: Path | AnyCalibration | None) -> object:
     return calibration if isinstance(calibration, Path) else "calibration="

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from seg_uncertainty.calibration.calibration import Calibration
-from seg_uncertainty.calibration.conformal import label_sets
-from seg_uncertainty.calibration.error_model import ErrorModel
-from seg_uncertainty.calibration.features import FLOOR, SCALES, floored_log
+from seg_uncertainty.calibration.error_model import FLOOR, SCALES, ErrorModel, floored_log
+from seg_uncertainty.calibration.probabilities import label_sets
 from seg_uncertainty.core.prediction import Prediction, from_tensors
 
 
@@ -32,11 +31,11 @@ def prediction_from(logits: Tensor, maps: dict[str, Tensor], calibration: Calibr
     prediction = from_tensors(maps | fields)
     if calibration is None:
         return prediction
-    probs, threshold = _shares((shifted / calibration.temperature).exp())[0], calibration._threshold
+    probs, threshold = _shares((shifted / calibration.temperature).exp())[0], calibration.threshold
     return replace(
         prediction,
         calibrated_probs=probs,
-        error_probability=error_logits(calibration._error_model, prediction).sigmoid(),
+        error_probability=error_logits(calibration.error_model, prediction).sigmoid(),
         label_sets=None if threshold is None else label_sets(probs, prediction.labels, threshold),
     )
 

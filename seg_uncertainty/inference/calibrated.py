@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from seg_uncertainty.calibration.calibration import Calibration, apply_calibration, check_binding, parts_of
-from seg_uncertainty.calibration.features import HALO
+from seg_uncertainty.calibration.calibration import AnyCalibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.error_model import HALO
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import Block, join_parts, map_tensors, mark_void, split_parts
 from seg_uncertainty.core.windows import crop, widened
@@ -13,7 +13,7 @@ from seg_uncertainty.inference.predictor import Description, Images, Predictor, 
 class Calibrated(Wrapper):
     """Calibrates each block with all of its neighbourhood. It checks the binding once, at its first block."""
 
-    def __init__(self, inner: Predictor, calibration: Calibration) -> None:
+    def __init__(self, inner: Predictor, calibration: AnyCalibration) -> None:
         super().__init__(inner)
         self._calibration, self._checked = calibration, False
 
@@ -28,7 +28,7 @@ class Calibrated(Wrapper):
                 check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1], self.parts)
                 self._checked = True
             parts = split_parts(block.prediction, self.parts)
-            found = join_parts(list(map(apply_calibration, parts_of(self._calibration), parts)))
+            found = join_parts(list(map(apply_calibration, self._calibration.by_class, parts)))
             covered, wanted = (widened(block.window, context + more, images.shape) for more in (HALO, 0))
             if covered != wanted:
                 found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())

@@ -18,7 +18,6 @@ from seg_uncertainty.core.options.sources import TileOptions, checked_resize
 from seg_uncertainty.core.options.values import OptionalIntegers
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images, sides_for
-from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.distilled import network_predictor
@@ -26,9 +25,10 @@ from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each, share_blocks
 from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.resized import fitted
+from seg_uncertainty.inference.second_opinion import WithSecondOpinion
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.multilabel import is_multilabel
-from seg_uncertainty.second_opinion.opinion import Adviser
+from seg_uncertainty.second_opinion.opinion import OpinionModel
 
 
 class EvaluatorOptions(TileOptions, SamplingOptions):
@@ -79,7 +79,7 @@ class EpistemicEvaluator:
                 "pixel; give its checkpoint to su.predict, su.evaluate or su.calibrate"
             )
         self._seed, self._calibration, self._precision = options.seed, calibration, options.precision
-        self._adviser: Adviser | None = None
+        self._opinion_model: OpinionModel | None = None
         self._resize = options.resize and sides_for(options.resize, self._source.dims)
 
     def predict(self, images: Tensor) -> Prediction:
@@ -111,7 +111,7 @@ class EpistemicEvaluator:
             [(_, prediction, target)] = blocks
             assert target is not None
             suite = suite or MetricSuite(prediction.probs.shape[1])
-            suite.update(prediction, target, prediction._single_pass)
+            suite.update(prediction, target, prediction.single_pass_probs)
 
         predictor = Joined(self._wrapped(WithSinglePass(self._source)))
         predict_each(predictor, LabelledBatches(loader, ignore_index), add)
@@ -129,7 +129,9 @@ class EpistemicEvaluator:
         predictor = Joined(fitted(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
         predict_each(
-            predictor, batches, lambda batch, blocks: share_blocks(blocks, [fitter.adding(batch.read)])
+            predictor,
+            batches,
+            lambda batch, blocks: share_blocks(blocks, [fitter.adding(batch.shape, batch.read)]),
         )
         return fitter.finish(predictor.binding())
 
@@ -138,10 +140,9 @@ class EpistemicEvaluator:
         sized = fitted(source, self._layout, self._resize)
         if self._calibration is None:
             return sized
-        if opinion := self._calibration._opinion:
-            if self._adviser is None or self._adviser.encoder.device != self._source.device:
-                self._adviser = Adviser(
-                    opinion, opinion.load_encoder(None, self._source.device, PRECISIONS[self._precision])
-                )
-            sized = Advised(sized, self._adviser)
+        if opinion := self._calibration.second_opinion:
+            device = self._source.device
+            if self._opinion_model is None or self._opinion_model.device != device:
+                self._opinion_model = opinion.load(None, device, PRECISIONS[self._precision])
+            sized = WithSecondOpinion(sized, self._opinion_model)
         return Calibrated(sized, self._calibration)

@@ -125,7 +125,7 @@ class WithSinglePass(Wrapper):
     """Adds one ordinary pass: the baseline that the metrics hold the maps against."""
 
     def predict(self, images: Tensor) -> Prediction:
-        return replace(self.inner.predict(images), _single_pass=self.inner.single_pass(images))
+        return replace(self.inner.predict(images), single_pass_probs=self.inner.single_pass(images))
 
 
 class OnlySinglePass(Wrapper):

@@ -81,8 +81,8 @@ class SuggestionOverlap(Overlap):
     """The same for the labels that a second opinion suggests."""
 
     def update(self, batch: ScoredBatch) -> None:
-        assert batch.prediction._suggested is not None
-        self._count(batch, batch.pick(batch.prediction._suggested))
+        assert batch.prediction.suggested_labels is not None
+        self._count(batch, batch.pick(batch.prediction.suggested_labels))
 
 
 class Confusion(Metric):

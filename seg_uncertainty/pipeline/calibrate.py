@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
-from seg_uncertainty.calibration.calibration import Calibration, check_destination, of_parts
+from seg_uncertainty.calibration.calibration import AnyCalibration, check_destination, combine
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
@@ -19,7 +19,7 @@ from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import OpinionFit
 
 
-def calibrate_folder(settings: CalibrateOptions) -> Calibration:
+def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
     items = find_items(settings)
     check_risk(settings.risk, len(items))
     check_destination(settings.out)
@@ -31,24 +31,33 @@ def calibrate_folder(settings: CalibrateOptions) -> Calibration:
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
-            share_blocks(blocks, [fitter.adding(image.seen) for fitter in fitters])
+            share_blocks(blocks, [fitter.adding(image.shape, image.seen) for fitter in fitters])
 
     second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
-        for pipeline.adviser, part in second.turns() if second else [(None, items)]:
-            pipeline.run(part, decoder, add, progress)
-    if not (used := len(items) - len(progress.failed)):
+        if second is None:
+            pipeline.run(items, decoder, add, progress)
+        else:
+            for model, fold in second.folds():
+                pipeline.opinion_model = model
+                pipeline.run(fold, decoder, add, progress)
+    used = len(items) - len(progress.failed)
+    if not used:
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
         opinion = (second.opinion, second.novelties) if second else ()
-        parts = [fitter.finish(pipeline.binding(), *opinion) for fitter in fitters]
-    (calibration := of_parts(parts)).save(settings.out)
+        by_class = [fitter.finish(pipeline.binding(), *opinion) for fitter in fitters]
+    calibration = combine(by_class)
+    calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
     names = [f" for {name}" for name in classes] if classes.multilabel else [""]
-    found = ", ".join(f"{part.temperature:.3f}{name}" for part, name in zip(parts, names, strict=True))
+    found = ", ".join(f"{each.temperature:.3f}{name}" for each, name in zip(by_class, names, strict=True))
     say(f"Calibrated on {counted(used, 'image')}: temperature {found}{sets}")
+    distinct = max(fitter.distinct for fitter in fitters)
+    if any(fitter.copies for fitter in fitters):
+        say(f"Some are near copies of others, so they count as {counted(distinct, 'image')}")
     if second:
-        say(_verdict(*fitters[0].comparison, kept=calibration._opinion is not None))
+        say(_verdict(*fitters[0].comparison, kept=by_class[0].second_opinion is not None))
     if saved := pipeline.source.saved:
         folders = counted(len(saved.items[0].saved), "folder")
         say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from seg_uncertainty.calibration.calibration import (
+    AnyCalibration,
     Calibration,
+    as_calibration,
     check_binding,
     check_parts,
-    parts_of,
-    read_calibration,
 )
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.budget import is_out_of_memory
@@ -31,17 +31,17 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.saved.inputs import OpenSaved
-from seg_uncertainty.inference.advised import Advised
 from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
 from seg_uncertainty.inference.resized import fitted
+from seg_uncertainty.inference.second_opinion import WithSecondOpinion
 from seg_uncertainty.inference.slices import Slices
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import Settings, given_source
-from seg_uncertainty.second_opinion.opinion import Adviser, SecondOpinion
+from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -57,18 +57,17 @@ class Pipeline:
         settings: Settings,
         device: torch.device,
         given: Predictor | None = None,
-        calibration: Path | Calibration | None = None,
+        calibration: Path | AnyCalibration | None = None,
     ) -> None:
         self.device, self._settings, self._calibration_file = device, settings, calibration
         self._layout = Layout(settings.tile or None, settings.overlap or None)
-        self.calibration: Calibration | None
-        self.calibration, sha256 = read_calibration(calibration) if calibration else (None, None)
+        self.calibration = as_calibration(calibration) if calibration else None
         with waiting("loading the model"):
             self.source = given_source(given, settings) if given else load_source(settings, device)
         # `calibrate` must see the maps without the calibration that an exported file holds.
         if self.source.calibration and not calibration and isinstance(settings, PredictOptions):
             self._calibration_file = settings.checkpoint[0]
-            self.calibration, sha256 = read_calibration(self.source.calibration)
+            self.calibration = self.source.calibration
         if self.source.classes.multilabel:
             _refuse_flags(settings)
         if self.calibration:
@@ -77,30 +76,31 @@ class Pipeline:
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
         self.mpp = chosen_mpp(settings.mpp, self.source.mpp)
-        fitted_at = self.calibration and self.calibration._binding.mpp
+        fitted_at = self.calibration and self.calibration.binding.mpp
         if fitted_at and settings.mpp != 0 and not alike(self.mpp or 0, fitted_at):
             raise InputError(
                 f"{self._calibration_file} was fitted at {fitted_at:g} µm per pixel; add --mpp "
                 f"{fitted_at:g}, or calibrate again"
             )
-        opinion = self.calibration and self.calibration._opinion
-        self._bands, self.adviser = settings.bands, None
+        opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
+        self._bands = settings.bands
+        self.opinion_model: OpinionModel | None = None
         if opinion:
             with about(calibration), waiting("loading the second opinion"):
-                self.adviser = _adviser(opinion, settings, device)
+                self.opinion_model = _load_opinion(opinion, settings, device)
             self._bands = opinion.bands
         self.identity = (
             self.source.identity
             | settings.group(ImageOptions).identity()
             | {
-                "calibration": sha256,
+                "calibration": self.calibration.sha256 if self.calibration else None,
                 "normalization": self.source.normalization.to_json(),
                 "resize": self.source.resize,
                 "mpp": self.mpp,
                 "tile": settings.tile,
                 "overlap": settings.overlap,
                 "bands": self._bands or None,
-                **({"second_opinion": opinion.encoder["sha256"]} if opinion else {}),
+                **({"second_opinion": opinion.encoder.sha256} if opinion else {}),
             }
         )
         self._orientations = Orientations(self.source.orientation)
@@ -110,7 +110,7 @@ class Pipeline:
     @property
     def calibrations(self) -> Sequence[Calibration | None]:
         """One for each of the predictor's parts."""
-        return parts_of(self.calibration) if self.calibration else [None] * self.source.classes.parts
+        return self.calibration.by_class if self.calibration else [None] * self.source.classes.parts
 
     def inputs(self, found: list[Item]) -> list[Item]:
         """What `find_items` gave, as the source takes it."""
@@ -183,8 +183,8 @@ class Pipeline:
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         sized = fitted(source, self._layout, self.source.resize)
-        if calibrated and self.adviser:
-            sized = Advised(sized, self.adviser)
+        if calibrated and self.opinion_model:
+            sized = WithSecondOpinion(sized, self.opinion_model)
         return Slices(Calibrated(sized, self.calibration) if calibrated and self.calibration else sized)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
@@ -222,11 +222,9 @@ def _refuse_flags(settings: Settings) -> None:
             )
 
 
-def _adviser(opinion: SecondOpinion, settings: Settings, device: torch.device) -> Adviser:
+def _load_opinion(opinion: SecondOpinion, settings: Settings, device: torch.device) -> OpinionModel:
     if settings.bands not in ((), opinion.bands):
         raise InputError(
             "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
         )
-    return Adviser(
-        opinion, opinion.load_encoder(settings.opinion_model, device, PRECISIONS[settings.precision])
-    )
+    return opinion.load(settings.opinion_model, device, PRECISIONS[settings.precision])

@@ -151,20 +151,13 @@ def _pending(items: Sequence[Item], runs: Sequence[ResultRun]) -> list[Item]:
 
 
 def _held_out(settings: PredictOptions, calibration: Calibration | None) -> HeldOut | None:
-    if calibration and not calibration._held_out:
+    if calibration and not calibration.held_out:
         if settings.require and not settings.has_masks:
-            raise InputError(
-                f"{settings.calibration} gives no estimate for --require, being from release 0.1; "
-                "calibrate again"
-            )
+            raise InputError(f"{settings.calibration} gives no estimate for --require; calibrate again")
         if settings.rank_by == BY_DICE:
-            raise InputError(
-                f"{settings.calibration} gives no {BY_DICE}, being from release 0.1; calibrate again"
-            )
-        note(
-            "this calibration is from release 0.1; calibrating again brings estimates of Dice, IoU and areas"
-        )
-    return calibration._held_out if calibration else None
+            raise InputError(f"{settings.calibration} gives no {BY_DICE}; calibrate again")
+        note("this calibration holds no estimates of Dice, IoU and areas; calibrating again brings them")
+    return calibration.held_out if calibration else None
 
 
 def _map_images(

@@ -24,9 +24,8 @@ from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.sources.source import Settings
-from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder
-from seg_uncertainty.second_opinion.opinion import Adviser, SecondOpinion
-from seg_uncertainty.second_opinion.pieces import Scale
+from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder, PatchScale
+from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion
 from seg_uncertainty.second_opinion.references import References, fold_of, spaced
 
 # So many of the images show what a typical one is like.
@@ -39,10 +38,12 @@ class OpinionFit:
     def __init__(
         self, settings: CalibrateOptions, pipeline: Pipeline, items: list[Item], decoder: MaskDecoder
     ) -> None:
-        self._settings, self._items, source = settings, items, pipeline.source
+        self._settings, self._items = settings, items
+        source = pipeline.source
         others = _other_images(settings, pipeline, items)
-        self._own = not others
-        decoder = decide_masks(others, settings, decoder.classes, source.ignore) if others else decoder
+        self._learns_from_items = not others
+        if others:
+            decoder = decide_masks(others, settings, decoder.classes, source.ignore)
         self._encoder = load_encoder(settings, pipeline.device)
         self._references, plain = gather_references(
             others or items, decoder, self._encoder, settings, pipeline
@@ -54,13 +55,14 @@ class OpinionFit:
         self.novelties, rare = self._references.own_novelty()
         self.opinion = replace(self._fit(), normalization=scaling, unknown_above=rare)
 
-    def turns(self) -> Iterator[tuple[Adviser, list[Item]]]:
-        """The calibration's images in parts, each with a second opinion that has not seen them."""
-        if not self._own:
-            yield Adviser(self.opinion, self._encoder), self._items
+    def folds(self) -> Iterator[tuple[OpinionModel, list[Item]]]:
+        """The calibration's images in folds, each with a second opinion that has not seen them."""
+        if not self._learns_from_items:
+            yield OpinionModel(self.opinion, self._encoder), self._items
             return
-        for fold, part in groupby(enumerate(self._items), lambda pair: fold_of(pair[0], len(self._items))):
-            yield Adviser(self._fit(fold), self._encoder), [item for _, item in part]
+        count = len(self._items)
+        for fold, indices in groupby(range(count), lambda index: fold_of(index, count)):
+            yield OpinionModel(self._fit(fold), self._encoder), [self._items[index] for index in indices]
 
     def _fit(self, without: int | None = None) -> SecondOpinion:
         with waiting("fitting the second opinion"):
@@ -100,9 +102,16 @@ def gather_references(
     if not typical:
         raise InputError("none of the second opinion's images could be read")
     planes, windowed, plain = zip(*typical, strict=True)
-    scale = Scale.suited_to(planes, encoder.patch, resized=bool(source.resize), maps=any(windowed))
-    references = References(encoder, scale, len(decoder.classes), len(items), settings.seed)
-    references.gather(open_each, partial(progress_bar, desc="reference images"))
+    scale = PatchScale.suited_to(planes, encoder.patch, resized=bool(source.resize), maps=any(windowed))
+    references = References(
+        open_each,
+        len(items),
+        encoder=encoder,
+        scale=scale,
+        classes=len(decoder.classes),
+        seed=settings.seed,
+        follow=partial(progress_bar, desc="reference images"),
+    )
     name = settings.opinion_model or DEFAULT_ENCODER
     note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")
     return references, all(plain)

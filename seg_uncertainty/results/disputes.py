@@ -36,7 +36,7 @@ def with_label_doubt(block: Block) -> Block:
     labelled = found.probs.gather(1, target.clamp_min(0)[:, None])[:, 0]
     labelled = torch.where(target == VOID, found.confidence, labelled)
     doubt = (found.confidence / labelled.clamp_min(_LEAST)).log()
-    return block._replace(prediction=replace(found, _suggested=target, extra_maps={LABEL_DOUBT: doubt}))
+    return block._replace(prediction=replace(found, suggested_labels=target, extra_maps={LABEL_DOUBT: doubt}))
 
 
 def disputes_of(fields: Fields, limit: int) -> tuple[list[Dispute], list[Region]]:

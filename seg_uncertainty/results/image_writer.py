@@ -75,19 +75,20 @@ class ImageWriter:
         suite, summary = MetricSuite(len(self._code.classes)), ImageSummary()
         sums, estimates = (
             ClassSums(self._source, len(self._code.classes)),
-            calibration and calibration._held_out,
+            calibration and calibration.held_out,
         )
 
         def take(block: Block) -> None:
             window, prediction, target = block
             if target is not None:
-                suite.update(prediction, target, prediction._single_pass, images=int(not suite.images))
+                suite.update(prediction, target, prediction.single_pass_probs, images=int(not suite.images))
             if calibration is not None:
                 summary.update(prediction, seen(window) if estimates else None)
             sums.add(window, prediction.labels, target, prediction if estimates else None)
             maps = {name: values[0].cpu().numpy() for name, values in prediction.maps.items()}
             truth, suggested = (
-                None if each is None else each[0].cpu().numpy() for each in (target, prediction._suggested)
+                None if each is None else each[0].cpu().numpy()
+                for each in (target, prediction.suggested_labels)
             )
             later(partial(self.add, window, prediction.labels[0].cpu().numpy(), maps, truth, suggested))
             if self._storage.save_probabilities:
@@ -98,7 +99,9 @@ class ImageWriter:
         columns: dict[str, Any] = {}
         if calibration is not None:
             columns["image_score"], columns["unfamiliar"] = image_score(calibration, summary)
-        unknown_above = calibration._opinion.unknown_above if calibration and calibration._opinion else None
+        unknown_above = (
+            calibration.second_opinion.unknown_above if calibration and calibration.second_opinion else None
+        )
         later(
             partial(
                 self.finish, suite.state() if suite.images else None, columns, sums.to_json(), unknown_above

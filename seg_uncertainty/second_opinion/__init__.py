@@ -1,1 +1,7 @@
-"""The second opinion: a frozen encoder, a probe on its features, and a bank of reference patches."""
+"""The second opinion: an independent judge of a segmentation, built on a frozen encoder.
+
+encoder.py     The encoder, and the tiles that a picture is cut into for it.
+probe.py       The small classifier of the encoder's features, and its fit.
+references.py  Choosing and encoding the pictures that it learns from, whoever labelled them.
+opinion.py     What is stored of a fitted second opinion, and running it on pictures.
+"""

@@ -1,4 +1,4 @@
-"""What a calibration stores of its second opinion, and asking it about pictures."""
+"""A fitted second opinion: what is stored of it, and running it on pictures."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,16 +12,20 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.resizing import enlarged_window
-from seg_uncertainty.core.windows import Window, crop
-from seg_uncertainty.second_opinion.bank import novelty
-from seg_uncertainty.second_opinion.edges import along_edges
-from seg_uncertainty.second_opinion.encoder import Encoder
-from seg_uncertainty.second_opinion.pieces import Piece, Scale
-from seg_uncertainty.second_opinion.probe import CELLS, Probe
+from seg_uncertainty.core.windows import Window, crop, overlap
+from seg_uncertainty.second_opinion.encoder import Encoder, EncoderId, EncoderTile, PatchScale
+from seg_uncertainty.second_opinion.probe import CELLS, PatchProbe
 
-# Neighbouring blocks of a large input share pieces. So many values of them are kept.
+# Neighbouring blocks of a large input share tiles. So many values of them are kept.
 _KEPT_VALUES = 2**26
-Reader = Callable[[Window], Tensor]
+# Novelty is the distance to so many of the bank's patches, and is worked out for so many patches at once.
+_NEAREST, _AT_ONCE = 3, 2**10
+# A colour difference of this many of the picture's standard deviations is an edge.
+_EDGE = 0.15
+_FILTER_STEPS = (1, 3, 2)
+
+ReadWindow = Callable[[Window], Tensor]
+Encode = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,101 +33,149 @@ class SecondOpinion:
     """All of a second opinion but its encoder's weights.
 
     Attributes:
-        encoder: Its `name` and `sha256`.
         bands: The bands that the pictures were made of, from 1; empty for the usual ones.
-        bank: `(N, D)` float16, of unit length.
+        bank: Features of the references' patches: `(N, D)` float16, of unit length.
         unknown_above: The novelty that the reference and calibration images rarely reach.
         normalization: That of the network's input, where the pictures can be recovered from it.
     """
 
-    encoder: dict[str, Any]
-    scale: Scale
+    encoder: EncoderId
+    scale: PatchScale
     bands: tuple[int, ...]
-    probe: Probe
+    probe: PatchProbe
     bank: Tensor
     unknown_above: float = 0.0
     normalization: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        stated = {"scale": asdict(self.scale), "bands": list(self.bands)}
-        return {key: getattr(self, key) for key in ("encoder", "unknown_above", "normalization")} | stated
+        """All but the probe and the bank."""
+        return {
+            "encoder": asdict(self.encoder),
+            "scale": asdict(self.scale),
+            "bands": list(self.bands),
+            "unknown_above": self.unknown_above,
+            "normalization": self.normalization,
+        }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any], probe: Probe, bank: Tensor) -> "SecondOpinion":
-        parts = {"scale": Scale(**stored["scale"]), "bands": tuple(stored["bands"])}
-        return cls(**{**stored, **parts}, probe=probe, bank=bank)
+    def from_json(cls, stored: Mapping[str, Any], probe: PatchProbe, bank: Tensor) -> "SecondOpinion":
+        return cls(
+            encoder=EncoderId(**stored["encoder"]),
+            scale=PatchScale(**stored["scale"]),
+            bands=tuple(stored["bands"]),
+            probe=probe,
+            bank=bank,
+            unknown_above=stored["unknown_above"],
+            normalization=stored["normalization"],
+        )
 
-    def load_encoder(self, given: str | None, device: torch.device, dtype: torch.dtype) -> Encoder:
-        """The one that it was fitted with, from where it was then, or from the place `given`."""
-        name = given or self.encoder["name"]
-        encoder = Encoder(name, device, dtype)
-        if encoder.sha256 != self.encoder["sha256"]:
+    def load(self, encoder_name: str | None, device: torch.device, dtype: torch.dtype) -> "OpinionModel":
+        """With the encoder that it was fitted with, from where that was then, or from `encoder_name`."""
+        name = encoder_name or self.encoder.name
+        revision = self.encoder.revision if name == self.encoder.name else None
+        encoder = Encoder(name, device, dtype, revision)
+        if not encoder.has_weights(self.encoder.sha256):
             raise InputError(
-                f"{name} has other weights than the {self.encoder['name']} that the second opinion was "
+                f"{name} has other weights than the {self.encoder.name} that the second opinion was "
                 "fitted with; give those as --opinion-model, or calibrate again"
             )
-        return encoder
+        return OpinionModel(self, encoder)
 
 
-class Adviser:
-    """A second opinion together with its encoder, on that one's device. `encode` may stand in for that."""
+class OpinionModel:
+    """A second opinion that is ready to run, on its encoder's device. `encode` may give kept features."""
 
-    def __init__(
-        self,
-        opinion: SecondOpinion,
-        encoder: Encoder,
-        encode: Callable[[Tensor, tuple[int, int]], Tensor] | None = None,
-    ) -> None:
+    def __init__(self, opinion: SecondOpinion, encoder: Encoder, encode: Encode | None = None) -> None:
+        self.opinion = opinion
+        self.device = encoder.device
         self._encode = encode or encoder.features
-        self.opinion, self.encoder, device = opinion, encoder, encoder.device
-        self._probe = Probe(**{name: value.to(device) for name, value in vars(opinion.probe).items()})
-        self._bank = opinion.bank.to(device, torch.float32)
+        self._probe = opinion.probe.to(self.device)
+        self._bank = opinion.bank.to(self.device, torch.float32)
 
-    def about(self, shape: tuple[int, ...], picture: Reader) -> Reader:
+    def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads `(B, K + 1, *window)`: the class logits and the novelty. Volumes go slice by slice."""
         scale, plane = self.opinion.scale, shape[:2]
-        [first] = scale.pieces(plane, (slice(0, 1),) * 2)
-        values = 4 * math.prod(first.patches) * (len(self._probe.output) + CELLS**2)
+        [first] = scale.tiles(plane, (slice(0, 1), slice(0, 1)))
+        tile_values = 4 * math.prod(first.patches) * (len(self._probe.output) + CELLS**2)
 
-        @lru_cache(max(4, _KEPT_VALUES // values))
-        def fields(top: int, left: int, *depth: int) -> Tensor:
-            [piece] = scale.pieces(plane, (slice(top, top + 1), slice(left, left + 1)))
-            pictures = picture((*piece.seen, *(slice(at, at + 1) for at in depth)))
-            return self._fields(pictures[..., 0] if depth else pictures, piece)
+        @lru_cache(max(4, _KEPT_VALUES // tile_values))
+        def fields_at(top: int, left: int, depth: int | None) -> Tensor:
+            [tile] = scale.tiles(plane, (slice(top, top + 1), slice(left, left + 1)))
+            if depth is None:
+                return self._fields(picture(tile.seen), tile)
+            return self._fields(picture((*tile.seen, slice(depth, depth + 1)))[..., 0], tile)
 
-        def read_plane(window: Window, *depth: int) -> Tensor:
+        def read_plane(window: Window, depth: int | None) -> Tensor:
             result = None
-            for core, seen, _ in scale.pieces(plane, window):
-                shared = tuple(
-                    slice(max(a.start, b.start), min(a.stop, b.stop))
-                    for a, b in zip(core, window, strict=True)
+            for core, seen, _ in scale.tiles(plane, window):
+                shared = overlap(core, window)
+                assert shared is not None
+                within_tile = tuple(
+                    slice(span.start - start.start, span.stop - start.start)
+                    for span, start in zip(shared, seen, strict=True)
                 )
-                inner = tuple(
-                    slice(a.start - b.start, a.stop - b.start) for a, b in zip(shared, seen, strict=True)
-                )
-                sides = [part.stop - part.start for part in seen]
-                part = enlarged_window(fields(core[0].start, core[1].start, *depth), sides, inner)
+                fields = fields_at(core[0].start, core[1].start, depth)
+                values = enlarged_window(fields, _sides(seen), within_tile)
                 if shared == window:
-                    return part
+                    return values
                 if result is None:
-                    result = part.new_empty(*part.shape[:2], *(axis.stop - axis.start for axis in window))
-                crop(result, window, shared).copy_(part)
+                    result = values.new_empty(*values.shape[:2], *_sides(window))
+                crop(result, window, shared).copy_(values)
             assert result is not None
             return result
 
         def read(window: Window) -> Tensor:
             if len(shape) == 2:
-                return read_plane(window)
-            return torch.stack(
-                [read_plane(window[:2], at) for at in range(window[2].start, window[2].stop)], dim=-1
-            )
+                return read_plane(window, None)
+            depths = range(window[2].start, window[2].stop)
+            return torch.stack([read_plane(window[:2], depth) for depth in depths], dim=-1)
 
         return read
 
-    def _fields(self, pictures: Tensor, piece: Piece) -> Tensor:
-        pictures = pictures.to(self.encoder.device)
+    def _fields(self, pictures: Tensor, tile: EncoderTile) -> Tensor:
+        pictures = pictures.to(self.device)
         with torch.autocast(pictures.device.type, enabled=False):
-            features = self._encode(pictures, piece.patches)
-            unlike = novelty(self._bank, features[..., -self.encoder.width :])[:, None]
-            unlike = F.interpolate(unlike, scale_factor=CELLS, mode="bilinear")
+            features = self._encode(pictures, tile.patches)
+            last_layer = features[..., -self._bank.shape[1] :]
+            unlike = F.interpolate(
+                novelty(self._bank, last_layer)[:, None], scale_factor=CELLS, mode="bilinear"
+            )
             return along_edges(torch.cat([self._probe.logits(features), unlike], dim=1), pictures)
+
+
+def novelty(bank: Tensor, features: Tensor) -> Tensor:
+    """One less the mean cosine similarity of `(..., D)` features to the nearest in the `(N, D)` bank.
+
+    After Galesso, Argus and Brox, arXiv 2211.06660.
+    """
+    rows = F.normalize(features.flatten(0, -2).float(), dim=1)
+    count = min(_NEAREST, len(bank))
+    near = [(some @ bank.T).topk(count, sorted=False).values.mean(dim=1) for some in rows.split(_AT_ONCE)]
+    return (1 - torch.cat(near)).clamp_min_(0).view(features.shape[:-1])
+
+
+def along_edges(fields: Tensor, pictures: Tensor) -> Tensor:
+    """A joint bilateral filter, which moves the outlines of coarse fields to the edges of their picture.
+
+    It gives `(B, F, h, w)` at twice the size, each cell averaged with those nearby that have its colour.
+    """
+    fields = F.interpolate(fields, scale_factor=2, mode="bilinear")
+    guide = F.interpolate(pictures, fields.shape[2:], mode="bilinear", antialias=True)
+    guide = guide / (_EDGE * guide.std(dim=(1, 2, 3), keepdim=True, correction=0) + 1e-6)
+    for step in _FILTER_STEPS:
+        for axis in (2, 3):
+            length = fields.shape[axis] - step
+            if length < 1:
+                continue
+            gap = guide.narrow(axis, 0, length) - guide.narrow(axis, step, length)
+            weight = gap.square_().mean(dim=1, keepdim=True).mul_(-0.5).clamp_min_(-30).exp_()
+            sums, totals = fields.clone(), torch.ones_like(fields[:, :1])
+            for here, there in ((0, step), (step, 0)):
+                sums.narrow(axis, here, length).addcmul_(fields.narrow(axis, there, length), weight)
+                totals.narrow(axis, here, length).add_(weight)
+            fields = sums.div_(totals)
+    return fields
+
+
+def _sides(window: Window) -> list[int]:
+    return [span.stop - span.start for span in window]

@@ -22,7 +22,7 @@ _UNLIKELY, _TRUSTING_STEPS = 3, 150
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class PatchProbe:
     """A hidden layer for each patch, one more over its 3×3 neighbours, and logits for each of its cells."""
 
     center: Tensor  # (F,)
@@ -38,6 +38,9 @@ class Probe:
     def classes(self) -> int:
         return len(self.output) // CELLS**2
 
+    def to(self, device: torch.device) -> "PatchProbe":
+        return PatchProbe(**{name: value.to(device) for name, value in vars(self).items()})
+
     def logits(self, features: Tensor, kept: Tensor | float = 1.0) -> Tensor:
         """`(B, h, w, F)` to `(B, K, CELLS × h, CELLS × w)`. Each feature is weighed by `kept`."""
         scaled = (features - self.center).mul_(kept / self.spread)
@@ -52,7 +55,7 @@ def fit_probe(
     classes: int,
     generator: torch.Generator,
     wary: bool = False,
-) -> Probe:
+) -> PatchProbe:
     """Minimise the cross-entropy on crops of `(h, w, F)` features, with `(CELLS × h, CELLS × w)` labels.
 
     Wrong labels are learnt last, so a `wary` fit, once under way, heeds little those that it finds unlikely.
@@ -64,7 +67,7 @@ def fit_probe(
         "around": (width, width, 3, 3),
         "output": (classes * CELLS**2, width, 1, 1),
     }
-    crops = _Crops(features, labels, classes, generator)
+    crops = _CropSampler(features, labels, classes, generator)
     steps = min(max(crops.patches // _PATCHES_PER_STEP, _STEPS[0]), _STEPS[1])
     with torch.inference_mode(False), torch.enable_grad():
         weights = {}
@@ -72,7 +75,7 @@ def fit_probe(
             weights[name] = torch.randn(shape, generator=generator) / math.sqrt(3 * math.prod(shape[1:]))
             weights[f"{name}_bias"] = torch.zeros(shape[0])
         trained = {name: value.requires_grad_() for name, value in weights.items()}
-        probe = Probe(sample.mean(dim=0), sample.std(dim=0, correction=0).clamp_min(1e-3), **trained)
+        probe = PatchProbe(sample.mean(dim=0), sample.std(dim=0, correction=0).clamp_min(1e-3), **trained)
         optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.05, fused=True)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 20, 1 - step / steps)
@@ -84,10 +87,10 @@ def fit_probe(
             optimizer.zero_grad()
             loss.mean().backward()
             optimizer.step()
-    return Probe(**{name: value.detach() for name, value in vars(probe).items()})
+    return PatchProbe(**{name: value.detach() for name, value in vars(probe).items()})
 
 
-class _Crops:
+class _CropSampler:
     """Draws batches of crops, each around a labelled patch."""
 
     def __init__(
@@ -110,9 +113,8 @@ class _Crops:
         offsets = torch.randint(_CROP, (_CROPS, 2), generator=self._generator).tolist()
         inputs = torch.zeros(_CROPS, _CROP, _CROP, self._features[0].shape[-1])
         truth = torch.full((_CROPS, CELLS * _CROP, CELLS * _CROP), VOID)
-        for crop, (index, *place, _) in enumerate(
-            self._places[chosen.clamp_max(len(self._places) - 1)].tolist()
-        ):
+        places = self._places[chosen.clamp_max(len(self._places) - 1)].tolist()
+        for crop, (index, *place, _) in enumerate(places):
             features = self._features[index]
             starts = zip(place, offsets[crop], features.shape, strict=False)
             top, left = (max(0, min(at - offset, size - _CROP)) for at, offset, size in starts)

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seg_uncertainty.calibration.conformal import fit_threshold, images_needed, label_sets
+from seg_uncertainty.calibration.probabilities import fit_threshold, images_needed, label_sets
 
 
 def images(count, generator):

@@ -10,7 +10,7 @@ from seg_uncertainty.calibration.calibration import apply_calibration
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.expected import chances_of, expected_counts, true_class_chances, true_counts
 from seg_uncertainty.calibration.held_out import HeldOut
-from seg_uncertainty.calibration.pixel_sample import PixelSample
+from seg_uncertainty.calibration.samples import PixelSample
 from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice, rank_correlation
 from tests.calibration.fits import fit
 from tests.predictions import synthetic, with_calibrated_fields, without_data
@@ -181,7 +181,7 @@ def test_the_rank_correlation_is_spearmans_with_ties_and_gaps():
 def test_an_image_is_judged_by_a_fit_that_saw_neither_it_nor_its_neighbours():
     prediction, target, _ = synthetic(images=8, void=0)
     target[:2] = (prediction.labels[:2] + 1) % 4
-    held_out = fit(prediction, target)._held_out
+    held_out = fit(prediction, target).held_out
     expected, true = error_rate(held_out.expected.numpy()), error_rate(held_out.true.numpy())
     assert true[:2].tolist() == [1, 1] and expected[:2].mean() == pytest.approx(true[2:].mean(), abs=0.04)
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import uniform_filter
 
-from seg_uncertainty.calibration.features import _box_sums, _class_sums
+from seg_uncertainty.calibration.error_model import _box_sums, _class_sums
 
 
 def boxes(field, width):

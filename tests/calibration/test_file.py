@@ -46,13 +46,13 @@ def test_a_loaded_calibration_gives_the_same_maps_and_outlives_its_file(calibrat
 
 
 def test_a_calibration_without_label_sets_loads(calibration, path):
-    replace(calibration, risk=None, _threshold=None).save(path)
+    replace(calibration, risk=None, threshold=None).save(path)
     assert apply_calibration(load_calibration(path), synthetic()[0]).label_sets is None
 
 
 def test_a_newer_version_says_to_upgrade(path):
-    rewrite(path, {"format_version": 3}, {"something.new.here": torch.zeros(1)})
-    with pytest.raises(InputError, match=r"é.safetensors has format version 3.*upgrade"):
+    rewrite(path, {"format_version": 4}, {"something.new.here": torch.zeros(1)})
+    with pytest.raises(InputError, match=r"é.safetensors has format version 4.*upgrade"):
         load_calibration(path)
 
 

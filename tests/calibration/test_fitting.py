@@ -7,12 +7,13 @@ from torch.nn import functional as F
 
 from seg_uncertainty.calibration import fitting
 from seg_uncertainty.calibration.calibration import apply_calibration, serialize
-from seg_uncertainty.calibration.features import HALO
+from seg_uncertainty.calibration.error_model import HALO
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk, split_images
-from seg_uncertainty.calibration.pixel_sample import PixelSample
+from seg_uncertainty.calibration.samples import PixelSample
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.prediction import map_tensors, tensors_of
+from seg_uncertainty.core.prediction import Block, map_tensors, tensors_of
+from seg_uncertainty.core.windows import grid, part_of
 from seg_uncertainty.metrics.suite import MetricSuite
 from tests.calibration.fits import BINDING, fit
 from tests.predictions import part, synthetic, without_data
@@ -106,8 +107,9 @@ def test_images_that_are_all_right_or_all_wrong_fit(options, shift):
 def test_blocks_belong_to_their_own_images():
     prediction, target, _ = synthetic(images=3)
     fitter = CalibrationFitter(risk=0.5)
-    for rows in (slice(0, 10), slice(10, None)):
-        fitter.add(part(prediction, window=(rows, slice(None))), target[:, rows], same_image=rows.start > 0)
+    with fitter.adding((24, 24), None) as take:
+        for window in grid((24, 24), (10, 24)):
+            take(Block(window, part(prediction, window=window), part_of(target, window)))
     wrong = (target != VOID) & (target != prediction.labels)
     assert [image.wrong.seen for image in fitter.images] == wrong.sum(dim=(1, 2)).tolist()
 

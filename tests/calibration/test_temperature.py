@@ -3,7 +3,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch.nn import functional as F
 
-from seg_uncertainty.calibration.temperature import HIGHEST, LOWEST, apply_temperature, fit_temperature
+from seg_uncertainty.calibration.probabilities import HIGHEST, LOWEST, apply_temperature, fit_temperature
 from tests.predictions import synthetic
 
 

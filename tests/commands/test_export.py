@@ -226,7 +226,7 @@ def test_a_file_that_differs_is_not_kept(tmp_path):
         (lambda: fitted(network(), one_pass=True, flips=True), "needs samples"),
         (lambda: fitted([network(), network(seed=1)], one_pass=True), "needs samples"),
         (lambda: fitted(network(seed=1), one_pass=True), "other weights"),
-        (lambda: replace(fitted(network(), one_pass=True), _opinion=object()), "second opinion"),
+        (lambda: replace(fitted(network(), one_pass=True), second_opinion=object()), "second opinion"),
     ],
 )
 def test_a_calibration_that_cannot_go_in_is_refused(tmp_path, calibration, message):

@@ -241,7 +241,7 @@ def test_labels_are_decoded_as_masks_are_and_void_is_no_prediction(scene, form):
     classes = None if form == "ids" else scene.root / "classes.txt"
     data = {"images": scene.root / "images", "masks": scene.root / "masks", "out": scene.root / "out"}
     fitted = replace(
-        fit(*synthetic(classes=3)[:2]), _binding=Binding("saved labels", "", 1, "independent", "none")
+        fit(*synthetic(classes=3)[:2]), binding=Binding("saved labels", "", 1, "independent", "none")
     )
     results = su.evaluate(labels=folder, classes=classes, calibration=fitted, **data)
     for name, ids in given.items():

@@ -17,7 +17,7 @@ from seg_uncertainty.calibration import error_model
 from seg_uncertainty.cli import main
 from seg_uncertainty.inference import tiled
 from seg_uncertainty.second_opinion import probe
-from seg_uncertainty.second_opinion.opinion import Adviser
+from seg_uncertainty.second_opinion.opinion import OpinionModel
 from tests.data.slides import GLASS, write_svs
 from tests.second_opinion.encoders import tiny_encoder
 
@@ -138,7 +138,7 @@ def test_a_gpu_gives_the_same_for_files_that_share_a_batch(root, results, gpu, t
     for module in (probe, error_model):  # they are fitted on the CPU, which the stand-in slows down
         monkeypatch.setattr(module, "_STEPS", (1, 1))
     opinion = {"second_opinion": True, "opinion_model": root / "encoder"}
-    assert len(su.calibrate(**network(), **data, **opinion, out=tmp_path / "fit")._held_out.true) == 3
+    assert len(su.calibrate(**network(), **data, **opinion, out=tmp_path / "fit").held_out.true) == 3
 
 
 def test_pixels_without_data_are_void_in_all_that_it_adds(root, tmp_path):
@@ -205,7 +205,7 @@ def test_it_is_left_out_where_it_could_only_remember_the_masks(root, tmp_path, c
     copies = {f"reference_{key}": shutil.copytree(path, tmp_path / key) for key, path in data.items()}
     options = {"probabilities": tmp_path / "val/labels", "opinion_model": root / "encoder"}
     calibration = su.calibrate(**data, **copies, **options, second_opinion=True, out=tmp_path / "fit")
-    assert "does not help, and is left out" in capsys.readouterr().out and calibration._opinion is None
+    assert "does not help, and is left out" in capsys.readouterr().out and calibration.second_opinion is None
 
 
 def test_a_large_raster_is_judged_in_tiles_on_the_chosen_bands(root, tmp_path):
@@ -281,8 +281,8 @@ def test_the_real_encoder_finds_a_wrongly_labelled_road(data, tmp_path):
 def test_a_slide_gets_suggestions_and_its_glass_is_not_encoded(root, tmp_path, monkeypatch):
     pixels = np.full((64, 4096, 3), GLASS, np.uint8)
     pixels[:42, :56] = COLORS[squares(30)]
-    slide, fields, pieces = write_svs(tmp_path / "a.svs", pixels), Adviser._fields, []
-    monkeypatch.setattr(Adviser, "_fields", lambda *given: (pieces.append(given[-1]), fields(*given))[1])
+    slide, fields, pieces = write_svs(tmp_path / "a.svs", pixels), OpinionModel._fields, []
+    monkeypatch.setattr(OpinionModel, "_fields", lambda *given: (pieces.append(given[-1]), fields(*given))[1])
     monkeypatch.setattr(tiled, "_BLOCK_VALUES", 0)
     results = su.predict(**network(), images=slide, calibration=root / "fit", tile=256, out=tmp_path / "out")
     void = results.labels("a") == 255

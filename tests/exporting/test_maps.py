@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seg_uncertainty.calibration.calibration import Calibration, apply_calibration
-from seg_uncertainty.calibration.error_model import ErrorModel
-from seg_uncertainty.calibration.features import NUM_FEATURES
+from seg_uncertainty.calibration.error_model import NUM_FEATURES, ErrorModel
 from seg_uncertainty.core.prediction import derive_prediction, tensors_of
 from seg_uncertainty.exporting.maps import prediction_from
 

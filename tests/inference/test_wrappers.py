@@ -136,7 +136,7 @@ def test_a_2d_network_sees_each_slice_of_a_volume(tile):
     for index in range(5):
         expected = wrapped(predictor, tile=tile).predict(volumes[..., index])
         torch.testing.assert_close(found.variance[..., index], expected.variance)
-        torch.testing.assert_close(found._single_pass[..., index], expected._single_pass)
+        torch.testing.assert_close(found.single_pass_probs[..., index], expected.single_pass_probs)
 
 
 @pytest.mark.parametrize("tile", [None, 8])
@@ -163,7 +163,7 @@ def test_a_resized_input_gets_the_interpolated_fields_of_its_small_copy(shape, s
 def test_resized_blocks_are_calibrated_with_their_neighbours_and_keep_their_void(calibration, monkeypatch):
     resized, images = Resized(predictor_for(pointwise()), (16,)), noise(1, 2, 45, 61)
     predictor = Calibrated(
-        resized, replace(calibration, _binding=replace(calibration._binding, resize="16×16"))
+        resized, replace(calibration, binding=replace(calibration.binding, resize="16×16"))
     )
     images[..., :9, 20:] = torch.nan
     whole = predictor.predict(images)

@@ -66,8 +66,8 @@ def write_models():
     run(f"calibrate {once} {LABELLED} --second-opinion --opinion-model {tiny_encoder('encoder')}", "fitted")
     fitted = su.load_calibration("fitted")
     # Its encoder is named by its absolute path.
-    opinion = replace(fitted._opinion, encoder=fitted._opinion.encoder | {"name": "encoder"})
-    replace(fitted, _opinion=opinion).save("opinion-calibration.safetensors")
+    opinion = replace(fitted.second_opinion, encoder=replace(fitted.second_opinion.encoder, name="encoder"))
+    replace(fitted, second_opinion=opinion).save("opinion-calibration.safetensors")
     os.remove("fitted")
 
     run(f"predict --checkpoint teacher.safetensors {OWN} --images data/images --save-probabilities", "made")

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 import seg_uncertainty as su
+from seg_uncertainty.calibration.error_model import pixel_features
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
 from seg_uncertainty.calibration.familiarity import fit_familiarity
-from seg_uncertainty.calibration.features import pixel_features
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.held_out import CrossFit
-from seg_uncertainty.calibration.kept import KeptPixels
-from seg_uncertainty.inference.advised import Advised
+from seg_uncertainty.calibration.near_copies import group_near_copies
+from seg_uncertainty.calibration.samples import ImageSamples
 from seg_uncertainty.inference.predictor import Images
 from seg_uncertainty.inference.saved import SavedPredictor
+from seg_uncertainty.inference.second_opinion import WithSecondOpinion
 from seg_uncertainty.metrics.counts import error_rate, folder_figures, mean_dice
-from seg_uncertainty.second_opinion.opinion import Adviser
 from tools.studies.data import frames, labelled_frames
 from tools.studies.runs import Runs
 
@@ -40,8 +40,8 @@ def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
     # Its input is the saved probabilities.
     predictor = SavedPredictor("saved probabilities", 1, len(checkpoint.classes), cpu := torch.device("cpu"))
     if opinion:
-        second = su.load_calibration(runs.calibration("opinion"))._opinion
-        predictor = Advised(predictor, Adviser(second, second.load_encoder(None, cpu, torch.float32)))
+        second = su.load_calibration(runs.calibration("opinion")).second_opinion
+        predictor = WithSecondOpinion(predictor, second.load(None, cpu, torch.float32))
     for frame, (pixels, target) in zip(
         frames(runs.camvid, "test"), labelled_frames(runs.camvid, "test"), strict=True
     ):
@@ -52,7 +52,7 @@ def coverage(runs: Runs, halvings: int, *, opinion: bool) -> dict[str, Any]:
         some = slice(None, None, _STRIDE)
         chances = [
             None if each is None else each[0].flatten(1).T[some].clone()
-            for each in (prediction.probs, prediction._opinion)
+            for each in (prediction.probs, prediction.opinion_probs)
         ]
         scored.append((*pixel_features(prediction, slice(1)).rows(some), *chances))
     orders = (np.random.default_rng(seed).permutation(len(scored)) for seed in range(halvings))
@@ -73,13 +73,14 @@ def _clips(names: Sequence[str]) -> Iterator[Split]:
 
 
 def _judged(
-    kept_frames: Sequence[KeptPixels], scored: Sequence[Any], splits: Sequence[Split], *, opinion: bool
+    kept_frames: Sequence[ImageSamples], scored: Sequence[Any], splits: Sequence[Split], *, opinion: bool
 ) -> dict[str, float]:
     """A folder's interval counts only where it is trusted."""
     found = defaultdict(list)
     for seed, (fitted, others) in enumerate(splits):
         images = [kept_frames[index] for index in sorted(fitted)]
-        fit = CrossFit(images, images, torch.Generator().manual_seed(seed), opinion=opinion)
+        groups = [[images[n] for n in group] for group in group_near_copies([each.sketch for each in images])]
+        fit = CrossFit(groups, images, torch.Generator().manual_seed(seed), opinion=opinion)
         familiarity = fit_familiarity([image.summary for image in images], () if opinion else None)
         estimator, counts, flags = Estimator(fit.held_out()), [], []
         for index in others:

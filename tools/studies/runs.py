@@ -27,7 +27,7 @@ def remembered_features(folder: Path) -> Iterator[None]:
     encode = Encoder.features
 
     def features(encoder: Encoder, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-        key = hashlib.sha256(f"{encoder.sha256}{patches}".encode() + pictures.cpu().numpy().tobytes())
+        key = hashlib.sha256(f"{encoder.id.sha256}{patches}".encode() + pictures.cpu().numpy().tobytes())
         if not (path := folder / f"{key.hexdigest()}.npy").exists():
             np.save(partial := folder / f"{os.getpid()}.npy", encode(encoder, pictures, patches).half().cpu())
             partial.rename(path)

@@ -15,9 +15,9 @@ from seg_uncertainty.core.options.values import Converted, File, Names, Optional
 from seg_uncertainty.core.requirements import ESTIMATED, Requirement
 
 if TYPE_CHECKING:
-    from seg_uncertainty.calibration.calibration import Calibration
+    from seg_uncertainty.calibration.calibration import AnyCalibration
 
-    GivenCalibration = Converted[PathLike | Calibration | None, Path | Calibration | None]
+    GivenCalibration = Converted[PathLike | AnyCalibration | None, Path | AnyCalibration | None]
     ClassName = Converted[str | int | None, str | None]
 else:
     GivenCalibration = Path | Any

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.calibration.calibration import AnyCalibration
 from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
@@ -43,7 +43,7 @@ class Source:
     sampled: bool = True  # whether --samples and --one-pass apply
     saved: SavedOutputs | None = None
     labels_only: bool = False
-    calibration: Calibration | None = None  # one that its file holds; --calibration takes its place
+    calibration: AnyCalibration | None = None  # one that its file holds; --calibration takes its place
 
 
 def as_flagged(classes: ClassTable, settings: AnySource) -> ClassTable:

@@ -6,25 +6,23 @@ from hypothesis import strategies as st
 from sklearn.neighbors import NearestNeighbors
 from torch.nn import functional as F
 
-from seg_uncertainty.second_opinion import bank, probe, references
-from seg_uncertainty.second_opinion.edges import along_edges
-from seg_uncertainty.second_opinion.encoder import Encoder
-from seg_uncertainty.second_opinion.pieces import Scale
-from tests.second_opinion.encoders import tiny_encoder
+from seg_uncertainty.second_opinion import probe, references
+from seg_uncertainty.second_opinion.encoder import PatchScale
+from seg_uncertainty.second_opinion.opinion import along_edges, novelty
 
 
 @given(st.tuples(*[st.integers(1, 400)] * 2), st.floats(1, 20), st.data())
-def test_the_pieces_cover_a_plane_once_and_a_window_gets_those_it_touches(plane, side, data):
-    pieces, covered = Scale(side).pieces(plane), np.zeros(plane, int)
-    for piece in pieces:
-        covered[piece.core] += 1
-        assert max(piece.patches) <= 58
+def test_the_tiles_cover_a_plane_once_and_a_window_gets_those_it_touches(plane, side, data):
+    tiles, covered = PatchScale(side).tiles(plane), np.zeros(plane, int)
+    for tile in tiles:
+        covered[tile.core] += 1
+        assert max(tile.patches) <= 58
     starts = [data.draw(st.integers(0, size - 1)) for size in plane]
     window = tuple(slice(at, data.draw(st.integers(at + 1, n))) for at, n in zip(starts, plane, strict=True))
     inside = np.zeros(plane, bool)
     inside[window] = True
     assert (covered == 1).all()
-    assert Scale(side).pieces(plane, window) == [piece for piece in pieces if inside[piece.core].any()]
+    assert PatchScale(side).tiles(plane, window) == [tile for tile in tiles if inside[tile.core].any()]
 
 
 @pytest.mark.parametrize(
@@ -32,12 +30,12 @@ def test_the_pieces_cover_a_plane_once_and_a_window_gets_those_it_touches(plane,
     [((360, 480), False, 14), ((35, 50), False, 3.5), ((3000, 4000), False, 63.25), ((3000, 4000), True, 14)],
 )
 def test_small_pictures_are_enlarged_and_large_ones_reduced_unless_they_are_maps(plane, maps, side):
-    assert Scale.suited_to([plane], 14, resized=False, maps=maps).side == pytest.approx(side, abs=0.01)
+    assert PatchScale.suited_to([plane], 14, resized=False, maps=maps).side == pytest.approx(side, abs=0.01)
 
 
 def test_resized_scenes_get_the_same_patches_at_any_resolution():
-    scale = Scale.suited_to([(360, 480)], 14, resized=True, maps=False)
-    assert [scale.pieces(plane)[0].patches for plane in ((360, 480), (3000, 4000))] == [(26, 34)] * 2
+    scale = PatchScale.suited_to([(360, 480)], 14, resized=True, maps=False)
+    assert [scale.tiles(plane)[0].patches for plane in ((360, 480), (3000, 4000))] == [(26, 34)] * 2
 
 
 def test_novelty_is_the_mean_cosine_distance_to_the_nearest_three():
@@ -45,15 +43,15 @@ def test_novelty_is_the_mean_cosine_distance_to_the_nearest_three():
     distances, _ = (
         NearestNeighbors(n_neighbors=3, metric="cosine").fit(kept.double()).kneighbors(new.double())
     )
-    np.testing.assert_allclose(bank.novelty(F.normalize(kept, dim=1), new), distances.mean(axis=1), atol=1e-6)
+    np.testing.assert_allclose(novelty(F.normalize(kept, dim=1), new), distances.mean(axis=1), atol=1e-6)
 
 
 def test_the_bank_has_a_fixed_size_and_keeps_rare_patches(monkeypatch):
-    monkeypatch.setattr(bank, "_SIZE", 64)
+    monkeypatch.setattr(references, "_BANK_SIZE", 64)
     generator = torch.Generator().manual_seed(0)
     features = 1 + 0.01 * torch.randn(5000, 8, generator=generator)
     features[:4] = -torch.eye(8)[:4]
-    chosen = bank.choose_bank(features, generator).tolist()
+    chosen = references.choose_bank(features, generator).tolist()
     assert len(chosen) == 64 and {0, 1, 2, 3} <= {*chosen}
 
 
@@ -65,7 +63,7 @@ def test_a_soft_outline_moves_to_the_pictures_edge():
     torch.testing.assert_close(along_edges(torch.ones_like(ramp), picture), torch.ones_like(plain))
 
 
-def test_of_many_alike_the_few_that_differ_are_chosen(monkeypatch):
+def test_of_many_alike_the_few_that_differ_are_chosen():
     class Flat:
         shape = (14, 14)
 
@@ -78,14 +76,8 @@ def test_of_many_alike_the_few_that_differ_are_chosen(monkeypatch):
         def target(self, window, classes):
             return torch.full((1, 14, 14), self.label)
 
-    monkeypatch.setattr(references, "_MAX_PATCHES", 3)
-    encoder = type("Encoder", (), {"width": 4})
-    chooser = references.References(encoder, Scale(14), 2, 50, 0)
-    assert [place.image for place in chooser._choose(lambda some: ((n, Flat(n)) for n in some))] == [
-        0,
-        17,
-        31,
-    ]
+    chosen = references.choose_tiles(lambda some: ((n, Flat(n)) for n in some), 50, PatchScale(14), 2, room=3)
+    assert [tile.image for tile in chosen] == [0, 17, 31]
 
 
 def test_a_wary_probe_learns_less_of_the_wrong_labels():
@@ -100,13 +92,3 @@ def test_a_wary_probe_learns_less_of_the_wrong_labels():
         return float(fitted.logits(features[None])[0].softmax(0).gather(0, 1 - cells[None]).mean())
 
     assert left_to_the_wrong_class(True) < 0.022 < left_to_the_wrong_class(False) < 0.045
-
-
-def test_loading_shows_no_bar_and_leaves_the_users_choice(tmp_path, capsys):
-    from transformers import logging
-
-    folder, own = tiny_encoder(tmp_path), lambda bar, args, options: bar(*args, **options)
-    earlier, _ = logging.set_tqdm_hook(own), capsys.readouterr()
-    Encoder(str(folder), torch.device("cpu"), torch.float32)
-    assert logging.set_tqdm_hook(earlier) is own and logging.is_progress_bar_enabled()
-    assert capsys.readouterr().err == ""

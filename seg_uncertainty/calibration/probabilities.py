@@ -1,8 +1,9 @@
-"""Label sets by conformal risk control (Angelopoulos et al., arXiv 2208.02814).
+"""Calibrated probabilities, and label sets made from them.
 
-An image's loss is the share of its labelled pixels whose true class is outside their set. If n images that
-fitted nothing else have losses that sum to at most α(n + 1) − 1, a further image that is exchangeable with
-them has an expected loss of at most α.
+The probabilities are scaled by a temperature (Guo et al., arXiv 1706.04599). The sets come from conformal
+risk control (Angelopoulos et al., arXiv 2208.02814). An image's loss is the share of its labelled pixels
+whose true class is outside their set. If n images that fitted nothing else have losses that sum to at most
+α(n + 1) − 1, a further image that is exchangeable with them has an expected loss of at most α.
 """
 
 import math
@@ -10,6 +11,33 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+# Pixels that are all right would drive the temperature to 0, and pixels that are all wrong to infinity.
+LOWEST, HIGHEST = 0.05, 20.0
+
+
+def _log(probs: Tensor) -> Tensor:
+    return probs.clamp_min(torch.finfo(torch.float32).tiny).log_()
+
+
+def apply_temperature(probs: Tensor, temperature: float) -> Tensor:
+    """softmax(log p / temperature) over axis 1."""
+    return _log(probs).div_(temperature).softmax(dim=1)
+
+
+def fit_temperature(probs: Tensor, truth: Tensor) -> float:
+    """The temperature with the least NLL, for `(N, K)` probabilities and `(N,)` true classes.
+
+    The NLL is convex in 1 / temperature, so bisection on the sign of its slope finds the minimum.
+    """
+    logits = _log(probs)
+    logits -= logits.gather(1, truth[:, None])
+    low, high = LOWEST, HIGHEST
+    for _ in range(18):
+        middle = math.sqrt(low * high)
+        slope = (logits / middle).softmax(dim=1).mul_(logits).sum(dtype=torch.float64)
+        low, high = (middle, high) if slope > 0 else (low, middle)
+    return math.sqrt(low * high)
 
 
 def images_needed(risk: float) -> int:

@@ -1,9 +1,13 @@
-"""A random sample of an image's pixels that can grow by blocks and shrink at any time."""
+"""What fitting a calibration keeps of each image: random samples of its pixels, and some sums."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from seg_uncertainty.calibration.familiarity import ImageSummary
+from seg_uncertainty.calibration.near_copies import Sketch
 
 
 class PixelSample:
@@ -53,3 +57,23 @@ class PixelSample:
 def pool(samples: Sequence[PixelSample]) -> list[Tensor]:
     """Each field, over all the samples."""
     return [torch.cat(parts) for parts in zip(*(sample.fields for sample in samples), strict=True)]
+
+
+@dataclass(eq=False)
+class ImageSamples:
+    """Samples of one image's pixels, and its counts. Which are used is decided once all images are there."""
+
+    summary: ImageSummary = field(default_factory=ImageSummary)
+    features: PixelSample = field(default_factory=PixelSample)  # rows, classes, wrong
+    labelled: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
+    wrong: PixelSample = field(default_factory=PixelSample)  # probabilities, truth
+    # Of all pixels with data, the doubtful oftener: rows, classes, probabilities and any second opinion.
+    doubtful: PixelSample | None = None
+    sketch: Sketch | None = None  # where the image's pixels were given
+    side: float = 1  # of a square or cube with as much data as its largest block
+    counts: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu"))  # see `true_counts`
+
+    @property
+    def predicted(self) -> Tensor:
+        """Each class's pixels, void in the mask or not."""
+        return self.summary.class_pixels()
