@@ -1,5 +1,5 @@
 site_name: seg-uncertainty
-hooks: [tools/site_pages.py]
+hooks: [tools/docs/site_pages.py]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 theme:

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from seg_uncertainty.core.prediction import Prediction
     from seg_uncertainty.drawing.overlay import overlay
     from seg_uncertainty.inference.evaluator import EpistemicEvaluator
+    from seg_uncertainty.metrics.validation import UncertaintyMetrics
+    from seg_uncertainty.models.architectures import create_model
     from seg_uncertainty.models.bayesian import kl_divergence, make_bayesian
     from seg_uncertainty.models.dropout import add_dropout, dropout_sites, remove_dropout
-    from seg_uncertainty.models.factory import create_model
     from seg_uncertainty.models.noise import add_noise_head, noise_loss
     from seg_uncertainty.moments.variance import predictive_variance
     from seg_uncertainty.results.reader import Results, open_results
@@ -53,9 +54,10 @@ _HOMES = {
     "core.prediction": ("Prediction",),
     "drawing.overlay": ("overlay",),
     "inference.evaluator": ("EpistemicEvaluator",),
+    "metrics.validation": ("UncertaintyMetrics",),
     "models.bayesian": ("kl_divergence", "make_bayesian"),
     "models.dropout": ("add_dropout", "dropout_sites", "remove_dropout"),
-    "models.factory": ("create_model",),
+    "models.architectures": ("create_model",),
     "models.noise": ("add_noise_head", "noise_loss"),
     "moments.variance": ("predictive_variance",),
     "results.reader": ("Results", "open_results"),
@@ -69,6 +71,7 @@ __all__ = [
     "Results",
     "SegUncertaintyError",
     "SegUncertaintyWarning",
+    "UncertaintyMetrics",
     "__version__",
     "add_dropout",
     "add_noise_head",

@@ -16,7 +16,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.limits import MAX_SAMPLES
 from seg_uncertainty.core.options.sampling import SEEDS, whole_number
-from seg_uncertainty.models.inputs import check_network
+from seg_uncertainty.models.inspection import check_network
 from seg_uncertainty.sampling.plain import sample_outputs
 
 __all__ = [

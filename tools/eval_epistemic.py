@@ -2,8 +2,16 @@
 """`seg-uncertainty evaluate`, or `predict` when no masks are given."""
 
 import sys
+from pathlib import Path
 
-from seg_uncertainty.cli import script
+try:
+    from seg_uncertainty.cli import script
+except ModuleNotFoundError as error:
+    checkout = Path(__file__).resolve().parents[1]
+    sys.exit(
+        f"error: this Python has no {error.name}; activate the environment that has seg-uncertainty, "
+        f'or install it: "{sys.executable}" -m pip install --editable "{checkout}"'
+    )
 
 if __name__ == "__main__":
     sys.exit(script("evaluate", masks_optional=True))

@@ -25,7 +25,7 @@ from seg_uncertainty.core.resolution import checked_mpp
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import head_of
-from seg_uncertainty.models.inputs import spatial_dims, uncompiled, unwrap
+from seg_uncertainty.models.inspection import spatial_dims, uncompiled, unwrap
 from seg_uncertainty.models.multilabel import is_multilabel, mark_multilabel
 
 Classes = int | Iterable[str] | Mapping[int, str]

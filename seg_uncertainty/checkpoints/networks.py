@@ -25,7 +25,7 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
-from seg_uncertainty.models.inputs import spatial_dims, unwrap
+from seg_uncertainty.models.inspection import spatial_dims, unwrap
 
 ASSUMED = " (assumed; set it with --normalization, or --mean and --std)"
 

@@ -16,6 +16,7 @@ class Map:
         title: Labels its colour bar.
         meaning: One sentence, for the page.
         limits: The ends of its fixed colour scale, which is logarithmic with `log`.
+        guess: From the number of classes, its value where all are equally probable.
         low_is_doubtful: Whether doubt rises as the value falls.
         bounds: From the number of classes, the least and the greatest value, if it has both.
         floor: The doubt below which a region is not worth a look, where this map ranks them.
@@ -27,16 +28,27 @@ class Map:
     meaning: str
     limits: tuple[float, float]
     log: bool = False
+    guess: Callable[[int], float] | None = None
     low_is_doubtful: bool = False
     bounds: Callable[[int], tuple[float, float]] | None = None
     floor: float = 0.0
     needs: str = "a source that gives it"
+
+    def limits_for(self, classes: int | None) -> tuple[float, float]:
+        """With few classes the scale is shorter, so that a pure guess reaches its doubtful end."""
+        low, high = self.limits
+        if self.guess is None or classes is None or classes < 2:
+            return low, high
+        guess = self.guess(classes)
+        return (max(low, guess), high) if self.low_is_doubtful else (low, min(high, guess))
 
     def doubt(self, values: Any) -> Any:
         """Values, as a number or an array, turned so that they rise with doubt."""
         return self.limits[1] - values if self.low_is_doubtful else values
 
 
+# Of an overlay where the doubt is greatest, unless another is asked for.
+DEFAULT_OPACITY = 0.5
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
 BY_DICE = "predicted_dice"
 # An audit's map. It is made from the mask, so no metric judges it against that.
@@ -48,6 +60,7 @@ MAPS = {
         "entropy, nats",
         "How evenly the probability is spread over the classes.",
         (0.0, 1.5),
+        guess=math.log,
         bounds=lambda classes: (0, math.log(classes)),
         floor=0.3,
     ),
@@ -62,6 +75,7 @@ MAPS = {
         "confidence",
         "The probability of the predicted class.",
         (0.3, 1.0),
+        guess=lambda classes: 1 / classes,
         low_is_doubtful=True,
         bounds=lambda classes: (1 / classes, 1),
         floor=0.1,
@@ -77,6 +91,7 @@ MAPS = {
         "probability of error",
         "The calibrated chance that the predicted class is wrong.",
         (0.0, 1.0),
+        guess=lambda classes: 1 - 1 / classes,
         bounds=lambda _: (0, 1),
         floor=0.2,
         needs="a --calibration",
@@ -85,6 +100,7 @@ MAPS = {
         "classes in the label set",
         "How many classes the calibration cannot rule out.",
         (1.0, 5.0),
+        guess=float,
         floor=1.2,
         needs="a calibration with a --risk",
     ),

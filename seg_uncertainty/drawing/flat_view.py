@@ -1,4 +1,4 @@
-"""How an input becomes one flat picture: as it is, or for a volume as a grid of slices."""
+"""How an input becomes flat pictures: as it is, or for a volume as a grid or a stack of slices."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from seg_uncertainty.drawing.color_bar import MIN_WIDTH
+from seg_uncertainty.drawing.scales import MIN_WIDTH
 
 Size = tuple[int, int]
 
 PREVIEW_SIDE = 1024
 THUMBNAIL_SIDE = 192
 _SLICES = 6
+_STRIP_HEIGHT = 4096
 
 
 @dataclass(frozen=True)
@@ -138,3 +139,25 @@ def resize(pixels: np.ndarray, size: Size, *, average: bool = True) -> np.ndarra
     return cv2.resize(
         pixels, size, interpolation=cv2.INTER_AREA if average and shrinks else cv2.INTER_NEAREST
     )
+
+
+class SliceStack:
+    """All of a volume's slices as a few tall pictures, of which the page shows one part at a time.
+
+    The slices along the last axis lie one below the other, each turned as in the view.
+
+    Attributes:
+        per_strip: The slices in each picture but the last.
+    """
+
+    def __init__(self, view: FlatView) -> None:
+        self._view, self._step = view, math.ceil(max(view.grid[:2]) / PREVIEW_SIDE)
+        self.per_strip = _STRIP_HEIGHT // math.ceil(view.grid[1] / self._step)
+
+    def slices(self, values: np.ndarray) -> np.ndarray:
+        """`(*grid, ...)` as a view of `(slices, height, width, ...)`."""
+        return np.moveaxis(self._view.turned(values)[:: self._step, :: self._step], 2, 0)
+
+    def strips(self, slices: np.ndarray) -> list[np.ndarray]:
+        """Views of those slices, one for each picture."""
+        return [slices[first : first + self.per_strip] for first in range(0, len(slices), self.per_strip)]

@@ -1,4 +1,7 @@
-"""Each map's colour scale. Scales are fixed, so that a colour means one value in every picture."""
+"""Each map's colour scale, and the labelled bar that shows it.
+
+A scale depends only on the map and the number of classes, so a colour means one value in every picture.
+"""
 
 import functools
 import math
@@ -6,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.options.results import checked_limits, colormap_name
@@ -14,6 +18,7 @@ from seg_uncertainty.core.options.results import checked_limits, colormap_name
 TOP = 254
 NO_DATA = 255
 NO_DATA_COLOR = (128, 128, 128)
+MIN_WIDTH = 320
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,9 @@ class Scale:
     reversed: bool = False
 
     @classmethod
-    def of(cls, map: str) -> "Scale":
+    def of(cls, map: str, classes: int | None = None) -> "Scale":
         known = map_named(map)
-        return cls(known.title, *known.limits, known.log, known.low_is_doubtful)
+        return cls(known.title, *known.limits_for(classes), known.log, known.low_is_doubtful)
 
     def with_limits(self, limits: object) -> "Scale":
         low, high = checked_limits(limits)
@@ -57,9 +62,9 @@ class Scale:
         return place.astype(np.uint8)
 
 
-def fitted_scale(map: str, blocks: Iterable[np.ndarray]) -> Scale:
+def fitted_scale(map: str, blocks: Iterable[np.ndarray], classes: int | None = None) -> Scale:
     """One scale from the 0.5th to the 99.5th percentile of all the blocks' values, to within 1%."""
-    scale, counts = Scale.of(map), np.zeros(2**15, np.int64)
+    scale, counts = Scale.of(map, classes), np.zeros(2**15, np.int64)
     for values in blocks:
         # The upper half of a float that is not negative is a bin that rises with it.
         known = np.abs(values[np.isfinite(values)].astype(np.float32).clip(0))
@@ -81,3 +86,44 @@ def color_table(colormap: str) -> np.ndarray:
 
     colors = colormaps[colormap_name(colormap)](np.linspace(0, 1, TOP + 1), bytes=True)[:, :3]
     return np.vstack([colors, NO_DATA_COLOR]).astype(np.uint8)
+
+
+@functools.lru_cache(maxsize=8)
+def color_bar(scale: Scale, colormap: str, width: int) -> np.ndarray:
+    """`(height, width, 3)` uint8, with low values on the left. The array is shared: do not change it."""
+    size = max(12, width // 64)
+    font = ImageFont.load_default(size)
+    left, length = 2 * size, width - 4 * size
+    top, bottom = round(1.6 * size), round(2.5 * size)
+    pixels = np.full((round(4.2 * size), width, 3), 255, np.uint8)
+    levels = np.rint(np.linspace(0, TOP, length)).astype(int)
+    pixels[top:bottom, left : left + length] = color_table(colormap)[
+        TOP - levels if scale.reversed else levels
+    ]
+
+    picture = Image.fromarray(pixels)
+    draw = ImageDraw.Draw(picture)
+    draw.text((left, size // 5), scale.title + (" (log scale)" if scale.log else ""), "black", font)
+    taken: list[tuple[float, float]] = []
+    ticks = _ticks(scale)
+    for value, place in zip(ticks, scale.position(np.array(ticks)).tolist(), strict=True):
+        x, text = left + round(place * (length - 1)), f"{value:.4g}"
+        extent = draw.textlength(text, font)
+        start = min(max(0, x - extent / 2), width - extent)
+        if all(start > stop + size / 2 or start + extent < begin - size / 2 for begin, stop in taken):
+            taken.append((start, start + extent))
+            draw.line((x, bottom, x, bottom + size // 4), "black", max(1, size // 12))
+            draw.text((start, bottom + size // 4), text, "black", font)
+    return np.asarray(picture)
+
+
+def _ticks(scale: Scale) -> list[float]:
+    """The ends first, since they win where labels would touch, and then round values between them."""
+    low, high = scale.low, scale.high
+    if scale.log and high / low > 20:
+        inner = [10.0**power for power in range(math.ceil(math.log10(low)), math.ceil(math.log10(high)))]
+    else:
+        unit = 10.0 ** math.floor(math.log10((high - low) / 4))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 7.001)
+        inner = [index * step for index in range(math.ceil(low / step), math.ceil(high / step))]
+    return [low, high, *inner]

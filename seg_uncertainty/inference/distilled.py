@@ -16,8 +16,8 @@ from seg_uncertainty.inference.predictor import Description
 from seg_uncertainty.inference.reduction import finite_rows
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, head_of
+from seg_uncertainty.models.inspection import weights_sha256
 from seg_uncertainty.models.multilabel import is_multilabel
-from seg_uncertainty.models.weights import weights_sha256
 from seg_uncertainty.sampling.sampler import Sampler
 from seg_uncertainty.sampling.switch import isolated
 

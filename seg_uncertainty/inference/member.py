@@ -11,9 +11,9 @@ from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.inputs import unwrap
+from seg_uncertainty.models.inspection import unwrap
 from seg_uncertainty.sampling.network import NetworkSampler
-from seg_uncertainty.sampling.structure import structure_of
+from seg_uncertainty.sampling.switch import structure_of
 
 
 class Member:

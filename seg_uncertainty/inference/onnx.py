@@ -16,9 +16,7 @@ from seg_uncertainty.inference.exported_member import ExportedMember
 from seg_uncertainty.inference.onnx_member import OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.reduction import maps_of, reduce_samples
-from seg_uncertainty.sampling.ensemble import Ensemble
-from seg_uncertainty.sampling.flips import Flips, flip_axes
-from seg_uncertainty.sampling.sampler import Sampler
+from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
 
 Member = OnnxMember | ExportedMember
 NOT_FINITE = "the model gives NaN or infinite values: check the image and its normalisation"

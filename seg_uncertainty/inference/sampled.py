@@ -17,14 +17,12 @@ from seg_uncertainty.inference.member import Member
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.reduction import finite_rows, maps_of, reduce_samples
 from seg_uncertainty.inference.weights import WeightsHash
-from seg_uncertainty.models.inputs import spatial_dims
-from seg_uncertainty.sampling.ensemble import Ensemble
-from seg_uncertainty.sampling.flips import Flips, flip_axes
+from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.sampling.groups import group_size, in_groups
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.one_pass import OnePass
 from seg_uncertainty.sampling.plain import NOTHING_RANDOM
-from seg_uncertainty.sampling.sampler import Sampler
+from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
 
 _CPU_SAMPLE_BYTES = 2**27
 # A batch of this size hides the cost of its launches. A larger one would only take the caller's memory.

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageColor
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.drawing.backdrop import backdrop
-from seg_uncertainty.drawing.overlay import overlay
+from seg_uncertainty.drawing.overlay import backdrop, overlay
 from seg_uncertainty.results.reader import Results
 
 _MAP = "error_probability"

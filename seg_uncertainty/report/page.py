@@ -15,8 +15,7 @@ import jinja2
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, map_named
-from seg_uncertainty.drawing.flat_view import FlatView
-from seg_uncertainty.drawing.slice_stack import SliceStack
+from seg_uncertainty.drawing.flat_view import FlatView, SliceStack
 from seg_uncertainty.report.audit import audit_verdict, is_audit
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot

@@ -16,12 +16,9 @@ from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.picture_files import write_image, write_paletted
-from seg_uncertainty.drawing.backdrop import backdrop
-from seg_uncertainty.drawing.color_bar import MIN_WIDTH, color_bar
-from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, fit, resize
-from seg_uncertainty.drawing.overlay import blend, paint
-from seg_uncertainty.drawing.scales import Scale, color_table
-from seg_uncertainty.drawing.slice_stack import SliceStack
+from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, SliceStack, fit, resize
+from seg_uncertainty.drawing.overlay import backdrop, blend, paint
+from seg_uncertainty.drawing.scales import MIN_WIDTH, Scale, color_bar, color_table
 from seg_uncertainty.results.class_layers import write_class_grids, write_class_pictures
 from seg_uncertainty.results.fields import RASTER_SIDE, Fields
 from seg_uncertainty.results.folder import ResultFolder

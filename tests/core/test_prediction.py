@@ -1,11 +1,15 @@
+from dataclasses import fields, replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import seg_uncertainty as su
 from tests.commands.runs import reference
+from tests.promises.runs import FIELDS
 
 
 def samples(*shape, seed=0):
@@ -61,3 +65,45 @@ def test_a_nan_makes_its_pixel_void():
 def test_what_is_not_samples_is_refused(given, message):
     with pytest.raises(su.SegUncertaintyError, match=message):
         su.Prediction.from_samples(given)
+
+
+def prediction_fields():
+    torch.manual_seed(0)
+    per_class = ("probs", "class_variance", "calibrated_probs", "label_sets")
+    values = {name: torch.rand((2, 3, 4, 5) if name in per_class else (2, 4, 5)) for name in FIELDS}
+    return values | {"labels": values["probs"].argmax(1), "label_sets": values["label_sets"] > 0.5}
+
+
+def assert_has(prediction, values):
+    for name in FIELDS:
+        found = getattr(prediction, name)
+        assert torch.equal(found, values[name]) if values.get(name) is not None else found is None, name
+
+
+@pytest.mark.parametrize("count", [8, 9, 12])
+def test_a_prediction_is_built_from_its_fields(count):
+    values = dict(list(prediction_fields().items())[:count])
+    prediction = su.Prediction(**values)
+    assert_has(prediction, values)
+    copy = su.Prediction(**{each.name: getattr(prediction, each.name) for each in fields(prediction)})
+    assert_has(copy, values)
+    assert set(FIELDS) <= {each.name for each in fields(prediction)}
+    with pytest.raises(su.SegUncertaintyError, match="variance"):
+        su.Prediction(**values | {"variance": torch.zeros(2, 4, 4)})
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_replace_changes_one_field_of_a_prediction(name):
+    values = prediction_fields()
+    prediction, change = su.Prediction(**values), {name: values[name].flip(-1)}
+    assert_has(replace(prediction, **change), values | change)
+    assert_has(prediction, values)
+
+
+def test_replace_crops_and_strips_an_evaluators_prediction():
+    network = nn.Sequential(nn.Dropout(), nn.Conv2d(3, 2, 1))
+    prediction = su.EpistemicEvaluator(network, samples=2, plan=False).predict(torch.rand(2, 3, 4, 5))
+    values = {name: value for name in FIELDS if (value := getattr(prediction, name)) is not None}
+    cropped = {name: value[:1, ..., :2] for name, value in values.items()}
+    assert_has(replace(prediction, **cropped), cropped)
+    assert_has(replace(replace(prediction, aleatoric=prediction.variance), aleatoric=None), values)

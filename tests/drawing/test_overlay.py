@@ -6,9 +6,8 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.core.maps import MAPS
-from seg_uncertainty.drawing.backdrop import backdrop
-from seg_uncertainty.drawing.color_bar import color_bar
-from seg_uncertainty.drawing.scales import NO_DATA, TOP, Scale, fitted_scale
+from seg_uncertainty.drawing.overlay import backdrop
+from seg_uncertainty.drawing.scales import NO_DATA, TOP, Scale, color_bar, fitted_scale
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 HEAT = np.geomspace(1e-5, 0.5, 48, dtype=np.float32).reshape(6, 8)
@@ -43,11 +42,30 @@ def test_a_fitted_scale_pools_its_blocks():
 
 def test_the_scale_is_fixed_and_red_stays_red():
     red = np.full((6, 8, 3), (255, 0, 0), np.uint8)
-    assert su.overlay(red, np.zeros((6, 8)))[0, 0].tolist() == pytest.approx([166, 0, 0], abs=1)
+    assert su.overlay(red, np.zeros((6, 8)))[0, 0].tolist() == pytest.approx([204, 0, 0], abs=1)
     top = np.multiply(colormaps["inferno"](1.0)[:3], 255)
-    assert su.overlay(red, np.ones((6, 8)))[0, 0] == pytest.approx(0.9 * top + 0.1 * red[0, 0], abs=2)
+    assert su.overlay(red, np.ones((6, 8)))[0, 0] == pytest.approx(0.5 * top + 0.5 * red[0, 0], abs=2)
     np.testing.assert_array_equal(su.overlay(IMAGE, HEAT)[:2], su.overlay(IMAGE[:2], HEAT[:2]))
     np.testing.assert_array_equal(su.overlay(IMAGE, HEAT * np.nan), IMAGE)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4, 5, 150])
+def test_a_pure_guess_gets_the_doubtful_end_and_certainty_the_other(classes):
+    guess = su.Prediction.from_samples(torch.eye(classes).view(classes, 1, classes, 1, 1)).maps
+    sure = su.Prediction.from_samples(torch.eye(classes)[[0, 0]].view(2, 1, classes, 1, 1)).maps
+    guess |= {"error_probability": 1 - guess["confidence"], "set_size": torch.tensor([float(classes)])}
+    sure |= {"error_probability": torch.zeros(1), "set_size": torch.ones(1)}
+    for map in guess:
+        values = np.array([sure[map].item(), guess[map].item()])
+        assert Scale.of(map, classes).levels(values).tolist() == [0, TOP], map
+
+
+def test_the_opacity_runs_from_the_image_to_the_colours():
+    doubt, top = np.ones((6, 8)), colormaps["inferno"](1.0, bytes=True)[:3]
+    np.testing.assert_array_equal(su.overlay(IMAGE, doubt, opacity=0), IMAGE)
+    assert (su.overlay(IMAGE, doubt, opacity=1) == top).all()
+    with pytest.raises(su.SegUncertaintyError, match="from 0 to 1"):
+        su.overlay(IMAGE, doubt, opacity=50)
 
 
 def test_limits_move_the_scale():

@@ -4,6 +4,7 @@ It includes baal and torch-uncertainty if they are installed. docs/performance.m
 """
 
 import argparse
+import copy
 import itertools
 import math
 from argparse import Namespace
@@ -14,8 +15,20 @@ import torch
 
 import seg_uncertainty as su
 from seg_uncertainty.core.hardware import computes_natively
+from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.models.distilled import DistilledHead, set_head
+from seg_uncertainty.training.distillation.teacher import Teacher
 from tools import header, row
-from tools.benchmarks.contenders import MODELS, Make, Run, build, contenders, ours, textbook_variance
+from tools.benchmarks.contenders import (
+    MODELS,
+    Make,
+    Run,
+    build,
+    contenders,
+    ours,
+    textbook,
+    textbook_variance,
+)
 from tools.benchmarks.measure import added_mib, in_new_process, interleaved, seconds
 
 # A peer may put all samples in one batch up to this many pixels, which takes about 6 GB for the U-Net.
@@ -164,7 +177,42 @@ def variance(options: Namespace) -> None:
     print(f"\neinsum at a budget of 16 MiB adds {scratch:.1f} MiB beyond its result.")
 
 
-PARTS = {part.__name__: part for part in (race, memory, sizes, variance, calibrated)}
+def distilled(options: Namespace) -> None:
+    """What a distilled head costs. It has random weights, and the ordinary pass ends in its softmax."""
+    header(
+        "Model",
+        "T",
+        "Distilled, an approximation (s)",
+        "Time over one ordinary pass",
+        "Time over --one-pass",
+        "Speed over our samples",
+        "Speed over the textbook loop",
+    )
+    for name, samples in itertools.product(options.models, options.samples):
+        model = build(name).to(options.device)
+        image, student = torch.randn(1, 3, *options.size, device=options.device), copy.deepcopy(model)
+        head = DistilledHead(Teacher([student], SamplingOptions(plan=False), image).head_record(image))
+        for weight in head.parameters():
+            torch.nn.init.normal_(weight, std=0.05)
+        set_head(student, head)
+        runs = [
+            ours(student, samples),
+            torch.no_grad()(lambda image, model=model: model(image).softmax(1)),
+            su.EpistemicEvaluator(model, one_pass=True).predict,
+        ]
+        quick = {index: on_new_images(run, options.size, options.device) for index, run in enumerate(runs)}
+        slow = {
+            make: on_new_images(make(model, samples), options.size, options.device)
+            for make in (ours, textbook)
+        }
+        interleaved(quick | slow, 1)
+        own, *passes = interleaved(quick, 5 * options.rounds).values()
+        again, *loops = interleaved({0: quick[0], **slow}, options.rounds).values()
+        ratios = [f"{own / time:.2f}×" for time in passes] + [f"{time / again:.1f}×" for time in loops]
+        row([name, samples, f"{own:.3g}", *ratios])
+
+
+PARTS = {part.__name__: part for part in (race, memory, sizes, variance, calibrated, distilled)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

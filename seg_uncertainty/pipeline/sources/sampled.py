@@ -14,7 +14,7 @@ from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import head_of
-from seg_uncertainty.models.weights import weights_sha256
+from seg_uncertainty.models.inspection import weights_sha256
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source
 

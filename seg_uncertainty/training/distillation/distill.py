@@ -24,7 +24,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources.sampled import load_members
 from seg_uncertainty.training.distillation.images import Crops

@@ -11,7 +11,7 @@ from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import entropy_of
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, HeadRecord, Tap, tapped
-from seg_uncertainty.models.weights import weights_sha256
+from seg_uncertainty.models.inspection import weights_sha256
 from seg_uncertainty.training.distillation.taps import choose_taps
 
 

@@ -1,11 +1,10 @@
-#!/usr/bin/env python
 """How the commands' time and peak memory grow with the input, and what `predict` adds to its sampling.
 
-    benchmark_scale.py raster                       one GeoTIFF against one ten times as large
-    benchmark_scale.py slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
-    benchmark_scale.py folder                       500 images against 5,000
-    benchmark_scale.py overhead IMAGES CHECKPOINT   the whole command against its sampling alone
-    benchmark_scale.py training                     steps on data outside the cache against data in it
+    raster                       one GeoTIFF against one ten times as large
+    slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
+    folder                       500 images against 5,000
+    overhead IMAGES CHECKPOINT   the whole command against its sampling alone
+    training                     steps on data outside the cache against data in it
 
 `raster`, `slide` and `folder` run a command with a tiny network, so that reading, tiling and writing are
 what is measured. Each command is a process of its own. `training` takes the default U-Net, and times its
@@ -13,116 +12,21 @@ steps alone. It prints one line of JSON. Linux and macOS only.
 """
 
 import argparse
-import itertools
 import json
 import math
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-CLASSES = 3
+from tools.benchmarks.data import CLASSES, FACTORY, write_network, write_pictures, write_raster, write_slide
+from tools.benchmarks.measure import in_new_process
 
 
-def tiny_network() -> Any:
-    from torch import nn
-
-    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, CLASSES, 1))
-
-
-def write_network(path: Path) -> None:
-    import torch
-
-    import seg_uncertainty as su
-
-    torch.manual_seed(0)
-    model = tiny_network()
-    with torch.no_grad():
-        model[-1].weight *= 20
-    su.save_checkpoint(model, path, classes=CLASSES, normalization="imagenet")
-
-
-def landscape(top: int, height: int, width: int) -> tuple[Any, Any]:
-    """Rows of waves with noise on them: uint8 `(3, height, width)`, and the brightest band as their label."""
-    import numpy as np
-
-    rows, columns = np.arange(top, top + height)[:, None], np.arange(width)
-    waves = np.stack([np.sin(rows / period) * np.cos(columns / (period + 9)) for period in (13, 31, 71)])
-    noise = np.random.default_rng(top).integers(0, 16, waves.shape)
-    return (120 + 110 * waves + noise).astype(np.uint8), waves.argmax(axis=0).astype(np.uint8)
-
-
-def write_raster(folder: Path, side: int) -> None:
-    import rasterio
-
-    grid = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)}
-    profile = {"width": side, "height": side, "dtype": "uint8", "tiled": True, **grid}
-    with (
-        rasterio.open(folder / "images" / "scene.tif", "w", count=3, **profile) as image,
-        rasterio.open(folder / "masks" / "scene.tif", "w", count=1, **profile) as mask,
-    ):
-        for top in range(0, side, 256):
-            pixels, labels = landscape(top, min(256, side - top), side)
-            window = ((top, top + len(labels)), (0, side))
-            image.write(pixels, window=window)
-            mask.write(labels, 1, window=window)
-
-
-def write_slide(path: Path, slide: Path, copies: int) -> None:
-    """Copies side by side, in JPEG tiles, with levels of a quarter and a sixteenth."""
-    import cv2
-    import numpy as np
-    import tifffile
-
-    from seg_uncertainty.data.formats import open_image
-
-    def tiles(pixels: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        for top, left in itertools.product(range(0, shape[0], 256), range(0, shape[1], 256)):
-            rows = pixels[np.arange(top, top + 256) % len(pixels)]
-            yield rows.take(range(left, left + 256), axis=1, mode="wrap")
-
-    down = max(count for count in range(1, math.isqrt(copies) + 1) if copies % count == 0)
-    with open_image(slide) as source, tifffile.TiffWriter(path, bigtiff=True) as file:
-        pixels = source.read(tuple(slice(size // 16 * 16) for size in source.shape))[0]
-        dots = 1e4 / (source.mpp or 0.5)
-        for step in (1, 4, 16):
-            level = cv2.resize(pixels, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
-            shape = (down * level.shape[0], copies // down * level.shape[1], 3)
-            file.write(
-                tiles(level, shape),
-                shape=shape,
-                dtype="uint8",
-                tile=(256, 256),
-                compression="jpeg",
-                subfiletype=int(step > 1),
-                resolution=(dots / step, dots / step),
-                resolutionunit="centimeter",
-                metadata=None,
-            )
-
-
-def write_pictures(folder: Path, count: int) -> None:
-    from PIL import Image
-
-    for index in range(count):
-        pixels, labels = landscape(index, 32, 32)
-        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / "images" / f"{index:05}.png")
-        Image.fromarray(labels).save(folder / "masks" / f"{index:05}.png")
-
-
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run in another process. A child's peak memory starts from its parent's, so this one must stay small."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def measure(*arguments: object) -> dict[str, float]:
+def timed_command(*arguments: object) -> dict[str, float]:
     """Run one command to its end."""
     command = [sys.executable, "-m", "seg_uncertainty", *map(str, arguments)]
     start = time.perf_counter()
@@ -139,19 +43,18 @@ def measure(*arguments: object) -> dict[str, float]:
 def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     raster = options.part == "raster"
     weights = scratch / "tiny.safetensors"
-    apart(write_network, weights)
+    in_new_process(write_network, weights)
 
     def run(size: int) -> dict[str, float]:
         with tempfile.TemporaryDirectory(dir=scratch) as name:
             folder = Path(name)
-            (folder / "images").mkdir()
-            (folder / "masks").mkdir()
-            apart(write_raster if raster else write_pictures, folder, size)
-            return measure(
-                *(options.command, "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
+            in_new_process(write_raster if raster else write_pictures, folder, size)
+            masks = ["--masks", folder / "masks"] if options.command == "evaluate" else []
+            tiles = ["--tile", 512] if raster else []
+            return timed_command(
+                *(options.command, "--checkpoint", weights, "--model-factory", FACTORY),
                 *("--images", folder / "images", "--out", folder / "out"),
-                *["--masks", folder / "masks"] * (options.command == "evaluate"),
-                *("--samples", options.samples, "--device", options.device, *["--tile", 512] * raster),
+                *("--samples", options.samples, "--device", options.device, *masks, *tiles),
             )
 
     # The first run compiles and caches the kernels. The second shows what a command costs with nothing to do.
@@ -173,13 +76,15 @@ def growth(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 
 def slides(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    apart(write_network, weights := scratch / "tiny.safetensors")
+    weights = scratch / "tiny.safetensors"
+    in_new_process(write_network, weights)
 
     def run(copies: int) -> dict[str, float]:
         with tempfile.TemporaryDirectory(dir=scratch) as name:
-            apart(write_slide, slide := Path(name, "slide.tif"), options.slide, copies)
-            return measure(
-                *("predict", "--checkpoint", weights, "--model-factory", f"{__file__}:tiny_network"),
+            slide = Path(name, "slide.tif")
+            in_new_process(write_slide, slide, options.slide, copies)
+            return timed_command(
+                *("predict", "--checkpoint", weights, "--model-factory", FACTORY),
                 *("--images", slide, "--out", Path(name, "out"), "--mpp", options.mpp, "--one-pass"),
                 *("--device", "cpu"),
             )
@@ -230,8 +135,8 @@ def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int
 
 def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """Half of the sampling is timed before the command and half after, in case the machine's speed drifts."""
-    before = apart(sampling_seconds, options, 0)
-    command = measure(
+    before = in_new_process(sampling_seconds, options, 0)
+    command = timed_command(
         *(
             "predict",
             "--checkpoint",
@@ -245,7 +150,7 @@ def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         *(["--calibration", options.calibration] if options.calibration else []),
         *("--device", options.device),
     )
-    after = apart(sampling_seconds, options, 1)
+    after = in_new_process(sampling_seconds, options, 1)
     share = (before[1] + after[1]) / before[2]
     sampling = (before[0] + after[0]) / share
     return {
@@ -260,18 +165,12 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """A cache of one image stands in for a data set many times its size. The cases take turns."""
     from unittest.mock import patch
 
-    from PIL import Image
-
     import seg_uncertainty as su
     from seg_uncertainty.training import examples, spill
     from seg_uncertainty.training.loop import Loop
 
     folders = {name: scratch / name for name in ("images", "masks")}
-    for index in range(options.count):
-        pixels, labels = landscape(1024 * index, 1024, 2048)
-        for folder, array in zip(folders.values(), (pixels.transpose(1, 2, 0), labels), strict=True):
-            folder.mkdir(exist_ok=True)
-            Image.fromarray(array).save(folder / f"{index}.png", compress_level=1)
+    write_pictures(scratch, options.count, (1024, 2048))
     recipe = {"classes": CLASSES, "pretrained": False, "steps": options.steps, "device": options.device}
     step, losses = Loop._step, set()
 
@@ -300,8 +199,7 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     return {"seconds_per_step": best, **ratios, "same_losses": len(losses) == 1}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts = parser.add_subparsers(dest="part", required=True)
     raster, folder, whole = map(parts.add_parser, ("raster", "folder", "overhead"))
     raster.add_argument("--sizes", type=int, nargs=2, default=[2048, 6477], help="the two rasters' sides")
@@ -332,14 +230,11 @@ def main() -> None:
     for part, samples in ((raster, 2), (folder, 2), (whole, 20)):
         part.add_argument("--samples", type=int, default=samples, help="passes for each image")
         part.add_argument("--device", default="cpu", help="cpu or cuda")
-    options = parser.parse_args()
+
+
+def run(options: argparse.Namespace) -> None:
+    part = {"overhead": overhead, "training": training, "slide": slides}.get(options.part, growth)
     with tempfile.TemporaryDirectory() as scratch:
-        result = {"overhead": overhead, "training": training, "slide": slides}.get(options.part, growth)(
-            options, Path(scratch)
-        )
+        result = part(options, Path(scratch))
     text = json.dumps({"part": options.part, "samples": options.samples, **result})
     print(json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 3))))
-
-
-if __name__ == "__main__":
-    main()

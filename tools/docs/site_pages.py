@@ -18,7 +18,7 @@ import seg_uncertainty
 from seg_uncertainty.cli import COMMANDS
 from seg_uncertainty.cli.flags import build_parser
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 # A file's path in the repository, and its page.
 OUTSIDE = {
     "README.md": "index.md",
