@@ -1,7 +1,6 @@
 """One ONNX model as a source of one sample: padded to a size that it takes, and read as logits."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,19 @@ from torch import Tensor
 
 from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession
-from seg_uncertainty.core.errors import ModelError, warn
+from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
-from seg_uncertainty.sampling.boundary import Boundary, is_bounded, pad_to, padded_sizes
+from seg_uncertainty.sampling.boundary import Boundary, pad_to, padded_sizes, refuse_misreading
 from seg_uncertainty.sampling.network import first_accepted
-from seg_uncertainty.sampling.output_shape import has_classes_last, refuse_queries
-from seg_uncertainty.sampling.padding import warn_of_padding
+from seg_uncertainty.sampling.output_shape import (
+    has_classes_last,
+    is_pyramid,
+    refuse_instances,
+    refuse_queries,
+)
+from seg_uncertainty.sampling.padding import STEPS, warn_of_padding
 from seg_uncertainty.sampling.plain import agrees
 from seg_uncertainty.sampling.sampler import Chunk
 from seg_uncertainty.sampling.statistics import Statistic
@@ -59,11 +63,11 @@ class OnnxMember:
         self.boundary = Boundary.of(rounded, ending, spatial, options.output, multilabel)
         if not agrees(self._run(example)["out"], values):
             raise ModelError(f"the model is random: two passes on one input differ; {TRAINING_MODE}")
-        if options.output == "auto" and not self.boundary.probabilities and self._bounded(example, values):
-            raise ModelError(
-                "the model's output stays between 0 and 1, and its graph does not show why; say what it is "
-                "with --output probabilities or --output logits (output= in Python)"
-            )
+        guessed = options.output == "auto" and not self.boundary.probabilities
+        refuse_misreading(lambda images: self._run(images)["out"], example, values, guessed_logits=guessed)
+        # Padding would move a statistic of the whole image, so such a model gets the least that it takes.
+        is_free = options.size_multiple is None and not any(session.sides)
+        self._sparing = bool(self._statistic) and is_free and values.shape[-len(spatial) :] == spatial
 
     def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
         logits, noise = zip(*map(self._read, images.split(self.session.batch or 1)), strict=True)
@@ -71,10 +75,16 @@ class OnnxMember:
 
     def _read(self, images: Tensor) -> Chunk:
         def attempt(size: Sequence[int]) -> tuple[dict[str, Tensor], Sequence[int]]:
-            return self._run(pad_to(images, size)), size
+            outputs = self._run(pad_to(images, size))
+            if self._sparing and outputs["out"].shape[-len(size) :] != tuple(size):
+                raise ValueError("its output does not cover the input")
+            return outputs, size
 
         spatial = images.shape[2:]
         sizes = self._sizes(spatial)
+        if self._sparing:
+            smaller = (next(padded_sizes(spatial, step)) for step in STEPS)
+            sizes = list(dict.fromkeys([*smaller, *sizes]))
         outputs, size = first_accepted(attempt, sizes, sizes[0], images)
         if warn_of_padding(self._statistic, spatial, size):
             self._statistic = Statistic.NONE
@@ -111,6 +121,7 @@ class OnnxMember:
 
     def _choose(self, outputs: dict[str, Any], key: OutputKey, spatial: tuple[int, ...]) -> str:
         """The output that `key` names; or else one of a usual name, or the first that could be a map."""
+        refuse_instances(outputs, spatial)
         if key is not None:
             chosen = chosen_output({name: name for name in outputs}, key)
             name = chosen if isinstance(chosen, str) else chosen["out"]
@@ -124,22 +135,14 @@ class OnnxMember:
             ]
             usual = [name for name in _USUAL_NAMES if name in maps]
             name = [*usual, *maps, *outputs][0]
-            if len(maps) > 1 and not usual:
-                warn(
-                    f"the model has several outputs ({', '.join(maps):.200}), and the first is taken as the "
-                    f"segmentation; confirm that with --output-key {name} (output_key= in Python), "
-                    "or name another"
+            if len(maps) > 1 and not usual and not is_pyramid([outputs[each].shape[1:] for each in maps]):
+                raise ModelError(
+                    f"the model has several outputs ({', '.join(maps):.200}); say which is the segmentation, "
+                    f"such as --output-key {name} (output_key= in Python)"
                 )
         if not isinstance(outputs[name], Tensor):
             raise ModelError(f"the output {name} is not an array of numbers; --output-key takes another")
         return name
-
-    def _bounded(self, example: Tensor, values: Tensor) -> bool:
-        """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""
-        with suppress(Exception):  # a model may refuse such an input
-            extremes = (self._run(example * scale)["out"] for scale in (100, -100))
-            return is_bounded(values) and all(map(is_bounded, extremes))
-        return True
 
 
 def _refuse_labels(values: Tensor, ending: str | None, dims: int, output: str) -> None:

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.input_spec import OutputKey
 
-_KEYS = ("out", "logits")
+USUAL_NAMES = ("out", "logits")
 _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
-
-OutputKey = int | str | None
 
 
 def entries_of(output: Any) -> dict[Any, Any]:
@@ -45,7 +44,7 @@ def chosen_output(output: Any, key: OutputKey) -> Any:
 def doubt_about(output: Any, dims: int) -> str | None:
     """What to tell the user if the segmentation is taken for coming first, and another part could be it."""
     entries = entries_of(output)
-    if named := [key for key in _KEYS if key in entries]:
+    if named := [key for key in USUAL_NAMES if key in entries]:
         return doubt_about(entries[named[0]], dims)
     if len(entries) < 2:
         return next((doubt_about(part, dims) for part in entries.values()), None)
@@ -74,14 +73,14 @@ def main_output(output: Any) -> tuple[Tensor, Tensor | None]:
     if isinstance(output, Tensor):
         return output, None
     if isinstance(output, Mapping):
-        keys = [key for key in _KEYS if key in output] or list(output)
-        if not keys or (len(keys) > 1 and keys[0] not in _KEYS):
+        keys = [key for key in USUAL_NAMES if key in output] or list(output)
+        if not keys or (len(keys) > 1 and keys[0] not in USUAL_NAMES):
             raise ModelError(
                 f"the network returns the keys {keys}; name the segmentation 'out' or 'logits', "
                 "or choose it with --output-key (output_key= in Python)"
             )
         return main_output(output[keys[0]])[0], output.get("log_variance")
-    for key in _KEYS:
+    for key in USUAL_NAMES:
         if hasattr(output, key):
             return main_output(getattr(output, key))
     if isinstance(output, tuple | list) and output:

@@ -1,7 +1,7 @@
 """Bringing any network to one form: an image of any size in, logits of that size out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seg_uncertainty.core.errors import ModelError, warn
+from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES
-from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to, shapes_in
+from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
+from seg_uncertainty.sampling.output_shape import check_shape, refuse_cropping
 from seg_uncertainty.sampling.sampler import Chunk
 
 # The sides that a small image is padded to, in turn, until the network accepts it.
 _MINIMUM_SIDES = {3: (32, 64, 128)}
 _MINIMUM_SIDES_2D = (64, 128, 256, 512)
-_STRIDES = (1 / 8, 1 / 4, 1 / 3, 1 / 2, *range(1, 65))
 
 
 def padded_sizes(spatial: Sequence[int], multiple: int) -> Iterator[tuple[int, ...]]:
@@ -78,7 +78,7 @@ class Boundary:
         channels = values.shape[1]
         if channels > MAX_CLASSES:
             raise ModelError(f"the network has {channels} classes, and the limit is {MAX_CLASSES}")
-        bounded = is_bounded(values)
+        bounded = _is_bounded(values)
         slack = 1e-3 if values.element_size() >= 4 else 3e-2
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
@@ -121,68 +121,31 @@ class Boundary:
         return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)
 
 
-def is_bounded(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1.001)).all())
-
-
-def check_shape(shape: Sequence[int], spatial: tuple[int, ...]) -> None:
-    """An output is stretched over the input, which is right only for one that covers it at some stride.
-
-    `shape` is `(B, K, *any)` or `(B, *any)`, for an input of the size `spatial`.
-    """
-    shape, found = tuple(shape), tuple(shape[-len(spatial) :])
-    if found == spatial:
-        return
-    has_classes, pairs = len(shape) > len(spatial) + 1, list(zip(found, spatial, strict=True))
-    classes_last = (
-        f"the network returns the shape {shape}, with the classes last; "
-        "move them to axis 1, as in output.movedim(-1, 1)"
+def refuse_misreading(
+    run: Callable[[Tensor], Tensor], example: Tensor, values: Tensor, *, guessed_logits: bool
+) -> None:
+    """What only further passes show. `run` gives a network's output, and `values` is that of `example`."""
+    dims = example.ndim - 2
+    refuse_cropping(
+        values.shape[-dims:], example.shape[2:], lambda size: run(pad_to(example, size)).shape[-dims:]
     )
-    if has_classes and shape[1:-1] == spatial:
-        raise ModelError(classes_last)
-    if not _in_proportion(found, spatial):
-        if not has_classes or (any(a > b for a, b in pairs) and any(a < b for a, b in pairs)):
-            raise ModelError(
-                f"the network returns the shape {shape} for an input of {spatial}, which is not a map of it; "
-                "if the pixels are flattened, reshape them to (B, K, *spatial) in its forward, "
-                "and if it has other outputs, choose one with --output-key"
-            )
-        if _in_proportion(shape[1:-1], spatial):
-            warn(f"unless its stride differs between the axes, {classes_last}")
-    if any(a < b and all(abs(b / stride - a) > 1 for stride in range(1, b + 1)) for a, b in pairs):
-        warn(
-            f"the network returns {found} pixels for {spatial}, and they are stretched to fit; "
-            "if its convolutions crop the border, the maps are shifted: pad the input inside the network"
-        )
-
-
-def has_classes_last(shape: Sequence[int], spatial: tuple[int, ...], *, usually: bool) -> bool:
-    """Whether an output is `(B, *any, K)`. Where both orders would fit the input, `usually` decides."""
-    if len(shape) != len(spatial) + 2:
-        return False
-    first, last = ((tuple(s) == spatial, _in_proportion(s, spatial)) for s in (shape[2:], shape[1:-1]))
-    return usually if first == last else last > first
-
-
-def _in_proportion(found: Sequence[int], spatial: Sequence[int]) -> bool:
-    """Whether one stride and one cropped border explain every axis."""
-    losses = (
-        [size / stride - side for side, size in zip(found, spatial, strict=True)] for stride in _STRIDES
-    )
-    return any(min(lost) >= -1 and max(lost) - min(lost) < 1 for lost in losses)
-
-
-def refuse_queries(output: Any, spatial: tuple[int, ...]) -> None:
-    """MaskFormer and its kin return class scores `(B, Q, K + 1)` and masks `(B, Q, *spatial)`."""
-    shapes = shapes_in(output)
-    masks = {shape[0] for shape in shapes if len(shape) == len(spatial) + 1 > 2}
-    scores = [shape for shape in shapes if len(shape) == 2 and shape[0] in masks and shape != spatial]
-    with suppress(ModelError):
-        if not scores or main_output(output)[0].shape[1:] not in scores:
-            return
-    if scores:
+    if guessed_logits and stays_bounded(run, example, values):
         raise ModelError(
-            f"the network returns class scores and masks for {scores[0][0]} queries; combine them in its "
-            "forward, as in torch.einsum('bqk,bq...->bk...', scores.softmax(-1)[..., :-1], masks.sigmoid())"
-            ".clamp_min(1e-30).log()"
+            "the network's output stays between 0 and 1, and its layers do not show why; say what it is with "
+            "--output probabilities or --output logits (output= in Python)"
         )
+
+
+def stays_bounded(run: Callable[[Tensor], Tensor], example: Tensor, values: Tensor) -> bool:
+    """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""
+    if not _is_bounded(values):
+        return False
+    outputs = [values]
+    with suppress(Exception):  # a network may refuse such an input
+        outputs += [run(example * scale).nan_to_num(0, 0, 0) for scale in (100, -100, 1e4, -1e4)]
+    # A last layer that starts at 0 gives logits of 0 for any input.
+    return all(map(_is_bounded, outputs)) and any(bool(output.any()) for output in outputs)
+
+
+def _is_bounded(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1.001)).all())

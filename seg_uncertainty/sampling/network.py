@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.models.outputs import main_output
-from seg_uncertainty.sampling.boundary import Boundary, crop_to, is_bounded, pad_to, padded_sizes
+from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes, refuse_misreading
 from seg_uncertainty.sampling.capacity import Capacity
 from seg_uncertainty.sampling.draws import Seed
 from seg_uncertainty.sampling.padding import Padding
@@ -29,10 +28,6 @@ T = TypeVar("T")
 _DEPENDS_ON_MODE = (
     "a module that calls a dropout function is sampled in training mode, and that mode changes the network's "
     "output in other ways too; give that module an nn.Dropout layer instead"
-)
-_BOUNDED = (
-    "the network's output stays between 0 and 1, and is read as logits, which may make the labels and maps "
-    "wrong; say what it is with --output probabilities or --output logits (output= in Python)"
 )
 
 
@@ -72,12 +67,7 @@ class NetworkSampler:
             self.boundary = Boundary.of(
                 found.output, found.activation, example.shape[2:], options.output, is_multilabel(model)
             )
-            if self.loop.probe.doubt:
-                warn(self.loop.probe.doubt)
-            if options.output == "auto" and not self.boundary.probabilities and self._stays_bounded(example):
-                warn(_BOUNDED)
-            if self.loop.depends_on_mode(example):
-                warn(_DEPENDS_ON_MODE)
+            self._refuse_misreading(example)
             planned = options.plan and self.is_random and not options.one_pass
             self.planner = Planner(self.loop, example, enabled=planned, reduced=reduced)
             if options.plan and options.one_pass:
@@ -86,13 +76,15 @@ class NetworkSampler:
         classes, channels = self.boundary.classes * self.boundary.parts, image.shape[1]
         self._capacity = Capacity(self.loop.probe, channels, classes, options.memory_budget, self._device)
 
-    def _stays_bounded(self, example: Tensor) -> bool:
-        """Logits that lie between 0 and 1 by chance leave that range on an extreme input."""
-        with suppress(Exception), preserved(self.loop.root):  # a network may refuse such an input
-            return is_bounded(self.loop.probe.output) and all(
-                is_bounded(main_output(self.loop.run(example * scale, None))[0]) for scale in (100, -100)
-            )
-        return True
+    def _refuse_misreading(self, example: Tensor) -> None:
+        def run(images: Tensor) -> Tensor:
+            with preserved(self.loop.root):
+                return main_output(self.loop.run(images, None))[0]
+
+        guessed = self._options.output == "auto" and not self.boundary.probabilities
+        refuse_misreading(run, example, self.loop.probe.output, guessed_logits=guessed)
+        if self.loop.depends_on_mode(example):
+            raise ModelError(_DEPENDS_ON_MODE)
 
     @property
     def is_random(self) -> bool:

@@ -14,7 +14,7 @@ from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.statistics import Statistic
 from seg_uncertainty.sampling.switch import isolated, preserved
 
-_STEPS = (1, 2, 4, 8, 16, 32)
+STEPS = (1, 2, 4, 8, 16, 32)
 # The share of padding above which the user is told.
 _NOTABLE = {Statistic.NORMALISATION: 0.1, Statistic.POOLING: 0.25}
 
@@ -44,7 +44,7 @@ class Padding:
         usual = list(padded_sizes(spatial, self._multiple))
         if not self._sparing or usual[0] == tuple(spatial):
             return usual
-        steps = ([max(step, least) for least in self._least_steps] for step in _STEPS)
+        steps = ([max(step, least) for least in self._least_steps] for step in STEPS)
         smaller = (tuple(size + -size % m for size, m in zip(spatial, each, strict=True)) for each in steps)
         return list(dict.fromkeys([*smaller, *usual]))
 
@@ -61,7 +61,7 @@ class Padding:
     def _least_steps(self) -> list[int]:
         """What each side must be a multiple of. It is found on the small example, so no image decides it."""
         return [
-            next((s for s in _STEPS[:-1] if self._takes(axis, s) and self._takes(axis, 32 - s)), 32)
+            next((s for s in STEPS[:-1] if self._takes(axis, s) and self._takes(axis, 32 - s)), 32)
             for axis in range(self.example.ndim - 2)
         ]
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.errors import ModelError, warn
 from seg_uncertainty.core.hardware import without_tf32
+from seg_uncertainty.core.input_spec import OutputKey
 from seg_uncertainty.models.inspection import unwrap
-from seg_uncertainty.models.outputs import OutputKey, main_output
+from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
 from seg_uncertainty.sampling.probe import find_random_layers, layer_names
 from seg_uncertainty.sampling.provenance import Provenance

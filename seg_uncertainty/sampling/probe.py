@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.outputs import doubt_about, main_output
-from seg_uncertainty.sampling.boundary import refuse_queries
+from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws, Seed
+from seg_uncertainty.sampling.output_shape import refuse_instances, refuse_queries, refuse_several
 from seg_uncertainty.sampling.provenance import Origin, Provenance, Statistic
 from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
 
@@ -28,7 +28,6 @@ class ProbeResult:
     rows: tuple[tuple[str, int], ...]  # see `Draws.rows`
     writes_buffers: bool
     output: Tensor
-    doubt: str | None  # that `output` is the segmentation
     has_noise: bool
     activation: str | None
     statistic: Statistic
@@ -61,7 +60,11 @@ def find_random_layers(root: Root, example: Tensor) -> ProbeResult:
     drawing = first.rates.keys() | first.provenance.drawing
     training = dropouts | {module for module in candidates if names[module] in drawing}
     seen, returned = _observe(root, example, training)
-    refuse_queries(returned, tuple(example.shape[2:]))
+    spatial = tuple(example.shape[2:])
+    refuse_instances(returned, spatial)
+    refuse_queries(returned, spatial)
+    if root.key is None:
+        refuse_several(returned, spatial)
     output, noise = main_output(returned)
     origin = seen.provenance.origin(output)
     reached = origin.layers | (frozenset() if noise is None else seen.provenance.origin(noise).layers)
@@ -79,7 +82,6 @@ def find_random_layers(root: Root, example: Tensor) -> ProbeResult:
         rows=tuple(entry for entry in seen.rows if entry[0] in reached),
         writes_buffers=seen.writes_buffers,
         output=output,
-        doubt=doubt_about(returned, example.ndim - 2) if root.key is None else None,
         has_noise=noise is not None,
         activation=origin.activation,
         statistic=origin.statistic,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from seg_uncertainty.core.input_spec import OutputKey
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.outputs import OutputKey, chosen_output
+from seg_uncertainty.models.outputs import chosen_output
 
 _PLAIN = (bool, int, float, str, type(None))
 _SETTINGS = (bool, float, str)

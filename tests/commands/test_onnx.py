@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.checkpoints.onnx_file import import_runtime
+from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.data.pairing import find_items
@@ -149,8 +149,9 @@ def test_the_segmentation_is_found_among_several_outputs(path):
     save(path, outputs={"labels": [ARGMAX], "entropy": [step("ReduceMax", [1])], "probs": [SOFTMAX]})
     assert_probs(predicted(path), expected)
     save(path, outputs={"mask": [ARGMAX], "main": [], "aux": negated})
-    with pytest.warns(su.SegUncertaintyWarning, match="main, aux.*--output-key main"):
-        assert_probs(predicted(path), expected)
+    with pytest.raises(su.SegUncertaintyError, match=r"main, aux.*--output-key main"):
+        predicted(path)
+    assert_probs(predicted(path, output_key="main"), expected)
     for key in ("aux", 2, -1):
         assert_probs(predicted(path, output_key=key), probabilities(PIXELS / -255))
     bound = {pipeline_for(path, output_key=key)[0].binding() for key in ("main", 1, "aux")}
@@ -206,11 +207,11 @@ ONES = [np.ones(3, np.float32)] * 4
         ({}, {"classes": 5}, "predicts 3 classes"),
         ({}, {"in_channels": 4}, "takes 3 channels"),
         ({}, {"normalization": None, "mean": (1, 1)}, "is for 2 channels"),
-        ({}, {"add_dropout": 0.2}, "--add-dropout does not apply"),
-        ({}, {"samples": 5}, "--samples does not apply.*--flips"),
-        ({}, {"model": "unet"}, "--model does not apply"),
-        ({}, {"model": torch.nn.Identity()}, "model= in Python. does not apply"),
-        ({}, {"precision": "fp16"}, "--precision does not apply"),
+        ({}, {"add_dropout": 0.2}, "leave out --add-dropout"),
+        ({}, {"samples": 5}, "--flips.*leave out --samples"),
+        ({}, {"model": "unet"}, "leave out --model"),
+        ({}, {"model": torch.nn.Identity()}, "leave out --model"),
+        ({}, {"precision": "fp16"}, "leave out --precision"),
     ],
 )
 def test_what_is_refused(path, model, options, message):
@@ -258,9 +259,28 @@ def test_deep_pixels_never_wrap_round_in_a_uint8_model(path):
     assert_probs(predicted(path, **deep, max_value=257), probabilities(PIXELS[..., :1] / 255, channels=1))
 
 
-def test_padding_that_moves_a_whole_image_statistic_is_a_warning(path):
+def test_a_model_with_a_whole_image_statistic_is_not_padded_unasked(path):
+    save(path, then=[step("InstanceNormalization", *ONES[:2])])
+    logits = torch.from_numpy(PIXELS / 255 @ weights().T).movedim(-1, 0)[None]
+    assert_probs(predicted(path), (F.instance_norm(logits) + 1).softmax(dim=1)[0], 1e-3)
     with pytest.warns(su.SegUncertaintyWarning, match="padding is 55%"):
-        predicted(save(path, then=[step("InstanceNormalization", *ONES[:2])]))
+        predicted(path, size_multiple=32)
+
+
+@pytest.mark.parametrize("key", [None, "prototypes"])
+def test_a_detector_of_instances_is_refused_whichever_output_is_chosen(path, key):
+    anchors = [HALVE, step("Reshape", [1, 64, -1])]
+    save(path, classes=32, outputs={"anchors": anchors, "prototypes": [HALVE, HALVE]})
+    with pytest.raises(su.SegUncertaintyError, match=r"detects instances.*--labels"):
+        predicted(path, output_key=key)
+
+
+def test_a_file_past_the_limit_is_refused_unread(path, monkeypatch):
+    with path.open("wb") as file:
+        file.truncate(2**31)
+    monkeypatch.setattr(type(path), "read_bytes", None)
+    with pytest.raises(su.SegUncertaintyError, match="limit of an ONNX file is 2 GiB"):
+        OnnxFile.read(path)
 
 
 def test_external_data_counts_in_the_identity_and_the_binding(path):

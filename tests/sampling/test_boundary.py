@@ -82,12 +82,34 @@ def test_an_output_that_would_be_misread_is_refused(function, message):
         evaluator(ending_in(function)).predict(images())
 
 
-def test_an_output_that_is_cropped_and_not_strided_warns():
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y[..., 8:-8, 8:-8],
+        lambda y: y[..., 16:-16, 16:-16],  # at 64 pixels, this looks like a stride of 2
+        lambda y: y[..., 16:-16:4, 16:-16:4],
+        lambda y: (y + torch.zeros(64, 64))[..., 10:-10, 10:-10],  # takes one size only
+    ],
+)
+def test_an_output_that_leaves_out_a_border_is_refused(function):
+    with pytest.raises(su.SegUncertaintyError, match="leaves out a border"):
+        evaluator(ending_in(function)).predict(images(size=(64, 64)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda y: F.max_pool2d(y, 3, 8, 1, ceil_mode=True), lambda y: F.adaptive_avg_pool2d(y, 44)]
+)
+def test_an_output_that_covers_its_input_at_an_uneven_stride_is_stretched(function):
     inputs = images(size=(64, 64))
-    with pytest.warns(su.SegUncertaintyWarning, match="crop the border"):
-        evaluator(ending_in(lambda y: y[..., 8:-8, 8:-8])).predict(inputs)
-    with warnings.catch_warnings(action="error", category=su.SegUncertaintyWarning):
-        evaluator(ending_in(lambda y: F.max_pool2d(y, 3, 8, 1, ceil_mode=True))).predict(inputs)
+    stretched = ending_in(lambda y: F.interpolate(function(y), (64, 64), mode="bilinear"))
+    torch.testing.assert_close(samples_of(ending_in(function), inputs), samples_of(stretched, inputs))
+
+
+@pytest.mark.parametrize("table", [(38, 21), (63, 39), (300, 38)])
+def test_a_detector_of_instances_is_refused(table):
+    model = ending_in(lambda y: (y.new_zeros(len(y), *table), y[..., ::4, ::4]), classes=32)
+    with pytest.raises(su.SegUncertaintyError, match="detects instances"):
+        evaluator(model).predict(images(size=(32, 32)))
 
 
 @pytest.mark.parametrize("function", [lambda y: y[:, 0, ::4, ::4], lambda y: y[..., ::4]])
@@ -119,7 +141,7 @@ def test_one_clamped_channel_is_a_probability(function):
 @pytest.mark.parametrize("classes", [1, 3])
 def test_an_output_that_cannot_leave_0_to_1_names_the_option(classes):
     model = ending_in(lambda y: (y.tanh() + 1) / 2, classes)
-    with pytest.warns(su.SegUncertaintyWarning, match="--output probabilities"):
+    with pytest.raises(su.SegUncertaintyError, match="--output probabilities"):
         samples_of(model, images())
     with warnings.catch_warnings(action="error", category=su.SegUncertaintyWarning):
         samples_of(model, images(), output="logits")

@@ -35,6 +35,8 @@ def ending_in(function):
         (lambda y: {"out": y, "aux": -y}, None),
         (lambda y: (y, y.mean((2, 3))), None),
         (lambda y: (y, y.argmax(1)), None),
+        (lambda y: (y, y.mean((2, 3), keepdim=True)), None),
+        (lambda y: [y, -y[..., ::2, ::2], -y[..., ::4, ::4]], None),
     ],
 )
 def test_the_chosen_or_known_output_is_sampled_without_a_word(function, key, plan):
@@ -59,9 +61,10 @@ def test_a_plan_chooses_from_what_a_single_call_returns():
 @pytest.mark.parametrize(
     "function", [lambda y: (y, -y), lambda y: [y, [y[:, :1, ::2, ::2]]], lambda y: {"out": [y, -y]}]
 )
-def test_taking_the_first_of_several_maps_names_the_flag(function):
-    with pytest.warns(su.SegUncertaintyWarning, match="--output-key"):
-        found = samples_of(ending_in(function), images())
+def test_several_maps_are_refused_until_one_is_chosen(function):
+    with pytest.raises(su.SegUncertaintyError, match="--output-key"):
+        samples_of(ending_in(function), images())
+    found = samples_of(ending_in(function), images(), output_key=0)
     torch.testing.assert_close(found, samples_of(ending_in(lambda y: y), images()))
 
 

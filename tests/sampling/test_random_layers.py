@@ -162,8 +162,8 @@ def test_a_softmax_that_only_eval_mode_applies_is_not_applied_twice():
     )
 
 
-def test_training_mode_that_does_more_than_dropout_warns():
-    with pytest.warns(su.SegUncertaintyWarning, match="training mode"):
+def test_training_mode_that_does_more_than_dropout_is_refused():
+    with pytest.raises(su.SegUncertaintyError, match="training mode"):
         evaluator(by_mode(lambda y: y - y.mean((2, 3), keepdim=True), lambda y: y)).predict(images())
 
 
