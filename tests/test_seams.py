@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 import seg_uncertainty as su
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.data.formats import FORMATS
+from seg_uncertainty.data.result_formats import RESULT_FORMATS, ResultFormat
 from tests.manual import examples, read_page
 
 SHAPE = (40, 56)
@@ -73,20 +74,21 @@ def test_the_predictor_can_be_calibrated(added, data):
     assert scores["error_probability"]["auroc"] > scores["confidence"]["auroc"] + 0.1
 
 
-def test_a_format_may_write_results_of_its_own_kind(added, data):
-    class NpyResults(added["NpySource"]):
-        kind, label_suffix, map_suffix, marker_suffix = "array", ".npy", ".{map}.npy", ".arr"
+def test_a_format_may_write_results_of_its_own_kind(added, data, monkeypatch):
+    class NpyResults(ResultFormat):
+        reader = added["NpySource"]
+        label_suffix, map_suffix, marker_suffix = ".npy", ".{map}.npy", ".arr"
 
-        def write_results(self, files, labels, maps):
+        def write_results(self, source, files, labels, maps):
             for path, values in ((files.labels, labels), *((files.maps[m], maps[m]) for m in maps)):
                 path.parent.mkdir(exist_ok=True)
                 np.save(path, values)
 
-        @classmethod
-        def read_maps(cls, paths):
+        def read_maps(self, paths):
             yield (), {map: np.load(path) for map, path in paths.items()}
 
-    FORMATS.insert(0, NpyResults)
+    added["NpySource"].kind = "array"
+    monkeypatch.setitem(RESULT_FORMATS, "array", NpyResults())
     options = {"model": added["Threshold"](), **FLAGS, "map": "light", "out": "out"}
     results, grey = su.evaluate(**options), data["b"][0]
     np.testing.assert_array_equal(np.load("out/labels/b.npy"), grey > 0.5)

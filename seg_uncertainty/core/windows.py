@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 Window = tuple[slice, ...]
 
 
@@ -40,3 +42,13 @@ def crop(values: Any, covered: Window, wanted: Window) -> Any:
     """The part of an array or tensor, whose last axes cover `covered`, that lies in `wanted`."""
     pairs = zip(covered, wanted, strict=True)
     return part_of(values, tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))
+
+
+def nearest_pixels(old: int, new: int, part: slice = slice(None)) -> np.ndarray:
+    """Along an axis resized from `old` pixels to `new`: the old pixel under the centre of each new one."""
+    return (2 * np.arange(*part.indices(new)) + 1) * old // (2 * new)
+
+
+def nearest_grid(old: Sequence[int], new: Sequence[int]) -> tuple[np.ndarray, ...]:
+    """The index that resizes an array of the shape `old` to `new`, and mixes no values."""
+    return np.ix_(*map(nearest_pixels, old, new))

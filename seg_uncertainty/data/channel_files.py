@@ -1,5 +1,6 @@
 """Deciding whether `a_0000`, `a_0001` and on are one image's channels. docs/data.md states the rule."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -8,7 +9,6 @@ from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
-from seg_uncertainty.data.channel_stack import channel_file, files_needed, numbered_cases
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some, without_extension
@@ -16,6 +16,33 @@ from seg_uncertainty.data.listing import some, without_extension
 Cases = dict[Path, list[Path]]
 
 _NNUNET_FOLDERS = ("imagestr", "imagests")
+_NUMBERED = re.compile(r".+_([0-9]{4})")
+
+
+def channel_number(path: Path) -> int | None:
+    match = _NUMBERED.fullmatch(without_extension(path.name))
+    return int(match[1]) if match else None
+
+
+def channel_file(path: Path, number: int) -> Path:
+    """The file of another channel, beside a numbered one."""
+    end = len(without_extension(path.name))
+    return path.with_name(f"{path.name[: end - 4]}{number:04}{path.name[end:]}")
+
+
+def numbered_cases(paths: Iterable[Path]) -> dict[Path, list[Path]]:
+    """The files that differ only in their number, in order, under the path that `_0000` has or would have."""
+    cases = defaultdict(list)
+    for path in paths:
+        if channel_number(path) is not None:
+            cases[channel_file(path, 0)].append(path)
+    ordered = {first: sorted(files) for first, files in cases.items()}
+    return {first: files for first, files in ordered.items() if files_needed(files) <= MAX_CHANNEL_FILES}
+
+
+def files_needed(files: Sequence[Path]) -> int:
+    """How many files a case has, those missing before its last included."""
+    return (channel_number(files[-1]) or 0) + 1
 
 
 def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
@@ -36,7 +63,8 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
         for first, files in cases.items() if count > 1 else ():
             item, *_ = [by_path.pop(path) for path in files if path in by_path]
             name = item.name[: item.name.rfind("/") + 1] + without_extension(first.name).removesuffix("_0000")
-            name = item.name if name.casefold() in names else name
+            if name.casefold() in names:
+                name = item.name
             names.add(name.casefold())
             others = (channel_file(first, number) for number in range(1, max(count, files_needed(files))))
             joined.append(replace(item, name=name, image=first, channel_files=tuple(others)))

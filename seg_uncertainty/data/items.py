@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations import Annotation
-from seg_uncertainty.data.channel_stack import open_channels
-from seg_uncertainty.data.formats import ImageSource, open_image
+from seg_uncertainty.data.formats import ImageSource, open_channels, open_image
 
 
 class SavedFile(NamedTuple):
@@ -48,12 +47,12 @@ class Item:
         return (*self.files, *filter(None, [self.mask]), *(file.path for file in self.saved))
 
     def open(self) -> ImageSource:
-        source = (
-            open_channels(self.files, self.mpp)
-            if self.channel_files
-            else open_image(self.image, mpp=self.mpp)
-        )
-        source.fill, source.bands = self.no_data, self.bands
+        if self.channel_files:
+            source = open_channels(self.files, self.mpp)
+        else:
+            source = open_image(self.image, mpp=self.mpp)
+        source.read_as_image(self.no_data, scaled=False)
+        source.bands = self.bands
         if max(self.bands, default=1) > source.channels:
             source.close()
             raise InputError(

@@ -57,7 +57,7 @@ def list_files(
 
     `flag` is for messages. Files with `more` extensions are taken too.
     """
-    plural, read = re.sub("y$", "ie", flag) + "s", _READ + "".join(f", or {each}" for each in more)
+    plural = re.sub("y$", "ie", flag) + "s"
     if root.is_file() and root.name.upper() == "DICOMDIR":
         raise InputError(f"{root} only lists DICOM files; give --{plural} its folder")
     if root.is_file() and root.suffix.lower() == ".shp":
@@ -67,80 +67,104 @@ def list_files(
     if not root.is_dir():
         check_link(root)
         raise InputError(f"{root} does not exist; give --{plural} a folder or a file")
-    matcher = _compile(pattern) if pattern else None
-    others: Counter[str] = Counter()
-    unread: dict[Path, str] = {}
-    unreached: list[str] = []
-    localisers, strays, split = list[Path](), list[Path](), list[str]()
-    found, unmatched, known = [], [], extensions() + more
-    skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
-    dicom: dict[Path, list[str]] = defaultdict(list)
-    voxel_files: set[Path] = set()
 
-    def take(path: Path, relative: str, key: str | None) -> None:
+    listing = _Listing(root, pattern, more)
+    skipped = frozenset(os.path.realpath(folder) for folder in exclude) - {os.path.realpath(root)}
+    for relative in _walk(root, "", skipped, listing.unreached):
+        listing.add(relative)
+    listing.add_dicom(images=flag == "image")
+
+    if listing.localisers:
+        warn(f"left out of {root} as localisers: {some(listing.localisers)}")
+    if listing.unreached:
+        warn(LeftOut(f"left out of {root}, because they cannot be reached: {some(listing.unreached)}"))
+    if listing.unmatched and not listing.found:
+        raise InputError(
+            f"--{flag}-pattern {pattern!r} matches nothing in {root}, which has {some(listing.unmatched)}"
+        )
+    if not listing.found:
+        held = f" (only {some([kind for kind, _ in listing.others.most_common()])})" if listing.others else ""
+        raise InputError(f"{root} holds no {plural}{held}; {listing.advice}")
+    if unread := listing.unread_counts():
+        warn(LeftOut(f"files left out of {root}: {some(unread, 20)}; {listing.advice}"))
+    return sorted(listing.found, key=lambda file: file.relative.split("/"))
+
+
+class _Listing:
+    """Sorts the files under a folder into those that we take, and those that the user should hear of.
+
+    Attributes:
+        unmatched: The images that the pattern leaves out.
+        others: How many files there are of each extension that is not an image's.
+        advice: What to say of images that we cannot read.
+    """
+
+    def __init__(self, root: Path, pattern: str | None, more: tuple[str, ...]) -> None:
+        self._root, self._extensions = root, extensions() + more
+        self._matcher = _compile(pattern) if pattern else None
+        self.found: list[Found] = []
+        self.unmatched: list[str] = []
+        self.unreached: list[str] = []
+        self.localisers: list[str] = []
+        self.others: Counter[str] = Counter()
+        self.advice = _READ + "".join(f", or {each}" for each in more)
+        self._unread: dict[Path, str] = {}
+        self._voxel_files: set[Path] = set()
+        self._dicom: dict[Path, list[str]] = defaultdict(list)
+
+    def add(self, relative: str) -> None:
+        path, key = self._root / relative, _key(relative, self._matcher)
+        if relative.lower().endswith(self._extensions):
+            self._take(path, relative, key)
+            if relative.lower().endswith(DETACHED):
+                self._voxel_files.update(files_of(path))
+        elif is_dicom(path):
+            self.others["DICOM"] += 1
+            self._dicom[path.parent].append(relative)
+        else:
+            self.others[path.suffix.lower() or "no extension"] += 1
+            if not os.path.exists(path):
+                self.unreached.append(f"{relative} (a link that leads nowhere)")
+            elif key is not None and (kind := _unread_kind(relative)):
+                self._unread[path] = kind
+
+    def add_dicom(self, *, images: bool) -> None:
+        """Once all files are known: the series among them, or else the masks."""
+        root, strays = self._root, list[Path]()
+        for folder, relatives in self._dicom.items():
+            chosen = {root / relative for relative in relatives if _key(relative, self._matcher) is not None}
+            try:
+                scans = sort_folder(folder)
+            except InputError as error:  # the extra is missing
+                self._unread |= dict.fromkeys(chosen, "DICOM")
+                self.advice = f"for DICOM, {error}"
+                continue
+            for path in scans.series if images else scans.masks:
+                relative = relative_name(path, root)
+                key = _key(relative, self._matcher)
+                # A pattern may also name a series by its files.
+                if key is None and any(slice.path in chosen for slice in scans.series.get(path, ())):
+                    key = without_extension(relative)
+                self._take(path, relative, key)
+            strays += [path for path in scans.unread if path in chosen]
+            if images:
+                self.localisers += [relative_name(path, root) for path in scans.localisers]
+        if strays:
+            self._unread |= dict.fromkeys(strays, "DICOM")
+            names = some([relative_name(path, root) for path in strays], 3)
+            self.advice += f". Damaged, or no slice: {names}; {CONVERT}"
+
+    def unread_counts(self) -> list[str]:
+        """For a message: how many images there are of each kind that we cannot read."""
+        counts = Counter(kind for path, kind in self._unread.items() if path not in self._voxel_files)
+        return [f"{count:,} {kind}" for kind, count in sorted(counts.items())]
+
+    def _take(self, path: Path, relative: str, key: str | None) -> None:
         if key is None:
-            unmatched.append(relative)
+            self.unmatched.append(relative)
         else:
             *folders, stem = key.split("/")
-            found.append(Found(path, relative, tuple(filter(None, folders)), stem))
-
-    for relative in _walk(root, "", skipped, unreached):
-        if relative.lower().endswith(known):
-            take(root / relative, relative, _key(relative, matcher))
-            if relative.lower().endswith(DETACHED):
-                voxel_files.update(files_of(root / relative))
-        elif is_dicom(root / relative):
-            others["DICOM"] += 1
-            dicom[(root / relative).parent].append(relative)
-        else:
-            others[Path(relative).suffix.lower() or "no extension"] += 1
-            if not os.path.exists(root / relative):
-                unreached.append(f"{relative} (a link that leads nowhere)")
-            elif _key(relative, matcher) is not None and (kind := _unread_kind(relative)):
-                unread[root / relative] = kind
-    for folder, relatives in dicom.items():
-        chosen = {root / relative for relative in relatives if _key(relative, matcher) is not None}
-        try:
-            scans = sort_folder(folder)
-        except InputError as error:  # the extra is missing
-            unread |= dict.fromkeys(chosen, "DICOM")
-            read = f"for DICOM, {error}"
-            continue
-        for path in scans.series if flag == "image" else scans.masks:
-            key = _key(relative := relative_name(path, root), matcher)
-            # A pattern may also name a series by its files.
-            if key is None and any(slice.path in chosen for slice in scans.series.get(path, ())):
-                key = without_extension(relative)
-            take(path, relative, key)
-        strays += [path for path in scans.unread if path in chosen]
-        if flag == "image":
-            localisers += scans.localisers
-            if sum(len(own) == 1 and own[0].path in chosen for own in scans.series.values()) > 2:
-                split.append(str(folder))
-    if strays:
-        unread |= dict.fromkeys(strays, "DICOM")
-        names = some([relative_name(each, root) for each in strays], 3)
-        read += f". Damaged, or no slice: {names}; {CONVERT}"
-    if split:
-        warn(
-            f"slices in {some(split, 3)} are each a series of their own, and are mapped one by one; if they "
-            "are one scan whose identifiers an anonymiser changed, give them one SeriesInstanceUID"
-        )
-    if localisers:
-        warn(f"left out of {root} as localisers: {some([relative_name(each, root) for each in localisers])}")
-    if unreached:
-        warn(LeftOut(f"left out of {root}, because they cannot be reached: {some(unreached)}"))
-    if unmatched and not found:
-        raise InputError(
-            f"--{flag}-pattern {pattern!r} matches nothing in {root}, which has {some(unmatched)}"
-        )
-    if not found:
-        held = f" (only {some([kind for kind, _ in others.most_common()])})" if others else ""
-        raise InputError(f"{root} holds no {plural}{held}; {read}")
-    counts = Counter(kind for path, kind in unread.items() if path not in voxel_files)
-    if kinds := [f"{count:,} {kind}" for kind, count in sorted(counts.items())]:
-        warn(LeftOut(f"files left out of {root}: {some(kinds, 20)}; {read}"))
-    return sorted(found, key=lambda file: file.relative.split("/"))
+            self.found.append(Found(path, relative, tuple(filter(None, folders)), stem))
 
 
 def relative_name(path: Path, root: Path) -> str:
@@ -209,8 +233,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def _unread_kind(name: str) -> str | None:
     """What to call an image of a format that we do not read. None for any other file."""
     suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
-    known = suffix in _UNREAD_SUFFIXES or suffix in extensions()
-    return suffix + ".gz" * name.lower().endswith(".gz") if known else None
+    if suffix not in _UNREAD_SUFFIXES and suffix not in extensions():
+        return None
+    return f"{suffix}.gz" if name.lower().endswith(".gz") else suffix
 
 
 def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from seg_uncertainty.core.windows import Window, grid
+from seg_uncertainty.core.windows import Window, grid, nearest_pixels
 
 Pixels = tuple[np.ndarray, np.ndarray | None]
 # For each new pixel along an axis, the old ones that it covers and their shares: `(taps, pixels)` each.
@@ -21,14 +21,17 @@ def resampled(
     """A window of the grid `new`, which has the extent of `old`: means by area, or the central pixels."""
     if tuple(old) == tuple(new):
         return read(window)
-    spans = [np.arange(*part.indices(size)) for part, size in zip(window, new, strict=True)]
-    shape, sides = [*map(len, spans)], [max(1, _SIDE * b // a) for a, b in zip(old, new, strict=True)]
+    spans = [range(*part.indices(size)) for part, size in zip(window, new, strict=True)]
+    shape = [len(span) for span in spans]
+    sides = [max(1, _SIDE * after // before) for before, after in zip(old, new, strict=True)]
+    taps_of = _covered if average else _central
     result, known = None, np.ones(shape, bool)
     for block in grid(shape, sides):
-        axes = zip(spans, block, old, new, strict=True)
-        taps = [(_covered if average else _central)(span[part], a, b) for span, part, a, b in axes]
+        parts = [span[part] for span, part in zip(spans, block, strict=True)]
+        taps = list(map(taps_of, parts, old, new))
         pixels, valid = read(tuple(slice(int(index.min()), int(index.max()) + 1) for index, _ in taps))
-        result = np.empty((*shape, pixels.shape[-1]), pixels.dtype) if result is None else result
+        if result is None:
+            result = np.empty((*shape, pixels.shape[-1]), pixels.dtype)
         values = _combined(pixels, taps)
         result[block] = np.rint(values) if average and pixels.dtype.kind != "f" else values
         if valid is not None:
@@ -46,13 +49,14 @@ def is_reduction(small: Sequence[int], full: Sequence[int]) -> bool:
     )
 
 
-def _central(pixels: np.ndarray, old: int, new: int) -> Taps:
-    return ((2 * pixels + 1) * old // (2 * new))[None], np.ones((1, len(pixels)))
+def _central(span: range, old: int, new: int) -> Taps:
+    return nearest_pixels(old, new, slice(span.start, span.stop))[None], np.ones((1, len(span)))
 
 
-def _covered(pixels: np.ndarray, old: int, new: int) -> Taps:
+def _covered(span: range, old: int, new: int) -> Taps:
     # In units of 1 / new of an old pixel, so that all is exact.
-    start, stop = pixels * old, (pixels + 1) * old
+    start = np.arange(span.start, span.stop) * old
+    stop = start + old
     index = start // new + np.arange(math.ceil(old / new) + bool(old % new))[:, None]
     shares = (np.minimum(stop, (index + 1) * new) - np.maximum(start, index * new)).clip(0) / old
     return np.minimum(index, (stop - 1) // new), shares

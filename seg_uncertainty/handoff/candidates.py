@@ -9,8 +9,8 @@ import numpy as np
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.maps import BY_DICE, MAPS
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats import format_of
 from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.handoff.review import FINE, Review
 from seg_uncertainty.results.reader import Results, Row
@@ -74,7 +74,7 @@ def _worths(results: Results, rows: Sequence[Row]) -> list[tuple[float, str]]:
 def _outline(results: Results, record: Record) -> int:
     """The pairs of neighbouring pixels with data whose labels differ."""
     path, length = results._folder.labels(record.name, record.kind), 0
-    with reading(path), format_of(record.kind)(path, mask=True) as saved:
+    with reading(path), format_of(record.kind).open_labels(path) as saved:
         for block in saved.blocks():
             for axis, part in enumerate(block):
                 # With the last line of the block before it.

@@ -7,8 +7,8 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window, crop, overlap
-from seg_uncertainty.data.formats import format_of
 from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.state import Record
 
@@ -27,7 +27,7 @@ class Doubt:
         if not (format := format_of(record.kind)).windowed:
             return self._turned(self._results.map(record.name, self.map)[window])
         path = self._results._folder.maps(record.name, record.kind, self.map)
-        with reading(path), format(path) as saved:
+        with reading(path), format.reader(path) as saved:
             if list(saved.shape) != record.shape:
                 raise InputError(f"{path} is not of the input's size; run predict again to restore it")
             band = 0 if "{map}" in format.map_suffix else record.maps.index(self.map)

@@ -16,10 +16,11 @@ from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, overlap
 from seg_uncertainty.data.annotations.source import IGNORE, exported_name
-from seg_uncertainty.data.formats import ImageSource, extensions, format_of
+from seg_uncertainty.data.formats import ImageSource, extensions
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import without_extension
+from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.handoff.candidates import Candidate
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.handoff.review import box_of
@@ -65,7 +66,7 @@ class Task:
         window, path = chosen.window(record), folder.labels(record.name, record.kind)
         if "suggestions" in folders_for(results.run["identity"]):
             path = folder.optional("suggestions", record.name, record.kind)
-        with reading(path), format_of(record.kind)(path, mask=True) as saved:
+        with reading(path), format_of(record.kind).open_labels(path) as saved:
             if list(saved.shape) != record.shape:
                 raise ValueError("not the input's size")
             labels = LabelCode(own := _own_classes(results), None).decode(saved.read(window)[0][..., 0])

@@ -8,7 +8,7 @@ import numpy as np
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.result_formats import ResultFormat
 
 # The longest side of a raster's reduced copy.
 RASTER_SIDE = 2048
@@ -30,7 +30,7 @@ class Fields:
     suggested: np.ndarray | None = None
 
 
-def step_for(format: type[ImageSource], shape: Sequence[int]) -> int:
+def step_for(format: ResultFormat, shape: Sequence[int]) -> int:
     return math.ceil(max(shape) / RASTER_SIDE) if format.windowed else 1
 
 

@@ -12,7 +12,7 @@ from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.job import locked
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.result_folders import BY_CLASS, FORMAT, OPTIONAL_FOLDERS, our_folders
-from seg_uncertainty.data.formats import format_of, result_formats
+from seg_uncertainty.data.result_formats import RESULT_FORMATS, format_of
 from seg_uncertainty.results.run_record import damaged_key
 
 FORMAT_VERSION = 1
@@ -127,7 +127,7 @@ class ResultFolder:
 
     def names(self, *, done: bool = False) -> list[str]:
         """The inputs that have files here; with `done`, those that have a state."""
-        endings = (".npz",) if done else tuple(each.marker_suffix for each in result_formats().values())
+        endings = (".npz",) if done else tuple(each.marker_suffix for each in RESULT_FORMATS.values())
         found = set()
         for parent, _, files in os.walk(self.private):
             prefix = Path(parent).relative_to(self.private)
@@ -142,13 +142,13 @@ class ResultFolder:
             with suppress(ValueError, KeyError, TypeError):
                 for entry in self.read_index():
                     name = Path(entry["name"])
-                    if entry["kind"] in result_formats() and not name.anchor and ".." not in name.parts:
+                    if entry["kind"] in RESULT_FORMATS and not name.anchor and ".." not in name.parts:
                         yield entry
 
     def remove(self, name: str) -> None:
         """Remove one input's results: the state first, so that it is never done with files missing."""
         _remove(self.state(name))
-        for kind in result_formats():
+        for kind in RESULT_FORMATS:
             if os.path.isfile(self.marker(name, kind)):
                 for folder in OPTIONAL_FOLDERS:
                     if os.path.isfile(path := self.optional(folder, name, kind)) and folder in our_folders(

@@ -18,8 +18,9 @@ from seg_uncertainty.core.maps import LABEL_DOUBT, MAPS, ranking_map
 from seg_uncertainty.core.options.results import StorageOptions
 from seg_uncertainty.core.prediction import Block, Take
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteBands, WriteWindow
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.result_formats import Maps, ResultFiles, WriteBands, WriteWindow, format_of
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.metrics.surfaces import hd95
@@ -55,7 +56,8 @@ class ImageWriter:
         self._folder, self._item, self._source, self._code, self._look = folder, item, source, code, look
         # Taken now, so that an input which changes meanwhile is done again next time.
         self._inputs = fingerprint(*item.files), fingerprint(item.mask), saved_fingerprint(item)
-        self._collector = FieldCollector(source.shape, step_for(type(source), source.shape))
+        self._format = format_of(source.kind)
+        self._collector = FieldCollector(source.shape, step_for(self._format, source.shape))
         self._open_files = ExitStack()
         self._write_window: WriteWindow | None = None
         self._write_suggestions: WriteWindow | None = None
@@ -121,15 +123,17 @@ class ImageWriter:
         suggested: np.ndarray | None = None,
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
-        if self._source.windowed:
+        if self._format.windowed:
             kept = self._kept(maps)
             if self._write_window is None:
-                self._write_window = self._source.write_windows(self._files(kept), self._open_files)
+                self._write_window = self._format.write_windows(
+                    self._source, self._files(kept), self._open_files
+                )
             self._write_window(window, labels, self._stored(kept))
             if suggested is not None:
                 if self._write_suggestions is None:
-                    self._write_suggestions = self._source.write_windows(
-                        self._suggestions(), self._open_files
+                    self._write_suggestions = self._format.write_windows(
+                        self._source, self._suggestions(), self._open_files
                     )
                 self._write_suggestions(window, suggested, {})
         self._collector.add(window, maps, labels, target, suggested)
@@ -156,10 +160,10 @@ class ImageWriter:
         self._open_files.close()
         fields = self._collector.fields()
         kept, masked = self._kept(fields.maps), fields.target is not None
-        if not source.windowed:
-            source.write_results(self._files(kept), fields.labels, self._stored(kept))
+        if not self._format.windowed:
+            self._format.write_results(source, self._files(kept), fields.labels, self._stored(kept))
             if fields.suggested is not None:
-                source.write_results(self._suggestions(), fields.suggested, {})
+                self._format.write_results(source, self._suggestions(), fields.suggested, {})
         if audited := LABEL_DOUBT in fields.maps:
             fields = replace(fields, suggested=None)  # they are only the mask again
         if sums and fields.target is not None and len(source.shape) == 3:
@@ -174,7 +178,7 @@ class ImageWriter:
         if view.slices:
             draw_slices(folder, name, view, source)
 
-        regions = doubtful_regions(fields, ranked_by, limit := region_limit(type(source)))
+        regions = doubtful_regions(fields, ranked_by, limit := region_limit(self._format))
         if unknown_above is not None:
             regions += unknown_objects(fields, unknown_above, limit)
         means = {f"mean_{map}": _share(total, self._pixels) for map, total in self._sums.items()}
@@ -219,8 +223,8 @@ class ImageWriter:
         dtype = np.dtype(np.float16 if self._storage.compact else np.float32)
         if self._write_probabilities is None:
             path = self._folder.optional("probabilities", self._item.name, self._source.kind)
-            self._write_probabilities = self._source.write_probabilities(
-                path, len(probs), dtype, self._open_files
+            self._write_probabilities = self._format.write_probabilities(
+                self._source, path, len(probs), dtype, self._open_files
             )
         self._write_probabilities(window, probs.astype(dtype, copy=False))
 

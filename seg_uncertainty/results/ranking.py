@@ -8,8 +8,8 @@ import torch
 
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import MAPS
-from seg_uncertainty.data.formats import format_of
 from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.results.fields import FieldCollector, step_for
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.reader import Results
@@ -25,7 +25,7 @@ def rank_again(results: Results, record: Record, map: str, code: LabelCode) -> R
     paths = [folder.labels(record.name, record.kind)]
     paths += [folder.optional("suggestions", record.name, record.kind)] * ("mean_novelty" in record.columns)
     with reading(paths[0]), ExitStack() as files:
-        sources = [files.enter_context(format(path, mask=True)) for path in paths]
+        sources = [files.enter_context(format.open_labels(path)) for path in paths]
         for window, maps in results._map_blocks(record, [map]):
             labels, *suggested = (code.decode(each.read(window)[0][..., 0]) for each in sources)
             collector.add(window, maps, labels, None, *suggested)
@@ -41,7 +41,7 @@ def sum_again(folder: ResultFolder, record: Record, code: LabelCode) -> Record:
     """Give one that release 0.1 finished its sums. The labels have the input's geometry."""
     with (
         reading(path := folder.labels(record.name, record.kind)),
-        format_of(record.kind)(path, mask=True) as labels,
+        format_of(record.kind).open_labels(path) as labels,
     ):
         collected = ClassSums(labels, len(code.classes))
         for window in labels.blocks():

@@ -14,8 +14,8 @@ from PIL import Image
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats import format_of
 from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.drawing.scales import Scale
 from seg_uncertainty.results.by_class import class_folders, listed_classes
@@ -95,7 +95,7 @@ class Results:
         """An input's class ids, with `run["void"]` where it has no data."""
         record = self._record(name)
         path = self._folder.labels(record.name, record.kind)
-        with reading(path), format_of(record.kind)(path, mask=True) as saved:
+        with reading(path), format_of(record.kind).open_labels(path) as saved:
             return saved.read()[0][..., 0].copy()
 
     def map(self, name: str, map: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from scipy import ndimage
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.result_formats import ResultFormat
 from seg_uncertainty.results.fields import Fields, reduce_fields
 
 Region = dict[str, Any]
@@ -29,7 +29,7 @@ _BACKGROUND = 0.8
 _LEAST_SIDE = 8
 
 
-def region_limit(format: type[ImageSource]) -> int:
+def region_limit(format: ResultFormat) -> int:
     """The most regions, and the most label errors, that are listed for one input."""
     return 100 if format.windowed else 10
 

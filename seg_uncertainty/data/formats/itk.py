@@ -1,9 +1,13 @@
-"""NRRD and MetaImage volumes, through SimpleITK."""
+"""NRRD and MetaImage volumes.
 
-import errno
+SimpleITK reads them. We write them ourselves, since it does not report a disk that fills as the file closes.
+"""
+
 import math
 import os
 import re
+import zlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.formats.no_data import find_valid
 from seg_uncertainty.data.formats.scan import LPS_TO_RAS, Scan, VolumeGeometry, library
-from seg_uncertainty.data.formats.source import Pixels, find_valid
+from seg_uncertainty.data.formats.source import Pixels
 
 # Headers whose voxels lie in another file, and the field that names it.
 DETACHED = (".nhdr", ".mhd")
@@ -22,6 +27,13 @@ _VOXEL_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:)(.+)", re.MULTILI
 _UNIT = re.compile(rb'^(?:space )?units: *(?:"" *)?"([^"]+)"', re.MULTILINE)
 _MILLIMETRES = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "nm": 1e-6}
 _MILLIMETRES |= dict.fromkeys(("um", "µm", "μm", "micron", "microns"), 1e-3)
+# As NRRD and MetaImage name them.
+_TYPES = {
+    "uint8": ("unsigned char", "MET_UCHAR"),
+    "uint16": ("unsigned short", "MET_USHORT"),
+    "float32": ("float", "MET_FLOAT"),
+}
+_GZIP = 31  # zlib's `wbits` for that format
 
 
 class ItkSource(Scan):
@@ -38,14 +50,19 @@ class ItkSource(Scan):
         self.shape = (*size, 1)[:3]
         self.channels = math.prod(size[3:]) * header.GetNumberOfComponents()
         self.dtype = itk.GetArrayFromImage(itk.Image([1, 1], header.GetPixelID())).dtype
-        self._check_size("crop or resample it")
+        self.check_size("crop or resample it")
         affine, space = np.eye(4), min(dims, 3)
         steps = np.reshape(header.GetDirection(), (dims, dims)) * header.GetSpacing()
         affine[:space, :space], affine[:space, 3] = steps[:space, :space], header.GetOrigin()[:space]
         # ITK gives the identity to an array that was saved with no place.
         measured = not np.array_equal(affine, np.eye(4))
-        self.geometry = VolumeGeometry(LPS_TO_RAS @ affine, measured and self._has_space())
-        self._measure(header.GetSpacing(), self._unit() if measured else None)
+        unit = self._named_unit()
+        declared = _MILLIMETRES.get(unit or "")
+        self.geometry = VolumeGeometry(LPS_TO_RAS @ affine, measured and self._has_space(), None, declared)
+        if unit is not None:
+            self._measure(header.GetSpacing(), declared)
+        else:
+            self._measure(header.GetSpacing(), 1.0 if measured else None)
 
     @classmethod
     def files(cls, path: Path) -> list[Path]:
@@ -61,8 +78,8 @@ class ItkSource(Scan):
     def _has_space(self) -> bool:
         return True
 
-    def _unit(self) -> float | None:
-        return 1.0
+    def _named_unit(self) -> str | None:
+        return None
 
     def _decode(self) -> Pixels:
         try:
@@ -70,7 +87,8 @@ class ItkSource(Scan):
         except RuntimeError as error:
             if "allocate" in str(error):
                 raise MemoryError from error
-            beside = ", or the file that it names is missing" * (self.path.suffix.lower() in DETACHED)
+            detached = self.path.suffix.lower() in DETACHED
+            beside = ", or the file that it names is missing" if detached else ""
             raise ValueError(f"its voxels cannot be read{beside}") from None
         dims, stored = image.GetDimension(), self._itk.GetArrayViewFromImage(image)
         # The view dies with the image, so it is always copied.
@@ -78,27 +96,22 @@ class ItkSource(Scan):
         voxels = voxels.reshape(*self.shape, self.channels)
         return voxels, find_valid(voxels)
 
-    def _write(self, path: Path, values: np.ndarray) -> None:
-        write_itk(path, values, self.geometry.affine, {})
-
 
 class NrrdSource(ItkSource):
     title, image_io, extensions = "NRRD", "NrrdImageIO", (".nrrd", ".nhdr")
-    kind, label_suffix, map_suffix, marker_suffix = "nrrd", ".nrrd", ".{map}.nrrd", ".nrd"
-    probability_suffix = ".nrrd"
+    kind = "nrrd"
 
     def _has_space(self) -> bool:
         return self._reader.HasMetaDataKey("NRRD_space")
 
-    def _unit(self) -> float | None:
+    def _named_unit(self) -> str | None:
         named = _UNIT.search(header_text(self.path))
-        return _MILLIMETRES.get(named[1].decode(errors="replace")) if named else 1.0
+        return named[1].decode(errors="replace") if named else None
 
 
 class MetaImageSource(ItkSource):
     title, image_io, extensions = "MetaImage", "MetaImageIO", (".mha", ".mhd")
-    kind, label_suffix, map_suffix, marker_suffix = "metaimage", ".mha", ".{map}.mha", ".mha"
-    probability_suffix = ".mha"
+    kind = "metaimage"
 
 
 def header_text(path: Path) -> bytes:
@@ -109,29 +122,84 @@ def header_text(path: Path) -> bytes:
     return b""
 
 
-def write_itk(path: Path, values: np.ndarray, affine: np.ndarray, notes: dict[str, str]) -> None:
-    """In the format that the path names. The affine leads to RAS, and the notes go into the header."""
-    itk, affine = import_extra("SimpleITK", "medical"), LPS_TO_RAS @ affine
-    image = itk.GetImageFromArray(values.swapaxes(0, 2), isVector=values.ndim == 4)
+def write_nrrd(
+    path: Path,
+    values: np.ndarray,
+    affine: np.ndarray,
+    notes: Mapping[str, str] | None = None,
+    millimetres: float | None = None,
+) -> None:
+    """Three axes, and maybe a fourth of components. The affine leads to RAS, in a unit of `millimetres`."""
+    *steps, origin = (f"({_numbers(column, ',')})" for column in (LPS_TO_RAS @ affine)[:3].T)
+    sizes, kinds = values.shape[:3], ["domain"] * 3
+    if values.ndim == 4:
+        sizes, kinds, steps = (values.shape[3], *sizes), ["vector", *kinds], ["none", *steps]
+    lines = [
+        "NRRD0004",
+        f"type: {_TYPES[values.dtype.name][0]}",
+        f"dimension: {values.ndim}",
+        "space: left-posterior-superior",
+        f"sizes: {_numbers(sizes)}",
+        f"space directions: {' '.join(steps)}",
+        f"kinds: {' '.join(kinds)}",
+        "endian: little",
+        "encoding: gzip",
+        f"space origin: {origin}",
+    ]
+    if millimetres:
+        unit = next(name for name, length in _MILLIMETRES.items() if length == millimetres)
+        lines.append(f'space units: "{unit}" "{unit}" "{unit}"')
+    for key, text in (notes or {}).items():
+        lines.append(f"{key}:=" + re.sub(r"\r\n?|\n", r"\\n", text.replace("\\", "\\\\")))
+    _write_volume(path, [*lines, ""], zlib.compress(_stored(values), level=1, wbits=_GZIP))
+
+
+def write_metaimage(path: Path, values: np.ndarray, affine: np.ndarray) -> None:
+    """As `write_nrrd`."""
+    affine = LPS_TO_RAS @ affine
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    image.SetSpacing(spacing.tolist())
-    image.SetOrigin(affine[:3, 3].tolist())
-    image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
-    for key, text in notes.items():
-        image.SetMetaData(key, text)
-    with atomic_path(path) as partial:
-        try:
-            itk.WriteImage(image, _text(partial), useCompression=True, compressionLevel=1)
-        except RuntimeError as error:
-            raise OSError(errno.EIO, "Cannot write; the disk may be full") from error
+    voxels = zlib.compress(_stored(values), level=1)
+    lines = [
+        "ObjectType = Image",
+        "NDims = 3",
+        "BinaryData = True",
+        "BinaryDataByteOrderMSB = False",
+        "CompressedData = True",
+        f"CompressedDataSize = {len(voxels)}",
+        f"TransformMatrix = {_numbers((affine[:3, :3] / spacing).T.ravel())}",
+        f"Offset = {_numbers(affine[:3, 3])}",
+        f"ElementSpacing = {_numbers(spacing)}",
+        f"DimSize = {_numbers(values.shape[:3])}",
+        f"ElementNumberOfChannels = {math.prod(values.shape[3:])}",
+        f"ElementType = {_TYPES[values.dtype.name][1]}",
+        "ElementDataFile = LOCAL",
+    ]
+    _write_volume(path, lines, voxels)
+
+
+def _numbers(values: Iterable[float], between: str = " ") -> str:
+    return between.join(f"{value + 0:.17g}" for value in values)
+
+
+def _stored(values: np.ndarray) -> memoryview:
+    """Components vary fastest, and then the first axis."""
+    return np.ascontiguousarray(values.swapaxes(0, 2), values.dtype.newbyteorder("<")).data
+
+
+def _write_volume(path: Path, header: list[str], voxels: bytes) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write("".join(f"{line}\n" for line in header).encode(errors="replace"))
+        file.write(voxels)
 
 
 def itk_reader(path: Path, image_io: str) -> Any:
     """One that has read the header. ITK's own messages are mostly the paths of its source code."""
     path.open("rb").close()
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise InputError(f"{path} has a name that is not UTF-8, which SimpleITK cannot open; rename it")
     reader = library("SimpleITK", path, "a scan").ImageFileReader()
     reader.SetImageIO(image_io)
-    reader.SetFileName(_text(path))
+    reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
     except RuntimeError:
@@ -139,7 +207,4 @@ def itk_reader(path: Path, image_io: str) -> Any:
     return reader
 
 
-def _text(path: Path) -> str:
-    if re.search("[\ud800-\udfff]", text := str(path)):
-        raise InputError(f"{path} has a name that is not UTF-8, which SimpleITK cannot open; rename it")
-    return text
+write_itk = write_nrrd

@@ -1,16 +1,21 @@
 """PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
 
+import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
+from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PNG_TEXT_BYTES
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid, format_shape, is_inverting
+from seg_uncertainty.data.formats.georeference import OnTheMap, RasterGeometry, open_dataset, position_file
+from seg_uncertainty.data.formats.no_data import find_valid
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape, is_inverting
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 _DEEP_GREY = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
@@ -23,10 +28,11 @@ class PictureSource(ImageSource):
     """A picture, as grey or RGB, upright. As a mask, a palette stays indices and one bit becomes bool."""
 
     extensions = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp")
+    _turns_upright = True
 
     @classmethod
     def open(cls, path: Path, mask: bool) -> ImageSource:
-        return cls(path, mask=mask)
+        return (PlacedPicture if position_file(path) else cls)(path, mask=mask)
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
@@ -34,12 +40,13 @@ class PictureSource(ImageSource):
             layout = str(image.tile[0].args) if image.format == "PNG" else ""
             # Pillow would cut these to 8 bits.
             self._deep_color = layout in ("RGB;16B", "RGBA;16B", "LA;16B")
-            self._orientation = _orientation(image)
+            self._format = str(image.format)
+            self._orientation = _orientation(image) if self._turns_upright else 1
             self.shape = image.size if self._orientation > 4 else image.size[::-1]
             self.lossy = image.format in ("JPEG", "MPO")
             self.dtype = np.dtype("uint16" if self._deep_color else _DEEP_GREY.get(image.mode, "uint8"))
             self.channels = 1 if image.mode in ("1", "L", "LA", *_DEEP_GREY) or layout == "LA;16B" else 3
-            self._check_size()
+            self.check_size()
             # A camera's MPO is a JPEG with previews behind it.
             if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
                 raise InputError(f"{path} is an animation; save each of its frames as a file")
@@ -71,10 +78,25 @@ class PictureSource(ImageSource):
         else:
             # The one transparent colour of a mask is still a label.
             transparent = "A" in image.mode if self._mask else image.has_transparency_data
-            mode = ("L" if self.channels == 1 else "RGB") + "A" * transparent
+            mode = "L" if self.channels == 1 else "RGB"
+            if transparent:
+                mode += "A"
             array = np.asarray(image if image.mode == mode else image.convert(mode))
         array = upright(np.atleast_3d(array), self._orientation)
         return split_alpha(array, self.channels, mask=self._mask)
+
+
+class PlacedPicture(OnTheMap, PictureSource):
+    """A picture that a file beside it puts on the map."""
+
+    # The position is that of the pixels as they are stored.
+    _turns_upright = False
+
+    def __init__(self, path: Path, *, mask: bool = False) -> None:
+        super().__init__(path, mask=mask)
+        driver = "JPEG" if self._format == "MPO" else self._format
+        with open_dataset(path, driver) as dataset, dataset:
+            self.geometry = RasterGeometry.of(dataset)
 
 
 def upright(array: np.ndarray, orientation: int) -> np.ndarray:
@@ -145,9 +167,30 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _read_deep_color(path: Path, channels: int) -> np.ndarray:
-    import cv2
-
     array = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if array is None:
         raise ValueError("its pixels cannot be decoded")
     return array[..., [0, 3] if channels == 1 else [2, 1, 0, 3][: array.shape[-1]]]
+
+
+def write_paletted(path: Path, indices: np.ndarray, palette: np.ndarray) -> None:
+    """`palette` is `(N, 3)` RGB or `(N, 4)` RGBA, with N at most 256."""
+    picture = Image.fromarray(indices)
+    picture.putpalette(palette.tobytes(), "RGBA"[: palette.shape[1]])
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=1)
+    write_bytes(path, content.getvalue())
+
+
+def write_image(path: Path, pixels: np.ndarray) -> None:
+    """Grey, RGB or RGBA, as the PNG or JPEG that the path names.
+
+    OpenCV only encodes: its own writing reports a full disk by returning False.
+    """
+    if pixels.ndim == 3:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR if pixels.shape[2] == 3 else cv2.COLOR_RGBA2BGRA)
+    options = [cv2.IMWRITE_JPEG_QUALITY, 90] if path.suffix == ".jpg" else []
+    encoded, content = cv2.imencode(path.suffix, pixels, options)
+    if not encoded:
+        raise OSError(f"{path} could not be encoded at {pixels.shape[1]}×{pixels.shape[0]}")
+    write_bytes(path, content.tobytes())

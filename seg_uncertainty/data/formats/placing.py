@@ -1,17 +1,48 @@
-"""Putting a volume of labels on the grid of its scan, by where both lie in the patient."""
+"""Putting a mask on the grid of its image, by where both lie in the patient or on the map."""
 
+import math
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.scan import Scan
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, find_valid
+from seg_uncertainty.core.errors import InputError, import_extra, warn
+from seg_uncertainty.core.windows import Window, grid, whole
+from seg_uncertainty.data.formats.georeference import RasterGeometry, interpolated
+from seg_uncertainty.data.formats.no_data import find_valid
+from seg_uncertainty.data.formats.scan import LPS_TO_RAS, VolumeGeometry
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, reading
 
 # Headers are rounded, so grids that agree to this share of a voxel are the same.
 SLACK = 0.25
 EXPORT = "export it on the scan's grid"
+# About so many pixels of a raster mask are held at once, along each side.
+_SIDE = 2048
+
+MaskPosition = Literal["auto", "header", "ignore"]
+
+
+def on_grid_of(mask: ImageSource, image: ImageSource, position: MaskPosition = "auto") -> ImageSource:
+    """The mask where its header puts it. One that says nothing of its place comes back as it is."""
+    if position == "ignore":
+        return mask
+    if isinstance(mask.geometry, RasterGeometry) and isinstance(image.geometry, RasterGeometry):
+        if mask.geometry.placed and image.geometry.placed and not _same_grid(mask, image):
+            return PlacedRaster(mask, image)
+        return mask
+    if not needs_placing(mask, image):
+        return mask
+    if position == "auto" and mask.shape == image.shape and not is_reordered(mask, image):
+        # An array is often saved with a careless header: ITK's default, a spacing alone, or another scan's.
+        if np.array_equal(mask.geometry.affine, LPS_TO_RAS):
+            return mask
+        if mask.kind == image.kind == "volume" or not mask.geometry.affine[:3, 3].any():
+            raise InputError(
+                f"the mask {mask.path} has the size of {image.path}, and its header places it elsewhere; "
+                "give --mask-position header if that is right, or --mask-position ignore if its voxels "
+                "line up as they are stored"
+            )
+    return PlacedMask(mask, image)
 
 
 class Placer:
@@ -68,30 +99,89 @@ class PlacedMask(ImageSource):
         super().__init__(mask.path, mask=True)
         self.shape, self.channels, self.dtype = image.shape, mask.channels, mask.dtype
         self._stored, self._placer = mask, Placer(mask.path, image)
+        self._affine = mask.geometry.placement_beside(image.geometry)
 
     def _decode(self) -> Pixels:
         values = np.zeros((*self.shape, self.channels), self.dtype)
         with self._stored as stored:
             for channel, own in enumerate(np.moveaxis(stored.read()[0], -1, 0)):
-                if placed := self._placer.place(own, stored.geometry.placement):
+                if placed := self._placer.place(own, self._affine):
                     values[..., channel][placed[0]] = placed[1]
         self._placer.finish()
         return values, find_valid(values)
 
 
-def needs_placing(mask: ImageSource, image: ImageSource) -> bool:
-    """Many tools save a NIfTI with a careless header, so one is only reordered to fit another."""
-    if not (isinstance(mask, Scan) and len(image.shape) == 3):
+class PlacedRaster(ImageSource):
+    """A raster mask on the grid of its image, a window at a time. It has no data where it does not reach."""
+
+    def __init__(self, mask: ImageSource, image: ImageSource) -> None:
+        super().__init__(mask.path, mask=True)
+        self._stored, self.geometry, self.shape = mask, image.geometry, image.shape
+        self.channels, self.dtype = mask.channels, mask.dtype
+        self.palette, self.nodata = mask.palette, mask.nodata
+        height, width = self.shape
+        corners = self._in_mask(*np.meshgrid([-0.5, height - 0.5], [-0.5, width - 0.5])).reshape(-1, 2)
+        low, high = corners.min(axis=0), corners.max(axis=0)
+        if not ((high > 0) & (low < mask.shape)).all():
+            raise InputError(
+                f"the header of the mask {mask.path} places it wholly outside {image.path}; give each image "
+                "its own mask, or --mask-position ignore if its pixels line up as they are stored"
+            )
+        finer = math.sqrt(np.prod(high - low) / (height * width))
+        self._side = max(1, int(_SIDE / max(1, finer)))
+
+    def read(self, window: Window | None = None) -> Pixels:
+        axes = zip(window or whole(self.shape), self.shape, strict=True)
+        spans = [range(*part.indices(size)) for part, size in axes]
+        shape = [len(span) for span in spans]
+        values, valid = np.zeros((*shape, self.channels), self.dtype), np.zeros(shape, bool)
+        for block in grid(shape, (self._side, self._side)):
+            parts = (span[part] for span, part in zip(spans, block, strict=True))
+            self._fill(values[block], valid[block], tuple(slice(part.start, part.stop) for part in parts))
+        return values, None if valid.all() else valid
+
+    def _fill(self, values: np.ndarray, valid: np.ndarray, window: Window) -> None:
+        """Give each pixel the label under its centre."""
+        # A centre often lies just on an edge, where rounding must not choose the side.
+        nearest = np.floor(interpolated(self._in_mask, window) + 1e-4).astype(np.int64)
+        inside = ((nearest >= 0) & (nearest < self._stored.shape)).all(axis=-1)
+        if not inside.any():
+            return
+        wanted = nearest[inside]
+        first, last = wanted.min(axis=0), wanted.max(axis=0)
+        labels, known = self._stored.read(tuple(map(slice, first.tolist(), (last + 1).tolist())))
+        index = tuple((wanted - first).T)
+        values[inside] = labels[index]
+        valid[inside] = True if known is None else known[index]
+
+    def _in_mask(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The mask's row and column, along a last axis, at the centres of these pixels of the image."""
+        image, mask, ones = self.geometry, self._stored.geometry, np.ones(rows.size)
+        xs, ys, _ = image.matrix @ [columns.ravel() + 0.5, rows.ravel() + 0.5, ones]
+        with reading(self.path):
+            if image.crs and mask.crs and image.crs != mask.crs:
+                xs, ys = import_extra("rasterio.warp", "geo").transform(image.crs, mask.crs, xs, ys)
+        across, down, _ = np.linalg.solve(mask.matrix, [xs, ys, ones])
+        return np.stack([down, across], axis=-1).reshape(*rows.shape, 2)
+
+
+def needs_placing(volume: ImageSource, image: ImageSource) -> bool:
+    """Whether the headers of both say where they lie, and put them on different grids."""
+    own, scan = volume.geometry, image.geometry
+    if not (isinstance(own, VolumeGeometry) and isinstance(scan, VolumeGeometry)):
         return False
-    known = mask.geometry.placed and image.geometry.placed
-    if not known or (mask.shape == image.shape and image.geometry.matches(mask.geometry, mask.shape)):
+    if not (own.oriented and scan.oriented) or _same_grid(volume, image):
         return False
-    return not mask.kind == image.kind == "volume" or is_reordered(mask, image)
+    return own.placed or is_reordered(volume, image)
+
+
+def _same_grid(mask: ImageSource, image: ImageSource) -> bool:
+    return mask.shape == image.shape and image.geometry.matches(mask.geometry, mask.shape)
 
 
 def is_reordered(volume: ImageSource, image: ImageSource) -> bool:
     """Whether it has the very voxels of the scan, in whatever order and direction of the axes."""
-    to_scan = np.linalg.pinv(image.geometry.placement) @ volume.geometry.placement
+    to_scan = np.linalg.pinv(image.geometry.placement) @ volume.geometry.placement_beside(image.geometry)
     steps = to_scan[:3, :3]
     ends = np.c_[np.full(3, -0.5), np.subtract(volume.shape, 0.5)]
     ends = np.sort(steps @ ends + to_scan[:3, 3:], axis=1) + 0.5

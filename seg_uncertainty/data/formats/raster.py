@@ -2,10 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +11,16 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_RASTER_PIXELS
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.ground import Ground
-from seg_uncertainty.data.formats.raster_writer import band_writer, raster_writer
+from seg_uncertainty.data.formats.georeference import OnTheMap, RasterGeometry, open_dataset
+from seg_uncertainty.data.formats.no_data import find_valid, is_transparency
 from seg_uncertainty.data.formats.source import (
-    ImageSource,
     Pixels,
-    ResultFiles,
-    WriteBands,
-    WriteWindow,
-    find_valid,
+    Scaling,
     format_shape,
     is_inverting,
-    is_transparency,
     reading,
     reduced_shape,
     shown_bands,
-    without_fill,
 )
 
 # GDAL's own default is a twentieth of the machine's memory, which it fills.
@@ -38,45 +29,18 @@ _MAX_CACHE_BYTES = 2**30
 _ALPHA_PROBE = 64
 
 
-@dataclass(frozen=True)
-class RasterGeometry:
-    """Where a raster lies, as rasterio's objects. `gcps` is its points, mostly none, and their CRS."""
-
-    crs: Any
-    transform: Any
-    gcps: tuple[list[Any], Any]
-    rpcs: Any
-
-    def matches(self, other: "RasterGeometry", shape: tuple[int, ...]) -> bool:
-        """Whether the corners of two grids of this shape lie within half a pixel."""
-        if self.crs and other.crs and self.crs != other.crs:
-            return False
-        if self.transform.is_degenerate:
-            return self.transform == other.transform
-        move = np.linalg.solve(np.reshape(self.transform, (3, 3)), np.reshape(other.transform, (3, 3)))
-        corners = np.array([[0, shape[1], 0], [0, 0, shape[0]], [1, 1, 1]])
-        return bool(np.abs(move @ corners - corners).max() < 0.5)
-
-
-class RasterSource(ImageSource):
-    kind, label_suffix, map_suffix, marker_suffix = "raster", ".tif", ".tif", ".geo"
-    probability_suffix = ".tif"
+class RasterSource(OnTheMap):
     windowed = True
     # GDAL has one cache for the process.
     _reserved = 0
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
-        try:
-            self._rasterio = rasterio = import_extra("rasterio", "geo")
-        except InputError as error:
-            raise InputError(f"{path} is a GeoTIFF, and {error}") from error
-        self._reserve_cache(0)
-        # Listing a folder at every open would make the time grow with the square of its files.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
-            self._file = file = rasterio.open(path.absolute(), driver="GTiff")
-            self.geometry = RasterGeometry(file.crs, file.transform, file.gcps, file.rpcs)
+        with open_dataset(path, "GTiff") as file:
+            self._file = file
+            self.geometry = RasterGeometry.of(file)
             flags = {flag.name for flag in file.mask_flag_enums[0]}
+        self._reserve_cache(0)
         self.shape, self.nodata = file.shape, file.nodata
         self.dtype = np.dtype("complex64" if "complex" in file.dtypes[0] else file.dtypes[0])
         self._check_dtype()
@@ -89,30 +53,11 @@ class RasterSource(ImageSource):
         self._has_mask_band = flags == {"per_dataset"}
         self._has_alpha = file.count > 1 and file.colorinterp[-1].name == "alpha" and self._probe_alpha()
         self.channels = file.count - self._has_alpha
-        self._colors = None
+        self._colors: np.ndarray | None = None
         if file.count == 1 and file.colorinterp[0].name == "palette":
-            self._colors = np.array([color[:3] for _, color in sorted(file.colormap(1).items())], np.uint8)
-            if mask:
-                # As in a plain TIFF, white-is-zero labels are as stored, unless a fax coder wrote them.
-                tags = file.tags(ns="IMAGE_STRUCTURE")
-                stored = "MINISWHITE" in tags and not tags.get("COMPRESSION", "").startswith("CCITT")
-                self.palette = None if stored or is_inverting(self._colors) else self._colors
-                self._colors = None
-            else:
-                self.channels, self.dtype = 3, np.dtype(np.uint8)
-
-    @property
-    def unit(self) -> str:
-        return "pixels" if self._ground is None else "m²"
-
-    def pixel_size(self, window: Window) -> float | np.ndarray:
-        if self._ground is None:
-            return 1.0
-        return self._ground.stated or self._ground.measured(window)
-
-    @cached_property
-    def _ground(self) -> Ground | None:
-        return Ground.of(self.geometry.crs, self.geometry.transform, self.shape)
+            self._take_palette()
+        else:
+            self.scaling = Scaling.of(file.scales[: self.channels], file.offsets[: self.channels])
 
     def read(self, window: Window | None = None) -> Pixels:
         whole = window or (slice(None), slice(None))
@@ -120,28 +65,20 @@ class RasterSource(ImageSource):
         height, width = self._file.block_shapes[0]
         if width >= self.shape[1] > columns[1] - columns[0]:
             # The windows of a row share whole strips. Unless these stay cached, each decodes them again.
-            row_bytes = width * self._file.count * self.dtype.itemsize
+            row_bytes = width * self._file.count * np.dtype(self._file.dtypes[0]).itemsize
             self._reserve_cache((rows[1] - rows[0] + height) * row_bytes * 5 // 4)
-        return self._read(window=(rows, columns))
+        return self._measurements(*self._read(window=(rows, columns)))
 
     def reduced(self, max_side: int) -> Pixels:
         shown = [1] if self._colors is not None else [band + 1 for band in shown_bands(self)]
-        bands = shown + [self._file.count] * self._has_alpha
-        return self._read(bands, out_shape=reduced_shape(self.shape, max_side))
+        bands = [*shown, self._file.count] if self._has_alpha else shown
+        pixels, valid = self._read(bands, out_shape=reduced_shape(self.shape, max_side))
+        return self._measurements(pixels, valid, shown_bands(self))
 
-    def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
-        return raster_writer(self, files, stack)
-
-    def write_probabilities(self, path: Path, classes: int, dtype: np.dtype, stack: ExitStack) -> WriteBands:
-        return band_writer(self, path, classes, dtype == np.float16, stack).write
-
-    @classmethod
-    def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
-        with cls(next(iter(paths.values()))) as saved:
-            bands = [saved._file.descriptions.index(map) + 1 for map in paths]
-            for window in saved.blocks():
-                values = saved._read(bands, window=tuple((part.start, part.stop) for part in window))[0]
-                yield window, dict(zip(paths, np.moveaxis(values, -1, 0), strict=True))
+    def read_named(self, names: Sequence[str], window: Window) -> np.ndarray:
+        """The bands that have these descriptions, as `(*window, len(names))`."""
+        bands = [self._file.descriptions.index(name) + 1 for name in names]
+        return self._read(bands, window=tuple((part.start, part.stop) for part in window))[0]
 
     def close(self) -> None:
         with self._lock:
@@ -155,7 +92,18 @@ class RasterSource(ImageSource):
             bands, alpha = bands[..., :-1], bands[..., -1]
         valid = find_valid(bands, None if self._mask else self.nodata, alpha)
         pixels = np.ascontiguousarray(bands if self._colors is None else self._colors[bands[..., 0]])
-        return without_fill(pixels, valid, self.fill)
+        return pixels, valid
+
+    def _take_palette(self) -> None:
+        """An image is read as its colours, and a mask as its indices."""
+        colors = np.array([color[:3] for _, color in sorted(self._file.colormap(1).items())], np.uint8)
+        if not self._mask:
+            self._colors, self.channels, self.dtype = colors, 3, np.dtype(np.uint8)
+            return
+        # As in a plain TIFF, white-is-zero labels are as stored, unless a fax coder wrote them.
+        tags = self._file.tags(ns="IMAGE_STRUCTURE")
+        as_stored = "MINISWHITE" in tags and not tags.get("COMPRESSION", "").startswith("CCITT")
+        self.palette = None if as_stored or is_inverting(colors) else colors
 
     def _block_shape(self, pixels: int) -> tuple[int, ...]:
         height, width = self._file.block_shapes[0]
@@ -173,6 +121,7 @@ class RasterSource(ImageSource):
         return is_transparency(np.concatenate(patches))
 
     def _reserve_cache(self, strips: int) -> None:
-        RasterSource._reserved = wanted = max(RasterSource._reserved, min(strips, _MAX_CACHE_BYTES))
+        RasterSource._reserved = max(RasterSource._reserved, min(strips, _MAX_CACHE_BYTES))
         if "GDAL_CACHEMAX" not in os.environ:
-            self._rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES + wanted)
+            rasterio = import_extra("rasterio", "geo")
+            rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES + RasterSource._reserved)

@@ -1,52 +1,45 @@
-"""Whole slides, SVS and pyramidal TIFF, read window by window at a chosen resolution."""
+"""Whole slides, read window by window at a chosen resolution, and their empty glass."""
 
 import math
-from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+import cv2
 import numpy as np
 import tifffile
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RASTER_PIXELS, MAX_VALUES
 from seg_uncertainty.core.resolution import TOLERANCE, alike
-from seg_uncertainty.core.windows import Window, whole, widened
-from seg_uncertainty.data.formats.glass import CELL, context, find_glass
-from seg_uncertainty.data.formats.slide_header import check_layout, levels_of, plane_of, stated_mpp
-from seg_uncertainty.data.formats.slide_level import Level
-from seg_uncertainty.data.formats.slide_writer import slide_writer
+from seg_uncertainty.core.windows import Window, nearest_pixels, whole, widened
+from seg_uncertainty.data.formats.no_data import find_valid, is_transparency
+from seg_uncertainty.data.formats.slide_levels import Level, check_layout, levels_of, plane_of, stated_mpp
 from seg_uncertainty.data.formats.source import (
     ImageSource,
     Pixels,
-    ResultFiles,
-    WriteWindow,
-    find_valid,
     format_shape,
     is_inverting,
-    is_transparency,
     reading,
     reduced_shape,
     shown_bands,
-    without_fill,
 )
-from seg_uncertainty.data.formats.tiff_checks import is_tiff
+from seg_uncertainty.data.formats.tiff_checks import declared_nodata, declared_scaling, is_tiff
 from seg_uncertainty.data.resampling import resampled
 
 # For finding the glass of a slide that states no resolution: that of a 20× scan.
 _USUAL_MPP = 0.5
 _ALPHA_PROBE = 256
+# In µm. Glass is judged on cells. Spaces of up to twice the reach belong to the tissue, and so does a margin.
+_CELL, _REACH, _MARGIN = 8.0, 64.0, 16.0
+# In levels of 8 bits: the darkest glass, and how much its channels and its neighbourhood may differ.
+_DARKEST, _TINT, _TEXTURE = 190, 20, 12
 
 
 class SlideSource(ImageSource):
-    """A slide at `mpp` µm per pixel, or else at full resolution. Labels are only read from the full level.
-
-    Attributes:
-        sides: The height and width in µm of a pixel of `shape`, if the file states them.
-    """
+    """A slide at `mpp` µm per pixel, or else at full resolution. Labels are only read from the full level."""
 
     extensions = (".svs",)
-    kind, label_suffix, map_suffix, marker_suffix = "slide", ".tif", ".{map}.tif", ".wsi"
+    kind = "slide"
     windowed = True
     full_shape: tuple[int, ...]
 
@@ -56,21 +49,19 @@ class SlideSource(ImageSource):
             raise _unstated(path)
         self._files = ExitStack()
         with self._files:
-            self._file = file = self._files.enter_context(tifffile.TiffFile(path))
-            main, *_ = series = levels_of(path, file)
-            self._series, self._levels = {plane_of(each): each for each in series}, dict[object, Level]()
-            self.full_shape, self._stated = plane_of(main), stated_mpp(file, main)
-            self._describe(main)
-            if mpp and not self._stated:
-                raise _unstated(path)
-            if mpp and self._stated and max(self._stated) > mpp * (1 + TOLERANCE):
-                raise InputError(
-                    f"{path} was scanned at {max(self._stated):.4g} µm per pixel, and has no finer detail "
-                    f"for {mpp:g}; give --mpp {max(self._stated):.4g} or more"
-                )
+            self._file = self._files.enter_context(tifffile.TiffFile(path))
+            series = levels_of(path, self._file)
+            self._series = {plane_of(each): each for each in series}
+            self._levels: dict[tuple[int, ...], Level] = {}
+            self.full_shape = plane_of(series[0])
+            self._stated = stated_mpp(self._file, series[0])
+            self._describe(series[0])
+            if mpp:
+                self._check_resolution(mpp)
             self.shape = self._shape_at(mpp) if mpp else self.full_shape
-            self.sides = self._stated and self._sides_of(self.shape)
-            self.mpp = float(f"{math.sqrt(math.prod(self.sides)):.4g}") if self.sides else None
+            if self._stated:
+                self.sides = self._sides_of(self.shape)
+                self.mpp = float(f"{math.sqrt(math.prod(self.sides)):.4g}")
             self._files = self._files.pop_all()
 
     @property
@@ -84,35 +75,36 @@ class SlideSource(ImageSource):
         return self._read(self.shape, window or whole(self.shape))
 
     def reduced(self, max_side: int) -> Pixels:
-        pixels, valid = self._read(shape := reduced_shape(self.shape, max_side), whole(shape))
+        shape = reduced_shape(self.shape, max_side)
+        pixels, valid = self._read(shape, whole(shape))
         return pixels[..., shown_bands(self)], valid
 
     def glass(self, window: Window) -> np.ndarray | None:
-        if self.channels != 3 or self.dtype != np.uint8 or not self._is_color:
+        if self.keeps_glass or self.channels != 3 or self.dtype != np.uint8 or not self._is_color:
             return None
-        side = max(CELL, *self._sides_of(self.shape))
+        side = max(_CELL, *self._sides_of(self.shape))
         cells = self._shape_at(side)
-        axes = zip(window, self.shape, cells, strict=True)
-        rows, columns = ((2 * np.arange(*part.indices(a)) + 1) * b // (2 * a) for part, a, b in axes)
-        near = widened(
-            tuple(slice(int(at[0]), int(at[-1]) + 1) for at in (rows, columns)), context(side), cells
-        )
-        found = find_glass(*self._read(cells, near), side)
-        return found.take(columns - near[1].start, 1)[rows - near[0].start] if found.any() else None
-
-    def write_windows(self, files: ResultFiles, stack: ExitStack) -> WriteWindow:
-        return slide_writer(self.shape, self.sides, files, stack)
-
-    @classmethod
-    def read_maps(cls, paths: Mapping[str, Path]) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
-        with ExitStack() as files:
-            saved = {map: files.enter_context(cls(path)) for map, path in paths.items()}
-            for window in next(iter(saved.values())).blocks():
-                yield window, {map: each.read(window)[0][..., 0] for map, each in saved.items()}
+        rows, columns = map(nearest_pixels, cells, self.shape, window)
+        covered = tuple(slice(int(at[0]), int(at[-1]) + 1) for at in (rows, columns))
+        near = widened(covered, sum(_radii(side)), cells)
+        found = _find_glass(*self._read(cells, near), side)
+        if not found.any():
+            return None
+        return found.take(columns - near[1].start, axis=1)[rows - near[0].start]
 
     def close(self) -> None:
         with self._lock:
             self._files.close()
+
+    def _check_resolution(self, mpp: float) -> None:
+        if not self._stated:
+            raise _unstated(self.path)
+        scanned = max(self._stated)
+        if scanned > mpp * (1 + TOLERANCE):
+            raise InputError(
+                f"{self.path} was scanned at {scanned:.4g} µm per pixel, and has no finer detail "
+                f"for {mpp:g}; give --mpp {scanned:.4g} or more"
+            )
 
     def _describe(self, series: tifffile.TiffPageSeries) -> None:
         page, level = series.keyframe, self._level(self.full_shape)
@@ -126,7 +118,7 @@ class SlideSource(ImageSource):
         self.dtype, self.channels = level.dtype, level.channels
         self._check_dtype()
         self.lossy = page.compression == tifffile.COMPRESSION.JPEG
-        self.nodata = float(page.tags.valueof("GDAL_NODATA")) if "GDAL_NODATA" in page.tags else None
+        self.nodata = declared_nodata(page)
         self._is_color = page.photometric != tifffile.PHOTOMETRIC.MINISBLACK
         if self.channels in (2, 4) and any(page.extrasamples[-1:]):
             middle = tuple(slice(size // 2, size // 2 + _ALPHA_PROBE) for size in level.shape)
@@ -134,6 +126,7 @@ class SlideSource(ImageSource):
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
             colors = (np.asarray(page.colormap).T >> 8).astype(np.uint8)
             self.palette = None if is_inverting(colors) else colors
+        self.scaling = declared_scaling(page, self.channels)
 
     def _read(self, shape: tuple[int, ...], window: Window) -> Pixels:
         """From the coarsest level that is fine enough for a grid of this shape."""
@@ -147,7 +140,7 @@ class SlideSource(ImageSource):
                 pixels = pixels[..., :-1] * valid[..., None]
             # What a mask leaves out is unpainted.
             valid = find_valid(pixels, self.nodata, None if self._mask else valid)
-            return without_fill(pixels, valid, self.fill)
+            return self._measurements(pixels, valid)
 
         return resampled(read, finer, shape, window, average=True)
 
@@ -179,3 +172,20 @@ def _unstated(path: Path) -> InputError:
         f"{path} does not state the size of its pixels, so it cannot be read at the --mpp that was given or "
         "that the network was trained at; --mpp 0 takes its pixels as they are"
     )
+
+
+def _find_glass(pixels: np.ndarray, valid: np.ndarray | None, side: float) -> np.ndarray:
+    """Where RGB cells lie in a disc that is bright, colourless and even. No data counts as such.
+
+    Evenness needs no guess at how white this scanner's glass is, and keeps pale tissue, fat and its spaces.
+    """
+    disc, inner = (cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * n + 1,) * 2) for n in _radii(side))
+    known = True if valid is None else valid[..., None]
+    low = cv2.erode(np.where(known, pixels, np.uint8(255)), disc).astype(np.int16)
+    even = (cv2.dilate(np.where(known, pixels, np.uint8(0)), disc) - low <= _TEXTURE).all(axis=-1)
+    centres = even & (low.min(axis=-1) >= _DARKEST) & (np.ptp(low, axis=-1) <= _TINT)
+    return cv2.dilate(centres.view(np.uint8), inner).view(bool)
+
+
+def _radii(side: float) -> tuple[int, int]:
+    return math.ceil(_REACH / side), int((_REACH - _MARGIN) / side)

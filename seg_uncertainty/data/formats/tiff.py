@@ -9,19 +9,25 @@ import tifffile
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_VALUES
+from seg_uncertainty.data.formats.georeference import position_file
+from seg_uncertainty.data.formats.no_data import is_transparency
 from seg_uncertainty.data.formats.picture import PictureSource, split_alpha, upright
 from seg_uncertainty.data.formats.raster import RasterSource
-from seg_uncertainty.data.formats.sidecars import position_file
 from seg_uncertainty.data.formats.slide import SlideSource
-from seg_uncertainty.data.formats.slide_header import largest_series, plane_of
-from seg_uncertainty.data.formats.source import ImageSource, Pixels, is_transparency
-from seg_uncertainty.data.formats.tiff_checks import check_whole, is_tiff, raising_logged_errors
+from seg_uncertainty.data.formats.slide_levels import largest_series, plane_of
+from seg_uncertainty.data.formats.source import ImageSource, Pixels
+from seg_uncertainty.data.formats.tiff_checks import (
+    check_whole,
+    declared_nodata,
+    declared_scaling,
+    is_tiff,
+    raising_logged_errors,
+)
 
 # Pixel scale, tie points, transformation, geo keys and RPCs.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
 _FAX = (2, 3, 4)
 _ORIENTATION = 274
-_NODATA = 42113
 
 
 def is_placed(path: Path, *pages: Any) -> bool:
@@ -110,16 +116,18 @@ class TiffSource(ImageSource):
         self._axes = (series.axes.index("Y"), series.axes.index("X"))
         self._orientation = int(page.tags.valueof(_ORIENTATION, 1))
         self._inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not mask
-        self.shape = tuple(series.shape[axis] for axis in self._axes)[:: -1 if self._orientation > 4 else 1]
+        stored = tuple(series.shape[axis] for axis in self._axes)
+        self.shape = stored[::-1] if self._orientation > 4 else stored
         self.channels = series.size // max(1, math.prod(self.shape))
         self.dtype = np.dtype(series.dtype.name)
         self.lossy = page.compression == tifffile.COMPRESSION.JPEG
-        self.nodata = float(page.tags.valueof(_NODATA)) if _NODATA in page.tags else None
-        self._check_size()
+        self.nodata = declared_nodata(page)
+        self.check_size()
         if self.channels not in (1, 3) and any(page.extrasamples[-1:]):
             array = self._bands()
             self.channels -= int(mask or is_transparency(array[..., -1]))
             self._whole = split_alpha(array, self.channels, mask=mask, nodata=self.nodata)
+        self.scaling = declared_scaling(page, self.channels)
 
     def _decode(self) -> Pixels:
         return split_alpha(self._bands(), self.channels, mask=self._mask, nodata=self.nodata)
@@ -129,5 +137,7 @@ class TiffSource(ImageSource):
             series = file.series[self._series]
             with raising_logged_errors():
                 array = np.moveaxis(series.asarray(maxworkers=1), self._axes, (0, 1))
-        array = array.reshape(*array.shape[:2], -1).astype(self.dtype, copy=False)
-        return upright(~array if self._inverted and self.dtype.kind == "u" else array, self._orientation)
+        array = array.reshape(*array.shape[:2], -1).astype(array.dtype.name, copy=False)
+        if self._inverted and array.dtype.kind == "u":
+            array = ~array
+        return upright(array, self._orientation)

@@ -1,4 +1,7 @@
-"""Refusing a TIFF that is not whole. Later releases of tifffile fill in what is missing, and only log it."""
+"""What pictures and slides share as TIFFs: GDAL's tags, and the refusal of a file that is not whole.
+
+Later releases of tifffile fill in what is missing, and only log it.
+"""
 
 import logging
 import math
@@ -8,6 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+
+from seg_uncertainty.data.formats.source import Scaling
 
 _MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _errors: ContextVar[list[str] | None] = ContextVar("errors", default=None)
@@ -16,6 +22,21 @@ _errors: ContextVar[list[str] | None] = ContextVar("errors", default=None)
 def is_tiff(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) in _MAGIC
+
+
+def declared_nodata(page: Any) -> float | None:
+    return float(page.tags.valueof("GDAL_NODATA")) if "GDAL_NODATA" in page.tags else None
+
+
+def declared_scaling(page: Any, channels: int) -> Scaling | None:
+    if "GDAL_METADATA" not in page.tags:
+        return None
+    declared = {"scale": [1.0] * channels, "offset": [0.0] * channels}
+    for item in ElementTree.fromstring(page.tags.valueof("GDAL_METADATA")):
+        role = item.get("role", "").lower()
+        if role in declared and int(item.get("sample", 0)) < channels:
+            declared[role][int(item.get("sample", 0))] = float(item.text or "nan")
+    return Scaling.of(declared["scale"], declared["offset"])
 
 
 def check_whole(file: Any, series: Any) -> None:
@@ -29,11 +50,12 @@ def check_whole(file: Any, series: Any) -> None:
         key, offsets, sizes = page.keyframe, page.dataoffsets, page.databytecounts
         if min(len(offsets), len(sizes)) < math.prod(key.chunked):
             raise ValueError("its list of strips or tiles is incomplete")
-        # Some writers overstate the size of an uncompressed picture.
         end = max(map(sum, zip(offsets, sizes, strict=False)), default=0)
-        if (end := min(end, offsets[0] + key.nbytes) if key.is_contiguous else end) > (
-            size := page.parent.filehandle.size
-        ):
+        # Some writers overstate the size of an uncompressed picture.
+        if key.is_contiguous:
+            end = min(end, offsets[0] + key.nbytes)
+        size = page.parent.filehandle.size
+        if end > size:
             raise ValueError(f"it has {size:,} bytes, and its pixels end at {end:,}")
 
 
@@ -52,7 +74,8 @@ def raising_logged_errors() -> Iterator[None]:
 
 
 def _hold_error(record: logging.LogRecord) -> bool:
-    if record.levelno < logging.ERROR or (errors := _errors.get()) is None:
+    errors = _errors.get()
+    if record.levelno < logging.ERROR or errors is None:
         return True
     errors.append(record.getMessage())
     return False

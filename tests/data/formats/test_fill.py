@@ -3,10 +3,10 @@ import pytest
 import tifffile
 from PIL import Image
 
-from seg_uncertainty.core.errors import SegUncertaintyWarning
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.fill_values import warn_of_fill
+from seg_uncertainty.data.formats.no_data import without_usual_fills
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
 from tests.data.reading import noise, write_raster, write_volume
 
@@ -14,15 +14,14 @@ LOWEST = np.finfo(np.float32).min
 
 
 def valid_in(path, no_data, window=None):
-    (item,) = find_items(ImageOptions(images=path, no_data=no_data))
-    with item.open() as source:
+    with Item("a", path, no_data=no_data).open() as source:
         return source.read(window)[1]
 
 
 @pytest.mark.parametrize(
     ("dtype", "stored", "typed"),
     [
-        ("int16", -9999, -9999.0),
+        ("int16", -999, -999.0),
         ("uint16", 65535, 65535.0),
         ("float32", -99.9, -99.9),
         *(("float32", LOWEST, typed) for typed in (-3.4e38, -3.40282e38, -3.4028235e38, -3.403e38)),
@@ -36,7 +35,7 @@ def test_a_given_value_is_no_data_in_every_format(tmp_path, dtype, stored, typed
     for path in (plain, *others):
         np.testing.assert_array_equal(valid_in(path, typed).squeeze(), pixels == 1)
         np.testing.assert_array_equal(valid_in(path, typed, np.s_[2:5, :4]).squeeze(), pixels[2:5, :4] == 1)
-        assert valid_in(path, None) is None
+        assert valid_in(path, np.nan) is None
 
 
 def test_it_adds_to_what_the_file_declares_and_keeps_pure_red(tmp_path):
@@ -58,20 +57,23 @@ def test_channels_in_several_files_count_together(tmp_path, no_data, expected):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value", "text"),
-    [("float32", -9999, "-9999"), ("int16", -32768, "-32768"), ("float32", LOWEST, r"-3.4028235e\+38")],
+    ("dtype", "value"),
+    [("float32", -9999), ("int16", -32768), ("int32", -99999), ("float32", LOWEST), ("float32", 9.96921e36)],
 )
-def test_a_usual_fill_value_gets_a_warning(dtype, value, text):
-    pixels = noise(8, 12, 3, dtype=dtype)
-    pixels[0] = value
-    with pytest.warns(SegUncertaintyWarning, match=f"add --no-data {text} "):
-        warn_of_fill(pixels)
+def test_a_usual_fill_value_is_no_data_unasked(tmp_path, dtype, value):
+    pixels = noise(40, 60, 2, dtype=dtype)
+    pixels[:3], pixels[20, 30, 1] = value, value
+    expected = (pixels != np.array(value, dtype)).all(axis=-1)
+    tifffile.imwrite(plain := tmp_path / "a.tif", pixels, planarconfig="contig")
+    raster = write_raster(tmp_path / "b.tif", np.moveaxis(pixels, -1, 0))
+    for path in (plain, raster, write_volume(tmp_path / "c.nii", pixels[:, :, None])):
+        np.testing.assert_array_equal(valid_in(path, None).squeeze(), expected)
+        np.testing.assert_array_equal(valid_in(path, None, np.s_[5:, :]).squeeze(), expected[5:])
 
 
 @pytest.mark.filterwarnings("error")
-def test_ordinary_and_declared_values_get_none():
-    warn_of_fill(np.arange(-(2**15), 2**15).astype(np.int16)[:, None])
+def test_measurements_that_reach_as_low_are_kept():
+    assert without_usual_fills(np.arange(-(2**15), 2**15).astype(np.int16)[:, None], None) is None
+    assert without_usual_fills(np.full((4, 4, 1), np.nan, np.float16), None) is None
     for air in (-999, -1000, -1024, -2048, -3024):
-        warn_of_fill(np.full((4, 4, 1), air, np.int16))
-    for shown in (0, 1):
-        warn_of_fill(np.array([[-9999.0], [1]]), np.array([False, bool(shown)]))
+        assert without_usual_fills(np.full((4, 4, 1), air, np.int16), None) is None

@@ -12,9 +12,9 @@ from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.windows import whole
-from seg_uncertainty.data.formats import files_of, format_of, open_image
-from seg_uncertainty.data.formats.source import ResultFiles
+from seg_uncertainty.data.formats import files_of, open_image
 from seg_uncertainty.data.pairing import find_items
+from seg_uncertainty.data.result_formats import ResultFiles, format_of
 from tests.data.reading import noise, read, write_volume
 from tests.data.scans import (
     AXIAL,
@@ -47,9 +47,10 @@ def names(root, **options):
 
 
 def write_results(source, folder, labels, classes=("background", "liver", "kidney"), maps=None):
-    paths = {map: folder / f"a{source.map_suffix.format(map=map)}" for map in maps or ()}
-    files = ResultFiles(folder / f"a{source.label_suffix}", paths, LabelCode(ClassTable.of(classes), None))
-    source.write_results(files, labels, maps or {})
+    format, code = format_of(source.kind), LabelCode(ClassTable.of(classes), None)
+    paths = {map: folder / f"a{format.map_suffix.format(map=map)}" for map in maps or ()}
+    files = ResultFiles(folder / f"a{format.label_suffix}", paths, code, dicom_seg=True)
+    format.write_results(source, files, labels, maps or {})
     return files
 
 
@@ -70,10 +71,15 @@ def test_a_scan_reads_as_its_nifti_and_its_results_lie_on_it(tmp_path, kind, aff
         assert [*scan.spacing, scan.aspect] == pytest.approx([*nifti.spacing, nifti.aspect], rel=1e-4)
         labels, maps = VOXELS % 3, {"entropy": noise(7, 5, 4, dtype=np.float32)}
         files = write_results(scan, tmp_path / "out", labels, maps=maps)
-        probs, saved = noise(3, 7, 5, 4, dtype=np.float32), tmp_path / f"p{scan.probability_suffix}"
+        probs, saved = (
+            noise(3, 7, 5, 4, dtype=np.float32),
+            tmp_path / f"p{format_of(scan.kind).probability_suffix}",
+        )
         with ExitStack() as stack:
-            scan.write_probabilities(saved, 3, probs.dtype, stack)(whole(scan.shape), probs)
-    with format_of(scan.kind)(files.labels, mask=True) as written:
+            format_of(scan.kind).write_probabilities(scan, saved, 3, probs.dtype, stack)(
+                whole(scan.shape), probs
+            )
+    with format_of(scan.kind).open_labels(files.labels) as written:
         assert np.array_equal(written.read()[0][..., 0], labels)
         assert np.allclose(written.geometry.affine, to_ras(affine), atol=1e-4)
     assert np.array_equal(next(format_of(scan.kind).read_maps(files.maps))[1]["entropy"], maps["entropy"])
@@ -142,10 +148,16 @@ def test_a_localiser_is_left_out(tmp_path, tags):
     assert np.array_equal(read(tmp_path / "p")[0][..., 0], VOXELS)
 
 
-def test_a_scan_whose_slices_each_have_another_series_id_is_not_split_silently(tmp_path):
-    paths = write_series(tmp_path, VOXELS, each=lambda index: {"SeriesInstanceUID": f"1.2.{index}"})
-    with pytest.warns(SegUncertaintyWarning, match="one by one.*SeriesInstanceUID"):
-        assert len(names(tmp_path)) == len(paths)
+def test_slices_that_each_have_another_series_id_are_one_scan_if_they_stack_evenly(tmp_path):
+    def ids(index):
+        return {"SeriesInstanceUID": f"1.2.{index}"}
+
+    write_series(tmp_path / "scan", VOXELS, each=ids)
+    write_series(
+        tmp_path / "unrelated", VOXELS, each=lambda n: ids(n) | {"ImagePositionPatient": [0, 0, n**2]}
+    )
+    assert names(tmp_path) == ["scan", *(f"unrelated/{number}" for number in (1, 2, 3, 4))]
+    assert np.array_equal(read(tmp_path / "scan")[0][..., 0], VOXELS)
 
 
 def test_a_missing_slice_is_named(tmp_path):
@@ -181,7 +193,7 @@ def test_dicom_that_is_no_slice_is_counted(tmp_path):
         assert names(tmp_path) == ["ct"]
     with pytest.raises(InputError, match="not a slice with a position"):
         open_image(path)
-    with pytest.raises(InputError, match=r"holds no images.*convert a multi-frame file"):
+    with pytest.raises(InputError, match=r"holds no images.*convert a radiograph"):
         names(path.parent)
 
 
@@ -223,9 +235,9 @@ def test_the_seg_holds_the_labels_at_the_slices_positions(tmp_path, capfd, affin
     assert capfd.readouterr().err == ""
 
 
-def test_a_series_that_can_have_no_seg_keeps_its_other_results(tmp_path):
+def test_a_series_that_can_have_no_seg_says_how_to_get_its_other_results(tmp_path):
     write_series(tmp_path / "a", VOXELS, StudyInstanceUID=None)
-    with open_image(tmp_path / "a") as source, pytest.warns(SegUncertaintyWarning, match="is not written"):
+    with open_image(tmp_path / "a") as source, pytest.raises(InputError, match="leave out --dicom-seg"):
         write_results(source, tmp_path / "out", VOXELS % 3)
     assert os.listdir(tmp_path / "out") == ["a.nii.gz"]
 

@@ -62,7 +62,7 @@ def test_under_a_memory_cap_each_file_gets_its_own_reason(tmp_path, request):
 
 def test_blank_files_that_compress_very_well_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(picture, "_SMALL", 0)
-    monkeypatch.setattr("seg_uncertainty.data.formats.volume._SMALL", 0)
+    monkeypatch.setattr("seg_uncertainty.data.formats.nifti._SMALL", 0)
     for name, mode in (("a.png", "1"), ("a.gif", "L"), ("a.jpg", "L")):
         Image.new(mode, (2048, 2048)).save(tmp_path / name, optimize=True, progressive=True)
         assert read(tmp_path / name)[0].shape[:2] == (2048, 2048)

@@ -17,8 +17,8 @@ from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.windows import grid, whole
 from seg_uncertainty.data.formats import open_image, tiff
 from seg_uncertainty.data.formats.slide import SlideSource
-from seg_uncertainty.data.formats.source import ResultFiles
 from seg_uncertainty.data.resampling import resampled
+from seg_uncertainty.data.result_formats import ResultFiles, format_of
 from tests.data.reading import noise, read
 from tests.data.slides import GLASS, halved, section, write_pyramid, write_svs
 
@@ -191,7 +191,7 @@ def test_results_are_pyramids_whatever_the_order_of_the_windows(tmp_path, classe
     labels[:, 200:600], values[:, 200:600] = VOID, np.nan
     files = ResultFiles(tmp_path / "out/l.tif", {"entropy": tmp_path / "out/e.tif"}, code)
     with open_image(write_svs(tmp_path / "a.svs", noise(*shape, 3))) as slide, ExitStack() as stack:
-        write = slide.write_windows(files, stack)
+        write = format_of(slide.kind).write_windows(slide, files, stack)
         for window in reversed(list(grid(shape, (130, 310)))):
             write(window, labels[window], {"entropy": values[window]})
     assert sorted(os.listdir(tmp_path / "out")) == ["e.tif", "l.tif"]

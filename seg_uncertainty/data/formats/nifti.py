@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.formats.no_data import find_valid
 from seg_uncertainty.data.formats.scan import Scan, VolumeGeometry, library
-from seg_uncertainty.data.formats.source import Pixels, find_valid
+from seg_uncertainty.data.formats.source import Pixels
 
 # A compressed file that claims more bytes than this, and more than this many times its own, is counted first.
 _SMALL, _USUAL_RATIO = 2**26, 16
+_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}  # by NIfTI's codes for m, mm and µm
 
 
-class VolumeSource(Scan):
+class NiftiSource(Scan):
     """A NIfTI volume, with its axes as stored and its scaling applied. Axes beyond the third are channels."""
 
     extensions: tuple[str, ...] = (".nii", ".nii.gz")
-    kind, label_suffix, map_suffix, marker_suffix = "volume", ".nii.gz", ".{map}.nii.gz", ".vol"
-    probability_suffix = ".nii.gz"
+    kind = "volume"
 
     def __init__(self, path: Path, *, mask: bool = False) -> None:
         super().__init__(path, mask=mask)
@@ -35,34 +35,16 @@ class VolumeSource(Scan):
         # An array that was saved with no place has no code, or the identity.
         coded = image.header["qform_code"] or image.header["sform_code"]
         placed = bool(coded) and not np.array_equal(image.affine, np.eye(4))
-        self.geometry = VolumeGeometry(image.affine, placed, image.header)
+        unit = _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8)
+        self.geometry = VolumeGeometry(image.affine, placed, image.header, unit)
         self.shape = tuple(int(size) for size in (*image.shape, 1, 1)[:3])
         # NIfTI's colour types are records of bytes.
         self.channels = math.prod(map(int, image.shape[3:])) * (len(stored.names) if stored.names else 1)
         scaled = (self._voxels.slope, self._voxels.inter) != (1, 0)
         self.dtype = np.dtype("uint8" if stored.names else "float32" if scaled else stored.name)
-        self._check_size("crop or resample it")
+        self.check_size("crop or resample it")
         # A placed scan that names no unit is in mm, as viewers take it.
-        unit = {1: 1000.0, 2: 1.0, 3: 0.001}.get(int(image.header["xyzt_units"]) % 8)
         self._measure(image.header.get_zooms(), unit or (1.0 if placed else None))
-
-    def _oriented(self) -> bool:
-        return bool(self.geometry.header["qform_code"] or self.geometry.header["sform_code"])
-
-    def _write(self, path: Path, values: np.ndarray) -> None:
-        nibabel, header = import_extra("nibabel", "medical"), self.geometry.header
-        kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
-        # Only the geometry is kept: the scan's scaling, display range and notes are not true of a result.
-        image = kind(values, None)
-        for key in (
-            *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
-            *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
-        ):
-            image.header[key] = header[key]
-        image.header["pixdim"][:4] = header["pixdim"][:4]
-        image.header.set_intent("label" if values.dtype.kind == "u" else "none")
-        with atomic_path(path) as partial:
-            image.to_filename(partial)
 
     def _check_stored(self) -> None:
         """nibabel takes the memory that the header asks for, and only then finds the file too short."""

@@ -1,4 +1,4 @@
-"""Labels as a DICOM SEG that refers to its series, through highdicom."""
+"""Labels as a DICOM SEG that refers to its series, through highdicom. It names the patient."""
 
 import re
 from collections.abc import Sequence
@@ -9,19 +9,24 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, import_extra, warn
+from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.version import __version__
+from seg_uncertainty.data.formats.channel_stack import ChannelStack
 from seg_uncertainty.data.formats.dicom_files import Slice, read_header, reading_dicom
+from seg_uncertainty.data.formats.series import SeriesSource
+from seg_uncertainty.data.formats.source import ImageSource
 
 _PROGRAM = "seg-uncertainty"
 # These may be empty but must be there, and anonymisers often remove them.
 _REQUIRED = "PatientID PatientName PatientBirthDate PatientSex AccessionNumber StudyID StudyDate StudyTime"
 
 
-def write_seg(
-    path: Path, labels: np.ndarray, classes: ClassTable, slices: Sequence[Slice], affine: np.ndarray
-) -> None:
+def write_seg(path: Path, labels: np.ndarray, classes: ClassTable, series: ImageSource) -> None:
     """The classes other than the background are segments 1, 2 and on. `labels` are channels or VOID."""
+    if isinstance(series, ChannelStack):
+        series = series.parts[0]
+    assert isinstance(series, SeriesSource)
+    slices, affine = series.slices, series.geometry.affine
     background = classes.background()
     if background is None and 0 in classes.ids:
         background = classes.ids.index(0)
@@ -29,9 +34,12 @@ def write_seg(
     # VOID is -1, so it picks the last entry.
     numbers = np.zeros(len(classes) + 1, np.min_scalar_type(len(channels)))
     numbers[channels] = np.arange(1, len(channels) + 1)
-    frames = np.ascontiguousarray(numbers[labels.T])
-    # A SEG must have frames, so an empty one holds all those of its first segment.
-    named = [(classes.names[each], classes.palette[each]) for each in channels[: None if frames.any() else 1]]
+    # They follow the files, and the frames within each.
+    order = sorted(range(len(slices)), key=lambda index: slices[index].frame)
+    frames = np.ascontiguousarray(numbers[labels.T[order]])
+    if not frames.any():
+        channels = channels[:1]  # a SEG must have frames, so an empty one holds all those of one segment
+    named = [(classes.names[each], classes.palette[each]) for each in channels]
     spacing = abs(np.linalg.det(affine[:3, :3])) / np.prod(slices[0].sides)
     try:
         with reading_dicom(slices[0].path):
@@ -41,10 +49,10 @@ def write_seg(
     except InputError as error:
         if isinstance(error.__cause__, OSError):
             raise error.__cause__ from None
-        warn(
-            f"{path} is not written, because the series lacks tags that a SEG needs or has invalid ones; "
-            "the labels are in the NIfTI file beside it"
-        )
+        raise InputError(
+            f"{series.path} lacks tags that a SEG needs, or has invalid ones; leave out --dicom-seg to get "
+            "its labels as NIfTI alone"
+        ) from None
 
 
 def _segmentation(
@@ -52,7 +60,7 @@ def _segmentation(
 ) -> Any:
     highdicom = import_extra("highdicom", "medical")
     code = import_extra("pydicom.sr.coding", "medical").Code
-    headers = [read_header(slice.path) for slice in slices]
+    headers = [read_header(path) for path in dict.fromkeys(slice.path for slice in slices)]
     for tag in _REQUIRED.split():
         headers[0].setdefault(tag, "")
     tissue = code("85756007", "SCT", "Tissue")

@@ -1,10 +1,10 @@
-"""Writing a slide's results as pyramidal OME-TIFFs, from windows that come in any order."""
+"""The results of a slide: pyramidal OME-TIFFs, written from windows that come in any order."""
 
 import itertools
 import math
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -15,32 +15,45 @@ import tifffile
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.slide_level import tile_pieces
-from seg_uncertainty.data.formats.source import Maps, ResultFiles, WriteWindow
+from seg_uncertainty.data.formats.slide import SlideSource
+from seg_uncertainty.data.formats.slide_levels import tile_pieces
+from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.data.result_formats.base import MapBlocks, Maps, ResultFiles, ResultFormat, WriteWindow
 
 _TILE = 256
 
 
-def slide_writer(
-    shape: tuple[int, ...], sides: tuple[float, ...] | None, files: ResultFiles, stack: ExitStack
-) -> WriteWindow:
-    """A file for the labels, and one for each map. They appear if `stack` closes with no error."""
-    code, palette = files.code, None
-    if code.dtype == np.uint8:
-        palette = np.full((3, 256), 65535, np.uint16)
-        palette[:, list(code.colors)] = 257 * np.transpose(list(code.colors.values()))
-    ids = stack.enter_context(_pyramid(files.labels, shape, sides, code.dtype.type(code.void), palette))
-    fields = {
-        name: stack.enter_context(_pyramid(path, shape, sides, np.float32("nan")))
-        for name, path in files.maps.items()
-    }
+class SlideResults(ResultFormat):
+    """A file for the labels, and one for each map."""
 
-    def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
-        ids.write(window, code.encode(labels))
-        for name, field in fields.items():
-            field.write(window, maps[name])
+    reader = SlideSource
+    windowed = True
+    label_suffix, map_suffix, marker_suffix = ".tif", ".{map}.tif", ".wsi"
 
-    return write
+    def write_windows(self, source: ImageSource, files: ResultFiles, stack: ExitStack) -> WriteWindow:
+        shape, sides = source.shape, source.sides
+        code, palette = files.code, None
+        if code.dtype == np.uint8:
+            palette = np.full((3, 256), 65535, np.uint16)
+            palette[:, list(code.colors)] = 257 * np.transpose(list(code.colors.values()))
+        ids = stack.enter_context(_pyramid(files.labels, shape, sides, code.dtype.type(code.void), palette))
+        fields = {
+            name: stack.enter_context(_pyramid(path, shape, sides, np.float32("nan")))
+            for name, path in files.maps.items()
+        }
+
+        def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
+            ids.write(window, code.encode(labels))
+            for name, field in fields.items():
+                field.write(window, maps[name])
+
+        return write
+
+    def read_maps(self, paths: Mapping[str, Path]) -> MapBlocks:
+        with ExitStack() as files:
+            saved = {name: files.enter_context(SlideSource(path)) for name, path in paths.items()}
+            for window in next(iter(saved.values())).blocks():
+                yield window, {name: file.read(window)[0][..., 0] for name, file in saved.items()}
 
 
 class _Tiles:
@@ -105,7 +118,8 @@ def _pyramid(
             for number in range(count + 2)
         ]
         yield levels[0]
-        with tifffile.TiffWriter(partial, bigtiff=True, ome=True) as file:
+        # tifffile would pass over an error in closing a file that it has opened itself.
+        with partial.open("wb") as handle, tifffile.TiffWriter(handle, bigtiff=True, ome=True) as file:
             for number, (level, halved) in enumerate(itertools.pairwise(levels)):
                 dots = [1e4 / side / 2**number for side in reversed(sides or ())]
                 file.write(

@@ -1,4 +1,4 @@
-"""Writing a GeoTIFF's results window by window. Its being open bounds GDAL's cache, and so the memory."""
+"""The results of an image that lies on the map, written window by window."""
 
 import errno
 import warnings
@@ -12,7 +12,16 @@ import numpy as np
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.formats.source import ImageSource, Maps, ResultFiles, WriteWindow, reading
+from seg_uncertainty.data.formats.raster import RasterSource
+from seg_uncertainty.data.formats.source import ImageSource, reading
+from seg_uncertainty.data.result_formats.base import (
+    MapBlocks,
+    Maps,
+    ResultFiles,
+    ResultFormat,
+    WriteBands,
+    WriteWindow,
+)
 
 _BLOCK = 256
 # Sparse, so that a run which stops early does not first fill in every remaining block.
@@ -25,28 +34,49 @@ _LAYOUT = {
 }
 
 
-def raster_writer(source: ImageSource, files: ResultFiles, stack: ExitStack) -> WriteWindow:
-    """One file of labels, and one with a band for each map. They appear if `stack` closes with no error."""
-    code, names = files.code, tuple(files.maps)
-    ids = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
-    label_file = stack.enter_context(_writing(files.labels, source, ids))
-    label_file.dataset.write_colormap(1, code.colors)
-    map_file = band_writer(source, files.maps[names[0]], len(names), files.compact, stack) if names else None
-    if map_file:
-        map_file.dataset.descriptions = names
+class RasterResults(ResultFormat):
+    """One GeoTIFF of labels, and one with a band for each map."""
 
-    def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
-        label_file.write(window, code.encode(labels)[None])
-        if map_file:
-            map_file.write(window, np.stack([maps[name] for name in names]))
+    reader = RasterSource
+    windowed = True
+    label_suffix, map_suffix, marker_suffix = ".tif", ".tif", ".geo"
+    probability_suffix = ".tif"
 
-    return write
+    def write_windows(self, source: ImageSource, files: ResultFiles, stack: ExitStack) -> WriteWindow:
+        code, names = files.code, tuple(files.maps)
+        ids = {"count": 1, "dtype": code.dtype, "nodata": code.void, "compress": "deflate", "zlevel": 1}
+        label_file = stack.enter_context(_writing(files.labels, source, ids))
+        label_file.dataset.write_colormap(1, code.colors)
+        if names:
+            bands = _float_bands(len(names), files.compact)
+            map_file = stack.enter_context(_writing(files.maps[names[0]], source, bands))
+            map_file.dataset.descriptions = names
+
+        def write(window: Window, labels: np.ndarray, maps: Maps) -> None:
+            label_file.write(window, code.encode(labels)[None])
+            if names:
+                map_file.write(window, np.stack([maps[name] for name in names]))
+
+        return write
+
+    def write_probabilities(
+        self, source: ImageSource, path: Path, classes: int, dtype: np.dtype, stack: ExitStack
+    ) -> WriteBands:
+        bands = _float_bands(classes, compact=dtype == np.float16)
+        return stack.enter_context(_writing(path, source, bands)).write
+
+    def read_maps(self, paths: Mapping[str, Path]) -> MapBlocks:
+        [path] = set(paths.values())
+        with RasterSource(path) as saved:
+            for window in saved.blocks():
+                bands = saved.read_named(list(paths), window)
+                yield window, dict(zip(paths, np.moveaxis(bands, -1, 0), strict=True))
 
 
-def band_writer(source: ImageSource, path: Path, count: int, compact: bool, stack: ExitStack) -> "_Tiff":
+def _float_bands(count: int, compact: bool) -> dict[str, Any]:
     # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
-    bands = {"count": count, "dtype": "float32", "nodata": np.nan, "interleave": "band"}
-    return stack.enter_context(_writing(path, source, bands | ({"nbits": 16} if compact else {})))
+    profile = {"count": count, "dtype": "float32", "nodata": np.nan, "interleave": "band"}
+    return (profile | {"nbits": 16}) if compact else profile
 
 
 class _Tiff:
@@ -91,9 +121,10 @@ def _writing(path: Path, source: ImageSource, profile: Mapping[str, Any]) -> Ite
         except OSError as error:
             raise _write_error(partial, path) from error
         with dataset:
-            yield (tiff := _Tiff(dataset, partial, path))
+            tiff = _Tiff(dataset, partial, path)
+            yield tiff
         try:
-            with reading(partial), type(source)(partial, mask=True) as saved:
+            with reading(partial), RasterSource(partial, mask=True) as saved:
                 found = sum(_checksum(saved.read(window)[0]) for window in saved.blocks())
         except InputError as error:
             raise _write_error(partial, path) from error
