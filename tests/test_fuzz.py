@@ -11,8 +11,8 @@ import yaml
 import seg_uncertainty as su
 from seg_uncertainty.cli import COMMANDS
 from seg_uncertainty.cli.flags import parse_options
-from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.tensor_bytes import parse_safetensors
+from seg_uncertainty.core.atomic import parse_safetensors
+from seg_uncertainty.core.classes import LabelCode
 from seg_uncertainty.training.folder import TrainingFolder
 from tests.fuzzing import mutations, result_or_one_line
 from tests.promises.examples import STORED, own_network

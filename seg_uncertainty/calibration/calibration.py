@@ -24,12 +24,11 @@ from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.calibration.migrations import Record, Tensors
 from seg_uncertainty.calibration.probabilities import apply_temperature, label_sets
-from seg_uncertainty.core.atomic import check_writable, write_bytes
+from seg_uncertainty.core.atomic import check_writable, parse_safetensors, write_bytes
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.prediction import Prediction
-from seg_uncertainty.core.tensor_bytes import parse_safetensors
 from seg_uncertainty.second_opinion.opinion import SecondOpinion
 from seg_uncertainty.second_opinion.probe import PatchProbe
 

@@ -15,10 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.atomic import write_bytes
+from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.limits import MAX_NESTING
-from seg_uncertainty.core.tensor_bytes import parse_safetensors
 
 _CONVERT = (
     "if you trust the file, convert it once in Python: load it with torch.load(FILE, weights_only=False), "

@@ -1,11 +1,16 @@
-"""Writes that either finish or leave the earlier file as it was."""
+"""Files as a whole: writes that finish or leave the earlier file as it was, and tensors from one read."""
 
+import json
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PARTIAL_PREFIX = ".partial-"
 
@@ -41,3 +46,19 @@ def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
 
 def write_text(path: str | os.PathLike[str], content: str) -> None:
     write_bytes(path, content.encode("utf-8", errors="backslashreplace"))
+
+
+def parse_safetensors(content: bytes) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+    """The tensors by name, and the metadata. Raises ValueError for anything else.
+
+    It takes bytes and no path, so that a checksum of those bytes describes exactly what was loaded.
+    """
+    import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
+
+    try:
+        tensors = safetensors.torch.load(content)
+    except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
+        raise ValueError("not safetensors") from error
+    # The library gives the metadata only for a path. The header follows its own length, in 8 bytes.
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return dict(sorted(tensors.items())), header.get("__metadata__") or {}

@@ -1,10 +1,12 @@
-"""The classes of a data set."""
+"""The classes of a data set, and how labels are written as their ids."""
 
 import colorsys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_CLASSES, MAX_OVERLAPPING
@@ -178,3 +180,26 @@ def _default_color(index: int) -> Color:
 def _is_background(name: str) -> bool:
     """labelme and torchvision put underscores around it."""
     return name.casefold().strip("_ ") == "background"
+
+
+class LabelCode:
+    """Turns labels into class ids. `void` is the user's if files can hold it, else the highest free one."""
+
+    def __init__(self, classes: ClassTable, ignore_index: int | None) -> None:
+        self.classes = classes
+        taken = set(classes.ids)
+        top = 255 if max(taken) <= 255 and len(taken) <= 255 else 65535
+        wanted = [] if ignore_index is None or not 0 <= ignore_index <= top else [ignore_index]
+        self.void = next(value for value in (*wanted, *range(top, -1, -1)) if value not in taken)
+        # VOID is -1, so it picks the last entry.
+        self._ids = np.array([*classes.ids, self.void], np.uint8 if top == 255 else np.uint16)
+        self.dtype = self._ids.dtype
+        self.colors: dict[int, Color] = dict(zip(classes.ids, classes.palette, strict=True))
+
+    def encode(self, labels: np.ndarray) -> np.ndarray:
+        return self._ids.take(labels)
+
+    def decode(self, ids: np.ndarray) -> np.ndarray:
+        labels = np.full(2**16, VOID, np.int16)
+        labels[list(self.classes.ids)] = np.arange(len(self.classes))
+        return labels.take(ids)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.models import methods

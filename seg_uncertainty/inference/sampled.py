@@ -8,9 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import InputError, ModelError, warn
-from seg_uncertainty.core.hardware import PRECISIONS, computes_natively, resolve_device
+from seg_uncertainty.core.hardware import (
+    MAX_ELEMENTS,
+    PRECISIONS,
+    computes_natively,
+    resolve_device,
+    usable_bytes,
+)
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
 from seg_uncertainty.inference.member import Member

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.budget import parse_bytes, usable_bytes
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.hardware import parse_bytes, usable_bytes
 from seg_uncertainty.moments import einsum
 from seg_uncertainty.moments.backends import fused_kernels
 

@@ -16,11 +16,10 @@ from seg_uncertainty.calibration.calibration import (
     check_parts,
 )
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
-from seg_uncertainty.core.hardware import PRECISIONS, device_name
+from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block

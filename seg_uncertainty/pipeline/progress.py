@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.console import explain, is_watched, note, progress_bar
 from seg_uncertainty.core.errors import SegUncertaintyError
+from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item

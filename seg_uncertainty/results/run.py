@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.calibration.held_out import HeldOut
-from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.classes import ClassTable, LabelCode
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import warn_of_other_device
-from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import StorageOptions, StyleOptions

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from seg_uncertainty.core.budget import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.core.errors import warn
+from seg_uncertainty.core.hardware import MAX_ELEMENTS, usable_bytes
 from seg_uncertainty.sampling.probe import ProbeResult
 
 # A larger chunk falls out of a CPU's cache, and is slower for each sample.

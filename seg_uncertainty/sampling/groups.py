@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from seg_uncertainty.core.budget import may_be_out_of_memory
+from seg_uncertainty.core.hardware import may_be_out_of_memory
 from seg_uncertainty.sampling.network import NetworkSampler
 
 T = TypeVar("T")

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from seg_uncertainty.core.atomic import atomic_path, write_text
-from seg_uncertainty.core.budget import parse_bytes
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version, import_extra
-from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.hardware import parse_bytes, resolve_device
 from seg_uncertainty.core.normalization import Normalization
 
 

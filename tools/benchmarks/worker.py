@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.hardware import is_out_of_memory
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class ArithmeticOptions(Options):
     @field_validator("memory_budget", mode="before")
     @classmethod
     def _in_bytes(cls, size: Any) -> int:
-        from seg_uncertainty.core.budget import parse_bytes  # which loads torch
+        from seg_uncertainty.core.hardware import parse_bytes  # which loads torch
 
         return parse_bytes(size)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 
-from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import warn
+from seg_uncertainty.core.hardware import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws
 from seg_uncertainty.sampling.plain import CHECK_SAMPLES, PlainLoop, agrees

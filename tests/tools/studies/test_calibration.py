@@ -1,6 +1,5 @@
-"""tools/measure_calibration.py, on made-up scenes whose class is a noisy brightness."""
+"""python -m tools.studies calibration, on made-up scenes whose class is a noisy brightness."""
 
-import measure_calibration as tool
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 import seg_uncertainty as su
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
+from tools.studies import calibration as tool
 
 
 def save(pixels, path):

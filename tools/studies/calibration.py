@@ -1,7 +1,6 @@
-#!/usr/bin/env python
 """Fit a calibration on CamVid's validation split, and measure it on the test split.
 
-    python tools/measure_calibration.py RUN/model.safetensors DATA
+    python -m tools.studies calibration RUN/model.safetensors DATA
 
 DATA holds camvid/ (val, valannot, test, testannot) and the unrelated sets kvasir/, membrane/, magnetic_tile/
 and dubai/. It needs scikit-learn. The figures are printed as JSON; docs/calibration.md explains them.
@@ -16,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from camvid.study import labelled_pictures
 from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
@@ -29,8 +27,9 @@ from seg_uncertainty.calibration.fitting import CalibrationFitter, threshold_of
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.sampled import SampledPredictor
-from seg_uncertainty.metrics.metric import Batch
+from seg_uncertainty.metrics.metric import ScoredBatch
 from seg_uncertainty.metrics.suite import MetricSuite
+from tools.studies.data import labelled_frames
 
 RISK = 0.05
 HALVINGS = 200
@@ -51,7 +50,7 @@ class Oracle:
         self._suite = MetricSuite(num_classes)
         self._pixels: list[dict[str, Tensor]] = []
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: ScoredBatch) -> None:
         self._suite.update(batch.prediction, batch.target, batch.single_pass)
         maps = {name: batch.pick(values).cpu() for name, values in batch.scores.items()}
         self._pixels.append(maps | {"wrong": batch.wrong.cpu()})
@@ -79,7 +78,7 @@ class Halvings:
         self._rivals: list[np.ndarray] = []  # a histogram of the probabilities of the classes not predicted
         self._labelled: list[int] = []
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: ScoredBatch) -> None:
         probs = batch.prediction.calibrated_probs
         assert probs is not None
         self._fitter.add(batch.prediction, batch.target)
@@ -111,7 +110,7 @@ def images(checkpoint: Checkpoint, folder: Path, pattern: str) -> Iterator[Tenso
 
 
 def camvid(checkpoint: Checkpoint, data: Path, split: str) -> Iterator[tuple[Tensor, Tensor]]:
-    for pixels, labels in tqdm(labelled_pictures(data / "camvid", split), desc=split, disable=None):
+    for pixels, labels in tqdm(labelled_frames(data / "camvid", split), desc=split, disable=None):
         yield checkpoint.preprocess(pixels), labels
 
 
@@ -151,7 +150,7 @@ def measure(
     familiar = []
     for index, (image, target) in enumerate(camvid(checkpoint, data, "test")):
         prediction = apply_calibration(calibration, predictor.predict(image))
-        batch = Batch(prediction, target.to(predictor.device), predictor.single_pass(image))
+        batch = ScoredBatch(prediction, target.to(predictor.device), predictor.single_pass(image))
         suite.update(prediction, target, batch.single_pass)
         halvings.add(batch)
         if index % ORACLE_EVERY == 0:
@@ -179,25 +178,20 @@ def measure(
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a network trained on CamVid")
     parser.add_argument("data", type=Path, help="the folder of the data sets")
     parser.add_argument("--samples", type=int, default=10, help="passes for each image")
     parser.add_argument("--seed", type=int, default=0, help="fixes the draws, the fit and the halvings")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--out", type=Path, help="also save the calibration here")
-    arguments = parser.parse_args()
+
+
+def run(options: argparse.Namespace) -> None:
     for pattern in ("camvid/val/*", "camvid/test/*", *map("/".join, FOREIGN.items())):
-        if not any(arguments.data.glob(pattern)):
-            parser.error(f"there are no images at {arguments.data / pattern}")
-    checkpoint = load_checkpoint(arguments.checkpoint)
-    model = checkpoint.model.to(resolve_device(arguments.device))
-    predictor = SampledPredictor(model, SamplingOptions(samples=arguments.samples, seed=arguments.seed))
-    print(json.dumps(measure(checkpoint, arguments.data, predictor, arguments.seed, arguments.out), indent=2))
-
-
-if __name__ == "__main__":
-    main()
+        if not any(options.data.glob(pattern)):
+            raise SystemExit(f"there are no images at {options.data / pattern}")
+    checkpoint = load_checkpoint(options.checkpoint)
+    model = checkpoint.model.to(resolve_device(options.device))
+    predictor = SampledPredictor(model, SamplingOptions(samples=options.samples, seed=options.seed))
+    print(json.dumps(measure(checkpoint, options.data, predictor, options.seed, options.out), indent=2))
