@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -55,3 +56,12 @@ def test_damaged_metrics_are_named_and_the_old_page_is_kept(written, folder, con
     with pytest.raises(InputError, match=r"metrics\.json is damaged"):
         write_report(Results(folder))
     assert (folder / "report.html").read_bytes() == written.read_bytes()
+
+
+def test_the_confusion_matrix_shows_each_true_classs_shares(written):
+    table = written.read_text(encoding="utf-8").partition('id="confusion"')[2].partition("</table>")[0]
+    road = re.search(r"<tr><td>road</td>(.*?)</tr>", table, re.S)[1]
+    # Of each image's 4,800 pixels, 160 are sky and 9 void; 30 in all are the second class.
+    # The 240 doubtful pixels of each are road, and are taken for that class.
+    share = 3 * 240 / (3 * (4800 - 160 - 9) - 30)
+    assert re.findall(r">([^<]*)</td>", road) == [f"{1 - share:.1%}", f"{share:.1%}", ""]
