@@ -27,6 +27,6 @@ class_weights: sqrt-median-frequency  # or median-frequency, or none
 
 crop: 192          # large enough to hold an object and some of its surroundings
 scale: [0.7, 1.4]  # the least and the greatest zoom
-flips: horizontal  # all, for microscopy and aerial images; none, if left and right are different classes
+flips: none        # horizontal for photos, all for microscopy and aerial images; never if a class has a side
 rotate: 0          # degrees either way
 brightness: 0.2    # 0, if the absolute values matter

@@ -124,7 +124,12 @@ def resumed_options(
             finished folder does not supply those, and `check_same_job` then names the difference.
     """
     stored = {name: value for name, value in earlier.items() if not (finished and name in given)}
-    resumed = options.with_stored(stored)
+    # A folder may come from anyone, so it never names the code to run.
+    stored.pop("model_factory", None)
+    try:
+        resumed = options.with_stored(stored)
+    except InputError:  # the stored values contradict the given ones, which `check_same_job` will name
+        return options
     defaults = options.identity()
     kept = [
         f"--{name.replace('_', '-')} {json.dumps(value)}"

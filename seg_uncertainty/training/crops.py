@@ -16,14 +16,14 @@ from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.training.augment import Augmenter
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 
-Batch = tuple[Tensor, Tensor]
+CropBatch = tuple[Tensor, Tensor]
 
 _DEFAULT_CROP = {2: 192, 3: 64}
 # Separate random streams of one seed.
 _ORDER, _CROPS = 0, 1
 
 
-class Crops:
+class RandomCrops:
     """Makes each step's crops, from images in shuffled turns and, for a share, at `anchors` of each class.
 
     Slides are mostly glass. Given the classes' pixel `counts`, the other crops lie at anchors too.
@@ -33,35 +33,35 @@ class Crops:
         self,
         inputs: Inputs,
         anchors: dict[int, np.ndarray],
-        settings: TrainOptions,
+        options: TrainOptions,
         counts: np.ndarray | None = None,
     ) -> None:
         self._shares = None if counts is None else counts[sorted(anchors)] / counts.sum()
-        self._inputs, self._settings = inputs, settings
+        self._inputs, self._options = inputs, options
         self._anchors = [anchors[label] for label in sorted(anchors)]
         self._order = (-1, np.empty(0, np.int64))
-        self.size = _crop_size(settings.crop, inputs)
-        if (pixels := settings.batch_size * math.prod(self.size)) > MAX_PIXELS:
+        self.size = _crop_size(options.crop, inputs)
+        if (pixels := options.batch_size * math.prod(self.size)) > MAX_PIXELS:
             raise InputError(
                 f"a batch would hold {pixels:,} pixels, and the limit is {MAX_PIXELS:,}; "
                 "lower --batch-size or --crop"
             )
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> CropBatch:
         """Images `(B, C, *size)` float32, stored channels-last, and labels `(B, *size)` int64."""
-        rng = np.random.default_rng([self._settings.seed, _CROPS, step])
-        augmenter, count = Augmenter(self._settings, self.size, rng), self._settings.batch_size
+        rng = np.random.default_rng([self._options.seed, _CROPS, step])
+        augmenter, count = Augmenter(self._options, self.size, rng), self._options.batch_size
         crops = [self._crop(step * count + slot, augmenter, rng) for slot in range(count)]
         images, labels = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*crops, strict=True))
         return images.movedim(-1, 1), labels.long()
 
-    def batches(self, steps: range, workers: int) -> Generator[Batch, None, None]:
+    def batches(self, steps: range, workers: int) -> Generator[CropBatch, None, None]:
         """The batches of `steps` in order, prepared ahead by `workers` threads."""
         if not workers:
             yield from map(self.batch, steps)
             return
         with ThreadPoolExecutor(workers) as pool:
-            ahead: deque[Future[Batch]] = deque()
+            ahead: deque[Future[CropBatch]] = deque()
             for step in steps:
                 ahead.append(pool.submit(self.batch, step))
                 if len(ahead) > workers:
@@ -72,7 +72,8 @@ class Crops:
         self, turn: int, augmenter: Augmenter, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         anchor, count = None, len(self._anchors)
-        if (balanced := rng.random() < self._settings.balanced_crops) or self._shares is not None:
+        balanced = rng.random() < self._options.balanced_crops
+        if balanced or self._shares is not None:
             rows = self._anchors[rng.integers(count) if balanced else rng.choice(count, p=self._shares)]
             index, *anchor = rows[rng.integers(len(rows))].tolist()
         else:
@@ -96,7 +97,7 @@ class Crops:
         epoch, place = divmod(turn, len(self._inputs.shapes))
         known, order = self._order
         if known != epoch:
-            rng = np.random.default_rng([self._settings.seed, _ORDER, epoch])
+            rng = np.random.default_rng([self._options.seed, _ORDER, epoch])
             order = rng.permutation(len(self._inputs.shapes))
             self._order = (epoch, order)
         return int(order[place])

@@ -50,18 +50,18 @@ class Dataset:
 
 
 def open_dataset(
-    settings: TrainOptions, classes: ClassTable | None, ignore: int | None, channels: int | None = None
+    options: TrainOptions, classes: ClassTable | None, ignore: int | None, channels: int | None = None
 ) -> Dataset:
     """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
-    items, held_out = join_channels(find_items(settings), channels), []
-    if settings.val_images is not None:
-        folders = settings.replace(images=settings.val_images, masks=settings.val_masks)
+    items, held_out = join_channels(find_items(options), channels), []
+    if options.val_images is not None:
+        folders = options.replace(images=options.val_images, masks=options.val_masks)
         held_out = join_channels(find_items(folders), max(len(item.files) for item in items))
         seen = {os.path.realpath(item.image) for item in items}
         if shared := [item.image for item in held_out if os.path.realpath(item.image) in seen]:
             message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
             warn(f"{message}: the scores will be too good")
-    decoder = decide_masks([*items, *held_out], settings, classes, ignore)
+    decoder = decide_masks([*items, *held_out], options, classes, ignore)
     note(decoder.description)
     train, validation = Examples(items, decoder), Examples(held_out, decoder)
     orientations = Orientations()
@@ -95,15 +95,15 @@ def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) ->
         warn(f"the training masks never show {names}, so the network will not learn to predict that")
 
 
-def in_channel_order(chosen: Normalization, settings: TrainOptions) -> Normalization:
+def in_channel_order(chosen: Normalization, options: TrainOptions) -> Normalization:
     """With `--bgr`. Figures that the user gave are in the network's order already; ours are in the files'."""
-    if not settings.bgr or chosen.bgr:
+    if not options.bgr or chosen.bgr:
         return chosen
-    return replace(chosen, bgr=True) if given_normalization(settings) else chosen.blue_first()
+    return replace(chosen, bgr=True) if given_normalization(options) else chosen.blue_first()
 
 
 def choose_normalization(
-    settings: TrainOptions,
+    options: TrainOptions,
     init: Checkpoint | None,
     layout: Layout,
     statistics: SplitStatistics,
@@ -112,11 +112,11 @@ def choose_normalization(
     """`pretrained` is how the encoder was fed in its pretraining, if it had one and takes colour."""
     if init is not None:
         return init.normalization
-    if given := given_normalization(settings):
+    if given := given_normalization(options):
         return given
     if layout.volumes or len(layout.dtypes) > 1:
         # A scanner's units differ from scan to scan, and mixed dtypes have no common scale.
         return PRESETS["per-image"]
-    if layout.dtypes != {"uint8"} or settings.max_value is not None:
-        return statistics.standardization(settings.max_value or 1.0)
+    if layout.dtypes != {"uint8"} or options.max_value is not None:
+        return statistics.standardization(options.max_value or 1.0)
     return pretrained or replace(statistics.standardization(255), max_value=None)

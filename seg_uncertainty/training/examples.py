@@ -2,11 +2,17 @@
 
 import itertools
 import math
+import mmap
+import shutil
+import tempfile
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import IO
 
 import numpy as np
 
@@ -15,7 +21,62 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.training.spill import Spill, Spilled
+
+# Of the temporary folder's free space. The rest is left to checkpoints and other programs.
+DISK_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """An array on disk. `axes` is the order in which its axes are stored."""
+
+    file: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: tuple[int, ...]
+
+    def __getitem__(self, window: Window) -> np.ndarray:
+        # Mapped for this read alone, so that the pages do not stay in the process's memory.
+        size = int(np.prod(self.shape)) * self.dtype.itemsize
+        pages = mmap.mmap(self.file.fileno(), size, access=mmap.ACCESS_READ, offset=self.offset)
+        stored = np.frombuffer(pages, self.dtype).reshape(self.shape)
+        return stored.transpose(np.argsort(self.axes))[window].copy()
+
+
+class Spill:
+    """Takes arrays until its share of the disk is used. The file has no name, so a kill leaves nothing."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._end, self._limit, self._lock = 0, float("inf"), threading.Lock()
+
+    def add(self, array: np.ndarray, *, volume: bool) -> Spilled | None:
+        """None once there is no room. A volume is stored slice by slice, as a 2D network reads it."""
+        axes = (2, 0, 1, *range(3, array.ndim)) if volume else tuple(range(array.ndim))
+        with self._lock:
+            with suppress(OSError):
+                if self._file is None and self._limit:
+                    self._limit = DISK_SHARE * shutil.disk_usage(tempfile.gettempdir()).free
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                    weakref.finalize(self, _discard, self._file)
+                offset = self._end + -self._end % mmap.ALLOCATIONGRANULARITY
+                if self._file is not None and offset + array.nbytes <= self._limit:
+                    stored = np.ascontiguousarray(array.transpose(axes))
+                    self._file.seek(offset)
+                    self._file.write(stored.data)
+                    self._file.flush()
+                    self._end = offset + array.nbytes
+                    return Spilled(self._file, offset, stored.shape, stored.dtype, axes)
+            self._limit = 0
+            return None
+
+
+def _discard(file: IO[bytes]) -> None:
+    # After a full disk, closing tries the last write again.
+    with suppress(OSError):
+        file.close()
+
 
 CACHE_BYTES = 2**29
 # A raster up to this size is cached whole, like a picture. A larger one is read from disk for every crop.
@@ -64,9 +125,10 @@ class Examples:
             if index in self._cache:
                 self._cache.move_to_end(index)
                 return self._cache[index][window]
-        if spilled := self._spilled.get(index):
-            known = None if spilled[1] is None else spilled[1][window]
-            return Patch(spilled[0][window], known, spilled[2][window])
+        if index in self._spilled:
+            stored_pixels, stored_valid, stored_labels = self._spilled[index]
+            known = None if stored_valid is None else stored_valid[window]
+            return Patch(stored_pixels[window], known, stored_labels[window])
         item = self.items[index]
         with item.open() as source, self._decoder.open_for(item, source) as mask:
             size = math.prod(source.shape) * source.channels * np.dtype(source.dtype).itemsize
@@ -97,9 +159,11 @@ class Examples:
 
     def _put_on_disk(self, index: int, patch: Patch) -> None:
         add = partial(self._spill.add, volume=patch.labels.ndim == 3)
-        pixels, valid = add(patch.pixels), None if patch.valid is None else add(patch.valid)
+        pixels = add(patch.pixels)
+        valid = None if patch.valid is None else add(patch.valid)
+        labels = add(patch.labels)
         # A spill that has refused one array refuses all later ones.
-        if pixels and (labels := add(patch.labels)):
+        if pixels and labels:
             self._spilled[index] = pixels, valid, labels
         elif not self._spill_is_full:
             self._spill_is_full = True

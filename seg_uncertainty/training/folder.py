@@ -3,86 +3,122 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import safetensors.torch
+from pydantic import BaseModel, StrictBool
 from torch import Tensor
 
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_bytes, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.hardware import warn_of_other_device
-from seg_uncertainty.core.job import locked
+from seg_uncertainty.core.job import REMEDY, Fingerprint, Identity, check_replaceable, check_same_job, locked
 from seg_uncertainty.core.version import __version__
+from seg_uncertainty.training.migrations import FORMAT_VERSION, upgraded
 
-FORMAT_VERSION = 1
 
-_ASIDE = f"{PARTIAL_PREFIX}run"
-_REMEDY = "choose another --out, or add --overwrite to start again"
+class TrainingRecord(BaseModel):
+    """The content of `train.json`.
+
+    Attributes:
+        identity: The options, classes and checksums that a resumed run must share.
+        given: The options that the command gave. The others had their defaults.
+        code_checksum: Of the user's code behind the network, where that is known.
+        channel_files: Whether an image's channels were joined from several files.
+        encoder_normalization: How the encoder was taken to have been fed in its pretraining.
+        written: For each file that a save replaces, what the last two saves wrote; None if not known.
+    """
+
+    format_version: int = FORMAT_VERSION
+    version: str = __version__
+    finished: StrictBool = False
+    device: str | None
+    identity: Identity
+    given: list[str]
+    code_checksum: str | None
+    channel_files: StrictBool
+    encoder_normalization: Identity | None
+    written: dict[str, list[Fingerprint]] | None = None
 
 
 class TrainingFolder:
     """A run's files. `train.json` says which run it is; `state.safetensors` exists until it has finished."""
 
+    _record: TrainingRecord  # of this run, from `begin` on
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model, self.table, self.curve = (
-            path / "model.safetensors",
-            path / "history.csv",
-            path / "loss.png",
-        )
-        self._record, self._state = path / "train.json", path / "state.safetensors"
-        self._identity: dict[str, Any] = {}
-        self._is_ours, self._device = False, "cpu"
+        self.model = path / "model.safetensors"
+        self.table = path / "history.csv"
+        self.curve = path / "loss.png"
+        self._results = (self.model, self.table, self.curve)
+        self._record_file = path / "train.json"
+        self._state = path / "state.safetensors"
+        self._holds_this_run = False
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.path, ".train.lock")
 
-    def inspect(self, identity: dict[str, Any], overwrite: bool, device: str = "cpu") -> str:
-        """`"new"`, `"unfinished"` or `"finished"` for the run `identity`. Changes nothing on disk."""
-        self._identity, self._device = json.loads(json.dumps(identity, default=str)), device
-        present = [path for path in self._files if path.exists()]
-        if overwrite or not present:
-            return "new"
-        if self._record not in present:
-            raise InputError(f"{present[0]} exists, and no train.json says which run made it; {_REMEDY}")
-        record = self._read_record()
-        for name, now in self._identity.items():
-            # A setting that the record lacks is newer than the run, so it was off. Its code is not known.
-            if (then := record["identity"].get(name, now if name == "code_checksum" else None)) != now:
-                change = "differs" if name.endswith("checksum") else f"was {then}, and is now {now}"
-                what = name.replace("_", " ")
-                raise InputError(f"{self.path} holds another run ({what} {change}); {_REMEDY}")
-        if record.get("finished") is True and self.model in present:
-            return "finished"
-        warn_of_other_device(self.path, record.get("device"), device)
-        self._is_ours = True
-        return "unfinished" if self._state in present else "new"
+    def read_record(self) -> TrainingRecord | None:
+        """Of the run that the folder holds, or None. Files of ours without a record are refused."""
+        if not self._record_file.exists():
+            for path in (*self._results, self._state):
+                if path.exists():
+                    raise InputError(f"{path} exists, and no train.json says which run made it; {REMEDY}")
+            return None
+        try:
+            stored = json.loads(self._record_file.read_bytes())
+            check_format_version(stored["format_version"], FORMAT_VERSION, self._record_file)
+            return TrainingRecord.model_validate(upgraded(stored))
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise InputError(f"{self._record_file} is damaged or is not our file; {REMEDY}") from None
 
-    def recorded_identity(self) -> dict[str, Any] | None:
-        """Of the run that the folder holds. `inspect` says what is wrong where there is none."""
-        with suppress(OSError, InputError):
-            return dict(self._read_record()["identity"])
-        return None
+    def begin(
+        self, record: TrainingRecord, earlier: TrainingRecord | None
+    ) -> Literal["new", "unfinished", "finished"]:
+        """How far the run of `record` has come here. Refuses an `earlier` run that is another one.
+
+        Nothing on disk changes before the first save.
+        """
+        self._record = record
+        if earlier is None:
+            return "new"
+        code = record.code_checksum
+        check_same_job(
+            self.path,
+            {**earlier.identity, "code_checksum": earlier.code_checksum or code},
+            {**record.identity, "code_checksum": code},
+        )
+        if earlier.finished and self.model.exists():
+            return "finished"
+        if earlier.written is not None:
+            for path in self._results:
+                check_replaceable(path, _written_version(path, earlier.written.get(path.name, [])))
+        warn_of_other_device(self.path, earlier.device, record.device or "cpu")
+        record.written = {path.name: [Fingerprint.of(path)] for path in self._results if path.exists()}
+        self._holds_this_run = True
+        return "unfinished" if self._state.exists() else "new"
 
     @contextmanager
     def saving(self) -> Iterator["TrainingFolder"]:
-        """Where to write a save. The first goes aside, and replaces an earlier run only once it is whole."""
-        if self._is_ours:
-            yield self
-            return
-        aside = TrainingFolder(self.path / _ASIDE)
-        aside._identity, aside._device = self._identity, self._device
+        """A folder to write a save into. It replaces the one before only once it is whole."""
+        aside = TrainingFolder(self.path / f"{PARTIAL_PREFIX}run")
         try:
             yield aside
-            aside._write_record(finished=False)
+            self._record.written = self._fingerprints(aside)
+            aside._write_record(self._record)
             # In this order, a kill leaves a model, and never one run's state under another's record.
-            self._state.unlink(missing_ok=True)
-            for old in (self._record, self.model, self.table, self.curve, self._state):
-                if (new := aside.path / old.name).exists():
-                    new.replace(old)
-            self._is_ours = True
+            if not self._holds_this_run:
+                self._state.unlink(missing_ok=True)
+            for path in (self._record_file, *self._results, self._state):
+                new = aside.path / path.name
+                if new.exists():
+                    new.replace(path)
+            self._holds_this_run = True
         except OSError as error:
             if error.filename:
                 error.filename = str(error.filename).replace(str(aside.path), str(self.path))
@@ -100,30 +136,27 @@ class TrainingFolder:
         try:
             yield safetensors.torch.load(self._state.read_bytes())
         except (safetensors.SafetensorError, LookupError, RuntimeError, ValueError) as error:
-            raise InputError(f"{self._state} is damaged or fits another network; {_REMEDY}") from error
+            raise InputError(f"{self._state} is damaged or fits another network; {REMEDY}") from error
 
     def finish(self) -> None:
-        self._write_record(finished=True)
+        self._record.finished = True
+        self._write_record(self._record)
         self._state.unlink(missing_ok=True)
 
-    @property
-    def _files(self) -> tuple[Path, ...]:
-        return (self.model, self._state, self.table, self.curve, self._record)
+    def _fingerprints(self, aside: "TrainingFolder") -> dict[str, list[Fingerprint]]:
+        """Of the save before and the new one, since a kill between two moves leaves some files of each."""
+        before = self._record.written or {}
+        return {
+            path.name: [*before.get(path.name, [])[-1:], Fingerprint.of(path)]
+            for path in aside._results
+            if path.exists()
+        }
 
-    def _read_record(self) -> dict[str, Any]:
-        try:
-            record = json.loads(self._record.read_bytes())
-        except (ValueError, RecursionError):
-            record = None
-        if isinstance(record, dict) and "format_version" in record:
-            check_format_version(record["format_version"], FORMAT_VERSION, self._record)
-            if isinstance(record.get("identity"), dict):
-                return record
-        raise InputError(f"{self._record} is damaged or is not our file; {_REMEDY}")
+    def _write_record(self, record: TrainingRecord) -> None:
+        write_text(self._record_file, json.dumps(record.model_dump(), indent=2) + "\n")
 
-    def _write_record(self, finished: bool) -> None:
-        record = {"format_version": FORMAT_VERSION, "version": __version__, "finished": finished}
-        write_text(
-            self._record,
-            json.dumps({**record, "device": self._device, "identity": self._identity}, indent=2) + "\n",
-        )
+
+def _written_version(path: Path, versions: list[Fingerprint]) -> Fingerprint | None:
+    """The version that the file matches, or else any."""
+    matching = [version for version in versions if version.matches(path)]
+    return next(iter(matching or versions), None)

@@ -1,6 +1,6 @@
 """The network that a run starts from: new or fine-tuned, with its dropout, Bayesian layers and noise head."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
@@ -27,29 +27,29 @@ _NEW_MODEL_DROPOUT, _ADDED_DROPOUT = 0.5, 0.2
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingNetwork:
     model: nn.Module
     channels: int
     pretrained: Normalization | None = None  # how the encoder was fed then
 
 
-def read_init_and_classes(settings: TrainOptions) -> tuple[Checkpoint | None, ClassTable | None, int | None]:
+def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, ClassTable | None, int | None]:
     """The checkpoint to fine-tune, if any, the classes unless the masks name them, and the void label."""
-    path, spec, ignore = settings.init, settings.classes, settings.ignore
+    path, spec, ignore = options.init, options.classes, options.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
-    classes = classes.overlapping() if classes and settings.multilabel else classes
+    classes = classes.overlapping() if classes and options.multilabel else classes
     if path is None:
         return None, classes, void
     # Dropout is added later, with the rest of the method.
-    plain = settings.replace(add_dropout=None, dropout_at=(), dropout_kind="element")
-    if spec is not None and settings.model_factory:
+    plain = options.replace(add_dropout=None, dropout_at=(), dropout_kind="element")
+    if spec is not None and options.model_factory:
         init = load_with_classes(partial(load_network, path, plain), spec, ignore)
     else:
-        init = load_network(path, replace(plain, multilabel=settings.multilabel and not spec), None, void)
-    if spec is None or settings.model_factory:
+        init = load_network(path, plain.replace(multilabel=options.multilabel and not spec), None, void)
+    if spec is None or options.model_factory:
         return init, init.classes, init.ignore_index
     classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
-    classes = classes.overlapping() if settings.multilabel or init.classes.multilabel else classes
+    classes = classes.overlapping() if options.multilabel or init.classes.multilabel else classes
     if len(classes) != len(init.classes) or classes.multilabel != init.classes.multilabel:
         return init, classes, void
     # The same classes in another order keep their channels.
@@ -69,30 +69,30 @@ def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None
 
 
 def starting_network(
-    settings: TrainOptions, init: Checkpoint | None, classes: ClassTable, channels: int
-) -> Start:
+    options: TrainOptions, init: Checkpoint | None, classes: ClassTable, channels: int
+) -> StartingNetwork:
     """`channels` is what the images have. A network that fixes its own keeps them."""
-    channels = settings.in_channels or channels
+    channels = options.in_channels or channels
     if init is not None:
         if len(init.classes) != len(classes):
-            _renew_classifier(init, len(classes), settings)
-        return Start(methods.call(init.model, "cpu"), init.in_channels or channels)
-    if settings.model_factory:
-        model = methods.call(methods.call(factory_network(settings, len(classes), channels), "cpu"), "eval")
-        return Start(model, channels_and_classes(model, settings.in_channels)[0] or channels)
-    name = canonical_name(settings.model or "unet")
-    pretrained = name != "segnet-basic" if settings.pretrained is None else settings.pretrained
+            _renew_classifier(init, len(classes), options)
+        return StartingNetwork(methods.call(init.model, "cpu"), init.in_channels or channels)
+    if options.model_factory:
+        model = methods.call(methods.call(factory_network(options, len(classes), channels), "cpu"), "eval")
+        return StartingNetwork(model, channels_and_classes(model, options.in_channels)[0] or channels)
+    name = canonical_name(options.model or "unet")
+    pretrained = name != "segnet-basic" if options.pretrained is None else options.pretrained
     model = create_model(
         name,
         num_classes=len(classes),
         in_channels=channels,
-        encoder=settings.encoder or DEFAULT_ENCODER,
+        encoder=options.encoder or DEFAULT_ENCODER,
         pretrained=pretrained,
         dropout=0,
     )
     if not pretrained or name == "segnet-basic" or channels != 3:
-        return Start(model, channels)
-    return Start(model, channels, _pretraining(model, settings.encoder or DEFAULT_ENCODER, name))
+        return StartingNetwork(model, channels)
+    return StartingNetwork(model, channels, _pretraining(model, options.encoder or DEFAULT_ENCODER, name))
 
 
 def _pretraining(model: nn.Module, encoder: str, name: str) -> Normalization:
@@ -107,23 +107,23 @@ def _pretraining(model: nn.Module, encoder: str, name: str) -> Normalization:
     return Normalization.of((published["mean"], published["std"]))
 
 
-def make_random(model: nn.Module, settings: TrainOptions, *, is_random: bool) -> None:
+def make_random(model: nn.Module, options: TrainOptions, *, is_random: bool) -> None:
     """Add what the method asks for, in place. `is_random`: the network as it came can be sampled."""
-    if settings.noise_head:
+    if options.noise_head:
         add_noise_head(model)
-    rate = settings.add_dropout if settings.dropout is None else settings.dropout
-    if settings.method == "bayes-by-backprop":
+    rate = options.add_dropout if options.dropout is None else options.dropout
+    if options.method == "bayes-by-backprop":
         # A checkpoint's own Bayesian layers are trained further, and no others are added unasked.
-        if settings.bayesian_layers or bayesian_spec(model) is None:
+        if options.bayesian_layers or bayesian_spec(model) is None:
             make_bayesian(
                 model,
-                settings.bayesian_layers or None,
-                sigma_share=settings.sigma_share,
-                prior=settings.prior,
-                prior_sigma=settings.prior_sigma,
+                options.bayesian_layers or None,
+                sigma_share=options.sigma_share,
+                prior=options.prior,
+                prior_sigma=options.prior_sigma,
             )
         rate = rate or 0.0
-    elif rate is None and not (settings.init or settings.model_factory):
+    elif rate is None and not (options.init or options.model_factory):
         rate = _NEW_MODEL_DROPOUT
     elif rate is None and not is_random:
         rate = _ADDED_DROPOUT
@@ -132,18 +132,18 @@ def make_random(model: nn.Module, settings: TrainOptions, *, is_random: bool) ->
     earlier = added_dropout(model)
     remove_dropout(model)
     if rate:
-        where = settings.dropout_at or [entry["site"] for entry in earlier] or None
-        kind = earlier[0]["kind"] if earlier and settings.add_dropout is None else settings.dropout_kind
+        where = options.dropout_at or [entry["site"] for entry in earlier] or None
+        kind = earlier[0]["kind"] if earlier and options.add_dropout is None else options.dropout_kind
         add_dropout(model, rate, where=where, kind=kind)
         note(f"dropout {rate:g} after {', '.join(entry['site'] for entry in added_dropout(model))}")
     elif bayesian_spec(model) is None and not is_random:
         note("the network has no dropout; to sample it later, use --add-dropout, --flips or an ensemble")
 
 
-def _renew_classifier(init: Checkpoint, count: int, settings: TrainOptions) -> None:
+def _renew_classifier(init: Checkpoint, count: int, options: TrainOptions) -> None:
     """Give the last convolution fresh weights for `count` classes."""
     model, head = init.model, head_of(init.model)
-    mismatch = f"{settings.init} predicts {len(init.classes)} classes, and --classes lists {count}"
+    mismatch = f"{options.init} predicts {len(init.classes)} classes, and --classes lists {count}"
     if head is None or has_noise_head(model):
         raise InputError(f"{mismatch}; this network's classifier cannot be replaced, so use its classes")
     # LR-ASPP adds the logits of two classifiers.

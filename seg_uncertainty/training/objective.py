@@ -1,15 +1,96 @@
-"""What a step minimises: cross-entropy or the noise head's loss, plus the KL of any Bayesian weights."""
+"""Running any network on labelled pixels: the loss that a step minimises, and the scores of validation."""
+
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from seg_uncertainty.core.budget import is_out_of_memory
+from seg_uncertainty.core.classes import VOID, labels_of_part
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.options.training import TrainOptions
+from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
 from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
 from seg_uncertainty.models.noise import sampled_noise_loss
-from seg_uncertainty.training.forward import Forward, each_part
+from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
+from seg_uncertainty.models.spectral import spectral_convolutions
+from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.sampling.probe import ProbeResult, find_random_layers
+from seg_uncertainty.sampling.switch import Root
+from seg_uncertainty.training.examples import cover
+from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 from seg_uncertainty.training.statistics import SplitStatistics
+
+
+def probe_network(
+    model: nn.Module, channels: int, crop: Sequence[int], key: OutputKey = None
+) -> tuple[ProbeResult, tuple[int, ...]]:
+    """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts."""
+    generator, first = torch.Generator().manual_seed(0), None
+    for size in dict.fromkeys([tuple(crop), *padded_sizes(crop, SIZE_MULTIPLE)]):
+        try:
+            with torch.no_grad():
+                example = torch.randn(1, channels, *size, generator=generator)
+                return find_random_layers(Root(model, key), example), size
+        except Exception as error:  # networks refuse a size with errors of every kind
+            if isinstance(error, SegUncertaintyError) or is_out_of_memory(error):
+                raise
+            first = first or error
+    reason = " ".join(str(first).split())[:200]
+    raise ModelError(
+        f"the network fails on a crop of shape {(channels, *crop)} ({reason}); check --crop and --in-channels"
+    ) from first
+
+
+def each_part(logits: Tensor, labels: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The logits, labels and class weights of each problem that shares the pass."""
+    parts = len(logits) // len(labels)
+    for index, own in enumerate(weights.view(parts, -1)):
+        yield logits[index::parts], labels_of_part(labels, index, parts), own
+
+
+class Forward:
+    """Runs a network for training: in `dtype`, moved to `device`, and channels-last if it is 2D."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        boundary: Boundary,
+        device: torch.device,
+        dtype: torch.dtype,
+        key: OutputKey = None,
+    ) -> None:
+        self.model = methods.call(model, "to", device)
+        self.device, self._boundary, self._dtype = device, boundary, dtype
+        self._key, self._in_doubt = key, key is None
+        for parameter in methods.parameters(model):
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """Logits `(B, K, *spatial)` of images seen padded to `size`, and a noise head's log variance.
+
+        Overlapping classes give `(B·parts, 2, *spatial)`.
+        """
+        spatial = images.shape[2:]
+        images = pad_to(images.to(self.device), size)
+        images = images.contiguous(
+            memory_format=torch.channels_last if len(size) == 2 else torch.contiguous_format
+        )
+        precision = torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
+        with precision, spectral_convolutions(self.model):
+            output = chosen_output(self.model(images), self._key)
+        # Not from the probe: a network may return its other outputs only in training.
+        if self._in_doubt and (doubt := doubt_about(output, len(size))):
+            self._in_doubt = False
+            warn(doubt)
+        logits, log_variance = main_output(output)
+        if log_variance is not None:
+            log_variance = crop_to(resize_to(log_variance.float(), size), spatial)
+        return self._boundary.read(logits, size, spatial).logits, log_variance
+
 
 _POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
 
@@ -18,17 +99,17 @@ class Objective:
     """A batch's loss. That is a mean over pixels, so the KL is divided by all the labelled pixels."""
 
     def __init__(
-        self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, settings: TrainOptions
+        self, forward: Forward, size: tuple[int, ...], statistics: SplitStatistics, options: TrainOptions
     ) -> None:
         self._forward, self._size = forward, size
-        power = _POWERS[settings.class_weights]
+        power = _POWERS[options.class_weights]
         pixels, present = (
             each.reshape(statistics.parts, -1)
             for each in (statistics.pixels, statistics.pixels_where_present)
         )
         weights = [median_frequency_weights(a, b, power) for a, b in zip(pixels, present, strict=True)]
         self.weights = torch.cat(weights).to(forward.device)
-        self._kl_factor = settings.kl_temperature / int(statistics.pixels.sum())
+        self._kl_factor = options.kl_temperature / int(statistics.pixels.sum())
         self._rhos = variational_parameters(forward.model)[1]
 
     def __call__(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -52,3 +133,51 @@ class Objective:
             return {}
         median = torch.cat([rho.detach().flatten() for rho in self._rhos]).median()
         return {"median_sigma": functional.softplus(median).item()}
+
+
+# Larger images are scored in disjoint windows of at most this side, so that memory stays bounded.
+_WINDOW = {2: 1024, 3: 96}
+
+
+class Validation:
+    """Scores held-out images; at `least`, the size of a training input, if the network needs that."""
+
+    def __init__(
+        self, inputs: Inputs, forward: Forward, least: tuple[int, ...], weights: torch.Tensor
+    ) -> None:
+        self._inputs, self._forward, self._least, self._weights = inputs, forward, least, weights
+        self._fixed_size = False
+
+    @torch.no_grad()
+    def __call__(self) -> dict[str, float]:
+        """`val_loss`, weighted like the training loss, and the pooled `val_miou`. Call it in eval mode."""
+        try:
+            return self._score()
+        except (RuntimeError, AssertionError, ValueError):
+            if self._fixed_size:
+                raise
+            self._fixed_size = True
+            return self._score()
+
+    def _score(self) -> dict[str, float]:
+        weights, dims = self._weights, self._inputs.dims
+        hits, true, predicted = torch.zeros(3, len(weights), dtype=torch.int64, device=weights.device)
+        loss = 0.0
+        sides = self._least if self._fixed_size else (_WINDOW[dims],) * dims
+        for index, shape in enumerate(self._inputs.shapes):
+            for window in cover(shape, (*sides, 1)[: len(shape)]):
+                patch = self._inputs.read(index, window)
+                labels = torch.tensor(patch.labels, dtype=torch.int64, device=weights.device)[None]
+                known = labels != VOID
+                if not known.any():
+                    continue
+                size = sides if self._fixed_size else next(padded_sizes(labels.shape[1:], SIZE_MULTIPLE))
+                logits = self._forward(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], size)[0]
+                for part, (own, target, weight) in enumerate(each_part(logits, labels, weights)):
+                    truth, guess = target[known], own.argmax(dim=1)[known]
+                    loss += (cross_entropy(own, target, weight) * weight[truth].sum()).item()
+                    for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
+                        total += (values + part * len(weight)).bincount(minlength=len(weights))
+        union = true + predicted - hits
+        iou = hits[union > 0].double() / union[union > 0]
+        return {"val_loss": (loss / (weights * true).sum()).item(), "val_miou": iou.mean().item()}

@@ -15,8 +15,8 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.training.crops import Crops
-from seg_uncertainty.training.validation import Validation
+from seg_uncertainty.training.crops import RandomCrops
+from seg_uncertainty.training.objective import Validation
 from tests.commands.runs import Scene, assert_maps_close, network
 from tests.training import toy
 
@@ -110,8 +110,8 @@ def test_training_sees_what_preprocess_gives_and_fine_tuning_keeps_it(scaling, t
         np.kron(np.eye(3, 5, dtype=np.uint8), np.ones((8, 8), np.uint8)),
     )
     toy.save_pair(tmp_path, "a", pixels, mask)
-    seen, batch = [], Crops.batch
-    monkeypatch.setattr(Crops, "batch", lambda *given: seen.append(batch(*given)) or seen[-1])
+    seen, batch = [], RandomCrops.batch
+    monkeypatch.setattr(RandomCrops, "batch", lambda *given: seen.append(batch(*given)) or seen[-1])
     monkeypatch.setattr(Validation, "__call__", lambda self: seen.append(self._inputs.shapes) or {})
     options = {"images": "images", "masks": "masks", "model_factory": toy.factory("network"), "steps": 1}
     options |= {"scale": (1, 1), "flips": "none", "brightness": 0, "crop": (6, 10), "batch_size": 2}

@@ -129,11 +129,12 @@ def test_nor_is_a_training_run(project):
     options |= {"model_factory": "nets.py:build", "out": "run"}
     su.train(**options)
     append("nets.py", "more = 1")
-    with pytest.raises(su.SegUncertaintyError, match="code checksum differs"):
+    with pytest.raises(su.SegUncertaintyError, match="code_checksum changed"):
         su.train(**options)
     record = json.loads(Path("run/train.json").read_text())
-    del record["identity"]["code_checksum"], record["identity"]["resize"]
+    del record["code_checksum"], record["identity"]["resize"]
+    record["format_version"] = 1
     Path("run/train.json").write_text(json.dumps(record))
     su.train(**options)
-    with pytest.raises(su.SegUncertaintyError, match="resize was None"):
+    with pytest.raises(su.SegUncertaintyError, match="resize was null"):
         su.train(**options, resize=8)

@@ -154,10 +154,12 @@ def test_a_network_and_its_calibration_keep_their_resolution(data, tmp_path):
 
 
 def test_training_crops_lie_on_the_tissue(data, monkeypatch):
-    from seg_uncertainty.training.crops import Crops
+    from seg_uncertainty.training.crops import RandomCrops
 
-    batch, labels = Crops.batch, []
-    monkeypatch.setattr(Crops, "batch", lambda *given: (made := batch(*given), labels.extend(made[1]))[0])
+    batch, labels = RandomCrops.batch, []
+    monkeypatch.setattr(
+        RandomCrops, "batch", lambda *given: (made := batch(*given), labels.extend(made[1]))[0]
+    )
     su.train(model=pointwise(), classes=CLASSES, steps=3, batch_size=8, crop=32, balanced_crops=0, **data)
     assert len(labels) >= 24 and all((crop >= 0).any() for crop in labels)
     assert any((crop < 0).any() for crop in labels)

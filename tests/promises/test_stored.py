@@ -12,7 +12,6 @@ import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from tests.promises import examples
 from tests.promises.compare import (
-    assert_identical,
     assert_same_arrays,
     assert_same_results,
     assert_same_table,
@@ -101,5 +100,9 @@ def test_an_unfinished_training_run_resumes(stored, capsys):
     assert main(["train", "--config", "train.yaml"]) == 0
     assert "after step 3" in capsys.readouterr().err
     assert_same_table(Path("training/history.csv"), Path("expected/history.csv"))
-    assert_identical(read_json("training/train.json")["identity"], identity, "identity")
+    finished = read_json("training/train.json")
+    assert finished["finished"]
+    assert all(
+        (finished | finished["identity"])[name] == identity[name] for name in identity.keys() - {"multilabel"}
+    )
     assert list(su.load_checkpoint("training").classes) == list(CLASSES.values())

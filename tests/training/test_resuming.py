@@ -1,15 +1,17 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.job import resumed_options
 from seg_uncertainty.training.folder import TrainingFolder
 from seg_uncertainty.training.history import History
-from seg_uncertainty.training.optimizer import Optimizer
+from seg_uncertainty.training.loop import Optimizer
 from seg_uncertainty.training.train import train_network
 from tests.training import toy
 
@@ -106,10 +108,10 @@ def test_a_finished_run_is_replaced_only_when_asked(folder, capsys):
     first = model.read_bytes()
     train_network(toy.settings(folder))
     assert "already trained" in capsys.readouterr().err
-    with pytest.raises(InputError, match=r"seed was 0, and is now 1.*--overwrite"):
+    with pytest.raises(InputError, match=r"seed was 0, now 1.*--overwrite"):
         train_network(toy.settings(folder, seed=1))
     toy.write_pairs(folder, seed=5)
-    with pytest.raises(InputError, match="data checksum differs"):
+    with pytest.raises(InputError, match="data_checksum changed"):
         train_network(toy.settings(folder))
     # A new run that fails before its first save destroys nothing.
     disturbed(toy.settings(folder, overwrite=True), 1, interrupt, KeyboardInterrupt)
@@ -129,6 +131,62 @@ def test_a_run_never_replaces_the_weights_that_it_starts_from(folder):
     with pytest.raises(InputError, match="which it starts from"):
         train_network(toy.settings(folder, init=folder / "run", overwrite=True))
     assert (folder / "run" / "model.safetensors").read_bytes() == first
+
+
+def test_an_unfinished_run_keeps_its_values_for_options_that_are_not_given(folder, capsys):
+    own = {"seed": 3, "flips": "all", "normalization": "unit", "resize": (24,)}
+    train_network(toy.settings(folder, out=folder / "whole", save_every=2, **own))
+    disturbed(toy.settings(folder, save_every=2, **own), 3, interrupt, KeyboardInterrupt)
+    with pytest.raises(InputError, match="seed was 3, now 0"):
+        train_network(toy.settings(folder, seed=0))
+    train_network(toy.settings(folder, save_every=2))
+    assert "--seed 3" in capsys.readouterr().err
+    assert_same_run(folder / "whole", folder / "run")
+    train_network(toy.settings(folder))
+    assert "already trained" in capsys.readouterr().err
+    # Of a finished run, leaving out an option that was given asks for another network.
+    with pytest.raises(InputError, match="seed was 3, now 0"):
+        train_network(toy.settings(folder, out=folder / "whole"))
+
+
+def test_a_changed_default_does_not_make_a_finished_run_another_one(folder, capsys):
+    train_network(toy.settings(folder))
+    record = json.loads((folder / "run/train.json").read_text())
+    record["identity"]["weight_decay"] = 0.5
+    (folder / "run/train.json").write_text(json.dumps(record))
+    train_network(toy.settings(folder))
+    assert "already trained" in capsys.readouterr().err
+
+
+def test_a_folder_never_names_the_code_to_run(folder):
+    disturbed(toy.settings(folder, save_every=1), 2, interrupt, KeyboardInterrupt)
+    record = TrainingFolder(folder / "run").read_record()
+    assert record.identity["model_factory"] == toy.factory("network")
+    assert resumed_options(toy.settings(folder, model_factory=None), record.identity).model_factory is None
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "history.csv"])
+def test_resuming_keeps_a_file_that_was_changed(folder, name):
+    disturbed(toy.settings(folder, save_every=1), 3, interrupt, KeyboardInterrupt)
+    (folder / "run" / name).write_text("mine")
+    with pytest.raises(InputError, match=rf"{name} has changed.*--overwrite"):
+        train_network(toy.settings(folder))
+    assert (folder / "run" / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "history.csv", "state.safetensors"])
+def test_a_stop_between_the_files_of_a_save_resumes(folder, monkeypatch, name):
+    def replace(source, target, original=Path.replace):
+        if target == folder / "run" / name:
+            raise KeyboardInterrupt
+        return original(source, target)
+
+    train_network(toy.settings(folder, out=folder / "whole", save_every=1))
+    with monkeypatch.context() as patch:
+        run = toy.settings(folder, save_every=1)
+        disturbed(run, 3, lambda _: patch.setattr(Path, "replace", replace), KeyboardInterrupt)
+    train_network(run)
+    assert_same_run(folder / "whole", folder / "run")
 
 
 def test_a_model_from_elsewhere_is_not_overwritten(folder):

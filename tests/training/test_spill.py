@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.training import examples, spill
+from seg_uncertainty.training import examples
 from seg_uncertainty.training.history import History
 from seg_uncertainty.training.train import train_network
 from tests.data.test_channel_files import write
@@ -24,7 +24,7 @@ from tests.training.test_resuming import assert_same_run, disturbed, interrupt
     seed=st.integers(0, 99),
 )
 def test_any_window_comes_back_as_it_was(shape, dtype, volume, seed):
-    rng, file = np.random.default_rng(seed), spill.Spill()
+    rng, file = np.random.default_rng(seed), examples.Spill()
     arrays = [rng.integers(3, size=shape).astype(dtype) for _ in range(3)]
     window = tuple(slice(rng.integers(size), size) for size in shape[: 2 + volume])
     for array, stored in zip(arrays, [file.add(array, volume=volume) for array in arrays], strict=True):
@@ -47,7 +47,7 @@ def test_the_batches_are_the_same_and_each_file_is_decoded_once(tmp_path, monkey
     run = toy.settings(tmp_path, rotate=20.0)
     expected = list(toy.crops_of(run).batches(range(6), workers=0))
     monkeypatch.setattr(examples, "CACHE_BYTES", 0)
-    monkeypatch.setattr(spill, "DISK_SHARE", 0.5 * (room != "none"))
+    monkeypatch.setattr(examples, "DISK_SHARE", 0.5 * (room != "none"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with monkeypatch.context() as patch:
         patch.setattr(examples, "note", (notes := []).append)

@@ -13,7 +13,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyWarning
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.training.dataset import measure_split, open_dataset
-from seg_uncertainty.training.optimizer import one_cycle
+from seg_uncertainty.training.loop import one_cycle
 from seg_uncertainty.training.train import train_network
 from tests.training import toy
 

@@ -10,7 +10,7 @@ from torch import nn
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.training import TrainOptions
-from seg_uncertainty.training.crops import Crops
+from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import measure_split, open_dataset
 from seg_uncertainty.training.inputs import Inputs
 
@@ -76,12 +76,12 @@ def validated(folder: Path, **changes) -> TrainOptions:
     return settings(folder, **held_out | changes)
 
 
-def crops_of(run: TrainOptions, channels=3, dims=2) -> Crops:
+def crops_of(run: TrainOptions, channels=3, dims=2) -> RandomCrops:
     """Crops of raw pixel values."""
     classes = ClassTable.of(int(run.classes))
     split = open_dataset(run, classes, run.ignore).train
     inputs = Inputs(split.examples, split.layout.shapes, PRESETS["none"], channels=channels, dims=dims)
-    return Crops(inputs, measure_split(split, classes, channels, dims).anchors, run)
+    return RandomCrops(inputs, measure_split(split, classes, channels, dims).anchors, run)
 
 
 def history(run: Path) -> dict[str, list[float]]:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import seg_uncertainty as su
 from seg_uncertainty.models.dropout import added_dropout
-from seg_uncertainty.training.placement.search import DEFAULT_RATE
-from seg_uncertainty.training.placement.table import described
+from seg_uncertainty.training.placement.search import DEFAULT_RATE, described
 from seg_uncertainty.training.placement.trials import Site
 from tools import header, row
 from tools.studies.data import labelled_frames

@@ -1,6 +1,6 @@
 """The options of training a network."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -9,7 +9,7 @@ from seg_uncertainty.core.options.base import Options, flag_of, option
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.options.results import FolderOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, FlipKind
-from seg_uncertainty.core.options.sources import MultilabelChoice, NetworkOptions
+from seg_uncertainty.core.options.sources import InputOptions, MultilabelChoice, NetworkOptions
 from seg_uncertainty.core.options.values import Integers, Names, OptionalFile
 
 MAX_STEPS = 10**7
@@ -25,7 +25,11 @@ class AugmentOptions(Options):
         default=(),
     )
     scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", default=(0.7, 1.4))
-    flips: FlipKind = option("The axes that crops are flipped along.", default="horizontal")
+    flips: FlipKind = option(
+        "The axes that crops are flipped along. Flips help where there are few images, but make classes "
+        "that differ by their side, such as a left and a right lung, impossible to learn.",
+        default="none",
+    )
     rotate: float = option("Turn crops by up to this many degrees either way.", default=0.0, ge=0, le=180)
     brightness: float = option(
         "The strength of random changes in brightness and contrast, 0 to 1.", default=0.2, ge=0, le=1
@@ -143,6 +147,12 @@ class TrainOptions(
     seed: int = option(
         "Fixes the first weights, the crops and every other draw.", default=0, ge=0, le=MAX_SEED
     )
+
+    def identity(self) -> dict[str, Any]:
+        """With the options that say how files are read and fed. Other commands find those in a checkpoint."""
+        reading = (*InputOptions.model_fields, "image_pattern", "mask_pattern", "mask_encoding", "ignore")
+        values = self.to_json()
+        return super().identity() | {name: values[name] for name in (*reading, "multilabel")}
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

@@ -16,25 +16,28 @@ _FEWEST, _MOST = 8, 24
 _PIXELS = _MOST * _SIDE[2] ** 2
 
 
-class Crop(NamedTuple):
+class LabelledCrop(NamedTuple):
     image: Tensor  # `(1, C, *spatial)`, as the network takes it
     target: Tensor  # `(1, *spatial)`, channel indices or VOID
 
 
-class Cropper(CropReader):
+class LabelledCropReader(CropReader):
     """Cuts the labelled crops. An image that is resized stays whole, but for `tile`."""
 
     def __init__(self, dims: int, tile: tuple[int, ...], resize: tuple[int, ...] | None, seed: int) -> None:
         super().__init__(dims, tile or resize or (_SIDE[dims],), resize, seed)
         self.count = min(max(_PIXELS // math.prod(self.sides), _FEWEST), _MOST)
 
-    def cut(self, image: OpenItem, count: int) -> list[Crop]:
+    def cut(self, image: OpenItem, count: int) -> list[LabelledCrop]:
         """Up to `count` crops with labels. Those of several classes come first, since structures are rare."""
         windows, plain = list[Window](), list[Window]()
         for window in self.windows(image):
             target = self._target(image, window)
-            if len(labels := target[target != VOID]):
-                (plain if labels.min() == labels.max() else windows).append(window)
+            present = target[target != VOID].unique()
+            if len(present) > 1:
+                windows.append(window)
+            elif len(present) == 1:
+                plain.append(window)
             if len(windows) == count:
                 break
         crops = (self._read(image, window) for window in sorted((windows + plain)[:count], key=_position))
@@ -45,14 +48,14 @@ class Cropper(CropReader):
         assert target is not None
         return self._flat(target, window)
 
-    def _read(self, image: OpenItem, window: Window) -> Crop:
+    def _read(self, image: OpenItem, window: Window) -> LabelledCrop:
         pixels, void = self.pixels(image, window)
         target = self._target(image, window)
         target = target if void is None else target.masked_fill(void, VOID)
         if self._resize:
             target = F.interpolate(target[None].float(), self._resize, mode="nearest-exact")[0].long()
             target = part_of(target, window[: len(self.sides)])
-        return Crop(pixels, target.clone())  # a view would keep the whole image alive
+        return LabelledCrop(pixels, target.clone())  # a view would keep the whole image alive
 
 
 def _position(window: Window) -> list[int]:

@@ -26,9 +26,8 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inputs import spatial_dims
 from seg_uncertainty.pipeline.progress import Progress
-from seg_uncertainty.training.placement.crops import Crop, Cropper
-from seg_uncertainty.training.placement.search import Round, search
-from seg_uncertainty.training.placement.table import described, table
+from seg_uncertainty.training.placement.crops import LabelledCrop, LabelledCropReader
+from seg_uncertainty.training.placement.search import SearchRound, described, search, table
 
 _MASKS_READ = 256  # to decide what the masks hold
 
@@ -59,26 +58,26 @@ def place_by_trial(settings: Network, data: MaskOptions, out: Path) -> Checkpoin
 
 def _crops(
     items: list[Item], loaded: Checkpoint, settings: Network, data: MaskOptions
-) -> tuple[list[Crop], int]:
+) -> tuple[list[LabelledCrop], int]:
     """The crops, and the number of images that failed."""
-    cropper = Cropper(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
+    reader = LabelledCropReader(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
     items = spread(items, _MASKS_READ)
     decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
-    crops, orientations = list[Crop](), Orientations(loaded.orientation)
-    items = spread(items, cropper.count)
+    crops, orientations = list[LabelledCrop](), Orientations(loaded.orientation)
+    items = spread(items, reader.count)
     with closing(Progress("reading", len(items), shown=False)) as progress:
         for done, item in enumerate(items):
             opening = partial(OpenItem, item, loaded.normalization, loaded.in_channels, decoder)
             with progress.guard(item), closing(opening()) as image:
                 if loaded.orientation:
                     orientations.check(image.source)
-                crops += cropper.cut(image, (cropper.count - len(crops)) // (len(items) - done))
+                crops += reader.cut(image, (reader.count - len(crops)) // (len(items) - done))
     if not crops:
         raise InputError(f"no labelled pixel in {data.images} could be used, so nothing was written")
     return crops, len(progress.failed)
 
 
-def _show(heat: Round) -> None:
-    for line in table(heat):
+def _show(search_round: SearchRound) -> None:
+    for line in table(search_round):
         say(line)

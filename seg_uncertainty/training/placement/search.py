@@ -2,51 +2,54 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 from torch import nn
 
-from seg_uncertainty.core.console import progress_bar
+from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models.dropout import added_dropout, dropout_sites
-from seg_uncertainty.training.placement.choice import MAX_LOSS, choose, is_safe, shortlist
-from seg_uncertainty.training.placement.crops import Crop
-from seg_uncertainty.training.placement.trials import Placement, Site, Trial, Trials, place
+from seg_uncertainty.training.placement.crops import LabelledCrop
+from seg_uncertainty.training.placement.trials import Placement, PlacementTrial, Site, Trials, place
 
 DEFAULT_RATE = 0.2
+MAX_LOSS = 0.005  # of mIoU
+ALIKE = 0.005  # of AP
 _SITES, _KEPT, _HALVINGS = 14, 3, 3
 _FIRST_RATE = 0.1
 _RATES = ((0.05, "element"), (0.1, "element"), (0.3, "element"), (0.1, "channel"))
 _FEW_SAMPLES, _SAMPLES = 4, 10
 
 
-class Round(NamedTuple):
+class SearchRound(NamedTuple):
     """Trials whose figures compare. `references` names the placements that must be beaten."""
 
     title: str
     crops: int
     samples: int
-    trials: list[Trial]
+    trials: list[PlacementTrial]
     references: dict[Placement, str]
 
 
 def search(
     model: nn.Module,
-    crops: Sequence[Crop],
+    crops: Sequence[LabelledCrop],
     options: SamplingOptions,
     *,
     classes: int,
     void: int | None = None,
-    show: Callable[[Round], object] = id,
-) -> Trial:
+    show: Callable[[SearchRound], object] = id,
+) -> PlacementTrial:
     """Give `model` the best dropout in place of any that was added, and `show` each round as it ends."""
     given = tuple(Site(entry["site"], entry["p"], entry["kind"]) for entry in added_dropout(model))
     trials = Trials(model, crops, options, classes, void)
-    if len(telling := [index for index in range(len(crops)) if trials.has_errors(index)]) < 2:
+    with_errors = [index for index in range(len(crops)) if trials.has_errors(index)]
+    if len(with_errors) < 2:
         raise InputError(
-            f"the network makes errors in {len(telling)} of the {len(crops)} labelled crops, and two are "
+            f"the network makes errors in {len(with_errors)} of the {len(crops)} labelled crops, and two are "
             "needed to compare placements; give more images that it did not train on, or a smaller --tile"
         )
     default = _default(model, trials)
@@ -54,14 +57,16 @@ def search(
     if trials.is_random(given):
         references.setdefault(given, "as given")
 
-    def run(title: str, placements: Sequence[Placement], chosen: Sequence[int], samples: int) -> Round:
+    def run(title: str, placements: Sequence[Placement], chosen: Sequence[int], samples: int) -> SearchRound:
         steps = progress_bar(list(dict.fromkeys([*references, *placements])), desc=title.lower())
         done = [trials.run(placement, chosen, samples) for placement in steps]
-        return Round(title, len(chosen), samples, done, references)
+        return SearchRound(title, len(chosen), samples, done, references)
 
     def leaders(title: str, placements: Sequence[Placement], divisor: int) -> list[Placement]:
-        show(heat := run(title, placements, spread(telling, max(len(crops) // divisor, 4)), _FEW_SAMPLES))
-        entered = [trial for trial in heat.trials if trial.placement in placements]
+        some_crops = spread(with_errors, max(len(crops) // divisor, 4))
+        search_round = run(title, placements, some_crops, _FEW_SAMPLES)
+        show(search_round)
+        entered = [trial for trial in search_round.trials if trial.placement in placements]
         return [trial.placement for trial in shortlist(entered, _KEPT)]
 
     groups = [*trials.trace.sites(_SITES), *map(_names, references)]
@@ -80,12 +85,13 @@ def search(
     final = run("Final", last, range(len(crops)), _SAMPLES)
 
     # The most promising one may only be too strong.
-    hope = max(final.trials[len(references) :], key=lambda trial: trial.ap.value)
+    promising = max(final.trials[len(references) :], key=lambda trial: trial.ap.value)
     for _ in range(_HALVINGS):
-        if is_safe(hope):
+        if is_safe(promising):
             break
-        halved = tuple(site._replace(p=site.p / 2) for site in hope.placement)
-        final.trials.append(hope := trials.run(halved, range(len(crops)), _SAMPLES))
+        halved = tuple(site._replace(p=site.p / 2) for site in promising.placement)
+        promising = trials.run(halved, range(len(crops)), _SAMPLES)
+        final.trials.append(promising)
     show(final)
     standing, challengers = final.trials[: len(references)], final.trials[len(references) :]
     winner = choose(standing, challengers) or _least_harmful(final.trials)
@@ -96,12 +102,13 @@ def search(
 def _default(model: nn.Module, trials: Trials) -> Placement:
     """What `add_dropout` would do; empty where it finds no site that matters."""
     with suppress(ModelError):
-        if any(map(trials.trace.reaches_output, names := dropout_sites(model))):
+        names = dropout_sites(model)
+        if any(map(trials.trace.reaches_output, names)):
             return _at(names, DEFAULT_RATE)
     return ()
 
 
-def _least_harmful(trials: Sequence[Trial]) -> Trial:
+def _least_harmful(trials: Sequence[PlacementTrial]) -> PlacementTrial:
     least = min(trials, key=lambda trial: trial.loss.value + trial.loss.margin)
     warn(
         f"no placement surely costs at most {100 * MAX_LOSS:g} points of mIoU, so the least harmful is "
@@ -117,3 +124,68 @@ def _at(names: Sequence[str], p: float, kind: str = "element") -> Placement:
 
 def _names(placement: Placement) -> tuple[str, ...]:
     return tuple(site.name for site in placement)
+
+
+def is_safe(trial: PlacementTrial) -> bool:
+    """Whether it keeps the bound with its margin, as one must that was picked from many."""
+    return trial.loss.value + trial.loss.margin <= MAX_LOSS
+
+
+def best(trials: Sequence[PlacementTrial]) -> PlacementTrial:
+    """The cheapest of those whose AP is like the highest."""
+    top = max(trial.ap.value for trial in trials)
+    alike = (trial for trial in trials if trial.ap.value >= top - ALIKE)
+    return min(alike, key=lambda trial: (trial.cost, -trial.ap.value))
+
+
+def choose(
+    references: Sequence[PlacementTrial], challengers: Sequence[PlacementTrial]
+) -> PlacementTrial | None:
+    """None if nothing keeps the bound. A reference that keeps it must be beaten by more than the noise."""
+    standing = [trial for trial in references if trial.loss.value <= MAX_LOSS]
+    winners = [
+        trial for trial in filter(is_safe, challengers) if all(_beats(trial, other) for other in standing)
+    ]
+    if winners:
+        return best(winners)
+    return max(standing, key=lambda trial: trial.ap.value, default=None)
+
+
+def _beats(trial: PlacementTrial, other: PlacementTrial) -> bool:
+    gain = trial.ap - other.ap
+    return gain.value > gain.margin
+
+
+def shortlist(trials: Sequence[PlacementTrial], count: int) -> list[PlacementTrial]:
+    """The best, each at other sites. In an early round only a sure loss counts against one."""
+    chosen: list[PlacementTrial] = []
+    while trials and len(chosen) < count:
+        chosen.append(best([t for t in trials if t.loss.value - t.loss.margin <= MAX_LOSS] or trials))
+        sites = {site.name for site in chosen[-1].placement}
+        trials = [trial for trial in trials if {site.name for site in trial.placement} != sites]
+    return chosen
+
+
+def described(placement: Placement) -> str:
+    parts = (
+        f"{p:g}{'' if kind == 'element' else f' {kind}'} after {', '.join(site.name for site in sites)}"
+        for (p, kind), sites in groupby(placement, lambda site: (site.p, site.kind))
+    )
+    return "; ".join(parts) or "only the network's own"
+
+
+def table(search_round: SearchRound) -> list[str]:
+    """A row for each trial, the highest AP first."""
+    lines = [
+        f"{search_round.title}: {counted(search_round.crops, 'crop')}, {search_round.samples} samples",
+        f"{'AP':>7}{'mIoU points lost':>19}{'Repeated':>10}  Dropout",
+    ]
+    for trial in sorted(search_round.trials, key=lambda trial: -trial.ap.value):
+        loss = f"{100 * trial.loss.value:z.2f} ± {100 * trial.loss.margin:.2f}"
+        role = (
+            f" ({search_round.references[trial.placement]})"
+            if trial.placement in search_round.references
+            else ""
+        )
+        lines.append(f"{trial.ap.value:7.3f}{loss:>19}{trial.cost:10.0%}  {described(trial.placement)}{role}")
+    return [*lines, ""]

@@ -18,7 +18,7 @@ from seg_uncertainty.metrics.overlap import Overlap
 from seg_uncertainty.models.dropout import add_dropout, remove_dropout
 from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.network import NetworkSampler
-from seg_uncertainty.training.placement.crops import Crop
+from seg_uncertainty.training.placement.crops import LabelledCrop
 from seg_uncertainty.training.placement.trace import Trace
 
 _FOLDS = 8
@@ -42,14 +42,14 @@ def place(model: nn.Module, placement: Placement) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Figure:
+class Jackknifed:
     """A figure pooled over the crops, and what it is without each fold of neighbouring crops."""
 
     value: float
     without: np.ndarray
 
-    def __sub__(self, other: "Figure") -> "Figure":
-        return Figure(self.value - other.value, self.without - other.without)
+    def __sub__(self, other: "Jackknifed") -> "Jackknifed":
+        return Jackknifed(self.value - other.value, self.without - other.without)
 
     @property
     def margin(self) -> float:
@@ -59,10 +59,10 @@ class Figure:
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class PlacementTrial:
     placement: Placement
-    ap: Figure  # of the variance, at finding the ordinary pass's errors
-    loss: Figure  # of mIoU, against the ordinary pass
+    ap: Jackknifed  # of the variance, at finding the ordinary pass's errors
+    loss: Jackknifed  # of mIoU, against the ordinary pass
     cost: float  # the share of a pass that each sample repeats
 
 
@@ -72,13 +72,13 @@ class Trials:
     def __init__(
         self,
         model: nn.Module,
-        crops: Sequence[Crop],
+        crops: Sequence[LabelledCrop],
         options: SamplingOptions,
         classes: int,
         void: int | None,
     ) -> None:
         self._model, self._options, self._void = remove_dropout(model), options, void
-        self.crops = [Crop(*(part.to(options.device) for part in crop)) for crop in crops]
+        self.crops = [LabelledCrop(*(part.to(options.device) for part in crop)) for crop in crops]
         network = NetworkSampler(model, 0, options.replace(plan=False), self.crops[0].image)
         if (found := network.boundary.classes) != classes:
             raise InputError(f"the network predicts {found} classes, and {classes} are listed; see --classes")
@@ -94,7 +94,7 @@ class Trials:
         target = self.crops[index].target
         return bool(((self._ordinary[index] != target) & (target != VOID)).any())
 
-    def run(self, placement: Placement, chosen: Sequence[int], samples: int) -> Trial:
+    def run(self, placement: Placement, chosen: Sequence[int], samples: int) -> PlacementTrial:
         """Score it on the `chosen` crops, of which there must be two.
 
         The variance is scored on the errors of the ordinary pass. Those are the same for every placement,
@@ -120,9 +120,9 @@ class Trials:
             folds.append((found, sampled, ordinary))
         ap, after, before = (self._pooled(metrics) for metrics in zip(*folds, strict=True))
         cost = self.trace.cost([*self._own_layers, *(site.name for site in placement)])
-        return Trial(placement, ap, before - after, cost)
+        return PlacementTrial(placement, ap, before - after, cost)
 
-    def _pooled(self, folds: Sequence[Metric]) -> Figure:
+    def _pooled(self, folds: Sequence[Metric]) -> Jackknifed:
         def figure(left_out: Metric | None) -> float:
             total = Overlap(self.classes) if isinstance(folds[0], Overlap) else ErrorDetection("variance")
             for fold in folds:
@@ -131,7 +131,7 @@ class Trials:
             found = total.compute(self._void)["miou"] if isinstance(total, Overlap) else total.compute()["ap"]
             return found or 0.0
 
-        return Figure(figure(None), np.array([figure(fold) for fold in folds]))
+        return Jackknifed(figure(None), np.array([figure(fold) for fold in folds]))
 
 
 def _labels(logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.training.placement.crops import Cropper
+from seg_uncertainty.training.placement.crops import LabelledCropReader
 from tests.training.toy import blocks
 
 
@@ -29,7 +29,7 @@ def cut(folder, labels, count, dims=2, tile=(), resize=None, pixels=None):
     items = find_items(settings := MaskOptions(images=image, masks=mask))
     opened = OpenItem(items[0], PRESETS["none"], 1, decide_masks(items, settings, ClassTable.of(3), None))
     try:
-        return Cropper(dims, tile, resize, 0).cut(opened, count)
+        return LabelledCropReader(dims, tile, resize, 0).cut(opened, count)
     finally:
         opened.close()
 

@@ -11,10 +11,9 @@ import seg_uncertainty as su
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models.dropout import added_dropout
-from seg_uncertainty.training.placement.choice import choose
-from seg_uncertainty.training.placement.crops import Crop
-from seg_uncertainty.training.placement.search import search
-from seg_uncertainty.training.placement.trials import Figure, Site, Trial, Trials
+from seg_uncertainty.training.placement.crops import LabelledCrop
+from seg_uncertainty.training.placement.search import choose, search
+from seg_uncertainty.training.placement.trials import Jackknifed, PlacementTrial, Site, Trials
 from tests.inference.nets import noise, noisy_labels, pointwise
 
 OPTIONS = SamplingOptions(device="cpu", plan=False)
@@ -22,7 +21,7 @@ OPTIONS = SamplingOptions(device="cpu", plan=False)
 
 def crops_for(model, count=4):
     images = [noise(1, 2, 32, 32, seed=seed) for seed in range(count)]
-    return [Crop(image, noisy_labels(model, image, seed)) for seed, image in enumerate(images)]
+    return [LabelledCrop(image, noisy_labels(model, image, seed)) for seed, image in enumerate(images)]
 
 
 def test_the_figures_are_scikit_learns_and_new_errors_earn_nothing():
@@ -57,12 +56,14 @@ def test_the_figures_are_scikit_learns_and_new_errors_earn_nothing():
 def test_the_margin_of_a_mean_is_students(values):
     without = (sum(values) - np.array(values)) / (len(values) - 1)
     expected = stats.t.ppf(0.9, len(values) - 1) * np.std(values, ddof=1) / len(values) ** 0.5
-    assert Figure(np.mean(values), without).margin == pytest.approx(expected, abs=1e-9)
+    assert Jackknifed(np.mean(values), without).margin == pytest.approx(expected, abs=1e-9)
 
 
 def trial(ap, loss=0.0, cost=0.5, ap_margin=0.0, loss_margin=0.0):
     wobble = np.array([-1, 1]) / stats.t.ppf(0.9, 1)
-    return Trial((), Figure(ap, ap + ap_margin * wobble), Figure(loss, loss + loss_margin * wobble), cost)
+    return PlacementTrial(
+        (), Jackknifed(ap, ap + ap_margin * wobble), Jackknifed(loss, loss + loss_margin * wobble), cost
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,8 +106,8 @@ def test_the_networks_own_dropout_is_a_rival_and_counts_in_the_cost():
     model.insert(0, nn.Dropout(0.01).eval())
     search(model, crops_for(model), OPTIONS, classes=3, show=rounds.append)
     assert list(rounds[0].references.values()) == ["default", "as given"]
-    assert all(heat.trials[1].placement == () for heat in rounds)
-    assert {each.cost for heat in rounds for each in heat.trials} == {1.0}
+    assert all(search_round.trials[1].placement == () for search_round in rounds)
+    assert {each.cost for search_round in rounds for each in search_round.trials} == {1.0}
 
 
 @given(st.integers(1, 500), st.integers(1, 30))
