@@ -1,30 +1,68 @@
 """Images and masks as a network takes them, opened ahead of its work."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.display import display_range
 from seg_uncertainty.core.errors import recording_warnings, warn
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.prediction import Block, mark_void
+from seg_uncertainty.core.prefetch import prefetched
 from seg_uncertainty.core.windows import Window, part_of, whole
-from seg_uncertainty.data.fill_values import warn_of_fill
+from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.data.picture import Picture
 from seg_uncertainty.data.statistics import normalization_for
 
 # Reflectances and resampled pixels overshoot 1 a little.
 _UNSCALED = 10
 # An image of up to this many values is normalised as it is opened.
 _HELD_VALUES = 2**23
+# A raster's range is taken from a copy with this longest side.
+_REDUCED_SIDE = 1024
+
+
+class Picture:
+    """Any image as the second opinion sees it: its shown bands `(1, 3, *window)`, from 0 to 1.
+
+    8-bit pictures stay as they are. Others are stretched, by one range for all of the image. No data is grey.
+    """
+
+    def __init__(self, source: ImageSource) -> None:
+        self._source = source
+        self.is_plain = source.dtype == np.uint8 and len(source.shape) == 2
+
+    def __call__(self, window: Window) -> Tensor:
+        pixels, valid = self._source.read(window)
+        low, high = self._range
+        bands = pixels[..., shown_bands(self._source)].astype(np.float32)
+        stretched = (bands - low) / np.where(high > low, high - low, 1)
+        if valid is not None:
+            stretched[~valid] = 0.5
+        shown = torch.from_numpy(stretched.clip(0, 1).astype(np.float32, copy=False))
+        return shown.expand(*shown.shape[:-1], 3).movedim(-1, 0)[None].contiguous()
+
+    @cached_property
+    def _range(self) -> tuple[np.ndarray, np.ndarray]:
+        source = self._source
+        if self.is_plain:
+            return np.zeros((), np.float32), np.full((), 255, np.float32)
+        if source.windowed:
+            bands, valid = source.reduced(_REDUCED_SIDE)
+        else:
+            pixels, valid = source.read()
+            bands = pixels[..., shown_bands(source)]
+        if valid is None:
+            valid = np.ones(bands.shape[:-1], bool)
+        return display_range(bands.astype(np.float32, order="C"), valid, joint=source.channels == 3)
 
 
 class OpenItem:
@@ -72,7 +110,6 @@ class OpenItem:
 
     def _read(self, window: Window) -> Tensor:
         pixels, valid = self.source.read(window)
-        warn_of_fill(pixels, valid)
         _check_range(pixels, valid, self._normalization)
         if self._channels is not None:
             pixels = match_channels(pixels, self._channels, str(self.item.image))
@@ -115,13 +152,4 @@ def read_ahead(
     items: Sequence[Item], open_item: Callable[[Item], OpenItem], count: int = 1
 ) -> Generator[tuple[Item, Future[OpenItem]], None, None]:
     """Each item, while threads open the `count` after it. The caller closes what it is given."""
-    with ThreadPoolExecutor(min(count, 4), "reader") as readers:
-        ahead = deque(readers.submit(open_item, item) for item in items[:count])
-        try:
-            for index, item in enumerate(items, count):
-                ahead += [readers.submit(open_item, following) for following in items[index : index + 1]]
-                yield item, ahead.popleft()
-        finally:
-            for unused in ahead:
-                if not unused.cancel() and unused.exception() is None:
-                    unused.result().close()
+    return prefetched(open_item, items, count, threads=min(count, 4), discard=lambda image: image.close())

@@ -10,9 +10,9 @@ import tifffile
 
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.errors import InputError, import_extra, warn
+from seg_uncertainty.data.formats.picture import write_image
 from seg_uncertainty.data.formats.slide import SlideSource
 from seg_uncertainty.data.formats.source import shown_bands
-from seg_uncertainty.data.picture_files import write_image
 from seg_uncertainty.drawing.overlay import backdrop
 from seg_uncertainty.handoff.task import Task
 

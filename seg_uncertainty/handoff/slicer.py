@@ -10,7 +10,7 @@ import numpy as np
 from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.data.annotations.source import DOUBTFUL
-from seg_uncertainty.data.formats.itk import write_itk
+from seg_uncertainty.data.formats.itk import write_nrrd
 from seg_uncertainty.data.formats.scan import LPS_TO_RAS
 from seg_uncertainty.handoff.task import Mark, Task
 
@@ -44,7 +44,7 @@ def write_slicer(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
             }
             notes |= {f"Segment{number}_{key}": text for key, text in segment.items()}
         name, affine = task.file_stem, task.geometry.placement
-        write_itk(out / FOLDER / f"{name}.seg.nrrd", values[task.labels], affine, notes)
+        write_nrrd(out / FOLDER / f"{name}.seg.nrrd", values[task.labels], affine, notes)
         points = [_point(number, mark, affine) for number, mark in enumerate(task.marks, 1)]
         markup = {"type": "Fiducial", "coordinateSystem": "LPS", "controlPoints": points}
         document = {"@schema": _SCHEMA, "markups": [markup]}

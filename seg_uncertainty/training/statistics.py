@@ -13,7 +13,6 @@ from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.fill_values import warn_of_fill
 from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.statistics import ChannelStatistics
 from seg_uncertainty.training.examples import Examples, cover
@@ -94,7 +93,6 @@ class SplitStatistics:
             counts = np.zeros(num_classes, np.int64)
             for window in cover(shape, [side] * len(shape)):
                 patch = examples.read(index, window)
-                warn_of_fill(patch.pixels, patch.valid)
                 pixels = match_channels(patch.pixels, channels, str(examples.items[index].image))
                 self._add_pixels(pixels.reshape(-1, channels) if patch.valid is None else pixels[patch.valid])
                 for part in range(parts):

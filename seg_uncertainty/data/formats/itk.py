@@ -205,6 +205,3 @@ def itk_reader(path: Path, image_io: str) -> Any:
     except RuntimeError:
         raise ValueError("its header cannot be read") from None
     return reader
-
-
-write_itk = write_nrrd
