@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from seg_uncertainty.calibration.calibration import AnyCalibration, check_destination, combine
+from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
@@ -56,6 +57,9 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
     distinct = max(fitter.distinct for fitter in fitters)
     if any(fitter.copies for fitter in fitters):
         say(f"Some are near copies of others, so they count as {counted(distinct, 'image')}")
+    for each, name in zip(by_class, names, strict=True):
+        if each.held_out and (reason := Estimator(each.held_out).objection()):
+            say(f"It will give no estimates of quality{name}, because {reason}")
     if second:
         say(_verdict(*fitters[0].comparison, kept=by_class[0].second_opinion is not None))
     if saved := pipeline.source.saved:

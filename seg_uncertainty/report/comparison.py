@@ -15,6 +15,9 @@ _SHOWN, _NAMED = 8, 3
 
 def comparison_sentence(comparison: Mapping[str, Any]) -> str:
     miou, verdict = comparison["miou"], comparison["verdict"]
+    if not comparison["trusted"]:
+        reason = comparison["reason"]
+        return f"The estimates cannot tell which is better. They cannot be trusted, because {reason}."
     if miou["difference"] is None:
         return "No verdict: one of the folders has no class to take an mIoU over."
     first, second = (comparison[key]["images"] for key in "ab")
@@ -25,16 +28,14 @@ def comparison_sentence(comparison: Mapping[str, Any]) -> str:
     )
     basis = "measured against masks" if comparison["basis"] == "measured" else "estimated without masks"
     figures = f"the mIoU, {basis} on {images}, is {miou['a']:.3f} for A and {miou['b']:.3f} for B"
-    if not comparison["trusted"]:
-        return f"This comparison cannot be trusted, because {comparison['reason']}; at face value {figures}."
     if miou["low"] is None:
-        return f"No verdict, since too few images give no interval: {figures}."
+        return f"There are too few images to tell which is better: {figures}."
     least = comparison["least_difference"]
     opening = {
         "a": "A is better",
         "b": "B is better",
         "same": f"No difference that counts ({least:g} or more)",
-        "unclear": f"No difference that counts ({least:g} or more) was found, though there may be one",
+        "unclear": "These images cannot tell which is better",
     }[verdict]
     return (
         f"{opening}: {figures}, a change of {miou['difference']:+z.3f} "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.estimates import Estimator, FolderCounts
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.metrics.counts import class_dice, mean_dice, rank_correlation
@@ -38,8 +38,8 @@ class Quality:
         self._classes, self._background = classes, background
         self._left_out = [channel for channel in (background, void) if channel is not None]
         self.estimator = held_out and Estimator(held_out, background, void)
-        self._expected, self._true = np.zeros((2, 3, len(classes)))
-        self._present, self._images, self._unfamiliar = np.zeros(len(classes), bool), 0, 0
+        self._expected = FolderCounts(len(classes))
+        self._true = np.zeros((3, len(classes)))
         self._checks: dict[str, list[list[Any]]] = defaultdict(list)
         self._areas = np.zeros(5)  # true, missed as counted, missed as corrected, rows, rows covered
 
@@ -61,20 +61,7 @@ class Quality:
             )
         ]
         if self.estimator:
-            expected, unfamiliar = np.array(sums["expected"]), bool(record.columns["unfamiliar"])
-            columns |= self.estimator.image(expected, unfamiliar)
-            for row, more in zip(
-                rows,
-                self.estimator.classes(expected, np.array(sums["expected_area"]), unfamiliar),
-                strict=True,
-            ):
-                row |= more
-            self._expected += expected
-            self._present |= self.estimator.without_absent(expected)[2] > 0
-            self._images, self._unfamiliar = (
-                self._images + bool(expected.any()),
-                self._unfamiliar + unfamiliar,
-            )
+            columns |= self._estimated(self.estimator, sums, bool(record.columns["unfamiliar"]), rows)
         if "true" in sums:
             columns |= self._measured(sums, rows)
             if self.estimator:
@@ -83,9 +70,9 @@ class Quality:
 
     def estimate(self) -> Row | None:
         """The contents of estimate.json, once all inputs are added."""
-        if not (self.estimator and self._images):
+        if not (self.estimator and self._expected.images):
             return None
-        return self.estimator.folder(self._expected, self._present, self._images, self._unfamiliar)
+        return self.estimator.folder(self._expected)
 
     def metrics(self) -> Row:
         """What metrics.json gains: the foreground's Dice, and how good the estimates were."""
@@ -99,6 +86,22 @@ class Quality:
             errors = {"counted_error": as_counted / true, "corrected_error": corrected / true}
             found["estimates"]["areas"] = _plain(errors | {"coverage": covered / count})
         return found
+
+    def _estimated(
+        self, estimator: Estimator, sums: Mapping[str, Any], unfamiliar: bool, rows: list[Row]
+    ) -> Row:
+        expected = np.array(sums["expected"])
+        estimator.add(self._expected, expected, unfamiliar)
+        areas = estimator.areas(expected, np.array(sums["expected_area"]), unfamiliar)
+        for row, area, dice in zip(rows, areas, estimator.class_dice(expected), strict=True):
+            row |= {"estimate": area.value, "low": area.low, "high": area.high, "predicted_dice": dice}
+        intervals = {
+            "predicted_error_rate": estimator.error_rate(expected, unfamiliar),
+            "predicted_dice": estimator.dice(expected, unfamiliar),
+        }
+        return {
+            name + end: value for name in intervals for end, value in zip(_ENDS, intervals[name], strict=True)
+        }
 
     def _measured(self, sums: Mapping[str, Any], rows: list[Row]) -> Row:
         self._true += (true := np.array(sums["true"]))

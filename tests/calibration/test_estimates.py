@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import f1_score, jaccard_score
 
 from seg_uncertainty.calibration.calibration import apply_calibration
-from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.estimates import Estimator, FolderCounts, hidden_range
 from seg_uncertainty.calibration.expected import chances_of, expected_counts, true_class_chances, true_counts
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.calibration.samples import PixelSample
@@ -32,6 +33,18 @@ def images(count, seed, bias=1.0):
 
 def estimator(expected, true, background=None):
     return Estimator(HeldOut(torch.from_numpy(expected), torch.from_numpy(true)), background)
+
+
+def folder_estimate(fitted, expected, unfamiliar=0):
+    """Of these images, the first few of which are unfamiliar."""
+    folder = FolderCounts(expected.shape[-1])
+    for index, each in enumerate(expected):
+        fitted.add(folder, each, index < unfamiliar)
+    return fitted.folder(folder)
+
+
+def holds(interval, value):
+    return interval.low <= value <= interval.high
 
 
 def test_true_counts_give_scikit_learns_figures():
@@ -77,13 +90,10 @@ def test_the_intervals_cover_nine_in_ten_also_of_biased_estimates():
     for seed in range(60):
         fitted, (expected, true) = estimator(*images(40, seed, 1.4)), images(20, 1000 + seed, 1.4)
         for ours, theirs in zip(expected, true, strict=True):
-            row, [first, _] = fitted.image(ours, False), fitted.classes(ours, ours[2], False)
-            covered["error"] += [
-                row["predicted_error_rate_low"] <= error_rate(theirs) <= row["predicted_error_rate_high"]
-            ]
-            covered["dice"] += [row["predicted_dice_low"] <= mean_dice(theirs) <= row["predicted_dice_high"]]
-            covered["area"] += [first["low"] <= theirs[2, 0] <= first["high"]]
-        miou = fitted.folder(expected.sum(axis=0), np.ones(2, bool), 20, 0)["miou"]
+            covered["error"] += [holds(fitted.error_rate(ours, False), error_rate(theirs))]
+            covered["dice"] += [holds(fitted.dice(ours, False), mean_dice(theirs))]
+            covered["area"] += [holds(fitted.areas(ours, ours[2], False)[0], theirs[2, 0])]
+        miou = folder_estimate(fitted, expected)["miou"]
         covered["folder"] += [miou["low"] <= folder_figures(true.sum(axis=0))[1] <= miou["high"]]
         widths.append(miou["high"] - miou["low"])
     assert np.mean(covered.pop("folder")) >= 0.87 and np.mean(widths) < 0.12
@@ -103,7 +113,7 @@ def place(generator, frames, motion):
 
 def folder_interval(calibration, folder):
     """Whether it is trusted, whether it holds the true mIoU, and its width."""
-    found = estimator(*calibration).folder(folder[0].sum(axis=0), True, len(folder[0]), 0)
+    found = folder_estimate(estimator(*calibration), folder[0])
     low, high = found["miou"]["low"], found["miou"]["high"]
     return found["trusted"], low <= folder_figures(folder[1].sum(axis=0))[1] <= high, high - low
 
@@ -129,39 +139,82 @@ def test_copies_of_one_frame_speak_only_for_that_frame():
 
 def test_an_interval_widens_beyond_what_the_calibration_saw():
     alike = counts(np.full((20, 2), 500), 0.1)
-    inside, beyond = (estimator(alike, alike).image(counts([500, 500], rate), False) for rate in (0.1, 0.3))
-    assert inside["predicted_error_rate_high"] == pytest.approx(0.1)
-    assert beyond["predicted_error_rate_low"] < 0.2 and beyond["predicted_error_rate_high"] > 0.4
+    inside, beyond = (
+        estimator(alike, alike).error_rate(counts([500, 500], rate), False) for rate in (0.1, 0.3)
+    )
+    assert inside.high == pytest.approx(0.1)
+    assert beyond.low < 0.2 and beyond.high > 0.4
+
+
+def test_the_intervals_of_single_images_hold_at_another_place_than_the_calibrations():
+    generator, at_home, away = np.random.default_rng(0), [], []
+    for _ in range(40):
+        clip = np.array(place(generator, 60, 0.25))
+        fitted = estimator(*clip[:, :40])
+        for found, frames in ((at_home, clip[:, 40:]), (away, place(generator, 20, 0.25))):
+            for ours, theirs in zip(*frames, strict=True):
+                found.append(holds(fitted.error_rate(ours, False), error_rate(theirs)))
+    assert np.mean(at_home) == pytest.approx(0.9, abs=0.04) and np.mean(away) > 0.8
 
 
 def test_nothing_is_promised_of_unfamiliar_images_or_from_too_few():
     expected, true = images(30, 0)
     for fitted, strange, reason in (
-        (estimator(expected[:8], true[:8]), 0, "8 images"),
+        (estimator(expected[:8], true[:8]), 0, "8 distinct images"),
         (estimator(expected, true), 7, "7 of 30"),
     ):
-        row, folder = (
-            fitted.image(expected[0], bool(strange)),
-            fitted.folder(expected.sum(0), True, 30, strange),
-        )
-        assert (row["predicted_dice_low"], row["predicted_error_rate_high"]) == (0, 1)
-        assert not folder["trusted"] and reason in folder["reason"] and folder["miou"]["low"] == 0
-    assert fitted.folder(expected.sum(0), True, 30, 6)["trusted"]
+        assert fitted.dice(expected[0], bool(strange))[1:] == (0, 1)
+        folder = folder_estimate(fitted, expected, strange)
+        assert not folder["trusted"] and reason in folder["reason"]
+        assert folder["miou"] == {"value": None, "low": 0, "high": 1}
+    assert folder_estimate(fitted, expected, 6)["trusted"]
+
+
+@pytest.mark.parametrize("void", [None, 2])
+def test_the_hidden_range_is_that_of_every_truth_that_a_few_pixels_could_have(void):
+    known, labels = np.array([[30, 8, 2], [26, 5, 1], [29, 7, 4]], float), [0, 0, 0, 0, 1, 1]
+    figures = []
+    for truth in map(np.array, product(range(3), repeat=len(labels))):
+        more = [np.bincount(each, minlength=3) for each in (labels, truth[truth == labels], truth)]
+        figures.append(folder_figures(known + more, void))
+    worst, best = hidden_range(known, np.bincount(labels, minlength=3), void)
+    np.testing.assert_allclose(best, np.max(figures, axis=0))
+    # The bound may share one pixel out among several classes.
+    assert (worst <= np.min(figures, axis=0) + 1e-9).all()
+    np.testing.assert_allclose(worst, np.min(figures, axis=0), atol=0.003)
+
+
+@pytest.mark.parametrize(("wrong", "size"), [(0, 1), (1, 1), (1, 20)], ids=["right", "wrong", "large"])
+def test_a_folders_interval_holds_whatever_its_unfamiliar_images_hide(wrong, size):
+    fitted, (expected, true) = estimator(*images(60, 0)), images(20, 1)
+    clear = folder_estimate(fitted, expected)["miou"]
+    expected[:3] *= size
+    true[:3] = counts(expected[:3, 0], wrong)
+    found = folder_estimate(fitted, expected, unfamiliar=3)
+    for name, value in zip(("pixel_accuracy", "miou", "mean_dice"), folder_figures(true.sum(0)), strict=True):
+        assert found["trusted"] and found[name]["low"] <= value <= found[name]["high"]
+    assert clear["high"] - clear["low"] < 0.1
+
+
+def test_errors_that_are_expected_of_an_absent_class_count_in_the_error_rate():
+    blank = counts(np.tile([1000, 0], (20, 1)), 0.01)
+    fitted = estimator(blank, np.where([[0], [1], [0]], blank, blank[:, :1]))
+    assert fitted.error_rate(counts([1000, 0], 0.02), False).value == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize("wrong", [0, 0.99])
 def test_a_calibration_that_saw_one_outcome_only_is_not_trusted(wrong):
     alike = counts(np.full((20, 2), 500), wrong)
-    assert "almost all" in estimator(alike, alike).folder(alike.sum(0), True, 20, 0)["reason"]
+    assert "almost all" in folder_estimate(estimator(alike, alike), alike)["reason"]
 
 
 def test_a_missed_structure_has_a_low_dice_and_an_absent_one_none():
     nothing, suspected = counts([1000, 0], 0.001), counts([1000, 0], 0.4)
     always, _ = images(20, 0)
     sometimes = np.concatenate([always[:10], [counts([1000, 0], 0)] * 10])
-    assert estimator(always, always, 0).image(nothing, False)["predicted_dice"] == 0
-    assert np.isnan(estimator(sometimes, sometimes, 0).image(nothing, False)["predicted_dice"])
-    assert estimator(sometimes, sometimes, 0).image(suspected, False)["predicted_dice"] == 0
+    assert estimator(always, always, 0).dice(nothing, False).value == 0
+    assert np.isnan(estimator(sometimes, sometimes, 0).dice(nothing, False).value)
+    assert estimator(sometimes, sometimes, 0).dice(suspected, False).value == 0
 
 
 def test_dice_is_the_order_for_small_structures_only():
@@ -199,4 +252,5 @@ def test_the_error_model_is_blind_to_boxes_that_hold_most_of_an_image():
 
 
 def test_an_image_without_data_has_no_figures():
-    assert np.isnan(list(estimator(*images(20, 0), 0).image(np.zeros((3, 2)), False).values())).all()
+    fitted, nothing = estimator(*images(20, 0), 0), np.zeros((3, 2))
+    assert np.isnan([fitted.error_rate(nothing, False), fitted.dice(nothing, False)]).all()

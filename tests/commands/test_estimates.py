@@ -115,7 +115,7 @@ def test_a_calibration_of_the_first_release_gives_no_estimate_and_says_so(tmp_pa
     own.unlink()
     assert main(["evaluate", "--config", "evaluate.yaml", "--rank-by", "predicted_dice"]) == 1
     assert main(["evaluate", "--config", "evaluate.yaml"]) == 0
-    assert "calibrating again brings estimates" in capsys.readouterr().err
+    assert "holds no estimates" in capsys.readouterr().err
     results = su.open_results("results")
     assert results.estimate is None and "estimate" not in results.areas[0] and "dice" in results.images[0]
 

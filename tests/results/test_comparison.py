@@ -9,7 +9,7 @@ from scipy import signal, stats
 from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
 from seg_uncertainty.results import comparison
 from seg_uncertainty.results.scores import FIGURES, Scores
-from tests.calibration.test_estimates import counts, estimator
+from tests.calibration.test_estimates import counts, estimator, folder_estimate
 
 
 @pytest.fixture
@@ -38,10 +38,10 @@ def folder(found, calibration=None, unfamiliar=0, first=0):
     run = {"classes": [{"id": 0, "name": "a"}, {"id": 1, "name": "b"}], "failed": [], "background": None}
     run["identity"] = {"calibration": id(calibration)}
     present = found[:, 0].any(axis=0)
-    estimate = calibration and calibration.folder(found.sum(axis=0), present, len(found), unfamiliar)
+    estimate = calibration and folder_estimate(calibration, found, unfamiliar)
     results = SimpleNamespace(path="", run=run, images=list(rows.values()), estimate=estimate)
     results.metrics, stated = None if estimate else {"pixels": 1}, np.zeros((3, 3))
-    if estimate:
+    if estimate and estimate["trusted"]:
         value, low = (np.array([estimate[name][key] for name in FIGURES]) for key in ("value", "low"))
         change = np.array(list(estimate["change_from_calibration"].values()))
         stated = value - folder_figures(found.sum(axis=0) * present), value - low, change
@@ -104,7 +104,8 @@ def test_a_sure_but_trivial_difference_does_not_count(compare):
 
 def test_one_stray_pixel_of_an_absent_class_decides_nothing(compare):
     empty = counts(np.tile([1000, 0], (50, 1)), 0.001)
-    stray, fitted = np.r_[[counts([999, 1], 0.001)], empty[1:]], estimator(empty, empty)
+    stray = np.r_[[counts([999, 1], 0.001)], empty[1:]]
+    fitted = estimator(empty, counts(empty[:, 0], np.resize([0.004, 0, 0, 0], (50, 1))))
     found = compare(folder(empty, fitted), folder(stray, fitted))
     assert found["miou"]["difference"] < -0.4 and found["verdict"] == "unclear"
 

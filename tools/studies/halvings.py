@@ -10,7 +10,7 @@ import torch
 
 import seg_uncertainty as su
 from seg_uncertainty.calibration.error_model import pixel_features
-from seg_uncertainty.calibration.estimates import Estimator
+from seg_uncertainty.calibration.estimates import Estimator, FolderCounts
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
 from seg_uncertainty.calibration.familiarity import fit_familiarity
 from seg_uncertainty.calibration.fitting import CalibrationFitter
@@ -75,33 +75,38 @@ def _clips(names: Sequence[str]) -> Iterator[Split]:
 def _judged(
     kept_frames: Sequence[ImageSamples], scored: Sequence[Any], splits: Sequence[Split], *, opinion: bool
 ) -> dict[str, float]:
-    """A folder's interval counts only where it is trusted."""
+    """Only the intervals that are shown count: those of trusted folders, and of their familiar images."""
     found = defaultdict(list)
     for seed, (fitted, others) in enumerate(splits):
         images = [kept_frames[index] for index in sorted(fitted)]
         groups = [[images[n] for n in group] for group in group_near_copies([each.sketch for each in images])]
         fit = CrossFit(groups, images, torch.Generator().manual_seed(seed), opinion=opinion)
         familiarity = fit_familiarity([image.summary for image in images], () if opinion else None)
-        estimator, counts, flags = Estimator(fit.held_out()), [], []
+        estimator = Estimator(fit.held_out())
+        folder, of_images = FolderCounts(images[0].counts.shape[1]), defaultdict(list)
         for index in others:
-            (rows, classes, probs, advice), kept = scored[index], kept_frames[index]
+            (rows, classes, probs, advice), kept = scored[index], frames[index]
             errors = fit.model.logits(rows, classes).sigmoid()
-            expected = expected_counts(
-                true_class_chances(probs, classes[:, 0], errors, advice), classes[:, 0]
-            )
-            counts.append((expected * kept.summary.pixels / len(rows)).numpy())
-            flags.append(familiarity.is_unfamiliar(familiarity.score(kept.summary)))
-            true, columns = kept.counts.numpy(), estimator.image(counts[-1], flags[-1])
-            for name, value in {"error_rate": error_rate(true), "dice": mean_dice(true)}.items():
-                low, high = (columns[f"predicted_{name}_{end}"] for end in ("low", "high"))
-                found[f"{name}_covered"].append(low <= value <= high)
-                found[f"{name}_width"].append(high - low)
-            areas = estimator.classes(counts[-1], counts[-1][2], flags[-1])
-            found["area_covered"] += [
-                row["low"] <= area <= row["high"] for row, area in zip(areas, true[2], strict=True)
-            ]
-        present = estimator.without_absent(np.stack(counts))[:, 2].any(axis=0)
-        estimate = estimator.folder(np.sum(counts, axis=0), present, len(others), sum(flags))
+            chances = true_class_chances(probs, classes[:, 0], errors, advice)
+            counts = (expected_counts(chances, classes[:, 0]) * kept.summary.pixels / len(rows)).numpy()
+            unfamiliar = familiarity.is_unfamiliar(familiarity.score(kept.summary))
+            estimator.add(folder, counts, unfamiliar)
+            found["unfamiliar"].append(unfamiliar)
+            if unfamiliar:
+                continue
+            true = kept.counts.numpy()
+            for name, interval, value in (
+                ("error_rate", estimator.error_rate(counts, unfamiliar), error_rate(true)),
+                ("dice", estimator.dice(counts, unfamiliar), mean_dice(true)),
+            ):
+                of_images[f"{name}_covered"].append(interval.low <= value <= interval.high)
+                of_images[f"{name}_width"].append(interval.high - interval.low)
+            for interval, area in zip(estimator.areas(counts, counts[2], unfamiliar), true[2], strict=True):
+                of_images["area_covered"].append(interval.low <= area <= interval.high)
+        estimate = estimator.folder(folder)
+        if estimate["trusted"]:
+            for name, values in of_images.items():
+                found[name] += values
         truth = folder_figures(
             torch.stack([kept_frames[index].counts for index in others]).sum(dim=0).numpy()
         )
@@ -109,6 +114,5 @@ def _judged(
         for name, value in zip(("pixel_accuracy", "miou") * estimate["trusted"], truth, strict=False):
             found[f"folder_{name}_covered"].append(estimate[name]["low"] <= value <= estimate[name]["high"])
             found[f"folder_{name}_width"].append(estimate[name]["high"] - estimate[name]["low"])
-        found["unfamiliar"] += flags
     means = {name: round(float(np.mean(values)), 4) for name, values in found.items()}
     return means | {"splits": len(splits)}
