@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
-from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.hardware import PRECISIONS, is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.models.outputs import main_output

@@ -11,7 +11,7 @@ from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import pad_to, padded_sizes
 from seg_uncertainty.sampling.plain import PlainLoop
-from seg_uncertainty.sampling.statistics import Statistic
+from seg_uncertainty.sampling.provenance import Statistic
 from seg_uncertainty.sampling.switch import isolated, preserved
 
 STEPS = (1, 2, 4, 8, 16, 32)

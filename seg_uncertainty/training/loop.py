@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.budget import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import ModelError
+from seg_uncertainty.core.hardware import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import variational_parameters

@@ -16,11 +16,16 @@ from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models import methods
-from seg_uncertainty.models.architectures import SMP, canonical_name, head_of
+from seg_uncertainty.models.architectures import (
+    DEFAULT_ENCODER,
+    SMP,
+    canonical_name,
+    classifier_name,
+    create_model,
+)
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
-from seg_uncertainty.models.factory import DEFAULT_ENCODER, create_model
-from seg_uncertainty.models.inputs import convolutions
+from seg_uncertainty.models.inspection import convolutions
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 
 _NEW_MODEL_DROPOUT, _ADDED_DROPOUT = 0.5, 0.2
@@ -142,7 +147,7 @@ def make_random(model: nn.Module, options: TrainOptions, *, is_random: bool) -> 
 
 def _renew_classifier(init: Checkpoint, count: int, options: TrainOptions) -> None:
     """Give the last convolution fresh weights for `count` classes."""
-    model, head = init.model, head_of(init.model)
+    model, head = init.model, classifier_name(init.model)
     mismatch = f"{options.init} predicts {len(init.classes)} classes, and --classes lists {count}"
     if head is None or has_noise_head(model):
         raise InputError(f"{mismatch}; this network's classifier cannot be replaced, so use its classes")

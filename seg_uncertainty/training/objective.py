@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seg_uncertainty.core.budget import is_out_of_memory
 from seg_uncertainty.core.classes import VOID, labels_of_part
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
+from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters

@@ -18,7 +18,7 @@ from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.models.multilabel import mark_multilabel
 from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.training.crops import RandomCrops

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.core.classes import LabelCode
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
 

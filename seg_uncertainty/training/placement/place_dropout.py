@@ -24,7 +24,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inputs import spatial_dims
+from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.training.placement.crops import LabelledCrop, LabelledCropReader
 from seg_uncertainty.training.placement.search import SearchRound, described, search, table

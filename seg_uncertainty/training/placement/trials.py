@@ -13,7 +13,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.metrics.detection import ErrorDetection
-from seg_uncertainty.metrics.metric import Batch, Metric
+from seg_uncertainty.metrics.metric import Metric, ScoredBatch
 from seg_uncertainty.metrics.overlap import Overlap
 from seg_uncertainty.models.dropout import add_dropout, remove_dropout
 from seg_uncertainty.moments.streaming import Moments
@@ -113,8 +113,8 @@ class Trials:
                     moments.update(logits)
                 _check(moments.finite())
                 prediction = moments.compute()
-                sampled.update(Batch(prediction, target))
-                batch = Batch(replace(prediction, labels=self._ordinary[index]), target)
+                sampled.update(ScoredBatch(prediction, target))
+                batch = ScoredBatch(replace(prediction, labels=self._ordinary[index]), target)
                 found.update(batch)
                 ordinary.update(batch)
             folds.append((found, sampled, ordinary))

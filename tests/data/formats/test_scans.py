@@ -7,9 +7,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.classes import VOID, ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.formats import files_of, open_image

@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.classes import VOID, ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.windows import grid, whole
 from seg_uncertainty.data.formats import open_image, tiff
 from seg_uncertainty.data.formats.slide import SlideSource

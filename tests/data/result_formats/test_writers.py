@@ -9,8 +9,7 @@ import pytest
 import tifffile
 from PIL import Image, PngImagePlugin
 
-from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.label_code import LabelCode
+from seg_uncertainty.core.classes import ClassTable, LabelCode
 from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.itk import write_nrrd
@@ -124,4 +123,6 @@ def test_the_results_of_an_nrrd_keep_its_unit(tmp_path):
 def test_the_notes_of_an_nrrd_stay_text(tmp_path):
     name = "肝\\n\n\nencoding: raw"
     write_nrrd(tmp_path / "a.nrrd", noise(2, 3, 4), AXIAL, {"Segment0_Name": name})
-    assert pytest.importorskip("SimpleITK").ReadImage(tmp_path / "a.nrrd").GetMetaData("Segment0_Name") == name
+    assert (
+        pytest.importorskip("SimpleITK").ReadImage(tmp_path / "a.nrrd").GetMetaData("Segment0_Name") == name
+    )
