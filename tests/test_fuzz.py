@@ -101,8 +101,12 @@ def test_the_record_of_a_calibration(release):
 def test_the_record_of_a_training_run():
     original = json.loads((STORED / "0.1.0/training/train.json").read_bytes())
     Path("model.safetensors").touch()
-    for record in mutations(original | {"device": "cpu"}, 300):
-        Path("train.json").write_text(json.dumps(record))
-        with result_or_one_line(record):
-            state = TrainingFolder(Path()).inspect(original["identity"], overwrite=False)
-            assert state != "finished" or record["finished"] is True
+    Path("train.json").write_text(json.dumps(original))
+    folder = TrainingFolder(Path())
+    run = folder.read_record()
+    for stored in (original, run.model_dump()):
+        for record in mutations(stored | {"device": "cpu"}, 300):
+            Path("train.json").write_text(json.dumps(record))
+            with result_or_one_line(record):
+                state = folder.begin(run.model_copy(), folder.read_record())
+                assert state != "finished" or record["finished"] is True

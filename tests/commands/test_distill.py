@@ -1,12 +1,17 @@
 """`distill`, and its checkpoint in the other commands."""
 
+import gc
 import json
+import runpy
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image, ImageOps
 
 import seg_uncertainty as su
 from seg_uncertainty.checkpoints.file import CheckpointFile
@@ -164,6 +169,79 @@ def test_it_resumes_to_the_same_file(scene, monkeypatch, owner, method, calls):
     su.distill(**options, out="resumed")
     assert len(done) == 4
     assert CheckpointFile.read("resumed").sha256 == CheckpointFile.read("unbroken").sha256
+
+
+CODE = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 1), nn.Dropout(0.2), nn.Conv2d(4, 3, 1))
+
+    def forward(self, x):
+        return super().forward(x) + 0
+"""
+
+
+def stopped_in_the_fit(monkeypatch, **options):
+    def step(fit, original=HeadFit.step):
+        if fit.done == 2:
+            raise KeyboardInterrupt
+        original(fit)
+
+    monkeypatch.setattr("seg_uncertainty.training.distillation.run._SAVE_SECONDS", -1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(HeadFit, "step", step)
+        su.distill(**options)
+
+
+@pytest.mark.parametrize("change", ["code", "pixels", "damage"])
+def test_nothing_outdated_is_resumed_from(scene, monkeypatch, change):
+    Path("net.py").write_text(CODE)
+    torch.save(runpy.run_path("net.py")["Net"]().state_dict(), "net.pt")
+    options = BRIEF | {"checkpoint": "net.pt", "model_factory": "net.py:Net", "images": "images"}
+    stopped_in_the_fit(monkeypatch, **options, out="resumed")
+    if change == "code":
+        Path("net.py").write_text(CODE.replace("+ 0", "* 5"))
+    elif change == "pixels":
+        with Image.open("images/im0.png") as image:
+            ImageOps.invert(image).save("images/im0.png")
+    else:
+        for path in Path(".resumed.work").rglob("*.pt"):
+            path.write_bytes(b"")
+    su.distill(**options, out="resumed")
+    su.distill(**options, out="fresh")
+    assert Path("resumed").read_bytes() == Path("fresh").read_bytes()
+
+
+def test_moved_images_are_not_sampled_again(scene, monkeypatch):
+    stopped_in_the_fit(monkeypatch, **BRIEF, model=network(), images="images", out="out")
+    shutil.copytree("images", "moved", copy_function=shutil.copy)
+    monkeypatch.setattr(Teacher, "example", lambda *_: pytest.fail("sampled again"))
+    su.distill(**BRIEF, model=network(), images="moved", out="out")
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mapped files")
+def test_a_resumed_run_replaces_and_removes_no_file_that_it_has_mapped(scene, monkeypatch):
+    """Windows forbids both."""
+    touched = []
+
+    def watching(function, position):
+        def watched(*arguments, **options):
+            path = str(Path(arguments[position]).resolve())
+            touched.append((Path(path).name, path in Path("/proc/self/maps").read_text()))
+            return function(*arguments, **options)
+
+        return watched
+
+    options = BRIEF | {"model": network(), "images": "images", "out": "out"}
+    stopped_in_the_fit(monkeypatch, **options)
+    gc.collect()
+    monkeypatch.setattr(Path, "replace", watching(Path.replace, 1))
+    monkeypatch.setattr(shutil, "rmtree", watching(shutil.rmtree, 0))
+    su.distill(**options)
+    assert any(name.startswith("fit") for name, _ in touched)
+    assert not [name for name, is_mapped in touched if is_mapped]
 
 
 def test_an_ensemble_of_fixed_networks_and_a_bad_file(scene, capsys):

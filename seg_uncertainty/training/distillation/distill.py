@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
-from seg_uncertainty.checkpoints.model_factory import digest_layers
+from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
 from seg_uncertainty.checkpoints.networks import overlap_refused
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError
@@ -17,18 +17,15 @@ from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.formats import files_of
 from seg_uncertainty.data.inputs import OpenItem
-from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inspection import spatial_dims
+from seg_uncertainty.models.inspection import spatial_dims, weights_sha256
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources.sampled import load_members
-from seg_uncertainty.training.distillation.images import Crops
-from seg_uncertainty.training.distillation.run import Distillation
+from seg_uncertainty.training.distillation.run import Distillation, ImageCrops
 from seg_uncertainty.training.distillation.work import working
 
 _SIDE = {2: 512, 3: 64}
@@ -49,9 +46,9 @@ def distill_network(
     reader = CropReader(dims, settings.tile or first.resize or (_SIDE[dims],), first.resize, settings.seed)
     opening = partial(OpenItem, normalization=first.normalization, channels=first.in_channels, decoder=None)
     options = settings.replace(device=str(device), output_key=first.output_key)
-    with closing(progress), working(out, _identity(settings, images, crops, members, items)) as work:
+    with closing(progress), working(out, _identity(options, members)) as work:
         networks = [methods.call(member.model, "to", device) for member in members]
-        run = Distillation(networks, options, Crops(items, reader, opening, progress.guard), work)
+        run = Distillation(networks, options, ImageCrops(items, reader, opening, progress.guard), work)
         set_head(first.model, run.fit(crops, steps))
         lines = run.test()
         methods.call(first.model, "to", "cpu")
@@ -63,20 +60,12 @@ def distill_network(
     return first
 
 
-def _identity(
-    settings: Network, images: ImageOptions, crops: int | None, members: list[Checkpoint], items: list[Item]
-) -> dict[str, object]:
-    """All that decides the examples."""
+def _identity(settings: Network, members: list[Checkpoint]) -> dict[str, object]:
+    """All that decides a crop's example, but for the crop itself."""
     return {
+        **settings.identity(),
         "version": __version__,
-        "settings": settings.identity() | images.identity() | {"crops": crops},
-        "inputs": [(member.normalization.to_json(), member.resize) for member in members],
-        "networks": [(member._sha256, digest_layers(member.model)) for member in members],
-        "images": [
-            (
-                item.name,
-                [(s.st_size, s.st_mtime_ns) for path in item.files for s in map(Path.stat, files_of(path))],
-            )
-            for item in items
-        ],
+        "weights_checksum": [weights_sha256([member.model]) for member in members],
+        "layers_checksum": [digest_layers(member.model) for member in members],
+        "code_checksum": [factory_code(member.model, settings.model_factory) for member in members],
     }

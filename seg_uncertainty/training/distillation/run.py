@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from seg_uncertainty.core.console import counted, progress_bar, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
+from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.inference.crops import CropReader, spread
 from seg_uncertainty.inference.distilled import DistilledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of
 from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit
-from seg_uncertainty.training.distillation.images import Crops, split
 from seg_uncertainty.training.distillation.teacher import Example, Teacher, altered
-from seg_uncertainty.training.distillation.work import Work
+from seg_uncertainty.training.distillation.work import WorkFolder, digest_of
 
 # By default the examples hold this many pixels or bytes, in so many crops, and an image is seen so often.
 _PIXELS, _BYTES, _CROPS, _ROUNDS = 2**25, 3 * 2**30, 2048, 8
@@ -25,25 +29,72 @@ _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 300, 4000
 _TEST_PIXELS, _TEST_CROPS = 700_000, 32
 _MANY, _USUAL, _FEW = 100, 20, 5  # samples
 _SAVE_SECONDS = 20
+_HELD_OUT = 10  # one in so many
+_WINDOWS = 4096  # of one file that are looked at, at most
+
+
+@dataclass(frozen=True)
+class ImageCrops:
+    """The crops of some images. Of a single image, `part` takes the windows that belong here."""
+
+    items: Sequence[Item]
+    reader: CropReader
+    open: Callable[[Item], OpenItem]
+    guard: Callable[[Item], AbstractContextManager[None]]
+    part: Callable[[list[Window]], list[Window]] = list
+
+    def draw(self, count: int) -> Iterator[Tensor]:
+        """Up to `count` different ones, shared evenly among the images. Those without data are left out."""
+        items = spread(self.items, count)
+        for done, item in enumerate(items):
+            crops: list[Tensor] = []
+            with self.guard(item), closing(self.open(item)) as image:
+                for window in self.part(self.reader.windows(image, _WINDOWS)):
+                    pixels, void = self.reader.pixels(image, window)
+                    if void is None or not void.all():
+                        crops.append(pixels)
+                    if len(crops) >= count // (len(items) - done):
+                        break
+            count -= len(crops)
+            yield from crops
+
+
+def split(crops: ImageCrops) -> tuple[ImageCrops, ImageCrops]:
+    """Those to learn from, and the last tenth: neighbouring frames or tiles would flatter the head."""
+    if len(crops.items) == 1:
+        return replace(crops, part=partial(_side, last=False)), replace(crops, part=partial(_side, last=True))
+    held = math.ceil(len(crops.items) / _HELD_OUT)
+    return replace(crops, items=crops.items[:-held]), replace(crops, items=crops.items[-held:])
+
+
+def _side(windows: list[Window], *, last: bool) -> list[Window]:
+    """The windows before a line across the image, or after it. Those that cross it go to neither."""
+    axis = max(range(len(windows[0])), key=lambda axis: len({window[axis].start for window in windows}))
+    starts = sorted({window[axis].start for window in windows})
+    line = starts[-math.ceil(len(starts) / _HELD_OUT)]
+    before = [window for window in windows if window[axis].stop <= line]
+    if not before:
+        raise InputError("one small image leaves none to test the head on; give more, or a smaller --tile")
+    return [window for window in windows if window[axis].start >= line] if last else before
 
 
 class Distillation:
     def __init__(
-        self, networks: Sequence[nn.Module], options: SamplingOptions, crops: Crops, work: Work
+        self, networks: Sequence[nn.Module], options: SamplingOptions, crops: ImageCrops, work: WorkFolder
     ) -> None:
         self._networks, self._options, self._work = networks, options, work
         self._learning, self._held_out = split(crops)
-        self._first = _some(self._learning.draw(_TEST_CROPS), "learn from")
+        self._first = _first_crop(self._learning.draw(_TEST_CROPS), "learn from")
         self._pixels = self._first.shape[2:].numel()
         count = min(math.ceil(_TEST_PIXELS / self._pixels), _TEST_CROPS)
         self._tests = list(self._held_out.draw(count))
-        _some(iter(self._tests), "test the head on")
+        _first_crop(iter(self._tests), "test the head on")
 
     def fit(self, crops: int | None, steps: int | None) -> DistilledHead:
         with waiting("trying the network"):
             teacher = Teacher(self._networks, self._options, self._first)
             record = teacher.head_record(self._first)
-        examples = self._examples(teacher, record, crops)
+        examples, digests = self._examples(teacher, record, crops)
         pixels = sum(example["doubt"].numel() for example in examples)
         steps = steps or min(max(_EPOCHS * pixels // BATCH_PIXELS, _FEWEST_STEPS), _MOST_STEPS)
         with (
@@ -52,7 +103,9 @@ class Distillation:
             torch.autocast(teacher.device.type, enabled=False),
         ):
             fit = HeadFit(record, examples, steps, self._options.seed, teacher.device)
-            if state := self._work.load(name := f"fit-{len(examples)}-{steps}"):
+            digest = digest_of(None, steps, digests)
+            state = self._work.load("fit", digest)
+            if state is not None:
                 fit.restore(state)
             saved = time.monotonic()
             for _ in progress_bar(
@@ -60,14 +113,18 @@ class Distillation:
             ):
                 fit.step()
                 if fit.done == steps or time.monotonic() > saved + _SAVE_SECONDS:
-                    self._work.save(name, fit.state())
+                    self._work.save("fit", digest, fit.state())
                     saved = time.monotonic()
         return fit.head.cpu().requires_grad_(False)
 
-    def _examples(self, teacher: Teacher, record: HeadRecord, wanted: int | None) -> list[Example]:
+    def _examples(
+        self, teacher: Teacher, record: HeadRecord, wanted: int | None
+    ) -> tuple[list[Example], list[str]]:
+        """The examples, and a digest of what each was made from."""
         values = 2 * record.classes + 5 + sum(tap.channels / math.prod(tap.stride) for tap in record.taps)
         count = wanted or min(math.ceil(min(_PIXELS, _BYTES / (2 * values)) / self._pixels), _CROPS)
         examples: list[Example] = []
+        digests: list[str] = []
 
         def make(image: Tensor, seed: int, alter: bool) -> Example:
             return teacher.example(altered(image, seed) if alter else image, record.taps, seed)
@@ -77,9 +134,12 @@ class Distillation:
                 for index, image in enumerate(self._learning.draw(count - len(examples))):
                     seed = (self._options.seed + 2**20 * (len(examples) + 1)) % 2**63
                     alter = (index + turn) % 3 == 2
-                    examples += [self._work.kept(str(len(examples)), partial(make, image, seed, alter))]
+                    name, digest = f"example-{len(examples)}", digest_of(image, seed, alter)
+                    sample = partial(make, image, seed, alter)
+                    examples.append(self._work.load_or_make(name, digest, sample, mapped=True))
+                    digests.append(digest)
                     bar.update()
-        return examples
+        return examples, digests
 
     def test(self) -> list[str]:
         """Record the error of the first network's head in it, and say how that compares with sampling."""
@@ -118,14 +178,17 @@ class Distillation:
             seed = (self._options.seed - 2**20 * samples - index) % 2**63
             return teacher.maps(self._tests[index], seed)[0].cpu()
 
-        crops = progress_bar(range(len(self._tests)), desc=f"testing against {samples} samples", unit="crop")
-        return [
-            self._work.kept(f"test-{samples}-{index}", partial(maps, index)) for index in crops
-        ], teacher.count
+        found = []
+        crops = progress_bar(self._tests, desc=f"testing against {samples} samples", unit="crop")
+        for index, crop in enumerate(crops):
+            name = f"test-{samples}-{index}"
+            found.append(self._work.load_or_make(name, digest_of(crop), partial(maps, index)))
+        return found, teacher.count
 
 
-def _some(crops: Iterator[Tensor], use: str) -> Tensor:
-    if (first := next(crops, None)) is None:
+def _first_crop(crops: Iterator[Tensor], use: str) -> Tensor:
+    first = next(crops, None)
+    if first is None:
         raise InputError(f"no image is left to {use}, so nothing was written")
     return first
 

@@ -3,60 +3,98 @@
 import hashlib
 import io
 import json
+import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from seg_uncertainty.core.atomic import write_bytes
+from seg_uncertainty.core.atomic import write_bytes, write_text
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.job import locked
+from seg_uncertainty.core.job import as_identity, clear_partials, differences, locked
 
 T = TypeVar("T")
 
 
-class Work:
+class WorkFolder:
+    """Values by name, each with a `digest` of what it was made from. One of another digest is never used."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def load(self, name: str) -> Any:
-        """None if it is not there. Its tensors stay on the disk until they are read."""
-        path = self._folder / f"{name}.pt"
-        return torch.load(path, "cpu", weights_only=True, mmap=True) if path.exists() else None
+    def load(self, name: str, digest: str, *, mapped: bool = False) -> Any:
+        """None if it is missing or damaged.
 
-    def save(self, name: str, value: Any) -> None:
+        `mapped` tensors stay on the disk until they are read. On Windows their file cannot be replaced.
+        """
+        try:
+            return torch.load(self._path(name, digest), "cpu", weights_only=True, mmap=mapped)
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            return None
+
+    def save(self, name: str, digest: str, value: Any) -> None:
+        path = self._path(name, digest)
+        for outdated in set(self._folder.glob(f"{name}.*.pt")) - {path}:
+            outdated.unlink()
         # torch's own writer reports a full disk as a fault of the program.
-        torch.save(value, content := io.BytesIO())
-        write_bytes(self._folder / f"{name}.pt", content.getvalue())
+        content = io.BytesIO()
+        torch.save(value, content)
+        write_bytes(path, content.getvalue())
 
-    def kept(self, name: str, make: Callable[[], T]) -> T:
-        if (found := self.load(name)) is not None:
+    def load_or_make(self, name: str, digest: str, make: Callable[[], T], *, mapped: bool = False) -> T:
+        found = self.load(name, digest, mapped=mapped)
+        if found is not None:
             return found
-        self.save(name, make())
-        return self.load(name)
+        self.save(name, digest, make())
+        return self.load(name, digest, mapped=mapped)
+
+    def _path(self, name: str, digest: str) -> Path:
+        return self._folder / f"{name}.{digest}.pt"
+
+
+def digest_of(image: Tensor | None, *facts: object) -> str:
+    """Of a crop's pixels, and of whatever else decides a value."""
+    digest = hashlib.sha256(repr(facts).encode())
+    if image is not None:
+        digest.update(repr(tuple(image.shape)).encode())
+        digest.update(image.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 @contextmanager
-def working(out: Path, identity: Mapping[str, Any]) -> Iterator[Work]:
+def working(out: Path, identity: Mapping[str, object]) -> Iterator[WorkFolder]:
     """A hidden folder beside `out`, which goes once the work is done. What another run left goes now."""
     folder = out.with_name(f".{out.name}.work")
-    own = folder / hashlib.sha256(json.dumps(identity, default=str, sort_keys=True).encode()).hexdigest()[:16]
+    values, record = folder / "values", folder / "identity.json"
     with locked(folder, "lock"):
-        for other in folder.glob("?" * len(own.name)):
-            if other == own:
-                note(f"resuming from {folder}")
-            else:
-                note("the unfinished run had another network, images or settings, so this starts again")
-                shutil.rmtree(other)
+        _keep_if_same(folder, record, identity)
+        clear_partials(values)
         try:
-            yield Work(own)
+            write_text(record, json.dumps(as_identity(identity)))
+            yield WorkFolder(values)
         except BaseException as error:
-            if own.exists():
+            if values.exists():
                 error.add_note(f"the work so far is kept in {folder}: run the command again to resume")
             else:
-                shutil.rmtree(folder, ignore_errors=True)
+                record.unlink(missing_ok=True)
             raise
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _keep_if_same(folder: Path, record: Path, identity: Mapping[str, object]) -> None:
+    earlier = [path for path in folder.iterdir() if path.is_dir()]
+    if not earlier:
+        return
+    changes = ["it does not say what it was made from"]
+    with suppress(OSError, TypeError, ValueError):
+        changes = differences(json.loads(record.read_bytes()), identity)
+    if not changes:
+        note(f"resuming from {folder}")
+        return
+    note(f"the unfinished run was another one ({'; '.join(changes)}), so this starts again")
+    for path in earlier:
+        shutil.rmtree(path)
