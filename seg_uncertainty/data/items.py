@@ -10,12 +10,20 @@ from seg_uncertainty.data.formats import ImageSource, open_channels, open_image
 
 
 class SavedFile(NamedTuple):
-    """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`."""
+    """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`.
+
+    Labels that are shapes or segments have an `annotation`.
+    """
 
     path: Path
     axes: str = ""
     values: str = ""
     fault: str | None = None
+    annotation: Annotation | None = None
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.annotation.paths if self.annotation else (self.path,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +50,19 @@ class Item:
         return (self.image, *self.channel_files)
 
     @property
+    def mask_files(self) -> tuple[Path, ...]:
+        if self.annotation:
+            return self.annotation.paths
+        return (self.mask,) if self.mask else ()
+
+    @property
+    def saved_files(self) -> tuple[Path, ...]:
+        return tuple(path for saved in self.saved for path in saved.files)
+
+    @property
     def paths(self) -> tuple[Path, ...]:
         """Every file that its results are made from."""
-        return (*self.files, *filter(None, [self.mask]), *(file.path for file in self.saved))
+        return (*self.files, *self.mask_files, *self.saved_files)
 
     def open(self) -> ImageSource:
         if self.channel_files:

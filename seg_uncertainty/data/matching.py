@@ -1,13 +1,18 @@
 """What the names of files say: which are masks, and of which image. docs/data.md states the rule."""
 
+import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import mode
 
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.listing import Found, some
 
 _MASK_WORD = re.compile(
@@ -17,6 +22,7 @@ _MASK_WORD = re.compile(
 _ONLY_MASKS = re.compile(
     r"mask(?!ed)|label(?!l?ed)|annot(?!ated)|truth|(?<![a-z])(gt|seg|lbl|manual\d)", re.I
 )
+_MASK_FOLDER = re.compile(r"(mask|label|annotation|segmentation|seg|gt|prediction)s?", re.I)
 _IMAGE_WORD = re.compile(r"image|img|photo|volume|(?<![a-z])(raw|rgb)(?![a-z])", re.I)
 # A trailing word starts with a letter, or is nnU-Net's first channel. Numbers tell images apart.
 _LAST_WORD = re.compile(r"[_\-. ]+(?:[^\W\d_][^\W_]*|0000)$")
@@ -38,6 +44,37 @@ class AmbiguousPairError(InputError):
         self.files = [file.path for file in files]
 
 
+@dataclass(frozen=True)
+class MaskSearch:
+    """Where the `images` and their masks lie. Masks that are a model's labels are `predicted`."""
+
+    images: Path
+    root: Path
+    image_pattern: str | None = None
+    pattern: str | None = None
+    class_property: str | None = None
+    position: MaskPosition = "auto"
+    predicted: bool = False
+
+    def is_one_image(self, images: list[Found]) -> bool:
+        return [image.path for image in images] == [self.images]
+
+    @property
+    def is_one_file(self) -> bool:
+        return os.path.isfile(self.root)
+
+    def pair_by_name(self, images: list[Found], masks: list[Found]) -> dict[Found, Found]:
+        if masks and self.is_one_image(images) and self.is_one_file:
+            return {images[0]: masks[0]}
+        if self.pattern or self.image_pattern:
+            # A pattern may be just a filter: '1*' must not give image 10 the mask 0.
+            with suppress(InputError):
+                pairs = pair([image.as_named() for image in images], [mask.as_named() for mask in masks])
+                if pairs:
+                    return pairs
+        return pair(images, masks)
+
+
 def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
     """First within the same subfolder, then within like ones, and by name alone if one side has none."""
     pairs = _match(images, masks, lambda file: file.folders)
@@ -46,6 +83,51 @@ def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
     pairs |= _match(*rest, _place)
     flat = not (any(map(_place, images)) and any(map(_place, masks)))
     return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
+
+
+def class_folders(images: list[Found], masks: list[Found], search: MaskSearch) -> dict[Found, list[Found]]:
+    """The masks of each image that has a folder with a file for each class.
+
+    The folder is named as the image, or as a folder that holds no other image.
+    """
+    by_folder: dict[tuple[str, ...], list[Found]] = defaultdict(list)
+    for mask in masks:
+        by_folder[mask.as_named().folders].append(mask)
+    by_folder = {folder: _of_usual_format(files) for folder, files in by_folder.items()}
+    by_folder = {folder: files for folder, files in by_folder.items() if _are_class_names(files)}
+    if search.is_one_image(images) and list(by_folder) == [()] and not search.is_one_file:
+        return {images[0]: by_folder[()]}
+    folders: dict[Found, list[Found]] = {}
+    for names, files in by_folder.items():
+        own = names[:-1] if len(names) > 1 and _MASK_FOLDER.fullmatch(names[-1]) else names
+        if own:
+            folders[Found(files[0].path.parent, "/".join(names), own[:-1], own[-1])] = files
+    named = [image.as_named() for image in images]
+    pairs = pair(named, list(folders))
+    neighbours = Counter(image.folders for image in named)
+    alone = [
+        replace(image, folders=image.folders[:-1], stem=image.folders[-1])
+        for image in named
+        if image.folders and neighbours[image.folders] == 1 and image not in pairs
+    ]
+    used = set(pairs.values())
+    pairs |= pair(alone, [folder for folder in folders if folder not in used])
+    return {image: folders[folder] for image, folder in pairs.items()}
+
+
+def _of_usual_format(files: list[Found]) -> list[Found]:
+    """Without a preview or the like."""
+    usual = mode(file.path.suffix.lower() for file in files)
+    return [file for file in files if file.path.suffix.lower() == usual]
+
+
+def _are_class_names(files: list[Found]) -> bool:
+    """Slices, instances and the masks of other images are numbered."""
+    stems = [file.as_named().stem for file in files]
+    words = {re.sub(r"[\d\W_]", "", stem).casefold() for stem in stems}
+    if "" in words or any(re.search(r"\d{3}", stem) or _MASK_FOLDER.fullmatch(stem) for stem in stems):
+        return False
+    return len(stems) == 1 or len(words) > 1 or words == {"class"}
 
 
 def unmatched(masks: list[Found], images: list[Found]) -> list[Found]:

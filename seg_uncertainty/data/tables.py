@@ -33,6 +33,14 @@ def read_table(
     """Give `of_json` the document, its numbers as text; or `of_lines` all but comments and empty rows."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".xml", ".yaml", ".yml"):
         raise InputError(f"we do not read {path.suffix} tables; save it as CSV or JSON")
+    text = read_text(path)
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
+    if is_json:
+        return of_json(_json(text))
+    return of_lines(list(_lines(text, comments)))
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_TEXT_BYTES + 1)
@@ -42,10 +50,7 @@ def read_table(
         raise InputError("it is not UTF-8 text; save it as UTF-8")
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"it is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a table")
-    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
-    if is_json:
-        return of_json(_json(text))
-    return of_lines(list(_lines(text, comments)))
+    return text
 
 
 def rows_under_header(

@@ -11,9 +11,9 @@ from matplotlib.path import Path as Outline
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
-from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.data.saved.labels import decide_labels
+from seg_uncertainty.data.saved.labels import as_mask, decide_labels
+from seg_uncertainty.data.saved.pairing import paired_items
 from tests.data.reading import decide, mask_of, noise, user_ids, write_volume
 from tests.data.scans import (
     AXIAL,
@@ -291,10 +291,28 @@ def test_a_nifti_is_reordered_to_fit_another_and_never_moved(tmp_path, order):
         assert np.array_equal(mask_of(scan, write_volume(path, IDS, moved(AXIAL)), CLASSES), IDS)
 
 
-def test_saved_labels_say_that_they_pass_over_their_segments_names(ct):
-    path = write_seg_nrrd(ct.parent / "a.seg.nrrd", IDS, [("kidney", 0, 1), ("liver", 0, 2)])
-    with pytest.warns(SegUncertaintyWarning, match="not by the names of their segments"):
-        decide_labels([Item("a", ct, saved=(SavedFile(path),))], ct.parent, CLASSES, None)
+def test_saved_labels_go_by_their_segments_names(ct):
+    path = write_seg_nrrd(ct.parent / "a.seg.nrrd", IDS, [("kidney", 0, 1), ("liver", 0, 2)], OBLIQUE)
+    (item,) = paired_items(ImageOptions(images=ct), [path], "label")
+    decoder = decide_labels([item], path, CLASSES, None)
+    assert np.array_equal(user_ids(decoder, as_mask(item, item.saved[0])), np.take([0, 2, 1], IDS))
+
+
+@pytest.mark.parametrize(
+    "names", [("1.dcm", "2.dcm", "3"), ("ct.dcm", "x.seg", "y.rtss"), ("ct_a.dcm", "ct_b.dcm", "ct_c.dcm")]
+)
+def test_dicom_masks_of_one_series_are_joined(ct, slices, names):
+    first, second, third = (ct.parent / "masks" / name for name in names)
+    upper = np.arange(IDS.shape[2]) > 1
+    write_seg(first, slices, {"liver": (IDS == 1) & upper})
+    write_seg(second, slices, {"liver": (IDS == 1) & ~upper, "kidney": IDS == 2})
+    write_rtstruct(third, {"kidney": [square(0.5, 2.5, 5)]}, OBLIQUE)
+    expected = IDS.copy()
+    expected[1:3, 1:3, 5] = 2
+    assert np.array_equal(mask_of(ct, first.parent, CLASSES), expected)
+    write_seg(first, slices, {"liver": IDS == 1})
+    with pytest.raises(InputError, match=r"both draw 'liver' in one place.*--mask-pattern"):
+        mask_of(ct, first.parent, CLASSES)
 
 
 def test_segments_without_labels_need_a_layer_each(ct):

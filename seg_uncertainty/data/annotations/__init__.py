@@ -2,11 +2,13 @@
 
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_ANNOTATION_BYTES
+from seg_uncertainty.data.annotations.class_files import ClassFile, Joined
 from seg_uncertainty.data.annotations.coco import Coco
 from seg_uncertainty.data.annotations.cvat import Cvat
 from seg_uncertainty.data.annotations.dicom import DicomSeg, Rtstruct
@@ -16,6 +18,8 @@ from seg_uncertainty.data.annotations.label_studio import LabelStudio
 from seg_uncertainty.data.annotations.labelme import Labelme
 from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
 from seg_uncertainty.data.annotations.source import AnnotationFile, Candidate
+from seg_uncertainty.data.annotations.yolo import NoObjects, Yolo
+from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.formats.source import reading
 
 # The first that recognises a file opens it.
@@ -29,6 +33,7 @@ ANNOTATIONS: list[type[AnnotationFile]] = [
     Cvat,
     GeoJson,
     GeoPackage,
+    Yolo,
 ]
 
 # Opened files are kept up to this sum of their sizes, in which a small file counts as the least.
@@ -36,17 +41,42 @@ _CACHED_BYTES, _LEAST_BYTES = 4 * MAX_ANNOTATION_BYTES, 2**18
 
 
 class Annotation(NamedTuple):
-    """Where an image's shapes are: a file, and its entry for that image if it lists several."""
+    """Where an image's shapes are: a file, and its entry for that image if it lists several.
+
+    Attributes:
+        others: Further files, which are joined with it.
+        form: With "class files", each is a mask of one class, placed as `position` says. With "no objects",
+            the image has no file, and `path` is YOLO's file of names.
+    """
 
     path: Path
     entry: str = ""
     class_property: str | None = None
+    others: tuple[Path, ...] = ()
+    form: Literal["shapes", "class files", "no objects"] = "shapes"
+    position: MaskPosition = "auto"
 
     @property
     def file(self) -> AnnotationFile:
-        file = open_annotations(self.path, self.class_property)
+        files = [self._open(path) for path in (self.path, *self.others)]
+        return Joined(files) if self.others else files[0]
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """All the files that it is read from."""
+        with suppress(InputError):  # reported when it is read
+            if Yolo.claims(self.path):
+                return (self.path, *self.file.sidecars)
+        return (self.path, *self.others)
+
+    def _open(self, path: Path) -> AnnotationFile:
+        if self.form == "class files":
+            return ClassFile(path, self.position)
+        if self.form == "no objects":
+            return NoObjects(path)
+        file = open_annotations(path, self.class_property)
         if file is None:
-            raise unknown_format(self.path)
+            raise unknown_format(path)
         return file
 
 
@@ -71,7 +101,7 @@ def open_annotations(path: Path, class_property: str | None = None) -> Annotatio
 
 
 class _Opened(NamedTuple):
-    version: tuple[int, ...]
+    versions: list[tuple[int, ...] | None]  # of the file and its sidecars
     size: int
     file: AnnotationFile | None
 
@@ -85,21 +115,33 @@ class _Cache:
         self._size = 0
 
     def open(self, path: Path, class_property: str | None) -> AnnotationFile | None:
-        status = path.stat()
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        key = (path, class_property)
+        stored, key = path.stat().st_size, (path, class_property)
         with self._lock:
-            if key in self._opened and self._opened[key].version != version:
+            known = self._opened.get(key)
+            if known and known.versions != _versions(path, known.file):
                 self._size -= self._opened.pop(key).size
             if key not in self._opened:
                 # A larger one is an archive, most of which is pictures.
-                size = min(max(status.st_size, _LEAST_BYTES), MAX_ANNOTATION_BYTES)
-                self._opened[key] = _Opened(version, size, _read(Candidate(path, class_property)))
+                size = min(max(stored, _LEAST_BYTES), MAX_ANNOTATION_BYTES)
+                before = _version(path)
+                file = _read(Candidate(path, class_property))
+                self._opened[key] = _Opened([before, *_versions(path, file)[1:]], size, file)
                 self._size += size
             self._opened.move_to_end(key)
             while self._size > _CACHED_BYTES:
                 self._size -= self._opened.popitem(last=False)[1].size
             return self._opened[key].file
+
+
+def _versions(path: Path, file: AnnotationFile | None) -> list[tuple[int, ...] | None]:
+    return [_version(each) for each in (path, *(file.sidecars if file else ()))]
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
 
 
 def _read(candidate: Candidate) -> AnnotationFile | None:

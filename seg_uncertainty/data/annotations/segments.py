@@ -1,6 +1,6 @@
 """What the masks of scans share: named segments that lie somewhere in the patient, and may overlap."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from copy import copy
 from typing import NamedTuple, Self
 
@@ -40,18 +40,26 @@ class Segments(AnnotationFile):
         if len(image.shape) != 3:
             raise InputError(f"{self.path} is the mask of a scan, and {image.path} is a picture")
         placer = Placer(self.path, image)
-        placed = [(name, at) for name, *voxels in self.pieces(image) if (at := placer.place(*voxels))]
+        boxes = []
+        for piece in self.pieces(image):
+            if placed := placer.place(piece.inside, piece.affine):
+                box, inside = placed
+                boxes.append(Layer(piece.name, inside, box))
         placer.finish()
+        return layers_in_boxes(boxes)
 
-        def within(window: Window) -> Iterator[Layer]:
-            for name, (box, inside) in placed:
-                spans = [
-                    (max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(window, box, strict=True)
-                ]
-                if all(start < stop for start, stop in spans):
-                    yield Layer(name, inside[_seen_from(box, spans)], _seen_from(window, spans))
 
-        return within
+def layers_in_boxes(boxes: Sequence[Layer]) -> Layers:
+    """From layers that each lie `at` a box of the whole image."""
+
+    def within(window: Window) -> Iterator[Layer]:
+        for layer in boxes:
+            pairs = zip(window, layer.at, strict=True)
+            spans = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
+            if all(start < stop for start, stop in spans):
+                yield Layer(layer.name, layer.inside[_seen_from(layer.at, spans)], _seen_from(window, spans))
+
+    return within
 
 
 def _seen_from(window: Window, spans: list[tuple[int, int]]) -> Window:

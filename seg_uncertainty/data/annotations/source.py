@@ -97,6 +97,7 @@ class AnnotationFile:
         renames: Whether its tool turns the spaces in an image's name into _, and drops brackets and the like.
         ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
         maybe_unfinished: The entries without shapes, if its tool also lists images that nobody has opened.
+        sidecars: The other files that its meaning depends on.
         remarks: What the user should know of how it is read. Each becomes one warning for the data set.
     """
 
@@ -107,6 +108,7 @@ class AnnotationFile:
     placed = refers = renames = False
     ordered = True
     maybe_unfinished: Collection[str] = ()
+    sidecars: tuple[Path, ...] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -21,8 +21,8 @@ from seg_uncertainty.data.formats.source import reading
 
 CONVERT = "convert a radiograph to PNG, and a mosaic or frames without positions to NIfTI"
 _SUFFIXES = (".dcm", ".dicom", ".ima")
-# Some scanners use these, and so do other formats.
-_MAYBE = (".img", ".dic", ".ct", ".mr")
+# Files with these are not asked. A slide's TIFF may be valid DICOM too.
+_OTHER_FORMATS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".svs", ".gz", ".npy", ".npz", ".json", ".txt")
 # One of several series in a folder goes by a path like this, which is not on disk.
 _ONE_OF_SEVERAL = re.compile(r"series-\d+(-\d+)?")
 # Positions are rounded, so a slice may lie this share of a voxel from its place in an even stack.
@@ -79,11 +79,15 @@ class Folder:
 
 
 def is_dicom(path: Path) -> bool:
-    # Scanners name their files by a number or a dotted identifier.
-    if (not path.suffix[1:].isalpha() or path.suffix.lower() in _MAYBE) and os.path.isfile(path):
-        with suppress(OSError), path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
-    return path.suffix.lower() in _SUFFIXES and os.path.isfile(path)
+    """By its content, since scanners and archives give their files any extension, or none."""
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS or not os.path.isfile(path):
+        return False
+    if suffix in _SUFFIXES:
+        return True
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+    return False
 
 
 def is_series(path: Path) -> bool:

@@ -18,6 +18,7 @@ from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.saved.arrays import channels_in, open_saved
+from seg_uncertainty.data.saved.labels import as_mask
 from seg_uncertainty.data.saved.values import to_probabilities
 
 Reader = Callable[[Window], Tensor]
@@ -122,7 +123,7 @@ class OpenSaved(OpenItem):
 
     def _labels_of(self, saved: SavedFile, files: ExitStack) -> Reader:
         assert self._outputs.labels is not None
-        mask = files.enter_context(self._outputs.labels.open(saved.path, self.shape, self.source))
+        mask = files.enter_context(self._outputs.labels.open_for(as_mask(self.item, saved), self.source))
         classes = np.arange(self._outputs.classes).reshape(-1, *[1] * len(self.shape))
 
         def read(window: Window) -> Tensor:

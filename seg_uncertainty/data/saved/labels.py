@@ -5,23 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
 from seg_uncertainty.data.classes import read_classes
-from seg_uncertainty.data.items import Item
-from seg_uncertainty.data.listing import some
+from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.masks.contents import USUAL_VOID, MaskContents
+
+
+def as_mask(item: Item, saved: SavedFile) -> Item:
+    return replace(item, mask=saved.path, annotation=saved.annotation)
 
 
 def decide_labels(
     items: Sequence[Item], root: Path, classes: str | ClassTable | None, ignore: int | None
 ) -> MaskDecoder:
-    labelled = [replace(item, mask=item.saved[0].path, annotation=None) for item in items]
-    if named := [item.mask for item in labelled if item.mask and SegNrrd.claims(item.mask)]:
-        warn(f"--labels are read by their values, not by the names of their segments: {some(named, 2)}")
-    table, void = read_classes(classes or str(_count(items, root, ignore)), ignore=ignore)
+    labelled = [as_mask(item, item.saved[0]) for item in items]
+    if classes is None and not all(item.annotation for item in labelled):
+        classes = str(_count(items, root, ignore))
+    table, void = (None, ignore) if classes is None else read_classes(classes, ignore=ignore)
     try:
         return decide_masks(labelled, MaskOptions(images=root, masks=root, ignore=ignore), table, void)
     except InputError as error:

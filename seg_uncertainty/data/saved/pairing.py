@@ -7,10 +7,12 @@ from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.options.data import ImageOptions
+from seg_uncertainty.data.annotations import annotation_extensions, is_claimed
+from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
-from seg_uncertainty.data.matching import AmbiguousPairError, pair
+from seg_uncertainty.data.matching import AmbiguousPairError, MaskSearch, pair
 from seg_uncertainty.data.pairing import find_items, later_channels
 from seg_uncertainty.data.saved.arrays import ARRAY_EXTENSIONS
 
@@ -24,28 +26,24 @@ def paired_items(settings: ImageOptions, roots: Sequence[Path], what: str) -> li
     items = find_items(settings)
     images = {path: _found(path, settings.images) for item in items for path in item.files}
     firsts = {images[item.image]: item for item in items}
-    pairs = [_pairs(firsts, _files(root, what, settings, items), root, settings) for root in roots]
-    any_file = {image: file for each in pairs for image, file in each.items()}
+    pairs = [_saved_files(firsts, root, what, settings) for root in roots]
+    any_file = {image: file.path for each in pairs for image, file in each.items()}
     later = later_channels(list(images.values()), any_file)
-    used = {file.path for file in any_file.values()} | {path for paths in later.values() for path in paths}
-    if lacking := [image.relative for image in firsts if image not in any_file and image.path not in used]:
+    used = set(any_file.values()) | {path for paths in later.values() for path in paths}
+    lacking = [image.relative for image in firsts if image not in any_file and image.path not in used]
+    if lacking:
         warn(LeftOut(f"images left out for want of a file in {some(roots)}: {some(lacking, 10)}"))
     # A file for a whole case shows that its numbered images are channels, as a mask would.
     cases = [
-        replace(item, mask=any_file[image].path, channel_files=later.get(image, item.channel_files))
+        replace(item, mask=any_file[image], channel_files=later.get(image, item.channel_files))
         for image, item in firsts.items()
         if image in any_file
     ]
 
     def saved(image: Found) -> tuple[SavedFile, ...]:
-        return tuple(
-            SavedFile(each[image].path)
-            if image in each
-            else SavedFile(
-                root, fault=f"{root} has no file for {image.path}; add it, or leave out that image"
-            )
-            for root, each in zip(roots, pairs, strict=True)
-        )
+        fault = f"has no file for {image.path}; add it, or leave out that image"
+        folders = zip(roots, pairs, strict=True)
+        return tuple(each.get(image) or SavedFile(root, fault=f"{root} {fault}") for root, each in folders)
 
     return [
         replace(case, mask=firsts[images[case.image]].mask, saved=saved(images[case.image]))
@@ -57,10 +55,37 @@ def _found(path: Path, root: Path) -> Found:
     return Found(path, relative_name(path, root), (), "").as_named()
 
 
+def _saved_files(
+    items: dict[Found, Item], root: Path, what: str, settings: ImageOptions
+) -> dict[Found, SavedFile]:
+    """Labels may also be a file for each class, or annotations."""
+    search = MaskSearch(settings.images, root, predicted=True)
+    files = _files(root, what, settings, list(items.values()))
+    drawings = [file for file in files if what == "label" and is_claimed(file.path)]
+    arrays = sorted(set(files) - set(drawings), key=lambda file: file.relative)
+    pairs = _pair_by_name(items, arrays, search)
+    saved = {image: SavedFile(file.path) for image, file in pairs.items()}
+    if what == "label" and len(pairs) < len(items):
+        used = set(pairs.values())
+        rest = [image for image in items if image not in pairs]
+        drawn = pair_class_files(rest, [file for file in arrays if file not in used], search)
+        drawn |= pair_annotations(list(items), list(map(_as_mask, drawings)), {*pairs, *drawn}, search)[0]
+        saved |= {image: SavedFile(each.path, annotation=each) for image, each in drawn.items()}
+    if not saved:
+        raise InputError(
+            f"no image has a file of its name in {root}: the images are "
+            f"{some([image.relative for image in items], 2)}, and the files "
+            f"{some([file.relative for file in files], 2) or 'missing'}; name each file as its image"
+        )
+    return saved
+
+
 def _files(root: Path, what: str, settings: ImageOptions, items: Sequence[Item]) -> list[Found]:
     """Those under `root` that may be outputs. Images and masks may lie among them."""
     skipped = [folder for folder in (settings.images, getattr(settings, "masks", None)) if folder]
-    files = list_files(root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else ())
+    files = list_files(
+        root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else annotation_extensions()
+    )
     taken = {
         path.absolute()
         for item in items
@@ -75,10 +100,8 @@ def _files(root: Path, what: str, settings: ImageOptions, items: Sequence[Item])
     return [file for file in files if _is_array(file) or _suffix(file) not in beside]
 
 
-def _pairs(
-    items: dict[Found, Item], files: list[Found], root: Path, settings: ImageOptions
-) -> dict[Found, Found]:
-    if files and root.is_file() and [image.path for image in items] == [settings.images]:
+def _pair_by_name(items: dict[Found, Item], files: list[Found], search: MaskSearch) -> dict[Found, Found]:
+    if files and search.is_one_file and search.is_one_image(list(items)):
         return dict.fromkeys(items, files[0])
     own = {file.path.absolute() for file in files}
     images = [image for image in items if image.path.absolute() not in own]
@@ -86,7 +109,8 @@ def _pairs(
     for file in files:
         named.setdefault(without_extension(file.relative), []).append(file)
     # The name of an image's results comes first: it tells a.jpg from a.png.
-    pairs = {image: same[0] for image in images if len(same := named.get(items[image].name, [])) == 1}
+    namesakes = {image: named.get(items[image].name, []) for image in images}
+    pairs = {image: same[0] for image, same in namesakes.items() if len(same) == 1}
     used = set(pairs.values())
     try:
         rest = [_as_mask(file) for file in files if file not in used]
@@ -94,14 +118,8 @@ def _pairs(
     except AmbiguousPairError as error:
         raise InputError(
             f"cannot tell which of {some(error.files)} belong together; keep one file for each image in "
-            f"{root}, under the image's name"
+            f"{search.root}, under the image's name"
         ) from error
-    if not pairs:
-        raise InputError(
-            f"no image has a file of its name in {root}: the images are "
-            f"{some([image.relative for image in items], 2)}, and the files "
-            f"{some([file.relative for file in files], 2) or 'missing'}; name each file as its image"
-        )
     return pairs
 
 

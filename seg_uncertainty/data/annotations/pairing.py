@@ -1,0 +1,178 @@
+"""Finding each image's annotation: by the entries of a file, by its name, or by where it lies."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from seg_uncertainty.core.console import counted, progress_bar
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
+from seg_uncertainty.data.annotations import Annotation, open_annotations
+from seg_uncertainty.data.annotations.entries import Places, match_entries
+from seg_uncertainty.data.annotations.yolo import Yolo
+from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.listing import Found, some
+from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, class_folders, unmatched
+
+_SCENE = re.compile(r"segmentation.*\.(nrrd|nhdr)", re.IGNORECASE)
+
+
+def readable(
+    files: list[Found], search: MaskSearch, *, needed: bool = True
+) -> Iterator[tuple[Found, Annotation]]:
+    """The files that hold annotations. A bad one fails alone, unless they are `needed` and none is good."""
+    faults, found = [], False
+    for file in progress_bar(files, desc="reading annotations", unit="file", delay=2):
+        annotation = Annotation(file.path, "", search.class_property)
+        try:
+            # In a folder, a file of something else is no fault.
+            opened = (
+                annotation.file if search.is_one_file else open_annotations(file.path, search.class_property)
+            )
+        except InputError as error:
+            faults.append(error)
+            continue
+        if opened:
+            found = True
+            yield file, annotation
+    if faults and needed and not found:
+        raise faults[0]
+    if faults:
+        warn(f"annotations left out: {some(faults, 3)}")
+
+
+def pair_class_files(images: list[Found], masks: list[Found], search: MaskSearch) -> dict[Found, Annotation]:
+    pairs = {}
+    for image, files in class_folders(images, masks, search).items():
+        first, *others = (file.path for file in files)
+        pairs[image] = Annotation(first, others=tuple(others), form="class files", position=search.position)
+    return pairs
+
+
+def pair_annotations(
+    images: list[Found], files: list[Found], masked: set[Found], search: MaskSearch
+) -> tuple[dict[Found, Annotation], list[Annotation]]:
+    """The annotation of each image that is not `masked` already, and those that are left without an image."""
+    entries: list[Annotation] = []
+    single: dict[Found, Annotation] = {}
+    for file, annotation in readable(unmatched(files, list(masked)), search, needed=not masked):
+        listed = annotation.file.entries
+        if listed is None:
+            single[file] = annotation
+        else:
+            entries += [annotation._replace(entry=entry) for entry in listed]
+    drawn = match_entries(images, entries)
+    named = _pair_by_name([image for image in images if image not in drawn], single, search)
+    drawn |= named
+
+    placed = [annotation for annotation in single.values() if annotation.file.placed]
+    if named or masked:
+        # A map layer may reach a raster that it was not drawn for.
+        used = set(named.values())
+        placed = [each for each in placed if each not in used and each.file.refers]
+    if placed:
+        rest = [
+            image
+            for image in images
+            if image not in masked and (image not in drawn or drawn[image].file.refers)
+        ]
+        drawn |= _pair_by_place(rest, placed, drawn, alone=not (drawn or masked))
+    used = set(drawn.values())
+    for image, annotation in _pair_scenes(images, list(single.values())).items():
+        if annotation not in used:
+            drawn.setdefault(image, annotation)
+    if placed and not drawn and not masked:
+        raise InputError(
+            f"{some([each.path for each in placed], 2)} lies on none of the images, such as "
+            f"{images[0].path}; check that they belong together, or name each file as its image"
+        )
+
+    taken = {(path, each.entry) for each in drawn.values() for path in (each.path, *each.others)}
+    unused = [each for each in (*entries, *single.values()) if (each.path, each.entry) not in taken]
+    spare = {drawn.pop(image) for image in masked if image in drawn}
+    if spare:
+        warn(
+            f"{min(spare).path} is passed over for {counted(len(spare), 'image')} with a mask of pixels; "
+            "to use it, remove those masks, or choose with --mask-pattern"
+        )
+    rest = [image for image in images if image not in drawn and image not in masked]
+    return drawn | _without_objects(rest, files, named.values(), search), unused
+
+
+def _pair_by_name(
+    images: list[Found], files: dict[Found, Annotation], search: MaskSearch
+) -> dict[Found, Annotation]:
+    try:
+        pairs = search.pair_by_name(images, list(files))
+    except AmbiguousPairError:
+        # Such as a_liver.dcm and a_kidney.dcm, which also say inside whose they are.
+        others = [file for file, annotation in files.items() if not annotation.file.refers]
+        if len(others) == len(files):
+            raise
+        pairs = search.pair_by_name(images, others)
+    return {image: files[file] for image, file in pairs.items()}
+
+
+def _pair_by_place(
+    images: list[Found], annotations: Sequence[Annotation], named: dict[Found, Annotation], *, alone: bool
+) -> dict[Found, Annotation]:
+    """Files that refer to one series are joined, also with one that is `named` as it.
+
+    `alone` if no other image has a mask, so that the cause is raised where none of these opens.
+    """
+    places, pairs, faults = Places(annotations), {}, []
+    for image in progress_bar(images, desc="placing annotations", unit="image", delay=2):
+        try:
+            with open_image(image.path) as source:
+                offers = places.covering(source)
+        except InputError as error:
+            if image not in named:
+                faults.append(error)
+            continue
+        if image in named:
+            offers.insert(0, named[image])
+        if len(offers) > 1 and not all(offer.file.refers for offer in offers):
+            names = some([offer.path for offer in offers])
+            raise InputError(f"{image.path} lies under {names}; give one file, or {PATTERNS}")
+        if offers:
+            pairs[image] = offers[0]._replace(others=tuple(offer.path for offer in offers[1:]))
+    if faults and len(faults) == len(images) and alone:
+        raise faults[0]
+    for fault in faults:
+        warn(LeftOut(f"left out: {fault}"))
+    return pairs
+
+
+def _pair_scenes(images: list[Found], annotations: list[Annotation]) -> dict[Found, Annotation]:
+    """3D Slicer's usual name says nothing of the scan, so such a file goes with the only one beside it."""
+    folders: dict[Path, tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))
+    for image in images:
+        folders[image.path.absolute().parent][0].append(image)
+    for annotation in annotations:
+        folders[annotation.path.absolute().parent][1].append(annotation)
+    lone = ((scans[0], masks[0]) for scans, masks in folders.values() if len(scans) == len(masks) == 1)
+    return {scan: mask for scan, mask in lone if _SCENE.fullmatch(mask.path.name)}
+
+
+def _without_objects(
+    images: list[Found], files: list[Found], paired: Iterable[Annotation], search: MaskSearch
+) -> dict[Found, Annotation]:
+    """YOLO writes no file for an image without objects.
+
+    Among masks, the lack of one means that only where YOLO would look for it: in `labels` beside `images`.
+    """
+    texts = [each for each in paired if Yolo.claims(each.path)]
+    if not texts or search.pattern:
+        return {}
+    folders = {each.path.parent.resolve() for each in texts}
+    unread = search.pair_by_name(images, [file for file in files if Yolo.claims(file.path)])
+    return {
+        image: Annotation(texts[0].file.sidecars[0], image.relative, form="no objects")
+        for image in images
+        if image not in unread and (search.predicted or _yolo_folder(image.path) in folders)
+    }
+
+
+def _yolo_folder(image: Path) -> Path | None:
+    above, found, below = f"{image.absolute().parent.as_posix()}/".rpartition("/images/")
+    return Path(f"{above}/labels/{below}").resolve() if found else None
