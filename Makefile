@@ -35,6 +35,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.private_imports
 
 # The manual as a site, in site/. A broken link or anchor is an error.
 docs: $(VENV)/.dev

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -59,8 +60,7 @@ class NetworkSampler:
         multiple = options.size_multiple or USUAL_SIZE_MULTIPLE
         whole = next(padded_sizes(image.shape[2:], multiple))
         with isolated(self._device):
-            sizes = [*padded_sizes(corner, multiple)]
-            sizes.insert(sum(math.prod(size) < math.prod(whole) for size in sizes), whole)
+            sizes = sorted([whole, *padded_sizes(corner, multiple)], key=math.prod)
             self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             found = self.loop.probe
             self.boundary = Boundary.of(
@@ -129,7 +129,8 @@ class NetworkSampler:
             self.loop.run(pad_to(pixel, size).to(self._dtype), None)
             return min(size)
 
-        pixel = crop_to(self._padding.example, [1] * len(steps := self._padding.steps))
+        steps = self._padding.steps
+        pixel = crop_to(self._padding.example, [1] * len(steps))
         sizes = self._padding.sizes(pixel.shape[2:])
         with isolated(self._device):
             return steps, first_accepted(run, sizes, sizes[0], pixel)
@@ -193,3 +194,46 @@ def first_accepted(
     raise ModelError(
         f"the network fails on an input of shape {(1, image.shape[1], *natural)}: {reason}"
     ) from refusals[natural]
+
+
+@dataclass(frozen=True)
+class OnePass:
+    """A network run once, with nothing random, as a source of one sample."""
+
+    network: NetworkSampler
+    count: int = 1
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        yield self.network.single_pass(images)
+
+
+def group_size(networks: Sequence[NetworkSampler], spatial: Sequence[int], most: int) -> int:
+    """As many images as every network can take together, up to `most`."""
+    for network in networks:
+        most = network.batch_size(spatial, most) if most > 1 else 1
+    return most
+
+
+def in_groups(
+    networks: Sequence[NetworkSampler], images: Tensor, job: Callable[[slice], T]
+) -> Iterator[tuple[slice, T]]:
+    """Each group, as a slice of `images`, and what `job` made of it. A group that fails is run in parts."""
+    start, most, refused = 0, len(images), False
+    while start < len(images):
+        size = group_size(networks, images.shape[2:], min(most, len(images) - start))
+        group = slice(start, start + size)
+        try:
+            result = job(group)
+        except Exception as error:
+            if size == 1:
+                raise
+            refused = not may_be_out_of_memory(error)
+            most = 1 if refused else size // 2
+            continue
+        # One image went through, so the fault was the batch's and not the input's.
+        if refused:
+            for network in networks:
+                network.planner.refuse_images()
+        yield group, result
+        del result
+        start += size

@@ -22,7 +22,8 @@ _NOTABLE = {Statistic.NORMALISATION: 0.1, Statistic.POOLING: 0.25}
 def warn_of_padding(statistic: Statistic, spatial: Sequence[int], size: Sequence[int]) -> bool:
     """Warn if padding to `size` moves a network's whole-image statistic much, and say whether it does."""
     share = 1 - math.prod(spatial) / math.prod(size)
-    if notable := share > _NOTABLE.get(statistic, 1.0):
+    notable = share > _NOTABLE.get(statistic, 1.0)
+    if notable:
         warn(
             f"an input of {tuple(spatial)} is padded to {tuple(size)}, so padding is {share:.0%} of what "
             f"the network's whole-image {statistic.name.lower()} sees, and may move the "
@@ -60,15 +61,20 @@ class Padding:
     @cached_property
     def _least_steps(self) -> list[int]:
         """What each side must be a multiple of. It is found on the small example, so no image decides it."""
-        return [
-            next((s for s in STEPS[:-1] if self._takes(axis, s) and self._takes(axis, 32 - s)), 32)
-            for axis in range(self.example.ndim - 2)
-        ]
+        return [self._least_step(axis) for axis in range(self.example.ndim - 2)]
+
+    def _least_step(self, axis: int) -> int:
+        *smaller, largest = STEPS
+        for step in smaller:
+            if self._takes(axis, step) and self._takes(axis, largest - step):
+                return step
+        return largest
 
     def _takes(self, axis: int, extra: int) -> bool:
         """Whether the network runs on a longer side, with an output that covers it at the usual stride."""
         probed = self.example.shape[2:]
-        size = [side + extra * (index == axis) for index, side in enumerate(probed)]
+        size = list(probed)
+        size[axis] += extra
         try:
             with isolated(self._loop.device), preserved(self._loop.root):
                 output = main_output(self._loop.run(pad_to(self.example, size), None))[0]

@@ -32,7 +32,8 @@ class PlainLoop:
 
     def __init__(self, model: nn.Module, example: Tensor, seed: Seed, key: OutputKey = None) -> None:
         tensors = itertools.chain(model.named_parameters(), model.named_buffers())
-        if lazy := next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None):
+        lazy = next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None)
+        if lazy:
             raise ModelError(f"the lazy layer's {lazy} has no values yet; load the network's weights first")
         self.root, self.seed, self.device = Root(model, key), seed, example.device
         self.names = layer_names(self.root)
