@@ -13,7 +13,7 @@ from torch import Tensor
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
-from seg_uncertainty.sampling.boundary import check_shape, refuse_cropping
+from seg_uncertainty.sampling.output_shape import check_shape, refuse_cropping
 from seg_uncertainty.sampling.sampler import Chunk
 
 # The sides that a small image is padded to, in turn, until the network accepts it.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.outputs import main_output
-from seg_uncertainty.sampling.boundary import refuse_instances, refuse_queries, refuse_several
 from seg_uncertainty.sampling.draws import Draws, Seed
+from seg_uncertainty.sampling.output_shape import refuse_instances, refuse_queries, refuse_several
 from seg_uncertainty.sampling.provenance import Origin, Provenance, Statistic
 from seg_uncertainty.sampling.switch import Root, is_dropout, preserved, switched, watched
 
