@@ -11,7 +11,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from seg_uncertainty.core.atomic import check_writable, parse_safetensors, write
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.second_opinion.opinion import SecondOpinion
 from seg_uncertainty.second_opinion.probe import PatchProbe
@@ -201,7 +202,7 @@ def _grouped(tensors: Tensors, separator: str) -> dict[str, Tensors]:
 
 def _to_contents(calibration: Calibration) -> tuple[Record, Tensors]:
     record = {
-        "binding": asdict(calibration.binding),
+        "binding": vars(calibration.binding) | {"spec": calibration.binding.spec.to_json()},
         "temperature": calibration.temperature,
         "risk": calibration.risk,
         "threshold": calibration.threshold,
@@ -228,7 +229,7 @@ def _from_contents(record: Record, tensors: Tensors) -> Calibration:
         temperature=record["temperature"],
         risk=record["risk"],
         threshold=record["threshold"],
-        binding=Binding(**record["binding"]),
+        binding=Binding(**record["binding"] | {"spec": InputSpec.from_json(record["binding"]["spec"])}),
         error_model=ErrorModel(**groups["error_model"]),
         familiarity=Familiarity(**groups["familiarity"]),
         held_out=HeldOut(**groups["held_out"]) if "held_out" in groups else None,
@@ -249,19 +250,19 @@ def check_parts(calibration: AnyCalibration, parts: int) -> None:
 def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
     """Refuse a calibration that was fitted on maps of another distribution."""
     check_parts(calibration, parts)
-    fitted = asdict(calibration.binding) | {"classes": calibration.by_class[0].error_model.embedding.shape[1]}
-    given = asdict(binding) | {"classes": num_classes}
+    fitted = vars(calibration.binding) | {"classes": calibration.by_class[0].error_model.embedding.shape[1]}
+    given = vars(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
     if calibration.binding.of_saved_outputs:
         unreadable["weights"] = calibration.binding.weights
     elif binding.of_saved_outputs:
         unreadable["weights"] = "a network"
-    unchecked = ("mpp", "output_key") if fitted["output_key"] is None else ("mpp",)
     differences = [
         unreadable.get(name, f"{name}={fitted[name]} (this run has {given[name]})")
         for name in fitted
-        if fitted[name] != given[name] and name not in unchecked
+        if fitted[name] != given[name] and name != "spec"
     ]
+    differences += calibration.binding.spec.differences(binding.spec)
     if differences:
         raise InputError(
             f"the calibration was fitted with {' and '.join(differences)}; "

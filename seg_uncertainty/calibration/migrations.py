@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seg_uncertainty.core.input_spec import InputSpec
+
 Record = dict[str, Any]
 Tensors = dict[str, Tensor]
 
@@ -21,10 +23,23 @@ def has_checksum_by_class(record: Record) -> bool:
 def upgrade(version: int, record: Record, tensors: Tensors) -> tuple[Record, Tensors]:
     """One calibration's record and tensors, as the newest version holds them."""
     if version < 3:
+        record = record | {"binding": _with_input_spec(record["binding"])}
         tensors = _without_conditions(tensors) | tensors
         if "held_out.true" in tensors:
             tensors |= _without_near_copies(tensors)
     return record, tensors
+
+
+def _with_input_spec(binding: Record) -> Record:
+    """Only these three were recorded of how the network was fed. The rest is taken as it is given."""
+    binding = dict(binding)
+    sides = binding.pop("resize", None)
+    spec = InputSpec(
+        resize=tuple(map(int, sides.split("×"))) if sides else None,
+        mpp=binding.pop("mpp", None),
+        output_key=binding.pop("output_key", None),
+    )
+    return binding | {"spec": spec.to_json()}
 
 
 def _without_conditions(tensors: Tensors) -> Tensors:

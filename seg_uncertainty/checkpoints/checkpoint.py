@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.file import HEAD_PREFIX, CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
-from seg_uncertainty.checkpoints.record import Record, checked_orientation, optional_integer
+from seg_uncertainty.checkpoints.keys import refuse_outer_scaling
+from seg_uncertainty.checkpoints.metadata import Metadata, optional_integer
 from seg_uncertainty.checkpoints.tensors import write_tensors
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
-from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.core.options.sources import NetworkOptions, asks_multilabel
-from seg_uncertainty.core.resizing import resize_images, sides_for
-from seg_uncertainty.core.resolution import checked_mpp
+from seg_uncertainty.core.input_spec import InputSpec, OutputKey
+from seg_uncertainty.core.normalization import Normalization, match_channels, usual_normalization
+from seg_uncertainty.core.pixel_scale import check_pixels
+from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import head_of
@@ -41,10 +41,12 @@ class Checkpoint:
         classes: The class names in the order of the network's channels; `classes.ids` has their mask values.
         ignore_index: The mask value of void pixels, or None.
         normalization: How `preprocess` scales pixels. It can be handed to `save_checkpoint`.
+        bgr: Whether `preprocess` puts blue first.
         in_channels: The channels that the network takes; None where that is not known.
         resize: The side of each axis that images are resized to, or None.
         output_key: Which of the network's outputs is the segmentation, for `EpistemicEvaluator`; or None.
         orientation: The axis codes of its training scans, such as `("RAS",)`, where they are known.
+            The commands turn other scans to the first.
         mpp: The µm per pixel that it was trained at, and that the commands read slides at; or None.
 
     >>> su.load_checkpoint("run").preprocess(torch.zeros(16, 24, 3).byte().numpy()).shape
@@ -54,18 +56,40 @@ class Checkpoint:
     model: nn.Module = field(repr=False)
     classes: ClassTable
     ignore_index: int | None
-    normalization: Normalization
-    in_channels: int | None
-    resize: tuple[int, ...] | None = None
-    output_key: int | str | None = None
-    orientation: tuple[str, ...] = ()
-    mpp: float | None = None
-    _sha256: str | None = field(default=None, repr=False)
+    spec: InputSpec
+    sha256: str | None = field(default=None, repr=False)
+
+    @property
+    def _sha256(self) -> str | None:
+        return self.sha256
+
+    @property
+    def normalization(self) -> Normalization:
+        return self.spec.scaling
 
     @property
     def bgr(self) -> bool:
-        """Whether `preprocess` puts blue first."""
-        return self.normalization.bgr
+        return self.spec.scaling.bgr
+
+    @property
+    def in_channels(self) -> int | None:
+        return self.spec.in_channels
+
+    @property
+    def resize(self) -> tuple[int, ...] | None:
+        return self.spec.resize or None
+
+    @property
+    def output_key(self) -> OutputKey:
+        return self.spec.output_key
+
+    @property
+    def orientation(self) -> tuple[str, ...]:
+        return self.spec.orientation or ()
+
+    @property
+    def mpp(self) -> float | None:
+        return self.spec.mpp or None
 
     def preprocess(self, array: ArrayLike, *, resize: bool = True) -> Tensor:
         """One image `(*spatial, C)` or `(*spatial)`, in its file's dtype, to float32 `(1, C, *spatial)`.
@@ -84,6 +108,7 @@ class Checkpoint:
         if self.in_channels is not None:
             pixels = match_channels(pixels, self.in_channels, f"the array of shape {np.shape(array)}")
         valid = np.isfinite(pixels).all(axis=-1) if pixels.dtype.kind == "f" else None
+        check_pixels(pixels, valid, self.spec, "the array")
         scaled = self.normalization.apply(pixels, valid)
         image = torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
         return resize_images(image, self.resize) if resize and self.resize else image
@@ -119,7 +144,7 @@ def save_checkpoint(
         bgr: Whether the network takes blue, green, red. The mean and std are then in that order.
         resize: The side that training resized images to, or one for each axis.
         output_key: The index or name of the segmentation, where the network returns several outputs.
-        orientation: The axis codes of the training scans, such as `"RAS"`. Others then get a warning.
+        orientation: The axis codes of the training scans, such as `"RAS"`. The commands turn others to it.
         mpp: The µm per pixel of the training images. The commands then read slides at it.
 
     >>> su.save_checkpoint(network, "mine.safetensors", classes=["sky", "road"], normalization="unit")
@@ -129,35 +154,46 @@ def save_checkpoint(
     if not isinstance(model, nn.Module):
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
-    table, scaling = ClassTable.of(classes), read_scaling(normalization)
+    table = ClassTable.of(classes)
     table = table.overlapping() if is_multilabel(model) else table
-    given = _feeding(bgr, resize, output_key)
-    scaling = scaling if bgr is None else replace(scaling, bgr=bgr)
-    channels, count = channels_and_classes(model, None, given.output_key)
+    spec = InputSpec(
+        normalization=read_scaling(normalization),
+        bgr=bgr,
+        resize=resize,
+        output_key=output_key,
+        orientation=orientation,
+        mpp=mpp,
+    )
+    channels, count = channels_and_classes(model, None, spec.output_key)
     if count is not None:  # only then are the channels more than a guess
         if count != len(table):
             raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
-        check_channels(scaling, channels)
-    record = Record(
-        blueprint=Blueprint.of(model),
-        classes=table,
-        normalization=scaling,
-        ignore_index=optional_integer(ignore_index, "ignore_index"),
-        in_channels=channels,
-        resize=sides_for(given.resize, spatial_dims(model)) if given.resize else None,
-        output_key=given.output_key,
-        orientation=checked_orientation(orientation),
-        mpp=checked_mpp(mpp) or None,
+        spec = replace(spec, in_channels=channels)
+    spec = replace(spec.fitted_to(spatial_dims(model)), in_channels=channels)
+    ignore_index = optional_integer(ignore_index, "ignore_index")
+    checkpoint = Checkpoint(model=model, classes=table, ignore_index=ignore_index, spec=spec)
+    write_checkpoint(checkpoint, Path(os.path.expanduser(path)))
+
+
+def metadata_of(checkpoint: Checkpoint) -> Metadata:
+    head = head_of(checkpoint.model)
+    return Metadata(
+        blueprint=Blueprint.of(checkpoint.model),
+        classes=checkpoint.classes,
+        ignore_index=checkpoint.ignore_index,
+        spec=checkpoint.spec,
+        distilled=head.record if head else None,
     )
-    write_network(model, record, Path(os.path.expanduser(path)))
 
 
-def write_network(model: nn.Module, record: Record, path: Path) -> None:
-    state = {uncompiled(key): value for key, value in methods.call(model, "state_dict").items()}
-    if head := head_of(model):
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> Metadata:
+    """Returns what the file says of itself."""
+    state = {uncompiled(key): value for key, value in methods.call(checkpoint.model, "state_dict").items()}
+    if head := head_of(checkpoint.model):
         state |= head.state_dict(prefix=HEAD_PREFIX)
-        record = replace(record, distilled=head.record)
-    write_tensors(path, state, record.to_metadata())
+    metadata = metadata_of(checkpoint)
+    write_tensors(path, state, metadata.to_entries())
+    return metadata
 
 
 def load_checkpoint(
@@ -191,9 +227,9 @@ def load_checkpoint(
     file = CheckpointFile.read(path, weights_key)
     table = None if classes is None else ClassTable.of(classes)
     scaling = None if normalization is None else read_scaling(normalization)
-    ignore_index, given = optional_integer(ignore_index, "ignore_index"), _feeding(bgr, resize, output_key)
-    checkpoint = assemble(file, model, table, scaling, ignore_index, given)
-    if scaling is None and file.preprocessing[0] is None:
+    given = InputSpec(normalization=scaling, bgr=bgr, resize=resize, output_key=output_key)
+    checkpoint = assemble(file, model, table, optional_integer(ignore_index, "ignore_index"), given)
+    if is_assumed(file, given):
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
         warn(f"{message}; give normalization= to set it")
     return checkpoint
@@ -203,46 +239,35 @@ def assemble(
     file: CheckpointFile,
     model: nn.Module | None,
     classes: ClassTable | None,
-    normalization: Normalization | None,
     ignore_index: int | None,
-    given: NetworkOptions,
+    asked: InputSpec,
+    multilabel: bool = False,
 ) -> Checkpoint:
-    """What the caller gives wins over what the file stores, and that over what is assumed."""
-    network, record = file.network(model), file.record
-    key = record.output_key if record and given.output_key is None else given.output_key
-    resize = record.resize if record and given.resize is None else given.resize
-    ignore_index = record.ignore_index if record and ignore_index is None else ignore_index
-    channels, count = channels_and_classes(unwrap(network), given.in_channels, key)
-    scaling = normalization or file.preprocessing[0] or file.assumed_normalization(network, channels)
-    stored_bgr = scaling.bgr or bool(record and record.normalization.bgr)
-    scaling = replace(scaling, bgr=stored_bgr if given.bgr is None else given.bgr)
-    if normalization or given.bgr or not record:
-        check_channels(scaling, channels)
-    if normalization is None and resize is None and (size := file.preprocessing[1]):
-        note(
-            f"{file.path}: its preprocessor resizes images; to do the same, add --resize {size[0]} {size[1]}"
-        )
-    classes = file.classes(
-        count, classes, ignore_index, asks_multilabel(given) or (not record and is_multilabel(network))
-    )
+    """What the caller asks for wins over what the file stores, and that over what is assumed."""
+    network = file.network(model)
+    spec = asked.over(replace(file.stored_spec(asked), in_channels=None))
+    channels, count = channels_and_classes(unwrap(network), spec.in_channels, spec.output_key)
+    dims = spatial_dims(network)
+    if spec.normalization is None:
+        refuse_outer_scaling(file.tensors, unwrap(network), file.path)
+    if file.metadata and count is None:  # the layers leave the channels a guess
+        channels = asked.in_channels or file.metadata.spec.in_channels
+    spec = spec.over(InputSpec(normalization=usual_normalization(channels, dims)))
+    # Our own file was checked as it was saved.
+    unchecked = asked.normalization or asked.bgr or file.metadata is None
+    spec = replace(spec, in_channels=channels if unchecked else None).fitted_to(dims)
+    multilabel = multilabel or (file.metadata is None and is_multilabel(network))
+    classes, ignore_index = file.classes_and_void(count, classes, ignore_index, multilabel)
     mark_multilabel(network, classes.multilabel)
+    spec = replace(spec, in_channels=channels)
     return Checkpoint(
-        model=network,
-        classes=classes,
-        ignore_index=ignore_index,
-        normalization=scaling,
-        in_channels=channels,
-        resize=sides_for(resize, spatial_dims(network)) if resize else None,
-        output_key=key,
-        orientation=record.orientation if record else (),
-        mpp=record.mpp if record else None,
-        _sha256=file.sha256,
+        model=network, classes=classes, ignore_index=ignore_index, spec=spec, sha256=file.sha256
     )
 
 
-def _feeding(bgr: bool | None, resize: Any, output_key: int | str | None) -> NetworkOptions:
-    """The keywords, checked as their flags are."""
-    return NetworkOptions(bgr=bgr, resize=resize, output_key=output_key)
+def is_assumed(file: CheckpointFile, asked: InputSpec) -> bool:
+    """Whether neither the caller nor the file states a normalisation."""
+    return asked.over(file.stored_spec(asked)).normalization is None
 
 
 def read_scaling(value: Scaling) -> Normalization:
@@ -255,11 +280,4 @@ def read_scaling(value: Scaling) -> Normalization:
 
 
 def check_channels(normalization: Normalization, channels: int | None) -> None:
-    count = max(len(normalization.mean), len(normalization.std))
-    if channels is not None and count not in (1, channels):
-        raise InputError(
-            f"the normalisation is for {count} channels, and the network takes {channels}; "
-            "give one mean and std, or one for each channel"
-        )
-    if normalization.bgr and channels in (1, 2):
-        raise InputError(f"--bgr is for a network of three channels or more, and this one takes {channels}")
+    InputSpec(normalization=normalization, in_channels=channels).fitted_to(2)

@@ -4,13 +4,10 @@ import os
 import shlex
 from pathlib import Path
 
-from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_network
-from seg_uncertainty.checkpoints.record import Record
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
 from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.sources import Network
-from seg_uncertainty.models.blueprint import Blueprint
 
 
 def check_new(out: Path) -> None:
@@ -22,25 +19,10 @@ def check_new(out: Path) -> None:
     check_writable(out)
 
 
-def record_of(checkpoint: Checkpoint) -> Record:
-    return Record(
-        blueprint=Blueprint.of(checkpoint.model),
-        classes=checkpoint.classes,
-        normalization=checkpoint.normalization,
-        ignore_index=checkpoint.ignore_index,
-        in_channels=checkpoint.in_channels,
-        resize=checkpoint.resize,
-        output_key=checkpoint.output_key,
-        orientation=checkpoint.orientation,
-        mpp=checkpoint.mpp,
-    )
-
-
 def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
     """Returns whether the file can build its network without the user's code."""
     check_new(out)
-    write_network(checkpoint.model, record := record_of(checkpoint), out)
-    return record.blueprint.architecture is not None
+    return write_checkpoint(checkpoint, out).blueprint.architecture is not None
 
 
 def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:
@@ -48,7 +30,6 @@ def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:
     words = ["--checkpoint", str(out)]
     if not stands_alone and isinstance(settings.model_factory, str):
         words += ["--model-factory", settings.model_factory]
-    for name in ("output", "size_multiple"):
-        if settings.changed(name):
-            words += [flag_of(name), str(getattr(settings, name))]
+    if settings.size_multiple:
+        words += ["--size-multiple", str(settings.size_multiple)]
     return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

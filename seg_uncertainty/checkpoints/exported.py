@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seg_uncertainty.checkpoints.record import Record
+from seg_uncertainty.checkpoints.metadata import Metadata
 from seg_uncertainty.core.errors import InputError, check_format_version
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ class Exported:
     `intact` is false once another program has changed the graph, as by quantising it.
     """
 
-    record: Record
+    metadata: Metadata
     weights: str
     calibration: bytes | None = field(repr=False)
     intact: bool = True
@@ -36,20 +36,21 @@ class Exported:
             "graph": _digest(model),
             "calibration": self.calibration and base64.b64encode(self.calibration).decode(),
         }
-        for key, value in (self.record.to_metadata() | {_KEY: json.dumps(stored)}).items():
+        for key, value in (self.metadata.to_entries() | {_KEY: json.dumps(stored)}).items():
             model.metadata_props.add(key=key, value=value)
 
     @classmethod
     def of(cls, model: Any, path: Path) -> "Exported | None":
         """None for a model that is not ours."""
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        if _KEY not in metadata or not (record := Record.from_metadata(metadata, path)):
+        entries = {entry.key: entry.value for entry in model.metadata_props}
+        metadata = Metadata.from_entries(entries, path) if _KEY in entries else None
+        if metadata is None:
             return None
         try:
-            stored = dict(json.loads(metadata[_KEY]))
+            stored = dict(json.loads(entries[_KEY]))
             check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
             calibration = stored["calibration"] and base64.b64decode(stored["calibration"], validate=True)
-            return cls(record, str(stored["weights"]), calibration, stored["graph"] == _digest(model))
+            return cls(metadata, str(stored["weights"]), calibration, stored["graph"] == _digest(model))
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, RecursionError) as error:

@@ -2,49 +2,54 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.checkpoints.foreign import saved_architecture, weights_file, with_current_names
-from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under, warn_of_scaling
-from seg_uncertainty.checkpoints.preprocessor import saved_preprocessing
-from seg_uncertainty.checkpoints.record import Record
+from seg_uncertainty.checkpoints.foreign import (
+    reduces_labels,
+    saved_architecture,
+    saved_preprocessing,
+    weights_file,
+    with_current_names,
+)
+from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under
+from seg_uncertainty.checkpoints.metadata import Metadata
 from seg_uncertainty.checkpoints.tensors import read_tensors
 from seg_uncertainty.core.classes import ClassTable, count_advice
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
-from seg_uncertainty.core.normalization import Normalization, usual_normalization
+from seg_uncertainty.core.console import note
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyError
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.distilled import DistilledHead, named_layers, set_head
-from seg_uncertainty.models.inspection import spatial_dims, unwrap
+from seg_uncertainty.models.inspection import unwrap
 
 HEAD_PREFIX = "distilled_head/"
 
 
 @dataclass(frozen=True)
 class CheckpointFile:
-    """The tensors of a file of weights, and its `record`, which is None for a file that is not ours."""
+    """The tensors of a file of weights, and its `metadata`, which is None for a file that is not ours."""
 
     path: Path
     tensors: dict[str, Tensor] = field(repr=False)
-    record: Record | None
+    metadata: Metadata | None
     sha256: str | None = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], weights_key: str | None = None) -> "CheckpointFile":
         file = weights_file(Path(os.path.expanduser(path)))
-        tensors, metadata, sha256 = read_tensors(file)
-        record = Record.from_metadata(metadata, file)
-        if weights_key is not None and record is None:  # one of ours holds one network
+        tensors, entries, sha256 = read_tensors(file)
+        metadata = Metadata.from_entries(entries, file)
+        if weights_key is not None and metadata is None:  # one of ours holds one network
             tensors = tensors_under(str(weights_key), tensors, file)
-        return cls(file, tensors, record, sha256)
+        return cls(file, tensors, metadata, sha256)
 
     def architecture(self) -> Architecture | None:
-        return self.record.blueprint.architecture if self.record else saved_architecture(self.path)
+        return self.metadata.blueprint.architecture if self.metadata else saved_architecture(self.path)
 
     def network(self, model: nn.Module | None = None) -> nn.Module:
         """`model`, or else the network that the file describes, with the file's weights, in eval mode."""
@@ -54,11 +59,11 @@ class CheckpointFile:
         try:
             if architecture is not None:
                 model = build_quietly(architecture)
-            if model is not None and self.record:
-                self.record.blueprint.complete(unwrap(model))
+            if model is not None and self.metadata:
+                self.metadata.blueprint.complete(unwrap(model))
         except SegUncertaintyError as error:
             raise ModelError(f"{self.path}: {error}") from error
-        if model is None and self.record:
+        if model is None and self.metadata:
             raise ModelError(
                 f"{self.path} holds a network that only your code can build; give it with "
                 "--model-factory package.module:function (model= in Python)"
@@ -75,7 +80,8 @@ class CheckpointFile:
         return methods.call(model, "eval")
 
     def _head(self, model: nn.Module) -> DistilledHead | None:
-        if not (record := self.record and self.record.distilled):
+        record = self.metadata.distilled if self.metadata else None
+        if record is None:
             return None
         if lacking := {tap.layer for tap in record.taps} - named_layers(model).keys():
             raise ModelError(f"{self.path} reads the layer {min(lacking):.80}, which this network lacks")
@@ -96,7 +102,7 @@ class CheckpointFile:
         self, count: int | None, given: ClassTable | None, ignore: int | None = None, multilabel: bool = False
     ) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
-        stored = self.record.classes if self.record else None
+        stored = self.metadata.classes if self.metadata else None
         count = count or (len(stored) if stored else None)
         if multilabel or any(table and table.multilabel for table in (stored, given)):
             numbered = None if stored or given or count is None else ClassTable.of(count)
@@ -112,17 +118,43 @@ class CheckpointFile:
             raise ModelError(f"{self.path} does not name its classes; give --classes (classes= in Python)")
         return ClassTable.of(count)
 
-    @cached_property
-    def preprocessing(self) -> tuple[Normalization | None, tuple[int, ...] | None]:
-        """The normalisation and size that the file, or its folder, states."""
-        return (
-            (self.record.normalization, self.record.resize) if self.record else saved_preprocessing(self.path)
-        )
+    def classes_and_void(
+        self, count: int | None, given: ClassTable | None, ignore: int | None, multilabel: bool
+    ) -> tuple[ClassTable, int | None]:
+        """`classes`, with the ids that masks have for them, and the id of void pixels."""
+        if ignore is None and self.metadata:
+            ignore = self.metadata.ignore_index
+        classes = self.classes(count, given, ignore, multilabel)
+        if self.metadata is None and reduces_labels(self.path):
+            if ignore in (None, 0) and classes.ids[0] in (0, 1):
+                note(f"{self.path}: as its processor reduces labels, 0 is void and the first class is 1")
+                ids = tuple(number + 1 - classes.ids[0] for number in classes.ids)
+                return replace(classes, ids=ids), 0
+        elif given and not (self.metadata and self.metadata.classes.ids == given.ids):
+            _refuse_stepped_count(given, ignore)
+        return classes, ignore
 
-    def assumed_normalization(self, model: nn.Module, in_channels: int | None) -> Normalization:
-        """For a file that stores none."""
-        warn_of_scaling(self.tensors, model, self.path)
-        return usual_normalization(in_channels, spatial_dims(model))
+    def stored_spec(self, asked: InputSpec) -> InputSpec:
+        """What the file, or its folder, states. A damaged config is no fault once the caller replaces it."""
+        if self.metadata:
+            return self.metadata.spec
+        try:
+            return saved_preprocessing(self.path)
+        except InputError:
+            if asked.normalization is None:
+                raise
+            return InputSpec()
+
+
+def _refuse_stepped_count(classes: ClassTable, ignore: int | None) -> None:
+    """A count steps over the void id, and the weights cannot say whether their network did."""
+    count = len(classes)
+    if ignore in range(count) and classes[-1] == f"class_{count}":
+        raise InputError(
+            f"--classes {count} --ignore {ignore} does not say whether the network has an output for "
+            f"{ignore}; if so, give --classes a name for each output, and if not, a table of names whose ids "
+            f"leave out {ignore}"
+        )
 
 
 def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:

@@ -1,4 +1,4 @@
-"""Finding the network that belongs to weights which other programs saved."""
+"""What other programs save beside their weights, and the network that those belong to."""
 
 import copy
 import json
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.keys import network_tensors
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES
+from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import (
     SMP,
@@ -26,6 +28,7 @@ from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.inspection import class_names, convolutions, input_channels, trial_pass
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_PREPROCESSOR = "preprocessor_config.json"
 
 
 def weights_file(path: Path) -> Path:
@@ -41,7 +44,7 @@ def weights_file(path: Path) -> Path:
 def config_beside(weights: Path, name: str) -> dict[str, Any] | None:
     """A JSON file that `save_pretrained` writes beside the weights, if it is there."""
     path = weights.with_name(name)
-    if weights.name not in _WEIGHT_FILES or not path.is_file():
+    if weights.name not in (*_WEIGHT_FILES, "model.onnx") or not path.is_file():
         return None
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than {MAX_TEXT_BYTES} bytes, so it is not a network's config")
@@ -104,3 +107,42 @@ def channels_and_classes(
     if trial is None:
         return declared, None
     return trial.in_channels, trial.logits and max(trial.logits, 2)
+
+
+def saved_preprocessing(weights: Path) -> InputSpec:
+    """What a Hugging Face folder's processor does to the images."""
+    config = config_beside(weights, _PREPROCESSOR) or {}
+    try:
+        return InputSpec(normalization=_normalization(config), resize=_size(config))
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(
+            f"{weights.with_name(_PREPROCESSOR)} holds no usable normalisation; give --normalization, or "
+            "--mean and --std (normalization= in Python)"
+        ) from error
+
+
+def reduces_labels(weights: Path) -> bool:
+    """Whether that processor takes 1 from the masks' values, and makes 0 void."""
+    with suppress(InputError):  # then `saved_preprocessing` reports it, if it is needed
+        config = config_beside(weights, _PREPROCESSOR) or {}
+        return any(config.get(key) is True for key in ("do_reduce_labels", "reduce_labels"))
+    return False
+
+
+def _normalization(config: dict[str, Any]) -> Normalization | None:
+    # MobileViT's processor takes blue first, and has no mean.
+    if config.get("do_normalize", "do_flip_channel_order" not in config):
+        if config.get("image_mean") is None or config.get("image_std") is None:
+            return None
+        scaling = Normalization.of((config["image_mean"], config["image_std"]))
+    else:
+        scaling = Normalization()
+    full = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
+    scaling = replace(scaling, max_value=None if abs(full - 255) < 0.01 else full)
+    return scaling.blue_first() if config.get("do_flip_channel_order") else scaling
+
+
+def _size(config: dict[str, Any]) -> tuple[int, ...] | None:
+    size = config.get("size") if config.get("do_resize", True) else None
+    sides: Any = (size.get("height"), size.get("width")) if isinstance(size, dict) else (size, size)
+    return sides if all(isinstance(side, int) and side > 0 for side in sides) else None

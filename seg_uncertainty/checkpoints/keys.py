@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.inspection import uncompiled
 
@@ -18,6 +18,8 @@ _WRAPPERS = {"state_dict", "model_state_dict", "model_state", "model", "module",
 _TRAINING_HEADS = ("aux_classifier.", "classification_head.")
 # Only training reads batch norm's counter, and older weights lack it.
 _COUNTER = "num_batches_tracked"
+# A longer mean is not that of an image's channels.
+_MOST_CHANNELS = 64
 _CHOOSE = "--weights-key (weights_key= in Python)"
 _ADVICE = "check the architecture and encoder (--model, --encoder or --model-factory; model= in Python)"
 
@@ -78,20 +80,17 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) ->
     _note_other_copies({uncompiled(key): tensor for key, tensor in found.items()}, tensors, path)
 
 
-def warn_of_scaling(tensors: Mapping[str, Tensor], model: nn.Module, path: Path) -> None:
-    """Training wrappers often keep their input scaling in buffers beside the network. Point to them."""
-    own = methods.call(model, "state_dict").keys()
-    beside = {
-        last: ", ".join(f"{value:.4g}" for value in tensor.flatten().tolist())
-        for key, tensor in tensors.items()
-        if (last := key.removeprefix("state_dict.")) in ("mean", "std")
-        and last not in own
-        and tensor.numel() <= 64
-    }
-    if len(beside) == 2:
-        warn(
-            f"{path} holds mean [{beside['mean']}] and std [{beside['std']}] outside the network; "
-            "if training scaled the images by them, give them as the normalisation"
+def refuse_outer_scaling(tensors: Mapping[str, Tensor], model: nn.Module, path: Path) -> None:
+    """Training wrappers often keep their input scaling in buffers beside the network."""
+    own = tuple(f".{key}" for key in methods.call(model, "state_dict"))
+    for key, mean in tensors.items():
+        std = tensors.get(key.removesuffix("mean") + "std") if key.endswith("mean") else None
+        if std is None or max(mean.numel(), std.numel()) > _MOST_CHANNELS or f".{key}".endswith(own):
+            continue
+        means, stds = (",".join(f"{value:.6g}" for value in each.flatten().tolist()) for each in (mean, std))
+        raise InputError(
+            f"{path} holds {key} and its std outside the network; if training scaled the images by them, "
+            f"give --mean={means} --std={stds}, and otherwise --normalization (normalization= in Python)"
         )
 
 

@@ -21,6 +21,7 @@ from types import ModuleType
 
 from torch import nn
 
+from seg_uncertainty.checkpoints.metadata import Metadata
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.models.inspection import unwrap, weights_sha256
 
@@ -35,10 +36,11 @@ class GivenNetwork:
     """A network that a Python caller gave, standing where `--model-factory` names a function.
 
     It makes copies, so the caller's own is never changed. As text it tells one network from another.
+    The network of a `Checkpoint` comes with the `metadata` that its file would have.
     """
 
-    def __init__(self, model: nn.Module, orientation: tuple[str, ...] = (), mpp: float | None = None) -> None:
-        self._model, self.orientation, self.mpp = unwrap(model), orientation, mpp
+    def __init__(self, model: nn.Module, metadata: Metadata | None = None) -> None:
+        self._model, self.metadata = unwrap(model), metadata
         digest = hashlib.sha256(f"{digest_layers(self._model)}{weights_sha256([self._model])}".encode())
         self._name = f"{type(self._model).__name__} {digest.hexdigest()[:16]}"
 

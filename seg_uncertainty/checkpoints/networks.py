@@ -6,14 +6,16 @@ from pathlib import Path
 
 from torch import nn
 
-from seg_uncertainty.checkpoints.checkpoint import Checkpoint, assemble, read_scaling
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint, assemble, is_assumed, read_scaling
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import build_to_fit
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork, call_factory
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
-from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.options.sampling import OutputOptions
 from seg_uncertainty.core.options.sources import (
     InputOptions,
     MultilabelChoice,
@@ -27,41 +29,55 @@ from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inspection import spatial_dims, unwrap
 
-ASSUMED = " (assumed; set it with --normalization, or --mean and --std)"
+
+def given_spec(options: InputOptions) -> InputSpec:
+    """What the flags state."""
+    return InputSpec(
+        normalization=given_normalization(options),
+        max_value=options.max_value,
+        bgr=options.bgr,
+        in_channels=options.in_channels,
+        resize=options.resize,
+        spacing=() if options.resize == () else None,
+        output=options.output if isinstance(options, OutputOptions) else None,
+        output_key=options.output_key,
+    )
+
+
+def note_feeding(path: Path, spec: InputSpec, *, assumed: bool) -> None:
+    advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
+    note(f"{path}: normalisation: {spec.scaling}{advice}")
+    if spec.resize:
+        note(f"{path}: images are resized to {' by '.join(map(str, spec.resize))} for the network")
 
 
 def load_network(
-    path: Path | None, settings: NetworkOptions, classes: ClassTable | None, ignore: int | None
+    path: Path | None,
+    settings: NetworkOptions,
+    classes: ClassTable | None,
+    ignore: int | None,
+    asked: InputSpec | None = None,
 ) -> Checkpoint:
     """Load one checkpoint, ours or another program's, and say on stderr how it will be fed.
 
-    Without a path, the weights are those that the network given as `model=` already has.
+    Without a path, it is the network or `Checkpoint` that a Python caller gave. `asked` is what the flags
+    and a calibration state, and by default what the flags do.
     """
+    given = settings.model_factory
     if path is not None:
         file = CheckpointFile.read(path, settings.weights_key)
-    elif isinstance(given := settings.model_factory, GivenNetwork):
-        file = CheckpointFile(path := Path("model"), methods.call(given(), "state_dict"), None)
+    elif isinstance(given, GivenNetwork):
+        path = Path("model")
+        file = CheckpointFile(path, methods.call(given(), "state_dict"), given.metadata)
     else:
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
-    normalization = given_normalization(settings)
+    asked = asked or given_spec(settings)
     classes = classes.overlapping() if classes and asks_multilabel(settings) else classes
     model = _given_network(file, settings, classes)
-    checkpoint = assemble(file, model, classes, normalization, ignore, settings)
+    checkpoint = assemble(file, model, classes, ignore, asked, asks_multilabel(settings))
     if checkpoint.classes.multilabel and not isinstance(settings, MultilabelChoice):
         raise overlap_refused(path)
-    if file.record is None and isinstance(settings.model_factory, GivenNetwork):
-        given = settings.model_factory
-        checkpoint = replace(checkpoint, orientation=given.orientation, mpp=given.mpp)
-    if classes and not (file.record and file.record.classes.ids == classes.ids):
-        warn_of_shifted_ids(classes, ignore)
-    if normalization is None and settings.max_value is not None:
-        scaled = replace(checkpoint.normalization, max_value=settings.max_value)
-        checkpoint = replace(checkpoint, normalization=scaled)
-    assumed = normalization is None and file.preprocessing[0] is None
-    advice = ASSUMED if assumed else ""
-    note(f"{path}: normalisation: {checkpoint.normalization}{advice}")
-    if checkpoint.resize:
-        note(f"{path}: images are resized to {' by '.join(map(str, checkpoint.resize))} for the network")
+    note_feeding(path, checkpoint.spec, assumed=is_assumed(file, asked))
     if settings.add_dropout is not None:
         _set_dropout(checkpoint.model, settings.add_dropout, settings)
     return checkpoint
@@ -74,9 +90,11 @@ def overlap_refused(path: object) -> ModelError:
     )
 
 
-def load_networks(settings: Network, classes: ClassTable | None, ignore: int | None) -> list[Checkpoint]:
+def load_networks(
+    settings: Network, classes: ClassTable | None, ignore: int | None, asked: InputSpec | None = None
+) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
-    members = [load_network(path, settings, classes, ignore) for path in settings.checkpoint or [None]]
+    members = [load_network(path, settings, classes, ignore, asked) for path in settings.checkpoint or [None]]
     check_agreement(settings.checkpoint, [_interface(member) for member in members])
     return members
 
@@ -95,7 +113,9 @@ def check_agreement(paths: Sequence[Path], interfaces: Sequence[dict[str, object
 def load_trained(folder: Path, settings: NetworkOptions) -> Checkpoint:
     """What a training run with these settings has saved."""
     file = CheckpointFile.read(folder)
-    return assemble(file, _given_network(file, settings, None), None, None, None, settings)
+    return assemble(
+        file, _given_network(file, settings, None), None, None, InputSpec(in_channels=settings.in_channels)
+    )
 
 
 def given_normalization(settings: InputOptions) -> Normalization | None:
@@ -121,11 +141,11 @@ def _given_network(
     file: CheckpointFile, settings: NetworkOptions, classes: ClassTable | None
 ) -> nn.Module | None:
     """The network that the flags describe; None leaves it to the file."""
-    record = file.record
+    metadata = file.metadata
     if settings.model_factory:
-        table = record.classes if record else classes
+        table = metadata.classes if metadata else classes
         return factory_network(
-            settings, len(table) if table else None, record.in_channels if record else None
+            settings, len(table) if table else None, metadata.spec.in_channels if metadata else None
         )
     if not settings.model and not settings.encoder:
         return None
@@ -136,18 +156,9 @@ def _given_network(
             described = f"{stored.name} on {encoder}" if encoder else stored.name
             note(f"{file.path} describes its own network, {described}; --model and --encoder are not used")
         return None
-    noise_head = record is not None and record.blueprint.noise_head
+    noise_head = metadata is not None and metadata.blueprint.noise_head
     name = settings.model or "unet"
     return build_to_fit(name, settings.encoder, file.tensors, file.path, noise_head=noise_head)
-
-
-def warn_of_shifted_ids(classes: ClassTable, ignore: int | None) -> None:
-    """A count steps over the void id, and the weights cannot say whether their network did."""
-    if ignore in range(count := len(classes)) and classes[-1] == f"class_{count}":
-        warn(
-            f"--classes {count} --ignore {ignore} takes the network to have no output for {ignore}, so its "
-            f"last output is the id {count}; if it has one, give --classes a name for each output"
-        )
 
 
 def _set_dropout(model: nn.Module, rate: float, settings: NetworkOptions) -> None:
@@ -165,10 +176,6 @@ def _interface(member: Checkpoint) -> dict[str, object]:
         "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
         "sigmoids (--multilabel)": member.classes.multilabel,
         "void label": member.ignore_index,
-        "normalisation": member.normalization,
-        "size (--resize)": member.resize,
-        "µm per pixel": member.mpp,
-        "output (--output-key)": member.output_key,
-        "input channels": member.in_channels,
+        **member.spec.shared_by_members(),
         "spatial dimensions": spatial_dims(member.model),
     }

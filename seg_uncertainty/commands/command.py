@@ -68,28 +68,19 @@ def _options_of(group: type[Group], keywords: dict[str, Any]) -> Group:
     from torch import nn
 
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint
+    from seg_uncertainty.checkpoints.metadata import Metadata
     from seg_uncertainty.checkpoints.model_factory import GivenNetwork
     from seg_uncertainty.inference.predictor import Predictor
 
-    scaling = {}
-    if isinstance(trained := given.get("checkpoint"), Checkpoint):
-        stored = {
-            "classes": trained.classes,
-            "ignore": trained.ignore_index,
-            "in_channels": trained.in_channels,
-            "bgr": trained.bgr or None,
-            "resize": trained.resize,
-            "output_key": trained.output_key,
-        }
-        given = stored | given
-        given["model"] = given.pop("checkpoint").model
-        if not given.keys() & {"normalization", "mean", "std"}:
-            scaling["normalization"] = trained.normalization
+    metadata = None
+    if isinstance(given.get("checkpoint"), Checkpoint):
+        trained = given.pop("checkpoint")
+        given["model"] = trained.model
+        metadata = Metadata(classes=trained.classes, ignore_index=trained.ignore_index, spec=trained.spec)
     if isinstance(given.get("model"), nn.Module):
         if "model_factory" in given or "encoder" in given:
             raise InputError("a network given as model= needs neither model_factory nor encoder")
-        orientation, mpp = getattr(trained, "orientation", ()), getattr(trained, "mpp", None)
-        given["model_factory"] = GivenNetwork(given.pop("model"), orientation, mpp)
+        given["model_factory"] = GivenNetwork(given.pop("model"), metadata)
     elif not isinstance(given.get("model", ""), str | Predictor):
         raise ModelError("model= takes one nn.Module, or a name; for an ensemble, list files as checkpoint=")
-    return group(**given).replace(**scaling)
+    return group(**given)

@@ -1,6 +1,8 @@
 """What a calibration is bound to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from seg_uncertainty.core.input_spec import InputSpec
 
 SAVED_PROBABILITIES, SAVED_LABELS = "saved probabilities", "saved labels"
 
@@ -14,9 +16,7 @@ class Binding:
     samples: int
     draws: str
     flips: str  # "none", "horizontal" or "all"
-    resize: str | None = None  # such as "256×320"
-    mpp: float | None = None  # of slides. A predictor does not know it, so the pipeline checks it
-    output_key: int | str | None = None  # of a PyTorch network. Checked where a calibration has one
+    spec: InputSpec = field(default_factory=InputSpec)  # as much of the feeding as is known
 
     @property
     def of_saved_outputs(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RESIZE
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.resolution import alike
 
 OutputKey = int | str | None
 Spacing = tuple[tuple[float, float], ...]
@@ -101,6 +102,36 @@ class InputSpec:
         """The options of sampling that say how the network's output is read."""
         return {"output": self.output or "auto", "output_key": self.output_key}
 
+    def differences(self, run: "InputSpec") -> list[str]:
+        """How a run is fed otherwise than a calibration with this spec was, as far as both know."""
+        pairs: dict[str, tuple[object, object]] = {"resize": (_sides(self.resize), _sides(run.resize))}
+        # Whoever knows the normalisation fed the network itself, so what it leaves out was off.
+        both_whole = self.normalization is not None and run.normalization is not None
+        if both_whole and not self.scaling.is_equivalent(run.scaling):
+            pairs["normalization"] = self.scaling, run.scaling
+        if both_whole:
+            pairs["resampled voxels"] = bool(self.spacing), bool(run.spacing)
+        if both_whole or self.output_key:
+            pairs["output_key"] = self.output_key or None, run.output_key or None
+        if self.output and run.output:
+            pairs["output"] = self.output, run.output
+        if self.mpp and run.mpp and not alike(run.mpp, self.mpp):
+            pairs["mpp"] = f"{self.mpp:g}", f"{run.mpp:g}"
+        return [
+            f"{name}={own} (this run has {other})" for name, (own, other) in pairs.items() if own != other
+        ]
+
+    def shared_by_members(self) -> dict[str, object]:
+        """What the members of an ensemble must agree in, by its name in a message. They share each input."""
+        return {
+            "normalisation": self.scaling,
+            "size (--resize)": self.resize or None,
+            "µm per pixel": self.mpp or None,
+            "orientation": (self.orientation or (None,))[0],
+            "output (--output-key)": self.output_key,
+            "input channels": self.in_channels,
+        }
+
     def to_json(self) -> dict[str, Any]:
         stored = {field.name: getattr(self, field.name) for field in fields(self)}
         stored["normalization"] = self.normalization and self.normalization.to_json()
@@ -123,6 +154,10 @@ def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
     if math.prod(sides) > MAX_PIXELS:
         raise InputError(f"resize asks for {math.prod(sides):,} pixels, and the limit is {MAX_PIXELS:,}")
     return sides
+
+
+def _sides(resize: Sequence[int] | None) -> str | None:
+    return "×".join(map(str, resize)) if resize else None
 
 
 def _same_scale(one: Normalization, other: Normalization) -> bool:

@@ -62,6 +62,21 @@ class Normalization:
         stored = {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
         return {key: value for key, value in stored.items() if key != "bgr" or value}
 
+    def is_equivalent(self, other: "Normalization") -> bool:
+        """Whether it gives the same input, however its figures are written. A full range is 8 or 16 bits."""
+        if (self.per_image, self.bgr) != (other.per_image, other.bgr):
+            return False
+        if self.per_image:
+            return True
+        if len({len(values) for each in (self, other) for values in (each.mean, each.std)} - {1}) > 1:
+            return False
+        for full in _FULL_RANGE.values():
+            ratio = (other.max_value or full) / (self.max_value or full)
+            pairs = (self.mean, other.mean), (self.std, other.std)
+            if all(np.allclose(own, np.multiply(theirs, ratio), rtol=1e-3, atol=0) for own, theirs in pairs):
+                return True
+        return False
+
     def blue_first(self) -> "Normalization":
         """The same scaling of each colour, for a network that takes blue, green, red."""
         mean, std = (tuple(_swapped(np.array(values)).tolist()) for values in (self.mean, self.std))

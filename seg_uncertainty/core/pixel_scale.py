@@ -29,8 +29,8 @@ def check_pixels(pixels: np.ndarray, valid: np.ndarray | None, spec: InputSpec, 
         known = True if valid is None else valid[..., None]
         if (pixels > _UNSCALED).any(where=known):
             raise InputError(
-                f"{name} holds {pixels.dtype} values above {_UNSCALED}, and the normalisation expects 0 to 1; "
-                "give their full range, such as --max-value 255, or --max-value 1 if training left them so"
+                f"{name} holds {pixels.dtype} values above {_UNSCALED}, and the normalisation expects 0 to "
+                "1; give their full range, such as --max-value 255, or --max-value 1 if training left them so"
             )
 
 

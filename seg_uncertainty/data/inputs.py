@@ -68,6 +68,8 @@ class Picture:
 class OpenItem:
     """An image, and its mask if there is a `decoder`, until `close`. Opening does what work it can ahead."""
 
+    resampled: tuple[int, ...] | None = None
+
     def __init__(
         self, item: Item, normalization: Normalization, channels: int | None, decoder: MaskDecoder | None
     ) -> None:

@@ -13,9 +13,9 @@ from seg_uncertainty.calibration.calibration import (
     check_binding,
     serialize,
 )
-from seg_uncertainty.checkpoints.copies import record_of
+from seg_uncertainty.checkpoints.checkpoint import metadata_of
 from seg_uncertainty.checkpoints.exported import Exported
-from seg_uncertainty.checkpoints.networks import load_network
+from seg_uncertainty.checkpoints.networks import given_spec, load_network
 from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime, is_onnx
 from seg_uncertainty.core.atomic import atomic_path, check_writable
 from seg_uncertainty.core.console import say, waiting
@@ -25,10 +25,9 @@ from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.exporting.check import TOLERANCE, check_export, noise
 from seg_uncertainty.exporting.conversion import EXAMPLES, check_size, convert
 from seg_uncertainty.exporting.graph import MapsGraph
-from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.distilled import network_predictor
-from seg_uncertainty.inference.layout import Layout
-from seg_uncertainty.inference.resized import fitted
+from seg_uncertainty.inference.stack import stack
+from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.models.distilled import head_of
 
 
@@ -37,30 +36,31 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     import_runtime()
     _check_files(weights, out)
     calibration = _exportable(given) if given else None
+    asked = given_spec(settings).over(calibration.binding.spec if calibration else None)
     with waiting("loading the network"):
-        load = partial(load_network, weights, settings.group(NetworkOptions))
+        load = partial(load_network, weights, settings.group(NetworkOptions), asked=asked)
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
     check_size(loaded.model)
-    once = settings.replace(one_pass=True, plan=False, device="cpu", output_key=loaded.output_key)
+    once = settings.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
     source = network_predictor(loaded.model, once)
-    ours = fitted(source, Layout(None, None), loaded.resize)
+    ours = stack(source, Layout(), loaded.resize)
     example = noise(2, loaded.in_channels, *EXAMPLES[source.dims])
     if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
         raise InputError(f"the network predicts {classes} classes, and {len(loaded.classes)} are listed")
     if calibration:
         with about(_name(given)):
-            check_binding(calibration, ours.binding(), classes)
-        ours = Calibrated(ours, calibration)
-        loaded = replace(loaded, mpp=calibration.binding.mpp or loaded.mpp)
+            check_binding(calibration, replace(ours.binding(), spec=loaded.spec), classes)
+        ours = stack(source, Layout(), loaded.resize, calibration=calibration)
     head = copy.deepcopy(head_of(loaded.model))
-    record = replace(record_of(loaded), distilled=head.record if head else None)
     with waiting("exporting"), atomic_path(out) as path:
         model = convert(
             MapsGraph(source._networks()[0], head and head.cpu(), loaded.resize, calibration), example
         )
-        Exported(record, ours.binding().weights, serialize(calibration) if calibration else None).store(model)
+        Exported(
+            metadata_of(loaded), ours.binding().weights, serialize(calibration) if calibration else None
+        ).store(model)
         path.write_bytes(model.SerializeToString())
         check_export(path, ours.predict)
     say(f"Wrote {out}, which gives {', '.join(output.name for output in model.graph.output)}")

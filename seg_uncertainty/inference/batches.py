@@ -30,7 +30,7 @@ def checked_images(images: Any) -> Tensor:
 class Batch:
     """A loader's batch, as an input of the loop. `labels` gives its targets for a number of classes."""
 
-    picture = None
+    picture = resampled = None
 
     def __init__(self, images: Tensor, labels: Callable[[int], Tensor]) -> None:
         self.shape, self._images, self._labels = tuple(images.shape[2:]), images, labels

@@ -12,8 +12,8 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.resizing import check_resizable, resize_images
 from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.data.inputs import OpenItem
-from seg_uncertainty.inference.layout import for_each_axis
 from seg_uncertainty.inference.predictor import fill_missing
+from seg_uncertainty.inference.tiled import for_each_axis
 
 T = TypeVar("T")
 

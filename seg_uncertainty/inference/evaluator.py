@@ -11,21 +11,20 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.base import option
 from seg_uncertainty.core.options.keywords import initialized_by
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.options.sources import TileOptions, checked_resize
 from seg_uncertainty.core.options.values import OptionalIntegers
 from seg_uncertainty.core.prediction import Block, Prediction
-from seg_uncertainty.core.resizing import resize_images, sides_for
+from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
-from seg_uncertainty.inference.calibrated import Calibrated
 from seg_uncertainty.inference.distilled import network_predictor
-from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each, share_blocks
 from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
-from seg_uncertainty.inference.resized import fitted
-from seg_uncertainty.inference.second_opinion import WithSecondOpinion
+from seg_uncertainty.inference.stack import stack
+from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.multilabel import is_multilabel
 from seg_uncertainty.second_opinion.opinion import OpinionModel
@@ -68,10 +67,10 @@ class EpistemicEvaluator:
                 f"calibration must be a Calibration, not a {type(calibration).__name__}; "
                 "read a file with load_calibration(path)"
             )
-        self._source, self._layout = (
-            network_predictor(model, options),
-            Layout(options.tile or None, options.overlap or None),
-        )
+        given = InputSpec(resize=options.resize, output=options.output, output_key=options.output_key)
+        spec = given.over(calibration.binding.spec if calibration else None)
+        self._source = network_predictor(model, options.replace(**spec.reading))
+        self._layout = Layout(options.tile or None, options.overlap or None)
         members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
         if any(map(is_multilabel, members)):
             raise ModelError(
@@ -80,7 +79,7 @@ class EpistemicEvaluator:
             )
         self._seed, self._calibration, self._precision = options.seed, calibration, options.precision
         self._opinion_model: OpinionModel | None = None
-        self._resize = options.resize and sides_for(options.resize, self._source.dims)
+        self._resize = spec.fitted_to(self._source.dims).resize
 
     def predict(self, images: Tensor) -> Prediction:
         """The segmentation and its maps, detached, on the device that computed them."""
@@ -126,7 +125,7 @@ class EpistemicEvaluator:
         With a `risk`, it also gives label sets that are expected to miss at most that share of an image.
         """
         fitter = CalibrationFitter(risk, self._seed)
-        predictor = Joined(fitted(self._source, self._layout, self._resize))
+        predictor = Joined(stack(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
         predict_each(
             predictor,
@@ -137,12 +136,8 @@ class EpistemicEvaluator:
 
     def _wrapped(self, source: Predictor) -> Predictor:
         # Made for each call: it checks its calibration once, and the weights may change between our calls.
-        sized = fitted(source, self._layout, self._resize)
-        if self._calibration is None:
-            return sized
-        if opinion := self._calibration.second_opinion:
+        if self._calibration and (opinion := self._calibration.second_opinion):
             device = self._source.device
             if self._opinion_model is None or self._opinion_model.device != device:
                 self._opinion_model = opinion.load(None, device, PRECISIONS[self._precision])
-            sized = WithSecondOpinion(sized, self._opinion_model)
-        return Calibrated(sized, self._calibration)
+        return stack(source, self._layout, self._resize, self._opinion_model, self._calibration)

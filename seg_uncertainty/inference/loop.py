@@ -23,9 +23,12 @@ _FAULTS = (SegUncertaintyError, RuntimeError, MemoryError)
 
 
 class Input(Protocol):
-    """An open file or a batch of tensors. `shape`, `read` and `picture` are those of `Images`."""
+    """An open file or a batch of tensors. All but `target` is as in `Images`."""
 
     shape: tuple[int, ...]
+
+    @property
+    def resampled(self) -> tuple[int, ...] | None: ...
 
     @property
     def picture(self) -> Callable[[Window], Tensor] | None: ...
@@ -54,7 +57,7 @@ def predict_each(
 
     A fault of one input is raised inside its `guard`. Up to `together` neighbours of one size share a batch.
     """
-    for _, alike in groupby(inputs, lambda each: each.shape):
+    for _, alike in groupby(inputs, lambda each: (each.shape, each.resampled)):
         for first in alike:
             group = [first, *islice(alike, _batch_size(predictor, first, together) - 1)]  # noqa: B031
             for each, blocks in zip(group, _blocks(predictor, group), strict=True):
@@ -87,12 +90,14 @@ def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
     with suppress(*_FAULTS):
         if len(group) > 1:
             reads, pictures = zip(*((each.read, each.picture) for each in group), strict=True)
-            images = Images(group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures))
+            images = Images(
+                group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures), group[0].resampled
+            )
             [(window, batch, _)] = Joined(predictor).stream(images)
             parts = predictor.parts
             rows = (itemgetter(slice(row * parts, (row + 1) * parts)) for row in range(len(group)))
             return [[Block(window, map_tensors(batch, row))] for row in rows]
-    return [predictor.stream(Images(each.shape, each.read, each.picture)) for each in group]
+    return [predictor.stream(Images(each.shape, each.read, each.picture, each.resampled)) for each in group]
 
 
 def _stacked(readers: Iterable[Callable[[Window], Tensor]]) -> Callable[[Window], Tensor]:

@@ -1,7 +1,8 @@
-"""The predictor that runs ONNX models. Members and flips are its samples."""
+"""The predictors that run ONNX models, other people's and ours. Members and flips are their samples."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from seg_uncertainty.checkpoints.onnx_file import import_runtime
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.core.prediction import Prediction
-from seg_uncertainty.inference.exported_member import ExportedMember
-from seg_uncertainty.inference.onnx_member import OnnxMember
+from seg_uncertainty.core.prediction import Prediction, derive_prediction
+from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.reduction import maps_of, reduce_samples
+from seg_uncertainty.models.distilled import DISTILLED_MAPS
 from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
 
 Member = OnnxMember | ExportedMember
@@ -45,7 +47,8 @@ class OnnxPredictor(Predictor):
 
     def binding(self) -> Binding:
         weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
-        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flips)
+        spec = InputSpec(output=self._options.output, output_key=self._options.output_key)
+        return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flips, spec)
 
     def record(self) -> dict[str, Any]:
         members = [
@@ -70,3 +73,34 @@ class OnnxPredictor(Predictor):
         if not finite.all():
             raise InputError(NOT_FINITE)
         return prediction
+
+
+class ExportedPredictor(OnnxPredictor):
+    """Stands in for its checkpoint's one pass: it has the same maps, and takes the same calibrations."""
+
+    def __init__(self, member: ExportedMember, options: SamplingOptions, device: torch.device) -> None:
+        super().__init__([member], options, device)
+        self._member, self._head = member, member.exported.metadata.distilled
+        if self._head and options.flips != "none":
+            raise InputError("a distilled network runs once; leave out --flips")
+
+    def predict(self, images: Tensor) -> Prediction:
+        if not self._head:
+            return super().predict(images)
+        maps = self._member.run(images.to(self._device))
+        if not all(values.isfinite().all() for values in maps.values()):
+            raise InputError(NOT_FINITE)
+        return derive_prediction(maps.pop("logits").softmax(dim=1), **maps)
+
+    def binding(self) -> Binding:
+        exported = self._member.exported
+        return replace(
+            super().binding(), weights=exported.weights, spec=InputSpec(**exported.metadata.spec.reading)
+        )
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | ({"distilled": self._head.notice} if self._head else {})
+
+    def _describe(self, image: Tensor) -> Description:
+        classes, maps = super()._describe(image)
+        return Description(classes, maps + DISTILLED_MAPS * bool(self._head))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seg_uncertainty.checkpoints.exported import INNER, Exported
 from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession
 from seg_uncertainty.core.errors import ModelError
@@ -160,3 +161,24 @@ def _refuse_labels(values: Tensor, ending: str | None, dims: int, output: str) -
 
 def _joined(parts: tuple[Any, ...], images: Tensor) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(images.device)
+
+
+class ExportedMember:
+    """Runs an exported network once. Its graph pads and gives logits, so there is nothing to find out."""
+
+    count, output = 1, INNER + "logits"
+
+    def __init__(self, session: OnnxSession, exported: Exported) -> None:
+        self.session, self.exported = session, exported
+        self.boundary = Boundary(False, len(exported.metadata.classes))
+        self.has_noise = INNER + "aleatoric" in session.endings
+
+    def run(self, images: Tensor) -> dict[str, Tensor]:
+        """The `logits`, and each map that does not follow from them."""
+        size, names = tuple(images.shape[2:]), list(self.session.endings)
+        outputs = first_accepted(lambda _: self.session.run(images, names), [size], size, images)
+        return {name.removeprefix(INNER): values.to(images.device) for name, values in outputs.items()}
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        outputs = self.run(images)
+        yield Chunk(outputs["logits"], outputs["aleatoric"][:, None] if self.has_noise else None)

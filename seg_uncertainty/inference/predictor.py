@@ -25,11 +25,13 @@ class Images:
     """Images of any size. `read` gives a window as normalised `(B, C, *window)`, with NaN for no data.
 
     For a file, `picture` gives it as people see it: `(B, 3, *window)`, from 0 to 1.
+    For a scan of another voxel spacing than training had, `resampled` is the shape that would have that.
     """
 
     shape: tuple[int, ...]
     read: Callable[[Window], Tensor]
     picture: Callable[[Window], Tensor] | None = None
+    resampled: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, images: Tensor) -> "Images":

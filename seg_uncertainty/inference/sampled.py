@@ -16,6 +16,7 @@ from seg_uncertainty.core.hardware import (
     resolve_device,
     usable_bytes,
 )
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
 from seg_uncertainty.inference.member import Member
@@ -142,7 +143,11 @@ class SampledPredictor(Predictor):
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
         sampling = " | ".join(layers), networks[0].count, draws, options.flips
-        return Binding(self._weights.hexdigest(), *sampling, output_key=options.output_key or None)
+        return Binding(
+            self._weights.hexdigest(),
+            *sampling,
+            InputSpec(output=options.output, output_key=options.output_key),
+        )
 
     def record(self) -> dict[str, Any]:
         members = [

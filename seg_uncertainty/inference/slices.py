@@ -40,7 +40,10 @@ def _flat(volumes: Images, start: int, stop: int) -> Images:
     def flat(read: Callable[[Window], Tensor]) -> Callable[[Window], Tensor]:
         return lambda window: read((*window, slice(start, stop))).movedim(-1, 1).flatten(0, 1)
 
-    return Images(volumes.shape[:-1], flat(volumes.read), volumes.picture and flat(volumes.picture))
+    plane = volumes.shape[:-1]
+    picture = flat(volumes.picture) if volumes.picture else None
+    resampled = volumes.resampled[:-1] if volumes.resampled else plane
+    return Images(plane, flat(volumes.read), picture, None if resampled == plane else resampled)
 
 
 def _pick(index: int, count: int, parts: int, field: Tensor) -> Tensor:

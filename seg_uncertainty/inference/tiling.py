@@ -45,7 +45,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TileFields:
     """Fields that cover `window`. `index` is their place in the grid of tiles."""
 
     index: tuple[int, ...]
@@ -60,7 +60,7 @@ def tile_views(axes: Sequence[Axis]) -> Iterator[Window]:
 
 def blend_tiles(
     tiles: Iterable[Tensor], axes: Sequence[Axis], pixels: int = 0
-) -> tuple[Iterator[Piece], list[Axis]]:
+) -> tuple[Iterator[TileFields], list[Axis]]:
     """Disjoint finished pieces that cover the input, from the fields of its tiles, which we may change.
 
     Neighbours are joined into pieces of up to about `pixels`. The axes that come back are those pieces'.
@@ -76,7 +76,9 @@ def blend_tiles(
     return pieces, axes
 
 
-def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> Iterator[tuple[Window, Piece]]:
+def with_context(
+    pieces: Iterable[TileFields], axes: Sequence[Axis], halo: int
+) -> Iterator[tuple[Window, TileFields]]:
     """Disjoint windows that cover the input, each with a piece that reaches `halo` beyond it.
 
     The windows lag a halo behind the pieces, because the context ahead is known only then.
@@ -92,24 +94,24 @@ def with_context(pieces: Iterable[Piece], axes: Sequence[Axis], halo: int) -> It
             yield tuple(window), piece
 
 
-def _pieces(tiles: Iterable[Tensor], axes: Sequence[Axis]) -> Iterator[Piece]:
+def _pieces(tiles: Iterable[Tensor], axes: Sequence[Axis]) -> Iterator[TileFields]:
     indices = itertools.product(*(range(axis.count) for axis in axes))
     for index, view, fields in zip(indices, tile_views(axes), tiles, strict=True):
         span = tuple(map(Axis.span, axes, index))
-        yield Piece(index, span, crop(fields, view, span))
+        yield TileFields(index, span, crop(fields, view, span))
 
 
-def _joined(pieces: Iterable[Piece], number: int, count: int) -> Iterator[Piece]:
+def _joined(pieces: Iterable[TileFields], number: int, count: int) -> Iterator[TileFields]:
     """Every `count` pieces along one axis as one. They must follow each other."""
 
-    def place(piece: Piece) -> tuple[int, ...]:
+    def place(piece: TileFields) -> tuple[int, ...]:
         return (*piece.index[:number], piece.index[number] // count, *piece.index[number + 1 :])
 
     for index, neighbours in itertools.groupby(pieces, place):
         row = list(neighbours)
         span = slice(row[0].window[number].start, row[-1].window[number].stop)
         fields = torch.cat([piece.fields for piece in row], 2 + number)
-        yield _respan(Piece(index, row[0].window, fields), number, span, fields)
+        yield _respan(TileFields(index, row[0].window, fields), number, span, fields)
 
 
 class _Strips:
@@ -124,14 +126,14 @@ class _Strips:
         self._places: dict[tuple[int, ...], tuple[int, torch.Size]] = {}
         self._room: dict[tuple[int, ...], int] = {}
 
-    def before(self, piece: Piece) -> Tensor:
+    def before(self, piece: TileFields) -> Tensor:
         offset, shape = self._places[self._line(piece)]
         strip = torch.empty(shape, dtype=piece.fields.dtype, device="cpu")
         self._file.seek(offset)
         self._file.readinto(strip.numpy().data)
         return strip.to(piece.fields.device)
 
-    def keep(self, piece: Piece, width: int) -> None:
+    def keep(self, piece: TileFields, width: int) -> None:
         dim, line = 2 + self._number, self._line(piece)
         width = min(width, piece.fields.shape[dim])
         strip = piece.fields.narrow(dim, piece.fields.shape[dim] - width, width).contiguous().cpu()
@@ -146,12 +148,12 @@ class _Strips:
     def close(self) -> None:
         self._file.close()
 
-    def _line(self, piece: Piece) -> tuple[int, ...]:
+    def _line(self, piece: TileFields) -> tuple[int, ...]:
         # In row-major order, lines that differ on an earlier axis are never open together.
         return piece.index[self._number + 1 :]
 
 
-def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Piece]:
+def _cross_fade(pieces: Iterable[TileFields], number: int, axis: Axis) -> Iterator[TileFields]:
     dim, stride = 2 + number, axis.tile - axis.overlap
     # The outgoing tile's weight. It is flat at both ends, where one of the tiles has the least context.
     fade = torch.cos((torch.arange(axis.overlap, device="cpu") + 0.5) * (math.pi / 2 / axis.overlap)).square()
@@ -168,7 +170,7 @@ def _cross_fade(pieces: Iterable[Piece], number: int, axis: Axis) -> Iterator[Pi
             yield piece
 
 
-def _extend_back(pieces: Iterable[Piece], number: int, axis: Axis, width: int) -> Iterator[Piece]:
+def _extend_back(pieces: Iterable[TileFields], number: int, axis: Axis, width: int) -> Iterator[TileFields]:
     dim = 2 + number
     with closing(_Strips(number)) as strips:
         for piece in pieces:
@@ -180,5 +182,5 @@ def _extend_back(pieces: Iterable[Piece], number: int, axis: Axis, width: int) -
             yield piece
 
 
-def _respan(piece: Piece, number: int, span: slice, fields: Tensor) -> Piece:
-    return Piece(piece.index, (*piece.window[:number], span, *piece.window[number + 1 :]), fields)
+def _respan(piece: TileFields, number: int, span: slice, fields: Tensor) -> TileFields:
+    return TileFields(piece.index, (*piece.window[:number], span, *piece.window[number + 1 :]), fields)

@@ -15,6 +15,7 @@ from seg_uncertainty.calibration.calibration import (
     check_binding,
     check_parts,
 )
+from seg_uncertainty.checkpoints.networks import given_spec
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import count_advice
 from seg_uncertainty.core.console import explain, note, waiting
@@ -23,20 +24,17 @@ from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_mem
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.core.resolution import alike, chosen_mpp
+from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem, read_ahead
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.saved.inputs import OpenSaved
-from seg_uncertainty.inference.calibrated import Calibrated
-from seg_uncertainty.inference.layout import Layout
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
-from seg_uncertainty.inference.resized import fitted
-from seg_uncertainty.inference.second_opinion import WithSecondOpinion
-from seg_uncertainty.inference.slices import Slices
+from seg_uncertainty.inference.stack import stack
+from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import Settings, given_source
@@ -61,8 +59,11 @@ class Pipeline:
         self.device, self._settings, self._calibration_file = device, settings, calibration
         self._layout = Layout(settings.tile or None, settings.overlap or None)
         self.calibration = as_calibration(calibration) if calibration else None
+        asked = given_spec(settings).over(self.calibration.binding.spec if self.calibration else None)
         with waiting("loading the model"):
-            self.source = given_source(given, settings) if given else load_source(settings, device)
+            self.source = (
+                given_source(given, settings, asked) if given else load_source(settings, device, asked)
+            )
         # `calibrate` must see the maps without the calibration that an exported file holds.
         if self.source.calibration and not calibration and isinstance(settings, PredictOptions):
             self._calibration_file = settings.checkpoint[0]
@@ -74,13 +75,7 @@ class Pipeline:
                 check_parts(self.calibration, self.source.classes.parts)
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
-        self.mpp = chosen_mpp(settings.mpp, self.source.mpp)
-        fitted_at = self.calibration and self.calibration.binding.mpp
-        if fitted_at and settings.mpp != 0 and not alike(self.mpp or 0, fitted_at):
-            raise InputError(
-                f"{self._calibration_file} was fitted at {fitted_at:g} µm per pixel; add --mpp "
-                f"{fitted_at:g}, or calibrate again"
-            )
+        self.mpp = chosen_mpp(settings.mpp, self.source.spec.mpp)
         opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
         self._bands = settings.bands
         self.opinion_model: OpinionModel | None = None
@@ -93,8 +88,8 @@ class Pipeline:
             | settings.group(ImageOptions).identity()
             | {
                 "calibration": self.calibration.sha256 if self.calibration else None,
-                "normalization": self.source.normalization.to_json(),
-                "resize": self.source.resize,
+                "normalization": self.source.spec.scaling.to_json(),
+                "resize": self.source.spec.resize or None,
                 "mpp": self.mpp,
                 "tile": settings.tile,
                 "overlap": settings.overlap,
@@ -102,7 +97,7 @@ class Pipeline:
                 **({"second_opinion": opinion.encoder.sha256} if opinion else {}),
             }
         )
-        self._orientations = Orientations(self.source.orientation)
+        self._orientations = Orientations(self.source.spec.orientation or ())
         self.runs_on = self.source.device or device
         note(f"running on {device_name(self.runs_on)}")
 
@@ -114,7 +109,7 @@ class Pipeline:
     def inputs(self, found: list[Item]) -> list[Item]:
         """What `find_items` gave, as the source takes it."""
         saved = self.source.saved
-        return saved.items if saved and found else join_channels(found, self.source.channels)
+        return saved.items if saved and found else join_channels(found, self.source.spec.in_channels)
 
     def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
         if not (items and items[0].mask):
@@ -149,17 +144,22 @@ class Pipeline:
         item = replace(item, bands=self._bands, mpp=self.mpp)
         if self.source.saved:
             return OpenSaved(item, self.source.saved, decoder)
-        image = OpenItem(item, self.source.normalization, self.source.channels, decoder)
+        image = OpenItem(item, self.source.spec.scaling, self.source.spec.in_channels, decoder)
         if len(image.shape) < self.source.predictor.dims:
             image.close()
             raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
-        if self.source.orientation:
+        if self.source.spec.orientation or ():
             self._orientations.check(image.source)
         return image
 
     def binding(self) -> Binding:
         """What a calibration of these maps is bound to. Valid after the first prediction."""
-        return replace(self._wrapped(self.source.predictor, calibrated=False).binding(), mpp=self.mpp)
+        spec = self.source.spec
+        # Sizes that are left as they are must stay so, whatever a later run's checkpoint asks for.
+        spec = replace(
+            spec, resize=spec.resize or (), spacing=spec.spacing or (), mpp=self.mpp, in_channels=None
+        )
+        return replace(self.source.predictor.binding(), spec=spec)
 
     def try_out(self, items: Sequence[Item]) -> Description | None:
         """Make one pass on the first usable image, and describe the results; None if no image opens.
@@ -181,10 +181,8 @@ class Pipeline:
         return description
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
-        sized = fitted(source, self._layout, self.source.resize)
-        if calibrated and self.opinion_model:
-            sized = WithSecondOpinion(sized, self.opinion_model)
-        return Slices(Calibrated(sized, self.calibration) if calibrated and self.calibration else sized)
+        added = (self.opinion_model, self.calibration) if calibrated else ()
+        return stack(source, self._layout, self.source.spec.resize, *added, by_slice=True)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
         source, faults = self.source.predictor, []

@@ -48,10 +48,8 @@ class OpinionFit:
         self._references, plain = gather_references(
             others or items, decoder, self._encoder, settings, pipeline
         )
-        recoverable = plain and source.channels in (1, 3) and not (source.saved or settings.bands)
-        scaling = (
-            source.normalization.to_json() if recoverable and not source.normalization.per_image else None
-        )
+        recoverable = plain and source.spec.in_channels in (1, 3) and not (source.saved or settings.bands)
+        scaling = source.spec.scaling.to_json() if recoverable and not source.spec.scaling.per_image else None
         self.novelties, rare = self._references.own_novelty()
         self.opinion = replace(self._fit(), normalization=scaling, unknown_above=rare)
 
@@ -95,14 +93,14 @@ def gather_references(
         (
             image.shape[:2],
             image.source.windowed,
-            image.picture.is_plain and image.source.channels in (1, source.channels),
+            image.picture.is_plain and image.source.channels in (1, source.spec.in_channels),
         )
         for _, image in open_each(spaced(range(len(items)), _TYPICAL))
     ]
     if not typical:
         raise InputError("none of the second opinion's images could be read")
     planes, windowed, plain = zip(*typical, strict=True)
-    scale = PatchScale.suited_to(planes, encoder.patch, resized=bool(source.resize), maps=any(windowed))
+    scale = PatchScale.suited_to(planes, encoder.patch, resized=bool(source.spec.resize), maps=any(windowed))
     references = References(
         open_each,
         len(items),
@@ -132,7 +130,7 @@ def _other_images(settings: CalibrateOptions, pipeline: Pipeline, items: Sequenc
             return True
         return not any(filecmp.cmp(file, path, shallow=False) for path in by_size[file.stat().st_size])
 
-    found = join_channels(found, pipeline.source.channels)
+    found = join_channels(found, pipeline.source.spec.in_channels)
     if (others := list(filter(is_other, found))) and len(others) < len(found):
         note(f"also calibration images, so not references: {counted(len(found) - len(others), 'image')}")
     return others

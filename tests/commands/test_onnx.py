@@ -115,7 +115,7 @@ def test_a_volume_runs_whole_or_in_slices(path, shape, last):
     ],
 )
 def test_many_bands_are_told_from_a_side(path, shape, last, options):
-    assert pipeline_for(save(path, shape, last=last, channels=40), **options)[0].source.channels == 40
+    assert pipeline_for(save(path, shape, last=last, channels=40), **options)[0].source.spec.in_channels == 40
 
 
 def test_a_fixed_size_resizes_only_when_asked_and_a_smaller_output_is_stretched(path):
@@ -154,7 +154,7 @@ def test_the_segmentation_is_found_among_several_outputs(path):
     assert_probs(predicted(path, output_key="main"), expected)
     for key in ("aux", 2, -1):
         assert_probs(predicted(path, output_key=key), probabilities(PIXELS / -255))
-    bound = {pipeline_for(path, output_key=key)[0].binding() for key in ("main", 1, "aux")}
+    bound = {pipeline_for(path, output_key=key)[0].binding().weights for key in ("main", 1, "aux")}
     assert len(bound) == 2
     save(path, outputs={"out": [], "log_variance": [step("ReduceMax", [1])]})
     noise = np.exp((PIXELS / 255 @ weights().T).max(axis=-1))

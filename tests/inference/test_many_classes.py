@@ -2,7 +2,7 @@
 
 import torch
 
-from seg_uncertainty.inference import layout
+from seg_uncertainty.inference import tiled as layout
 from tests.sampling.support import evaluator, images, small_net
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import crop, widened
-from seg_uncertainty.inference.layout import Layout
+from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.inference.tiling import Axis, blend_tiles, tile_views, with_context
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from seg_uncertainty.checkpoints.onnx_file import is_onnx
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.run import RunOptions
 from seg_uncertainty.core.options.sources import Labels, Network, Onnx, Probabilities
 from seg_uncertainty.inference.predictor import Predictor
@@ -12,13 +13,14 @@ from seg_uncertainty.pipeline.sources.saved import labels_source, probabilities_
 from seg_uncertainty.pipeline.sources.source import Source, given_source
 
 
-def load_source(options: RunOptions, device: torch.device) -> Source:
+def load_source(options: RunOptions, device: torch.device, asked: InputSpec) -> Source:
+    """`asked` is how the flags and a calibration want a network to be fed."""
     if isinstance(options.model, Predictor):
-        return given_source(options.model, options)
+        return given_source(options.model, options, asked)
     if options.probabilities:
         return probabilities_source(options.source(Probabilities), options, device)
     if options.labels:
         return labels_source(options.source(Labels), options, device)
     if any(map(is_onnx, options.checkpoint)):
-        return onnx_source(options.source(Onnx), device)
-    return sampled_source(options.source(Network), device)
+        return onnx_source(options.source(Onnx), device, asked)
+    return sampled_source(options.source(Network), device, asked)

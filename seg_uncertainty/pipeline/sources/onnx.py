@@ -3,43 +3,45 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from seg_uncertainty.calibration.calibration import deserialize
-from seg_uncertainty.checkpoints.checkpoint import check_channels
+from seg_uncertainty.checkpoints.checkpoint import is_assumed
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.networks import (
-    ASSUMED,
     check_agreement,
-    given_normalization,
-    warn_of_shifted_ids,
+    note_feeding,
 )
 from seg_uncertainty.checkpoints.onnx_file import OnnxFile, is_onnx
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession, has_cuda
-from seg_uncertainty.checkpoints.record import Record
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, about, warn
-from seg_uncertainty.core.normalization import PRESETS, Normalization, usual_normalization
+from seg_uncertainty.core.input_spec import InputSpec
+from seg_uncertainty.core.normalization import PRESETS, usual_normalization
 from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
 from seg_uncertainty.core.options.sources import Onnx
-from seg_uncertainty.core.resizing import sides_for
 from seg_uncertainty.data.classes import load_with_classes
-from seg_uncertainty.inference.exported import ExportedPredictor
-from seg_uncertainty.inference.exported_member import ExportedMember
-from seg_uncertainty.inference.layout import AUTO_TILE, for_each_axis
-from seg_uncertainty.inference.onnx import Member, OnnxPredictor
-from seg_uncertainty.inference.onnx_member import OnnxMember
+from seg_uncertainty.inference.onnx import ExportedPredictor, Member, OnnxPredictor
+from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
+from seg_uncertainty.inference.tiled import AUTO_TILE, for_each_axis
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source, as_flagged
 
 _SETTLED_BY_EXPORT = ("output", "output_key", "size_multiple", "multilabel")
 
 
-def onnx_source(settings: Onnx, device: torch.device) -> Source:
-    paths, sampling = settings.checkpoint, settings.group(SamplingOptions)
+class _Loaded(NamedTuple):
+    member: Member
+    spec: InputSpec
+    file: CheckpointFile
+
+
+def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Source:
+    paths = settings.checkpoint
     kinds = [is_onnx(path) for path in paths]
     if not all(kinds):
         raise InputError(
@@ -47,43 +49,40 @@ def onnx_source(settings: Onnx, device: torch.device) -> Source:
             "an ensemble cannot mix the two, so export all members or none"
         )
     gpu = (device.index or 0) if settings.device != "cpu" and has_cuda() else None
-    members, scalings, records = zip(*(_load_member(path, settings, gpu) for path in paths), strict=True)
-    check_agreement(paths, list(map(_interface, members, scalings, records)))
-    session, record = members[0].session, records[0]
-    exported = isinstance(first := members[0], ExportedMember)
-    alone = exported and len(members) == 1
-    if exported and not alone:
-        note("the files are an ensemble, so no distilled head or calibration in them is used")
-    elif alone and record.distilled:
-        note(record.distilled.notice)
-    held = alone and first.exported.calibration
-    if session.device.type == "cpu":
+    loaded = [_load_member(path, settings, gpu, asked) for path in paths]
+    check_agreement(paths, list(map(_interface, loaded)))
+    members = [each.member for each in loaded]
+    first, spec, file = loaded[0]
+    if first.session.device.type == "cpu":
         _explain_cpu(settings.device, device, tried=gpu is not None)
-        device = session.device
+        device = first.session.device
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    sides = record.resize if exported and settings.resize is None else settings.resize
-    resize = sides_for(sides, len(session.sides)) if sides else None
-    if resize:
-        note(f"images are resized to {' by '.join(map(str, resize))} for the network")
+    sampling, calibration = settings.group(SamplingOptions).replace(**asked.reading), None
+    if isinstance(first, ExportedMember) and len(members) == 1:
+        predictor: OnnxPredictor = ExportedPredictor(first, sampling, device)
+        if head := first.exported.metadata.distilled:
+            note(head.notice)
+        if first.exported.calibration:
+            calibration = deserialize(first.exported.calibration, paths[0])
+    else:
+        predictor = OnnxPredictor(members, sampling, device)
+        if isinstance(first, ExportedMember):
+            note("the files are an ensemble, so no distilled head or calibration in them is used")
     identity = {
         "checkpoint": [member.session.sha256 for member in members],
         "flips": settings.flips,
-        **{name: getattr(settings, name) for name in ("output", "output_key")},
         "size_multiple": settings.size_multiple or USUAL_SIZE_MULTIPLE,
+        **asked.reading,
     }
     return Source(
-        ExportedPredictor(first, sampling, device) if alone else OnnxPredictor(members, sampling, device),
-        *_classes(CheckpointFile(paths[0], {}, record), members[0].boundary.outputs, settings),
-        scalings[0],
-        session.channels,
+        predictor,
+        *_classes(file, first.boundary.outputs, settings),
+        spec,
         identity,
-        resize=resize,
-        tile=_tile(members, settings.tile, resize),
-        device=session.device,
+        tile=_tile(members, settings.tile, spec.resize),
+        device=first.session.device,
         sampled=False,
-        orientation=record.orientation if record else (),
-        mpp=record.mpp if record else None,
-        calibration=deserialize(held, paths[0]) if held else None,
+        calibration=calibration,
     )
 
 
@@ -94,53 +93,44 @@ def _refuse_settled(settings: Onnx) -> None:
         )
 
 
-def _load_member(path: Path, settings: Onnx, gpu: int | None) -> tuple[Member, Normalization, Record | None]:
-    file = OnnxFile.read(path)
-    record = file.exported.record if file.exported else None
+def _load_member(path: Path, settings: Onnx, gpu: int | None, asked: InputSpec) -> _Loaded:
+    model = OnnxFile.read(path)
+    exported = model.exported
+    file = CheckpointFile(path, {}, exported.metadata if exported else None)
     with about(path, ModelError):
-        session = OnnxSession(file, gpu, settings.in_channels)
+        session = OnnxSession(model, gpu, asked.in_channels)
         note(f"{path}: takes {session}")
-        scaling, remark = _normalization(session, settings, record.normalization if record else None)
-        note(f"{path}: normalisation: {scaling}{remark}")
-        if file.exported and file.exported.intact:
+        takes_bytes, dims = session.dtype == torch.uint8, len(session.sides)
+        stored = _raw_bytes(asked) if takes_bytes else file.stored_spec(asked)
+        assumed = InputSpec(normalization=usual_normalization(session.channels, dims))
+        spec = replace(asked.over(stored, assumed), in_channels=session.channels).fitted_to(dims)
+        note_feeding(path, spec, assumed=not takes_bytes and is_assumed(file, asked))
+        if exported and exported.intact:
             _refuse_settled(settings)
-            return ExportedMember(session, file.exported), scaling, record
-        if file.exported:
+            return _Loaded(ExportedMember(session, exported), spec, file)
+        if exported:
             warn(f"{path} was changed after its export, so only its probs are read, with no calibration")
-        return (
-            OnnxMember(session, settings.group(SamplingOptions), scaling, settings.multilabel),
-            scaling,
-            record,
-        )
+            spec = replace(spec, **asked.reading)  # the file's own are those of the network inside it
+        sampling = settings.group(SamplingOptions).replace(**spec.reading)
+        return _Loaded(OnnxMember(session, sampling, spec.scaling, settings.multilabel), spec, file)
 
 
-def _normalization(
-    session: OnnxSession, settings: Onnx, stored: Normalization | None
-) -> tuple[Normalization, str]:
-    """How pixels are scaled, and what to say of where that comes from."""
-    given = given_normalization(settings)
-    if session.dtype != torch.uint8:
-        scaling = given or stored or usual_normalization(session.channels, len(session.sides))
-        remark = "" if given or stored else ASSUMED
-    elif given is None or settings.normalization == "none":
-        scaling, remark = PRESETS["none"], " (raw pixels, as the model takes uint8)"
-    else:
+def _raw_bytes(asked: InputSpec) -> InputSpec:
+    """How a model that takes uint8 is fed."""
+    raw = PRESETS["none"]
+    scaling = asked.normalization or raw
+    if scaling.max_value is None or replace(scaling, max_value=1.0, bgr=False) != raw:
         raise ModelError("the model takes raw uint8 pixels; leave out --normalization, --mean and --std")
-    bgr = bool(stored and stored.bgr) if settings.bgr is None else settings.bgr
-    scaling = replace(scaling, max_value=settings.max_value or scaling.max_value, bgr=bgr)
-    check_channels(scaling, session.channels)
-    return scaling, remark
+    return InputSpec(normalization=raw, peak=255)
 
 
-def _interface(member: Member, scaling: Normalization, record: Record | None) -> dict[str, object]:
+def _interface(loaded: _Loaded) -> dict[str, object]:
+    member, metadata = loaded.member, loaded.file.metadata
     return {
         "classes": member.boundary.outputs,
-        "stored classes": record and list(zip(record.classes.ids, record.classes.names, strict=True)),
-        "stored size": record and record.resize,
-        "µm per pixel": record and record.mpp,
-        "input channels": member.session.channels,
+        "stored classes": metadata and list(zip(metadata.classes.ids, metadata.classes.names, strict=True)),
+        **loaded.spec.shared_by_members(),
         "spatial dimensions": len(member.session.sides),
-        "normalisation": scaling,
         "data-noise head": member.has_noise,
         "device": member.session.device,
     }
@@ -161,13 +151,8 @@ def _explain_cpu(asked: str, device: torch.device, *, tried: bool) -> None:
 
 def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTable, int | None]:
     def fitting(given: ClassTable | None, ignore: int | None) -> tuple[ClassTable, int | None]:
-        table, record = (
-            file.classes(count, given and as_flagged(given, settings), ignore, settings.multilabel),
-            file.record,
-        )
-        if given and not (record and record.classes.ids == given.ids):
-            warn_of_shifted_ids(given, ignore)
-        return table, record.ignore_index if record and ignore is None else ignore
+        flagged = as_flagged(given, settings) if given else None
+        return file.classes_and_void(count, flagged, ignore, settings.multilabel)
 
     return load_with_classes(fitting, settings.classes, settings.ignore)
 

@@ -8,6 +8,7 @@ from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
 from seg_uncertainty.checkpoints.networks import load_networks
 from seg_uncertainty.core.console import note
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
 from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.data.classes import load_with_classes
@@ -19,13 +20,13 @@ from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source
 
 
-def sampled_source(settings: Network, device: torch.device) -> Source:
+def sampled_source(settings: Network, device: torch.device, asked: InputSpec) -> Source:
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    members = load_members(settings)
+    members = load_members(settings, asked)
     first = members[0]
-    settings = settings.replace(output_key=first.output_key)
+    settings = settings.replace(**first.spec.reading)
     identity = settings.identity() | {
-        "checkpoint": [member._sha256 for member in members if member._sha256],
+        "checkpoint": [member.sha256 for member in members if member.sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
         "one_pass": settings.one_pass or None,
@@ -40,16 +41,12 @@ def sampled_source(settings: Network, device: torch.device) -> Source:
         predictor,
         first.classes,
         first.ignore_index,
-        first.normalization,
-        first.in_channels,
+        first.spec,
         identity,
-        resize=first.resize,
-        orientation=first.orientation,
-        mpp=first.mpp,
         sampled=head is None,
         code=factory_code(first.model, settings.model_factory),
     )
 
 
-def load_members(settings: Network) -> list[Checkpoint]:
-    return load_with_classes(partial(load_networks, settings), settings.classes, settings.ignore)
+def load_members(settings: Network, asked: InputSpec | None = None) -> list[Checkpoint]:
+    return load_with_classes(partial(load_networks, settings, asked=asked), settings.classes, settings.ignore)

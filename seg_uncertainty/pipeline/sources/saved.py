@@ -10,8 +10,8 @@ from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
-from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.core.options.sources import Labels, Probabilities
 from seg_uncertainty.data.classes import read_classes
@@ -45,9 +45,7 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
     identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
     saved = SavedOutputs(items, count, stated=settings.output != "auto", multilabel=multilabel)
     tile = settings.tile or _tile(len(roots), each * parts)
-    return Source(
-        predictor, classes, void, Normalization(), None, identity, tile=tile, sampled=False, saved=saved
-    )
+    return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
 
 
 def labels_source(settings: Labels, images: ImageOptions, device: torch.device) -> Source:
@@ -69,8 +67,7 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
         predictor,
         decoder.classes,
         decoder.ignore,
-        Normalization(),
-        None,
+        InputSpec(),
         identity,
         sampled=False,
         saved=saved,

@@ -1,15 +1,14 @@
 """What a command needs to know of the source of its predictions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from seg_uncertainty.calibration.calibration import AnyCalibration
-from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.run import RunOptions
 from seg_uncertainty.core.options.sources import AnySource
 from seg_uncertainty.data.classes import read_classes
@@ -24,19 +23,15 @@ class Source:
     """A predictor, and how files are fed to it and its labels read.
 
     `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
-    `code` is a checksum of the user's code. It stands apart, since a folder of release 0.1 has none.
+    `code` is a checksum of the user's code.
     With `saved`, the predictor is fed those in place of the images. With `labels_only` they are one-hot.
     """
 
     predictor: Predictor
     classes: ClassTable
     ignore: int | None
-    normalization: Normalization
-    channels: int | None
+    spec: InputSpec
     identity: dict[str, Any]
-    resize: tuple[int, ...] | None = None
-    orientation: tuple[str, ...] = ()
-    mpp: float | None = None
     code: str | None = None
     tile: tuple[int, ...] = ()  # in place of --tile, for a network of fixed size
     device: torch.device | None = None  # where the network runs, if torch does not run it
@@ -56,13 +51,11 @@ def as_flagged(classes: ClassTable, settings: AnySource) -> ClassTable:
     return classes.overlapping() if settings.multilabel else classes
 
 
-def given_source(predictor: Predictor, settings: Settings) -> Source:
+def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> Source:
     """For a predictor that is already made. The settings say what a checkpoint would."""
     if settings.classes is None:
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
     classes, void = read_classes(settings.classes, ignore=settings.ignore)
     classes = as_flagged(classes, settings)
-    scaling = given_normalization(settings) or Normalization(max_value=settings.max_value)
-    identity = {"predictor": type(predictor).__qualname__}
-    scaling = replace(scaling, bgr=bool(settings.bgr))
-    return Source(predictor, classes, void, scaling, settings.in_channels, identity, settings.resize or None)
+    spec = asked.over(InputSpec(normalization="unit"))
+    return Source(predictor, classes, void, spec, {"predictor": type(predictor).__qualname__})

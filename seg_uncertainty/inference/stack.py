@@ -1,0 +1,113 @@
+"""The wrappers around a source of predictions, and the one function that stacks them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from seg_uncertainty.calibration.calibration import AnyCalibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.error_model import HALO
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.input_spec import sides_for
+from seg_uncertainty.core.prediction import Block, join_parts, map_tensors, mark_void, split_parts
+from seg_uncertainty.core.resizing import check_resizable, enlarged_window, resize_images
+from seg_uncertainty.core.windows import crop, grid, part_of, whole, widened
+from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
+from seg_uncertainty.inference.second_opinion import WithSecondOpinion
+from seg_uncertainty.inference.slices import Slices
+from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Layout, Tiled
+from seg_uncertainty.second_opinion.opinion import OpinionModel
+
+
+def stack(
+    source: Predictor,
+    layout: Layout | None,
+    resize: Sequence[int] | None = None,
+    opinion: OpinionModel | None = None,
+    calibration: AnyCalibration | None = None,
+    *,
+    by_slice: bool = False,
+) -> Predictor:
+    """`source` for inputs of any size, with all that is added to its predictions.
+
+    Without a `layout`, the source cuts large inputs itself. With `by_slice`, a 2D one takes volumes too.
+    """
+    predictor = Resized(Tiled(source, layout), resize) if layout else source
+    if opinion:
+        predictor = WithSecondOpinion(predictor, opinion)
+    if calibration:
+        predictor = Calibrated(predictor, calibration)
+    return Slices(predictor) if by_slice else predictor
+
+
+class Resized(Wrapper):
+    """Resizes its input to `size`, or else to any `resampled` shape. Fields come back block by block."""
+
+    def __init__(self, inner: Predictor, size: Sequence[int] | None) -> None:
+        super().__init__(inner)
+        self._size = sides_for(size, self.dims) if size else None
+
+    def describe(self, example: Images) -> Description:
+        size = self._size or example.resampled
+        if size is None:
+            return self.inner.describe(example)
+        return self.inner.describe(Images(size, lambda at: part_of(_resized(example, size)[0], at)))
+
+    def batch_size(self, images: Tensor) -> int:
+        return self.inner.batch_size(
+            images.new_zeros(*images.shape[:2], *self._size) if self._size else images
+        )
+
+    def binding(self) -> Binding:
+        binding = self.inner.binding()
+        return replace(binding, spec=replace(binding.spec, resize=self._size))
+
+    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
+        size = self._size or images.resampled
+        return self._enlarged(images, size, context) if size else self.inner.stream(images, context)
+
+    def _enlarged(self, images: Images, size: Sequence[int], context: int) -> Iterator[Block]:
+        resized, void = _resized(images, size)
+        stacked = FieldStack()
+        fields = stacked.pack(self.inner.predict(resized))
+        for window in grid(images.shape, [AUTO_TILE[self.dims]] * self.dims):
+            covered = widened(window, context, images.shape)
+            prediction = stacked.unpack(enlarged_window(fields, images.shape, covered))
+            yield Block(window, mark_void(prediction, None if void is None else part_of(void, covered)))
+
+
+def _resized(images: Images, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """The pixels at that size, and where they had no data at their own."""
+    check_resizable(images.shape)
+    check_resizable(size)
+    pixels, void = fill_missing(images.read(whole(images.shape)))
+    return resize_images(pixels, size), void
+
+
+class Calibrated(Wrapper):
+    """Calibrates each block with all of its neighbourhood. It checks the binding once, at its first block."""
+
+    def __init__(self, inner: Predictor, calibration: AnyCalibration) -> None:
+        super().__init__(inner)
+        self._calibration, self._checked = calibration, False
+
+    def describe(self, example: Images) -> Description:
+        classes, maps = self.inner.describe(example)
+        sets = () if self._calibration.risk is None else ("set_size",)
+        return Description(classes, (*maps, "error_probability", *sets))
+
+    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
+        def calibrate(block: Block) -> Block:
+            if not self._checked:
+                check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1], self.parts)
+                self._checked = True
+            parts = split_parts(block.prediction, self.parts)
+            found = join_parts(list(map(apply_calibration, self._calibration.by_class, parts)))
+            covered, wanted = (widened(block.window, context + more, images.shape) for more in (HALO, 0))
+            if covered != wanted:
+                found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())
+            void = found.labels == VOID
+            return Block(block.window, mark_void(found, void if void.any() else None))
+
+        return map(calibrate, self.inner.stream(images, context + HALO))
