@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
+from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.annotations.map_layer import LONGITUDE_AND_LATITUDE, MapLayer, stamp
-from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, LABELLED, Candidate, is_mark
 from seg_uncertainty.data.formats.raster import RasterGeometry
 
 _Json = dict[str, Any]
@@ -140,3 +142,31 @@ def _qupath_feature(polygon: ExportedPolygon) -> _Json:
     if note:
         properties["name"] = note
     return feature
+
+
+def write_qgis_style(path: Path, colors: Mapping[str, Color]) -> None:
+    """QGIS takes the .qml of a layer's name. Without one, the labelled area would hide the raster."""
+    root = Element("qgis", version="3.22.0", styleCategories="Symbology|Forms")
+    renderer = SubElement(root, "renderer-v2", type="categorizedSymbol", attr="class")
+    categories, symbols = SubElement(renderer, "categories"), SubElement(renderer, "symbols")
+    # The form of a new polygon offers the classes, so that none is mistyped.
+    field = SubElement(SubElement(root, "fieldConfiguration"), "field", name="class")
+    config = SubElement(SubElement(field, "editWidget", type="ValueMap"), "config")
+    choices = SubElement(SubElement(config, "Option", type="Map"), "Option", name="map", type="List")
+    for number, (name, color) in enumerate(colors.items()):
+        SubElement(categories, "category", value=name, label=name, symbol=str(number), render="true")
+        symbol = SubElement(symbols, "symbol", name=str(number), type="fill", alpha="1")
+        rgb = ",".join(map(str, color))
+        fill = {"color": f"{rgb},100", "outline_color": f"{rgb},255", "outline_width": "0.4"}
+        if name == LABELLED or is_mark(name):
+            fill |= {"style": "no", "outline_style": "dash"}
+        _add_options(SubElement(symbol, "layer", {"class": "SimpleFill", "enabled": "1"}), fill)
+        _add_options(choices, {name: name})
+    indent(root)
+    write_text(path, tostring(root, "unicode") + "\n")
+
+
+def _add_options(parent: Element, options: Mapping[str, str]) -> None:
+    listing = SubElement(parent, "Option", type="Map")
+    for name, value in options.items():
+        SubElement(listing, "Option", name=name, type="QString", value=value)

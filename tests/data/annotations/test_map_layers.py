@@ -1,5 +1,6 @@
 """GeoJSON and GeoPackage, against GDAL's filling."""
 
+import itertools
 import json
 import sys
 import tracemalloc
@@ -10,7 +11,6 @@ from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.windows import grid
 from tests.data.reading import decide, mask_of, user_ids, write_raster
 from tests.data.slides import section, write_svs
@@ -88,8 +88,8 @@ def test_holes_parts_and_edges_in_any_crs(raster, tmp_path, name, crs, stated):
     assert decoder.classes.names == ("background", "roof", "wall") and expected[14, 8] == 0
     with item.open() as image, decoder.open_for(item, image) as mask:
         assert all((mask.read(window) == expected[window]).all() for window in grid(SHAPE, (13, 19)))
-    with pytest.warns(SegUncertaintyWarning, match="all shapes are one class.*--class-property"):
-        assert (mask_of(raster, layer, None) == (expected > 0)).all()
+    assert (mask_of(raster, layer, None) == expected).all()
+    assert (mask_of(raster, layer, None, class_property="none") == (expected > 0)).all()
 
 
 def test_all_outside_the_labelled_areas_is_void(raster, tmp_path):
@@ -201,24 +201,36 @@ def test_the_published_buildings(data, tmp_path):
     )
 
 
-def test_classes_that_are_merged_across_files_are_reported(tmp_path):
+def test_the_classes_that_files_state_are_kept(tmp_path):
     for name, kind in (("a", "Tumor"), ("b", "Stroma")):
         Image.new("L", SHAPE[::-1]).save(tmp_path / f"{name}.png")
         write_layer(tmp_path / f"{name}.geojson", [(RING, {"name": kind})], None)
-    with pytest.warns(SegUncertaintyWarning, match="all shapes are one class"):
-        decide(MaskOptions(images=tmp_path, masks=tmp_path))
-    with pytest.warns(SegUncertaintyWarning, match="'stroma' in .* are read as tumor"):
+    _, decoder = decide(MaskOptions(images=tmp_path, masks=tmp_path))
+    assert decoder.classes.names == ("background", "Stroma", "Tumor")
+    with pytest.raises(InputError, match="has shapes of 'Stroma'"):
         mask_of(tmp_path / "b.png", tmp_path / "b.geojson", "background,tumor")
     assert mask_of(tmp_path / "a.png", tmp_path / "a.geojson", "background,tumor").any()
+    layer = write_layer(tmp_path / "c.geojson", [(RING, "Tumor"), (PARTS, None)], None)
+    with pytest.raises(InputError, match=r"some have none.*--class-property class.*--class-property none"):
+        mask_of(tmp_path / "a.png", layer)
 
 
-def test_a_shape_that_a_later_one_hides_is_reported(raster, tmp_path):
-    drawn = [(shapely.box(5, 5, 9, 9), "necrosis"), (shapely.box(2, 2, 20, 20), "tumour")]
-    with pytest.warns(SegUncertaintyWarning, match="'necrosis' lies wholly under a later one"):
-        mask_of(raster, layer := write_layer(tmp_path / "a.geojson", drawn), None, class_property="class")
-    decide(TrainOptions(images=raster, masks=layer, out=tmp_path, class_property="class", multilabel=True))
-    ids = mask_of(raster, write_layer(tmp_path / "b.geojson", drawn[::-1]), None, class_property="class")
-    assert (ids == burnt(drawn[::-1], {"necrosis": 1, "tumour": 2})).all()
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_shapes_inside_others_stay_on_top_in_any_order(raster, tmp_path, order):
+    # The innermost has the class of the outermost, and shares an edge with the one around it.
+    nested = [
+        (shapely.box(2, 2, 40, 30), "a"),
+        (shapely.box(5, 5, 20, 20), "b"),
+        (shapely.box(5, 8, 9, 12), "a"),
+    ]
+    layer = write_layer(tmp_path / "a.geojson", [nested[index] for index in order])
+    assert (mask_of(raster, layer, None) == burnt(nested, {"a": 1, "b": 2})).all()
+
+
+def test_a_shape_in_a_hole_is_not_inside(raster, tmp_path):
+    drawn = [(shapely.box(9, 10, 17, 21), "roof"), (RING, "wall")]
+    layer = write_layer(tmp_path / "a.geojson", drawn)
+    assert (mask_of(raster, layer, None) == burnt(drawn, {"roof": 1, "wall": 2})).all()
 
 
 def test_names_as_people_and_qupath_write_them(tmp_path):

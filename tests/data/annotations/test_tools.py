@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -132,7 +132,7 @@ def test_coco_parts_order_and_boxes(filled):
 
 
 @pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
-def test_coco_runs(filled, monkeypatch):
+def test_coco_runs(filled):
     assert (filled(coco({"segmentation": {"size": SHAPE, "counts": runs(SPECKS.T)}})) == SPECKS).all()
     counts = pytest.importorskip("pycocotools.mask").encode(np.asfortranarray(SPECKS))["counts"].decode()
     file = coco({"segmentation": {"size": SHAPE, "counts": counts}})
@@ -140,9 +140,49 @@ def test_coco_runs(filled, monkeypatch):
     for damaged in (counts + "n", counts + "99", [5, 5], [-1, 2001]):
         with pytest.raises(InputError, match="damaged"):
             filled(coco({"segmentation": {"size": SHAPE, "counts": damaged}}))
-    monkeypatch.setitem(sys.modules, "pycocotools.mask", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[coco\]'"):
-        filled(file)
+
+
+@pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
+@pytest.mark.parametrize("box", [np.s_[:1, :1], np.s_[39:, 49:], np.s_[:, 7:9], np.s_[5:30, 20:48], np.s_[:]])
+def test_compressed_runs_of_any_length(filled, box):
+    inside = np.zeros(SHAPE, bool)
+    inside[box] = True
+    inside[20:22, 30:] = False
+    counts = pytest.importorskip("pycocotools.mask").encode(np.asfortranarray(inside))["counts"].decode()
+    assert (filled(coco({"segmentation": {"size": SHAPE, "counts": counts}})) == inside).all()
+
+
+def test_a_mask_far_larger_than_its_image_takes_no_memory(filled):
+    side = 2**20
+    rle = f"{2 * side + 3}, 4, {side * side - 2 * side - 7}"
+    tracemalloc.start()
+    ids = filled(
+        cvat(f'<mask label="cat" rle="{rle}" left="-1" top="0" width="{side}" height="{side}"/>'), "a.xml"
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.argwhere(ids).tolist() == [[2, 2], [2, 3], [2, 4], [2, 5]] and peak < 2**24
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "L"])
+def test_label_studio_bitmasks(filled, mode):
+    channels = {"RGBA": [0 * SPECKS] * 3 + [SPECKS], "LA": [SPECKS | True, SPECKS], "L": [SPECKS]}[mode]
+    Image.fromarray(255 * np.dstack(channels).astype(np.uint8).squeeze()).save(png := io.BytesIO(), "PNG")
+    address = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    assert (filled([task(region({"imageDataURL": address, "bitmasklabels": ["cat"]}))]) == SPECKS).all()
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_turned_view_in_label_studio_moves_no_region(filled, degrees):
+    box = {"x": 0, "y": 0, "width": 20, "height": 50, "labels": ["cat"]}
+    assert (filled([task(region(box, image_rotation=degrees))]) == (X < 10) & (Y < 20)).all()
+
+
+def test_a_region_without_a_label_is_void(filled):
+    left = {"x": 0, "y": 0, "width": 20, "height": 100}
+    regions = region(left, id="a"), region(left | {"x": 80, "labels": ["cat"]}, id="b")
+    with pytest.warns(SegUncertaintyWarning, match="without a label are void"):
+        assert (filled([task(*regions)]) == np.select([X < 10, X > 40], [-1, 1])).all()
 
 
 def test_cvat_masks_lie_by_their_z_order_and_come_in_a_zip(filled):
@@ -228,7 +268,8 @@ TRIANGLE = {"points": [[0, 0], [9, 0], [9, 9]]}
         ("a.json", coco({"segments_info": []}), "panoptic"),
         ("a.json", coco() | {"images": [{"id": 1, "file_name": "b.png"}]}, "no image has a mask"),
         ("a.json", [task(), task()], "lists 'a b.png' twice"),
-        ("a.json", [task(region(TRIANGLE | {"labels": ["cat"]}, image_rotation=90))], "while turned"),
+        ("a.json", [task(region({"vertices": [], "closed": True}, type="vector"))], "kind 'vector'"),
+        ("a.json", labelme(TRIANGLE | {"shape_type": "spline"}), "kind 'spline'"),
         ("a.json", "[" * 100_000, "damaged"),
         ("a.json", {"classes": []}, "no annotations that we read.*labelme, COCO"),
         ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotations>&b;</annotations>', "DOCTYPE"),
