@@ -1,9 +1,8 @@
 """Batches of random crops. A batch depends only on the seed and its step, which makes resuming exact."""
 
 import math
-from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.options.training import TrainOptions
+from seg_uncertainty.core.prefetch import prefetched
 from seg_uncertainty.training.augment import Augmenter
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 
@@ -60,13 +60,9 @@ class RandomCrops:
         if not workers:
             yield from map(self.batch, steps)
             return
-        with ThreadPoolExecutor(workers) as pool:
-            ahead: deque[Future[CropBatch]] = deque()
-            for step in steps:
-                ahead.append(pool.submit(self.batch, step))
-                if len(ahead) > workers:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+        with closing(prefetched(self.batch, steps, workers, threads=workers)) as batches:
+            for _, batch in batches:
+                yield batch.result()
 
     def _crop(
         self, turn: int, augmenter: Augmenter, rng: np.random.Generator

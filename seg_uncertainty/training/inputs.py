@@ -9,7 +9,7 @@ import torch
 
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.resizing import check_resizable, resize_images, sides_for
-from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.core.windows import Window, nearest_grid, whole
 from seg_uncertainty.data.statistics import normalization_for
 from seg_uncertainty.training.examples import CACHE_BYTES, Examples, Patch
 
@@ -70,8 +70,7 @@ class ResizedInputs(Inputs):
         shape = self._stored[index][: self.dims]
         patch = super().read(index, (*whole(shape), *(slice(at, at + 1) for at in depth)))
         pixels = resize_images(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], self._sides)
-        axes = zip(shape, self._sides, strict=True)
-        centres = np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in axes))
+        centres = nearest_grid(shape, self._sides)
         valid = None if patch.valid is None else patch.valid[centres]
         return Patch(pixels[0].movedim(0, -1).contiguous().numpy(), valid, patch.labels[centres])
 

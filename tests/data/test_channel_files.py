@@ -10,7 +10,7 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
-from seg_uncertainty.core.options.data import MaskOptions
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.pairing import find_items
 from tests.training import toy
@@ -32,13 +32,14 @@ def write(path, values, shift=0):
         Image.fromarray(values).save(path)
 
 
-def joined(root, images, channels, masks=(), folder="i", colour=False):
+def joined(root, images, channels, masks=(), folder="i", colour=False, **options):
     """Each result's name, and the number of its files."""
     for name in images:
         write(root / folder / name, np.zeros((4, 4, 3) if colour else (4, 4), np.uint8))
     for name in masks:
         write(root / "m" / name, np.zeros((4, 4), np.uint8))
-    items = find_items(MaskOptions(images=root / folder, masks=root / "m" if masks else None))
+    given = {"images": root / folder, **options}
+    items = find_items(MaskOptions(masks=root / "m", **given) if masks else ImageOptions(**given))
     return {item.name: len(item.files) for item in join_channels(items, channels)}
 
 

@@ -105,8 +105,7 @@ def test_what_does_not_fit_the_scan_is_reported(ct):
     for affine, message in ((moved(OBLIQUE, (50, 0, 0)), "wholly outside"), (AXIAL, "at an angle")):
         with pytest.raises(InputError, match=message):
             mask_of(ct, write_itk(path, IDS, affine), CLASSES)
-    with pytest.warns(SegUncertaintyWarning, match="pixel by pixel"):
-        assert np.array_equal(mask_of(ct, write_volume(ct / "no_place.nii", IDS), CLASSES), IDS)
+    assert np.array_equal(mask_of(ct, write_volume(ct / "no_place.nii", IDS), CLASSES), IDS)
 
 
 @pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
@@ -282,13 +281,14 @@ def test_segments_go_by_their_names_whatever_the_file_is_called(tmp_path, name, 
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
-def test_a_nifti_is_reordered_to_fit_another_and_never_moved(tmp_path, order):
+def test_a_nifti_is_reordered_to_fit_another_and_never_moved_unasked(tmp_path, order):
     scan, path = write_volume(tmp_path / "a.nii", VOXELS, to_ras(OBLIQUE)), tmp_path / "m.nii"
     turned = nibabel.Nifti1Image(IDS, to_ras(OBLIQUE)).as_reoriented(np.c_[order, (-1, 1, -1)])
     turned.to_filename(path)
     assert np.array_equal(mask_of(scan, path, CLASSES), IDS)
-    with pytest.warns(SegUncertaintyWarning, match="pixel by pixel"):
-        assert np.array_equal(mask_of(scan, write_volume(path, IDS, moved(AXIAL)), CLASSES), IDS)
+    with pytest.raises(InputError, match="places it elsewhere"):
+        mask_of(scan, write_volume(path, IDS, moved(AXIAL)), CLASSES)
+    assert np.array_equal(mask_of(scan, path, CLASSES, mask_position="ignore"), IDS)
 
 
 def test_saved_labels_go_by_their_segments_names(ct):

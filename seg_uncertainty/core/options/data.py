@@ -105,6 +105,12 @@ class MaskOptions(ClassOptions, ImageOptions):
         default="auto",
         identity=False,
     )
+    mask_position: Literal["auto", "header", "ignore"] = option(
+        "Whether a mask lies where its header says, or lines up with its image as both are stored. auto "
+        "follows the header, and refuses a scan's mask whose header may be careless.",
+        default="auto",
+        identity=False,
+    )
     label_map: LabelMap = option(
         "Turn the masks' raw ids into class ids: a CSV or JSON file, pairs such as '7=0,8=1,*=void', or "
         "cityscapes. For annotations, names stand for raw ids: 'car=1,bus=1,*=0'.",

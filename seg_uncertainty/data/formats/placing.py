@@ -140,6 +140,9 @@ class PlacedRaster(ImageSource):
             self._fill(values[block], valid[block], tuple(slice(part.start, part.stop) for part in parts))
         return values, None if valid.all() else valid
 
+    def close(self) -> None:
+        self._stored.close()
+
     def _fill(self, values: np.ndarray, valid: np.ndarray, window: Window) -> None:
         """Give each pixel the label under its centre."""
         # A centre often lies just on an edge, where rounding must not choose the side.

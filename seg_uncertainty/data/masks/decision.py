@@ -73,13 +73,12 @@ def _decide_pixels(
     ignore: int | None,
     label_map: LabelMap | None,
 ) -> MaskDecoder:
-    images = {item.mask: item.image for item in items if item.mask}
-    contents = MaskContents(images)
+    contents = MaskContents(dict.fromkeys(item.mask for item in items if item.mask))
     as_grey = _palette_is_grey(contents, classes, ignore)
     encoding = settings.mask_encoding
     if encoding == "auto":
         encoding = "ids" if label_map else _choose(contents, classes, ignore, as_grey)
-    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, images=images)
+    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, position=settings.mask_position)
     try:
         if encoding == "binary":
             return _binary(decoder, contents, settings)

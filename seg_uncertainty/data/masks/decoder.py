@@ -10,10 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.formats.placing import PlacedMask, needs_placing
+from seg_uncertainty.data.formats.placing import MaskPosition, on_grid_of
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap
@@ -56,7 +55,7 @@ class MaskDecoder:
         ignore: The void id, for writing labels.
         threshold: For `binary`, the value above which a pixel is the second class.
         palette_as_grey: Whether a palette mask holds its grey levels, as GIFs do, instead of its indices.
-        images: The image of each mask, to check that georeferenced pairs lie on one grid.
+        position: Whether the header of a mask says where it lies.
         named: How annotations are read, if the data set has any.
         photos: The files that are refused, since they look like photographs.
     """
@@ -68,7 +67,7 @@ class MaskDecoder:
     palette_as_grey: bool = False
     label_map: LabelMap | None = None
     description: str = ""
-    images: Mapping[Path, Path] = field(default_factory=dict, repr=False, compare=False)
+    position: MaskPosition = "auto"
     named: NamedLabels | None = None
     class_property: str | None = None
     photos: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
@@ -83,6 +82,8 @@ class MaskDecoder:
         }
         if self.named:
             stored |= {"unpainted": self.named.unpainted, "class_property": self.class_property}
+        if self.position != "auto":
+            stored["position"] = self.position
         return stored
 
     @contextmanager
@@ -106,8 +107,8 @@ class MaskDecoder:
             source = stored
             if image and image.full_shape:
                 source = _SlideMask(stored, tuple(shape), tuple(image.full_shape))
-            elif image and stored.channels == 1 and needs_placing(stored, image):
-                source = PlacedMask(stored, image)
+            elif image:
+                source = on_grid_of(stored, image, self.position)
             if source.shape != tuple(shape):
                 fix = "make them one size"
                 if source.shape == tuple(shape)[::-1]:
@@ -116,7 +117,6 @@ class MaskDecoder:
                     f"the mask {path} is {format_shape(source.shape)} and its image "
                     f"{format_shape(tuple(shape))}; {fix}"
                 )
-            self._check_grid(source)
             yield MaskReader(self, source)
 
     def label_of_value(self, value: float, nodata: float | None = None) -> int | None:
@@ -183,17 +183,6 @@ class MaskDecoder:
         if greys_of(self.classes):
             void += [0, WHITE]  # unlabelled pixels, which such tables leave out
         return dict.fromkeys(void, VOID) | labels
-
-    def _check_grid(self, mask: ImageSource) -> None:
-        if mask.geometry is None or mask.path not in self.images:
-            return
-        with open_image(self.images[mask.path]) as image:
-            alike = type(image.geometry) is type(mask.geometry)
-            if alike and not image.geometry.matches(mask.geometry, mask.shape):
-                warn(
-                    f"the header of {mask.path} places it elsewhere than {image.path}; they are compared "
-                    "pixel by pixel, so resample the mask if its header is right"
-                )
 
 
 class _SlideMask(ImageSource):

@@ -80,9 +80,10 @@ class _ChannelMask:
 
 
 @contextmanager
-def _open_channels(path: Path, image: ImageSource, count: int, pictures: bool) -> Iterator[_ChannelMask]:
-    """With `pictures`, red, green and blue may be classes. Otherwise they could be a colour code."""
-    with closing(open_saved(path, image, mask=True)) as array:
+def _open_channels(path: Path, image: ImageSource, decoder: MaskDecoder) -> Iterator[_ChannelMask]:
+    """Only in `binary` masks may red, green and blue be classes. Otherwise they could be a colour code."""
+    count, pictures = len(decoder.classes), decoder.encoding == "binary"
+    with closing(open_saved(path, image, mask_position=decoder.position)) as array:
         shape, source = image.shape, array.source
         stored = (*source.shape, source.channels) if source else array.shape
         if image.full_shape and not any(channels_in(stored, shape, order) == count for order in ORDERS[2]):
@@ -135,7 +136,9 @@ class OverlapDecoder(MaskDecoder):
     inside: int = 1
 
     def to_json(self) -> dict[str, Any]:
-        channels = {"inside": self.inside, "ignore": self.ignore}
+        channels: dict[str, Any] = {"inside": self.inside, "ignore": self.ignore}
+        if self.position != "auto":
+            channels["position"] = self.position
         regions = self.label_maps and self.label_maps.to_json() | {"regions": self.classes.regions}
         return (regions or channels) | {"shapes": self.shapes and self.shapes.to_json()}
 
@@ -153,9 +156,7 @@ class OverlapDecoder(MaskDecoder):
             with self.label_maps.open_for(item, image) as mask:
                 yield BitReader(lambda window: table[:, mask.read(window)], image.shape)
         else:
-            with _open_channels(item.mask, image, len(self.classes), self.encoding == "binary") as channels:
-                if channels.array.source:
-                    self._check_grid(channels.array.source)
+            with _open_channels(item.mask, image, self) as channels:
                 yield BitReader(lambda window: channels.layers(window, self.inside, self.ignore), image.shape)
 
 
@@ -174,9 +175,8 @@ def decide_overlapping(
             drawn if classes else items, settings, classes and _with_background(classes, ignore), ignore
         )
         classes = classes or shapes.classes.overlapping()
-    images = {item.mask: item.image for item in plain if item.mask}
     encoding: Encoding = "binary" if settings.mask_encoding == "binary" else "ids"
-    decoder = OverlapDecoder(encoding, classes, ignore, images=images, shapes=shapes)
+    decoder = OverlapDecoder(encoding, classes, ignore, position=settings.mask_position, shapes=shapes)
     texts = [shapes.description] if shapes else []
     if shapes and settings.label_map:
         ids = zip(shapes.classes.ids, shapes.classes.names, strict=True)
@@ -212,7 +212,7 @@ def _value_inside(items: Sequence[Item], decoder: OverlapDecoder, ignore: int | 
         try:
             with (
                 item.open() as image,
-                _open_channels(item.mask, image, len(decoder.classes), decoder.encoding == "binary") as mask,
+                _open_channels(item.mask, image, decoder) as mask,
             ):
                 for values in map(mask.values, image.blocks()):
                     if (values == 1).any():

@@ -21,7 +21,13 @@ from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES, MAX_VALUES
 from seg_uncertainty.core.windows import Window, part_of
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.formats.placing import PlacedMask, is_reordered, needs_placing
+from seg_uncertainty.data.formats.placing import (
+    MaskPosition,
+    PlacedMask,
+    is_reordered,
+    needs_placing,
+    on_grid_of,
+)
 from seg_uncertainty.data.formats.raster import RasterSource
 from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
 from seg_uncertainty.data.formats.tiff import is_placed
@@ -122,8 +128,8 @@ class _Bands(RasterSource):
 class _SavedRaster(SavedArray):
     """Read through GDAL, window by window."""
 
-    def __init__(self, path: Path) -> None:
-        self._bands = bands = _Bands(path)
+    def __init__(self, bands: ImageSource) -> None:
+        self._bands, path = bands, bands.path
         shape = (*bands.shape, bands.channels)
         super().__init__(path, shape, bands.dtype, lambda: bands.read()[0], orders=("yxk",), source=bands)
 
@@ -136,18 +142,20 @@ class _SavedRaster(SavedArray):
         return values
 
 
-def open_saved(path: Path, image: ImageSource, *, mask: bool = False) -> SavedArray:
-    """A volume is turned as its scan is. Only a `mask` is also padded or resampled, since 0 is its blank."""
+def open_saved(path: Path, image: ImageSource, *, mask_position: MaskPosition | None = None) -> SavedArray:
+    """A volume is turned as its scan is. Only a mask, which has a `mask_position`, is moved or resampled."""
     with held_whole(path), reading(path):
         suffix = path.suffix.lower()
         if suffix == ".npy":
             return _mapped(path, image.windowed)
         if suffix == ".npz":
             return _archive(path, image)
-        if suffix in (".tif", ".tiff") and (array := _tiff(path, image)):
+        if suffix in (".tif", ".tiff") and (array := _tiff(path, image, mask_position)):
             return array
         source = open_image(path)
-        if needs_placing(source, image) and (mask or is_reordered(source, image)):
+        if mask_position:
+            source = on_grid_of(source, image, mask_position)
+        elif needs_placing(source, image) and is_reordered(source, image):
             source = PlacedMask(source, image)
         return _picture_or_volume(source)
 
@@ -217,7 +225,7 @@ def _turned_back(
     return SavedArray(path, (*sides, shape[0]), dtype, cache(load_turned), orders=("xyzk",))
 
 
-def _tiff(path: Path, image: ImageSource) -> SavedArray | None:
+def _tiff(path: Path, image: ImageSource, mask_position: MaskPosition | None) -> SavedArray | None:
     """None for one that is a picture, with colours or an orientation to convert."""
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
@@ -228,7 +236,7 @@ def _tiff(path: Path, image: ImageSource) -> SavedArray | None:
         fits = image.full_shape or (page.imagelength, page.imagewidth) == image.shape
         bands = series.size == page.size and fits
         if bands and (image.windowed or is_placed(path, page) or _TIFF_NODATA in page.tags):
-            return _SavedRaster(path)
+            return _SavedRaster(on_grid_of(_Bands(path), image, mask_position or "ignore"))
         if page.tags.valueof("Orientation", 1) != 1:
             return None
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats import source as source_module
 from tests.data.reading import mask_of, noise, read, write_raster, write_volume
@@ -121,19 +121,21 @@ def test_a_colour_table_gives_an_image_colours_and_a_mask_indices(tmp_path):
     assert mask_of(path, path, "3").tolist() == [[0, 2, 1]]
 
 
-def test_a_mask_on_another_grid_is_pointed_out(tmp_path):
-    moved = rasterio.Affine(10, 0, 5e5 + 10, 0, -10, 4e6)
-    flat, deep = np.zeros((1, 4, 5), np.uint8), np.zeros((3, 4, 5), np.uint8)
-    pairs = [
-        (write_raster(tmp_path / "a.tif", flat), write_raster(tmp_path / "b.tif", flat, transform=moved)),
-        (
-            write_volume(tmp_path / "a.nii", deep),
-            write_volume(tmp_path / "b.nii", deep, np.diag([-1, 1, 1, 1])),
-        ),
-    ]
-    for image, mask in pairs:
-        with pytest.warns(SegUncertaintyWarning, match="places it elsewhere"):
-            mask_of(image, mask)
+@pytest.mark.parametrize(("position", "expected"), [("auto", [-1, 1, 0]), ("ignore", [1, 0, 0])])
+def test_a_raster_mask_lies_where_its_header_says(tmp_path, position, expected):
+    moved, stored = rasterio.Affine(10, 0, 5e5 + 10, 0, -10, 4e6), np.array([[[1, 0, 0]]], np.uint8)
+    image, mask = write_raster(tmp_path / "a.tif", stored), tmp_path / "b.tif"
+    write_raster(mask, stored, transform=moved)
+    assert mask_of(image, mask, mask_position=position).tolist() == [expected]
+
+
+def test_a_volume_whose_header_may_be_careless_is_refused(tmp_path):
+    labels = noise(3, 4, 5) % 2
+    image = write_volume(tmp_path / "a.nii", labels)
+    mask = write_volume(tmp_path / "b.nii", labels, np.diag([-1, 1, 1, 1]))
+    with pytest.raises(InputError, match=r"places it elsewhere.*--mask-position"):
+        mask_of(image, mask)
+    np.testing.assert_array_equal(mask_of(image, mask, mask_position="ignore"), labels)
 
 
 @pytest.mark.parametrize(
