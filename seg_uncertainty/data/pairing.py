@@ -10,7 +10,7 @@ from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.annotations import Annotation, annotation_extensions, is_claimed, unknown_format
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files, readable
-from seg_uncertainty.data.channel_stack import numbered_cases
+from seg_uncertainty.data.channel_files import numbered_cases
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
 from seg_uncertainty.data.matching import PATTERNS, MaskSearch, separate, without_masks
