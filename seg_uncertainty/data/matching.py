@@ -55,6 +55,7 @@ class MaskSearch:
     class_property: str | None = None
     position: MaskPosition = "auto"
     predicted: bool = False
+    empty_frames: str | None = None
 
     def is_one_image(self, images: list[Found]) -> bool:
         return [image.path for image in images] == [self.images]

@@ -73,6 +73,7 @@ def _mask_search(settings: ImageOptions) -> MaskSearch | None:
         getattr(settings, "mask_pattern", None),
         getattr(settings, "class_property", None),
         getattr(settings, "mask_position", "auto"),
+        empty_frames=getattr(settings, "empty_frames", None),
     )
 
 

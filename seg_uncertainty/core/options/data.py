@@ -118,8 +118,14 @@ class MaskOptions(ClassOptions, ImageOptions):
         identity=False,
     )
     class_property: str | None = option(
-        "The property that holds the class of each shape in GeoJSON or a GeoPackage. Without it, all shapes "
-        "are one foreground class.",
+        "The property that holds the class of each shape in GeoJSON or a GeoPackage. Default: class, or "
+        "QuPath's classification. With none, all shapes are one foreground class.",
+        default=None,
+        identity=False,
+    )
+    empty_frames: Literal["background", "skip"] | None = option(
+        "What the frames of a CVAT export that have no shape or tag are: all background, or not labelled "
+        "yet and to be left out. The export does not show which.",
         default=None,
         identity=False,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.data.annotations import Annotation, open_annotations
-from seg_uncertainty.data.annotations.entries import Places, match_entries
+from seg_uncertainty.data.annotations.entries import Places, finished, match_entries
 from seg_uncertainty.data.annotations.yolo import Yolo
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.listing import Found, some
@@ -96,6 +96,7 @@ def pair_annotations(
             "to use it, remove those masks, or choose with --mask-pattern"
         )
     rest = [image for image in images if image not in drawn and image not in masked]
+    drawn = finished(drawn, search.empty_frames)
     return drawn | _without_objects(rest, files, named.values(), search), unused
 
 

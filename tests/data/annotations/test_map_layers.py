@@ -12,6 +12,7 @@ from PIL import Image
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.windows import grid
+from seg_uncertainty.data.annotations.map_layer import MapLayer
 from tests.data.reading import decide, mask_of, user_ids, write_raster
 from tests.data.slides import section, write_svs
 
@@ -286,3 +287,15 @@ def test_qupaths_own_classes_are_no_tissue(tmp_path, class_property):
     layer = write_layer(tmp_path / "a.geojson", [*drawn[1:], drawn[0]], None)
     expected = burnt(drawn, {"Region*": 1, "Tumor": 2, "Ignore*": 0}) - 1
     assert (mask_of(image, layer, None, class_property=class_property) == expected).all()
+
+
+def test_a_raster_asks_only_the_layers_whose_bounds_reach_it(tmp_path, monkeypatch):
+    for n in range(6):
+        place = TURNED * rasterio.Affine.translation(100 * n, 0)
+        write_raster(tmp_path / f"rgb{n}.tif", np.ones((1, *SHAPE), np.uint8), transform=place)
+        house = shapely.box(100 * n + 2, 2, 100 * n + 9, 9)
+        write_layer(tmp_path / f"houses{5 - n}.geojson", [(house, "")], [UTM, "EPSG:4326"][n % 2])
+    asked, covers = [], MapLayer.covers
+    monkeypatch.setattr(MapLayer, "covers", lambda layer, image: asked.append(layer) or covers(layer, image))
+    items, _ = decide(MaskOptions(images=tmp_path, masks=tmp_path))
+    assert [item.mask.stem for item in items] == [f"houses{5 - n}" for n in range(6)] and len(asked) == 6

@@ -196,3 +196,9 @@ def test_a_damaged_file_fails_alone_and_a_changed_one_is_read_again(data):
     (settings.masks / "b.boxes").unlink()
     with pytest.raises(InputError, match=r"a\.boxes is damaged"):
         find_items(settings)
+
+
+def test_each_of_many_files_is_read_once_though_their_images_alternate(data):
+    files = {f"masks/{n}.boxes": {f"{turn}{n}.png": {"cat": [0]} for turn in "ab"} for n in range(40)}
+    settings, before = data([name for listed in files.values() for name in listed], files), Boxes.opened
+    assert len(rows(settings)) == 80 and Boxes.opened == before + 40

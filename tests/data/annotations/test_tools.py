@@ -336,3 +336,22 @@ def test_only_label_studio_renames_what_is_uploaded(tmp_path):
     path.write_text(json.dumps(coco() | {"images": [{"id": 0, "file_name": "é_b_1.png"}]}))
     with pytest.raises(InputError, match="no image has a mask"):
         mask_of(image, path)
+
+
+@pytest.mark.filterwarnings("ignore::seg_uncertainty.SegUncertaintyWarning")
+def test_a_cvat_frame_that_nobody_may_have_opened_is_not_taken_for_background(tmp_path):
+    frames = {"drawn": '<box label="cat" xtl="0" ytl="0" xbr="2" ybr="3"/>', "tagged": '<tag label="day"/>'}
+    frames["untouched"] = ""
+    for name in frames:
+        Image.new("L", SHAPE[::-1]).save(tmp_path / f"{name}.png")
+    images = "".join(f'<image name="{name}.png">{shapes}</image>' for name, shapes in frames.items())
+    (masks := tmp_path / "job.xml").write_text(f"<annotations>{images}</annotations>")
+
+    def areas(**options):
+        items, decoder = decide(MaskOptions(images=tmp_path, masks=masks, **options))
+        return {item.name: user_ids(decoder, item).sum() for item in items}
+
+    with pytest.raises(InputError, match=r"no shape or tag on untouched\.png,.*--empty-frames skip"):
+        areas()
+    assert areas(empty_frames="skip") == {"drawn": 6, "tagged": 0}
+    assert areas(empty_frames="background") == {"drawn": 6, "tagged": 0, "untouched": 0}
