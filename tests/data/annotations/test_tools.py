@@ -338,7 +338,6 @@ def test_only_label_studio_renames_what_is_uploaded(tmp_path):
         mask_of(image, path)
 
 
-@pytest.mark.filterwarnings("ignore::seg_uncertainty.SegUncertaintyWarning")
 def test_a_cvat_frame_that_nobody_may_have_opened_is_not_taken_for_background(tmp_path):
     frames = {"drawn": '<box label="cat" xtl="0" ytl="0" xbr="2" ybr="3"/>', "tagged": '<tag label="day"/>'}
     frames["untouched"] = ""
@@ -353,5 +352,7 @@ def test_a_cvat_frame_that_nobody_may_have_opened_is_not_taken_for_background(tm
 
     with pytest.raises(InputError, match=r"no shape or tag on untouched\.png,.*--empty-frames skip"):
         areas()
-    assert areas(empty_frames="skip") == {"drawn": 6, "tagged": 0}
-    assert areas(empty_frames="background") == {"drawn": 6, "tagged": 0, "untouched": 0}
+    with pytest.warns(SegUncertaintyWarning, match=r"left out .*untouched|without any shape.*tagged"):
+        assert areas(empty_frames="skip") == {"drawn": 6, "tagged": 0}
+    with pytest.warns(SegUncertaintyWarning, match="2 images without any shape"):
+        assert areas(empty_frames="background") == {"drawn": 6, "tagged": 0, "untouched": 0}
