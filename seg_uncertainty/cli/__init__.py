@@ -8,7 +8,11 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
+from pathlib import Path
+
+from pydantic import Field, create_model
 
 from seg_uncertainty.cli.flags import Parser, options_of, read_values
 from seg_uncertainty.commands import all_commands
@@ -79,11 +83,21 @@ def script(name: str, *, masks_optional: bool = False) -> int:
 def _parse(
     command: Command, prog: str, arguments: Sequence[str], masks_optional: bool
 ) -> tuple[Command, Options]:
-    values, origins = read_values(command, prog, arguments)
+    shown = _with_optional_masks(command, Path(prog).name) if masks_optional else command
+    values, origins = read_values(shown, prog, arguments)
     if masks_optional and "masks" not in values:
         command = COMMANDS["predict"]
         values = {name: text for name, text in values.items() if name in command.options.model_fields}
-    return command, options_of(command, prog, values, origins)
+    return command, options_of(replace(command, name=shown.name), prog, values, origins)
+
+
+def _with_optional_masks(command: Command, name: str) -> Command:
+    """What the help and the errors show of a script that is either `evaluate` or `predict`."""
+    masks = command.options.model_fields["masks"]
+    optional = Field(None, description=masks.description)
+    options = create_model(name, __base__=command.options, masks=(masks.annotation, optional))
+    summary = "Map where a network is unsure. With --masks, also score its labels and its maps."
+    return replace(command, name=name, summary=summary, options=options)
 
 
 def _run(command: Command, prog: str, arguments: Sequence[str], masks_optional: bool = False) -> int:

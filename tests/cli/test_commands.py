@@ -126,3 +126,21 @@ def test_a_script_runs_its_command(script, arguments, command, monkeypatch):
     with pytest.raises(SystemExit) as raised:
         runpy.run_path(str(ROOT / "tools" / f"{script}.py"), run_name="__main__")
     assert (ran, raised.value.code) == ([COMMANDS[command].options], 3)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--images", "a", "--steps", "3"]])
+def test_the_mapping_script_goes_by_its_own_name(arguments, monkeypatch, capsys):
+    script = str(ROOT / "tools" / "eval_epistemic.py")
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    with pytest.raises(SystemExit):
+        runpy.run_path(script, run_name="__main__")
+    message = capsys.readouterr().err.partition("; see")[0]
+    assert "eval_epistemic.py" in message and "evaluate" not in message
+
+
+@pytest.mark.parametrize("script", ["eval_epistemic", "train", "write_heatmaps"])
+def test_outside_the_environment_a_script_says_how_to_install(script):
+    command = [sys.executable, "-I", "-S", ROOT / "tools" / f"{script}.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and f'pip install --editable "{ROOT.resolve()}"' in line
