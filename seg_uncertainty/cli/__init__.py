@@ -12,7 +12,7 @@ from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 
-from pydantic import Field, create_model
+from pydantic import create_model
 
 from seg_uncertainty.cli.flags import Parser, options_of, read_values
 from seg_uncertainty.commands import all_commands
@@ -26,7 +26,7 @@ from seg_uncertainty.core.errors import (
     UsageError,
 )
 from seg_uncertainty.core.launcher import following_launcher, launched
-from seg_uncertainty.core.options.base import Options
+from seg_uncertainty.core.options.base import Options, option
 
 PROGRAM = "seg-uncertainty"
 COMMANDS = all_commands()
@@ -94,7 +94,7 @@ def _parse(
 def _with_optional_masks(command: Command, name: str) -> Command:
     """What the help and the errors show of a script that is either `evaluate` or `predict`."""
     masks = command.options.model_fields["masks"]
-    optional = Field(None, description=masks.description)
+    optional = option(masks.description or "", default=None)
     options = create_model(name, __base__=command.options, masks=(masks.annotation, optional))
     summary = "Map where a network is unsure. With --masks, also score its labels and its maps."
     return replace(command, name=name, summary=summary, options=options)
