@@ -60,10 +60,6 @@ class Checkpoint:
     sha256: str | None = field(default=None, repr=False)
 
     @property
-    def _sha256(self) -> str | None:
-        return self.sha256
-
-    @property
     def normalization(self) -> Normalization:
         return self.spec.scaling
 
@@ -277,7 +273,3 @@ def read_scaling(value: Scaling) -> Normalization:
     if not stated and (max(map(abs, scaling.mean)) > 1 or max(scaling.std) > 10):
         return replace(scaling, max_value=1.0)
     return scaling
-
-
-def check_channels(normalization: Normalization, channels: int | None) -> None:
-    InputSpec(normalization=normalization, in_channels=channels).fitted_to(2)

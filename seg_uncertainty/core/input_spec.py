@@ -35,7 +35,7 @@ class InputSpec:
         mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
         orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
             any other is turned to the first. Empty leaves all scans as they are stored.
-        spacing: For each axis of the turned training scans, the least and the greatest mm between voxels.
+        spacing: For each axis that the network sees, the least and greatest mm between voxels in training.
             A scan well outside those is resampled. Empty leaves all voxels as they are.
         output: Whether the network returns "logits" or "probabilities".
         output_key: Which of several outputs is the segmentation.
@@ -200,8 +200,8 @@ def _orientation(value: str | Iterable[str]) -> tuple[str, ...]:
 
 def _spacing(value: Iterable[Sequence[float]]) -> Spacing:
     spacing = tuple((_number("spacing", low, 1e-9), _number("spacing", high, low)) for low, high in value)
-    if len(spacing) not in (0, 3):
-        raise InputError(f"a spacing has three axes, not {len(spacing)}")
+    if len(spacing) not in (0, 2, 3):
+        raise InputError(f"a spacing has two or three axes, not {len(spacing)}")
     return spacing
 
 

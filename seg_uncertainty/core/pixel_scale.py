@@ -1,5 +1,7 @@
 """Refusing pixels that are on another scale than the one that a network's normalisation was made for."""
 
+import math
+
 import numpy as np
 
 from seg_uncertainty.core.errors import InputError
@@ -34,25 +36,24 @@ def check_pixels(pixels: np.ndarray, valid: np.ndarray | None, spec: InputSpec, 
             )
 
 
-def scale_doubt(values: np.ndarray, spec: InputSpec) -> str | None:
-    """Why an image's raw `values` look like another scale, or None if they fit. One dark image may too."""
+def check_brightness(values: np.ndarray, spec: InputSpec, name: object) -> None:
+    """Refuse raw `values`, from all over an image, that look like another scale. A dark image may too."""
+    divisor, expected = spec.scaling.max_value, _expected_peak(spec)
     magnitudes = np.abs(values.astype(np.float32))
-    peak, divisor = float(magnitudes.max()), spec.scaling.max_value
-    if divisor is None:
-        if values.dtype != np.uint16 or peak >= _FEWER_BITS:
-            return None
-        bits = max(8, 2 * ((int(peak).bit_length() + 1) // 2))
-        return (
-            f"has 16 bits, but no value above {peak:g}, so its full range is not known; give that, such as "
-            f"--max-value {2**bits - 1} for {bits} bits, or --max-value 65535 for all 16"
+    peak = float(magnitudes.max())
+    if divisor is None and values.dtype == np.uint16 and peak < _FEWER_BITS:
+        bits = max(8, 2 * math.ceil(int(peak).bit_length() / 2))
+        raise InputError(
+            f"{name} has 16 bits, but no value above {peak:g}, so its full range is not known; give that, "
+            f"such as --max-value {2**bits - 1} for {bits} bits, or --max-value 65535 for all 16"
         )
-    if (expected := _expected_peak(spec)) is None:
-        return None
+    if divisor is None or expected is None:
+        return
     # A divisor that someone chose says how bright the images may be, and not how bright they are.
     measured = spec.peak is not None or divisor == 1
     too_dark = measured and values.dtype != np.uint8 and peak < expected / _OTHER_UNITS
-    too_bright = np.quantile(magnitudes, 0.99) > expected * _OTHER_UNITS
-    return f"has values up to {peak:g}, {_other_units(spec, expected)}" if too_dark or too_bright else None
+    if too_dark or np.quantile(magnitudes, 0.99) > expected * _OTHER_UNITS:
+        raise InputError(f"{name} has values up to {peak:g}, {_other_units(spec, expected)}")
 
 
 def _expected_peak(spec: InputSpec) -> float | None:

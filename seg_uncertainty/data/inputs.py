@@ -1,9 +1,9 @@
 """Images and masks as a network takes them, opened ahead of its work."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 import numpy as np
@@ -12,18 +12,21 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.display import display_range
-from seg_uncertainty.core.errors import recording_warnings, warn
-from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.core.prediction import Block, mark_void
+from seg_uncertainty.core.errors import InputError, recording_warnings
+from seg_uncertainty.core.input_spec import InputSpec
+from seg_uncertainty.core.normalization import match_channels
+from seg_uncertainty.core.pixel_scale import check_brightness, check_pixels, has_fixed_scale
+from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
 from seg_uncertainty.core.prefetch import prefetched
 from seg_uncertainty.core.windows import Window, part_of, whole
-from seg_uncertainty.data.formats.source import ImageSource, shown_bands
+from seg_uncertainty.data.formats.source import ImageSource, Pixels, shown_bands
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.data.orientation import Turn, resampled_shape
 from seg_uncertainty.data.statistics import normalization_for
 
-# Reflectances and resampled pixels overshoot 1 a little.
-_UNSCALED = 10
+# About so many images show the scale of a set, so many its peak, and so many blocks an image's.
+_CHECKED, _MEASURED, _BLOCKS = 32, 8, 4
 # An image of up to this many values is normalised as it is opened.
 _HELD_VALUES = 2**23
 # A raster's range is taken from a copy with this longest side.
@@ -36,12 +39,12 @@ class Picture:
     8-bit pictures stay as they are. Others are stretched, by one range for all of the image. No data is grey.
     """
 
-    def __init__(self, source: ImageSource) -> None:
-        self._source = source
+    def __init__(self, source: ImageSource, turn: Turn | None = None) -> None:
+        self._source, self._turn = source, turn or Turn(source.shape)
         self.is_plain = source.dtype == np.uint8 and len(source.shape) == 2
 
     def __call__(self, window: Window) -> Tensor:
-        pixels, valid = self._source.read(window)
+        pixels, valid = _read_turned(self._source, self._turn, window)
         low, high = self._range
         bands = pixels[..., shown_bands(self._source)].astype(np.float32)
         stretched = (bands - low) / np.where(high > low, high - low, 1)
@@ -66,23 +69,26 @@ class Picture:
 
 
 class OpenItem:
-    """An image, and its mask if there is a `decoder`, until `close`. Opening does what work it can ahead."""
+    """An image, and its mask if there is a `decoder`, until `close`. Opening does what work it can ahead.
 
-    resampled: tuple[int, ...] | None = None
+    Its `shape` and all windows are as the network sees it: a scan is turned, and `as_stored` turns it back.
+    """
 
-    def __init__(
-        self, item: Item, normalization: Normalization, channels: int | None, decoder: MaskDecoder | None
-    ) -> None:
-        self.item, self._channels = item, channels
+    def __init__(self, item: Item, spec: InputSpec, decoder: MaskDecoder | None = None) -> None:
+        self.item, self._spec, self._channels = item, spec, spec.in_channels
         self._pixels = self._labels = self._mask = None
         with recording_warnings({}) as self.warnings, ExitStack() as files:
             self.source = source = files.enter_context(item.open())
-            self.shape, self.picture = source.shape, Picture(source)
-            self._normalization = normalization_for(source, normalization, channels)
+            self._turn = Turn.of(
+                source.shape, source.axis_codes if spec.orientation else None, spec.orientation
+            )
+            self.shape, self.picture = self._turn.shape, Picture(source, self._turn)
+            self.resampled = None if spec.resize else resampled_shape(source, self._turn, spec.spacing)
+            self._normalization = normalization_for(source, spec.scaling, self._channels)
             if decoder is not None and item.mask is not None:
                 self._mask = files.enter_context(decoder.open_for(item, source))
             self._open_more(files)
-            small = math.prod(self.shape) * (channels or source.channels) <= _HELD_VALUES
+            small = math.prod(self.shape) * (self._channels or source.channels) <= _HELD_VALUES
             if small and not source.full_shape:
                 self._pixels, self._labels = self.read(whole(self.shape)), self.target(whole(self.shape))
             else:
@@ -103,16 +109,28 @@ class OpenItem:
         void = None if glass is None else torch.from_numpy(glass)[None]
         return block._replace(prediction=mark_void(block.prediction, void))
 
-    def seen(self, window: Window) -> Tensor:
+    def fed(self, window: Window) -> Tensor:
         """The pixels as the model was given them, or as near to that as is known."""
         return self.read(window)
+
+    def as_stored(self, block: Block) -> Block:
+        """A block of results, with the axes of the file."""
+        turn = self._turn
+        if not turn.order:
+            return block
+        target = None if block.target is None else turn.undo(block.target)
+        return Block(turn.stored_window(block.window), map_tensors(block.prediction, turn.undo), target)
+
+    def seen(self, stored: Window) -> Tensor:
+        """`fed`, for the window of a block that is `as_stored`."""
+        return self.fed(self._turn.turned_window(stored))
 
     def _open_more(self, files: ExitStack) -> None:
         """For a subclass, whose `_read` needs other files."""
 
     def _read(self, window: Window) -> Tensor:
-        pixels, valid = self.source.read(window)
-        _check_range(pixels, valid, self._normalization)
+        pixels, valid = _read_turned(self.source, self._turn, window)
+        check_pixels(pixels, valid, self._spec, self.item.image)
         if self._channels is not None:
             pixels = match_channels(pixels, self._channels, str(self.item.image))
         scaled = self._normalization.apply(pixels, valid)
@@ -126,7 +144,9 @@ class OpenItem:
             return part_of(self._labels, window)
         if self._mask is None:
             return None
-        labels = self._mask.read(window).astype(np.int64, order="C")
+        labels = self._turn.apply(self._mask.read(self._turn.stored_window(window))).astype(
+            np.int64, order="C"
+        )
         if (glass := self.source.glass(window)) is not None:
             np.copyto(labels, VOID, where=glass)
         return torch.from_numpy(labels)[None]
@@ -139,15 +159,62 @@ class OpenItem:
         self._files.close()
 
 
-def _check_range(pixels: np.ndarray, valid: np.ndarray | None, normalization: Normalization) -> None:
-    """Only 8-bit and 16-bit pixels have a full range to divide by. Others are taken to lie from 0 to 1."""
-    if normalization.max_value is not None or pixels.dtype.name in ("uint8", "uint16"):
+def _read_turned(source: ImageSource, turn: Turn, window: Window) -> Pixels:
+    pixels, valid = source.read(turn.stored_window(window))
+    return turn.apply(pixels), None if valid is None else turn.apply(valid)
+
+
+def check_scale(items: Sequence[Item], spec: InputSpec) -> None:
+    """Refuse a set of images whose pixels are on another scale than the network's.
+
+    One dark image proves nothing, so a type of pixel passes as soon as any image of that type fits.
+    """
+    if not has_fixed_scale(spec):
         return
-    if (pixels > _UNSCALED).any(where=True if valid is None else valid[..., None]):
-        warn(
-            f"{pixels.dtype} images hold values above {_UNSCALED}, and the normalisation expects 0 to 1; "
-            "give their full range, such as --max-value 255, or --max-value 1 if training left them so"
-        )
+    faults: dict[str, InputError] = {}
+    fitting = {"uint8"} if spec.scaling.max_value is None else set()
+    for source in _some_sources(items):
+        kind = np.dtype(source.dtype).name
+        values = None if kind in fitting else _some_values(source)
+        if values is None:
+            continue
+        try:
+            check_pixels(values, None, spec, source.path)
+            check_brightness(values, spec, source.path)
+            fitting.add(kind)
+        except InputError as fault:
+            faults.setdefault(kind, fault)
+    for kind in faults.keys() - fitting:
+        raise faults[kind]
+
+
+def typical_peak(items: Sequence[Item]) -> float | None:
+    """The median of the largest raw magnitudes of some images. One of 8 bits counts as using them all."""
+    peaks = []
+    for source in _some_sources(items, _MEASURED):
+        if source.dtype == np.uint8:
+            peaks.append(255.0)
+        elif (values := _some_values(source)) is not None:
+            peaks.append(float(np.abs(values.astype(np.float32)).max()))
+    return float(np.median(peaks)) if peaks else None
+
+
+def _some_sources(items: Sequence[Item], count: int = _CHECKED) -> Iterator[ImageSource]:
+    """Those that fail are named when their turn comes."""
+    for item in items[:: max(1, len(items) // count)]:
+        with recording_warnings({}), suppress(InputError, MemoryError), item.open() as source:
+            yield source
+
+
+def _some_values(source: ImageSource) -> np.ndarray | None:
+    """`(N, C)` raw values of pixels with data, from a few blocks. None if they are all 0, or unreadable."""
+    windows = list(source.blocks())
+    parts = []
+    with suppress(InputError, MemoryError):
+        for window in windows[:: max(1, len(windows) // _BLOCKS)]:
+            pixels, valid = source.read(window)
+            parts.append(pixels.reshape(-1, pixels.shape[-1]) if valid is None else pixels[valid])
+    return np.concatenate(parts) if any(part.any() for part in parts) else None
 
 
 def read_ahead(

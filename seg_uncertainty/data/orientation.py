@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import Spacing
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats import ImageSource
@@ -37,15 +36,14 @@ class Turn:
     flipped: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, source: ImageSource, orientation: Sequence[str] | None) -> "Turn":
-        """To the first `orientation`, unless the scan has one of them or does not state its own."""
-        codes = source.axis_codes if orientation else None
+    def of(cls, shape: Sequence[int], codes: str | None, orientation: Sequence[str] | None) -> "Turn":
+        """To the first `orientation`, unless the scan's axis `codes` are one of them or are not known."""
         if not orientation or codes is None or codes in orientation:
-            return cls(tuple(source.shape))
+            return cls(tuple(shape))
         wanted = orientation[0]
         order = tuple(codes.index(code if code in codes else _OPPOSITE[code]) for code in wanted)
         flipped = tuple(axis for axis, code in enumerate(codes) if code not in wanted)
-        return cls(tuple(source.shape), order, flipped)
+        return cls(tuple(shape), order, flipped)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,17 +80,19 @@ class Turn:
         )
 
 
-def spacing_of(source: ImageSource, turn: Turn) -> tuple[float, ...] | None:
-    """The mm between voxels along each turned axis, where the file states them."""
-    return turn.reordered(source.spacing) if source.unit == "mL" else None
+def spacing_of(source: ImageSource) -> tuple[float, ...] | None:
+    """The mm between voxels along each stored axis, where the file states them."""
+    return source.spacing if len(source.shape) == 3 and source.unit == "mL" else None
 
 
 def resampled_shape(source: ImageSource, turn: Turn, trained: Spacing | None) -> tuple[int, ...] | None:
     """The turned shape with the nearest spacing that training had; None if its own is near enough."""
-    if not trained or (spacing := spacing_of(source, turn)) is None:
+    spacing = spacing_of(source) if trained else None
+    if not trained or spacing is None:
         return None
-    sides = []
-    for size, own, (least, most) in zip(turn.shape, spacing, trained, strict=True):
+    sides = list(turn.shape)
+    for axis, (least, most) in enumerate(trained):
+        size, own = sides[axis], turn.reordered(spacing)[axis]
         zoom = own / min(max(own, least), most)
         if size == 1 or 1 / _TOLERATED <= zoom <= _TOLERATED:
             zoom = 1
@@ -101,27 +101,5 @@ def resampled_shape(source: ImageSource, turn: Turn, trained: Spacing | None) ->
                 f"{source.path} has voxels of {own:g} mm along an axis where training had {least:g} to "
                 f"{most:g}; mend its header, or give --resize 0 to take the voxels as they are"
             )
-        sides.append(max(1, round(size * zoom)))
+        sides[axis] = max(1, round(size * zoom))
     return None if tuple(sides) == turn.shape else tuple(sides)
-
-
-class Orientations:
-    """Warns once of each orientation that is not among the `usual` ones, or else that of the first scan."""
-
-    def __init__(self, usual: Sequence[str] = ()) -> None:
-        self._usual, self._first = tuple(usual), dict[str, Path]()
-
-    @property
-    def seen(self) -> tuple[str, ...]:
-        return tuple(self._first)
-
-    def check(self, source: ImageSource) -> None:
-        if (codes := source.axis_codes) is None or codes in self._first:
-            return
-        self._first[codes], self._usual = source.path, self._usual or (codes,)
-        if codes not in self._usual:
-            warn(
-                f"{source.path} is stored in the orientation {codes}, unlike the training scans in "
-                f"{' or '.join(self._usual)}, so the network sees it and any like it mirrored or turned, and "
-                f"may swap left and right; reorient them to {self._usual[0]}"
-            )

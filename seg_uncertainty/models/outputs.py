@@ -41,23 +41,6 @@ def chosen_output(output: Any, key: OutputKey) -> Any:
     return {"out": part, "log_variance": entries["log_variance"]} if "log_variance" in entries else part
 
 
-def doubt_about(output: Any, dims: int) -> str | None:
-    """What to tell the user if the segmentation is taken for coming first, and another part could be it."""
-    entries = entries_of(output)
-    if named := [key for key in USUAL_NAMES if key in entries]:
-        return doubt_about(entries[named[0]], dims)
-    if len(entries) < 2:
-        return next((doubt_about(part, dims) for part in entries.values()), None)
-    shapes = [shapes_in(part) for part in entries.values()]
-    if not any(len(shape) >= dims for part in shapes[1:] for shape in part):
-        return None
-    listed = ", ".join(f"{key}: {part[0]}" for key, part in zip(entries, shapes, strict=True) if part)
-    return (
-        f"the network returns several outputs ({listed:.200}), and the first is taken as the segmentation; "
-        "confirm that with --output-key 0 (output_key= in Python), or give another index"
-    )
-
-
 def shapes_in(output: Any) -> list[tuple[int, ...]]:
     """Those of its float tensors, without the batch."""
     if isinstance(output, Tensor):

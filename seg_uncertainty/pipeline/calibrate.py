@@ -32,16 +32,16 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
-            share_blocks(blocks, [fitter.adding(image.shape, image.seen) for fitter in fitters])
+            share_blocks(blocks, [fitter.adding(image.shape, image.fed) for fitter in fitters])
 
     second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
         if second is None:
-            pipeline.run(items, decoder, add, progress)
+            pipeline.run(items, decoder, add, progress, as_stored=False)
         else:
             for model, fold in second.folds():
                 pipeline.opinion_model = model
-                pipeline.run(fold, decoder, add, progress)
+                pipeline.run(fold, decoder, add, progress, as_stored=False)
     used = len(items) - len(progress.failed)
     if not used:
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
@@ -93,10 +93,4 @@ def _bound_flags(settings: CalibrateOptions, sampled: bool) -> str:
         words += ["--draws", settings.draws]
     if settings.flips != "none":
         words += ["--flips", settings.flips]
-    if settings.resize is not None:
-        words += ["--resize", *map(str, settings.resize or (0,))]
-    if settings.mpp is not None:
-        words += ["--mpp", f"{settings.mpp:g}"]
-    if settings.output_key is not None:
-        words += ["--output-key", str(settings.output_key)]
     return shlex.join(words)

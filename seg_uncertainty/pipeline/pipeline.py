@@ -26,10 +26,9 @@ from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.inputs import OpenItem, read_ahead
+from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
-from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.saved.inputs import OpenSaved
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
@@ -97,7 +96,6 @@ class Pipeline:
                 **({"second_opinion": opinion.encoder.sha256} if opinion else {}),
             }
         )
-        self._orientations = Orientations(self.source.spec.orientation or ())
         self.runs_on = self.source.device or device
         note(f"running on {device_name(self.runs_on)}")
 
@@ -126,30 +124,35 @@ class Pipeline:
         progress: Progress,
         *,
         single_pass: bool = False,
+        as_stored: bool = True,
     ) -> None:
-        """Give `consume` each item that opens, which it must close, and its blocks."""
+        """Give `consume` each item that opens, which it must close, and its blocks.
+
+        Those of a scan that was turned for the network are turned back, if they are wanted `as_stored`.
+        """
+
+        def hand_on(image: OpenItem, blocks: Iterator[Block]) -> None:
+            blocks = progress.follow(map(image.without_glass, blocks), image.shape)
+            consume(image, map(image.as_stored, blocks) if as_stored else blocks)
+
         source, together = self.source.predictor, _TOGETHER[self.device.type]
         with closing(read_ahead(items, partial(self.open, decoder=decoder), together)) as openings:
             predict_each(
                 self._wrapped(WithSinglePass(source) if single_pass else source),
                 progress.opened(openings),
-                lambda image, blocks: consume(
-                    image, progress.follow(map(image.without_glass, blocks), image.shape)
-                ),
+                hand_on,
                 guard=lambda image: progress.guard(image.item),
                 together=together,
             )
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
-        item = replace(item, bands=self._bands, mpp=self.mpp)
+        item = self._as_read(item)
         if self.source.saved:
             return OpenSaved(item, self.source.saved, decoder)
-        image = OpenItem(item, self.source.spec.scaling, self.source.spec.in_channels, decoder)
+        image = OpenItem(item, self.source.spec, decoder)
         if len(image.shape) < self.source.predictor.dims:
             image.close()
             raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
-        if self.source.spec.orientation or ():
-            self._orientations.check(image.source)
         return image
 
     def binding(self) -> Binding:
@@ -167,6 +170,8 @@ class Pipeline:
         What is wrong for every image, such as a network without dropout, shows before a file is touched.
         """
         with waiting("trying the model"):
+            if not self.source.saved:
+                check_scale(list(map(self._as_read, items)), self.source.spec)
             if (description := self._first_pass(items)) is None:
                 return None
         classes, parts = self.source.classes, self.source.predictor.parts
@@ -180,6 +185,9 @@ class Pipeline:
                 check_binding(self.calibration, self.binding(), description.classes, parts)
         return description
 
+    def _as_read(self, item: Item) -> Item:
+        return replace(item, bands=self._bands, mpp=self.mpp)
+
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         added = (self.opinion_model, self.calibration) if calibrated else ()
         return stack(source, self._layout, self.source.spec.resize, *added, by_slice=True)
@@ -192,7 +200,7 @@ class Pipeline:
             except (InputError, MemoryError):
                 continue
             try:
-                images = Images(image.shape, image.read)
+                images = Images(image.shape, image.read, resampled=image.resampled)
                 next(self._wrapped(OnlySinglePass(source), calibrated=False).stream(images))
                 return self._wrapped(source).describe(images)
             except InputError as error:

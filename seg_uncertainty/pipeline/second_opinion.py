@@ -14,6 +14,7 @@ import torch
 from seg_uncertainty.core.console import counted, note, progress_bar, waiting
 from seg_uncertainty.core.errors import InputError, about, warn
 from seg_uncertainty.core.hardware import PRECISIONS
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.run import CalibrateOptions
 from seg_uncertainty.data.channel_files import join_channels
@@ -77,11 +78,13 @@ def gather_references(
 ) -> tuple[References, bool]:
     """What a second opinion learns from, and whether the typical pictures are the network's own pixels."""
 
+    raw = InputSpec(normalization=PRESETS["none"], orientation=pipeline.source.spec.orientation)
+
     def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
         for index in indices:
             try:
                 item = replace(items[index], bands=settings.bands, mpp=pipeline.mpp)
-                image = OpenItem(item, PRESETS["none"], None, decoder)
+                image = OpenItem(item, raw, decoder)
             except InputError as error:
                 warn(f"the second opinion does without an image: {error}")
                 continue

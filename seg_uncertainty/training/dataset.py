@@ -8,13 +8,15 @@ from seg_uncertainty.checkpoints.networks import given_normalization
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import alike
 from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.inputs import typical_peak
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
-from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.training.examples import Examples
 from seg_uncertainty.training.statistics import Layout, SplitStatistics, read_layout
@@ -50,9 +52,16 @@ class Dataset:
 
 
 def open_dataset(
-    options: TrainOptions, classes: ClassTable | None, ignore: int | None, channels: int | None = None
+    options: TrainOptions,
+    classes: ClassTable | None,
+    ignore: int | None,
+    channels: int | None = None,
+    orientation: tuple[str, ...] | None = None,
 ) -> Dataset:
-    """One decision on how masks are encoded covers both splits. `channels` is for `join_channels`."""
+    """One decision on how masks are encoded covers both splits.
+
+    `channels` is for `join_channels`, and `orientation` for `read_layout`.
+    """
     items, held_out = join_channels(find_items(options), channels), []
     if options.val_images is not None:
         folders = options.replace(images=options.val_images, masks=options.val_masks)
@@ -63,13 +72,13 @@ def open_dataset(
             warn(f"{message}: the scores will be too good")
     decoder = decide_masks([*items, *held_out], options, classes, ignore)
     note(decoder.description)
-    train, validation = Examples(items, decoder), Examples(held_out, decoder)
-    orientations = Orientations()
-    return Dataset(
-        Split(train, read_layout(train, orientations)),
-        Split(validation, read_layout(validation, orientations)) if held_out else None,
-        decoder,
-    )
+
+    def split(members: list[Item], orientation: tuple[str, ...] | None) -> Split:
+        layout = read_layout(members, orientation)
+        return Split(Examples(members, decoder, layout.turns), layout)
+
+    train = split(items, orientation)
+    return Dataset(train, split(held_out, train.layout.orientation) if held_out else None, decoder)
 
 
 def measure_split(
@@ -120,3 +129,15 @@ def choose_normalization(
     if layout.dtypes != {"uint8"} or options.max_value is not None:
         return statistics.standardization(options.max_value or 1.0)
     return pretrained or replace(statistics.standardization(255), max_value=None)
+
+
+def trained_spec(asked: InputSpec, split: Split, dims: int) -> InputSpec:
+    """`asked`, with what the training images show of their orientation, spacing and scale."""
+    layout, scaling = split.layout, asked.scaling
+    needs_peak = scaling.max_value is not None and not scaling.per_image
+    return replace(
+        asked,
+        orientation=layout.orientation,
+        spacing=() if asked.resize else layout.spacing[:dims],
+        peak=typical_peak(split.examples.items) if needs_peak else None,
+    )

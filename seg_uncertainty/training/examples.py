@@ -21,6 +21,7 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.data.orientation import Turn
 
 # Of the temporary folder's free space. The rest is left to checkpoints and other programs.
 DISK_SHARE = 0.5
@@ -106,9 +107,9 @@ class Examples:
     A pair is decoded once, unless both the cache and its share of the disk are full.
     """
 
-    def __init__(self, items: Sequence[Item], decoder: MaskDecoder) -> None:
+    def __init__(self, items: Sequence[Item], decoder: MaskDecoder, turns: Sequence[Turn]) -> None:
         self.items = items
-        self._decoder = decoder
+        self._decoder, self._turns = decoder, turns
         self._cache: OrderedDict[int, Patch] = OrderedDict()
         self._room = CACHE_BYTES
         self._spill, self._spill_is_full = Spill(), False
@@ -137,7 +138,9 @@ class Examples:
             labels = mask.read(part)
             if (glass := source.glass(part or whole(source.shape))) is not None:
                 labels = np.where(glass, VOID, labels)
-        patch = Patch(pixels, valid, labels if valid is None else np.where(valid, labels, VOID))
+        turn = self._turns[index].apply  # only scans are turned, and those are read whole
+        labels = labels if valid is None else np.where(valid, labels, VOID)
+        patch = Patch(turn(pixels), None if valid is None else turn(valid), turn(labels))
         if part is not None:
             return patch
         self._keep(index, patch)

@@ -1,22 +1,33 @@
 """Running any network on labelled pixels: the loss that a step minimises, and the scores of validation."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from seg_uncertainty.core.classes import VOID, labels_of_part
-from seg_uncertainty.core.errors import ModelError, SegUncertaintyError, warn
+from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import is_out_of_memory
+from seg_uncertainty.core.input_spec import InputSpec, OutputKey
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.bayesian import kl_divergence, variational_parameters
+from seg_uncertainty.models.inspection import on_trial
 from seg_uncertainty.models.losses import cross_entropy, median_frequency_weights
 from seg_uncertainty.models.noise import sampled_noise_loss
-from seg_uncertainty.models.outputs import OutputKey, chosen_output, doubt_about, main_output, resize_to
+from seg_uncertainty.models.outputs import chosen_output, main_output, resize_to
 from seg_uncertainty.models.spectral import spectral_convolutions
-from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes
+from seg_uncertainty.sampling.boundary import (
+    Boundary,
+    crop_to,
+    pad_to,
+    padded_sizes,
+    refuse_misreading,
+    stays_bounded,
+)
+from seg_uncertainty.sampling.output_shape import refuse_several
 from seg_uncertainty.sampling.probe import ProbeResult, find_random_layers
 from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.examples import cover
@@ -25,15 +36,20 @@ from seg_uncertainty.training.statistics import SplitStatistics
 
 
 def probe_network(
-    model: nn.Module, channels: int, crop: Sequence[int], key: OutputKey = None
-) -> tuple[ProbeResult, tuple[int, ...]]:
-    """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts."""
+    model: nn.Module, spec: InputSpec, crop: Sequence[int]
+) -> tuple[ProbeResult, tuple[int, ...], InputSpec]:
+    """One pass as the sampler makes it, and the least size, from `crop` up, that the network accepts.
+
+    Where the kind of its output is in doubt, the `spec` comes back with how training reads it.
+    """
+    root, channels = Root(model, spec.output_key), spec.in_channels or 1
     generator, first = torch.Generator().manual_seed(0), None
     for size in dict.fromkeys([tuple(crop), *padded_sizes(crop, SIZE_MULTIPLE)]):
         try:
             with torch.no_grad():
                 example = torch.randn(1, channels, *size, generator=generator)
-                return find_random_layers(Root(model, key), example), size
+                probe = find_random_layers(root, example)
+            return probe, size, _with_output(spec, root, example, probe)
         except Exception as error:  # networks refuse a size with errors of every kind
             if isinstance(error, SegUncertaintyError) or is_out_of_memory(error):
                 raise
@@ -42,6 +58,23 @@ def probe_network(
     raise ModelError(
         f"the network fails on a crop of shape {(channels, *crop)} ({reason}); check --crop and --in-channels"
     ) from first
+
+
+def _with_output(spec: InputSpec, root: Root, example: Tensor, probe: ProbeResult) -> InputSpec:
+    def run(images: Tensor) -> Tensor:
+        with on_trial(root):
+            return main_output(root(images))[0]
+
+    values = probe.output
+    if values.ndim < example.ndim - 1:
+        return spec  # it is no map, and is refused as that
+    refuse_misreading(run, example, values, guessed_logits=False)
+    if spec.output or probe.activation or not stays_bounded(run, example, values):
+        return spec
+    # One logit that is never below 0 could not learn the background.
+    one_channel = values.ndim < example.ndim or values.shape[1] == 1
+    sums_to_one = torch.allclose(values.sum(dim=1), values.new_ones(()), atol=1e-3)
+    return replace(spec, output="probabilities" if one_channel or sums_to_one else "logits")
 
 
 def each_part(logits: Tensor, labels: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -83,9 +116,9 @@ class Forward:
         with precision, spectral_convolutions(self.model):
             output = chosen_output(self.model(images), self._key)
         # Not from the probe: a network may return its other outputs only in training.
-        if self._in_doubt and (doubt := doubt_about(output, len(size))):
+        if self._in_doubt:
+            refuse_several(output, tuple(size))
             self._in_doubt = False
-            warn(doubt)
         logits, log_variance = main_output(output)
         if log_variance is not None:
             log_variance = crop_to(resize_to(log_variance.float(), size), spatial)

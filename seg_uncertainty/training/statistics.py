@@ -2,8 +2,9 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from seg_uncertainty.core.classes import VOID, labels_of_part
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.input_spec import Spacing
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.orientation import Orientations
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.orientation import Turn, spacing_of
 from seg_uncertainty.data.statistics import ChannelStatistics
 from seg_uncertainty.training.examples import Examples, cover
 
@@ -24,37 +27,50 @@ _BLOCK_VALUES = 2**22
 
 @dataclass(frozen=True)
 class Layout:
-    """What the headers say about a data set."""
+    """What the headers say about a data set, once its scans are turned to the `orientation`."""
 
-    shapes: list[tuple[int, ...]]
+    turns: list[Turn]
     channels: int
     dtypes: frozenset[str]
-    orientation: tuple[str, ...] = ()
-    slides: Mapping[float | None, Path] = field(default_factory=dict)  # one for each µm per pixel
+    orientation: tuple[str, ...]
+    spacing: Spacing  # empty unless every scan states its own
+    slides: Mapping[float | None, Path]  # one for each µm per pixel
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [turn.shape for turn in self.turns]
 
     @property
     def volumes(self) -> bool:
         return len(self.shapes[0]) == 3
 
 
-def read_layout(examples: Examples, orientations: Orientations) -> Layout:
+def read_layout(items: Sequence[Item], orientation: tuple[str, ...] | None) -> Layout:
+    """Without an `orientation`, scans are turned to the one that most of them have."""
     shapes: list[tuple[int, ...]] = []
     channels: Counter[int] = Counter()
-    dtypes, slides = set(), {}
-    for item in progress_bar(examples.items, desc="listing", unit="image", delay=2):
+    dtypes, slides, codes, spacings = set(), {}, [], []
+    for item in progress_bar(items, desc="listing", unit="image", delay=2):
         with item.open() as source:
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
             dtypes.add(np.dtype(source.dtype).name)
-            orientations.check(source)
+            codes.append(source.axis_codes)
+            spacings.append(spacing_of(source))
             if source.full_shape:
                 slides[source.mpp] = item.image
         if len(shapes[-1]) != len(shapes[0]):
-            first = examples.items[0].image
-            raise InputError(f"{item.image} and {first} are not both volumes; train on one kind at a time")
+            raise InputError(
+                f"{item.image} and {items[0].image} are not both volumes; train on one kind at a time"
+            )
+    if orientation is None:
+        orientation = tuple(code for code, _ in Counter(filter(None, codes)).most_common(1))
+    turns = [Turn.of(shape, own, orientation) for shape, own in zip(shapes, codes, strict=True)]
+    stated = [turn.reordered(own) for turn, own in zip(turns, spacings, strict=True) if own]
+    spacing = tuple((min(axis), max(axis)) for axis in zip(*stated, strict=True)) if all(spacings) else ()
     # Grey pictures among colour ones become colour. Any other odd file is named when it is read.
     common = 3 if channels.keys() == {1, 3} else channels.most_common(1)[0][0]
-    return Layout(shapes, common, frozenset(dtypes), orientations.seen, slides)
+    return Layout(turns, common, frozenset(dtypes), orientation, spacing, slides)
 
 
 class SplitStatistics:

@@ -1,14 +1,18 @@
 """The `train` command: images and masks in, a checkpoint that can be sampled out."""
 
 import zlib
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import nn
 
-from seg_uncertainty.checkpoints.checkpoint import check_channels, save_checkpoint
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
+from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.checkpoints.model_factory import factory_code
+from seg_uncertainty.checkpoints.networks import given_normalization, given_spec
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
@@ -16,6 +20,7 @@ from seg_uncertainty.core.job import as_identity, resumed_options
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import chosen_mpp
+from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import spatial_dims
@@ -27,6 +32,7 @@ from seg_uncertainty.training.dataset import (
     in_channel_order,
     measure_split,
     open_dataset,
+    trained_spec,
     warn_of_missing_classes,
 )
 from seg_uncertainty.training.folder import TrainingFolder, TrainingRecord
@@ -64,13 +70,14 @@ def _train(
         options = options.replace(resize=init.resize, output_key=init.output_key)
         options = options.replace(mpp=chosen_mpp(options.mpp, init.mpp) or options.mpp)
     began_on_single_files = earlier is not None and not earlier.channel_files
-    data = open_dataset(options, classes, ignore, 1 if began_on_single_files else None)
+    orientation = _orientation(folder, earlier, init)
+    data = open_dataset(options, classes, ignore, 1 if began_on_single_files else None, orientation)
     with waiting("building the network"):
         start = starting_network(options, init, data.decoder.classes, data.train.layout.channels)
         set_head(start.model, None)  # training changes what it reads
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
     if data.has_channel_files and channels != data.train.layout.channels:
-        data = open_dataset(options, classes, ignore, channels)
+        data = open_dataset(options, classes, ignore, channels, orientation)
     classes, ignore = data.decoder.classes, data.decoder.ignore
 
     mpp, slides = data.scanned_mpp() if options.mpp is None else options.mpp, data.train.layout.slides
@@ -82,7 +89,12 @@ def _train(
         pretrained = Normalization.of(earlier.encoder_normalization)
     normalization = choose_normalization(options, init, data.train.layout, statistics, pretrained)
     scaling = in_channel_order(normalization, options)
-    check_channels(scaling, channels)
+    spec = replace(
+        init.spec if init else given_spec(options), normalization=scaling, in_channels=channels, mpp=mpp
+    )
+    spec = spec.fitted_to(dims)
+    if earlier is None and (init or given_normalization(options)):  # any other was made for these images
+        check_scale(data.train.examples.items, spec)
     if init is None:
         note(f"normalisation: {scaling}")
 
@@ -112,30 +124,21 @@ def _train(
     inputs = feed(data.train.examples, shapes := data.train.layout.shapes)
     anchors = moved_anchors(statistics.anchors, shapes, inputs.shapes)
     crops = RandomCrops(inputs, anchors, options, statistics.pixels if slides else None)
-    probe, size = probe_network(model, channels, crops.size, options.output_key)
-    boundary = Boundary.of(probe.output, probe.activation, size, "auto", classes.multilabel)
+    probe, size, spec = probe_network(model, spec, crops.size)
+    boundary = Boundary.of(probe.output, probe.activation, size, spec.output or "auto", classes.multilabel)
     check_outputs(boundary.outputs, classes, ignore)
     mark_multilabel(model, classes.multilabel)
     make_random(model, options, is_random=bool(probe.layers))
     dtype = training_dtype(options.precision, device)
-    forward = Forward(model, boundary, device, dtype, options.output_key)
+    forward = Forward(model, boundary, device, dtype, spec.output_key)
     objective, validation = Objective(forward, size, statistics, options), None
     if data.validation is not None:
         measure_split(data.validation, classes, channels, dims)
         held_out = feed(data.validation.examples, data.validation.layout.shapes)
         validation = Validation(held_out, forward, size, objective.weights)
 
-    save = partial(
-        save_checkpoint,
-        model,
-        classes=classes,
-        normalization=scaling,
-        ignore_index=ignore,
-        resize=options.resize,
-        output_key=options.output_key,
-        orientation=data.train.layout.orientation,
-        mpp=mpp,
-    )
+    spec = trained_spec(spec, data.train, dims)
+    save = partial(write_checkpoint, Checkpoint(model=model, classes=classes, ignore_index=ignore, spec=spec))
     loop = Loop(model, objective, validation, folder, save, options)
     if state == "unfinished":
         loop.restore()
@@ -147,6 +150,17 @@ def _train(
     )
     loop.run(crops, _workers(options, device, data.train.examples.in_memory))
     note(f"wrote {folder.model}")
+
+
+def _orientation(
+    folder: TrainingFolder, earlier: TrainingRecord | None, init: Checkpoint | None
+) -> tuple[str, ...] | None:
+    """A run goes on reading scans as it began, and fine-tuning as its checkpoint did. None leaves it open."""
+    if earlier is not None:
+        with suppress(InputError):  # then the run starts again, or is refused for that file
+            begun = CheckpointFile.read(folder.model).metadata
+            return (begun.spec.orientation or ()) if begun else None
+    return (init.spec.orientation or None) if init else None
 
 
 def _workers(options: TrainOptions, device: torch.device, in_memory: bool) -> int:

@@ -148,13 +148,16 @@ def test_a_save_that_is_cut_off_keeps_the_earlier_file(fault, path, monkeypatch)
 def test_the_record_has_the_documented_fields(path):
     save(su.add_dropout(small()), path, classes=["a", "b", "c"], ignore_index=np.uint8(255))
     assert stored_record(path) == {
-        "format_version": 1,
+        "format_version": 3,
         "architecture": None,
         "dropout": [{"site": "1", "p": 0.2, "kind": "element"}],
         "bayesian": None,
         "noise_head": False,
         "in_channels": 3,
         "normalization": {"mean": [0], "std": [1], "max_value": None, "per_image": False},
+        **dict.fromkeys(
+            ("peak", "resize", "mpp", "orientation", "spacing", "output", "output_key", "distilled")
+        ),
         "classes": {"names": ["a", "b", "c"], "ids": [0, 1, 2], "colors": None, "void_colors": []},
         "ignore_index": 255,
     }
@@ -162,8 +165,8 @@ def test_the_record_has_the_documented_fields(path):
 
 def test_a_newer_format_is_refused(path):
     save(small(), path)
-    write_record(path, json.dumps({"format_version": 3}))
-    with pytest.raises(su.SegUncertaintyError, match=r"format version 3.*upgrade"):
+    write_record(path, json.dumps({"format_version": 4}))
+    with pytest.raises(su.SegUncertaintyError, match=r"format version 4.*upgrade"):
         su.load_checkpoint(path, model=small())
 
 
@@ -171,7 +174,7 @@ def test_a_damaged_record_names_the_file(path):
     save(su.add_dropout(small()), path)
     record = stored_record(path)
     texts = ["", "[1]", *(json.dumps({k: v for k, v in record.items() if k != lost}) for lost in record)]
-    texts += [json.dumps({**record, key: "text"}) for key in record]
+    texts += [json.dumps({**record, key: "text"}) for key in record if key != "output_key"]
     for text in texts:
         write_record(path, text)
         with pytest.raises(su.SegUncertaintyError, match=path.name):

@@ -283,11 +283,13 @@ def test_a_config_cannot_reach_other_files_or_ask_for_a_huge_network(options, me
         su.load_checkpoint(tmp_path)
 
 
-def test_scaling_that_a_wrapper_kept_beside_the_network_is_pointed_out(path):
-    scaling = {"mean": torch.full((1, 3, 1, 1), 0.25), "std": torch.ones(1, 3, 1, 1)}
+@pytest.mark.parametrize("stem", ["", "pixel_", "data_preprocessor."])
+def test_scaling_that_a_wrapper_kept_beside_the_network_is_not_passed_over(stem, path):
+    scaling = {f"{stem}mean": torch.full((1, 3, 1, 1), 0.25), f"{stem}std": torch.ones(1, 3, 1, 1)}
     torch.save({"state_dict": {**prefixed("model.", Net().state_dict()), **scaling}}, path)
-    with pytest.warns(su.SegUncertaintyWarning, match=r"holds mean \[0.25, 0.25, 0.25\]"):
+    with pytest.raises(su.SegUncertaintyError, match=r"--mean=0.25,0.25,0.25 --std=1,1,1"):
         su.load_checkpoint(path, model=Net())
+    assert su.load_checkpoint(path, model=Net(), normalization=(0.25, 1)).normalization.mean == (0.25,)
 
 
 def test_the_channels_are_those_of_the_image_and_not_of_the_first_convolution(path):

@@ -104,7 +104,7 @@ def test_it_runs_on_a_gpu(distilled, gpu):
 def test_the_head_is_never_used_for_another_network(distilled, tmp_path):
     loaded, image = su.load_checkpoint(distilled.out, network(seed=1)), distilled.tensor("im0")
     su.save_checkpoint(loaded.model, tmp_path / "again", classes=3, normalization="unit")
-    assert CheckpointFile.read(tmp_path / "again").record.distilled == head_of(loaded.model).record
+    assert CheckpointFile.read(tmp_path / "again").metadata.distilled == head_of(loaded.model).record
     evaluator = su.EpistemicEvaluator(loaded.model)
     evaluator.predict(image)
     with pytest.raises(su.SegUncertaintyError, match="draws no samples"):
@@ -140,7 +140,7 @@ def test_the_head_is_never_used_for_another_network(distilled, tmp_path):
 )
 def test_a_damaged_head_is_named(distilled, tmp_path, change):
     file = CheckpointFile.read(distilled.out)
-    stored = json.loads(file.record.to_metadata()["seg_uncertainty"])
+    stored = json.loads(file.metadata.to_entries()["seg_uncertainty"])
     assert stored["format_version"] == 2
     change(stored["distilled"])
     safetensors.torch.save_file(file.tensors, tmp_path / "broken", {"seg_uncertainty": json.dumps(stored)})

@@ -4,7 +4,6 @@ import json
 import warnings
 from pathlib import Path
 
-import nibabel
 import numpy as np
 import pytest
 import safetensors
@@ -50,18 +49,31 @@ def test_a_checkpoint_remembers_how_it_is_fed():
     np.testing.assert_array_equal(plain.preprocess(PIXELS)[0].permute(1, 2, 0), PIXELS)
 
 
+def test_an_older_checkpoint_keeps_its_reading():
+    su.save_checkpoint(network(), "ours", classes=3, normalization="unit", orientation=("RAS", "LPS"))
+    stored = {key: value for key, value in record_of("ours").items() if value is not None}
+    stored |= {"format_version": 1, "architecture": None, "bayesian": None, "ignore_index": None}
+    safetensors.torch.save_file(network().state_dict(), "older", {"seg_uncertainty": json.dumps(stored)})
+    assert su.load_checkpoint("older", network()).spec == su.load_checkpoint("ours", network()).spec
+
+
 @pytest.mark.parametrize(
-    ("given", "version"),
-    [({"bgr": False, "resize": 0}, 1), ({"bgr": True}, 2), ({"resize": 8}, 2), ({"output_key": 0}, 2)],
+    "flags", [("--bgr",), ("--max-value", 100), ("--resize", 16), ("--mean", 0.2, "--std", 0.5)], ids=str
 )
-def test_only_a_checkpoint_that_needs_it_has_version_2(given, version):
-    model = network()
-    su.save_checkpoint(model, "ours", classes=3, normalization="unit", **given)
-    record = record_of("ours")
-    assert record["format_version"] == version
-    assert bool({"bgr", "resize", "output_key", "orientation"} & {*record, *record["normalization"]}) == (
-        version == 2
-    )
+def test_a_calibration_remembers_how_its_network_was_fed(flags, tmp_path, capsys):
+    Scene.make(tmp_path, count=2)
+    model = ["--checkpoint", "weights.pt", "--model-factory", "tests.commands.runs:network", "--one-pass"]
+
+    def run(command, out, *more):
+        return main([*map(str, (command, *model, "--images", "images", "--out", out, *more))])
+
+    assert run("calibrate", "fit", "--masks", "masks", *flags) == 0
+    assert run("predict", "given", *flags) == run("predict", "taken", "--calibration", "fit") == 0
+    given, taken = (su.open_results(out).map("im0", "entropy") for out in ("given", "taken"))
+    np.testing.assert_array_equal(taken, given)
+    capsys.readouterr()
+    assert run("predict", "other", "--calibration", "fit", "--normalization", "none") == 1
+    assert "fitted with normalization=" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -90,7 +102,7 @@ def test_the_flags_a_checkpoint_and_the_evaluator_agree(tmp_path, capsys):
     torch.testing.assert_close(nn.functional.interpolate(mean, (20, 45), mode="bilinear"), expected.probs)
 
     su.save_checkpoint(network(), "weights.pt", classes=3, normalization="unit", resize=(16, 24), bgr=True)
-    assert scene.run("calibrate", "fit") == 0 and record_of("fit")["format_version"] == 2
+    assert scene.run("calibrate", "fit") == 0
     assert scene.run("predict", "stored", "--calibration", "fit") == 0
     assert_maps_close(scene.maps("im0", "stored"), scene.maps("im0"))
     loaded = su.load_checkpoint("weights.pt", network())
@@ -100,7 +112,7 @@ def test_the_flags_a_checkpoint_and_the_evaluator_agree(tmp_path, capsys):
     assert scene.run("predict", "other", "--calibration", "fit", "--resize", 0) == 1
     assert "fitted with resize=16×24" in capsys.readouterr().err
     assert scene.run("predict", "stored", "--calibration", "fit", "--no-bgr") == 1
-    assert "bgr was true" in capsys.readouterr().err
+    assert "blue, green, red (this run" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("scaling", [None, "per-image", "imagenet"])
@@ -128,37 +140,18 @@ def test_training_sees_what_preprocess_gives_and_fine_tuning_keeps_it(scaling, t
         assert trained.preprocess(pixels, resize=False).mean(dim=(0, 2, 3)).abs().max() < 1e-4
 
 
-def write_scan(path, voxels, signs):
-    (path := Path(path)).parent.mkdir(exist_ok=True)
-    nibabel.Nifti1Image(voxels, signs and np.diag([*signs, 1.0])).to_filename(path)
+@pytest.mark.parametrize("key", ["do_reduce_labels", "reduce_labels"])
+def test_a_processor_that_reduces_labels_makes_0_void_and_1_the_first_class(key, tmp_path):
+    safetensors.torch.save_file(network().state_dict(), "model.safetensors")
+    Path("preprocessor_config.json").write_text(json.dumps({key: True, "do_normalize": False}))
+    reduced = su.load_checkpoint(tmp_path, network(), classes=["a", "b", "c"])
+    assert (reduced.classes.ids, reduced.classes.names[0], reduced.ignore_index) == ((1, 2, 3), "a", 0)
+    assert su.load_checkpoint(tmp_path, network(), ignore_index=255).classes.ids == (0, 1, 2)
 
 
-def test_scans_in_another_orientation_than_in_training_get_a_warning(capsys):
-    scan = np.random.default_rng(0).random((8, 8, 3), np.float32)
-    network = ["--model-factory", toy.factory("network")]
-
-    def train(name, signs):
-        write_scan(f"images/{name}.nii", scan, signs)
-        write_scan(f"masks/{name}.nii", (scan > 0.5).astype(np.uint8), signs)
-        data = ["--images", "images", "--masks", "masks", "--classes", 2, "--steps", 1, "--batch-size", 2]
-        assert main(["train", *network, *data, "--resize", 4, "--out", name]) == 0
-        return capsys.readouterr().err
-
-    assert "orientation" not in train("a", (1, 1, 1))
-    for name, signs in {"same": (2, 1, 3), "unknown": None, "x": (-1, -1, 1), "y": (-1, -1, 1)}.items():
-        write_scan(f"new/{name}.nii", scan, signs)
-    assert (
-        main(["predict", *network, "--checkpoint", "a", "--images", "new", "--samples", 2, "--out", "out"])
-        == 0
-    )
-    [line] = [line for line in capsys.readouterr().err.splitlines() if "orientation" in line]
-    assert "x.nii is stored in the orientation LPS" in line and line.endswith("to RAS")
-    with pytest.warns(su.SegUncertaintyWarning, match="orientation LPS"):
-        su.predict(
-            checkpoint=su.load_checkpoint("a", toy.network(2, 1)), images="new", samples=2, out="given"
-        )
-    assert "b.nii is stored in the orientation LAS" in train("b", (-1, 1, 1))
-    assert record_of("b/model.safetensors")["orientation"] == ["RAS", "LAS"]
+def test_a_count_that_steps_over_the_void_label_is_refused(tmp_path, capsys):
+    assert Scene.make(tmp_path, count=1).run("predict", "out", "--classes", 3, "--ignore", 0) == 1
+    assert "does not say whether the network has an output for 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -173,14 +166,14 @@ def test_scans_in_another_orientation_than_in_training_get_a_warning(capsys):
         ({"do_flip_channel_order": True}, [0, 0.2, 1]),
     ],
 )
-def test_a_hugging_face_folder_says_how_it_is_normalised(config, expected, tmp_path, capsys):
+def test_a_hugging_face_folder_says_how_it_is_normalised(config, expected, tmp_path):
     safetensors.torch.save_file(network().state_dict(), "model.safetensors")
     file, pixel = tmp_path / "preprocessor_config.json", np.uint8([[[255, 51, 0]]])
     file.write_text(json.dumps(config | {"size": {"height": 8, "width": 6}}))
     with warnings.catch_warnings(action="error"):
-        found = su.load_checkpoint(tmp_path, network()).preprocess(pixel)
-    assert found.flatten().tolist() == pytest.approx(expected, abs=1e-6)
-    assert "--resize 8 6" in capsys.readouterr().err
+        loaded = su.load_checkpoint(tmp_path, network())
+    assert loaded.preprocess(pixel, resize=False).flatten().tolist() == pytest.approx(expected, abs=1e-6)
+    assert loaded.resize == (8, 6)
     file.write_text("damaged")
     assert su.load_checkpoint(tmp_path, network(), normalization="none").preprocess(pixel).max() == 255
 

@@ -33,7 +33,7 @@ def test_foreign_weights_become_a_checkpoint_that_predicts_with_the_printed_flag
     assert main(["place-dropout", *FOREIGN, *DATA, "--size-multiple", "8", "--out", "my placed"]) == 0
     *tables, chosen, advice = capsys.readouterr().out.splitlines()
     assert sum(line.endswith("0.2 after 2 (default)") for line in tables) == 3
-    [entry] = CheckpointFile.read("my placed").record.blueprint.dropout
+    [entry] = CheckpointFile.read("my placed").metadata.blueprint.dropout
     assert chosen.startswith(f"Chose dropout: {entry['p']:g} ") and chosen.endswith(f"after {entry['site']}")
     flags = shlex.split(advice)[4:]
     assert flags[-2:] == ["--size-multiple", "8"]
@@ -57,7 +57,7 @@ def test_all_but_the_dropout_is_kept_and_a_bad_file_is_named(model, tmp_path, ca
     printed = capsys.readouterr()
     assert "1.png" in printed.err and "0.1 after 2 (as given)" in printed.out
     before, after = map(CheckpointFile.read, ("ours", "placed"))
-    assert replace(after.record, blueprint=before.record.blueprint) == before.record
+    assert replace(after.metadata, blueprint=before.metadata.blueprint) == before.metadata
     torch.testing.assert_close(after.tensors, before.tensors, rtol=0, atol=0)
 
 

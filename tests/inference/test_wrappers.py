@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from seg_uncertainty import EpistemicEvaluator
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import derive_prediction, tensors_of
 from seg_uncertainty.inference import tiled as tiled_module
@@ -161,7 +162,7 @@ def test_a_resized_input_gets_the_interpolated_fields_of_its_small_copy(shape, s
 def test_resized_blocks_are_calibrated_with_their_neighbours_and_keep_their_void(calibration, monkeypatch):
     resized, images = Resized(predictor_for(pointwise()), (16,)), noise(1, 2, 45, 61)
     predictor = Calibrated(
-        resized, replace(calibration, binding=replace(calibration.binding, resize="16×16"))
+        resized, replace(calibration, binding=replace(calibration.binding, spec=InputSpec(resize=(16, 16))))
     )
     images[..., :9, 20:] = torch.nan
     whole = predictor.predict(images)

@@ -97,14 +97,15 @@ def test_the_commands_train_and_count_the_classes_of_the_chosen_output(tmp_path)
     assert su.predict(model=model, **data, samples=2, out=tmp_path / "out").labels("a").max() < 3
 
 
-def test_a_calibration_refuses_another_output_than_the_one_it_was_given(tmp_path):
+def test_a_calibration_supplies_its_output_and_refuses_another(tmp_path):
     model, pictures = ending_in(lambda y: {"out": y, "aux": -y}), images()
     masks = torch.arange(pictures[:, 0].numel()).view_as(pictures[:, 0]) % 3
     with warnings.catch_warnings(action="ignore"):
         fitted = su.EpistemicEvaluator(model, samples=2, output_key="aux").calibrate([(pictures, masks)])
     fitted.save(tmp_path / "aux.safetensors")
     options = {"samples": 2, "calibration": su.load_calibration(tmp_path / "aux.safetensors")}
-    assert su.EpistemicEvaluator(model, output_key="aux", **options).predict(pictures).error_probability.any()
-    for key in (None, "out"):
-        with pytest.raises(su.SegUncertaintyError, match=rf"output_key=aux \(this run has {key}\)"):
-            su.EpistemicEvaluator(model, output_key=key, **options).predict(pictures)
+    chosen = su.EpistemicEvaluator(model, output_key="aux", **options).predict(pictures)
+    taken = su.EpistemicEvaluator(model, **options).predict(pictures)
+    assert chosen.error_probability.any() and torch.equal(taken.probs, chosen.probs)
+    with pytest.raises(su.SegUncertaintyError, match=r"output_key=aux \(this run has out\)"):
+        su.EpistemicEvaluator(model, output_key="out", **options).predict(pictures)

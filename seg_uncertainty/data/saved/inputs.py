@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.inputs import OpenItem
@@ -46,11 +46,10 @@ class OpenSaved(OpenItem):
 
     def __init__(self, item: Item, outputs: SavedOutputs, decoder: MaskDecoder | None) -> None:
         self._outputs = outputs
-        super().__init__(
-            item, Normalization(), outputs.classes * (1 + outputs.multilabel) * len(item.saved), decoder
-        )
+        channels = outputs.classes * (1 + outputs.multilabel) * len(item.saved)
+        super().__init__(item, InputSpec(in_channels=channels), decoder)
 
-    def seen(self, window: Window) -> Tensor:
+    def fed(self, window: Window) -> Tensor:
         return self.picture(window)
 
     def no_data(self, block: Block) -> Tensor:

@@ -17,7 +17,7 @@ from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.inputs import OpenItem, check_scale
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.models import methods
@@ -44,8 +44,9 @@ def distill_network(
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
     dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)
     reader = CropReader(dims, settings.tile or first.resize or (_SIDE[dims],), first.resize, settings.seed)
-    opening = partial(OpenItem, normalization=first.normalization, channels=first.in_channels, decoder=None)
-    options = settings.replace(device=str(device), output_key=first.output_key)
+    check_scale(items, first.spec)
+    opening = partial(OpenItem, spec=first.spec)
+    options = settings.replace(device=str(device), **first.spec.reading)
     with closing(progress), working(out, _identity(options, members)) as work:
         networks = [methods.call(member.model, "to", device) for member in members]
         run = Distillation(networks, options, ImageCrops(items, reader, opening, progress.guard), work)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
-from seg_uncertainty.checkpoints.networks import load_network
+from seg_uncertainty.checkpoints.networks import given_spec, load_network
 from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
@@ -16,10 +16,9 @@ from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.classes import load_with_classes
-from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.inputs import OpenItem, check_scale
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
-from seg_uncertainty.data.orientation import Orientations
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models import methods
@@ -36,12 +35,17 @@ def place_by_trial(settings: Network, data: MaskOptions, out: Path) -> Checkpoin
     items, device = find_items(data), resolve_device(settings.device)
     check_new(out)
     with waiting("loading the network"):
-        load = partial(load_network, next(iter(settings.checkpoint), None), settings.group(NetworkOptions))
+        load = partial(
+            load_network,
+            next(iter(settings.checkpoint), None),
+            settings.group(NetworkOptions),
+            asked=given_spec(settings),
+        )
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
     mpp = chosen_mpp(data.mpp, loaded.mpp)
     items = [replace(item, mpp=mpp) for item in items]
     crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings, data)
-    options = settings.replace(device=str(device), output_key=loaded.output_key)
+    options = settings.replace(device=str(device), **loaded.spec.reading)
     ids = loaded.classes.ids
     void = ids.index(loaded.ignore_index) if loaded.ignore_index in ids else None
     model = methods.call(loaded.model, "to", device)
@@ -64,14 +68,12 @@ def _crops(
     items = spread(items, _MASKS_READ)
     decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
-    crops, orientations = list[LabelledCrop](), Orientations(loaded.orientation)
+    check_scale(items, loaded.spec)
+    crops: list[LabelledCrop] = []
     items = spread(items, reader.count)
     with closing(Progress("reading", len(items), shown=False)) as progress:
         for done, item in enumerate(items):
-            opening = partial(OpenItem, item, loaded.normalization, loaded.in_channels, decoder)
-            with progress.guard(item), closing(opening()) as image:
-                if loaded.orientation:
-                    orientations.check(image.source)
+            with progress.guard(item), closing(OpenItem(item, loaded.spec, decoder)) as image:
                 crops += reader.cut(image, (reader.count - len(crops)) // (len(items) - done))
     if not crops:
         raise InputError(f"no labelled pixel in {data.images} could be used, so nothing was written")

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.normalization import PRESETS
+from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.masks import decide_masks
@@ -27,7 +27,11 @@ def cut(folder, labels, count, dims=2, tile=(), resize=None, pixels=None):
         tifffile.imwrite(image := folder / "image.tif", pixels)
         Image.fromarray(labels).save(mask := folder / "mask.png")
     items = find_items(settings := MaskOptions(images=image, masks=mask))
-    opened = OpenItem(items[0], PRESETS["none"], 1, decide_masks(items, settings, ClassTable.of(3), None))
+    opened = OpenItem(
+        items[0],
+        InputSpec(normalization="none", in_channels=1),
+        decide_masks(items, settings, ClassTable.of(3), None),
+    )
     try:
         return LabelledCropReader(dims, tile, resize, 0).cut(opened, count)
     finally:
