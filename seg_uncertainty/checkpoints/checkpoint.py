@@ -58,6 +58,7 @@ class Checkpoint:
     ignore_index: int | None
     spec: InputSpec
     sha256: str | None = field(default=None, repr=False)
+    trained_on: frozenset[str] = field(default=frozenset(), repr=False)  # see `Metadata`
 
     @property
     def normalization(self) -> Normalization:
@@ -179,6 +180,7 @@ def metadata_of(checkpoint: Checkpoint) -> Metadata:
         ignore_index=checkpoint.ignore_index,
         spec=checkpoint.spec,
         distilled=head.record if head else None,
+        trained_on=checkpoint.trained_on,
     )
 
 
@@ -257,7 +259,12 @@ def assemble(
     mark_multilabel(network, classes.multilabel)
     spec = replace(spec, in_channels=channels)
     return Checkpoint(
-        model=network, classes=classes, ignore_index=ignore_index, spec=spec, sha256=file.sha256
+        model=network,
+        classes=classes,
+        ignore_index=ignore_index,
+        spec=spec,
+        sha256=file.sha256,
+        trained_on=file.metadata.trained_on if file.metadata else frozenset(),
     )
 
 

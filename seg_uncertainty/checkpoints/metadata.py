@@ -26,6 +26,7 @@ class Metadata:
     spec: InputSpec
     blueprint: Blueprint = field(default_factory=Blueprint)
     distilled: HeadRecord | None = None
+    trained_on: frozenset[str] = frozenset()  # a hash of each training image's content
 
     def to_entries(self) -> dict[str, str]:
         """For the metadata of a safetensors or ONNX file."""
@@ -36,6 +37,7 @@ class Metadata:
             "classes": self.classes.to_json(),
             "ignore_index": self.ignore_index,
             "distilled": self.distilled and self.distilled.to_json(),
+            "trained_on": sorted(self.trained_on),
         }
         return {_KEY: json.dumps(stored, allow_nan=False)}
 
@@ -58,6 +60,7 @@ class Metadata:
                 ignore_index=optional_integer(stored["ignore_index"], "ignore_index"),
                 spec=InputSpec.from_json(stored),
                 distilled=None if stored["distilled"] is None else HeadRecord.from_json(stored["distilled"]),
+                trained_on=frozenset(map(str, stored["trained_on"])),
             )
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged from error

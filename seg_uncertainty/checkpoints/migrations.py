@@ -10,4 +10,5 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         # resampled, and scans stay as stored in each `orientation` that training saw, or if it names none.
         absent = ("resize", "mpp", "output", "output_key", "peak", "orientation", "spacing", "distilled")
         stored = dict.fromkeys(absent) | stored
+        stored["trained_on"] = []
     return stored

@@ -76,7 +76,12 @@ def _options_of(group: type[Group], keywords: dict[str, Any]) -> Group:
     if isinstance(given.get("checkpoint"), Checkpoint):
         trained = given.pop("checkpoint")
         given["model"] = trained.model
-        metadata = Metadata(classes=trained.classes, ignore_index=trained.ignore_index, spec=trained.spec)
+        metadata = Metadata(
+            classes=trained.classes,
+            ignore_index=trained.ignore_index,
+            spec=trained.spec,
+            trained_on=trained.trained_on,
+        )
     if isinstance(given.get("model"), nn.Module):
         if "model_factory" in given or "encoder" in given:
             raise InputError("a network given as model= needs neither model_factory nor encoder")

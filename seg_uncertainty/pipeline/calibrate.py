@@ -7,12 +7,14 @@ from contextlib import closing
 from seg_uncertainty.calibration.calibration import AnyCalibration, check_destination, combine
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
-from seg_uncertainty.core.console import counted, say, waiting
+from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.options.run import CalibrateOptions
 from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.content import content_ids
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.loop import share_blocks
 from seg_uncertainty.pipeline.pipeline import Pipeline
@@ -25,7 +27,7 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
     check_risk(settings.risk, len(items))
     check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device))
-    items = pipeline.inputs(items)
+    items = _held_out(pipeline.inputs(items), pipeline.source.trained_on, settings)
     decoder, classes = pipeline.decide_masks(items), pipeline.source.classes
     fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in range(classes.parts)]
     pipeline.try_out(items)
@@ -71,6 +73,23 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
     return calibration
+
+
+def _held_out(items: list[Item], trained_on: frozenset[str], settings: CalibrateOptions) -> list[Item]:
+    """Those that did not train the network. On the others it errs less than it will on new images."""
+    if not trained_on:
+        return items
+    ids = content_ids(items)
+    held_out = [item for item, content in zip(items, ids, strict=True) if content not in trained_on]
+    if not held_out:
+        raise InputError(
+            f"the network was trained on every image in {settings.images}, and errs less on those than on "
+            "new ones; give --images and --masks that were kept out of training"
+        )
+    if len(held_out) < len(items):
+        note(f"left out, since they trained the network: {counted(len(items) - len(held_out), 'image')}")
+        check_risk(settings.risk, len(held_out))
+    return held_out
 
 
 def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:

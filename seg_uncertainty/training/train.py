@@ -20,6 +20,7 @@ from seg_uncertainty.core.job import as_identity, resumed_options
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import chosen_mpp
+from seg_uncertainty.data.content import content_ids
 from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
@@ -138,8 +139,13 @@ def _train(
         validation = Validation(held_out, forward, size, objective.weights)
 
     spec = trained_spec(spec, data.train, dims)
-    save = partial(write_checkpoint, Checkpoint(model=model, classes=classes, ignore_index=ignore, spec=spec))
-    loop = Loop(model, objective, validation, folder, save, options)
+    trained_on = frozenset(filter(None, content_ids(data.train.examples.items)))
+    if init is not None:
+        trained_on |= init.trained_on
+    checkpoint = Checkpoint(
+        model=model, classes=classes, ignore_index=ignore, spec=spec, trained_on=trained_on
+    )
+    loop = Loop(model, objective, validation, folder, partial(write_checkpoint, checkpoint), options)
     if state == "unfinished":
         loop.restore()
     note(

@@ -83,6 +83,9 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
         device=first.session.device,
         sampled=False,
         calibration=calibration,
+        trained_on=frozenset().union(
+            *(each.file.metadata.trained_on for each in loaded if each.file.metadata)
+        ),
     )
 
 

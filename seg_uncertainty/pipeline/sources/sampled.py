@@ -45,6 +45,7 @@ def sampled_source(settings: Network, device: torch.device, asked: InputSpec) ->
         identity,
         sampled=head is None,
         code=factory_code(first.model, settings.model_factory),
+        trained_on=frozenset().union(*(member.trained_on for member in members)),
     )
 
 

@@ -39,6 +39,7 @@ class Source:
     saved: SavedOutputs | None = None
     labels_only: bool = False
     calibration: AnyCalibration | None = None  # one that its file holds; --calibration takes its place
+    trained_on: frozenset[str] = frozenset()  # the `content_ids` of the images known to have trained it
 
 
 def as_flagged(classes: ClassTable, settings: AnySource) -> ClassTable:
