@@ -12,12 +12,13 @@ from seg_uncertainty.data.formats import ImageSource, open_channels, open_image
 class SavedFile(NamedTuple):
     """What a model saved for an image: the order of its `axes` and what its `values` are, or its `fault`.
 
-    Labels that are shapes or segments have an `annotation`.
+    `top` is the value of certainty in a file of one channel. Labels that are shapes have an `annotation`.
     """
 
     path: Path
     axes: str = ""
     values: str = ""
+    top: float = 1
     fault: str | None = None
     annotation: Annotation | None = None
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import tempfile
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
+from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.windows import whole
 from seg_uncertainty.data.saved import arrays
+from seg_uncertainty.data.saved.labels import decide_labels
 from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from tests.commands.test_large_inputs import AFFINE, nibabel, write_raster
+from tests.commands.test_large_inputs import AFFINE, nibabel, rasterio, write_raster
 from tests.data.scans import AXIAL, to_ras, write_series
 
 RANDOM = np.random.default_rng(0)
@@ -177,6 +180,12 @@ def test_a_file_unlike_its_folder_fails_alone(tmp_path, usual, odd, cause):
         ("a.npy", PROBS[:, ::2], {}, r"\(4, 3, 7\), which does not fit its image .* 7×6"),
         ("a.npy", PROBS, {"axes": "yxk"}, "does not fit as --axes yxk"),
         ("a.npy", PROBS, {"classes": "3"}, "predicts 4 classes, and 3 are listed"),
+        (
+            "a.npy",
+            PROBS,
+            {"classes": "4", "ignore": 0},
+            "does not say whether the files have a channel for 0",
+        ),
         ("a.npz", {"x": PROBS, "y": PROBS}, {}, "name one of them"),
         ("a.npz", {"probabilities": np.array([print], object)}, {}, "a pickle"),
         ("a.npz", lambda path: path.write_bytes(b"PK"), {}, "damaged"),
@@ -199,6 +208,44 @@ def test_output_settles_it(tmp_path):
     np.testing.assert_allclose(found, softmax(np.abs(LOGITS)), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "top"),
+    [("a.png", np.uint8, 100), ("a.tif", np.uint16, 10000), ("a.npy", np.int16, 1000), ("a.npy", float, 100)],
+)
+def test_one_channel_on_another_scale_needs_its_maximum(tmp_path, name, dtype, top):
+    files = {name: (top * PROBS[0]).round().astype(dtype)}
+    for flags in ({}, {"output": "probabilities"}):
+        with pytest.raises(InputError, match="--probability-max"):
+            read(tmp_path, files, **flags)
+    np.testing.assert_allclose(read(tmp_path, files, probability_max=top)[0], TWO, atol=0.006)
+
+
+@pytest.mark.parametrize("placed", [True, False])
+def test_a_declared_scale_and_offset_are_applied(tmp_path, placed):
+    def save(path):
+        stored = (200 * PROBS[:1] + 20).round().astype(np.uint8)
+        write_raster(path, stored) if placed else tifffile.imwrite(path, stored[0])
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path, "r+") as file:
+            file.scales, file.offsets = [0.005], [-0.1]
+
+    np.testing.assert_allclose(read(tmp_path, {"a.tif": save})[0], TWO, atol=0.003)
+
+
+def test_a_volume_that_lies_elsewhere_is_refused(tmp_path):
+    shifted = AFFINE + np.pad([[9.0]], [(0, 3), (3, 0)])
+    files = {"a.nii": nibabel.Nifti1Image(np.full((5, 6, 4, 2), 0.5), shifted).to_filename}
+    with pytest.raises(InputError, match="places it elsewhere"):
+        read(tmp_path, files, [(5, 6, 4)])
+
+
+@pytest.mark.parametrize(("ignore", "ids"), [(None, (0, 1, 2, 3)), (3, (0, 1, 2, 4))])
+def test_labels_take_the_number_of_classes_that_is_known(tmp_path, ignore, ids):
+    for folder in ("images", "labels"):
+        write(tmp_path / folder / "a.png", ONE_HOT[0].astype(np.uint8))
+    items = paired_items(ImageOptions(images=tmp_path / "images"), [tmp_path / "labels"], "label")
+    assert decide_labels(items, tmp_path / "labels", None, ignore, count=4).classes.ids == ids
+
+
 def test_an_archive_past_the_limit_is_not_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "MAX_VALUES", 100)
     with pytest.raises(InputError, match="above the limit of 100 values"):
@@ -206,9 +253,9 @@ def test_an_archive_past_the_limit_is_not_unpacked(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("blank", [np.nan, 0, -9999])
-def test_pixels_without_values_are_void(tmp_path, blank):
+def test_pixels_without_values_have_no_prediction(tmp_path, blank):
     files = {"a.tif": lambda path: write_raster(path, np.where(ONE_HOT[0], blank, PROBS), nodata=-9999)}
-    with pytest.warns(SegUncertaintyWarning, match="a.tif has pixels .* void"):
+    with pytest.warns(SegUncertaintyWarning, match="a.tif has pixels with no prediction"):
         np.testing.assert_allclose(read(tmp_path, files)[0], np.where(ONE_HOT[0], np.nan, PROBS), atol=1e-6)
 
 

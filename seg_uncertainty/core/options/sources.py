@@ -230,6 +230,12 @@ class Probabilities(AnySource):
         default="auto",
     )
     output: OutputKind = same_as(OutputOptions, "output")
+    probability_max: float | None = option(
+        "The value that means certainty in --probabilities of one channel, such as 100 for per cent. "
+        "Default: what the files declare or show.",
+        default=None,
+        gt=0,
+    )
 
     lacks = "--probabilities runs no network"
 
@@ -237,6 +243,8 @@ class Probabilities(AnySource):
     def _describes_folders(self) -> Self:
         if self.axes != "auto" and not self.probabilities:
             raise InputError("--axes describes the files of --probabilities; leave it out")
+        if self.probability_max and self.output == "logits":
+            raise InputError("--probability-max is for probabilities; leave it out, or --output logits")
         if len({os.path.realpath(root) for root in self.probabilities}) < len(self.probabilities):
             raise InputError("--probabilities names one folder twice; each must be another fold or sample")
         return self

@@ -22,7 +22,20 @@ from seg_uncertainty.data.formats.source import reading
 CONVERT = "convert a radiograph to PNG, and a mosaic or frames without positions to NIfTI"
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 # Files with these are not asked. A slide's TIFF may be valid DICOM too.
-_OTHER_FORMATS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".svs", ".gz", ".npy", ".npz", ".json", ".txt")
+_OTHER_FORMATS = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".tif",
+    ".tiff",
+    ".svs",
+    ".ndpi",
+    ".gz",
+    ".npy",
+    ".npz",
+    ".json",
+    ".txt",
+)
 # One of several series in a folder goes by a path like this, which is not on disk.
 _ONE_OF_SEVERAL = re.compile(r"series-\d+(-\d+)?")
 # Positions are rounded, so a slice may lie this share of a voxel from its place in an even stack.

@@ -171,6 +171,8 @@ class AnnotationContents:
             fix = "give --classes their names, in the order of the network's outputs, or ids in --label-map"
         else:
             fix = f"fix --classes, or give an id or void in --label-map '{printable(unknown[0]):.40}=ID'"
+            if len(unknown) > 1:
+                fix += ", where * stands for all other names"
         return InputError(
             f"{path} has shapes of {_quoted(unknown)}, and the classes are {_quoted(classes.names)}; {fix}"
         )

@@ -29,9 +29,10 @@ from seg_uncertainty.data.formats.placing import (
     on_grid_of,
 )
 from seg_uncertainty.data.formats.raster import RasterSource
+from seg_uncertainty.data.formats.scan import LPS_TO_RAS
 from seg_uncertainty.data.formats.source import ImageSource, held_whole, reading
 from seg_uncertainty.data.formats.tiff import is_placed
-from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
+from seg_uncertainty.data.formats.tiff_checks import check_whole, declared_scaling, raising_logged_errors
 
 ARRAY_EXTENSIONS = (".npy", ".npz")
 _NNUNET_KEYS = ("probabilities", "softmax")
@@ -120,6 +121,7 @@ class _Bands(RasterSource):
         # Its image has the position. The filter stays, since threads cannot each have their own.
         warnings.filterwarnings("ignore", "Dataset has no geotransform")
         super().__init__(path)
+        self.read_as_image(math.nan)  # applies a declared scale, and takes no other number for a fill
 
     def _probe_alpha(self) -> bool:
         return False  # TIFF writers tag the last of four classes so
@@ -143,7 +145,7 @@ class _SavedRaster(SavedArray):
 
 
 def open_saved(path: Path, image: ImageSource, *, mask_position: MaskPosition | None = None) -> SavedArray:
-    """A volume is turned as its scan is. Only a mask, which has a `mask_position`, is moved or resampled."""
+    """A volume is turned as its scan is. Only one that is a mask, with a `mask_position`, is resampled."""
     with held_whole(path), reading(path):
         suffix = path.suffix.lower()
         if suffix == ".npy":
@@ -155,9 +157,22 @@ def open_saved(path: Path, image: ImageSource, *, mask_position: MaskPosition | 
         source = open_image(path)
         if mask_position:
             source = on_grid_of(source, image, mask_position)
-        elif needs_placing(source, image) and is_reordered(source, image):
-            source = PlacedMask(source, image)
+        elif needs_placing(source, image):
+            source = _reordered(source, image)
         return _picture_or_volume(source)
+
+
+def _reordered(volume: ImageSource, scan: ImageSource) -> ImageSource:
+    if is_reordered(volume, scan):
+        return PlacedMask(volume, scan)
+    # An array that ITK saved without a place has its default header.
+    if volume.shape == scan.shape and not np.array_equal(volume.geometry.affine, LPS_TO_RAS):
+        volume.close()
+        raise InputError(
+            f"the header of {volume.path} places it elsewhere than {scan.path}; resample it to the scan, or "
+            "if its voxels line up as they are stored, save it with the scan's header or as .npy"
+        )
+    return volume
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -235,8 +250,9 @@ def _tiff(path: Path, image: ImageSource, mask_position: MaskPosition | None) ->
             return None
         fits = image.full_shape or (page.imagelength, page.imagewidth) == image.shape
         bands = series.size == page.size and fits
-        if bands and (image.windowed or is_placed(path, page) or _TIFF_NODATA in page.tags):
-            return _SavedRaster(on_grid_of(_Bands(path), image, mask_position or "ignore"))
+        declared = _TIFF_NODATA in page.tags or declared_scaling(page, page.samplesperpixel)
+        if bands and (image.windowed or is_placed(path, page) or declared):
+            return _SavedRaster(on_grid_of(_Bands(path), image, mask_position or "auto"))
         if page.tags.valueof("Orientation", 1) != 1:
             return None
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.options.sources import Probabilities
 from seg_uncertainty.core.windows import Window, grid, whole
 from seg_uncertainty.data.formats.source import format_shape
 from seg_uncertainty.data.items import Item, SavedFile
@@ -78,54 +79,60 @@ class _File:
         )
 
 
-def read_folders(
-    items: Sequence[Item],
-    roots: Sequence[Path],
-    axes: str,
-    output: str,
-    listed: int | None,
-    multilabel: bool = False,
-) -> tuple[list[Item], int]:
+def read_folders(items: Sequence[Item], options: Probabilities, listed: int | None) -> tuple[list[Item], int]:
     """The items, with how to read each of their files or what is wrong with it; and the number of classes.
 
     That is the `listed` one if any file has it, and otherwise that of most files.
     """
-    saved = {item.name: list(item.saved) for item in items}
-    counts: dict[tuple[str, int], int] = {}
-    for index, root in enumerate(roots):
-        files = []
-        for item in progress_bar(items, desc="reading headers", unit="file", delay=2):
-            try:
-                files.append(_header(item, item.saved[index], axes, multilabel))
-            except InputError as error:
-                saved[item.name][index] = item.saved[index]._replace(fault=str(error))
-        for file in _label_files(files) if output == "auto" else ():
-            fault = (
-                f"{file.path} seems to hold labels, which are given as --labels; add --output probabilities "
-                f"if it is the foreground's probability, from 0 to {top_of(file.dtype, PROBABILITIES)}"
-            )
-            saved[file.item.name][index] = SavedFile(file.path, fault=fault)
-        if not (files := [file for file in files if not saved[file.item.name][index].fault]):
-            raise InputError(saved[items[0].name][index].fault)
-        _settle_orders(files)
-        kind = _settle_values(files, root, output)
-        for file in files:
-            # The scale of logits that were saved as whole numbers is not known.
-            values = PROBABILITIES if file.dtype.kind != "f" and output != LOGITS else kind
-            saved[file.item.name][index] = SavedFile(file.path, file.readings[0], values)
-            counts[file.item.name, index] = max(2, file.channels)
-    found = Counter(counts.values())
-    classes = listed if listed and listed in found else found.most_common(1)[0][0]
-    for (name, index), count in counts.items():
-        if count != classes:
-            fault = (
-                f"{saved[name][index].path} has {count} classes, and other files {classes}; save all alike"
-            )
-            saved[name][index] = saved[name][index]._replace(fault=fault)
-    faults = [next((file.fault for file in files if file.fault), None) for files in saved.values()]
+    folders = [_read_folder(items, index, options) for index in range(len(options.probabilities))]
+    counts = Counter(count for folder in folders for _, count in folder if count)
+    classes = listed if listed and listed in counts else counts.most_common(1)[0][0]
+
+    def checked(saved: SavedFile, count: int) -> SavedFile:
+        if saved.fault or count == classes:
+            return saved
+        return saved._replace(
+            fault=f"{saved.path} has {count} classes, and other files {classes}; save all alike"
+        )
+
+    found = [
+        replace(item, saved=tuple(checked(*file) for file in files))
+        for item, *files in zip(items, *folders, strict=True)
+    ]
+    faults = [next((file.fault for file in item.saved if file.fault), None) for item in found]
     if all(faults):
         raise InputError(faults[0])
-    return [replace(item, saved=tuple(saved[item.name])) for item in items], classes
+    return found, classes
+
+
+def _read_folder(items: Sequence[Item], index: int, options: Probabilities) -> list[tuple[SavedFile, int]]:
+    """Each item's file in one folder, and its number of classes. That is 0 for a file with a fault."""
+    output = PROBABILITIES if options.probability_max else options.output
+    files, faults = {}, {}
+    for item in progress_bar(items, desc="reading headers", unit="file", delay=2):
+        try:
+            files[item.name] = _header(item, item.saved[index], options.axes, options.multilabel)
+        except InputError as error:
+            faults[item.name] = str(error)
+    if output != LOGITS and not options.probability_max:
+        unscaled = _unscaled(list(files.values()), stated=output == PROBABILITIES)
+        faults |= {file.item.name: _unscaled_fault(file) for file in unscaled}
+    usable = [file for name, file in files.items() if name not in faults]
+    if not usable:
+        raise InputError(faults[items[0].name])
+    _settle_orders(usable)
+    kind = _settle_values(usable, options.probabilities[index], output, options.probability_max)
+
+    def settled(item: Item) -> tuple[SavedFile, int]:
+        if item.name in faults:
+            return item.saved[index]._replace(fault=faults[item.name]), 0
+        file = files[item.name]
+        # The scale of logits that were saved as whole numbers is not known.
+        values = PROBABILITIES if file.dtype.kind != "f" and output != LOGITS else kind
+        top = options.probability_max or top_of(file.dtype, values)
+        return SavedFile(file.path, file.readings[0], values, top), max(2, file.channels)
+
+    return list(map(settled, items))
 
 
 def _header(item: Item, saved: SavedFile, axes: str, multilabel: bool) -> _File:
@@ -177,7 +184,7 @@ def _settle_orders(files: Sequence[_File]) -> None:
             )
 
 
-def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
+def _settle_values(files: Sequence[_File], root: Path, output: str, top: float | None) -> str:
     """A fault that all the asked files share, such as sigmoids, is raised here."""
     seen, asked = list[str](), list[_File]()
     step = -(-len(files) // _ASKED)
@@ -185,14 +192,18 @@ def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
         if len(asked) == _ASKED or max(seen.count(LOGITS), seen.count(PROBABILITIES)) == _SURE:
             break
         with suppress(InputError):  # reported when its turn comes
-            if vote := evidence(file.sample(file.orders[0])):
-                seen += [vote] if file.dtype.kind == "f" else []
+            vote = evidence(file.sample(file.orders[0]))
+            if vote:
                 asked.append(file)
-    kind, faults = decide(seen, output, root), []
+            if vote and file.dtype.kind == "f":
+                seen.append(vote)
+    kind = PROBABILITIES if top else decide(seen, output, root)
+    faults = []
     for file in asked:
         try:
+            values = file.sample(file.orders[0])
             to_probabilities(
-                file.sample(file.orders[0]), kind, file.dtype, file.path, stated=output != "auto"
+                values, kind, top or top_of(file.dtype, kind), file.path, stated=output != "auto"
             )
             return kind
         except InputError as error:
@@ -202,17 +213,30 @@ def _settle_values(files: Sequence[_File], root: Path, output: str) -> str:
     return kind
 
 
-def _label_files(files: Sequence[_File]) -> list[_File]:
-    """Those with one channel of whole numbers, unless any has a bright grey, as no id or white is."""
+def _unscaled(files: Sequence[_File], *, stated: bool) -> list[_File]:
+    """Those with one channel of whole numbers, unless they show that they use the range of their type.
+
+    A bright grey shows that, since no id, per cent or flag for no data is one. So do black and white alone,
+    if the files are `stated` to hold probabilities.
+    """
     suspects = [file for file in files if (file.channels == 1 or file.multilabel) and file.dtype.kind != "f"]
+    black_and_white = True
     for file in suspects:
         top = top_of(file.dtype, PROBABILITIES)
         with suppress(InputError), file.open() as array:
             for window in grid(file.shape, [1024] * len(file.shape)):
                 values = array.read(window, file.shape, file.orders[0])
-                if ((values > 0.4 * top) & (values < top)).any():
+                if ((values > 0.4 * top) & (values < 0.98 * top)).any():
                     return []
-    return suspects
+                black_and_white &= not ((values > 0) & (values < top)).any()
+    return [] if stated and black_and_white else suspects
+
+
+def _unscaled_fault(file: _File) -> str:
+    return (
+        f"{file.path} holds whole numbers that do not show their scale; give labels as --labels, or add "
+        f"--probability-max with the value of certainty, such as 100 or {top_of(file.dtype, PROBABILITIES)}"
+    )
 
 
 def _patches(shape: Sequence[int], pixels: int) -> list[Window]:

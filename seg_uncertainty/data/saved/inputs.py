@@ -95,28 +95,19 @@ class OpenSaved(OpenItem):
         channels = channels_in(array.shape, self.shape, saved.axes)
         if channels is None or max(2, channels) != self._outputs.classes:
             raise InputError(f"{saved.path} changed during the run; run it again")
-        geometry = array.source and array.source.geometry
-        geometry = geometry if type(geometry) is type(image.geometry) else None
-        if geometry and not image.geometry.matches(geometry, self.shape):
-            warn(
-                f"the header of {saved.path} places it elsewhere than {image.path}; they are matched "
-                "pixel by pixel, so resample it if its header is right"
-            )
 
         def read(window: Window) -> Tensor:
             values = array.read(window, image.shape, saved.axes)
             convert = partial(
                 to_probabilities,
                 kind=saved.values,
-                dtype=array.dtype,
+                top=saved.top,
                 path=saved.path,
                 stated=self._outputs.stated,
             )
-            return (
-                torch.cat(list(map(convert, values[:, None])))
-                if self._outputs.multilabel
-                else convert(values)
-            )
+            if self._outputs.multilabel:
+                return torch.cat([convert(channel) for channel in values[:, None]])
+            return convert(values)
 
         return read
 

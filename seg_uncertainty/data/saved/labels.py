@@ -8,6 +8,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.classes import read_classes
+from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.masks.contents import USUAL_VOID, MaskContents
@@ -18,17 +19,36 @@ def as_mask(item: Item, saved: SavedFile) -> Item:
 
 
 def decide_labels(
-    items: Sequence[Item], root: Path, classes: str | ClassTable | None, ignore: int | None
+    items: Sequence[Item],
+    root: Path,
+    classes: str | ClassTable | None,
+    ignore: int | None,
+    *,
+    count: int | None = None,
+    position: MaskPosition = "auto",
 ) -> MaskDecoder:
+    """Without `classes`, annotations name them. Otherwise there are `count`, or as many as the files show."""
     labelled = [as_mask(item, item.saved[0]) for item in items]
     if classes is None and not all(item.annotation for item in labelled):
-        classes = str(_count(items, root, ignore))
+        classes = _numbered(count, ignore) if count else str(_count(items, root, ignore))
     table, void = (None, ignore) if classes is None else read_classes(classes, ignore=ignore)
+    options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position)
     try:
-        return decide_masks(labelled, MaskOptions(images=root, masks=root, ignore=ignore), table, void)
+        decoder = decide_masks(labelled, options, table, void)
     except InputError as error:
         error.add_note("--labels are read as masks are, but with no --mask-encoding or --label-map")
         raise
+    if count and classes is None and len(decoder.classes) != count:
+        raise InputError(
+            f"the labels in {root} name {len(decoder.classes)} classes, and the calibration has {count}; "
+            "give --classes those that it was fitted on"
+        )
+    return decoder
+
+
+def _numbered(count: int, ignore: int | None) -> ClassTable:
+    ids = [id for id in range(count + 1) if id != ignore][:count]
+    return ClassTable.of({id: f"class_{id}" for id in ids})
 
 
 def _count(items: Sequence[Item], root: Path, ignore: int | None) -> int:

@@ -51,43 +51,49 @@ def decide(seen: Sequence[str], output: str, folder: Path) -> str:
     if votes[LOGITS] or (votes[_UNCLEAR] and not votes[BYTES]):
         raise InputError(
             f"cannot tell whether {folder} holds logits or probabilities; add --output logits, or --output "
-            "probabilities if they lie from 0 to 1 or to 255. Class ids are given as --labels"
+            "probabilities if they lie from 0 to 1 or to 255, or --probability-max 100 if they are per cent. "
+            "Class ids are given as --labels"
         )
     return probable
 
 
 def top_of(dtype: np.dtype, kind: str) -> int:
-    """The value of certainty, in a file of one channel."""
-    return 65535 if dtype.name == "uint16" else 255 if dtype.kind in "iu" or kind == BYTES else 1
+    """The value of certainty, in a file of one channel that does not state it."""
+    if dtype.name == "uint16":
+        return 65535
+    return 255 if dtype.kind in "iu" or kind == BYTES else 1
 
 
-def to_probabilities(values: np.ndarray, kind: str, dtype: np.dtype, path: Path, *, stated: bool) -> Tensor:
+def to_probabilities(values: np.ndarray, kind: str, top: float, path: Path, *, stated: bool) -> Tensor:
     """From float32 `(channels, *window)`, which it changes. A pixel without values is NaN in every class.
 
     Only some files decide what a folder holds, so every window is held against that, unless it was `stated`.
     """
     if kind != LOGITS:
-        return _checked(values, top_of(dtype, kind), path)
+        return _checked(values, top, path)
     if len(values) > 1 and not stated and _are_probabilities(values):
         raise InputError(f"{path} holds probabilities, and the files beside it logits; save them all alike")
     if np.isposinf(values).any():
         raise InputError(f"{path} holds infinite logits, as after an overflow in float16; save it again")
     logits = torch.from_numpy(values)
-    return (logits if len(logits) > 1 else torch.cat([torch.zeros_like(logits), logits])).softmax(dim=0)
+    if len(logits) == 1:
+        logits = torch.cat([torch.zeros_like(logits), logits])
+    return logits.softmax(dim=0)
 
 
 def _are_probabilities(values: np.ndarray) -> bool:
     return not (values < -_SLACK).any() and evidence(values.reshape(len(values), -1)) == PROBABILITIES
 
 
-def _checked(values: np.ndarray, top: int, path: Path) -> Tensor:
+def _checked(values: np.ndarray, top: float, path: Path) -> Tensor:
     several = len(values) > 1
     top = _total(values) if several else top
     low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
     if low < -_SLACK * top or high > (np.inf if several else (1 + _SLACK) * top):
+        other_range = "" if several else ", or --probability-max if they have another range"
         raise InputError(
-            f"{path} holds values from {low:.4g} to {high:.4g}, and probabilities lie from 0 to {top}; add "
-            "--output logits if they are logits, and save no data as NaN"
+            f"{path} holds values from {low:.4g} to {high:.4g}, and probabilities lie from 0 to {top:g}; add "
+            f"--output logits if they are logits{other_range}, and save no data as NaN"
         )
     if not several:
         foreground = torch.from_numpy(values).div_(top).clamp_(0, 1)

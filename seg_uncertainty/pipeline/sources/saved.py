@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from seg_uncertainty.calibration.calibration import as_calibration
 from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
@@ -13,12 +15,14 @@ from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
+from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.options.sources import Labels, Probabilities
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.folders import read_folders
 from seg_uncertainty.data.saved.inputs import SavedOutputs
 from seg_uncertainty.data.saved.labels import decide_labels
 from seg_uncertainty.data.saved.pairing import paired_items
+from seg_uncertainty.data.tables import integer
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source, as_flagged
@@ -33,7 +37,7 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
     table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
     listed, multilabel = len(as_flagged(table, settings)) if table else None, settings.multilabel
     items = paired_items(images, roots, "probability")
-    items, count = read_folders(items, roots, settings.axes, settings.output, listed, multilabel)
+    items, count = read_folders(items, settings, listed)
     classes, void = _classes(settings, count, listed)
     for index, root in enumerate(roots):
         files = [item.saved[index] for item in items if not item.saved[index].fault]
@@ -42,7 +46,13 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
         note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
     each, parts = len(classes.part(0)), classes.parts
     predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, parts)
-    identity = {"probabilities": _places(roots), "output": settings.output, "axes": settings.axes}
+    identity: dict[str, Any] = {
+        "probabilities": _places(roots),
+        "output": settings.output,
+        "axes": settings.axes,
+    }
+    if settings.probability_max:
+        identity["probability_max"] = settings.probability_max
     saved = SavedOutputs(items, count, stated=settings.output != "auto", multilabel=multilabel)
     tile = settings.tile or _tile(len(roots), each * parts)
     return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
@@ -54,7 +64,11 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
     if isinstance(images, MaskOptions) and images.label_map:
         warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
     items = paired_items(images, [root], "label")
-    decoder = decide_labels(items, root, settings.classes, settings.ignore)
+    # No file need hold the last class that the calibration knows.
+    calibration = images.calibration if isinstance(images, PredictOptions) else None
+    count = as_calibration(calibration).by_class[0].error_model.embedding.shape[1] if calibration else None
+    position = images.mask_position if isinstance(images, MaskOptions) else "auto"
+    decoder = decide_labels(items, root, settings.classes, settings.ignore, count=count, position=position)
     if settings.multilabel or decoder.classes.multilabel:
         raise InputError(
             "--labels cannot be used with overlapping classes (--multilabel); give --probabilities"
@@ -78,6 +92,12 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
 def _classes(settings: Probabilities, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
     outputs = None if listed == count else count  # some networks have an output for the void row too
     classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
+    if integer(settings.classes) == count and classes.ids[-1] == count:
+        raise InputError(
+            f"--classes {count} --ignore {void} does not say whether the files have a channel for {void}; if "
+            f"so, leave out --classes or give it a name for each channel, and if not, a table whose ids "
+            f"leave out {void}"
+        )
     classes = as_flagged(classes, settings)
     if len(classes) != count:
         raise InputError(
