@@ -11,6 +11,7 @@ from PIL import Image
 import seg_uncertainty as su
 from seg_uncertainty.cli import COMMANDS
 from tests.commands.runs import Scene, network
+from tests.training.toy import write_pairs
 
 pytestmark = pytest.mark.filterwarnings("error::seg_uncertainty.SegUncertaintyWarning")
 
@@ -67,10 +68,17 @@ def test_a_live_network_resumes_until_it_changes(scene, capsys):
         su.evaluate(**options)
 
 
+def training_set(scene):
+    write_pairs(scene.root / "train")
+    return {"images": scene.root / "train/images", "masks": scene.root / "train/masks"}
+
+
 def test_train_calibrate_and_predict_follow_each_other(scene):
     model, classes = network(), {0: "red", 1: "green, or so", 2: "blue"}
     data = {"images": scene.root / "images", "masks": scene.root / "masks"}
-    trained = su.train(model=model, **data, classes=classes, steps=2, crop=16, out=scene.root / "run")
+    trained = su.train(
+        model=model, **training_set(scene), classes=classes, steps=2, crop=16, out=scene.root / "run"
+    )
     assert trained.classes == list(classes.values())
     assert torch.equal(model[0].weight, network()[0].weight)
     assert not torch.equal(trained.model[0].weight, model[0].weight)
@@ -86,7 +94,9 @@ def test_train_calibrate_and_predict_follow_each_other(scene):
 
 def test_what_train_and_calibrate_return_stands_for_their_files(scene):
     data = {"images": scene.root / "images", "masks": scene.root / "masks"}
-    trained = su.train(model=network(), **data, classes=3, steps=2, crop=16, out=scene.root / "run")
+    trained = su.train(
+        model=network(), **training_set(scene), classes=3, steps=2, crop=16, out=scene.root / "run"
+    )
     fitted = su.calibrate(checkpoint=trained, **data, samples=3, out=(file := scene.root / "fit.safetensors"))
     data |= {"samples": 3, "model": network()}
     files = su.evaluate(checkpoint=scene.root / "run", calibration=file, **data, out=scene.root / "files")

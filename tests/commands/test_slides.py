@@ -136,6 +136,10 @@ def test_a_network_and_its_calibration_keep_their_resolution(data, tmp_path):
     trained = su.train(**recipe, **data, mpp=4)
     assert trained.mpp == 4
     run = data | {"checkpoint": trained, "samples": 2}
+    with pytest.raises(InputError, match="was trained on every image"):
+        su.calibrate(**run | {"out": tmp_path / "fit.safetensors"})
+    with (data["images"] / "a.svs").open("ab") as slide:
+        slide.write(b"another slide")
     fit = su.calibrate(**run | {"out": tmp_path / "fit.safetensors"})
     run["out"] = tmp_path / "results"
     results = su.evaluate(**run, calibration=fit)

@@ -35,6 +35,8 @@ def test_every_command_takes_them_and_notices_a_change(tmp_path, monkeypatch):
     data = {"images": "images", "masks": "all.json", "model": network}
     assert su.train(**data, steps=1, out="run").classes.names == ("background", "<i>roof")
     sampling = data | {"checkpoint": "run", "samples": 2, "plan": False}
+    for path in (tmp_path / "images").iterdir():  # new pictures, which did not train it
+        Image.fromarray(255 - np.asarray(Image.open(path))).save(path)
     su.calibrate(**sampling, out="fit.safetensors")
     for side in (8, 12):
         write_coco(side)
