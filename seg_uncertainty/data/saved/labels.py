@@ -32,7 +32,8 @@ def decide_labels(
     if classes is None and not all(item.annotation for item in labelled):
         classes = _numbered(count, ignore) if count else str(_count(items, root, ignore))
     table, void = (None, ignore) if classes is None else read_classes(classes, ignore=ignore)
-    options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position)
+    label_map = _rest_to_background(labelled, table) if table else None
+    options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position, label_map=label_map)
     try:
         decoder = decide_masks(labelled, options, table, void)
     except InputError as error:
@@ -44,6 +45,16 @@ def decide_labels(
             "give --classes those that it was fitted on"
         )
     return decoder
+
+
+def _rest_to_background(items: Sequence[Item], classes: ClassTable) -> str | None:
+    """A label map for annotations that name every class. Their model may know many more, which are dropped."""
+    background = classes.background()
+    if background is None or not all(item.annotation for item in items):
+        return None
+    named = {name.casefold() for item in items if item.annotation for name in item.annotation.file.names}
+    wanted = {name.casefold() for label, name in enumerate(classes) if label != background}
+    return f"*={classes.ids[background]}" if wanted < named else None
 
 
 def _numbered(count: int, ignore: int | None) -> ClassTable:

@@ -65,6 +65,10 @@ def test_one_scan_takes_the_folder_itself_as_masks_or_as_labels(tmp_path):
     assert decoder.classes == ["background", "kidney_left", "spleen"]
     assert np.array_equal(user_ids(decoder, as_mask(item, item.saved[0])), np.take([0, 2, 1], IDS))
     assert set(item.saved_files) == set(folder.glob("*.gz"))
+    decoder = decide_labels([item], folder, "background,spleen", None)
+    assert np.array_equal(user_ids(decoder, as_mask(item, item.saved[0])), IDS == 1)
+    with pytest.raises(InputError, match="shapes of 'kidney_left'"):
+        decide_labels([item], folder, "background,spleen,kidney", None)
 
 
 @pytest.mark.parametrize(
