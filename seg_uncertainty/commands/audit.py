@@ -6,11 +6,9 @@ from pydantic import model_validator
 
 from seg_uncertainty.commands.command import command, loading_libraries
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import LABEL_DOUBT
 from seg_uncertainty.core.options.base import option, same_as
 from seg_uncertainty.core.options.data import MaskOptions, OpinionOptions
 from seg_uncertainty.core.options.results import FolderOptions, StorageOptions
-from seg_uncertainty.core.options.run import EvaluateOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, OutputKind
 from seg_uncertainty.core.options.sources import Axes, Probabilities
 from seg_uncertainty.core.options.values import Files
@@ -37,13 +35,7 @@ class AuditOptions(DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
             raise InputError("--probabilities takes the second opinion's place, so leave out --opinion-model")
         if not self.probabilities and self.output != "auto":
             raise InputError("--output describes the files of --probabilities; leave it out")
-        self.as_evaluation()  # for its checks
         return self
-
-    def as_evaluation(self) -> EvaluateOptions:
-        """An audit is an evaluation that doubts the masks, and not the model."""
-        given = {name: getattr(self, name) for name in self.model_fields_set}
-        return EvaluateOptions(**given, map=LABEL_DOUBT, rank_by=LABEL_DOUBT, keep_maps=LABEL_DOUBT)
 
 
 @command(AuditOptions, "Find the wrong masks in a labelled set, with no model.", first_only=True)
@@ -60,4 +52,4 @@ def audit(options: AuditOptions) -> "Results":
     with loading_libraries():
         from seg_uncertainty.auditing.audit import audit_masks
 
-    return audit_masks(options.as_evaluation())
+    return audit_masks(options)

@@ -18,6 +18,9 @@ class CompareOptions(Options):
         "smaller one's names.",
         default=None,
     )
+    overwrite: bool = option(
+        "Replace those two files even if they are yours, or you have changed them.", default=False
+    )
 
 
 @command(CompareOptions, "Say which of two result folders is better, and by how much.")
@@ -32,4 +35,4 @@ def compare(options: CompareOptions) -> dict[str, Any]:
     with loading_libraries():
         from seg_uncertainty.comparison.compare import compare_folders
 
-    return compare_folders(options.a, options.b, options.out, options.paired)
+    return compare_folders(options.a, options.b, options.out, options.paired, options.overwrite)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class HeatmapOptions(StyleOptions):
     folder: File = option("A result folder of predict, evaluate or audit.", kw_only=False)
+    overwrite: bool = option("Also replace overlays, or a page, that you have changed.", default=False)
 
 
 @command(HeatmapOptions, "Redraw a result folder's overlays from its maps, with no model.")
@@ -24,8 +25,10 @@ def heatmaps(options: HeatmapOptions) -> "Results":
     'entropy'
     """
     with loading_libraries():
+        from seg_uncertainty.auditing.inspection import Audit
         from seg_uncertainty.pipeline.heatmaps import redraw_folder
+        from seg_uncertainty.pipeline.inspection import Inspection
         from seg_uncertainty.results.reader import open_results
 
-    redraw_folder(options.folder, options.group(StyleOptions))
+    redraw_folder(options.folder, options.group(StyleOptions), options.overwrite, [Inspection(), Audit()])
     return open_results(options.folder)

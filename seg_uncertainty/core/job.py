@@ -104,16 +104,21 @@ def check_same_job(folder: Path, earlier: Mapping[str, object], now: Mapping[str
 
 
 class _Options(Protocol):
-    def identity(self) -> Mapping[str, Any]: ...
+    def to_json(self) -> Mapping[str, Any]: ...
 
-    def with_stored(self, stored: Mapping[str, Any], /) -> Self: ...
+    def with_stored(self, stored: Mapping[str, Any], /, *, every: bool = False) -> Self: ...
 
 
 OptionsT = TypeVar("OptionsT", bound=_Options)
 
 
 def resumed_options(
-    options: OptionsT, earlier: Mapping[str, object], *, finished: bool = False, given: Collection[str] = ()
+    options: OptionsT,
+    earlier: Mapping[str, object],
+    *,
+    finished: bool = False,
+    given: Collection[str] = (),
+    every: bool = False,
 ) -> OptionsT:
     """Take the folder's value for each option that was not given, so that a changed default stops nothing.
 
@@ -122,19 +127,20 @@ def resumed_options(
         finished: Whether its job has ended.
         given: The options that its command gave. Leaving one of them out asks for other results, so a
             finished folder does not supply those, and `check_same_job` then names the difference.
+        every: Whether `earlier` holds the options themselves, also those outside the identity.
     """
     stored = {name: value for name, value in earlier.items() if not (finished and name in given)}
     # A folder may come from anyone, so it never names the code to run.
     stored.pop("model_factory", None)
     try:
-        resumed = options.with_stored(stored)
+        resumed = options.with_stored(stored, every=every)
     except InputError:  # the stored values contradict the given ones, which `check_same_job` will name
         return options
-    defaults = options.identity()
+    defaults = options.to_json()
     kept = [
         f"--{name.replace('_', '-')} {json.dumps(value)}"
-        for name, value in resumed.identity().items()
-        if value != defaults.get(name)
+        for name, value in resumed.to_json().items()
+        if name in stored and value != defaults.get(name)
     ]
     if kept:
         note(f"as in the run that --out holds: {', '.join(kept)}")

@@ -51,8 +51,6 @@ class Map:
 DEFAULT_OPACITY = 0.5
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
 BY_DICE = "predicted_dice"
-# An audit's map. It is made from the mask, so no metric judges it against that.
-LABEL_DOUBT = "label_doubt"
 
 MAPS = {
     "variance": Map("variance", "How far the samples disagree.", (1e-4, 0.3), log=True, floor=1e-3),
@@ -111,13 +109,6 @@ MAPS = {
         bounds=lambda _: (0, 2),
         needs="a calibration with a --second-opinion",
     ),
-    LABEL_DOUBT: Map(
-        "doubt of the mask, nats",
-        "The logarithm of how much more probable another class is than the one in the mask.",
-        (0.0, 6.0),
-        floor=1.0,
-        needs="the command audit",
-    ),
 }
 
 
@@ -131,8 +122,3 @@ def map_named(name: str, present: Container[str] = MAPS) -> Map:
             f"choose from {', '.join(other for other in MAPS if other in present)}"
         )
     return MAPS[name]
-
-
-def ranking_map(present: Container[str]) -> str:
-    """The map that ranks images and regions, unless another is asked for."""
-    return next(name for name in ("error_probability", "variance", "entropy") if name in present)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.maps import Map, map_named
 from seg_uncertainty.core.options.results import checked_limits, colormap_name
 
 # Levels run from 0 (sure) to TOP (doubtful); one more marks no-data.
@@ -33,8 +33,11 @@ class Scale:
 
     @classmethod
     def of(cls, map: str, classes: int | None = None) -> "Scale":
-        known = map_named(map)
-        return cls(known.title, *known.limits_for(classes), known.log, known.low_is_doubtful)
+        return cls.of_kind(map_named(map), classes)
+
+    @classmethod
+    def of_kind(cls, kind: Map, classes: int | None = None) -> "Scale":
+        return cls(kind.title, *kind.limits_for(classes), kind.log, kind.low_is_doubtful)
 
     def with_limits(self, limits: object) -> "Scale":
         low, high = checked_limits(limits)
@@ -62,9 +65,9 @@ class Scale:
         return place.astype(np.uint8)
 
 
-def fitted_scale(map: str, blocks: Iterable[np.ndarray], classes: int | None = None) -> Scale:
-    """One scale from the 0.5th to the 99.5th percentile of all the blocks' values, to within 1%."""
-    scale, counts = Scale.of(map, classes), np.zeros(2**15, np.int64)
+def fitted_scale(scale: Scale, blocks: Iterable[np.ndarray]) -> Scale:
+    """With limits from the 0.5th to the 99.5th percentile of all the blocks' values, to within 1%."""
+    counts = np.zeros(2**15, np.int64)
     for values in blocks:
         # The upper half of a float that is not negative is a bin that rises with it.
         known = np.abs(values[np.isfinite(values)].astype(np.float32).clip(0))

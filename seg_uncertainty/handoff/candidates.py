@@ -9,12 +9,12 @@ import numpy as np
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.maps import BY_DICE, MAPS
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.result_formats import format_of
+from seg_uncertainty.findings.order import choose_order
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.handoff.review import FINE, Review
-from seg_uncertainty.results.reader import Results, Row
-from seg_uncertainty.results.state import Record
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import ImageRecord
 
 # Of one raster, so many tiles for each that is wanted stay in the running.
 _SPARE = 8
@@ -24,7 +24,7 @@ _SPARE = 8
 class Candidate:
     """An image, or one `tile` of it. `asked` is a mark that puts it ahead of those without one."""
 
-    row: Row
+    record: ImageRecord
     review: Review
     worth: float
     reason: str
@@ -33,36 +33,47 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return self.row["name"]
+        return self.record.name
 
-    def window(self, record: Record) -> Window:
-        return self.tile or whole(record.shape)
+    @property
+    def window(self) -> Window:
+        return self.tile or whole(self.record.shape)
 
 
-def candidates(results: Results, reviews: Mapping[str, Review], side: int, count: int) -> list[Candidate]:
+def candidates(
+    results: Results, records: Sequence[ImageRecord], reviews: Mapping[str, Review], side: int, count: int
+) -> list[Candidate]:
     doubt, found = Doubt(results), list[Candidate]()
-    rows = [row for row in results.images if row["pixels"]]
-    for row, worth in zip(rows, _worths(results, rows), strict=True):
-        review = reviews.get(row["name"], Review())
+    records = [record for record in records if record.columns.pixels]
+    for record, worth in zip(records, _worths(results, records), strict=True):
+        review = reviews.get(record.name, Review())
         flags = [mark for mark in (review.mark, *(mark for _, mark in review.flagged)) if mark]
         asked = next((mark for mark in flags if mark != FINE), None)
         if review.mark == FINE and not asked:
             continue
-        image = Candidate(row, review, *worth, asked=asked)
-        if review.fine or max(row["width"], row["height"]) > side:
-            found += _parts(image, results._record(row["name"]), doubt, side, _SPARE * count)
+        image = Candidate(record, review, *worth, asked=asked)
+        if review.fine or max(record.shape[:2]) > side:
+            found += _parts(image, doubt, side, _SPARE * count)
         else:
             found.append(image)
     return found
 
 
-def _worths(results: Results, rows: Sequence[Row]) -> list[tuple[float, str]]:
-    """Each image's, with its reason. A network's own doubt misses many of the errors along outlines."""
-    order = dict(results.run.get("settings") or {}).get("rank_by")
-    worths = [_worth(results.run, order, row) for row in rows]
-    if order or results.run["identity"].get("audit") or "mean_error_probability" in results.images[0]:
+def _worths(results: Results, records: Sequence[ImageRecord]) -> list[tuple[float, str]]:
+    """Each image's, with its reason, by the figure that orders the folder."""
+    run = results.run_record
+    if run.subject == "masks":
+        return [
+            (record.columns.score or 0.0, f"place {place} among the masks that are likely wrong")
+            for place, record in enumerate(records, start=1)
+        ]
+    asked, maps = run.settings.get("rank_by"), records[0].columns.maps if records else []
+    ranked_by = choose_order(asked, maps, prefers_dice=run.ranked_by == BY_DICE).images
+    worths = [_worth(record, ranked_by) for record in records]
+    if asked or ranked_by != "confidence":
         return worths
-    outlines = [_outline(results, results._record(row["name"])) for row in rows]
+    # A network's own doubt misses many of the errors along outlines.
+    outlines = [_outline(results, record) for record in records]
     # Over the folder, the two count alike.
     weight = sum(worth for worth, _ in worths) / (sum(outlines) or 1)
     return [
@@ -71,36 +82,37 @@ def _worths(results: Results, rows: Sequence[Row]) -> list[tuple[float, str]]:
     ]
 
 
-def _outline(results: Results, record: Record) -> int:
+def _outline(results: Results, record: ImageRecord) -> int:
     """The pairs of neighbouring pixels with data whose labels differ."""
-    path, length = results._folder.labels(record.name, record.kind), 0
-    with reading(path), format_of(record.kind).open_labels(path) as saved:
+    length = 0
+    with results.open_labels(record) as saved:
         for block in saved.blocks():
             for axis, part in enumerate(block):
                 # With the last line of the block before it.
                 window = (*block[:axis], slice(max(0, part.start - 1), part.stop), *block[axis + 1 :])
                 labels = np.moveaxis(saved.read(window)[0][..., 0], axis, 0)
-                known = labels != results.run["void"]
+                known = labels != results.run_record.void
                 length += int(np.count_nonzero((labels[1:] != labels[:-1]) & known[1:] & known[:-1]))
     return length
 
 
-def _worth(run: Row, order: str | None, row: Row) -> tuple[float, str]:
-    """The expected count of wrong pixels, unless the folder has a better order or was given another."""
-    if run["identity"].get("audit"):
-        return row["score"] or 0.0, f"place {row['rank']} among the masks that are likely wrong"
-    if order == BY_DICE or (not order and run.get("best_order") == BY_DICE and run["background"] is not None):
-        dice = 1.0 if row[BY_DICE] is None else row[BY_DICE]
+def _worth(record: ImageRecord, ranked_by: str) -> tuple[float, str]:
+    """The Dice that it lacks, or else its summed doubt, which is an expected count of wrong pixels."""
+    if ranked_by == BY_DICE:
+        dice = record.columns.get(BY_DICE)
+        dice = 1.0 if dice is None else dice
         return 1 - dice, f"predicted Dice of {dice:.2f}"
-    map = order or ("error_probability" if "mean_error_probability" in row else "confidence")
-    mean = row[f"mean_{map}"]
-    reason = f"{mean:.1%} expected to be wrong" if map == "error_probability" else f"mean {map} of {mean:.3g}"
-    return max(0.0, MAPS[map].doubt(mean)) * row["pixels"], reason
+    mean = record.columns.mean(ranked_by)
+    reason = f"mean {ranked_by} of {mean:.3g}"
+    if ranked_by == "error_probability":
+        reason = f"{mean:.1%} expected to be wrong"
+    return max(0.0, MAPS[ranked_by].doubt(mean)) * record.columns.pixels, reason
 
 
-def _parts(image: Candidate, record: Record, doubt: Doubt, side: int, most: int) -> Iterator[Candidate]:
+def _parts(image: Candidate, doubt: Doubt, side: int, most: int) -> Iterator[Candidate]:
     """They share the image's worth as they share its doubt, of which the regions marked fine keep none."""
-    cut, review = format_of(record.kind).windowed, image.review
+    record, review = image.record, image.review
+    cut = format_of(record.kind).windowed
     if not cut and not review.fine:
         yield image
         return

@@ -55,7 +55,7 @@ def choose(results: Results, candidates: Sequence[Candidate], count: int) -> lis
 
 
 def _is_unfamiliar(candidate: Candidate) -> bool:
-    return bool(candidate.row.get("unfamiliar"))
+    return candidate.record.columns.unfamiliar
 
 
 def _group(candidate: Candidate) -> int:
@@ -64,10 +64,10 @@ def _group(candidate: Candidate) -> int:
 
 def _sketch(results: Results, doubt: Doubt, candidate: Candidate) -> np.ndarray:
     """Its picture and its doubt, each small, centred and of length 1."""
-    record = results._record(candidate.name)
-    rows, columns = (window := candidate.window(record))[:2]
+    record = candidate.record
+    rows, columns = (window := candidate.window)[:2]
     height, width = record.shape[:2]
-    with reading(path := results._folder.preview(record.name, "image")), Image.open(path) as preview:
+    with reading(path := results.folder.preview(record.name, "image")), Image.open(path) as preview:
         left, right = (at * preview.width / width for at in (columns.start, columns.stop))
         top, bottom = (at * preview.height / height for at in (rows.start, rows.stop))
         box = left, top, right, bottom

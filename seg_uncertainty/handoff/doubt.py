@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.windows import Window, crop, overlap
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.state import Record
+from seg_uncertainty.results.records import ImageRecord
 
 # Their doubt is a chance of error: the calibration's, or else the network's own.
 CHANCES = ("error_probability", "confidence")
@@ -20,21 +19,22 @@ class Doubt:
     """Reads that map so that it rises with doubt, and is 0 where there is no data."""
 
     def __init__(self, results: Results) -> None:
-        self._results, kept = results, results.run["maps"]
-        self.map = next(name for name in (*CHANCES, results.run["ranked_by"], *kept) if name in kept)
+        run = results.run_record
+        self.map = next(name for name in (*CHANCES, run.ranked_by, *run.maps) if name in run.maps)
+        self._results, self._kind = results, run.map_kind(self.map)
 
-    def window(self, record: Record, window: Window) -> np.ndarray:
+    def window(self, record: ImageRecord, window: Window) -> np.ndarray:
         if not (format := format_of(record.kind)).windowed:
             return self._turned(self._results.map(record.name, self.map)[window])
-        path = self._results._folder.maps(record.name, record.kind, self.map)
+        path = self._results.folder.maps(record.name, record.kind, self.map)
         with reading(path), format.reader(path) as saved:
-            if list(saved.shape) != record.shape:
+            if saved.shape != record.shape:
                 raise InputError(f"{path} is not of the input's size; run predict again to restore it")
             band = 0 if "{map}" in format.map_suffix else record.maps.index(self.map)
             return self._turned(saved.read(window)[0][..., band])
 
-    def blocks(self, record: Record) -> Iterator[tuple[Window, np.ndarray]]:
-        for window, maps in self._results._map_blocks(record, [self.map]):
+    def blocks(self, record: ImageRecord) -> Iterator[tuple[Window, np.ndarray]]:
+        for window, maps in self._results.map_blocks(record, [self.map]):
             yield window, self._turned(maps[self.map])
 
     def level(self, doubt: np.ndarray) -> float:
@@ -42,10 +42,10 @@ class Doubt:
         if self.map not in CHANCES:
             return float(doubt.max()) / 2
         # Of two classes, the predicted one never has less than an even chance.
-        return 0.4 if self.map == "confidence" and len(self._results.run["classes"]) == 2 else 0.5
+        return 0.4 if self.map == "confidence" and len(self._results.classes) == 2 else 0.5
 
     def _turned(self, values: np.ndarray) -> np.ndarray:
-        return np.fmax(MAPS[self.map].doubt(values.astype(np.float32)), 0)
+        return np.fmax(self._kind.doubt(values.astype(np.float32)), 0)
 
 
 def clear(doubt: np.ndarray, covered: Window, boxes: Sequence[Window]) -> None:

@@ -43,7 +43,7 @@ def fitting(found: Sequence[Candidate], to: str) -> list[Candidate]:
 
 
 def _axes(candidate: Candidate) -> int:
-    return 3 if candidate.row.get("depth") else 2
+    return len(candidate.record.shape)
 
 
 def write_export(out: Path, results: Results, chosen: Sequence[Candidate], to: str) -> None:
@@ -51,7 +51,7 @@ def write_export(out: Path, results: Results, chosen: Sequence[Candidate], to: s
     target, ranks = TARGETS[to], dict[str, int]()
     for each in chosen:
         ranks.setdefault(each.name, len(ranks))
-    if "output_index" in results.run["identity"]:
+    if "output_index" in results.run_record.identity:
         warn(
             f"of the overlapping classes this export has only {classes_of(results)[1]!r}; add the others to "
             "it before you train with --multilabel, which would take them as absent"
@@ -72,7 +72,7 @@ def write_selection(out: Path, chosen: Sequence[Candidate]) -> list[Row]:
 
 
 def _row(rank: int, chosen: Candidate) -> Row:
-    row = {"rank": rank, "name": chosen.name, "file": chosen.row["file"], "reason": chosen.reason}
+    row = {"rank": rank, "name": chosen.name, "file": chosen.record.file, "reason": chosen.reason}
     if chosen.tile:
         down, across = chosen.tile
         row |= {"x": across.start, "y": down.start}

@@ -1,16 +1,17 @@
 """What a person marked on the review page, read from its `marks.csv`."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 from seg_uncertainty.core.errors import InputError, about, warn
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats import files_of
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header
-from seg_uncertainty.results.reader import Results, Row
+from seg_uncertainty.results.records import ImageRecord
 
 FINE = "fine"
 _MARKS = {fold(mark): mark for mark in (FINE, "fix", "wrong label")}
@@ -25,12 +26,9 @@ class Review:
     fine: list[Window] = field(default_factory=list)
 
 
-def read_reviews(path: Path, results: Results) -> dict[str, Review]:
+def read_reviews(path: Path, folder: Path, records: Sequence[ImageRecord]) -> dict[str, Review]:
     """By name."""
-    names, regions = _Names(results), defaultdict[str, dict[int | None, Row]](dict)
-    for row in (*results.regions, *results.label_errors):
-        own = regions[row["name"]]
-        own[row.get("region", len(own) + 1)] = row  # release 0.1 did not number them
+    finder, by_name = _Finder(folder, records), {record.name: record for record in records}
     marks: dict[tuple[str, int | None], str] = {}
     with about(path):
         for where, cells in read_table(path, _no_header, _rows, comments=False).items():
@@ -40,64 +38,83 @@ def read_reviews(path: Path, results: Results) -> dict[str, Review]:
                 raise InputError(
                     f"{where} has the mark {cells['mark']!r:.60}; write fine, fix or wrong label"
                 )
-            name = names.find(where, cells)
-            number = _region(where, cells, name, regions[name])
+            record = finder.find(where, cells)
+            name, number = record.name, _region(where, cells, record)
             if ((earlier := marks.setdefault((name, number), mark)) == FINE) != (mark == FINE):
                 what = name if number is None else f"region {number} of {name}"
                 raise InputError(f"{where} marks {what} {mark!r}, and an earlier line {earlier!r}; keep one")
     if not marks:
         warn(f"{path} has no row with a mark, so the choice is made without any")
-    if names.elsewhere:
-        warn(
-            f"{path} marks files that are not in {results.path}, such as {names.elsewhere[0]:.200}; its "
-            "images of the same names take those marks"
-        )
     reviews: dict[str, Review] = defaultdict(Review)
     for (name, number), mark in marks.items():
         if number is None:
             reviews[name].mark = mark
         elif mark == FINE:
-            reviews[name].fine.append(box_of(regions[name][number]))
+            reviews[name].fine.append(by_name[name].findings[number].window)
         else:
-            reviews[name].flagged.append((box_of(regions[name][number]), mark))
+            reviews[name].flagged.append((by_name[name].findings[number].window, mark))
     return dict(reviews)
 
 
-class _Names:
-    """Finds the image of a row. A spreadsheet may have turned the name 007 into 7, so `file` comes first."""
+class _Finder:
+    """Finds the image of a row, and refuses a row that was made on another picture of the same name."""
 
-    def __init__(self, results: Results) -> None:
-        self._folder, self.elsewhere = results.path, list[str]()
-        self._files = {_plain(row["file"]): row["name"] for row in results.images}
-        self._names = defaultdict[str, list[str]](list)
-        for name in (row["name"] for row in results.images):
-            for spelling in {own := _plain(name), (own.lstrip("0") or "0") if own.isdecimal() else own}:
-                self._names[spelling].append(name)
+    def __init__(self, folder: Path, records: Sequence[ImageRecord]) -> None:
+        self._folder = folder
+        self._by_picture = {record.picture: record for record in records}
+        self._by_file = {_plain(record.file): record for record in records}
+        self._by_name = defaultdict[str, list[ImageRecord]](list)
+        for record in records:
+            name = _plain(record.name)
+            # A spreadsheet may have turned the name 007 into 7.
+            for spelling in {name, (name.lstrip("0") or "0") if name.isdecimal() else name}:
+                self._by_name[spelling].append(record)
 
-    def find(self, where: str, cells: Mapping[str, str]) -> str:
-        if (file := _plain(cells.get("file", ""))) in self._files:
-            return self._files[file]
-        if not (found := self._names.get(_plain(cells["name"]))):
+    def find(self, where: str, cells: Mapping[str, str]) -> ImageRecord:
+        picture, file = cells.get("picture", ""), _plain(cells.get("file", ""))
+        if record := self._by_picture.get(picture) if picture else self._by_file.get(file):
+            return record
+        marked, found = f"{where} marks {cells['name']!r:.60}", self._by_name.get(_plain(cells["name"]), [])
+        if not found:
             raise InputError(
-                f"{where} marks {cells['name']!r:.60}, which is not in {self._folder}; give the marks of "
-                "that folder's page"
+                f"{marked}, which is not in {self._folder}; give the marks of that folder's page"
+            )
+        if picture:
+            raise InputError(
+                f"{marked} on another picture than the one in {self._folder}; give the marks of that "
+                "folder's page, or empty the columns `picture` and `file` to use them all the same"
+            )
+        if file:
+            found = [record for record in found if _is_input(Path(file), record)]
+        if not found:
+            raise InputError(
+                f"{marked} on {file:.200}, and {self._folder} has results of another file; give the marks of "
+                "that folder's page, or empty the column `file` to use them all the same"
             )
         if len(found) > 1:
             raise InputError(
-                f"{where} marks {cells['name']!r:.60}, which could be {some(sorted(found))}; give its `file` "
+                f"{marked}, which could be {some(sorted(record.name for record in found))}; give its `file` "
                 "as images.csv has it"
             )
-        self.elsewhere += [file] * bool(file)
         return found[0]
 
 
-def _region(where: str, cells: Mapping[str, str], name: str, known: Mapping[int | None, Row]) -> int | None:
+def _is_input(file: Path, record: ImageRecord) -> bool:
+    """Whether it is the record's input under another path, or a copy of that."""
+    if record.inputs is None:
+        return False
+    image = record.inputs.images[0]
+    return str(file) == image.path or image.content.matches(*files_of(file))
+
+
+def _region(where: str, cells: Mapping[str, str], record: ImageRecord) -> int | None:
     """Its number. Every run numbers its regions from 1, so their size tells whether it is the same."""
     if not (text := cells.get("region")):
         return None
-    if (number := integer(text)) not in known:
+    name, known, number = record.name, record.findings, integer(text)
+    if number is None or number not in known:
         raise InputError(f"{where} marks region {text:.20}, and {name} has no such region")
-    given, size = cells.get("pixels"), known[number]["pixels"]
+    given, size = cells.get("pixels"), known[number].pixels
     # A spreadsheet may group the digits.
     if given and size not in (integer(given), integer(fold(given))):
         raise InputError(
@@ -105,13 +122,6 @@ def _region(where: str, cells: Mapping[str, str], name: str, known: Mapping[int 
             "marks are of another run or ranking, so download them from this folder's page"
         )
     return number
-
-
-def box_of(region: Row) -> Window:
-    """In a picture x is the column and y the row. In a volume x, y and z are the voxel's indices."""
-    x, y, z = ("x", "width"), ("y", "height"), ("z", "depth")
-    axes = (y, x) if region.get("z") is None else (x, y, z)
-    return tuple(slice(region[corner], region[corner] + region[extent]) for corner, extent in axes)
 
 
 def _rows(lines: Lines) -> dict[str, dict[str, str]]:

@@ -11,7 +11,6 @@ from seg_uncertainty.handoff.folder import LIST, check_destination, fitting, wri
 from seg_uncertainty.handoff.review import read_reviews
 from seg_uncertainty.handoff.targets import TARGETS
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.scores import agreeing
 
 
 def select_for_labelling(
@@ -19,11 +18,12 @@ def select_for_labelling(
 ) -> list[dict[str, Any]]:
     check_destination(out, to)
     results = Results(folder)
-    if not results.images:
+    records = list(results.records())
+    if not records:
         raise InputError(f"{folder} holds no finished image; run predict again")
-    with agreeing(results):
-        reviews = read_reviews(marks, results) if marks else {}
-        found = candidates(results, reviews, tile, count)
+    with results.checking():
+        reviews = read_reviews(marks, results.path, records) if marks else {}
+        found = candidates(results, records, reviews, tile, count)
     if not found:
         raise InputError("there is nothing to choose: every image is marked fine, or has no data or no doubt")
     found = fitting(found, to) if to else found
@@ -37,7 +37,7 @@ def select_for_labelling(
     rows = write_selection(out, chosen)
     tiles = sum(bool(each.tile) for each in chosen)
     kinds = [counted(n, kind) for kind, n in (("image", len(chosen) - tiles), ("tile", tiles)) if n]
-    say(f"Chose {' and '.join(kinds)} from {counted(len(results.images), 'input')}: {out / LIST}")
+    say(f"Chose {' and '.join(kinds)} from {counted(len(records), 'input')}: {out / LIST}")
     if to:
         say(f"Their labels and marks for {to} are in {out / TARGETS[to].files[0]}")
     return rows

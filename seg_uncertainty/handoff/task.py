@@ -13,19 +13,14 @@ from scipy import ndimage
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.label_code import LabelCode
-from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, overlap
 from seg_uncertainty.data.annotations.source import IGNORE, exported_name
-from seg_uncertainty.data.formats import ImageSource, extensions
-from seg_uncertainty.data.formats.source import reading
-from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.formats import ImageSource, extensions, files_of
 from seg_uncertainty.data.listing import without_extension
-from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.handoff.candidates import Candidate
 from seg_uncertainty.handoff.doubt import Doubt, clear
-from seg_uncertainty.handoff.review import box_of
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.state import Record, fingerprint
+from seg_uncertainty.results.records import ImageRecord
 
 _VOID = "void"
 _MOST_MARKS, _LEAST_PIXELS = 20, 16
@@ -51,7 +46,7 @@ class Task:
 
     results: Results
     chosen: Candidate
-    record: Record
+    record: ImageRecord
     window: Window
     classes: ClassTable
     background: int | None
@@ -62,17 +57,15 @@ class Task:
 
     @classmethod
     def of(cls, results: Results, chosen: Candidate) -> "Task":
-        record, folder, classes = results._record(chosen.name), results._folder, classes_of(results)
-        window, path = chosen.window(record), folder.labels(record.name, record.kind)
-        if "suggestions" in folders_for(results.run["identity"]):
-            path = folder.optional("suggestions", record.name, record.kind)
-        with reading(path), format_of(record.kind).open_labels(path) as saved:
-            if list(saved.shape) != record.shape:
-                raise ValueError("not the input's size")
-            labels = LabelCode(own := _own_classes(results), None).decode(saved.read(window)[0][..., 0])
-        mask = results.run["identity"].get("audit") and record.mask
-        if mask and (now := fingerprint(Path(mask[0]))) and now != mask:
-            warn(f"{now[0]} has changed since the audit, whose copy is exported; run audit again")
+        record, window = chosen.record, chosen.window
+        own, classes = results.classes, classes_of(results)
+        with results.open_labels(record, suggested=results.has_suggestions) as saved:
+            labels = LabelCode(own, None).decode(saved.read(window)[0][..., 0])
+        if results.run_record.subject == "masks" and record.inputs:
+            for mask in record.inputs.masks:
+                files = files_of(Path(mask.path))
+                if files and not mask.content.matches(*files):
+                    warn(f"{mask.path} has changed since the audit, whose copy is exported; run audit again")
         if len(classes) > len(own):
             labels[labels == VOID] = len(own)
         doubt = Doubt(results).window(record, window)
@@ -84,7 +77,10 @@ class Task:
     @property
     def file_stem(self) -> str:
         """With the input's extension where it would also pair with a file beside that, such as a mask."""
-        name, path = self.record.name, Path(self.record.image[0] if self.record.image else self.record.file)
+        name, path = (
+            self.record.name,
+            Path(self.record.inputs.images[0].path if self.record.inputs else self.record.file),
+        )
         stem = without_extension(path.name)
         beside = {path.parent / (stem + ending) for ending in extensions()} - {path}
         shared = Path(name).name == stem and any(map(os.path.exists, beside))
@@ -104,49 +100,38 @@ class Task:
     @contextmanager
     def image(self) -> Iterator[ImageSource]:
         """The input, opened as the run opened it."""
-        record, identity = self.record, self.results.run["identity"]
-        known = [record.image, *record.image[3:]] if record.image else [[self.chosen.row["file"]]]
-        first, *others = (Path(each[0]) for each in known)
-        # A project that was moved as a whole still has it at the path that was given.
-        if record.image and not others and not fingerprint(first):
-            moved = fingerprint(given := Path(record.file))
-            first = given if moved and moved[1] == record.image[1] else first
-        if not (now := fingerprint(first, *others)):
-            raise InputError(f"{first} is gone, and this export needs it; put it back, or run predict again")
-        item = Item(record.name, first, None, tuple(others), identity.get("no_data"), mpp=identity.get("mpp"))
-        with replace(item, bands=tuple(identity.get("bands") or ())).open() as source:
-            if list(source.shape) != record.shape:
-                raise InputError(f"{first} no longer has the size of its labels; run predict again")
-            # By its size alone, since a copy has another time.
-            if record.image and record.image[1] != now[1]:
-                warn(f"{first} has changed since its labels were made; they may no longer fit")
+        record = self.record
+        item = self.results.find_input(record, trusting=True)
+        if item is None:
+            raise InputError(
+                f"{record.file} is gone or has changed since its labels were made, and this export needs it; "
+                "put it back, or run predict again"
+            )
+        with item.open() as source:
+            if source.shape != record.shape:
+                raise InputError(f"{item.image} no longer has the size of its labels; run predict again")
             yield source
 
 
 def classes_of(results: Results) -> ClassTable:
     """With one more for an audited mask's void, where that would otherwise come back as background."""
-    own = _own_classes(results)
-    own = replace(own, names=tuple(map(exported_name, own.names)))
-    if not results.run["identity"].get("audit") or own.background() is None:
+    own = replace(results.classes, names=tuple(map(exported_name, results.classes)))
+    if results.run_record.subject != "masks" or own.background() is None:
         return own
     name = IGNORE if _VOID in map(str.casefold, own) else _VOID
     return ClassTable((*own, name), (*own.ids, max(own.ids) + 1), (*own.palette, (128, 128, 128)))
 
 
-def _own_classes(results: Results) -> ClassTable:
-    names, ids, colors = zip(*((c["name"], c["id"], c["color"]) for c in results.run["classes"]), strict=True)
-    return ClassTable(names, ids, tuple((r, g, b) for r, g, b in (bytes.fromhex(c[1:]) for c in colors)))
-
-
 def _marks(results: Results, chosen: Candidate, window: Window, doubt: np.ndarray) -> Iterator[Mark]:
     """The boxes that a person or an audit has flagged, then the largest patches that are likely wrong."""
     boxes = [(box, f"marked '{mark}'") for box, mark in chosen.review.flagged]
-    if audited := results.run["identity"].get("audit"):
+    if audited := results.run_record.subject == "masks":
         judged = [*chosen.review.fine, *(box for box, _ in boxes)]
+        names = results.classes.names
         boxes += [
-            (box_of(row), f"labelled {row['labelled']}, and likely {row['class']}")
-            for row in results.label_errors
-            if row["name"] == chosen.name and box_of(row) not in judged
+            (error.window, f"labelled {names[error.labelled]}, and likely {names[error.predicted]}")
+            for error in chosen.record.label_errors or ()
+            if error.labelled is not None and error.window not in judged
         ]
     for box, note in boxes:
         if shared := overlap(box, window):

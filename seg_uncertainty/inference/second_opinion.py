@@ -1,9 +1,7 @@
-"""A second opinion as a predictor: beside another one, or on its own."""
+"""A second opinion beside another predictor."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +9,10 @@ from torch import Tensor
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.prediction import Block, derive_prediction, mark_void
-from seg_uncertainty.core.windows import Window, grid, whole, widened
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.windows import Window, whole, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
 from seg_uncertainty.second_opinion.opinion import OpinionModel, ReadWindow
-
-# The most pixels times classes in a block.
-_BLOCK_VALUES = 2**23
-# Where the images are near copies of each other, the usual novelty is about 0.
-_LEAST_NOVELTY = 0.05
 
 
 class WithSecondOpinion(Wrapper):
@@ -64,34 +57,3 @@ class WithSecondOpinion(Wrapper):
             return torch.nan_to_num(values, 0.5).expand(*values.shape[:-1], 3).movedim(-1, 1)
 
         return picture
-
-
-class OpinionPredictor(Predictor):
-    """Gives the probe's probabilities for a file's picture, the less sure the more novel a place is.
-
-    Attributes:
-        model: The second opinion that predicts. It may be changed between inputs.
-        usual_novelty: The logits are divided by the ratio to this, where that is above 1.
-    """
-
-    model: OpinionModel
-    usual_novelty: float
-
-    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
-        assert images.picture is not None
-        read = self.model.reader(images.shape, images.picture)
-        classes = self.model.opinion.probe.classes
-        for window in grid(images.shape, [math.isqrt(_BLOCK_VALUES // classes)] * 2):
-            covered = widened(window, context, images.shape)
-            void = images.read(covered).isnan().any(dim=1)
-            if void.all():
-                fields = torch.zeros(len(void), classes + 1, *void.shape[1:], device=self.model.device)
-            else:
-                fields = read(covered)
-            logits = fields[:, :-1] / (fields[:, -1:] / max(self.usual_novelty, _LEAST_NOVELTY)).clamp_min(1)
-            yield Block(
-                window, mark_void(derive_prediction(logits.softmax(dim=1)), void if void.any() else None)
-            )
-
-    def record(self) -> dict[str, Any]:
-        return {"source": "second opinion"}

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import LABEL_DOUBT
 from seg_uncertainty.core.prediction import Prediction
 
 FOREGROUND_255 = (
@@ -38,7 +37,7 @@ class ScoredBatch:
     def scores(self) -> dict[str, Tensor]:
         """Every `(B, *spatial)` map that is judged as a finder of errors."""
         baseline = {} if self.single_pass is None else {"single_pass": self.single_pass.amax(dim=1)}
-        return {name: map for name, map in self.prediction.maps.items() if name != LABEL_DOUBT} | baseline
+        return self.prediction.maps | baseline
 
     def other_classes(self, score: str) -> Tensor:
         """`(B, *spatial)`: the probability that `confidence` or `single_pass` leaves to the other classes."""

@@ -1,51 +1,86 @@
 """The `heatmaps` command: a result folder's pictures drawn again from its saved maps, with no model."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import FilesFailedError, InputError
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.job import check_replaceable
 from seg_uncertainty.core.options.results import StyleOptions
-from seg_uncertainty.report.page import write_report
-from seg_uncertainty.results.by_class import class_folders, listed_classes
-from seg_uncertainty.results.previews import describe_look
+from seg_uncertainty.pipeline.inspection import Inspection, write_page
+from seg_uncertainty.report.previews import draw_color_bars, redraw, with_style
+from seg_uncertainty.results.by_class import result_folders
+from seg_uncertainty.results.folder import LISTING, PAGE, content_of
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.redraw import redraw
+from seg_uncertainty.results.records import ImageRecord, RunRecord
+from seg_uncertainty.results.resuming import check_overlay_unchanged, check_unchanged
 
 
-def redraw_folder(root: Path, settings: StyleOptions) -> None:
-    for path in (folders := class_folders(root, listed_classes(root))).values():
-        redraw_folder(path, settings)
-    if folders:
-        return
-    # Opened before the lock too, which would leave a file in a folder that is not ours.
-    folder = Results(root)._folder
-    with folder.locked():
-        results = Results(root)
-        if (first := next((record for _, record in results._records() if record), None)) is None:
-            raise InputError(f"{folder.root} holds no finished image; run predict again")
-        for name in first.maps:
-            map_named(name)
-        settings = settings.among(first.maps)
-        records = (record for _, record in results._records() if record)
-        if not any(folder.maps(each.name, each.kind, settings.map).exists() for each in records):
-            raise InputError(
-                f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them"
-            )
-        # Until the last picture is drawn the folder has two looks. This tells a resumed run so.
-        run = {key: value for key, value in results.run.items() if key not in ("redraw", "stale")}
-        folder.write_run({**run, "redraw": True})
-        (folder.root / "report.html").unlink(missing_ok=True)
-        look, drawn, stale = redraw(results, settings)
-        run |= {"chosen": True} if "map" in settings.model_fields_set else {}
-        run |= {"stale": stale} if stale else {}
-        folder.write_run(run | describe_look(folder, settings, look, run.get("maps", [])))
-        if run.get("status") == "finished":
-            write_report(Results(folder.root))
+def redraw_folder(
+    path: Path, options: StyleOptions, overwrite: bool, inspections: Sequence[Inspection]
+) -> None:
+    """`inspections` are all those that may have made a folder."""
+    roots = result_folders(path)
+    with ExitStack() as locks:
+        for root in roots:
+            # Opened before the lock too, which would leave a file in a folder that is not ours.
+            locks.enter_context(Results(root).folder.locked())
+        runs = [_restyled(Results(root), options, overwrite) for root in roots]
+        known = {each.name: each for each in inspections}
+        if unknown := {run.inspection for run in runs} - {*known}:
+            raise InputError(f"this release cannot draw results of the kind {min(unknown)!r}")
+        for root, run in zip(roots, runs, strict=True):
+            _draw(root, run, known[run.inspection])
+
+
+def _restyled(results: Results, options: StyleOptions, overwrite: bool) -> RunRecord:
+    """The folder's run in the new style, once it is clear that it can be drawn and that nothing is lost."""
+    folder, run = results.folder, results.run_record
+    records: list[ImageRecord] = []
+    for name in results.stored_names():
+        with suppress(InputError):  # reported when its turn comes to be drawn
+            records.append(results.record(name))
+    if not records:
+        raise InputError(f"{folder.root} holds no finished image; run predict again")
+    restyled = with_style(run.replace(maps=records[0].maps), options)
+    if not any(folder.maps(each.name, each.kind, restyled.style.map).exists() for each in records):
+        raise InputError(f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them")
+    if not overwrite:
+        for name in (PAGE, LISTING):
+            if name in run.written:
+                check_unchanged(folder, {name: run.written[name]})
+            else:
+                check_replaceable(folder.root / name, None, "move it elsewhere, or add --overwrite")
+        # After a redrawing that was cut off, an overlay may be newer than its record.
+        for record in [] if run.redraw else records:
+            check_overlay_unchanged(folder, record)
+    return restyled
+
+
+def _draw(root: Path, run: RunRecord, inspection: Inspection) -> None:
+    results = Results(root)
+    folder, earlier = results.folder, results.run_record
+    # Until the last picture is drawn the folder has two styles. This tells a resumed run so.
+    folder.write_run(earlier.replace(redraw=True, written=earlier.written | {LISTING: None}))
+    folder.page.unlink(missing_ok=True)
+    redrawn = redraw(results, run)
+    run = redrawn.run.replace(redraw=False, stale=redrawn.stale)
+    draw_color_bars(folder, run)
+    if run.finished:
+        folder.write_listing(
+            record.replace(overlay=redrawn.overlays.get(record.name, record.overlay)).to_json()
+            for record in results.records()
+        )
+        run = run.replace(written=run.written | {LISTING: content_of(folder.listing)})
+    folder.write_run(run)
+    if run.finished:
+        write_page(root, inspection)
+    drawn, stale, scale = len(redrawn.overlays), len(redrawn.stale), run.scales[run.style.map]
     say(
-        f"Drew {counted(drawn, 'overlay')} of {look.map}, on a scale from "
-        f"{look.scale.low:g} to {look.scale.high:g}, in {root / 'overlays'}"
+        f"Drew {counted(drawn, 'overlay')} of {run.style.map}, on a scale from "
+        f"{scale.low:g} to {scale.high:g}, in {root / 'overlays'}"
     )
     if stale:
-        share = f"{len(stale):,} of {counted(drawn + len(stale), 'overlay')}"
+        share = f"{stale:,} of {counted(drawn + stale, 'overlay')}"
         raise FilesFailedError(f"{share} could not be drawn again, and keep their earlier look")

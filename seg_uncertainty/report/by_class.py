@@ -32,14 +32,15 @@ def print_index(results: Results, out: Path) -> None:
 
 
 def _row(name: str, results: Results) -> dict[str, Any]:
-    metrics, worst = results.metrics or {}, next(results._folder.read_index(), {}).get("name")
+    metrics = results.metrics or {}
+    worst = next((record.name for record in results.records()), None)
     folder = quote(results.path.name)
     return {
         "name": name,
         "folder": results.path.name,
         "link": f"{folder}/report.html",
-        "images": results.run["images"],
-        "failed": len(results.run["failed"]),
+        "images": results.run_record.images,
+        "failed": len(results.run_record.failed),
         "dice": metrics.get("foreground_dice"),
         "miou": metrics.get("miou"),
         "estimate": _estimate(results.estimate),

@@ -18,7 +18,7 @@ def print_requirements(
     of: str = "",
 ) -> list[Requirement]:
     """Print a line for each, `of` any class, and return those not met. A partial run meets none."""
-    unmet, missing = [], inputs - results.run["images"]
+    unmet, missing = [], inputs - results.run_record.images
     left_out = next((message for message in warnings if isinstance(message, LeftOut)), None)
     for requirement in requirements:
         if missing:

@@ -1,146 +1,191 @@
 """report.html: one page for reviewing a result folder. It loads nothing but the folder's previews."""
 
 import base64
-import hashlib
 import json
 import os
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE, map_named
-from seg_uncertainty.drawing.flat_view import FlatView, SliceStack
-from seg_uncertainty.report.audit import audit_verdict, is_audit
+from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.drawing.flat_view import SliceStack
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
+from seg_uncertainty.report.privacy import PathHider, paths_in
 from seg_uncertainty.report.templating import template
 from seg_uncertainty.report.verdict import (
     BASELINE,
     best_map,
     better_ranking,
-    leading_map,
     ranked_scores,
+    score_title,
     verdict,
 )
+from seg_uncertainty.results.folder import PAGE, content_of
 from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import ImageRecord, Region
 
 
-def write_report(results: Results) -> Path:
-    """Write the page, and return its path."""
-    folder, run, metrics = results._folder.root, results.run, results.metrics
-    try:
-        calibrated = "error_probability" in run["maps"]
-        sentences = (
-            audit_verdict(results)
-            if is_audit(run)
-            else verdict(metrics, calibrated=calibrated, explained=True)
+@dataclass(frozen=True)
+class RegionList:
+    """A table of regions on the page, and their list in the viewer. `file` has them all."""
+
+    kind: Literal["doubtful", "unknown", "label-error"]
+    heading: str
+    note: str
+    file: str
+
+
+@dataclass(frozen=True)
+class PageParts:
+    """What the page says of a run's findings.
+
+    Attributes:
+        verdict: Sentences, of which the first is the headline.
+        ranked_column: The column of images.csv that gives the order.
+        lists: The kinds of region that are shown.
+        judges_maps: Whether masks show how well the maps find errors.
+        beside: The layer that the viewer first shows beside the map.
+    """
+
+    verdict: Sequence[str]
+    ranked_column: str
+    lists: Sequence[RegionList]
+    judges_maps: bool = True
+    beside: Literal["labels", "truth"] = "labels"
+
+
+def usual_parts(results: Results) -> PageParts:
+    """For a run that looks for the model's errors."""
+    run, first = results.run_record, next(results.records(), None)
+    doubtful = "Patches where the labels are in doubt, scored by the doubt in their "
+    doubtful += f"{score_title(first.regions_by if first else run.ranked_by)}, summed."
+    lists = []
+    if first and first.has_second_opinion:
+        doubtful += " An arrow points to the class that both opinions together favour."
+        unknown = "Patches unlike anything in the reference images, scored by their summed novelty."
+        lists.append(RegionList("unknown", "Unknown objects", unknown, "regions.csv"))
+    if first and first.label_errors is not None:
+        errors = (
+            "Patches where the model is sure and the mask disagrees, scored by their summed confidence. "
+            "Either may be wrong."
         )
-    except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / 'metrics.json'} is damaged; run evaluate again to restore it") from error
+        lists.append(RegionList("label-error", "Likely label errors", errors, "label_errors.csv"))
+    return PageParts(
+        verdict=verdict(results.metrics, calibrated="error_probability" in run.maps, explained=True),
+        ranked_column=BY_DICE if run.ranked_by == BY_DICE else f"mean_{run.ranked_by}",
+        lists=[RegionList("doubtful", "Doubtful regions", doubtful, "regions.csv"), *lists],
+    )
+
+
+def write_report(results: Results, parts: PageParts) -> Path:
+    """Write the page, record it in run.json, and return its path."""
+    folder, run, metrics = results.folder, results.run_record, results.metrics
     try:
-        estimate = estimate_sentence(results.estimate if "background" in run else None)
+        estimate = estimate_sentence(results.estimate)
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / 'estimate.json'} is damaged; run predict again to restore it") from error
-    images = _Images(results)
-    scores = [] if is_audit(run) else ranked_scores(metrics)
-    lead, order = leading_map(run, metrics), {"column": "rank", "falling": False}
-    if lead and lead != run["ranked_by"]:
-        order = {"column": f"mean_{lead}", "falling": not map_named(lead).low_is_doubtful}
-    by_dice = run.get("best_order") == BY_DICE and not run.get("chosen", True)
-    if by_dice:
-        order = {"column": BY_DICE, "falling": False}
+        raise InputError(
+            f"{folder.root / 'estimate.json'} is damaged; delete it, and run predict again"
+        ) from error
+    hide = _path_hider(results)
+    images = _Images(results, hide)
+    scores = ranked_scores(metrics) if parts.judges_maps else []
     plots = {}
     if metrics and metrics["pixels"]:
         plots["reliability"] = reliability_plot(metrics)
         if scores:
             plots["risk_coverage"] = risk_coverage_plot(metrics)
+    kinds = {name: run.map_kind(name) for name in run.maps}
+    details = run.to_json()
+    del details["written"]
     page = template("report.html").stream(
-        title=folder.resolve().name,
+        title=folder.root.resolve().name,
         run=run,
-        details=json.dumps(run, indent=2, ensure_ascii=False),
+        parts=parts,
+        failed=hide(details["failed"]),
+        warnings=hide(run.warnings),
+        details=json.dumps(hide(details), indent=2, ensure_ascii=False),
+        classes=details["classes"],
         metrics=metrics,
-        verdict=sentences if images.rows else ["No image was finished, so there is nothing to review."],
-        meanings={name: map_named(name).meaning for name in run["maps"]},
-        low_is_doubtful=[name for name in run["maps"] if map_named(name).low_is_doubtful],
-        better_ranking=better_ranking(metrics, run["ranked_by"]),
-        lead=lead,
-        digest=_digest(run),
-        region_map="error_probability" if run["ranked_by"] == BY_DICE else run["ranked_by"],
-        estimate=estimate and {**(results.estimate or {}), "sentence": estimate},
-        order=order,
+        verdict=parts.verdict if images.rows else ["No image was finished, so there is nothing to review."],
+        meanings={name: kind.meaning for name, kind in kinds.items()},
+        low_is_doubtful=[name for name, kind in kinds.items() if kind.low_is_doubtful],
+        better_ranking=better_ranking(metrics, run.ranked_by) if scores else None,
+        estimate={**results.estimate, "sentence": estimate} if results.estimate else None,
         scores=scores,
         baseline=BASELINE,
-        best=best_map(metrics),
+        best=best_map(metrics) if scores else None,
         plots={name: base64.b64encode(svg).decode() for name, svg in plots.items()},
-        colors={entry["id"]: entry["color"] for entry in run["classes"]},
+        colors={each.id: each.color for each in run.classes},
         images=images,
     )
-    path = folder / "report.html"
-    with atomic_path(path) as partial:
+    # Until its content is recorded, the page is ours whatever it holds.
+    folder.write_run(run.replace(written=run.written | {PAGE: None}))
+    with atomic_path(folder.page) as partial:
         page.dump(str(partial), "utf-8", errors="backslashreplace")
-    return path
+    folder.write_run(run.replace(written=run.written | {PAGE: content_of(folder.page)}))
+    return folder.page
+
+
+def _path_hider(results: Results) -> PathHider:
+    run = results.run_record
+    known: list[str | Path] = [results.path, Path.cwd() / "*", Path.home() / "*"]
+    known += paths_in([run.settings, run.identity])
+    if "images" not in run.settings:
+        known += [record.file for record in islice(results.records(), 1)]
+    return PathHider(known)
 
 
 class _Images:
-    """The index as short rows of JSON, which take far less memory and page than its records.
+    """The records as short rows of JSON, which take far less memory and page. `data.js` names the cells."""
 
-    `templates/data.js` names the cells again.
-    """
-
-    def __init__(self, results: Results) -> None:
-        self._results = results
+    def __init__(self, results: Results, hide: PathHider) -> None:
+        self._results, self._hide = results, hide
         self.columns: dict[str, None] = {}
-        self.masked = self.volumes = False
+        self.masked = self.volumes = self.advised = False
         self.unfamiliar = 0
-        self.rows = [self._row(record) for record in results._folder.read_index()]
+        self.rows = [self._row(rank, record) for rank, record in enumerate(results.records(), start=1)]
 
-    def _row(self, record: Mapping[str, Any]) -> str:
-        name, shape, columns = record["name"], record["shape"], record["columns"]
-        self.columns |= dict.fromkeys(name for name in columns if name != "score")
-        self.masked |= record["masked"]
-        self.unfamiliar += bool(columns.get("unfamiliar"))
-        # Release 0.1 wrote no grids, and of a volume only the picture of its six most doubtful slices.
-        grids, size, stack = self._results._folder.class_grids(name).is_file(), record["preview"], None
-        if grids and len(shape) == 3:
-            view = FlatView(**record["sheet"])
-            self.volumes, size = True, [shape[0], shape[1] * view.aspect]
+    def _row(self, rank: int, record: ImageRecord) -> str:
+        view, figures = record.view, record.columns.row()
+        masked = record.label_errors is not None
+        self.columns |= dict.fromkeys(name for name in figures if name != "score")
+        self.masked |= masked
+        self.advised |= record.has_second_opinion
+        self.unfamiliar += record.columns.unfamiliar
+        # Without its grids, a volume has only the one picture of its most doubtful slices.
+        has_grids = self._results.folder.class_grids(record.name).is_file()
+        size: Sequence[float] = view.preview_size
+        stack = None
+        if has_grids and len(record.shape) == 3:
+            self.volumes = True
+            size = [record.shape[0], record.shape[1] * view.aspect]
             stack = {"perStrip": SliceStack(view).per_strip, "axes": view.axes, "flipped": view.flipped}
         cells = [
-            name,
-            quote(os.fsencode(name)),
-            record.get("file") or self._files.get(name, name),
-            *(record[key] for key in ("rank", "shape", "slices", "masked")),
-            *(size, grids, stack),
-            [_short(columns.get(name)) for name in self.columns],
-            *([_region(each, bool(stack)) for each in record[key]] for key in ("regions", "label_errors")),
+            *(record.name, quote(os.fsencode(record.name)), self._hide(record.file), record.picture),
+            *(rank, record.shape, view.slices, masked, size, has_grids, stack),
+            [_short(figures.get(name)) for name in self.columns],
+            [self._region(record, region, in_voxels=bool(stack)) for region in record.findings.values()],
         ]
         return jinja2.utils.htmlsafe_json_dumps(cells, separators=(",", ":"))
 
-    @cached_property
-    def _files(self) -> dict[str, str]:
-        """An index of release 0.1 lacks them."""
-        try:
-            return {row["name"]: row["file"] for row in self._results.images}
-        except (InputError, KeyError):
-            return {}
-
-
-def _region(region: Mapping[str, Any], in_voxels: bool) -> list[Any]:
-    box = [*region["start"], *region["stop"]] if in_voxels else region["box"]
-    cells = [_short(region["score"]), region["pixels"], region["class"], region.get("labelled"), box]
-    return [*cells, region["suggested"], region["kind"] == "unknown"] if "kind" in region else cells
-
-
-def _digest(run: Mapping[str, Any]) -> str:
-    """Tells these results from others that later take their folder, whose marks would not be theirs."""
-    identity = {key: value for key, value in run["identity"].items() if value is not None}
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+    def _region(self, record: ImageRecord, region: Region, *, in_voxels: bool) -> list[Any]:
+        names = self._results.classes.names
+        box: object = [*region.start, *region.stop]
+        if not in_voxels:
+            box = record.view.box(region.start, region.stop, record.shape)
+        labelled = None if region.labelled is None else names[region.labelled]
+        cells = [_short(region.score), region.pixels, names[region.predicted], labelled, box]
+        if region.suggested is not None:
+            cells += [names[region.suggested], region.kind == "unknown"]
+        return cells
 
 
 def _short(value: Any) -> Any:

@@ -1,14 +1,11 @@
-"""The few lines that end `predict`, `evaluate` and `audit`."""
+"""The few lines that end `predict` and `evaluate`."""
 
-import heapq
 from collections.abc import Mapping
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, note, say
 from seg_uncertainty.core.maps import BY_DICE
-from seg_uncertainty.report.audit import audit_verdict, is_audit
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
@@ -25,44 +22,40 @@ _FIGURES = {
 
 
 def print_summary(results: Results, out: Path) -> None:
-    metrics = results.metrics
-    if is_audit(results.run):
-        for line in (*audit_verdict(results), f"Review them in {out / 'report.html'}"):
-            say(line)
-        return
-    say(f"{counted(results.run['images'], 'image')} mapped into {out}")
-    if distilled := (results.run.get("sampling") or {}).get("distilled"):
+    run, metrics = results.run_record, results.metrics
+    say(f"{counted(run.images, 'image')} mapped into {out}")
+    if distilled := (run.sampling or {}).get("distilled"):
         say(str(distilled))
-    if sentence := estimate_sentence(results.estimate):
-        say(sentence)
     if metrics is not None:
-        say(
-            ", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items() if key in metrics)
-        )
-        if "suggestions" in metrics:
-            say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
-        if "single_pass" in metrics:
-            say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
+        _print_figures(metrics)
+    if sentence := estimate_sentence(results.estimate):
+        say(sentence if metrics is None else f"Without the masks, the estimate would be this. {sentence}")
+    if metrics is not None:
         _print_detection(metrics)
         for sentence in verdict(metrics):
             say(sentence)
-        if advice := better_ranking(metrics, results.run["ranked_by"]):
+        if advice := better_ranking(metrics, run.ranked_by):
             note(advice)
-    doubtful: list[str] = []
-    unfamiliar = 0
-    for entry in results._folder.read_index():
-        doubtful += [entry["name"]][: _NAMED - len(doubtful)]
-        unfamiliar += bool(entry["columns"].get("unfamiliar"))
-    if len(doubtful) > 1:
-        say(f"Most uncertain: {', '.join(doubtful)}")
-    if results.run.get("best_order") == BY_DICE != results.run["ranked_by"] and len(doubtful) > 1:
-        known = (row for row in results.images if row[BY_DICE] is not None)
-        lowest = ", ".join(row["name"] for row in heapq.nsmallest(_NAMED, known, key=itemgetter(BY_DICE)))
-        say(f"Lowest predicted Dice, which ordered the calibration's images better: {lowest}")
+    first, unfamiliar = list[str](), 0
+    for record in results.records():
+        if len(first) < _NAMED:
+            first.append(record.name)
+        unfamiliar += record.columns.unfamiliar
+    if len(first) > 1:
+        order = "Lowest predicted Dice" if run.ranked_by == BY_DICE else "Most uncertain"
+        say(f"{order}: {', '.join(first)}")
     if unfamiliar:
         say(f"Unlike the calibration's images: {counted(unfamiliar, 'image')}, flagged in images.csv")
-    if doubtful:
+    if first:
         say(f"Review them in {out / 'report.html'}")
+
+
+def _print_figures(metrics: Mapping[str, Any]) -> None:
+    say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items() if key in metrics))
+    if "suggestions" in metrics:
+        say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
+    if "single_pass" in metrics:
+        say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
 
 
 def _print_detection(metrics: Mapping[str, Any]) -> None:

@@ -33,12 +33,6 @@ def best_map(metrics: Mapping[str, Any] | None) -> str | None:
     return next((score for score in ranked_scores(metrics) if score != BASELINE), None)
 
 
-def leading_map(run: Mapping[str, Any], metrics: Mapping[str, Any] | None) -> str | None:
-    """The map that the page opens on, and is ordered by. None where the user chose a map or an order."""
-    name = best_map(metrics) if better_ranking(metrics, run["ranked_by"]) else run["ranked_by"]
-    return name if not run.get("chosen", True) and name in run["maps"] else None
-
-
 def better_ranking(metrics: Mapping[str, Any] | None, ranked_by: str) -> str | None:
     """A sentence, where the masks show that another map would give a clearly better order."""
     if not (metrics and (best := best_map(metrics)) and ranked_by in ranked_scores(metrics)):

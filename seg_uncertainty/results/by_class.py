@@ -10,7 +10,7 @@ from pathlib import Path
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.result_folders import BY_CLASS, is_result_folder
 from seg_uncertainty.results.folder import ByClassError, ResultFolder, write_json
-from seg_uncertainty.results.reuse import refuse_foreign
+from seg_uncertainty.results.resuming import refuse_foreign
 
 FORMAT_VERSION = 1
 
@@ -27,8 +27,9 @@ def class_folders(root: Path, names: Sequence[str]) -> dict[str, Path]:
 
 def listed_classes(root: Path) -> list[str]:
     """The classes that have their results under `root`. Empty for any other folder."""
+    folder = ResultFolder(root)
     try:
-        (folder := ResultFolder(root)).read_run()
+        folder.read_run_json()
     except ByClassError:
         record = json.loads(folder.run.read_bytes())
         check_format_version(record.get("format_version"), FORMAT_VERSION, folder.run)
@@ -39,6 +40,11 @@ def listed_classes(root: Path) -> list[str]:
     except InputError:
         pass
     return []
+
+
+def result_folders(root: Path) -> list[Path]:
+    """The folder itself, or else those of its classes."""
+    return list(class_folders(root, listed_classes(root)).values()) or [root]
 
 
 def list_classes(root: Path, names: Sequence[str], overwrite: bool) -> None:

@@ -1,11 +1,10 @@
-"""Writing and reading our CSV files, and ranking their rows in memory that does not grow with them."""
+"""Writing and reading our CSV files."""
 
 import csv
 import json
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,30 +13,6 @@ from seg_uncertainty.core.atomic import atomic_path
 # A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
 _ACTIVE = tuple("=+-@'＝＋－＠")
 _TEXT = ("name", "file", "class", "labelled", "unit", "kind", "suggested", "mark")
-
-
-class Ranking:
-    """Keeps rows in a scratch file, and gives them back by falling score, the `first` ahead. Ties stay."""
-
-    def __init__(self, scratch: IO[bytes]) -> None:
-        self._scratch = scratch
-        self._scores, self._offsets, self._first = array("d"), array("q"), array("b")
-
-    def add(self, row: Mapping[str, Any], score: float | None, first: bool = False) -> None:
-        self._first.append(first)
-        self._scores.append(-np.inf if score is None else score)
-        self._offsets.append(self._scratch.tell())
-        self._scratch.write(json.dumps(row).encode() + b"\n")
-
-    def __len__(self) -> int:
-        return len(self._scores)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for rank, index in enumerate(
-            np.lexsort([-np.asarray(key) for key in (self._scores, self._first)]), start=1
-        ):
-            self._scratch.seek(self._offsets[index])
-            yield {"rank": rank, **json.loads(self._scratch.readline())}
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:

@@ -8,7 +8,10 @@ import numpy as np
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.data.result_formats import ResultFormat
+from seg_uncertainty.drawing.flat_view import FlatView, resize
+from seg_uncertainty.drawing.overlay import backdrop
 
 # The longest side of a raster's reduced copy.
 RASTER_SIDE = 2048
@@ -103,3 +106,14 @@ def reduce_fields(fields: Fields, factor: int, names: Sequence[str]) -> Fields:
         whole, {name: fields.maps[name] for name in names}, fields.labels, fields.target, fields.suggested
     )
     return replace(collector.fields(), shape=fields.shape, step=fields.step * factor)
+
+
+def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:
+    """The input as 8-bit RGB, to lie under the flattened fields."""
+    pixels, valid = source.reduced(RASTER_SIDE) if source.windowed else source.read()
+    if not source.windowed and (source.bands or view.slices):
+        pixels = pixels[..., shown_bands(source)]
+    if not view.slices:
+        return resize(backdrop(pixels, valid), view.flat_size)
+    known = view.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
+    return backdrop(view.flatten(pixels, 0), known, stretch=True)

@@ -1,35 +1,43 @@
-"""Where each file of a result folder lies, and which files in it are ours."""
+"""Where each file of a result folder lies, which files in it are ours, and how its records are stored."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
+import numpy as np
+from pydantic import ValidationError
+
+from seg_uncertainty.core.atomic import PARTIAL_PREFIX, atomic_path, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
-from seg_uncertainty.core.job import locked
+from seg_uncertainty.core.job import Fingerprint, locked
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.result_folders import BY_CLASS, FORMAT, OPTIONAL_FOLDERS, our_folders
 from seg_uncertainty.data.result_formats import RESULT_FORMATS, format_of
-from seg_uncertainty.results.run_record import damaged_key
+from seg_uncertainty.results import migrations
+from seg_uncertainty.results.records import FORMAT_VERSION, ImageRecord, RunRecord
 
-FORMAT_VERSION = 1
-
-# Release 0.1 wrote neither, so in its folders they are the user's.
-LATER_SUMMARIES = ("areas.csv", "estimate.json")
+PAGE, LISTING = "report.html", "records.jsonl"
 SUMMARIES = (
-    *LATER_SUMMARIES,
-    "report.html",
-    "metrics.json",
+    PAGE,
+    LISTING,
     "images.csv",
     "regions.csv",
     "label_errors.csv",
-    "previews/index.jsonl",
+    "areas.csv",
+    "metrics.json",
+    "estimate.json",
 )
 
 _CLASS_LAYERS = ("labels", "truth", "errors", "suggestions")
+_METRIC = "metric."
+# What NumPy raises for an archive that is missing, cut short or not ours.
+_ARCHIVE_ERRORS = (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 class ByClassError(InputError):
@@ -37,15 +45,25 @@ class ByClassError(InputError):
 
 
 class ResultFolder:
+    """Each input's record is stored twice.
+
+    Its state in the hidden `.state` is written as soon as the input is done, and lets a run resume. The
+    listing is written with the tables. It has all records in their order, with the figures that depend on
+    the whole run, and it lets a copy without the hidden folder be read.
+    """
+
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root)
         self.run = self.root / "run.json"
-        self.index = self.root / "previews" / "index.jsonl"
+        self.page = self.root / PAGE
+        self.listing = self.root / LISTING
         self.private = self.root / ".state"
 
     def locked(self) -> AbstractContextManager[None]:
         # With a dot, so that no folder of inputs has its name.
         return locked(self.root, f"{self.private.name}/.lock")
+
+    # Paths
 
     def labels(self, name: str, kind: str) -> Path:
         return self.root / "labels" / (name + format_of(kind).label_suffix)
@@ -56,10 +74,19 @@ class ResultFolder:
 
     def optional(self, folder: str, name: str, kind: str) -> Path:
         """An input's file in one of the `OPTIONAL_FOLDERS`."""
-        suffix = (
-            format_of(kind).probability_suffix if folder == "probabilities" else format_of(kind).label_suffix
-        )
+        format = format_of(kind)
+        suffix = format.probability_suffix if folder == "probabilities" else format.label_suffix
         return self.root / folder / (name + suffix)
+
+    def outputs(self, name: str, kind: str, maps: Iterable[str], optional: Iterable[str]) -> list[Path]:
+        """Every file of data that an input may have, with these maps and in these `OPTIONAL_FOLDERS`."""
+        optional = [folder for folder in optional if folder in OPTIONAL_FOLDERS]
+        paths = [self.labels(name, kind)]
+        paths += [self.maps(name, kind, map) for map in maps]
+        paths += [self.optional(folder, name, kind) for folder in optional]
+        for folder in ("labels", *optional):
+            paths += [self.root / folder / (name + suffix) for suffix in format_of(kind).copy_suffixes]
+        return list(dict.fromkeys(paths))
 
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
@@ -88,12 +115,25 @@ class ResultFolder:
         """An empty file that precedes an input's results, so that even those of a killed run are known."""
         return self.private / (name + format_of(kind).marker_suffix)
 
-    def mark(self, name: str, kind: str) -> None:
-        marker = self.marker(name, kind)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+    def fingerprints(self, paths: Iterable[Path]) -> dict[str, Fingerprint]:
+        """Of those that exist, by their paths in the folder."""
+        return {path.relative_to(self.root).as_posix(): content_of(path) for path in paths if path.is_file()}
 
-    def read_run(self) -> dict[str, Any]:
+    # Records
+
+    def read_run(self) -> RunRecord:
+        stored = self.read_run_json()
+        try:
+            return RunRecord.model_validate(migrations.upgraded_run(stored))
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise InputError(
+                f"{self.run} is damaged: its {key!r} is missing or is not as we wrote it"
+            ) from None
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise InputError(f"{self.run} is damaged: it is not as we wrote it") from error
+
+    def read_run_json(self) -> dict[str, Any]:
         try:
             run = json.loads(self.run.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -109,21 +149,55 @@ class ResultFolder:
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise InputError(f"{self.run} is damaged or is not the record of a result folder")
         check_format_version(run.get("format_version"), FORMAT_VERSION, self.run)
-        if key := damaged_key(run):
-            raise InputError(f"{self.run} is damaged: its {key!r} is missing or is not as we wrote it")
         return run
 
-    def write_run(self, run: Mapping[str, Any]) -> None:
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-        write_json(self.run, {**header, **run, **header})
+    def write_run(self, run: RunRecord) -> None:
+        write_json(self.run, run.to_json())
 
-    def read_index(self) -> Iterator[dict[str, Any]]:
-        """What the report shows of each input, most uncertain first."""
-        with self.index.open(encoding="utf-8") as lines:
-            try:
-                yield from map(json.loads, lines)
-            except ValueError as error:
-                raise InputError(f"{self.index} is damaged; run predict again to restore it") from error
+    def read_record(self, name: str) -> ImageRecord | None:
+        """From the input's state. None where it is not done, or that is damaged."""
+        try:
+            with self.state(name).open("rb") as file, np.load(file) as archive:
+                stored = json.loads(archive["record"].tobytes())
+                return ImageRecord.model_validate(migrations.upgraded_state(stored, archive, self))
+        except _ARCHIVE_ERRORS:
+            return None
+
+    def read_metric_state(self, name: str) -> dict[str, np.ndarray]:
+        with np.load(self.state(name)) as archive:
+            return {key.removeprefix(_METRIC): archive[key] for key in archive if key.startswith(_METRIC)}
+
+    def write_record(self, record: ImageRecord, metric_state: Mapping[str, np.ndarray] | None) -> None:
+        arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
+        arrays["record"] = np.frombuffer(json.dumps(record.to_json()).encode(), np.uint8)
+        with atomic_path(self.state(record.name)) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+
+    def update_record(self, record: ImageRecord) -> None:
+        self.write_record(record, self.read_metric_state(record.name))
+
+    def read_listing(self, run: RunRecord) -> Iterator[ImageRecord]:
+        """The records of a finished run, most doubtful first."""
+        try:
+            for stored in migrations.upgraded_listing(self, run) or _json_lines(self.listing):
+                record = ImageRecord.model_validate(stored)
+                _check_name(record.name)
+                yield record
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"the list of records in {self.root} is damaged or missing; delete any {LISTING} there, "
+                "and repeat the run to write it afresh"
+            ) from error
+
+    def write_listing(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """Each is the JSON of an `ImageRecord`."""
+        with atomic_path(self.listing) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+        migrations.index_of(self).unlink(missing_ok=True)
+
+    # What is ours
 
     def names(self, *, done: bool = False) -> list[str]:
         """The inputs that have files here; with `done`, those that have a state."""
@@ -136,52 +210,48 @@ class ResultFolder:
                     found.add((prefix / file).as_posix().rpartition(".")[0])
         return sorted(found)
 
-    def unmarked(self) -> Iterator[dict[str, Any]]:
-        """The index of a folder that has lost its hidden `.state`, as copies often do; otherwise nothing."""
-        if self.index.is_file() and not self.names():
-            with suppress(ValueError, KeyError, TypeError):
-                for entry in self.read_index():
-                    name = Path(entry["name"])
-                    if entry["kind"] in RESULT_FORMATS and not name.anchor and ".." not in name.parts:
-                        yield entry
+    def mark(self, name: str, kind: str) -> None:
+        marker = self.marker(name, kind)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
-    def remove(self, name: str) -> None:
+    def listed_kinds(self) -> dict[str, str]:
+        """The kind of each listed input by its name, as far as the listing can be read."""
+        kinds = {}
+        for path in (self.listing, migrations.index_of(self)):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                for entry in _json_lines(path):
+                    _check_name(entry["name"])
+                    format_of(entry["kind"])
+                    kinds[entry["name"]] = entry["kind"]
+        return kinds
+
+    def remove(self, name: str, own_maps: Iterable[str] = ()) -> None:
         """Remove one input's results: the state first, so that it is never done with files missing."""
         _remove(self.state(name))
+        maps = [*MAPS, *own_maps]
+        layers = ["image", "thumbnail", *_CLASS_LAYERS, *maps]
         for kind in RESULT_FORMATS:
-            if os.path.isfile(self.marker(name, kind)):
-                for folder in OPTIONAL_FOLDERS:
-                    if os.path.isfile(path := self.optional(folder, name, kind)) and folder in our_folders(
-                        self.root
-                    ):
-                        for each in (path, *self._copies(folder, name, kind)):
-                            _remove(each)
-                layers = ("image", "thumbnail", *_CLASS_LAYERS, *MAPS)
-                strips = range(len(list(self.root.glob("previews/slices/*"))))
-                for path in (
-                    self.labels(name, kind),
-                    *self._copies("labels", name, kind),
-                    *{self.maps(name, kind, map) for map in MAPS},
-                    self.overlay(name),
-                    *[self.shapes(name)] * (kind == "slide"),
-                    *(self.preview(name, layer) for layer in layers),
-                    *(self.strip(name, number, layer) for number in strips for layer in layers),
-                    self.class_grids(name),
-                    self.marker(name, kind),
-                ):
-                    _remove(path)
-
-    def _copies(self, folder: str, name: str, kind: str) -> list[Path]:
-        return [self.root / folder / (name + suffix) for suffix in format_of(kind).copy_suffixes]
+            if not os.path.isfile(self.marker(name, kind)):
+                continue
+            paths = self.outputs(name, kind, maps, our_folders(self.root))
+            paths += [self.overlay(name), self.class_grids(name)]
+            paths += [self.preview(name, layer) for layer in layers]
+            for number in range(len(list(self.root.glob("previews/slices/*")))):
+                paths += [self.strip(name, number, layer) for layer in layers]
+            if kind == "slide":
+                paths.append(self.shapes(name))
+            for path in (*paths, self.marker(name, kind)):
+                _remove(path)
 
     def remove_summaries(self) -> None:
-        for path in (*(self.root / name for name in SUMMARIES), *map(self.color_bar, MAPS)):
+        paths = [self.root / name for name in SUMMARIES]
+        paths += [migrations.index_of(self), *self.color_bar("*").parent.glob("*.png")]
+        for path in paths:
             path.unlink(missing_ok=True)
 
     def tidy(self) -> None:
         """Remove half-written files and emptied folders. Only for the holder of the lock."""
-        for path in self.root.glob(f"{PARTIAL_PREFIX}*"):
-            path.unlink()
         for top in (*our_folders(self.root), self.private.name):
             for parent, _, files in os.walk(self.root / top, topdown=False):
                 for file in files:
@@ -191,11 +261,26 @@ class ResultFolder:
                     os.rmdir(parent)
 
 
-def _remove(path: Path) -> None:
-    # Unlike Path's, this test is simply false for a name that is too long to exist.
-    if os.path.isfile(path):
-        path.unlink()
+def content_of(output: Path) -> Fingerprint:
+    """Without its time, so that the same results give the same records."""
+    return replace(Fingerprint.of(output), mtime_ns=0, stamp=None)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, default=str) + "\n")
+
+
+def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(encoding="utf-8") as lines:
+        yield from map(json.loads, lines)
+
+
+def _check_name(name: str) -> None:
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise ValueError("the name leads out of the folder")
+
+
+def _remove(path: Path) -> None:
+    # Unlike Path's, this test is simply false for a name that is too long to exist.
+    if os.path.isfile(path):
+        path.unlink()

@@ -11,11 +11,11 @@ from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.metrics.counts import class_dice, mean_dice, rank_correlation
 from seg_uncertainty.results.csv_files import plain
-from seg_uncertainty.results.state import Record
+from seg_uncertainty.results.records import ClassSums, ImageRecord
 
 Row = dict[str, Any]
 _ENDS = ("", "_low", "_high")
-# An estimated area is of the whole image, so only a mask that labels this much of it can judge one.
+# An area is of the whole image, so only a mask that labels this much of it gives a true one.
 _LABELLED = 0.8
 
 
@@ -43,9 +43,8 @@ class Quality:
         self._checks: dict[str, list[list[Any]]] = defaultdict(list)
         self._areas = np.zeros(5)  # true, missed as counted, missed as corrected, rows, rows covered
 
-    def add(self, record: Record) -> tuple[Row, list[Row]]:
+    def add(self, record: ImageRecord) -> tuple[Row, list[Row]]:
         """An input's further columns in images.csv, and its rows in areas.csv."""
-        assert record.sums is not None
         sums, columns = record.sums, dict[str, Any]()
         rows = [
             {
@@ -54,19 +53,25 @@ class Quality:
                 "class": name,
                 "pixels": round(pixels),
                 "area": area,
-                "unit": sums["unit"],
+                "unit": sums.unit,
             }
             for id, name, pixels, area in zip(
-                self._classes.ids, self._classes.names, sums["pixels"], sums["area"], strict=True
+                self._classes.ids, self._classes.names, sums.pixels, sums.area, strict=True
             )
         ]
         if self.estimator:
-            columns |= self._estimated(self.estimator, sums, bool(record.columns["unfamiliar"]), rows)
-        if "true" in sums:
+            columns |= self._estimated(self.estimator, sums, record.columns.unfamiliar, rows)
+        if sums.true is not None:
             columns |= self._measured(sums, rows)
             if self.estimator:
-                self._check({**record.columns, **columns}, rows)
+                self._check({**record.columns.row(), **columns}, rows)
         return _plain(columns), list(map(_plain, rows))
+
+    def present(self, record: ImageRecord) -> list[bool] | None:
+        """Which classes the estimate takes to be in an input. None where nothing is estimated."""
+        if self.estimator is None:
+            return None
+        return np.isfinite(self.estimator.class_dice(np.array(record.sums.expected))).tolist()
 
     def estimate(self) -> Row | None:
         """The contents of estimate.json, once all inputs are added."""
@@ -87,12 +92,10 @@ class Quality:
             found["estimates"]["areas"] = _plain(errors | {"coverage": covered / count})
         return found
 
-    def _estimated(
-        self, estimator: Estimator, sums: Mapping[str, Any], unfamiliar: bool, rows: list[Row]
-    ) -> Row:
-        expected = np.array(sums["expected"])
+    def _estimated(self, estimator: Estimator, sums: ClassSums, unfamiliar: bool, rows: list[Row]) -> Row:
+        expected = np.array(sums.expected)
         estimator.add(self._expected, expected, unfamiliar)
-        areas = estimator.areas(expected, np.array(sums["expected_area"]), unfamiliar)
+        areas = estimator.areas(expected, np.array(sums.expected_area), unfamiliar)
         for row, area, dice in zip(rows, areas, estimator.class_dice(expected), strict=True):
             row |= {"estimate": area.value, "low": area.low, "high": area.high, "predicted_dice": dice}
         intervals = {
@@ -103,19 +106,22 @@ class Quality:
             name + end: value for name in intervals for end, value in zip(_ENDS, intervals[name], strict=True)
         }
 
-    def _measured(self, sums: Mapping[str, Any], rows: list[Row]) -> Row:
-        self._true += (true := np.array(sums["true"]))
+    def _measured(self, sums: ClassSums, rows: list[Row]) -> Row:
+        true = np.array(sums.true)
+        self._true += true
         columns, dice = {"dice": float(mean_dice(true, self._left_out))}, class_dice(true)
+        gives_areas = true[2].sum() >= _LABELLED * sum(sums.pixels)
         for channel, row in enumerate(rows):
-            row |= {key: sums[key][channel] for key in ("true_area", "hd95") if key in sums} | {
-                "dice": dice[channel],
-                "scored_pixels": round(true[0, channel]),
-                "true_pixels": round(true[2, channel]),
-            }
-        if "hd95" in sums:
+            row["true_area"] = sums.true_area[channel] if sums.true_area and gives_areas else None
+            row["dice"] = dice[channel]
+            row["scored_pixels"] = round(true[0, channel])
+            row["true_pixels"] = round(true[2, channel])
+            if sums.hd95 is not None:
+                row["hd95"] = sums.hd95[channel]
+        if sums.hd95 is not None:
             # A structure that is missed has no distance, and a mean without it would look too good.
             distances = np.delete(
-                np.array(sums["hd95"], float), [*self._left_out, *np.flatnonzero(np.isnan(dice))]
+                np.array(sums.hd95, float), [*self._left_out, *np.flatnonzero(np.isnan(dice))]
             )
             columns["hd95"] = distances.mean() if len(distances) else np.nan
         return columns
@@ -126,9 +132,10 @@ class Quality:
             if not np.isnan(values).any():
                 self._checks[name].append(values.tolist())
         true, area, estimate, low, high = (
-            np.array([row[key] for row in rows]) for key in ("true_area", "area", "estimate", "low", "high")
+            np.array([row[key] for row in rows], float)
+            for key in ("true_area", "area", "estimate", "low", "high")
         )
-        if true.any() and true.sum() >= _LABELLED * area.sum():
+        if true.sum() > 0:  # NaN where the mask gives no areas
             missed = (np.abs(each - true).sum() for each in (area, estimate))
             self._areas += [true.sum(), *missed, len(rows), _covered(true, low, high).sum()]
 

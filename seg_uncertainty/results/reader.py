@@ -3,7 +3,8 @@
 import csv
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,23 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from seg_uncertainty.core.classes import ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.data.formats.source import reading
+from seg_uncertainty.data.formats import files_of
+from seg_uncertainty.data.formats.source import ImageSource, reading
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.result_formats import format_of
-from seg_uncertainty.drawing.flat_view import FlatView
+from seg_uncertainty.drawing.flat_view import resize
 from seg_uncertainty.drawing.scales import Scale
+from seg_uncertainty.drawing.style import Style
 from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.csv_files import read_csv
-from seg_uncertainty.results.fields import FieldCollector, step_for
+from seg_uncertainty.results.fields import FieldCollector, Fields, flat_backdrop, step_for
 from seg_uncertainty.results.folder import ResultFolder
-from seg_uncertainty.results.previews import Look, saved_backdrop, with_color_bar
-from seg_uncertainty.results.state import Record, read_record
+from seg_uncertainty.results.records import ImageRecord, InputFile, RunRecord
 
 Row = dict[str, Any]
 
@@ -51,8 +56,9 @@ class Results:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._folder = ResultFolder(self.path)
-        self.run = self._folder.read_run()
+        self.folder = ResultFolder(self.path)
+        self.run = self.folder.read_run_json()
+        self.run_record: RunRecord = self.folder.read_run()
         self.by_class = {}
 
     def __fspath__(self) -> str:
@@ -64,12 +70,12 @@ class Results:
     @cached_property
     def metrics(self) -> dict[str, Any] | None:
         """The contents of `metrics.json`; None without masks."""
-        return self._summary("metrics.json", lambda path: dict(json.loads(path.read_bytes())))
+        return self._summary("metrics.json", _read_json)
 
     @cached_property
     def estimate(self) -> dict[str, Any] | None:
         """The contents of `estimate.json`; None without a calibration that gives estimates."""
-        return self._summary("estimate.json", lambda path: dict(json.loads(path.read_bytes())))
+        return self._summary("estimate.json", _read_json)
 
     @cached_property
     def images(self) -> list[Row]:
@@ -88,68 +94,77 @@ class Results:
 
     @cached_property
     def areas(self) -> list[Row]:
-        """A row for each input and class. Empty in a folder of release 0.1."""
+        """The rows of `areas.csv`, one for each input and class. Empty if the folder has no such table."""
         return self._summary("areas.csv", read_csv) or []
 
     def labels(self, name: str) -> np.ndarray:
         """An input's class ids, with `run["void"]` where it has no data."""
-        record = self._record(name)
-        path = self._folder.labels(record.name, record.kind)
-        with reading(path), format_of(record.kind).open_labels(path) as saved:
+        with self.open_labels(self.record(name)) as saved:
             return saved.read()[0][..., 0].copy()
 
     def map(self, name: str, map: str) -> np.ndarray:
         """One of an input's maps, as float32, with NaN where it has no data."""
-        record = self._record(name)
-        map_named(map, record.maps)
+        record = self.record(name)
+        _check_has_map(record, map)
         values = np.empty(record.shape, np.float32)
-        for window, block in self._map_blocks(record, [map]):
+        for window, block in self.map_blocks(record, [map]):
             values[window] = block[map]
         return values
 
     def show(self, name: str, map: str | None = None) -> Image.Image:
         """An input under one of its maps, by default that of the overlays. A notebook displays it."""
-        record, style = self._record(name), self.run["style"]
-        map_named(map := map or style["map"], record.maps)
-        stored = self.run.get("scales", {}).get(map)
-        look = Look(map, Scale(**stored) if stored else Scale.of(map), style["colormap"])
-        view, values = FlatView(**record.sheet), self._reduced_maps(record, [map])[map]
-        picture = look.over(saved_backdrop(self._folder, record, view, self.run), view, values)
-        return Image.fromarray(with_color_bar(view.number(picture), look))
+        record, run = self.record(name), self.run_record
+        map = map or run.style.map
+        _check_has_map(record, map)
+        scale = run.scales.get(map) or Scale.of_kind(run.map_kind(map), len(run.classes))
+        style = Style(map, run.style.colormap, {map: scale})
+        blended = style.blend(self.backdrop(record), record.view, self.fields(record, [map]).maps[map])
+        return Image.fromarray(style.above_color_bar(record.view.number(blended)))
 
-    def _summary(self, file: str, read: Any, required: bool = False) -> Any:
-        if self.run.get("status") != "finished":
-            raise InputError(f"the run in {self._folder.root} has not finished; run it again to resume it")
-        path = self._folder.root / file
-        try:
-            return read(path) if required or path.exists() else None
-        except (OSError, TypeError, ValueError, RecursionError, csv.Error) as error:
-            raise InputError(f"{path} is damaged or missing; repeat the run to write it afresh") from error
-
-    def _records(self) -> Iterator[tuple[str, Record | None]]:
-        """Each finished input's name and record, or None for a damaged one."""
-        for name in self._folder.names(done=True):
-            yield name, read_record(self._folder, name)
-        yield from self._indexed.items()
+    # The members below are for the package's own features. They may change between releases.
 
     @cached_property
-    def _indexed(self) -> dict[str, Record]:
-        """Where `.state` is lost, the index gives enough of each record to find its files."""
-        lost: dict[str, Any] = {"image": None, "mask": None, "regions": [], "label_errors": None}
-        kept, maps = ("name", "kind", "shape", "sheet", "columns"), self.run.get("maps", [])
-        return {
-            entry["name"]: Record(**{key: entry[key] for key in kept}, **lost, file=entry["name"], maps=maps)
-            for entry in self._folder.unmarked()
-        }
+    def classes(self) -> ClassTable:
+        """The run's classes, in the order of the network's channels."""
+        return self.run_record.class_table
 
-    def _record(self, name: str) -> Record:
-        if record := isinstance(name, str) and (read_record(self._folder, name) or self._indexed.get(name)):
+    @property
+    def has_suggestions(self) -> bool:
+        """Whether the folder has `suggestions/`."""
+        return "suggestions" in folders_for(self.run_record.identity)
+
+    def records(self) -> Iterator[ImageRecord]:
+        """Each input's record with all its figures, in the order of `images.csv`."""
+        self._check_finished()
+        return self.folder.read_listing(self.run_record)
+
+    def record(self, name: str) -> ImageRecord:
+        """One input's record, also in an unfinished folder. It may lack the figures of the whole run."""
+        if isinstance(name, str) and (record := self.folder.read_record(name) or self._listed.get(name)):
             return record
-        raise InputError(f"{self._folder.root} has no results of {name!r}; the names are in its images.csv")
+        raise InputError(f"{self.path} has no results of {name!r}; the names are in its images.csv")
 
-    def _map_blocks(self, record: Record, maps: Sequence[str]) -> Iterator[tuple[Window, Row]]:
+    def stored_names(self) -> list[str]:
+        """Every input that has results here, whether or not the latest run included it."""
+        return sorted({*self.folder.names(done=True), *self.folder.listed_kinds()})
+
+    @contextmanager
+    def open_labels(self, record: ImageRecord, *, suggested: bool = False) -> Iterator[ImageSource]:
+        """The file of an input's labels or suggestions. It holds class ids, in the input's geometry."""
+        path = self.folder.labels(record.name, record.kind)
+        if suggested:
+            path = self.folder.optional("suggestions", record.name, record.kind)
+        with reading(path), format_of(record.kind).open_labels(path) as saved:
+            if saved.shape != record.shape:
+                raise ValueError("not the input's size")
+            yield saved
+
+    def map_blocks(
+        self, record: ImageRecord, maps: Sequence[str]
+    ) -> Iterator[tuple[Window, dict[str, np.ndarray]]]:
+        """Windows that cover an input, each with its part of these maps."""
         try:
-            paths = {map: self._folder.maps(record.name, record.kind, map) for map in maps}
+            paths = {map: self.folder.maps(record.name, record.kind, map) for map in maps}
             for window, block in format_of(record.kind).read_maps(paths):
                 window = window or whole(record.shape)
                 shape = np.broadcast_to(0, record.shape)[window].shape
@@ -159,15 +174,119 @@ class Results:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # on damaged bytes, decoders raise nearly any type
-            path = self._folder.maps(record.name, record.kind, "*")
-            raise InputError(f"{path} is missing or damaged; run predict again to restore it") from error
+            path = self.folder.maps(record.name, record.kind, "*")
+            raise InputError(
+                f"{path} is missing or damaged; delete what is left of it, and run predict again"
+            ) from error
 
-    def _reduced_maps(self, record: Record, maps: Sequence[str]) -> dict[str, np.ndarray]:
-        """At the size that they are drawn at."""
+    def fields(self, record: ImageRecord, maps: Sequence[str], *, labels: bool = False) -> Fields:
+        """These maps at the size that they are drawn at. `labels` adds those and any suggestions."""
         collector = FieldCollector(record.shape, step_for(format_of(record.kind), record.shape))
-        for window, block in self._map_blocks(record, maps):
-            collector.add(window, block)
-        return collector.fields().maps
+        with ExitStack() as stack:
+            files = {}
+            if labels:
+                files["labels"] = stack.enter_context(self.open_labels(record))
+            if labels and record.has_second_opinion:
+                files["suggested"] = stack.enter_context(self.open_labels(record, suggested=True))
+            code = LabelCode(self.classes, None)
+            for window, block in self.map_blocks(record, maps):
+                layers = {name: code.decode(file.read(window)[0][..., 0]) for name, file in files.items()}
+                collector.add(window, block, **layers)
+        return collector.fields()
+
+    def find_input(self, record: ImageRecord, *, trusting: bool = False) -> Item | None:
+        """The input as the run read it. None if it has changed, or is neither where it lay nor at `file`.
+
+        Args:
+            trusting: Where its content is not known, take a file of its size, or failing that of its path.
+        """
+        images = record.inputs.images if record.inputs else []
+        places = [Path(image.path) for image in images]
+        # A project that was moved as a whole still has its files at the paths that were given.
+        given = [Path(record.file), *(Path(record.file).with_name(place.name) for place in places[1:])]
+        if images:
+            candidates = [paths for paths in (places, given) if _hold(paths, images, trusting)]
+        else:
+            candidates = [given] if trusting and files_of(given[0]) else []
+        if not candidates:
+            return None
+        identity = self.run_record.identity
+        return Item(
+            record.name,
+            candidates[0][0],
+            channel_files=tuple(candidates[0][1:]),
+            no_data=identity.get("no_data"),
+            mpp=identity.get("mpp"),
+            bands=tuple(identity.get("bands") or ()),
+        )
+
+    def backdrop(self, record: ImageRecord) -> np.ndarray:
+        """The picture under an input's maps: from the input if it is unchanged, or else from its preview."""
+        with suppress(InputError, OSError):
+            if item := self.find_input(record):
+                with item.open() as source:
+                    if source.shape == record.shape:
+                        return flat_backdrop(source, record.view)
+        path = self.folder.preview(record.name, "image")
+        try:
+            with Image.open(path) as preview:
+                return resize(np.asarray(preview.convert("RGB")), record.view.flat_size)
+        except OSError as error:
+            raise InputError(f"neither {record.file} nor {path} can be read; run predict again") from error
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Around work on the folder's figures: where they contradict one another, say so."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"the records and figures in {self.path} are damaged or do not agree; delete any that were "
+                "edited, and repeat the run to write them afresh"
+            ) from error
+
+    @cached_property
+    def _listed(self) -> dict[str, ImageRecord]:
+        return {record.name: record for record in self.records()} if self.run_record.finished else {}
+
+    def _check_finished(self) -> None:
+        if not self.run_record.finished:
+            raise InputError(f"the run in {self.path} has not finished; run it again to resume it")
+
+    def _summary(self, file: str, read: Callable[[Path], Any], required: bool = False) -> Any:
+        self._check_finished()
+        path = self.path / file
+        if not required and not (file in self.run_record.written and path.exists()):
+            return None
+        try:
+            return read(path)
+        except (OSError, TypeError, ValueError, RecursionError, csv.Error) as error:
+            raise InputError(
+                f"{path} is damaged or missing; delete it, and repeat the run to write it afresh"
+            ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
+
+
+def _hold(paths: Sequence[Path], images: Sequence[InputFile], trusting: bool) -> bool:
+    for path, image in zip(paths, images, strict=True):
+        files = files_of(path)
+        if trusting and image.content.sha256 is None:
+            same = sum(file.stat().st_size for file in files) == image.content.size
+        else:
+            same = image.content.matches(*files)
+        if not same:
+            return False
+    return True
+
+
+def _check_has_map(record: ImageRecord, map: str) -> None:
+    if map not in record.maps:
+        map_named(map, record.maps)
 
 
 class _ByClass(Results):
@@ -183,7 +302,7 @@ class _ByClass(Results):
             f"{self.path} holds results for each class; take one, as in results.by_class[{first!r}]"
         )
 
-    _summary = _record = _refuse
+    _check_finished = record = _refuse
 
 
 def open_results(path: str | os.PathLike[str]) -> Results:
@@ -194,4 +313,5 @@ def open_results(path: str | os.PathLike[str]) -> Results:
     True
     """
     root = Path(path).expanduser().absolute()
-    return _ByClass(root, names) if (names := listed_classes(root)) else Results(root)
+    names = listed_classes(root)
+    return _ByClass(root, names) if names else Results(root)

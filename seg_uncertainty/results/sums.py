@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.calibration.expected import chances_of, expected_counts, label_counts, true_counts
+from seg_uncertainty.core.classes import LabelCode
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
+from seg_uncertainty.results.records import ClassSums
 
 
-class ClassSums:
+class SumCollector:
     """Sums an input's blocks on their device. `expected` and `true` are counts, as in `metrics.counts`."""
 
     def __init__(self, source: ImageSource, classes: int) -> None:
@@ -39,5 +41,14 @@ class ClassSums:
                 expected[2] * size if sizes is None else expected_counts(chances, labels, sizes)[2]
             )
 
-    def to_json(self) -> dict[str, Any]:
-        return {"unit": self._source.unit, **{name: values.tolist() for name, values in self._sums.items()}}
+    def sums(self) -> ClassSums:
+        return ClassSums(unit=self._source.unit, **{name: each.tolist() for name, each in self._sums.items()})
+
+
+def counted_sums(labels: ImageSource, code: LabelCode) -> ClassSums:
+    """Each class's pixels and area in a file of saved labels, which has its input's geometry."""
+    collector = SumCollector(labels, len(code.classes))
+    for window in labels.blocks():
+        channels = code.decode(labels.read(window)[0][None, ..., 0])
+        collector.add(window, torch.from_numpy(channels).long(), None)
+    return collector.sums()

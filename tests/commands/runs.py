@@ -139,7 +139,7 @@ def assert_maps_close(found, expected):
 
 def _main():
     """`FAULT NAME ARGUMENTS...`: the signal FAULT, or with `crash` an error, strikes at the image NAME."""
-    from seg_uncertainty.results.image_writer import ImageWriter
+    from seg_uncertainty.pipeline.image_writer import ImageWriter
 
     fault, name, *arguments = sys.argv[1:]
     writing = ImageWriter.writing

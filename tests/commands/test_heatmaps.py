@@ -11,7 +11,7 @@ from seg_uncertainty.cli import main
 from seg_uncertainty.commands.heatmaps import heatmaps
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.results import redraw as module
+from seg_uncertainty.report import previews as module
 from tests.results.folders import complete, contents, geotiff, picture
 
 RAMP = np.linspace(0, 1, 32)
@@ -73,14 +73,14 @@ def test_a_run_resumed_in_another_style_has_one_style(out, items, tmp_path):
 
 
 def test_an_interrupted_redraw_is_repaired_by_the_next_run(out, items, monkeypatch):
-    before, draw = pictures(out), module.draw_heatmaps
+    before, draw = pictures(out), module._draw_maps
 
     def interrupted(*arguments):
         draw(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(module, "draw_heatmaps", interrupted)
+        patch.setattr(module, "_draw_maps", interrupted)
         heatmaps(out, colormap="gray")
     assert complete(out, items) == []
     assert pictures(out) == before
@@ -141,7 +141,7 @@ def test_a_bad_option_changes_nothing(out, options, message):
 
 
 def test_a_damaged_index_is_named(out):
-    (out / "previews" / "index.jsonl").write_text("{")
+    (out / "records.jsonl").write_text("{")
     with pytest.raises(InputError, match=r"index\.jsonl is damaged"):
         heatmaps(out)
 

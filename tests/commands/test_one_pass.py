@@ -10,7 +10,6 @@ from sklearn.metrics import jaccard_score
 
 import seg_uncertainty as su
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.report.verdict import leading_map
 from tests.commands.runs import Scene, assert_maps_close, fixed, network, reference
 from tests.inference.nets import noise
 from tests.predictions import synthetic

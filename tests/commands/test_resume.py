@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from seg_uncertainty.pipeline.image_writer import ImageWriter
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.results.image_writer import ImageWriter
 from tests.commands.runs import ROOT, Scene, network
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.results.reader import Results
-from tests.results.folders import new_run, windows, writing
+from tests.results.folders import new_run, running, windows, writing
 
 
 def blocks(seed, shape=(32, 48), side=8):
@@ -22,8 +22,9 @@ def picture(folder, name, values, suffix=".png"):
 
 def results_of(out, inputs, *, calibrated=True, **options):
     """Each input is an item, its chance of error, and optionally its labels and suggestions as channels."""
-    items, run = [item for item, *_ in inputs], new_run(out, **{"ignore": 255} | options)
-    with run.running(items):
+    maps = ["variance", "confidence", "error_probability"] if calibrated else ["variance", "confidence"]
+    items, run = [item for item, *_ in inputs], new_run(out, maps=maps, **{"ignore": 255} | options)
+    with running(run, items):
         for item, error, *labels in inputs:
             with item.open() as source, writing(run, item, source) as writer:
                 error = np.broadcast_to(error, source.shape).astype(np.float32)
@@ -36,5 +37,5 @@ def results_of(out, inputs, *, calibrated=True, **options):
                     block = {name: values[window] for name, values in maps.items()}
                     writer.add(window, own[window], block, None, *(each[window] for each in suggested))
                 writer.finish(None, {})
-        run.finish(items, metrics=None, record={}, failed=[])
+        run.finish(items, metrics=None)
     return Results(out)

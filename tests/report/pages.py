@@ -7,15 +7,12 @@ import torch
 from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
-from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.report.page import write_report
-from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.run import ResultRun
-from tests.results.folders import writing
+from seg_uncertainty.results.records import Failure
+from tests.results.folders import new_run, running, writing
 
 MARKUP = '<img src=x onerror="document.title=1">'
 CLASSES = ClassTable.of({3: "road", 7: f"</script>{MARKUP}", 9: "{{ sky }} & ü"})
@@ -38,12 +35,10 @@ def fields(doubt):
     return derive_prediction(probs, variance, mutual_information=variance[:, 0]), target[None]
 
 
-def write_results(root, names=NAMES, *, masks=True, failed=()):
-    style, suite, items = StyleOptions(), MetricSuite(3), []
-    run = ResultRun(
-        root / "out", identity={}, classes=CLASSES, ignore_index=None, overwrite=False, style=style
-    )
-    with run.running():
+def write_results(root, names=NAMES, *, masks=True, failed=(), **options):
+    suite, items = MetricSuite(3), []
+    run = new_run(root / "out", classes=CLASSES, ignore=None, rank_by="variance", **options)
+    with running(run):
         for index, name in enumerate(names):
             path = _write_picture(root / f"{index}.png")
             items.append(Item(name, path, path if masks else None))
@@ -57,13 +52,15 @@ def write_results(root, names=NAMES, *, masks=True, failed=()):
                 writer.add(whole, prediction.labels[0].numpy(), maps, target[0].numpy() if masks else None)
                 writer.finish(None, {"unfamiliar": index == 2})
         metrics = suite.compute(CLASSES) if masks else None
-        run.finish(items, metrics=metrics, record={"note": MARKUP}, failed=failed)
-    return write_report(Results(root / "out"))
+        run.finish(
+            items, metrics=metrics, sampling={"note": MARKUP}, failed=[Failure(**each) for each in failed]
+        )
+    return root / "out" / "report.html"
 
 
 def multiply(folder, count):
     """List the first image `count` times, each with as many regions as a picture can have."""
-    index = folder / "previews" / "index.jsonl"
+    index = folder / "records.jsonl"
     entry = json.loads(index.read_text().splitlines()[0])
     entry |= {key: entry[key][:1] * 10 for key in ("regions", "label_errors")}
     rows = (

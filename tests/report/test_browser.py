@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from seg_uncertainty.report.page import write_report
+from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.results.reader import Results
 from tests.report.browsing import IN_BROWSER, assert_in_sight, assert_pictures_load, at, expect, press
 from tests.report.pages import CLASSES, DOUBTFUL, MARKUP, MISLABELLED, NAMES, SHAPE, multiply, write_results
@@ -177,7 +177,7 @@ def test_the_verdict_explains_its_measures_before_it_uses_them(page, report):
 
 def test_a_small_laptop_shows_the_whole_viewer(page, report, tmp_path):
     multiply(folder := shutil.copytree(report.parent, tmp_path / "full"), 1)
-    page.goto(write_report(Results(folder)).as_uri())
+    page.goto(write_page(folder, Inspection()).as_uri())
     assert_in_sight(page, ".thumb img")
     page.click(".thumb")
     expect(page.locator("#own button")).to_have_count(21)
@@ -205,7 +205,7 @@ def test_a_run_in_which_every_file_failed(page, tmp_path):
 def test_five_thousand_images_make_only_one_page_of_cards(page, report, tmp_path):
     folder = shutil.copytree(report.parent, tmp_path / "many")
     multiply(folder, 5000)
-    many = write_report(Results(folder))
+    many = write_page(folder, Inspection())
     assert many.stat().st_size < 5000 * (2000 + len(str(tmp_path)))  # each image has its path
     page.goto(many.as_uri())
     page.select_option("#sort", "error_rate")

@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.report.page import write_report
 from seg_uncertainty.results.csv_files import write_csv
 from seg_uncertainty.results.reader import Results
 from tests.report.browsing import IN_BROWSER, at, expect, press
@@ -99,9 +98,8 @@ def test_tabs_share_marks_and_folders_and_later_results_do_not(page, report, tmp
     other.close()
     page.goto(report.as_uri())
     expect(page.locator("main .download")).to_be_disabled()
-    results = Results(copy.parent)
-    results.run["identity"]["checkpoint"] = "another"
-    page.goto(write_report(results).as_uri())
+    write_results(tmp_path, identity={"checkpoint": "another"}, overwrite=True)
+    page.goto(copy.as_uri())
     expect(page.locator("main .download")).to_be_disabled()
 
 

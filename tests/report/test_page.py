@@ -7,7 +7,7 @@ import torch
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.report.page import write_report
+from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.verdict import verdict
 from seg_uncertainty.results.reader import Results
 from tests.report.pages import CLASSES, MARKUP, fields, write_results
@@ -31,7 +31,7 @@ def test_the_page_starts_with_the_verdict_and_holds_no_markup_of_the_user(writte
 
 
 def test_the_same_results_give_the_same_page_in_another_place(written, folder):
-    assert write_report(Results(folder)).read_bytes() == written.read_bytes()
+    assert write_page(folder, Inspection()).read_bytes() == written.read_bytes()
 
 
 @pytest.mark.parametrize(("shift", "plots"), [(0, 1), (1, 1), (-9, 0)])
@@ -39,7 +39,7 @@ def test_undefined_figures_leave_their_plots_out(folder, shift, plots):
     prediction, suite = fields(0.1)[0], MetricSuite(3)
     suite.update(prediction, torch.clamp_min(prediction.labels + shift, -1), prediction.probs)
     (folder / "metrics.json").write_text(json.dumps(suite.compute(CLASSES)))
-    page = write_report(Results(folder)).read_text(encoding="utf-8")
+    page = write_page(folder, Inspection()).read_text(encoding="utf-8")
     assert page.count('class="plot"') == plots
     assert ">None<" not in page
 
@@ -47,14 +47,14 @@ def test_undefined_figures_leave_their_plots_out(folder, shift, plots):
 def test_a_name_that_is_not_utf8_links_to_its_own_bytes(folder):
     index = folder / "previews" / "index.jsonl"
     index.write_text(index.read_text().replace("b 10", r"caf\udce9"))
-    assert '"caf%E9"' in write_report(Results(folder)).read_text(encoding="utf-8")
+    assert '"caf%E9"' in write_page(folder, Inspection()).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("content", ['{"images": 3, "pix', "[1]", '{"images": 3}'])
 def test_damaged_metrics_are_named_and_the_old_page_is_kept(written, folder, content):
     (folder / "metrics.json").write_text(content)
     with pytest.raises(InputError, match=r"metrics\.json is damaged"):
-        write_report(Results(folder))
+        write_page(folder, Inspection())
     assert (folder / "report.html").read_bytes() == written.read_bytes()
 
 

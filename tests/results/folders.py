@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.options.results import StyleOptions
+from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.report.page import write_report
-from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.run import ResultRun
+from seg_uncertainty.pipeline.inspection import Inspection
+from seg_uncertainty.pipeline.result_run import ResultRun
 
 CLASSES = ClassTable(("road", "tree", "car"), (1, 5, 9), ((255, 0, 0), (0, 255, 0), (0, 0, 255)))
+MAPS = ("variance", "entropy", "mutual_information", "confidence")
 
 
 def maps_from(variance):
@@ -45,15 +45,23 @@ def geotiff(folder, name, shape, **place):
     return Item(name, path)
 
 
-def new_run(out, *, identity=None, classes=CLASSES, ignore=0, overwrite=False, **style):
+def new_run(out, *, identity=None, classes=CLASSES, ignore=0, maps=MAPS, **options):
     return ResultRun(
+        ResultOptions(out=out, **options),
         out,
         identity=identity or {"samples": 20},
         classes=classes,
         ignore_index=ignore,
-        overwrite=overwrite,
-        style=StyleOptions(**style),
+        maps=maps,
+        inspection=Inspection(),
     )
+
+
+@contextmanager
+def running(run, items=()):
+    with run.checked(items):
+        run.start()
+        yield
 
 
 def windows(shape, side):
@@ -81,12 +89,11 @@ def write(run, item, variance=0.01, labels=0, target=None, side=10**6, state=Non
 def complete(out, items, *, results=None, metrics=None, **options):
     """Run to the end, and return the names that had to be computed. `results` gives `write`'s arguments."""
     run = new_run(out, **options)
-    with run.running(items):
+    with running(run, items):
         pending = run.pending(items)
         for item in pending:
             write(run, item, **(results or {}).get(item.name, {}))
-        run.finish(items, metrics=metrics, record={}, failed=[])
-        write_report(Results(out))
+        run.finish(items, metrics=metrics)
     return [item.name for item in pending]
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.results.folder import ResultFolder
-from tests.results.folders import complete, geotiff, maps_from, new_run, picture, rows, write
+from tests.results.folders import complete, geotiff, maps_from, new_run, picture, rows, running, write
 
 
 def scene(shape):
@@ -199,7 +199,7 @@ def test_rasters_written_at_once_do_not_disturb_each_other(tmp_path):
     # Together they overflow the block cache that GDAL shares between files.
     made, run = scene((1200, 1200)), new_run(tmp_path / "out")
     items = [geotiff(tmp_path, name, (1200, 1200)) for name in "abcd"]
-    with run.running(), ThreadPoolExecutor(4) as threads:
+    with running(run), ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda item: write(run, item, **made, side=224), items))
     for name in "abcd":
         with rasterio.open(tmp_path / f"out/maps/{name}.tif") as maps:

@@ -28,6 +28,7 @@ from tests.results.folders import (
     new_run,
     picture,
     rows,
+    running,
     windows,
     write,
     writing,
@@ -74,7 +75,7 @@ def test_a_changed_image_or_mask_is_done_again(out, items, tmp_path):
 def test_the_metrics_are_pooled_over_the_finished_items_only(out, items):
     run, suite = new_run(out), MetricSuite(3)
     suite.update(*synthetic(images=1, classes=3))
-    with run.running():
+    with running(run):
         assert run.pooled_metrics(items) is None
         write(run, items[1], state=suite.state() | {"record": np.arange(3)})
         assert run.pooled_metrics(items) == suite.compute(CLASSES)
@@ -154,7 +155,7 @@ def test_a_damaged_or_newer_record_needs_overwrite(out, items, record, message):
 
 
 def test_a_folder_in_use_is_refused(out, items):
-    with new_run(out).running(), pytest.raises(InputError, match="in use"):
+    with running(new_run(out)), pytest.raises(InputError, match="in use"):
         complete(out, items, overwrite=True)
     assert complete(out, items) == ["a", "sub/b"]
 
@@ -163,10 +164,10 @@ def test_old_results_are_never_shown_as_new(out, items):
     complete(out, items, metrics=MetricSuite(3).compute())
     items[0].image.write_bytes(b"damaged")
     run, failed = new_run(out), [{"file": "a.png", "error": "damaged"}]
-    with run.running():
+    with running(run):
         assert sorted(path.name for path in out.glob("*.*") if path.is_file()) == ["run.json"]
         assert json.loads((out / "run.json").read_text())["status"] == "running"
-        run.finish(items, metrics=None, record={}, failed=failed)
+        run.finish(items, metrics=None, failed=failed)
     assert not list(out.rglob("a.*"))
     assert [row["name"] for row in rows(out / "images.csv")] == ["sub/b"]
     assert json.loads((out / "run.json").read_text())["failed"] == failed
@@ -231,7 +232,7 @@ def test_a_full_disk_is_an_error_that_names_the_file(out, tmp_path, kind):
 def test_an_abandoned_raster_leaves_nothing(out, tmp_path):
     pytest.importorskip("rasterio")
     item, run = geotiff(tmp_path, "x", (40, 40)), new_run(out)
-    with run.running(), open_image(item.image) as source, writing(run, item, source) as writer:
+    with running(run), open_image(item.image) as source, writing(run, item, source) as writer:
         writer.add((slice(0, 20), slice(0, 40)), np.zeros((20, 40), int), maps_from(np.zeros((20, 40))))
     assert contents(out).keys() <= {"run.json", ".state/.lock"}
 
@@ -243,7 +244,7 @@ def test_arrays_do_not_grow_with_the_raster(out, tmp_path):
     for side in (2048, 4096):
         item = geotiff(tmp_path, f"r{side}", (side, side))
         tracemalloc.start()
-        with run.running(), open_image(item.image) as source, writing(run, item, source) as writer:
+        with running(run), open_image(item.image) as source, writing(run, item, source) as writer:
             for window in windows(source.shape, 512):
                 writer.add(window, np.zeros((512, 512), int), maps_from(np.full((512, 512), 0.1)))
             writer.finish()
@@ -264,20 +265,23 @@ def test_a_folder_without_its_state_is_still_known_as_ours(out, items):
 
 def test_an_input_that_changes_during_the_run_is_reported(out, items):
     run = new_run(out)
-    with run.running():
+    with running(run):
         write(run, items[0])
         os.utime(items[0].image, (1, 1))
         with pytest.warns(SegUncertaintyWarning, match="1 input changed"):
-            run.finish(items[:1], metrics=None, record={}, failed=[])
+            run.finish(
+                items[:1],
+                metrics=None,
+            )
     assert rows(out / "images.csv") == []
 
 
 def test_a_name_too_long_fails_alone(out, items):
     fits, long = (replace(items[0], name="x" * length) for length in (251, 252))
     run = new_run(out)
-    with run.running():
+    with running(run):
         write(run, fits)
         with pytest.raises(OSError, match="too long"):
             write(run, long)
-        run.finish([fits, long], metrics=None, record={}, failed=[{"file": "x", "error": "too long"}])
+        run.finish([fits, long], metrics=None, failed=[{"file": "x", "error": "too long"}])
     assert [row["name"] for row in rows(out / "images.csv")] == [fits.name]

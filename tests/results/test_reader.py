@@ -9,7 +9,7 @@ from PIL import Image
 import seg_uncertainty as su
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.data.items import Item
-from tests.results.folders import CLASSES, complete, geotiff, new_run, picture
+from tests.results.folders import CLASSES, complete, geotiff, new_run, picture, running
 
 SHAPES = {"0001": (24, 32), "=scene": (300, 280), "'scan": (8, 9, 5)}
 
@@ -87,7 +87,7 @@ def test_what_is_not_there_is_named(out):
 
 
 def test_an_unfinished_run_has_its_maps_but_no_summary(out):
-    with new_run(out).running():
+    with running(new_run(out)):
         results = su.open_results(out)
     assert results.map("0001", "variance").shape == SHAPES["0001"]
     with pytest.raises(su.SegUncertaintyError, match="has not finished"):

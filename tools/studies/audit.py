@@ -19,7 +19,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import seg_uncertainty as su
-from seg_uncertainty.report.audit import STANDS_OUT
+from seg_uncertainty.auditing.suspicion import STANDS_OUT
 from tools import table
 from tools.studies.data import CAMVID_CLASSES, CAMVID_VOID, linked, read, split
 from tools.studies.other_fields import FieldStudy

@@ -7,12 +7,14 @@ MASKS holds class ids, with 0 for the background, in files named like the images
 
 import argparse
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 import seg_uncertainty as su
-from seg_uncertainty.results import regions
+from seg_uncertainty.core.maps import MAPS
+from seg_uncertainty.findings import regions
 from seg_uncertainty.results.fields import Fields
 from tools.studies.data import read
 
@@ -20,12 +22,12 @@ from tools.studies.data import read
 def first_region(fields: Fields, map: str, mask: np.ndarray) -> list[float]:
     """The share of the structure in its box, and the wrong share of its own pixels and of its box."""
     with mock.patch.object(
-        regions, "region_in", lambda _, box, inside, total: {"score": total, "at": (box, inside)}
+        regions, "region_in", lambda _, box, inside, total: SimpleNamespace(score=total, at=(box, inside))
     ):
-        found = regions.doubtful_regions(fields, map, 10)
+        found = regions.doubtful_regions(fields, regions.RegionSearch(map, MAPS[map], 10))
     if not found:
         return [np.nan] * 3
-    (box, inside), wrong = found[0]["at"], fields.labels != mask
+    (box, inside), wrong = found[0].at, fields.labels != mask
     return [
         np.count_nonzero(mask[box]) / np.count_nonzero(mask),
         wrong[box][inside].mean(),

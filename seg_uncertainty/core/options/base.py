@@ -108,10 +108,14 @@ class Options(BaseModel):
         fields = type(self).model_fields
         return {name: value for name, value in self.to_json().items() if usage_of(fields[name]).identity}
 
-    def with_stored(self, stored: Mapping[str, Any]) -> Self:
-        """These options, with an earlier run's value for each one of the identity that was not given."""
+    def with_stored(self, stored: Mapping[str, Any], *, every: bool = False) -> Self:
+        """These options, with an earlier run's value for each one of the identity that was not given.
+
+        With `every`, the options outside the identity are taken over too.
+        """
+        names = type(self).model_fields if every else self.identity()
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        kept = {name: stored[name] for name in self.identity() if name in stored and name not in given}
+        kept = {name: stored[name] for name in names if name in stored and name not in given}
         merged = type(self)(**given, **kept)
         unset = {name: None for name, value in kept.items() if value is None}
         return self.model_construct(self.model_fields_set, **(dict(merged) | unset))

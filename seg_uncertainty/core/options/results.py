@@ -3,19 +3,21 @@
 import difflib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import field_validator
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, map_named
 from seg_uncertainty.core.options.base import Options, option
-from seg_uncertainty.core.options.values import File, MapName, Names
+from seg_uncertainty.core.options.values import Converted, File, MapName, Names
 
 if TYPE_CHECKING:
     MapNames = Names
+    ClassName = Converted[str | int | None, str | None]
 else:
     MapNames = tuple[MapName, ...]
+    ClassName = str | None
 
 
 class StyleOptions(Options):
@@ -50,21 +52,18 @@ class StyleOptions(Options):
     def shown_map(self, present: Sequence[str]) -> str:
         """The map that the overlays show. One that was asked for must be present."""
         if self.map:
-            map_named(self.map, present)
+            if self.map not in present:
+                map_named(self.map, present)
             return self.map
         usual = (name for name in ("error_probability", "variance", "entropy") if name in present)
         return next(usual, present[0])
-
-    def among(self, present: Sequence[str]) -> Self:
-        """These options with the map that is shown, which does not count as given."""
-        values = dict(self) | {"map": self.shown_map(present)}
-        return self.model_construct(self.model_fields_set, **values)
 
 
 class StorageOptions(Options):
     rank_by: MapName | Literal["predicted_dice"] | None = option(
         "The map that orders images and regions, or predicted_dice for the images. Default: "
-        "error_probability with a calibration, otherwise variance, or entropy with no samples.",
+        "predicted_dice where it ordered the calibration's images better, otherwise error_probability, or "
+        "confidence with no calibration.",
         default=None,
         identity=False,
     )
@@ -87,6 +86,17 @@ class StorageOptions(Options):
 class FolderOptions(Options):
     out: File = option("The folder to write. Running the same command again resumes it.", identity=False)
     overwrite: bool = option("Start again, replacing what --out holds.", default=False, identity=False)
+
+
+class ResultOptions(StorageOptions, StyleOptions, FolderOptions):
+    """All that concerns a result folder, whatever fills it."""
+
+    background: ClassName = option(
+        "The class, by name or id, that an image's Dice leaves out. Default: the one named background, or "
+        "the first of two.",
+        default=None,
+        identity=False,
+    )
 
 
 def checked_limits(limits: object) -> tuple[float, float]:

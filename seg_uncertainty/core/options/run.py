@@ -9,7 +9,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.core.options.base import option
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
-from seg_uncertainty.core.options.results import FolderOptions, StorageOptions, StyleOptions
+from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.options.sources import SourceOptions
 from seg_uncertainty.core.options.values import Converted, File, Names, OptionalFile, PathLike
 from seg_uncertainty.core.requirements import ESTIMATED, Requirement
@@ -18,25 +18,17 @@ if TYPE_CHECKING:
     from seg_uncertainty.calibration.calibration import AnyCalibration
 
     GivenCalibration = Converted[PathLike | AnyCalibration | None, Path | AnyCalibration | None]
-    ClassName = Converted[str | int | None, str | None]
 else:
     GivenCalibration = Path | Any
-    ClassName = str | None
 
 
 class RunOptions(OpinionOptions, SourceOptions, ImageOptions):
     """A source and the images that it is run on."""
 
 
-class PredictOptions(StorageOptions, StyleOptions, FolderOptions, RunOptions):
+class PredictOptions(ResultOptions, RunOptions):
     calibration: GivenCalibration = option(
         "A file from `calibrate`. It adds error_probability, estimates of quality and any second opinion.",
-        default=None,
-        identity=False,
-    )
-    background: ClassName = option(
-        "The class, by name or id, that an image's Dice leaves out. Default: the one named background, or "
-        "the first of two.",
         default=None,
         identity=False,
     )

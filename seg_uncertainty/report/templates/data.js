@@ -3,10 +3,10 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
-const images = data.rows.map(([name, path, file, rank, shape, slices, masked, size, hasGrids, stack, values, ...lists]) => {
+const images = data.rows.map(([name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, values, regions]) => {
   const figures = Object.fromEntries(data.columns.map((column, index) => [column, values[index] ?? null]));
-  const image = { name, path, file, rank, shape, slices, masked, size, hasGrids, stack, figures };
-  image.regions = lists.flat().map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown], index) => {
+  const image = { name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, figures };
+  image.regions = regions.map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown], index) => {
     const kind = labelled !== null ? "label-error" : unknown ? "unknown" : "doubtful";
     return { image, number: index + 1, kind, score, pixels, predicted, labelled, suggested, ...placeOf(box, image) };
   });

@@ -2,7 +2,7 @@
 
 const PAGE = 24;
 const RISES_WITH_DOUBT = { predicted_dice: false, predicted_error_rate: true };
-const gallery = { order: images, page: 0, falling: data.order.falling };
+const gallery = { order: images, page: 0, falling: false };
 const alphabet = new Intl.Collator("en", { numeric: true });
 
 function arrangeGallery(page = 0) {
@@ -83,7 +83,6 @@ function card(image) {
 }
 
 byId("sort").append(...["rank", "name", ...shownColumns].map((column) => new Option(columnTitle(column), column)));
-byId("sort").value = data.order.column;
 byId("sort").addEventListener("change", ({ target }) => {
   // The worst come first.
   const lowIsWorst = [...data.lowIsDoubtful, "dice", "miou"].some((name) => target.value.endsWith(name));

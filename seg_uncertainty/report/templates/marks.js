@@ -1,17 +1,22 @@
 // What the reviewer said of each image and region: kept in the browser, and downloaded as marks.csv.
 
-// All pages on a disk may share one storage.
-const STORAGE_KEY = `seg-uncertainty marks ${location.pathname} ${data.digest}`;
+// All pages on a disk may share one storage, which any of them can read. So it holds only hashes, and no names.
+const STORAGE_KEY = `seg-uncertainty marks ${hashOf(location.pathname)} ${data.marksKey}`;
 const marks = { given: new Map(), kept: true };
 
+// FNV-1a. The browser's own digests are asynchronous, and missing on pages that are served without HTTPS.
+function hashOf(text) {
+  return [...text].reduce((hash, letter) => Math.imul(hash ^ letter.codePointAt(0), 0x01000193) >>> 0, 0x811c9dc5).toString(16);
+}
+
 // Ranking again gives regions other numbers, so a region is known by its place and size.
-const keyOf = (item) => (item.image ? [item.image.path, item.kind, item.pixels, item.first, item.box].join(" ") : item.path);
+const keyOf = (item) => (item.image ? [item.image.picture, item.kind, item.pixels, item.first, item.box].join(" ") : item.picture);
 const markOf = (item) => marks.given.get(keyOf(item));
 const marksOf = (image) => [image, ...image.regions].map(markOf).filter(Boolean);
 
 function markedItems() {
-  const paths = new Set([...marks.given.keys()].map((key) => key.split(" ")[0]));
-  return images.filter(({ path }) => paths.has(path)).flatMap((image) => [image, ...image.regions].filter(markOf));
+  const pictures = new Set([...marks.given.keys()].map((key) => key.split(" ")[0]));
+  return images.filter(({ picture }) => pictures.has(picture)).flatMap((image) => [image, ...image.regions].filter(markOf));
 }
 
 function markBadge(item) {
@@ -51,11 +56,11 @@ function csvText(text) {
 
 function downloadMarks() {
   const rows = markedItems().map((item) => {
-    const { name, file } = item.image ?? item;
-    return `${csvText(name)},${csvText(file)},${item.number ?? csvText("")},${csvText(markOf(item))},${item.pixels ?? csvText("")}\r\n`;
+    const { name, file, picture } = item.image ?? item;
+    return `${csvText(name)},${csvText(file)},${item.number ?? csvText("")},${csvText(markOf(item))},${item.pixels ?? csvText("")},${csvText(picture)}\r\n`;
   });
   // Without the byte order mark, Excel garbles names that are not ASCII.
-  const href = URL.createObjectURL(new Blob(["\ufeffname,file,region,mark,pixels\r\n", ...rows], { type: "text/csv" }));
+  const href = URL.createObjectURL(new Blob(["\ufeffname,file,region,mark,pixels,picture\r\n", ...rows], { type: "text/csv" }));
   element("a", { href, download: "marks.csv" }).click();
 }
 

@@ -55,7 +55,7 @@ function showLayer(picture, layer) {
   return place(picture, percent([0, -(slice % perStrip), 1, count]));
 }
 
-// Label errors lie on the classes, and other regions on the map. An audit lists only label errors, and has them on both.
+// Label errors lie on the classes, and other regions on the map. Where only one kind is listed, it lies on both.
 function boxesIn(pane) {
   const own = ({ kind }) => (KINDS.length === 1 ? kind === KINDS[0] : (kind === "label-error") === (pane === stage.panes[1]));
   return viewer.image.regions.filter((region) => onSlice(region) && (own(region) || region === viewer.region));

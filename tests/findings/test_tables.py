@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seg_uncertainty.results.csv_files import Ranking, write_csv
+from seg_uncertainty.findings.order import Ranking
+from seg_uncertainty.results.csv_files import write_csv
 from tests.results.folders import rows
 
 

@@ -1,23 +1,20 @@
 """Which of two result folders is better, and by how much: the contents of comparison.json."""
 
-import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from seg_uncertainty.calibration.estimates import COVERAGE, MOST_UNFAMILIAR, UNNOTICED
+from seg_uncertainty.comparison.scores import FIGURES, Scores, read_scores
 from seg_uncertainty.core.console import counted
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import jackknife_margin, without_each_block
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.scores import FIGURES, Scores, read_scores
 
 FORMAT, FORMAT_VERSION = "seg-uncertainty comparison", 1
-RECORD, PAGE = "comparison.json", "comparison.html"
 # Of mIoU. A paired interval can exclude 0 for a difference that matters to nobody.
 LEAST_DIFFERENCE = 0.01
 # Assumed, between what two calibrations fail to notice of the same images' change from their own.
@@ -31,7 +28,7 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
     measured, classes = _both_measured(a, b), _shared_classes(a, b)
     sides = [read_scores(each, list(classes), measured=measured) for each in (a, b)]
     shared = _paired_names(sides[0], sides[1], paired)
-    names = [shared or sorted(side.rows, key=_natural) for side in sides]
+    names = [shared or sorted(side.images, key=_natural) for side in sides]
     counts = [side.counts(own) for side, own in zip(sides, names, strict=True)]
     first, second = (side.figures(own.sum(axis=0)) for side, own in zip(sides, counts, strict=True))
     without = [side.figures(without_each_block(own)) for side, own in zip(sides, counts, strict=True)]
@@ -55,9 +52,12 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
         for id, row in zip(classes, rows[whole:], strict=True)
         if (row["a"], row["b"]) != (None, None)
     ]
-    by_dice = a.run.get("background") is not None and a.run["background"] == b.run.get("background")
+    background = a.run_record.background
+    by_dice = background is not None and background == b.run_record.background
     column = ("" if measured else "predicted_") + ("dice" if by_dice else "error_rate")
-    by_image = [{"name": n, **_change(*(side.rows[n].get(column) for side in sides))} for n in shared]
+    by_image = [
+        {"name": n, **_change(*(side.images[n].columns.get(column) for side in sides))} for n in shared
+    ]
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -85,34 +85,17 @@ def image_gain(row: Row, column: str) -> float:
     return b - a if column.endswith("dice") else a - b
 
 
-def check_destination(out: Path) -> None:
-    """An earlier comparison may be replaced, and nothing else."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; give a folder as --out")
-    try:
-        earlier = json.loads((out / RECORD).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        earlier = None
-    if isinstance(earlier, dict) and earlier.get("format") == FORMAT:
-        check_format_version(earlier.get("format_version"), FORMAT_VERSION, out / RECORD)
-    elif taken := [name for name in (RECORD, PAGE) if (out / name).exists()]:
-        raise InputError(
-            f"{out / taken[0]} is not of an earlier comparison; move it, or choose another --out"
-        )
-
-
 def _both_measured(a: Results, b: Results) -> bool:
     """Otherwise both are estimated. A measured figure is never held against an estimated one."""
     masks = [bool(each.metrics and each.metrics.get("pixels")) for each in (a, b)]
-    # In a folder of release 0.1, a file of that name is the user's.
-    estimates = ["background" in each.run and bool(each.estimate) for each in (a, b)]
+    estimates = [bool(each.estimate) for each in (a, b)]
     if all(masks) or all(estimates):
         return all(masks)
     for each, *figures in zip((a, b), masks, estimates, strict=True):
         if not any(figures):
             raise InputError(
                 f"{each.path} has neither measured nor estimated figures; make it with evaluate --masks DIR, "
-                "or with predict --calibration FILE from this release's calibrate"
+                "or with predict --calibration FILE"
             )
     measured, estimated = (a, b) if masks[0] else (b, a)
     raise InputError(
@@ -123,7 +106,7 @@ def _both_measured(a: Results, b: Results) -> bool:
 
 def _shared_classes(a: Results, b: Results) -> dict[int, str]:
     """Names by id. Their order and letter case may differ, and one folder may have only a count."""
-    first, second = ({each["id"]: each["name"] for each in results.run["classes"]} for results in (a, b))
+    first, second = ({each.id: each.name for each in results.run_record.classes} for results in (a, b))
     for id in sorted({*first, *second}):
         names = first.get(id), second.get(id)
         if None in names or len({str(n).strip().casefold() for n in names} - {f"class_{id}"}) > 1:
@@ -137,15 +120,15 @@ def _shared_classes(a: Results, b: Results) -> dict[int, str]:
 
 def _paired_names(a: Scores, b: Scores, paired: bool | None) -> list[str]:
     """In the order of the frames. Empty where the folders hold different images."""
-    shared = sorted(a.rows.keys() & b.rows.keys(), key=_natural)
+    shared = sorted(a.images.keys() & b.images.keys(), key=_natural)
     if paired and not shared:
         raise InputError(f"{a.results.path} and {b.results.path} share no image's name; leave out --paired")
     if paired is not None:
-        return shared * paired
-    if 2 * len(shared) < min(len(a.rows), len(b.rows)):
+        return shared if paired else []
+    if 2 * len(shared) < min(len(a.images), len(b.images)):
         return []
     for name in shared:
-        if any(a.rows[name].get(side) != b.rows[name].get(side) for side in ("width", "height", "depth")):
+        if a.images[name].shape != b.images[name].shape:
             raise InputError(
                 f"both folders have an image {name}, but in different sizes; add --paired if equal names "
                 "mean the same scene, or else --no-paired"
@@ -162,7 +145,7 @@ def _with_calibrations(
     margin: np.ndarray, difference: np.ndarray, a: Scores, b: Scores, *, paired: bool
 ) -> np.ndarray:
     """Widen a margin over images by what the estimates themselves may be off."""
-    first, second = (side.results.run["identity"].get("calibration") for side in (a, b))
+    first, second = (side.results.run_record.identity.get("calibration") for side in (a, b))
     if first and first == second:
         # Its own error is in both figures. What is left is the part of a change that it does not notice.
         return margin + UNNOTICED * np.abs(difference)
@@ -175,9 +158,7 @@ def _distrust(letter: str, side: Scores, names: Sequence[str]) -> str | None:
     if not estimate.get("trusted"):
         return f"in {letter} {estimate.get('reason', 'the estimate is not trusted')}"
     # The folder as a whole may be familiar, and the part that is compared not.
-    if (unfamiliar := sum(bool(side.rows[n].get("unfamiliar")) for n in names)) > MOST_UNFAMILIAR * len(
-        names
-    ):
+    if (unfamiliar := sum(side.images[n].columns.unfamiliar for n in names)) > MOST_UNFAMILIAR * len(names):
         share = f"{unfamiliar:,} of {counted(len(names), 'compared image')}"
         return f"in {letter} too many are unlike the calibration's ({share})"
     return None
@@ -203,10 +184,10 @@ def _verdict(miou: Row) -> str:
 
 
 def _described(side: Scores, compared: Sequence[str]) -> Row:
-    left_out = {row["name"] for row in side.results.images} - {*compared}
+    left_out = {*side.images, *side.unscored} - {*compared}
     return {
         "folder": str(side.results.path),
         "images": len(compared),
         "left_out": sorted(left_out, key=_natural),
-        "failed": len(side.results.run["failed"]),
+        "failed": len(side.results.run_record.failed),
     }

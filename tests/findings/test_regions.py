@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.maps import MAPS
+from seg_uncertainty.findings import regions
+from seg_uncertainty.findings.regions import RegionSearch, label_errors
 from seg_uncertainty.results.fields import Fields
-from seg_uncertainty.results.regions import doubtful_regions, label_errors
 
 SHAPE = (360, 480)
 
@@ -12,8 +14,12 @@ def fields(labels=None, target=None, **maps):
     return Fields(SHAPE, 1, maps, np.zeros(SHAPE, np.int16) if labels is None else labels, target)
 
 
-def boxes(regions):
-    return np.array([[*region["start"], *region["stop"]] for region in regions])
+def doubtful_regions(fields, map, limit):
+    return regions.doubtful_regions(fields, RegionSearch(map, MAPS[map], limit))
+
+
+def boxes(found):
+    return np.array([[*region.start, *region.stop] for region in found])
 
 
 def test_patches_stand_out_from_a_web_of_boundaries():
@@ -30,7 +36,7 @@ def test_a_weak_patch_is_found_beside_a_strong_one_and_the_limit_holds():
         variance[100:140, 100 * number + 20 : 100 * number + 60] = value
     for limit, scores in ((10, [0.3, 0.03, 0.004]), (2, [0.3, 0.03])):
         found = doubtful_regions(fields(variance=variance), "variance", limit)
-        assert [region["score"] / 1600 for region in found] == pytest.approx(scores, rel=0.15)
+        assert [region.score / 1600 for region in found] == pytest.approx(scores, rel=0.15)
 
 
 def test_a_sure_image_has_no_regions_and_a_calibration_takes_over():
@@ -50,8 +56,8 @@ def test_label_errors_are_sure_thick_and_labelled():
     target[300:340, :50], confidence[300:340] = 1, 0.6
     found = label_errors(fields(labels, target, confidence=confidence), 10)
     assert boxes(found).tolist() == [[100, 100, 150, 150], [10, 10, 20, 30]]
-    assert [(region["predicted"], region["labelled"]) for region in found] == [(0, 2), (0, 1)]
-    assert found[0]["score"] == pytest.approx(0.95 * 2500)
+    assert [(region.predicted, region.labelled) for region in found] == [(0, 2), (0, 1)]
+    assert found[0].score == pytest.approx(0.95 * 2500)
 
 
 def test_a_speck_does_not_outrank_a_patch():
@@ -72,11 +78,11 @@ def test_the_outline_of_a_small_structure_gives_local_regions_with_its_worst_par
     found = doubtful_regions(Fields(shape, 1, {"entropy": error}, labels, None), "entropy", 4)
     assert len(found) == 4
     for region in found:
-        box = tuple(map(slice, region["start"], region["stop"]))
+        box = tuple(map(slice, region.start, region.stop))
         assert labels[box].sum() < labels.sum() / 6
-        assert 0 < region["score"] <= error[box].sum() * 1.0001
-    assert found[0]["start"][0] >= 36
+        assert 0 < region.score <= error[box].sum() * 1.0001
+    assert found[0].start[0] >= 36
     # Among classes of like size, the same ring stays whole.
     halves = Fields(shape, 1, {"entropy": error}, (places[1] > 0).astype(np.int16), None)
     [whole] = doubtful_regions(halves, "entropy", 4)
-    assert sum(region["pixels"] for region in found) <= whole["pixels"]
+    assert sum(region.pixels for region in found) <= whole.pixels

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from seg_uncertainty.comparison.difference import image_gain
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.report.templating import template
-from seg_uncertainty.results.comparison import image_gain
 from seg_uncertainty.results.reader import Results
 
 _SHOWN, _NAMED = 8, 3
@@ -72,16 +72,25 @@ def comparison_page(comparison: Mapping[str, Any], folders: Sequence[Results]) -
         sentence=comparison_sentence(comparison),
         notes=list(comparison_notes(comparison)),
         names=[each.path.resolve().name for each in folders],
-        maps=[each.run["style"]["map"] for each in folders],
-        colors={entry["id"]: entry["color"] for entry in folders[0].run["classes"]},
+        folders=_distinct_ends(*(each.path.resolve() for each in folders)),
+        maps=[each.run_record.style.map for each in folders],
+        colors={each.id: each.color for each in folders[0].run_record.classes},
         changed={"Better in B": shown(1), "Better in A": shown(-1)},
     )
 
 
+def _distinct_ends(first: Path, second: Path) -> list[str]:
+    """As few of each path's last names as tell the two apart, since the page may be sent to others."""
+    names = 1
+    while names < min(len(first.parts), len(second.parts)) - 1 and first != second:
+        if first.parts[-names:] != second.parts[-names:]:
+            break
+        names += 1
+    return ["/".join(path.parts[-names:]) for path in (first, second)]
+
+
 def _thumbnail(results: Results, name: str) -> str | None:
-    if Path(name).anchor or ".." in Path(name).parts:
-        return None
     try:
-        return base64.b64encode(results._folder.preview(name, "thumbnail").read_bytes()).decode()
+        return base64.b64encode(results.folder.preview(name, "thumbnail").read_bytes()).decode()
     except (OSError, ValueError):
         return None

@@ -1,32 +1,41 @@
-"""The places to look at first: where the model doubts, and where it is sure that the mask is wrong.
-
-A region is a JSON-ready mapping: `score`, `pixels`, `predicted` (a channel index; a label error also has
-`labelled`), and its box as `start` and `stop` along each axis of the input. With a second opinion it also
-has the `suggested` channel, and a `kind`: doubtful, or unknown.
-"""
+"""The places to look at first: where the model doubts, and where it is sure that the mask is wrong."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import cv2
 import numpy as np
 from scipy import ndimage
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.maps import MAPS
+from seg_uncertainty.core.maps import Map
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.result_formats import ResultFormat
 from seg_uncertainty.results.fields import Fields, reduce_fields
-
-Region = dict[str, Any]
+from seg_uncertainty.results.records import Region
 
 SURE = 0.9
 _CELLS = 2**21
 # Structures are small where one class has this share of the input.
 _BACKGROUND = 0.8
 _LEAST_SIDE = 8
+
+
+@dataclass(frozen=True)
+class RegionSearch:
+    """Where to look for an input's regions: in this `map`, which is of this `kind`.
+
+    Attributes:
+        limit: The most that are listed of each kind.
+        unknown_above: With a second opinion, the novelty that its references reach.
+    """
+
+    map: str
+    kind: Map
+    limit: int
+    unknown_above: float | None = None
 
 
 def region_limit(format: ResultFormat) -> int:
@@ -39,19 +48,19 @@ def coarse(fields: Fields, map: str) -> Fields:
     return reduce_fields(fields, math.ceil((fields.labels.size / _CELLS) ** (1 / fields.labels.ndim)), [map])
 
 
-def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
+def doubtful_regions(fields: Fields, search: RegionSearch) -> list[Region]:
     """The peaks of the smoothed map, each cut at about half its height, and scored by the map's sum.
 
     Every class boundary is a thin line of doubt, and one threshold would join them all into a web. So the
     map is smoothed, and the threshold is halved step by step: a patch is a region when it first appears.
     Round a small structure the line is all there is, so there it is cut into pieces.
     """
-    fields = coarse(fields, map)
+    fields, limit = coarse(fields, search.map), search.limit
     valid = fields.labels != VOID
-    doubt = np.where(valid, np.fmax(MAPS[map].doubt(fields.maps[map]), 0), 0)
+    doubt = np.where(valid, np.fmax(search.kind.doubt(fields.maps[search.map]), 0), 0)
     smooth, width = _smoothed(doubt)
     level, regions = float(smooth.max()), list[Region]()
-    seen, floor = np.zeros(doubt.shape, bool), MAPS[map].floor or level / 16
+    seen, floor = np.zeros(doubt.shape, bool), search.kind.floor or level / 16
     areas = np.bincount(fields.labels[valid], minlength=1)
     small_structures = areas.max() >= _BACKGROUND * areas.sum()
     while level > floor and len(regions) < limit:
@@ -74,7 +83,7 @@ def doubtful_regions(fields: Fields, map: str, limit: int) -> list[Region]:
             hollow = small_structures and inside.mean() < 0.5 ** (inside.ndim - 1)
             for part, piece in islice(_pieces(box, inside, doubt[box]), limit) if hollow else [(box, inside)]:
                 regions.append(region_in(fields, part, piece, doubt[part][piece].sum(dtype=float)))
-    return sorted(regions, key=lambda region: -region["score"])[:limit]
+    return sorted(regions, key=lambda region: -region.score)[:limit]
 
 
 def _pieces(box: Window, inside: np.ndarray, doubt: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
@@ -83,7 +92,8 @@ def _pieces(box: Window, inside: np.ndarray, doubt: np.ndarray) -> Iterator[tupl
     left, first = np.where(inside, doubt, 0), 0.0
     while True:
         sums = ndimage.uniform_filter(left, sides, mode="constant")
-        if (most := sums.max()) <= (first := first or most) / 4:
+        first = first or sums.max()
+        if sums.max() <= first / 4:
             return
         middle = np.unravel_index(sums.argmax(), sums.shape)
         window = tuple(
@@ -110,8 +120,9 @@ def unknown_objects(fields: Fields, above: float, limit: int) -> list[Region]:
     sizes, totals = (np.bincount(patches[novel], weights)[1:] for weights in (None, novelty[novel]))
     boxes = ndimage.find_objects(patches)
     return [
-        region_in(fields, boxes[index], patches[boxes[index]] == index + 1, totals[index])
-        | {"kind": "unknown"}
+        region_in(fields, boxes[index], patches[boxes[index]] == index + 1, totals[index]).replace(
+            kind="unknown"
+        )
         for index in np.argsort(-totals, kind="stable")[:limit]
         if sizes[index] >= width**2
     ]
@@ -138,8 +149,8 @@ def label_errors(fields: Fields, limit: int) -> list[Region]:
         box = boxes[index]
         inside = patches[box] == index + 1
         region = region_in(fields, box, inside, totals[index])
-        inside &= labels[box] == region["predicted"]
-        regions.append({**region, "labelled": _commonest(target[box][inside])})
+        inside &= labels[box] == region.predicted
+        regions.append(region.replace(labelled=_commonest(target[box][inside])))
     return regions
 
 
@@ -155,17 +166,17 @@ def region_in(fields: Fields, box: Window, inside: np.ndarray, total: float) -> 
     start = [part.start * fields.step for part in box]
     stop = [min(part.stop * fields.step, size) for part, size in zip(box, fields.shape, strict=True)]
     extent = math.prod(end - begin for begin, end in zip(start, stop, strict=True))
-    region = {
-        "score": float(f"{total * cell:.6g}"),
-        "pixels": min(extent, int(inside.sum()) * cell),
-        "predicted": _commonest(fields.labels[box][inside]),
-        "start": start,
-        "stop": stop,
-    }
+    predicted, suggested = _commonest(fields.labels[box][inside]), None
     if fields.suggested is not None:
-        own = inside & (fields.labels[box] == region["predicted"])
-        region |= {"kind": "doubtful", "suggested": _commonest(fields.suggested[box][own])}
-    return region
+        suggested = _commonest(fields.suggested[box][inside & (fields.labels[box] == predicted)])
+    return Region(
+        score=float(f"{total * cell:.6g}"),
+        pixels=min(extent, int(inside.sum()) * cell),
+        start=start,
+        stop=stop,
+        predicted=predicted,
+        suggested=suggested,
+    )
 
 
 def _commonest(labels: np.ndarray) -> int:

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy import signal, stats
+from seg_uncertainty.comparison.scores import FIGURES, ScoredImage, Scores
+from seg_uncertainty.results.records import ClassRecord, Columns
 
 from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
-from seg_uncertainty.results import comparison
-from seg_uncertainty.results.scores import FIGURES, Scores
+from seg_uncertainty.comparison import difference as comparison
 from tests.calibration.test_estimates import counts, estimator, folder_estimate
 
 
@@ -34,19 +35,21 @@ def models(generator, frames, *rates):
 def folder(found, calibration=None, unfamiliar=0, first=0):
     """What `compare_results` reads of a folder with these counts."""
     names = [f"frame{first + index}" for index in range(len(found))]
-    rows = {name: {"name": name, "unfamiliar": index < unfamiliar} for index, name in enumerate(names)}
-    run = {"classes": [{"id": 0, "name": "a"}, {"id": 1, "name": "b"}], "failed": [], "background": None}
-    run["identity"] = {"calibration": id(calibration)}
+    classes = [ClassRecord(id=id, name=name, color="#000000") for id, name in enumerate("ab")]
+    run = SimpleNamespace(classes=classes, failed=[], background=None, identity={"calibration": id(calibration)})
     present = found[:, 0].any(axis=0)
     estimate = calibration and folder_estimate(calibration, found, unfamiliar)
-    results = SimpleNamespace(path="", run=run, images=list(rows.values()), estimate=estimate)
+    results = SimpleNamespace(path="", run_record=run, estimate=estimate)
     results.metrics, stated = None if estimate else {"pixels": 1}, np.zeros((3, 3))
     if estimate and estimate["trusted"]:
         value, low = (np.array([estimate[name][key] for name in FIGURES]) for key in ("value", "low"))
         change = np.array(list(estimate["change_from_calibration"].values()))
         stated = value - folder_figures(found.sum(axis=0) * present), value - low, change
-    by_name = {name: np.r_[each, each[:1] > 0] for name, each in zip(names, found, strict=True)}
-    results.scores = Scores(results, rows, None, *stated, by_name)
+    images = {
+        name: ScoredImage((1, 1), Columns(pixels=1, unfamiliar=index < unfamiliar), np.r_[each, each[:1] > 0])
+        for index, (name, each) in enumerate(zip(names, found, strict=True))
+    }
+    results.scores = Scores(results, images, [], None, *stated)
     return results
 
 

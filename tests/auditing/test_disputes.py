@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
+from seg_uncertainty.auditing.disputes import disputes_of, shift_of
+from seg_uncertainty.auditing.suspicion import STANDS_OUT, Suspicion
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.results.disputes import disputes_of
 from seg_uncertainty.results.fields import Fields
-from seg_uncertainty.results.shift import shift_of
-from seg_uncertainty.results.state import Record
-from seg_uncertainty.results.suspicion import Suspicion
+from seg_uncertainty.results.records import Columns, ImageRecord
 
 
 def fields(labels, target, doubt=2.0, step=1):
@@ -19,11 +18,13 @@ def test_each_patch_is_of_one_pair_and_a_thin_one_needs_more_doubt():
     target[10:20, 10:40], labels[10:20, 30:40], target[50, :40], target[90:] = 1, 2, 2, VOID
     disputes, patches = disputes_of(fields(labels, target), 10)
     assert [pair[:2] for pair in disputes] == [(1, 0), (1, 2), (2, 0)]
-    assert [list(each.values()) for each in patches] == [
+    assert [
+        [each.score, each.pixels, each.predicted, each.start, each.stop, each.labelled] for each in patches
+    ] == [
         [800, 200, 0, [10, 10], [20, 30], 1],
         [400, 100, 2, [10, 30], [20, 40], 1],
     ]
-    assert disputes_of(fields(labels, target, 5), 10)[1][-1]["start"] == [50, 0]
+    assert disputes_of(fields(labels, target, 5), 10)[1][-1].start == [50, 0]
     assert disputes_of(fields(labels, labels), 10) == ([], [])
 
 
@@ -74,14 +75,13 @@ def test_neither_one_pixel_nor_an_object_that_can_be_pushed_out_of_sight_is_a_sh
         assert shift_of(fields(*pair)) == {"shift_x": 0, "shift_y": 0, "shift_gain": 0}
 
 
-def suspicions(disputes):
-    blank = dict.fromkeys(
-        ("name", "kind", "file", "image", "mask", "shape", "maps", "sheet", "regions", "label_errors")
-    )
+def suspicions(disputes, label_errors=("a patch",)):
+    columns = Columns(pixels=1, error_rate=0.1, shift_gain=0)
     records = [
-        Record(**blank, columns={"error_rate": 0.1, "shift_gain": 0}, disputes=each) for each in disputes
+        ImageRecord.model_construct(columns=columns, notes={"disputes": each}, label_errors=label_errors)
+        for each in disputes
     ]
-    return [record.columns["score"] for record in map(Suspicion(records).scored, records)]
+    return [record.columns.score for record in map(Suspicion(records).scored, records)]
 
 
 def test_an_odd_pair_outranks_a_usual_one_and_a_common_mistake_still_stands_out():
@@ -90,3 +90,8 @@ def test_an_odd_pair_outranks_a_usual_one_and_a_common_mistake_still_stands_out(
     assert found[-3:] == pytest.approx([(1 / 1.1) ** 0.5, (9 / 1.1) ** 0.5, (2 / 0.1) ** 0.5])
     assert suspicions([[usual]] * 14 + [[usual, (2, 0, 20.0)]] * 6)[-1] > 4
     assert suspicions([[], [], [usual]])[:2] == [0, 0]
+
+
+def test_a_mask_with_no_place_to_look_at_never_stands_out():
+    stray = [[]] * 7 + [[(0, 1, 0.01)]]
+    assert suspicions(stray)[-1] > STANDS_OUT > suspicions(stray, label_errors=[])[-1] > 0

@@ -1,0 +1,108 @@
+"""How an audit differs from other runs: what it finds in each mask, how it ranks them, and what it says."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seg_uncertainty.auditing.disputes import LABEL_DOUBT, disputes_of, shift_of, with_label_doubt
+from seg_uncertainty.auditing.suspicion import FEWEST_MASKS, STANDS_OUT, Suspicion, is_shifted
+from seg_uncertainty.core.console import counted, say
+from seg_uncertainty.data.listing import some
+from seg_uncertainty.findings.order import Order
+from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions
+from seg_uncertainty.pipeline.inspection import Findings, Inspection
+from seg_uncertainty.report.page import PageParts, RegionList
+from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.folder import PAGE
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import ImageRecord, OwnMap
+
+if TYPE_CHECKING:  # `heatmaps` needs no torch
+    from seg_uncertainty.core.prediction import Block
+
+_NAMED, _POOR_IOU = 3, 0.3
+_MAP = OwnMap(
+    title="doubt of the mask, nats",
+    meaning="The logarithm of how much more probable another class is than the one in the mask.",
+    limits=(0.0, 6.0),
+    floor=1.0,
+)
+
+
+class Audit(Inspection):
+    """Holds each prediction against its mask, and doubts the mask."""
+
+    name = "audit"
+    subject = "masks"
+    own_maps = {LABEL_DOUBT: _MAP}  # noqa: RUF012
+
+    def order(self, rank_by: str | None, maps: Sequence[str], *, prefers_dice: bool) -> Order:
+        return Order(LABEL_DOUBT, LABEL_DOUBT)
+
+    def extended(self, block: "Block") -> "Block":
+        return with_label_doubt(block)
+
+    def find(self, fields: Fields, search: RegionSearch) -> Findings:
+        disputes, errors = disputes_of(fields, search.limit)
+        return Findings(doubtful_regions(fields, search), errors, shift_of(fields), {"disputes": disputes})
+
+    def scored(self, records: Callable[[], Iterator[ImageRecord]]) -> Iterator[ImageRecord]:
+        return map(Suspicion(records()).scored, records())
+
+    def page_parts(self, results: Results) -> PageParts:
+        note = (
+            "Patches that look like another class than the mask gives, scored by their squared doubt, summed."
+        )
+        errors = RegionList("label-error", "Likely label errors", note, "label_errors.csv")
+        return PageParts(_verdict(results), "suspicion", [errors], judges_maps=False, beside="truth")
+
+    def print_summary(self, results: Results, out: Path) -> None:
+        for line in (*_verdict(results), f"Review them in {out / PAGE}"):
+            say(line)
+
+
+def _verdict(results: Results) -> list[str]:
+    """The first sentence is the headline."""
+    metrics = results.metrics
+    if not (metrics and metrics["pixels"]):
+        return ["No pixel is labelled, so there is nothing to audit.", "Check the masks and the void label."]
+    names, high, shifted = [], 0, 0
+    for record in results.records():
+        if record.columns.score is not None:
+            names.append(record.name)
+            high += record.columns.score >= STANDS_OUT
+            shifted += is_shifted(record)
+    masks = counted(len(names), "mask")
+    if len(names) < FEWEST_MASKS:
+        sentences = [
+            f"Masks are held against one another, and {masks} cannot show what is usual.",
+            f"Give {FEWEST_MASKS} or more, and better dozens. The disputed places are in label_errors.csv.",
+        ]
+    else:
+        sentences = [
+            f"{high:,} of {masks} {'stands' if high == 1 else 'stand'} out from the others.",
+            f"That is a suspicion of {STANDS_OUT} or more, where a typical mask has about 1. "
+            f"Look first at {', '.join(names[:_NAMED])}.",
+        ]
+    if shifted:
+        sentences.append(
+            f"{counted(shifted, 'mask')} would fit far better if moved; images.csv says how far."
+        )
+    if "probabilities" in results.run_record.identity:
+        sentences.append(
+            "The judge is the given probabilities, which must not have been fitted to these masks."
+        )
+    else:
+        sentences.append(
+            "The judge of each mask is a second opinion that learnt from other images of the set."
+        )
+    sentences.append(
+        f"It agrees with {metrics['pixel_accuracy']:.1%} of the labelled pixels, at an mIoU of "
+        f"{metrics['miou']:.3f}. Where it does not, either may be wrong."
+    )
+    if poor := [row["name"] for row in metrics["classes"] if row["pixels"] and row["iou"] < _POOR_IOU]:
+        sentences.append(
+            f"It is a poor judge of {some(poor, 10)}, with an IoU under {_POOR_IOU}: there, right labels may "
+            "stand out and wrong ones pass."
+        )
+    return sentences

@@ -1,0 +1,1 @@
+"""What to look at first: the regions of each input, the one order of inputs, and their tables."""

@@ -1,0 +1,194 @@
+"""Running a pipeline into a result folder. Each command that writes one does it here, with its `Inspection`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from seg_uncertainty.core.console import counted, note
+from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_warnings
+from seg_uncertainty.core.job import resumed_options
+from seg_uncertainty.core.options.base import Options
+from seg_uncertainty.core.options.results import ResultOptions
+from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
+from seg_uncertainty.data.formats.source import held_whole
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.inference.loop import share_blocks
+from seg_uncertainty.inference.predictor import Description
+from seg_uncertainty.pipeline.inspection import Inspection
+from seg_uncertainty.pipeline.pipeline import Pipeline
+from seg_uncertainty.pipeline.progress import Progress
+from seg_uncertainty.pipeline.ranks import Ranks
+from seg_uncertainty.pipeline.result_run import ResultRun
+from seg_uncertainty.report.by_class import print_index, write_index
+from seg_uncertainty.results.by_class import class_folders, list_classes, result_folders
+from seg_uncertainty.results.folder import PAGE, ResultFolder
+from seg_uncertainty.results.outputs import Background
+from seg_uncertainty.results.reader import Results, open_results
+from seg_uncertainty.results.records import Failure
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+# A GPU samples an image in less time than one thread takes to compress its maps.
+_WRITER_THREADS = {"cpu": 1, "cuda": 4}
+
+
+def as_resumed(options: OptionsT) -> OptionsT:
+    """Where `--out` is unfinished, take its value for each option that was not given."""
+    result = options.group(ResultOptions)
+    if not result.overwrite:
+        with suppress(InputError, OSError):  # what is wrong with the folder is reported when it is taken
+            folder = ResultFolder(result_folders(result.out)[0])
+            if folder.names(done=True):
+                return resumed_options(options, folder.read_run().resume_with, every=True)
+    return options
+
+
+@dataclass(frozen=True)
+class FolderJob:
+    """A pipeline that has been tried out, and the items that it is to run on.
+
+    Attributes:
+        options: All those of the command, which run.json records.
+        description: From `Pipeline.try_out`.
+        warnings: Those of the run so far. More may be added.
+    """
+
+    options: Options
+    pipeline: Pipeline
+    items: Sequence[Item]
+    decoder: MaskDecoder | None
+    description: Description | None
+    inspection: Inspection
+    warnings: dict[str, None]
+    ranks: Ranks = Ranks()  # noqa: RUF009
+
+
+def map_folder(job: FolderJob) -> Results:
+    """Do the items that the result folder lacks, sum up, and print the summary.
+
+    Under torchrun every process samples and writes its share. The first also decides what there is to do,
+    holds the folder's lock, and sums up.
+    """
+    options, ranks, classes = job.options.group(ResultOptions), job.ranks, job.pipeline.source.classes
+    out = options.out
+    runs = _result_runs(job, list(class_folders(out, classes).values()) if classes.multilabel else [out])
+    with ExitStack() as locks:
+        if ranks.first:
+            if classes.multilabel:
+                list_classes(out, classes, options.overwrite)
+            for run in runs:
+                locks.enter_context(run.checked(job.items))
+            for run in runs:
+                run.start()
+            (out / PAGE).unlink(missing_ok=True)
+        try:
+            pending = ranks.from_first(_pending(job.items, runs) if ranks.first else None)
+            if not (out / "run.json").exists():
+                raise InputError(f"process {ranks.index} cannot see {out}; all nodes must share it")
+            shares = ranks.gather(_map_images(job, ranks.share(pending), runs))
+            if not ranks.first:
+                return open_results(out)
+            _sum_up(job, runs, {name: reason for share in shares for name, reason in share.items()})
+            results = open_results(out)
+            if results.by_class:
+                write_index(results)
+        except BaseException as error:
+            again = "again without --overwrite" if options.overwrite else "again"
+            error.add_note(f"finished images are kept in {out}: run the command {again} to resume")
+            raise
+    if results.by_class:
+        print_index(results, out)
+    else:
+        job.inspection.print_summary(results, out)
+    return results
+
+
+def check_none_failed(results: Results, inputs: int, out: Path) -> None:
+    if failed := next(iter(results.by_class.values()), results).run_record.failed:
+        share = f"{len(failed):,} of {counted(inputs, 'image')}"
+        raise FilesFailedError(f"{share} failed; {out / 'run.json'} lists them")
+
+
+def _result_runs(job: FolderJob, folders: Sequence[Path]) -> list[ResultRun]:
+    """One for each folder, and for each of the pipeline's calibrations."""
+    pipeline, decoder = job.pipeline, job.decoder
+    identity = pipeline.identity | {"masks": decoder.to_json() if decoder else None}
+    for other in job.ranks.gather(identity):
+        if differing := [name for name in identity if other[name] != identity[name]]:
+            raise InputError(f"the processes differ in {', '.join(differing)}; give all the same command")
+    labels = decoder or pipeline.source
+    return [
+        ResultRun(
+            job.options,
+            folder,
+            identity=identity | ({"output_index": index} if labels.classes.multilabel else {}),
+            classes=labels.classes.part(index),
+            ignore_index=None if labels.classes.multilabel else labels.ignore,
+            maps=job.description.maps if job.description else (),
+            inspection=job.inspection,
+            device=pipeline.runs_on.type,
+            code=pipeline.source.code,
+            held_out=calibration.held_out if calibration else None,
+        )
+        for index, (folder, calibration) in enumerate(zip(folders, pipeline.calibrations, strict=True))
+    ]
+
+
+def _pending(items: Sequence[Item], runs: Sequence[ResultRun]) -> list[Item]:
+    names = {item.name for run in runs for item in run.pending(items)}
+    if len(names) < len(items):
+        note(f"resuming: {len(items) - len(names):,} of {counted(len(items), 'image')} already done")
+    return [item for item in items if item.name in names]
+
+
+def _map_images(job: FolderJob, items: Sequence[Item], runs: Sequence[ResultRun]) -> dict[str, str]:
+    """Sample in this thread while others read the next images and write the last. Returns the failures."""
+    pipeline, ranks = job.pipeline, job.ranks
+
+    def write(image: OpenItem, blocks: Iterator[Block]) -> None:
+        in_memory = partial(held_whole, image.item.image, unless=image.source.windowed)
+        with in_memory():
+            writers = [run.image(image.item, image.source) for run in runs]
+        for writer in writers:
+            writer.warnings = image.warnings
+        with (
+            background.steps(image.item, last=(*(each.close for each in writers), image.close)) as later,
+            recording_warnings(image.warnings),
+        ):
+            warn_of_lost_position(image.source)
+            takers = [
+                writer.writing(calibration, lambda step: later(in_memory()(step)), image.seen)
+                for writer, calibration in zip(writers, pipeline.calibrations, strict=True)
+            ]
+            share_blocks(blocks, takers)
+
+    label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"
+    with (
+        closing(Progress(label, len(items), shown=ranks.first)) as progress,
+        closing(Background(_WRITER_THREADS[pipeline.device.type], progress.guard)) as background,
+    ):
+        pipeline.run(items, job.decoder, write, progress, single_pass=job.decoder is not None)
+        background.wait()
+    return progress.failed
+
+
+def _sum_up(job: FolderJob, runs: Sequence[ResultRun], reasons: dict[str, str]) -> None:
+    items = job.items
+    failed = [
+        Failure(file=str(item.image), error=reasons[item.name]) for item in items if item.name in reasons
+    ]
+    for run in runs:
+        run.finish(
+            items,
+            metrics=run.pooled_metrics(items),
+            failed=failed,
+            warnings=job.warnings,
+            sampling=job.pipeline.source.predictor.record() if job.description else None,
+            processes=job.ranks.count,
+        )
