@@ -33,8 +33,9 @@ class AuditOptions(DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
     def _one_judge(self) -> Self:
         if self.probabilities and self.opinion_model:
             raise InputError("--probabilities takes the second opinion's place, so leave out --opinion-model")
-        if not self.probabilities and self.output != "auto":
-            raise InputError("--output describes the files of --probabilities; leave it out")
+        for name in ("axes", "output"):
+            if self.changed(name) and not self.probabilities:
+                raise InputError(f"--{name} describes the files of --probabilities; leave it out")
         return self
 
 

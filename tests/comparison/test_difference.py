@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy import signal, stats
-from seg_uncertainty.comparison.scores import FIGURES, ScoredImage, Scores
-from seg_uncertainty.results.records import ClassRecord, Columns
 
-from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
 from seg_uncertainty.comparison import difference as comparison
+from seg_uncertainty.comparison.scores import FIGURES, ScoredImage, Scores
+from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
+from seg_uncertainty.results.records import ClassRecord, Columns
 from tests.calibration.test_estimates import counts, estimator, folder_estimate
 
 
@@ -36,7 +36,9 @@ def folder(found, calibration=None, unfamiliar=0, first=0):
     """What `compare_results` reads of a folder with these counts."""
     names = [f"frame{first + index}" for index in range(len(found))]
     classes = [ClassRecord(id=id, name=name, color="#000000") for id, name in enumerate("ab")]
-    run = SimpleNamespace(classes=classes, failed=[], background=None, identity={"calibration": id(calibration)})
+    run = SimpleNamespace(
+        classes=classes, failed=[], background=None, identity={"calibration": id(calibration)}
+    )
     present = found[:, 0].any(axis=0)
     estimate = calibration and folder_estimate(calibration, found, unfamiliar)
     results = SimpleNamespace(path="", run_record=run, estimate=estimate)

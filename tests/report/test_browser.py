@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
-from seg_uncertainty.results.reader import Results
 from tests.report.browsing import IN_BROWSER, assert_in_sight, assert_pictures_load, at, expect, press
 from tests.report.pages import CLASSES, DOUBTFUL, MARKUP, MISLABELLED, NAMES, SHAPE, multiply, write_results
 

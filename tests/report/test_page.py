@@ -9,7 +9,6 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.verdict import verdict
-from seg_uncertainty.results.reader import Results
 from tests.report.pages import CLASSES, MARKUP, fields, write_results
 
 
