@@ -1,4 +1,4 @@
-"""Running a pipeline into a result folder. Each command that writes one does it here, with its `Inspection`."""
+"""Running a pipeline into a result folder. Each command that writes one brings its `Inspection`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress

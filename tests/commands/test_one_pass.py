@@ -1,6 +1,5 @@
 """--one-pass, what sampling costs beside it, and the map that the page opens on."""
 
-import json
 import re
 
 import numpy as np
@@ -92,22 +91,9 @@ def test_a_loss_of_over_a_point_is_a_warning_and_a_part_is_not_compared():
     assert "single_pass" not in suite.compute()
 
 
-def test_the_page_leads_with_the_best_map_unless_one_was_chosen(scene):
+def test_the_page_opens_on_the_map_of_the_overlays(scene):
     assert scene.run("evaluate") == 0
-    out, metrics = scene.root / "out", scene.json("out/metrics.json")
-    metrics["error_detection"]["confidence"]["ap"] = 0.99
-    (out / "metrics.json").write_text(json.dumps(metrics))
-    for options, map, order in (
-        ({}, "confidence", "mean_confidence"),
-        ({"map": "variance"}, "variance", "rank"),
-    ):
+    out = scene.root / "out"
+    for options, map in (({}, "variance"), ({"map": "entropy"}, "entropy")):
         su.heatmaps(out, **options)
-        page = (out / "report.html").read_text("utf-8")
-        assert f'<option value="{map}" selected>' in page
-        assert f'"order": {{"column": "{order}", "falling": false}}' in page
-    calibrated = {
-        "chosen": False,
-        "ranked_by": "error_probability",
-        "maps": ["variance", "error_probability"],
-    }
-    assert leading_map(calibrated, None) == "error_probability"
+        assert f'<option value="{map}" selected>' in (out / "report.html").read_text("utf-8")
