@@ -162,11 +162,9 @@ def save_checkpoint(
         mpp=mpp,
     )
     channels, count = channels_and_classes(model, None, spec.output_key)
-    if count is not None:  # only then are the channels more than a guess
-        if count != len(table):
-            raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
-        spec = replace(spec, in_channels=channels)
-    spec = replace(spec.fitted_to(spatial_dims(model)), in_channels=channels)
+    if count not in (None, len(table)):
+        raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
+    spec = _fitted(spec, spatial_dims(model), channels, sure=count is not None)
     ignore_index = optional_integer(ignore_index, "ignore_index")
     checkpoint = Checkpoint(model=model, classes=table, ignore_index=ignore_index, spec=spec)
     write_checkpoint(checkpoint, Path(os.path.expanduser(path)))
@@ -243,29 +241,27 @@ def assemble(
 ) -> Checkpoint:
     """What the caller asks for wins over what the file stores, and that over what is assumed."""
     network = file.network(model)
-    spec = asked.over(replace(file.stored_spec(asked), in_channels=None))
-    channels, count = channels_and_classes(unwrap(network), spec.in_channels, spec.output_key)
-    dims = spatial_dims(network)
+    stored = file.stored_spec(asked)
+    spec, dims = asked.over(stored), spatial_dims(network)
     if spec.normalization is None:
         refuse_outer_scaling(file.tensors, unwrap(network), file.path)
-    if file.metadata and count is None:  # the layers leave the channels a guess
-        channels = asked.in_channels or file.metadata.spec.in_channels
+    channels, count = channels_and_classes(unwrap(network), asked.in_channels, spec.output_key)
+    if count is None:  # no pass succeeded, so the layers' channels are only a guess
+        channels = spec.in_channels or channels
     spec = spec.over(InputSpec(normalization=usual_normalization(channels, dims)))
-    # Our own file was checked as it was saved.
-    unchecked = asked.normalization or asked.bgr or file.metadata is None
-    spec = replace(spec, in_channels=channels if unchecked else None).fitted_to(dims)
+    spec = _fitted(spec, dims, channels, sure=count is not None or file.metadata is None)
     multilabel = multilabel or (file.metadata is None and is_multilabel(network))
     classes, ignore_index = file.classes_and_void(count, classes, ignore_index, multilabel)
     mark_multilabel(network, classes.multilabel)
-    spec = replace(spec, in_channels=channels)
     return Checkpoint(
-        model=network,
-        classes=classes,
-        ignore_index=ignore_index,
-        spec=spec,
-        sha256=file.sha256,
-        trained_on=file.metadata.trained_on if file.metadata else frozenset(),
+        model=network, classes=classes, ignore_index=ignore_index, spec=spec, sha256=file.sha256
     )
+
+
+def _fitted(spec: InputSpec, dims: int, channels: int | None, *, sure: bool) -> InputSpec:
+    """With the network's channels, which the normalisation is held to if they are `sure`."""
+    checked = replace(spec, in_channels=channels if sure else None).fitted_to(dims)
+    return replace(checked, in_channels=channels)
 
 
 def is_assumed(file: CheckpointFile, asked: InputSpec) -> bool:

@@ -1,15 +1,24 @@
-"""From the flags to loaded networks."""
+"""From the flags to loaded networks, and from a network that a command changed to a new file."""
 
+import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from seg_uncertainty.checkpoints.checkpoint import Checkpoint, assemble, is_assumed, read_scaling
+from seg_uncertainty.checkpoints.checkpoint import (
+    Checkpoint,
+    assemble,
+    is_assumed,
+    read_scaling,
+    write_checkpoint,
+)
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import build_to_fit
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork, call_factory
+from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
@@ -179,3 +188,28 @@ def _interface(member: Checkpoint) -> dict[str, object]:
         **member.spec.shared_by_members(),
         "spatial dimensions": spatial_dims(member.model),
     }
+
+
+def check_new(out: Path) -> None:
+    """Refuse a place that cannot be written or holds anything, since weights cannot be made again."""
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder; name a file, such as {out / 'new.safetensors'}")
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and is never replaced; remove it or choose another --out")
+    check_writable(out)
+
+
+def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
+    """Returns whether the file can build its network without the user's code."""
+    check_new(out)
+    return write_checkpoint(checkpoint, out).blueprint.architecture is not None
+
+
+def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:
+    """The new checkpoint, and what it cannot remember, ready to paste into a shell."""
+    words = ["--checkpoint", str(out)]
+    if not stands_alone and isinstance(settings.model_factory, str):
+        words += ["--model-factory", settings.model_factory]
+    if settings.size_multiple:
+        words += ["--size-multiple", str(settings.size_multiple)]
+    return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime
-from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.errors import InputError, ModelError
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _TYPES = {"float": torch.float32, "float16": torch.float16, "double": torch.float64, "uint8": torch.uint8}
@@ -122,8 +122,6 @@ def _as_bytes(images: Tensor) -> Tensor:
             f"the model takes pixels from 0 to 255, and the image has {low:g} to {high:g}; convert it to 8 "
             "bits, or give what to divide it by, such as --max-value 257 for 16 bits"
         )
-    if high <= 1 and not torch.equal(pixels, images):
-        warn("the model takes pixels from 0 to 255; for images from 0 to 1, give --max-value 0.003921569")
     return pixels.to(torch.uint8)
 
 

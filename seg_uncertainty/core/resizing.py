@@ -12,16 +12,6 @@ from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.windows import Window
 
 
-def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
-    """A side for each of a network's axes, from one side or as many."""
-    if len(resize) not in (1, dims):
-        raise InputError(f"resize has {len(resize)} values for {dims} axes; give one, or one for each axis")
-    sides = tuple(resize) * (dims // len(resize))
-    if math.prod(sides) > MAX_PIXELS:
-        raise InputError(f"resize asks for {math.prod(sides):,} pixels, and the limit is {MAX_PIXELS:,}")
-    return sides
-
-
 def check_resizable(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_PIXELS:
         raise InputError(f"--resize takes inputs of up to {MAX_PIXELS:,} pixels; use --tile instead")

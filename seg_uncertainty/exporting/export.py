@@ -14,16 +14,14 @@ from seg_uncertainty.calibration.calibration import (
     serialize,
 )
 from seg_uncertainty.checkpoints.checkpoint import metadata_of
-from seg_uncertainty.checkpoints.exported import Exported
 from seg_uncertainty.checkpoints.networks import given_spec, load_network
-from seg_uncertainty.checkpoints.onnx_file import OnnxFile, import_runtime, is_onnx
+from seg_uncertainty.checkpoints.onnx_file import Exported, OnnxFile, import_runtime, is_onnx
 from seg_uncertainty.core.atomic import atomic_path, check_writable
 from seg_uncertainty.core.console import say, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.data.classes import load_with_classes
-from seg_uncertainty.exporting.check import TOLERANCE, check_export, noise
-from seg_uncertainty.exporting.conversion import EXAMPLES, check_size, convert
+from seg_uncertainty.exporting.conversion import EXAMPLES, TOLERANCE, check_export, check_size, convert, noise
 from seg_uncertainty.exporting.graph import MapsGraph
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.stack import stack
@@ -56,7 +54,7 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     head = copy.deepcopy(head_of(loaded.model))
     with waiting("exporting"), atomic_path(out) as path:
         model = convert(
-            MapsGraph(source._networks()[0], head and head.cpu(), loaded.resize, calibration), example
+            MapsGraph(source.networks[0], head and head.cpu(), loaded.resize, calibration), example
         )
         Exported(
             metadata_of(loaded), ours.binding().weights, serialize(calibration) if calibration else None

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from seg_uncertainty.calibration.calibration import Calibration
-from seg_uncertainty.checkpoints.exported import INNER
+from seg_uncertainty.checkpoints.onnx_file import INNER
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.exporting.maps import channel_sum, prediction_from
@@ -64,7 +64,7 @@ class MapsGraph(nn.Module):
         padded = F.pad(image, extra, mode="replicate")
         reading = self.head.reading(self.root.model) if self.head else nullcontext(list[Tensor]())
         with self._network.loop.drawing(None), reading as projected:
-            output = self.root(padded.to(self._network._dtype))
+            output = self.root(padded.to(self._network.dtype))
         logits, noise = self._network.boundary.read(output, padded.shape[2:], spatial)
         maps = self.head.maps(logits, projected) if self.head else {}
         return logits, maps if noise is None else maps | {"aleatoric": noise[:, 0]}

@@ -13,8 +13,7 @@ from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.predictor import Description
-from seg_uncertainty.inference.reduction import finite_rows
-from seg_uncertainty.inference.sampled import SampledPredictor
+from seg_uncertainty.inference.sampled import SampledPredictor, finite_rows
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, head_of
 from seg_uncertainty.models.inspection import weights_sha256
 from seg_uncertainty.models.multilabel import is_multilabel
@@ -48,7 +47,7 @@ class DistilledPredictor(SampledPredictor):
         return super().predict(images)
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
-        [network], head = self._networks(), self._head.to(self.device)
+        [network], head = self.networks, self._head.to(self.device)
         with head.reading(network.loop.root.model) as projected:
             logits, noise = network.single_pass(self._placed(images[group]))
         with isolated(self.device):

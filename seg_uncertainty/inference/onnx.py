@@ -16,7 +16,7 @@ from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor
-from seg_uncertainty.inference.reduction import maps_of, reduce_samples
+from seg_uncertainty.inference.sampled import maps_of, reduce_samples
 from seg_uncertainty.models.distilled import DISTILLED_MAPS
 from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seg_uncertainty.checkpoints.exported import INNER, Exported
-from seg_uncertainty.checkpoints.onnx_file import TRAINING_MODE
+from seg_uncertainty.checkpoints.onnx_file import INNER, TRAINING_MODE, Exported
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.normalization import Normalization

@@ -18,12 +18,12 @@ from seg_uncertainty.core.hardware import (
 )
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.core.prediction import Prediction, from_tensors, tensors_of
+from seg_uncertainty.core.prediction import Prediction, derive_prediction, from_tensors, tensors_of
 from seg_uncertainty.inference.member import Member
 from seg_uncertainty.inference.predictor import Description, Predictor
-from seg_uncertainty.inference.reduction import finite_rows, maps_of, reduce_samples
 from seg_uncertainty.inference.weights import WeightsHash
 from seg_uncertainty.models.inspection import spatial_dims
+from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.groups import group_size, in_groups
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.one_pass import OnePass
@@ -70,18 +70,18 @@ class SampledPredictor(Predictor):
 
     @property
     def parts(self) -> int:
-        return self._networks()[0].boundary.parts
+        return self.networks[0].boundary.parts
 
     def batch_size(self, images: Tensor) -> int:
         self._sampler(images)
         most = min(_BATCH_IMAGES, _BATCH_PIXELS // images.shape[2:].numel())
-        return group_size(self._networks(), images.shape[2:], most)
+        return group_size(self.networks, images.shape[2:], most)
 
     def predict(self, images: Tensor) -> Prediction:
         """Reduce the samples of the `(B, C, *spatial)` images, as many at once as the budget allows."""
         reduce = partial(self._reduce, self._sampler(images), images)
         fields: dict[str, Tensor] = {}
-        for group, (prediction, finite) in in_groups(self._networks(), images, reduce):
+        for group, (prediction, finite) in in_groups(self.networks, images, reduce):
             self._check(finite, group.start)
             if len(finite) == len(images):
                 return prediction
@@ -101,14 +101,14 @@ class SampledPredictor(Predictor):
         return self._samples(sampler, images.detach().clone())
 
     def _samples(self, sampler: Sampler, images: Tensor) -> Iterator[Tensor]:
-        shape = (len(images), self._networks()[0].boundary.classes, *images.shape[2:])
+        shape = (len(images), self.networks[0].boundary.classes, *images.shape[2:])
         room = usable_bytes(self._budget, self.device, _CPU_SAMPLE_BYTES) // 2
         step = max(1, min(room // 4, MAX_ELEMENTS) // torch.Size(shape).numel())
         for start in range(0, sampler.count, step):
             samples = range(sampler.count)[start : start + step]
             result = torch.empty((len(samples), *shape), dtype=torch.float32, device=self.device)
             fill = partial(self._fill, result, sampler, samples, images)
-            for group, finite in in_groups(self._networks(), images, fill):
+            for group, finite in in_groups(self.networks, images, fill):
                 self._check(finite, group.start)
             yield result
 
@@ -127,7 +127,7 @@ class SampledPredictor(Predictor):
         if self._once:
             return None
         self._sampler(images)
-        first = self._networks()[0]
+        first = self.networks[0]
 
         def run(group: slice) -> Tensor:
             return first.single_pass(self._placed(images[group])).logits
@@ -139,7 +139,7 @@ class SampledPredictor(Predictor):
         return torch.cat(parts).contiguous()
 
     def binding(self) -> Binding:
-        networks, options = self._networks(), self._options
+        networks, options = self.networks, self._options
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
         sampling = " | ".join(layers), networks[0].count, draws, options.flips
@@ -157,20 +157,22 @@ class SampledPredictor(Predictor):
                 "runs_in": "graph plan" if network.planner.plan else "plain loop",
                 "not_captured_because": network.planner.reason,
             }
-            for network in self._networks()
+            for network in self.networks
         ]
         return {"device": str(self.device), "members": members}
 
     def _describe(self, image: Tensor) -> Description:
         self._sampler(image)
-        first = self._networks()[0]
+        first = self.networks[0]
         return Description(first.boundary.classes, maps_of(not self._once, first.loop.probe.has_noise))
 
     def _sampled(self, network: NetworkSampler) -> dict[str, str]:
         """The layers that draw, with their kinds and rates."""
         return {} if self._options.one_pass else network.loop.probe.layers
 
-    def _networks(self) -> list[NetworkSampler]:
+    @property
+    def networks(self) -> list[NetworkSampler]:
+        """The sampler of each member. Valid after the first prediction."""
         return [member.sampler for member in self._members if member.sampler]
 
     def _sampler(self, images: Tensor) -> Sampler:
@@ -203,3 +205,31 @@ class SampledPredictor(Predictor):
                 f"the network gives NaN or infinite logits for image {index}: "
                 f"check the image, its normalisation and the weights{overflow}"
             )
+
+
+def reduce_samples(
+    sampler: Sampler, images: Tensor, backend: str, parts: int = 1
+) -> tuple[Prediction, Tensor]:
+    """The prediction, and which images had finite logits. One sample gives no map that needs several."""
+    if sampler.count == 1:
+        [(logits, noise)] = sampler.chunks(images, range(1))
+        aleatoric = {} if noise is None else {"aleatoric": noise[:, 0].contiguous()}
+        return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), finite_rows(logits, parts)
+    moments = None
+    for logits, noise in sampler.chunks(images, range(sampler.count)):
+        moments = moments or Moments(logits.shape[1:], logits.device, backend, len(images) * parts)
+        moments.update(logits, noise)
+        del logits, noise
+    assert moments is not None
+    return moments.compute(), moments.finite().view(-1, parts).all(dim=1)
+
+
+def maps_of(several: bool, has_noise: bool) -> tuple[str, ...]:
+    """The maps that `reduce_samples` gives for one sample or for several."""
+    return (
+        ("entropy", "confidence") + ("variance", "mutual_information") * several + ("aleatoric",) * has_noise
+    )
+
+
+def finite_rows(logits: Tensor, parts: int = 1) -> Tensor:
+    return logits.isfinite().unflatten(0, (-1, parts)).all(dim=tuple(range(1, logits.ndim + 1)))

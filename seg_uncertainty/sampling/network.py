@@ -39,18 +39,18 @@ class NetworkSampler:
         floats = (
             t.dtype for _, t in (*model.named_parameters(), *model.named_buffers()) if t.is_floating_point()
         )
-        self._dtype = next(floats, torch.float32)
+        self.dtype = next(floats, torch.float32)
         self._precision = PRECISIONS[options.precision]
         reduced = self._precision != torch.float32
-        if reduced and self._dtype not in (torch.float32, self._precision):
+        if reduced and self.dtype not in (torch.float32, self._precision):
             raise ModelError(
-                f"the precision {options.precision} cannot be used with {self._dtype} weights; "
+                f"the precision {options.precision} cannot be used with {self.dtype} weights; "
                 "leave it at its default, or convert them with model.float()"
             )
         seed = Seed(options.seed, member, options.samples if options.draws == "stratified" else None)
 
         def probe(size: Sequence[int]) -> tuple[PlainLoop, Tensor]:
-            example = pad_to(crop_to(image, size), size).nan_to_num(0, 0, 0).to(self._dtype)
+            example = pad_to(crop_to(image, size), size).nan_to_num(0, 0, 0).to(self.dtype)
             # Noise makes the checks on this example telling even if the corner is blank.
             noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
             example = example * (1 - noise.to(example) / 4) + noise.to(example) / 4
@@ -117,7 +117,7 @@ class NetworkSampler:
 
         def run(size: Sequence[int]) -> Chunk:
             with isolated(self._device, self._precision):
-                output = self.loop.run(self.planner.lay_out(pad_to(images, size).to(self._dtype)), None)
+                output = self.loop.run(self.planner.lay_out(pad_to(images, size).to(self.dtype)), None)
                 return self.boundary.read(output, size, images.shape[2:])
 
         return self._at_an_accepted_size(run, images)
@@ -126,7 +126,7 @@ class NetworkSampler:
         """For a graph that pads by itself: what each side is a multiple of, and the least that it may be."""
 
         def run(size: Sequence[int]) -> int:
-            self.loop.run(pad_to(pixel, size).to(self._dtype), None)
+            self.loop.run(pad_to(pixel, size).to(self.dtype), None)
             return min(size)
 
         steps = self._padding.steps
@@ -142,7 +142,7 @@ class NetworkSampler:
         return result
 
     def _stream(self, images: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
-        run = self.planner.runner(pad_to(images, size).to(self._dtype))
+        run = self.planner.runner(pad_to(images, size).to(self.dtype))
         step = self._capacity.samples(math.prod(size), len(images))
         while samples:
             # The planner may find on the way that its plan cannot take batches at this size.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from seg_uncertainty.core.input_spec import sides_for
 from seg_uncertainty.core.normalization import Normalization, match_channels
-from seg_uncertainty.core.resizing import check_resizable, resize_images, sides_for
+from seg_uncertainty.core.resizing import check_resizable, resize_images
 from seg_uncertainty.core.windows import Window, nearest_grid, whole
 from seg_uncertainty.data.statistics import normalization_for
 from seg_uncertainty.training.examples import CACHE_BYTES, Examples, Patch

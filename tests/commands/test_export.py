@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.exporting.check import check_export, noise
+from seg_uncertainty.exporting.conversion import check_export, noise
 from tests.commands.graphs import save
 from tests.commands.runs import network
 from tests.manual import examples, read_page, run_commands

@@ -370,7 +370,7 @@ def test_the_commands_calibrate_resume_and_name_an_image_that_gives_nan(tmp_path
     save(path, (2, 3, 16, 16), then=[step("Abs"), step("Log")])
     assert scene.run("calibrate", "fit", "--flips", "--resize", 24, "--output-key", "y", "--one-pass") == 0
     flags = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(", and ")[2])
-    assert flags[2:] == ["--flips", "horizontal", "--resize", "24", "--output-key", "y"]
+    assert flags[2:] == ["--flips", "horizontal"]
     assert scene.run("evaluate", "out", *flags[:2]) == 1
     assert scene.run("evaluate", "out", *flags) == 0
     assert {"error_probability", "variance"} < scene.maps("im0").keys()

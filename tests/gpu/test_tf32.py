@@ -27,7 +27,7 @@ def test_segnet_keeps_its_plan_and_its_batches_under_tf32(gpu):
         model(images(2, (64, 64)))
     predictor = sampled(model, device="cuda")
     assert predictor.batch_size(images(size=(64, 64))) > 1
-    assert predictor._networks()[0].planner.batches
+    assert predictor.networks[0].planner.batches
     assert torch.backends.cudnn.allow_tf32
 
 

@@ -96,5 +96,5 @@ def checked_plan(model, *inputs, **options):
             warnings.filterwarnings("error", "the network cannot be captured")
             found = torch.cat(list(planned.sample(batch)))
         torch.testing.assert_close(found, torch.cat(list(plain.sample(batch))), atol=1e-4, rtol=0)
-    nodes = planned._networks()[0].planner.plan.graph.nodes
+    nodes = planned.networks[0].planner.plan.graph.nodes
     return [getattr(node.target, "__name__", node.target) for node in nodes if node.meta["facts"].random]

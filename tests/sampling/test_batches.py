@@ -123,7 +123,7 @@ def test_only_a_network_that_unpools_is_checked_on_further_inputs():
     def tries(model):
         predictor, seen = sampled(model), []
         predictor.predict(images())
-        passed = predictor._networks()[0].loop.holds(lambda x: seen.append(x) or len(seen) == 2, images())
+        passed = predictor.networks[0].loop.holds(lambda x: seen.append(x) or len(seen) == 2, images())
         return passed, len({tuple(x.flatten().tolist()) for x in seen})
 
     assert tries(small_net()) == (False, 1)

@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
-from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
-from seg_uncertainty.checkpoints.networks import overlap_refused
+from seg_uncertainty.checkpoints.networks import check_new, flags_for, overlap_refused, save_copy
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError
 from seg_uncertainty.core.hardware import resolve_device

@@ -39,10 +39,10 @@ class Teacher(SampledPredictor):
     def __init__(self, models: Sequence[nn.Module], options: SamplingOptions, image: Tensor) -> None:
         super().__init__(models, options)
         self.count = self._sampler(image).count
-        self.is_random = bool(self._sampled(self._networks()[0]))
+        self.is_random = bool(self._sampled(self.networks[0]))
 
     def head_record(self, image: Tensor) -> HeadRecord:
-        student, weights = self._networks()[0], weights_sha256([self._members[0].model])
+        student, weights = self.networks[0], weights_sha256([self._members[0].model])
         taps = choose_taps(student, self._placed(image))
         return HeadRecord(taps, student.boundary.classes, image.ndim - 2, weights)
 
@@ -52,14 +52,14 @@ class Teacher(SampledPredictor):
         With one seed for all crops, the head would learn those few draws of channels or weights by heart.
         """
         self._sampler(image)
-        for network in self._networks():
+        for network in self.networks:
             network.loop.seed = replace(network.loop.seed, seed=seed)
         prediction = self.predict(image)
         return torch.stack([prediction.maps[name] for name in DISTILLED_MAPS], dim=1), prediction.probs
 
     def example(self, image: Tensor, taps: Sequence[Tap], seed: int) -> Example:
         maps, mean = self.maps(image, seed)
-        student = self._networks()[0]
+        student = self.networks[0]
         with tapped(student.loop.root.model, taps, lambda _, features: _stored(features)) as features:
             logits = student.single_pass(self._placed(image)).logits
         # T samples fall short of the variance by a T-th, and of the mutual information by nearly that.

@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
-from seg_uncertainty.checkpoints.copies import check_new, flags_for, save_copy
-from seg_uncertainty.checkpoints.networks import given_spec, load_network
+from seg_uncertainty.checkpoints.networks import check_new, flags_for, given_spec, load_network, save_copy
 from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
