@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.classes import VOID, ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.label_code import LabelCode
 from seg_uncertainty.core.windows import Window, overlap
 from seg_uncertainty.data.annotations.source import IGNORE, exported_name
 from seg_uncertainty.data.formats import ImageSource, extensions, files_of

@@ -23,8 +23,8 @@ from seg_uncertainty.sampling.output_shape import (
 )
 from seg_uncertainty.sampling.padding import STEPS, warn_of_padding
 from seg_uncertainty.sampling.plain import agrees
+from seg_uncertainty.sampling.provenance import Statistic
 from seg_uncertainty.sampling.sampler import Chunk
-from seg_uncertainty.sampling.statistics import Statistic
 
 # The sides differ, so that an output's axes can be told apart.
 _TRIAL = {2: (64, 96), 3: (32, 32, 64)}

@@ -24,9 +24,7 @@ from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.weights import WeightsHash
 from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.moments.streaming import Moments
-from seg_uncertainty.sampling.groups import group_size, in_groups
-from seg_uncertainty.sampling.network import NetworkSampler
-from seg_uncertainty.sampling.one_pass import OnePass
+from seg_uncertainty.sampling.network import NetworkSampler, OnePass, group_size, in_groups
 from seg_uncertainty.sampling.plain import NOTHING_RANDOM
 from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
 

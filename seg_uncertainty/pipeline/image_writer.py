@@ -22,8 +22,8 @@ from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.findings.order import Order
 from seg_uncertainty.findings.regions import RegionSearch, region_limit
+from seg_uncertainty.metrics.overlap import hd95
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.metrics.surfaces import hd95
 from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.report.previews import draw_input
 from seg_uncertainty.results.csv_files import plain

@@ -1,3 +1,0 @@
-"""Moved to `core.hardware`."""
-
-from seg_uncertainty.core.hardware import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `core.classes`."""
-
-from seg_uncertainty.core.classes import *  # noqa: F403

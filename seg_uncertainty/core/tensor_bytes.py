@@ -1,3 +1,0 @@
-"""Moved to `core.atomic`."""
-
-from seg_uncertainty.core.atomic import *  # noqa: F403

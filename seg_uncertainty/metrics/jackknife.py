@@ -1,3 +1,0 @@
-"""Moved to `metrics.counts`."""
-
-from seg_uncertainty.metrics.counts import *  # noqa: F403

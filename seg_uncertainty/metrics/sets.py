@@ -1,3 +1,0 @@
-"""Moved to `metrics.probability`."""
-
-from seg_uncertainty.metrics.probability import *  # noqa: F403

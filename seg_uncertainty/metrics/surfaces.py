@@ -1,3 +1,0 @@
-"""Moved to `metrics.overlap`."""
-
-from seg_uncertainty.metrics.overlap import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `models.architectures`."""
-
-from seg_uncertainty.models.architectures import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `models.inspection`."""
-
-from seg_uncertainty.models.inspection import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `sampling.draws`."""
-
-from seg_uncertainty.sampling.draws import *  # noqa: F403

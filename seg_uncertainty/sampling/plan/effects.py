@@ -1,3 +1,0 @@
-"""Moved to `sampling.plan.nodes`."""
-
-from seg_uncertainty.sampling.plan.nodes import *  # noqa: F403
