@@ -31,12 +31,13 @@ def upgrade(version: int, record: Record, tensors: Tensors) -> tuple[Record, Ten
 
 
 def _with_input_spec(binding: Record) -> Record:
-    """Only these three were recorded of how the network was fed. The rest is taken as it is given."""
+    """Only this much is known of how the network was fed. The rest is taken as it is given."""
     binding = dict(binding)
     sides = binding.pop("resize", None)
     spec = InputSpec(
         resize=tuple(map(int, sides.split("×"))) if sides else None,
         mpp=binding.pop("mpp", None),
+        stored_values=True,  # no scale or offset of a GeoTIFF was applied
         output_key=binding.pop("output_key", None),
     )
     return binding | {"spec": spec.to_json()}

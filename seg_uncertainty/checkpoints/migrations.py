@@ -11,4 +11,5 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         absent = ("resize", "mpp", "output", "output_key", "peak", "orientation", "spacing", "distilled")
         stored = dict.fromkeys(absent) | stored
         stored["trained_on"] = []
+        stored["stored_values"] = True  # no scale or offset of a GeoTIFF was applied
     return stored

@@ -33,6 +33,7 @@ class InputSpec:
         in_channels: The channels that the network takes.
         resize: The sides that images are resized to. Empty leaves them as they are.
         mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
+        stored_values: Whether it takes the numbers that a TIFF stores, without their scale and offset.
         orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
             any other is turned to the first. Empty leaves all scans as they are stored.
         spacing: For each axis that the network sees, the least and greatest mm between voxels in training.
@@ -48,6 +49,7 @@ class InputSpec:
     in_channels: int | None = None
     resize: tuple[int, ...] | None = None
     mpp: float | None = None
+    stored_values: bool | None = None
     orientation: tuple[str, ...] | None = None
     spacing: Spacing | None = None
     output: str | None = None
@@ -113,6 +115,8 @@ class InputSpec:
             pairs["resampled voxels"] = bool(self.spacing), bool(run.spacing)
         if both_whole or self.output_key:
             pairs["output_key"] = self.output_key or None, run.output_key or None
+        if both_whole or self.stored_values:
+            pairs["stored_values"] = bool(self.stored_values), bool(run.stored_values)
         if self.output and run.output:
             pairs["output"] = self.output, run.output
         if self.mpp and run.mpp and not alike(run.mpp, self.mpp):
@@ -177,9 +181,9 @@ def _number(name: str, value: object, least: float = -math.inf) -> float:
     return float(value)
 
 
-def _bgr(value: object) -> bool:
+def _switch(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise InputError(f"bgr must be True, False or None; got {value!r:.60}")
+        raise InputError(f"{name} must be True, False or None; got {value!r:.60}")
     return value
 
 
@@ -214,7 +218,8 @@ def _output(value: object) -> str | None:
 # Each gives a field's value in its one form, or refuses it.
 _CHECKS: dict[str, Any] = {
     "normalization": Normalization.of,
-    "bgr": _bgr,
+    "bgr": lambda value: _switch("bgr", value),
+    "stored_values": lambda value: _switch("stored_values", value),
     "peak": lambda value: _number("peak", value),
     "in_channels": lambda value: _whole("in_channels", value, 1, 2**31),
     "resize": _resize,

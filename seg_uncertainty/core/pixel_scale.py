@@ -56,6 +56,20 @@ def check_brightness(values: np.ndarray, spec: InputSpec, name: object) -> None:
         raise InputError(f"{name} has values up to {peak:g}, {_other_units(spec, expected)}")
 
 
+def check_declared_scale(limit: float | None, spec: InputSpec, name: object) -> None:
+    """Refuse a file whose scale keeps its values below `limit`, if the network seems to want stored ones."""
+    # A measured peak lets `check_brightness` judge by the values themselves.
+    if limit is None or spec.stored_values is not None or spec.peak is not None or spec.scaling.per_image:
+        return
+    expected = _expected_peak(spec) or 0
+    if expected > max(_UNSCALED, 2 * limit):
+        raise InputError(
+            f"{name} declares a scale and offset that give values up to about {limit:.3g}, and the network "
+            f"expects up to {expected:.5g}; give --stored-values if it takes the stored numbers, or else "
+            "--no-stored-values, with --max-value, --mean and --std in the declared units"
+        )
+
+
 def _expected_peak(spec: InputSpec) -> float | None:
     """As training measured it, or as the normalisation implies. Raw values, left as they are, imply none."""
     scaling = spec.scaling

@@ -52,6 +52,7 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
     """
     by_path = {item.image: item for item in items}
     masked = any(item.mask for item in items)
+    choice = items[0].numbered if items else "auto"
     folders: dict[Path, Cases] = defaultdict(dict)
     for first, files in numbered_cases(path for item in items for path in item.files).items():
         # Files that each have a mask are separate images.
@@ -59,7 +60,7 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
             folders[first.parent][first] = files
     joined, names = [], {item.name.casefold() for item in items}
     for cases in folders.values():
-        count = _channel_count(cases, channels, masked)
+        count = 1 if choice == "separate" else _channel_count(cases, channels, masked or choice == "join")
         for first, files in cases.items() if count > 1 else ():
             item, *_ = [by_path.pop(path) for path in files if path in by_path]
             name = item.name[: item.name.rfind("/") + 1] + without_extension(first.name).removesuffix("_0000")
@@ -74,8 +75,8 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
     return sorted([*alone, *joined], key=lambda item: item.name)
 
 
-def _channel_count(cases: Cases, channels: int | None, masked: bool) -> int:
-    """The files of each image in one folder."""
+def _channel_count(cases: Cases, channels: int | None, known: bool) -> int:
+    """The files of each image in one folder. `known` says that masks, or the user, tie them together."""
     counts = Counter(map(files_needed, cases.values()))
     usual, folder = max(counts, key=lambda count: (counts[count], count)), next(iter(cases)).parent
     # One grey file fits a network of one channel or of three, and no other.
@@ -84,14 +85,15 @@ def _channel_count(cases: Cases, channels: int | None, masked: bool) -> int:
         return 1
     if (dims := _dims_if_grey(files[0] for files in cases.values())) is None:
         return 1
-    if masked or channels not in (None, 3) or folder.absolute().name.lower() in _NNUNET_FOLDERS:
+    if known or channels not in (None, 3) or folder.absolute().name.lower() in _NNUNET_FOLDERS:
         return count
     if channels == 3 and dims == 3:
         return count
     if channels == 3 and all(len(files) == 3 for files in cases.values()):
-        warn(
-            f"{some([path.name for path in next(iter(cases.values()))])} are taken for three grey images; if "
-            f"they are the channels of one, rename {folder} to imagesTs"
+        names = some([path.name for path in next(iter(cases.values()))])
+        raise InputError(
+            f"{names} in {folder} may be the channels of one image, or three grey images; give "
+            "--channel-files join or --channel-files separate"
         )
     return 1
 

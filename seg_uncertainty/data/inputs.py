@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +16,12 @@ from seg_uncertainty.core.display import display_range
 from seg_uncertainty.core.errors import InputError, recording_warnings
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import match_channels
-from seg_uncertainty.core.pixel_scale import check_brightness, check_pixels, has_fixed_scale
+from seg_uncertainty.core.pixel_scale import (
+    check_brightness,
+    check_declared_scale,
+    check_pixels,
+    has_fixed_scale,
+)
 from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
 from seg_uncertainty.core.prefetch import prefetched
 from seg_uncertainty.core.windows import Window, part_of, whole
@@ -75,10 +81,14 @@ class OpenItem:
     """
 
     def __init__(self, item: Item, spec: InputSpec, decoder: MaskDecoder | None = None) -> None:
+        if item.stored_values is None:
+            item = replace(item, stored_values=spec.stored_values)
         self.item, self._spec, self._channels = item, spec, spec.in_channels
         self._pixels = self._labels = self._mask = None
         with recording_warnings({}) as self.warnings, ExitStack() as files:
             self.source = source = files.enter_context(item.open())
+            if item.stored_values is None:
+                check_declared_scale(source.scaled_limit, spec, item.image)
             self._turn = Turn.of(
                 source.shape, source.axis_codes if spec.orientation else None, spec.orientation
             )
@@ -169,6 +179,8 @@ def check_scale(items: Sequence[Item], spec: InputSpec) -> None:
 
     One dark image proves nothing, so a type of pixel passes as soon as any image of that type fits.
     """
+    for source in _some_sources(items[:1]):
+        check_declared_scale(source.scaled_limit, spec, source.path)
     if not has_fixed_scale(spec):
         return
     faults: dict[str, InputError] = {}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations import Annotation
@@ -34,6 +34,7 @@ class Item:
     Where each channel has a file of its own, `image` is the first and `channel_files` are the others.
     Where saved outputs stand in for a network, `saved` has one for each folder.
     Where the mask is a file of shapes, `annotation` says where in it they are.
+    `numbered` is the option `--channel-files`, and the other fields are the options of their names.
     """
 
     name: str
@@ -45,6 +46,10 @@ class Item:
     saved: tuple[SavedFile, ...] = ()
     bands: tuple[int, ...] = ()
     annotation: Annotation | None = None
+    stored_values: bool | None = None
+    keep_fill_values: bool | None = None
+    keep_glass: bool | None = None
+    numbered: Literal["auto", "join", "separate"] = "auto"
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -70,8 +75,10 @@ class Item:
             source = open_channels(self.files, self.mpp)
         else:
             source = open_image(self.image, mpp=self.mpp)
-        source.read_as_image(self.no_data, scaled=False)
-        source.bands = self.bands
+        source.read_as_image(
+            self.no_data, finds_fills=not self.keep_fill_values, scaled=not self.stored_values
+        )
+        source.bands, source.keeps_glass = self.bands, bool(self.keep_glass)
         if max(self.bands, default=1) > source.channels:
             source.close()
             raise InputError(

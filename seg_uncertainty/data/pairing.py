@@ -54,6 +54,10 @@ def find_items(settings: ImageOptions) -> list[Item]:
             settings.no_data,
             settings.mpp,
             annotation=pairing.drawn.get(image),
+            stored_values=settings.stored_values,
+            keep_fill_values=settings.keep_fill_values,
+            keep_glass=settings.keep_glass,
+            numbered=settings.channel_files,
         )
         for name, image in zip(result_names(pairing.images), pairing.images, strict=True)
         if image in masks or not search

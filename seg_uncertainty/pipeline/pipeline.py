@@ -1,7 +1,7 @@
 """What `predict`, `evaluate` and `calibrate` share: a source, its wrappers, and the files on their way in."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,8 @@ class Pipeline:
         self.device, self._settings, self._calibration_file = device, settings, calibration
         self._layout = Layout(settings.tile or None, settings.overlap or None)
         self.calibration = as_calibration(calibration) if calibration else None
-        asked = given_spec(settings).over(self.calibration.binding.spec if self.calibration else None)
+        asked = replace(given_spec(settings), stored_values=settings.stored_values)
+        asked = asked.over(self.calibration.binding.spec if self.calibration else None)
         with waiting("loading the model"):
             self.source = (
                 given_source(given, settings, asked) if given else load_source(settings, device, asked)
@@ -149,10 +150,16 @@ class Pipeline:
         item = self._as_read(item)
         if self.source.saved:
             return OpenSaved(item, self.source.saved, decoder)
-        image = OpenItem(item, self.source.spec, decoder)
-        if len(image.shape) < self.source.predictor.dims:
-            image.close()
-            raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
+        with ExitStack() as on_error:
+            image = on_error.enter_context(closing(OpenItem(item, self.source.spec, decoder)))
+            if len(image.shape) < self.source.predictor.dims:
+                raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
+            if image.source.is_all_glass():
+                raise InputError(
+                    f"no tissue is found in {item.image}: all of it looks like empty glass; give "
+                    "--keep-glass to map pale tissue, or remove the slide"
+                )
+            on_error.pop_all()
         return image
 
     def binding(self) -> Binding:
@@ -186,7 +193,7 @@ class Pipeline:
         return description
 
     def _as_read(self, item: Item) -> Item:
-        return replace(item, bands=self._bands, mpp=self.mpp)
+        return replace(item, bands=self._bands, mpp=self.mpp, stored_values=self.source.spec.stored_values)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         added = (self.opinion_model, self.calibration) if calibrated else ()

@@ -78,7 +78,10 @@ def gather_references(
 ) -> tuple[References, bool]:
     """What a second opinion learns from, and whether the typical pictures are the network's own pixels."""
 
-    raw = InputSpec(normalization=PRESETS["none"], orientation=pipeline.source.spec.orientation)
+    fed = pipeline.source.spec
+    raw = InputSpec(
+        normalization=PRESETS["none"], orientation=fed.orientation, stored_values=fed.stored_values
+    )
 
     def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
         for index in indices:

@@ -18,6 +18,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     """Releases 0.1 and 0.2 both wrote version 1. What 0.1 leaves out of the identity was off."""
     identity = dict(record["identity"])
     identity["multilabel"] = bool(identity.get("multilabel"))
+    identity["stored_values"] = True  # no scale or offset of a GeoTIFF was applied
     moved = {
         # Release 0.1 read only the `_0000` files, and fed every pretrained encoder as for ImageNet.
         "channel_files": identity.pop("channel_files", False),
@@ -25,7 +26,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
         "code_checksum": identity.pop("code_checksum", None),
     }
     # It is not recorded which options were given. That matters only for a default that has changed since.
-    given = set(identity)
+    given = set(identity) - {"stored_values"}
     if identity.get("flips") == "horizontal":
         given.remove("flips")
     return {

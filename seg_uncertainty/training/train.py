@@ -70,6 +70,8 @@ def _train(
     if init is not None:
         options = options.replace(resize=init.resize, output_key=init.output_key)
         options = options.replace(mpp=chosen_mpp(options.mpp, init.mpp) or options.mpp)
+        if options.stored_values is None:
+            options = options.replace(stored_values=init.spec.stored_values)
     began_on_single_files = earlier is not None and not earlier.channel_files
     orientation = _orientation(folder, earlier, init)
     data = open_dataset(options, classes, ignore, 1 if began_on_single_files else None, orientation)
@@ -93,7 +95,7 @@ def _train(
     spec = replace(
         init.spec if init else given_spec(options), normalization=scaling, in_channels=channels, mpp=mpp
     )
-    spec = spec.fitted_to(dims)
+    spec = replace(spec, stored_values=options.stored_values).fitted_to(dims)
     if earlier is None and (init or given_normalization(options)):  # any other was made for these images
         check_scale(data.train.examples.items, spec)
     if init is None:

@@ -75,7 +75,6 @@ def test_numbered_files_are_channels_only_where_something_shows_it(
 @pytest.mark.parametrize(
     ("count", "channels", "masks", "expected", "message"),
     [
-        (3, 3, (), ["a_0000", "a_0001", "a_0002"], "taken for three grey images"),
         (2, 1, ["a.png"], ["a_0000"], "left out.*a_0001.png"),
         (2, None, ["a_0000.png"], ["a_0000"], "left out.*a_0001.png"),
     ],
@@ -97,7 +96,7 @@ def test_files_that_are_not_joined_may_get_a_word(tmp_path, count, channels, mas
 def test_a_case_with_a_bad_channel_fails_alone(tmp_path, spoil, message, number):
     joined(tmp_path, [*numbered("a", 3, ".nii.gz"), *numbered("b", 3, ".nii.gz")], 3)
     spoil(tmp_path / "i" / f"a_{number:04}.nii.gz")
-    bad, good = join_channels(find_items(MaskOptions(images=tmp_path / "i")), 3)
+    bad, good = join_channels(find_items(ImageOptions(images=tmp_path / "i")), 3)
     with pytest.raises(InputError, match=message) as caught:
         bad.open()
     assert f"a_{number:04}" in str(caught.value)
@@ -130,3 +129,10 @@ def test_every_command_reads_the_channels_in_order_and_notices_a_change(tmp_path
     results = su.predict(**common, out=tmp_path / "out")
     assert results.labels("a").all()
     np.testing.assert_array_equal(results.labels("b").squeeze(), truth)
+
+
+def test_three_grey_pictures_for_a_colour_network_need_the_flag(tmp_path):
+    with pytest.raises(InputError, match="--channel-files join or"):
+        joined(tmp_path, numbered("a", 3), 3)
+    assert joined(tmp_path, numbered("a", 3), 3, channel_files="join") == {"a": 3}
+    assert [*joined(tmp_path, numbered("a", 3), 3, channel_files="separate").values()] == [1, 1, 1]

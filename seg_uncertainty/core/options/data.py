@@ -50,14 +50,29 @@ class ImageOptions(Options):
         identity=False,
     )
     no_data: float | None = option(
-        "A pixel value that means no data, such as -9999, in images that do not declare it. Those pixels "
-        "are void. 0, and 255 in 8 bits, must be in all channels. NaN is always no data.",
+        "A pixel value that means no data, such as 0, in images that do not declare it. Those pixels are "
+        "void. 0, and 255 in 8 bits, must be in all channels. NaN and the usual fill values, such as -9999, "
+        "are no data anyway.",
         default=None,
+    )
+    keep_fill_values: bool | None = option(
+        "Take the usual fill values, such as -9999 and -32768, for measurements.", default=None
     )
     mpp: float | None = option(
         "Read the images as whole slides, at this many micrometres per pixel, such as 0.5. Default: what the "
         "network was trained at. 0 takes pixels as they are.",
         default=None,
+    )
+    stored_values: bool | None = option(
+        "Feed the numbers that a GeoTIFF stores, without the scale and offset that it declares. Default: as "
+        "the network was trained, or else with them.",
+        default=None,
+    )
+    keep_glass: bool | None = option("Map all of each slide, with its empty glass.", default=None)
+    channel_files: Literal["auto", "join", "separate"] = option(
+        "Whether grey files named a_0000, a_0001 and on are the channels of one image, or separate images.",
+        default="auto",
+        identity=False,
     )
 
     _check_image_pattern = field_validator("image_pattern")(_checked_pattern)

@@ -11,7 +11,7 @@ import tifffile
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RASTER_PIXELS, MAX_VALUES
 from seg_uncertainty.core.resolution import TOLERANCE, alike
-from seg_uncertainty.core.windows import Window, nearest_pixels, whole, widened
+from seg_uncertainty.core.windows import Window, crop, grid, nearest_pixels, whole, widened
 from seg_uncertainty.data.formats.no_data import find_valid, is_transparency
 from seg_uncertainty.data.formats.slide_levels import Level, check_layout, levels_of, plane_of, stated_mpp
 from seg_uncertainty.data.formats.source import (
@@ -31,6 +31,7 @@ _USUAL_MPP = 0.5
 _ALPHA_PROBE = 256
 # In µm. Glass is judged on cells. Spaces of up to twice the reach belong to the tissue, and so does a margin.
 _CELL, _REACH, _MARGIN = 8.0, 64.0, 16.0
+_CELLS_AT_ONCE = 256
 # In levels of 8 bits: the darkest glass, and how much its channels and its neighbourhood may differ.
 _DARKEST, _TINT, _TEXTURE = 190, 20, 12
 
@@ -80,21 +81,39 @@ class SlideSource(ImageSource):
         return pixels[..., shown_bands(self)], valid
 
     def glass(self, window: Window) -> np.ndarray | None:
-        if self.keeps_glass or self.channels != 3 or self.dtype != np.uint8 or not self._is_color:
+        if not self._has_glass:
             return None
-        side = max(_CELL, *self._sides_of(self.shape))
-        cells = self._shape_at(side)
-        rows, columns = map(nearest_pixels, cells, self.shape, window)
-        covered = tuple(slice(int(at[0]), int(at[-1]) + 1) for at in (rows, columns))
-        near = widened(covered, sum(_radii(side)), cells)
-        found = _find_glass(*self._read(cells, near), side)
+        rows, columns = map(nearest_pixels, self._cells, self.shape, window)
+        found = self._glass_in(tuple(slice(int(at[0]), int(at[-1]) + 1) for at in (rows, columns)))
         if not found.any():
             return None
-        return found.take(columns - near[1].start, axis=1)[rows - near[0].start]
+        return found.take(columns - columns[0], axis=1)[rows - rows[0]]
+
+    def is_all_glass(self) -> bool:
+        if not self._has_glass:
+            return False
+        return all(self._glass_in(cells).all() for cells in grid(self._cells, (_CELLS_AT_ONCE,) * 2))
 
     def close(self) -> None:
         with self._lock:
             self._files.close()
+
+    @property
+    def _has_glass(self) -> bool:
+        return not self.keeps_glass and self.channels == 3 and self.dtype == np.uint8 and self._is_color
+
+    @property
+    def _cell_side(self) -> float:
+        return max(_CELL, *self._sides_of(self.shape))
+
+    @property
+    def _cells(self) -> tuple[int, ...]:
+        """The shape of the coarse grid that glass is judged on."""
+        return self._shape_at(self._cell_side)
+
+    def _glass_in(self, cells: Window) -> np.ndarray:
+        near = widened(cells, sum(_radii(self._cell_side)), self._cells)
+        return crop(_find_glass(*self._read(self._cells, near), self._cell_side), near, cells)
 
     def _check_resolution(self, mpp: float) -> None:
         if not self._stated:

@@ -50,6 +50,7 @@ class ImageSource:
         geometry: A `RasterGeometry`, a `VolumeGeometry`, or None for a picture.
         nodata: The value that the file declares to mean no data.
         scaling: The scale and offset that a TIFF declares. A scan's is always applied, and is not here.
+        scaled_limit: Once that is applied, the largest value that 8 or 16 bits can stand for.
         palette: `(N, 3)` uint8, for a mask whose pixels are palette indices.
         bands: Those that the user chose to be shown, from 1.
         spacing: The distance between voxels along each axis, in mm where `unit` is mL.
@@ -70,6 +71,7 @@ class ImageSource:
     geometry: Any = None
     nodata: float | None = None
     scaling: Scaling | None = None
+    scaled_limit: float | None = None
     palette: np.ndarray | None = None
     lossy = False
     bands: tuple[int, ...] = ()
@@ -85,7 +87,7 @@ class ImageSource:
         self._lock = threading.Lock()
         self._whole: Pixels | None = None
         self._given_fill: float | None = None
-        self._finds_fills = self._scales = False
+        self._finds_fills = False
 
     @classmethod
     def open(cls, path: Path, mask: bool) -> "ImageSource | None":
@@ -111,16 +113,19 @@ class ImageSource:
         """The area or volume of a pixel: one number, or one for each pixel of the window."""
         return 1.0
 
-    def read_as_image(self, no_data: float | None = None, *, scaled: bool = True) -> None:
+    def read_as_image(
+        self, no_data: float | None = None, *, finds_fills: bool = True, scaled: bool = True
+    ) -> None:
         """From now on, give measurements. Masks and saved outputs are read without this.
 
-        The usual fill values become no data, and so does `no_data`. If that is NaN, no number does.
+        The value `no_data` becomes no data, and with `finds_fills` so do the usual fill values.
         With `scaled`, the file's `scaling` is applied.
         """
         self._given_fill = no_data
-        self._finds_fills = no_data is None or not math.isnan(no_data)
-        self._scales = scaled and self.scaling is not None
-        if self._scales:
+        self._finds_fills = finds_fills
+        if scaled and self.scaling is not None:
+            largest = 2**8 if self.dtype.itemsize == 1 else 2**16
+            self.scaled_limit = float((largest * abs(self.scaling.scale) + abs(self.scaling.offset)).max())
             self.dtype = np.dtype(np.float32)
 
     def read(self, window: Window | None = None) -> Pixels:
@@ -137,6 +142,9 @@ class ImageSource:
     def glass(self, window: Window) -> np.ndarray | None:
         """Where a slide is empty, or None if nowhere. A network may see it, but it is void in all results."""
         return None
+
+    def is_all_glass(self) -> bool:
+        return False
 
     def reduced(self, max_side: int) -> Pixels:
         """A copy of a 2D image to look at: no side above `max_side`, and only the shown bands."""
@@ -190,7 +198,7 @@ class ImageSource:
             valid = find_valid(pixels, self._given_fill, valid)
         if self._finds_fills:
             valid = without_usual_fills(pixels, valid)
-        if self._scales and self.scaling is not None:
+        if self.scaling is not None and self.scaled_limit is not None:
             with np.errstate(over="ignore"):  # of a value that stands for no data
                 pixels = (pixels * self.scaling.scale[bands] + self.scaling.offset[bands]).astype(np.float32)
         return pixels, valid

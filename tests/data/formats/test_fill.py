@@ -6,15 +6,15 @@ from PIL import Image
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.formats.no_data import without_usual_fills
-from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
 from tests.data.reading import noise, write_raster, write_volume
 
 LOWEST = np.finfo(np.float32).min
 
 
-def valid_in(path, no_data, window=None):
-    with Item("a", path, no_data=no_data).open() as source:
+def valid_in(path, no_data, window=None, **options):
+    (item,) = find_items(ImageOptions(images=path, no_data=no_data, **options))
+    with item.open() as source:
         return source.read(window)[1]
 
 
@@ -35,7 +35,7 @@ def test_a_given_value_is_no_data_in_every_format(tmp_path, dtype, stored, typed
     for path in (plain, *others):
         np.testing.assert_array_equal(valid_in(path, typed).squeeze(), pixels == 1)
         np.testing.assert_array_equal(valid_in(path, typed, np.s_[2:5, :4]).squeeze(), pixels[2:5, :4] == 1)
-        assert valid_in(path, np.nan) is None
+        assert valid_in(path, None, keep_fill_values=True) is None
 
 
 def test_it_adds_to_what_the_file_declares_and_keeps_pure_red(tmp_path):

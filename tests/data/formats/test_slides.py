@@ -233,3 +233,22 @@ def test_aperios_jpeg_2000_comes_as_rgb(tmp_path, compression, space):
     tifffile.imwrite(tmp_path / "a.svs", iter([tile]), compression=compression, **layout)
     with open_image(tmp_path / "a.svs") as slide:
         np.testing.assert_allclose(slide.read()[0].astype(int), pixels, atol=3)
+
+
+def test_a_philips_slide_has_the_resolution_of_its_notes_and_not_of_its_tags(tmp_path):
+    def level(rows, columns):
+        spacing = f'<Attribute Name="DICOM_PIXEL_SPACING">"{rows}" "{columns}"</Attribute>'
+        return f'<DataObject ObjectType="PixelDataRepresentation">{spacing}</DataObject>'
+
+    levels = level(0.00025, 0.000252) + level(0.0005, 0.000504)
+    notes = f'<DataObject ObjectType="DPUfsImport"><Array>{levels}</Array></DataObject>'
+    pixels = noise(96, 160, 3)
+    options = {"tile": (32, 32), "software": "Philips DP v1.0", "metadata": None}
+    options |= {"resolution": (1e4, 1e4), "resolutionunit": "centimeter"}
+    with tifffile.TiffWriter(path := tmp_path / "a.tiff") as file:
+        file.write(pixels, description=notes, **options)
+        padded = np.pad(pixels[::2, ::2], [(0, 16), (0, 16), (0, 0)])
+        file.write(padded, description="level=1", subfiletype=1, **options)
+    with open_image(path, mpp=0.5) as slide:
+        assert slide.sides == pytest.approx((0.5, 0.504))
+        np.testing.assert_array_equal(slide.read()[0], pixels[::2, ::2])
