@@ -2,7 +2,6 @@
 
 import filecmp
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_clas
 from seg_uncertainty.data.channel_files import numbered_cases
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
-from seg_uncertainty.data.matching import PATTERNS, MaskSearch, separate, without_masks
+from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, separate, without_masks
 
 
 @dataclass
@@ -103,8 +102,12 @@ def _pair(images: list[Found], search: MaskSearch, skipped: list[Path]) -> _Pair
     unused = [mask.relative for mask in masks if mask.path not in taken]
     masked = {*pixels, *drawn}
     if files and len(masked) == len(images):
-        with suppress(InputError):
-            pair_annotations(images, files, masked, search)  # only warns, if it passes one over
+        try:
+            pair_annotations(images, files, masked, search)
+        except AmbiguousPairError:
+            raise  # a corrected export must not be passed over for an old mask
+        except InputError:
+            pass  # none of them is needed
     elif files:
         shapes, left = pair_annotations(images, files, masked, search)
         if not (masked or unused or shapes or left):

@@ -21,7 +21,7 @@ _SEPARATORS = "\t;,| "
 _MAX_TITLE_LINES = 20
 _MAX_LINE = 2000
 # "#808080 sky" is a row, and so is one that starts with a spreadsheet's "#N/A" or "#REF!".
-_COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$)", re.I)
+_COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$|```)", re.I)
 # A row ends with its line, unless that ends inside a quoted cell.
 _ROW = re.compile(r'(?:(?<![^\n\t;,| ])"(?:[^"]|"")*+"(?![^\n\t;,| ])|[^\n])*+\n')
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from seg_uncertainty.core.console import counted, progress_bar
+from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.data.annotations import Annotation, open_annotations
 from seg_uncertainty.data.annotations.entries import Places, finished, match_entries
@@ -89,12 +89,14 @@ def pair_annotations(
 
     taken = {(path, each.entry) for each in drawn.values() for path in (each.path, *each.others)}
     unused = [each for each in (*entries, *single.values()) if (each.path, each.entry) not in taken]
-    spare = {drawn.pop(image) for image in masked if image in drawn}
-    if spare:
-        warn(
-            f"{min(spare).path} is passed over for {counted(len(spare), 'image')} with a mask of pixels; "
-            "to use it, remove those masks, or choose with --mask-pattern"
+    twice = [image for image in images if image in masked and image in drawn]
+    if twice and not search.predicted:
+        raise AmbiguousPairError(
+            f"{drawn[twice[0]].path} is for {twice[0].path}, which also has a mask of pixels; choose with "
+            f"--mask-pattern, such as '*{drawn[twice[0]].path.suffix}', or remove one of them",
+            *twice,
         )
+    drawn = {image: annotation for image, annotation in drawn.items() if image not in masked}
     rest = [image for image in images if image not in drawn and image not in masked]
     drawn = finished(drawn, search.empty_frames)
     return drawn | _without_objects(rest, files, named.values(), search), unused

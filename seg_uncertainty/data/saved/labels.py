@@ -48,7 +48,7 @@ def decide_labels(
 
 
 def _rest_to_background(items: Sequence[Item], classes: ClassTable) -> str | None:
-    """A label map for annotations that name every class. Their model may know many more, which are dropped."""
+    """A label map for annotations that name every class. Any more that their model knows are dropped."""
     background = classes.background()
     if background is None or not all(item.annotation for item in items):
         return None

@@ -179,10 +179,10 @@ def test_masks_of_pixels_come_first_and_shapes_fill_in(data):
     }
 
 
-def test_a_corrected_export_is_not_passed_over_in_silence(data):
+def test_a_corrected_export_is_never_passed_over_for_an_old_mask(data):
     files = {"masks/a.png": [1] * 5, "masks/fixed.boxes": {"a.png": {"cat": [0]}}}
-    with pytest.warns(SegUncertaintyWarning, match=r"fixed\.boxes is passed over for 1 image"):
-        assert rows(data(["a.png"], files, classes="2")) == {"a": [1] * 5}
+    with pytest.raises(InputError, match=r"fixed\.boxes is for .*also has a mask of pixels"):
+        rows(data(["a.png"], files, classes="2"))
     assert rows(data(["a.png"], files, mask_pattern="*.boxes")) == {"a": [1, 0, 0, 0, 0]}
 
 
