@@ -7,11 +7,18 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 # The newest Python that torch supports. It gets later releases of the libraries that read files.
 NEWEST := 3.14
 NEWEST_VENV := .venv-$(NEWEST)
-READERS := imagecodecs nibabel numpy opencv-python-headless pillow rasterio SimpleITK tifffile tqdm
+# The oldest Python that we support gets the oldest releases that pyproject.toml allows.
+OLDEST := 3.11
+OLDEST_VENV := .venv-$(OLDEST)
+READERS := imagecodecs matplotlib nibabel numpy opencv-python-headless pillow pycocotools pydantic \
+	pydicom pyogrio pyyaml rasterio scipy shapely SimpleITK tifffile tqdm
+# Reading and writing files needs no torch.
+READER_TESTS := -q -m "not slow" tests/data/formats tests/data/result_formats tests/data/annotations \
+	tests/data/test_scan_masks.py --ignore tests/data/annotations/test_commands.py
 # The readers of CVAT and Label Studio pin other releases of OpenCV and Pillow than ours.
 EXPORTS_VENV := .venv-exports
 
-.PHONY: demo test test-slow test-newest test-exports lint docs gpu-check
+.PHONY: demo test test-slow test-newest test-oldest test-exports lint docs gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/seg-uncertainty demo
@@ -22,9 +29,11 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
-# Only the reading of files, which needs no torch.
 test-newest: $(NEWEST_VENV)/.readers
-	$(NEWEST_VENV)/bin/python -m pytest -q -m "not slow" tests/data/formats
+	$(NEWEST_VENV)/bin/python -m pytest $(READER_TESTS)
+
+test-oldest: $(OLDEST_VENV)/.readers
+	$(OLDEST_VENV)/bin/python -m pytest $(READER_TESTS)
 
 # What `select` writes for CVAT and Label Studio, read by their own libraries.
 test-exports: $(VENV)/.dev $(EXPORTS_VENV)/.readers
@@ -59,11 +68,18 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/.package
 
-$(NEWEST_VENV)/bin/pip:
-	@if python$(NEWEST) -c 'import ensurepip' 2>/dev/null; then python$(NEWEST) -m venv $(NEWEST_VENV); \
+$(NEWEST_VENV)/bin/pip $(OLDEST_VENV)/bin/pip: .venv-%/bin/pip:
+	@if python$* -c 'import ensurepip' 2>/dev/null; then python$* -m venv .venv-$*; \
 	elif command -v micromamba >/dev/null; then \
-		micromamba create -qy -p "$(CURDIR)/$(NEWEST_VENV)" --override-channels -c conda-forge python=$(NEWEST) pip; \
-	else echo "This needs python$(NEWEST) with venv on the PATH, or micromamba to install it." >&2; exit 1; fi
+		micromamba create -qy -p "$(CURDIR)/.venv-$*" --override-channels -c conda-forge python=$* pip; \
+	else echo "This needs python$* with venv on the PATH, or micromamba to install it." >&2; exit 1; fi
+
+# highdicom needs a codec that has no wheels for the newest Python, so only this one has it.
+$(OLDEST_VENV)/.readers: Makefile pyproject.toml | $(OLDEST_VENV)/bin/pip
+	$(OLDEST_VENV)/bin/python tests/oldest_requirements.py $(READERS) highdicom > $(OLDEST_VENV)/requirements.txt
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check \
+		--only-binary :all: --requirement $(OLDEST_VENV)/requirements.txt hypothesis pytest
+	@touch $@
 
 $(NEWEST_VENV)/.readers: Makefile | $(NEWEST_VENV)/bin/pip
 	$(NEWEST_VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --upgrade \

@@ -13,7 +13,6 @@ from seg_uncertainty.core.job import resumed_options
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.data.formats.sidecars import warn_of_lost_position
 from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
@@ -161,7 +160,6 @@ def _map_images(job: FolderJob, items: Sequence[Item], runs: Sequence[ResultRun]
             background.steps(image.item, last=(*(each.close for each in writers), image.close)) as later,
             recording_warnings(image.warnings),
         ):
-            warn_of_lost_position(image.source)
             takers = [
                 writer.writing(calibration, lambda step: later(in_memory()(step)), image.seen)
                 for writer, calibration in zip(writers, pipeline.calibrations, strict=True)

@@ -17,8 +17,8 @@ from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.job import Fingerprint
 from seg_uncertainty.core.options.results import StyleOptions
+from seg_uncertainty.data.formats.picture import write_image, write_paletted
 from seg_uncertainty.data.formats.source import ImageSource, shown_bands
-from seg_uncertainty.data.picture_files import write_image, write_paletted
 from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, SliceStack, fit, resize
 from seg_uncertainty.drawing.overlay import backdrop, paint
 from seg_uncertainty.drawing.scales import Scale, color_bar, color_table, fitted_scale
