@@ -19,7 +19,7 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.inference.predictor import Description, Images, Predictor
-from seg_uncertainty.inference.slices import Slices
+from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import gather_references, load_encoder
@@ -106,7 +106,7 @@ class CrossFitted(Pipeline):
             super().run(list(part), decoder, consume, progress)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
-        return Slices(source)  # it cuts a large picture into pieces itself
+        return stack(source, None, by_slice=True)  # it cuts a large picture into pieces itself
 
 
 def _check_folds(references: References, names: Sequence[str]) -> None:

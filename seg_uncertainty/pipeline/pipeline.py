@@ -30,10 +30,12 @@ from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.saved.inputs import OpenSaved
+from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import Layout
+from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropout
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import Settings, given_source
@@ -91,6 +93,7 @@ class Pipeline:
                 "normalization": self.source.spec.scaling.to_json(),
                 "resize": self.source.spec.resize or None,
                 "mpp": self.mpp,
+                **({"spacing": self.source.spec.spacing} if self.source.spec.spacing else {}),
                 "tile": settings.tile,
                 "overlap": settings.overlap,
                 "bands": self._bands or None,
@@ -190,7 +193,19 @@ class Pipeline:
         if self.calibration is not None:
             with about(self._calibration_file):
                 check_binding(self.calibration, self.binding(), description.classes, parts)
+        self._check_added_dropout(items)
         return description
+
+    def _check_added_dropout(self, items: Sequence[Item]) -> None:
+        """With masks, the scores show its cost. An ensemble has no one ordinary pass to be held against."""
+        settings, predictor, resize = self._settings, self.source.predictor, self.source.spec.resize or None
+        if not settings.add_dropout or settings.one_pass or len(settings.checkpoint) > 1 or items[0].mask:
+            return
+        sides = settings.tile or resize or (CROP_SIDE[predictor.dims],)
+        with waiting("trying the added dropout"):
+            check_added_dropout(
+                predictor, items, self.open, CropReader(predictor.dims, sides, resize, settings.seed)
+            )
 
     def _as_read(self, item: Item) -> Item:
         return replace(item, bands=self._bands, mpp=self.mpp, stored_values=self.source.spec.stored_values)

@@ -12,8 +12,7 @@ from seg_uncertainty.core.prediction import derive_prediction, tensors_of
 from seg_uncertainty.inference import tiled as tiled_module
 from seg_uncertainty.inference.predictor import Images, Predictor, WithSinglePass
 from seg_uncertainty.inference.sampled import SampledPredictor
-from seg_uncertainty.inference.slices import Slices
-from seg_uncertainty.inference.stack import Calibrated, Resized
+from seg_uncertainty.inference.stack import Calibrated, Resized, Slices
 from seg_uncertainty.inference.tiled import AUTO_TILE, Layout, Tiled
 from seg_uncertainty.models.noise import add_noise_head
 from tests.inference.nets import batches_for, noise, pointwise
