@@ -247,10 +247,14 @@ def check_parts(calibration: AnyCalibration, parts: int) -> None:
         )
 
 
+def class_count(calibration: AnyCalibration) -> int:
+    return calibration.by_class[0].error_model.embedding.shape[1]
+
+
 def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
     """Refuse a calibration that was fitted on maps of another distribution."""
     check_parts(calibration, parts)
-    fitted = vars(calibration.binding) | {"classes": calibration.by_class[0].error_model.embedding.shape[1]}
+    fitted = vars(calibration.binding) | {"classes": class_count(calibration)}
     given = vars(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}
     if calibration.binding.of_saved_outputs:

@@ -12,6 +12,7 @@ from torch import Tensor
 from seg_uncertainty.calibration.calibration import Calibration, image_score
 from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID, LabelCode
+from seg_uncertainty.core.errors import LeftOut
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.prediction import Block, Take
 from seg_uncertainty.core.result_folders import folders_for
@@ -178,6 +179,7 @@ class ImageWriter:
             label_errors=found.label_errors,
             notes=dict(found.notes),
             warnings=list(self.warnings),
+            incomplete=any(isinstance(text, LeftOut) for text in self.warnings),
         )
         folder.write_record(record, metric_state)
         self._finished = True

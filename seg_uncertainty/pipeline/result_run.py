@@ -12,7 +12,7 @@ from typing import Any
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable, LabelCode
 from seg_uncertainty.core.console import counted
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.job import as_identity
 from seg_uncertainty.core.maps import BY_DICE
@@ -257,7 +257,7 @@ class ResultRun:
     def _settle(self, items: Sequence[Item], failed: int) -> tuple[list[str], dict[str, None]]:
         """Bring the records of the finished items up to date, and return their names and their warnings."""
         folder, results = self._folder, Results(self._folder.root)
-        names, warnings = [], dict[str, None]()
+        names, incomplete, warnings = [], [], dict[str, None]()
         for item in items:
             if done := self._done(item):
                 record, inputs = done
@@ -266,8 +266,16 @@ class ResultRun:
                     folder.update_record(updated)
                 names.append(item.name)
                 warnings.update(dict.fromkeys(record.warnings))
+                if record.incomplete:
+                    incomplete.append(item.name)
             elif self._fingerprints.of(item):
                 self._remove_outdated(item.name)
+        if incomplete:
+            warn(
+                LeftOut(
+                    f"only a part of {counted(len(incomplete), 'input')} has results, such as {incomplete[0]}"
+                )
+            )
         if (changed := len(items) - len(names) - failed) > 0:
             warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
         if others := sorted({*folder.names(done=True)} - {*names}):

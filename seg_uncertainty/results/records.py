@@ -158,6 +158,7 @@ class ImageRecord(_Record):
         regions_by: The map in which its regions were found.
         label_errors: None without a mask.
         notes: Whatever the run's `Inspection` keeps of it.
+        incomplete: Whether its figures leave out pixels that have data, as one of its `warnings` says.
     """
 
     format_version: int = FORMAT_VERSION
@@ -179,6 +180,7 @@ class ImageRecord(_Record):
     label_errors: list[Region] | None = None
     notes: dict[str, Any] = {}
     warnings: list[str] = []
+    incomplete: bool = False
 
     @property
     def findings(self) -> dict[int, Region]:

@@ -30,8 +30,12 @@ class InputFingerprints:
         try:
             return Inputs(
                 images=[self._file(path) for path in item.files],
-                masks=[self._file(item.mask)] if item.mask else [],
-                saved=[self._file(each.path, f"{each.axes} {each.values}") for each in item.saved],
+                masks=[self._file(path) for path in item.mask_files],
+                saved=[
+                    self._file(path, f"{each.axes} {each.values}")
+                    for each in item.saved
+                    for path in each.files
+                ],
             )
         except OSError:
             return None

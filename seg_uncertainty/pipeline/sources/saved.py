@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from seg_uncertainty.calibration.calibration import as_calibration
+from seg_uncertainty.calibration.calibration import as_calibration, class_count
 from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
@@ -66,7 +66,7 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
     items = paired_items(images, [root], "label")
     # No file need hold the last class that the calibration knows.
     calibration = images.calibration if isinstance(images, PredictOptions) else None
-    count = as_calibration(calibration).by_class[0].error_model.embedding.shape[1] if calibration else None
+    count = class_count(as_calibration(calibration)) if calibration else None
     position = images.mask_position if isinstance(images, MaskOptions) else "auto"
     decoder = decide_labels(items, root, settings.classes, settings.ignore, count=count, position=position)
     if settings.multilabel or decoder.classes.multilabel:
