@@ -162,9 +162,9 @@ def replace_in(path, old, new):
         (lambda: edit("good/run.json", status="running"), "has not finished"),
         (lambda: edit("good/metrics.json", miou=0.1), "do not agree"),
         (lambda: [without_masks("good"), edit("good/estimate.json", miou=None)], "damaged"),
-        (lambda: replace_in("good/areas.csv", '"10"', '"1"'), "damaged"),
-        (lambda: replace_in("good/images.csv", ",32,24,", ",64,48,"), "--no-paired"),
-        (lambda: Path("good/areas.csv").unlink(), "areas.csv is damaged or missing"),
+        (lambda: replace_in("good/records.jsonl", '"name": "10"', '"name": "1"'), "damaged"),
+        (lambda: replace_in("good/records.jsonl", "[24, 32]", "[48, 64]"), "--no-paired"),
+        (lambda: Path("good/records.jsonl").unlink(), "damaged or missing"),
         (lambda: shutil.rmtree("good"), "no run.json"),
         (lambda: Path("out").touch(), "is a file"),
     ],
@@ -183,6 +183,19 @@ def test_the_users_files_in_out_are_left_alone(here, name):
     assert Path(name).read_text() == "{}"
 
 
+@pytest.mark.parametrize("name", ["comparison.json", "comparison.html"])
+def test_a_comparison_that_was_edited_is_replaced_only_with_overwrite(here, name):
+    for _ in range(2):
+        su.compare("poor", "good", out="out")
+    replace_in(f"out/{name}", "0.", "1.")
+    edited = Path("out", name).read_bytes()
+    with pytest.raises(su.SegUncertaintyError, match=f"{name} has changed since it was written"):
+        su.compare("poor", "good", out="out")
+    assert Path("out", name).read_bytes() == edited
+    su.compare("poor", "good", out="out", overwrite=True)
+    assert Path("out", name).read_bytes() != edited
+
+
 def test_the_page_loads_nothing_and_keeps_text_as_text(here):
     su.compare(shutil.move("poor", MARKUP), "good", out="out")
     tags, text, parser = [], [], HTMLParser()
@@ -193,7 +206,7 @@ def test_the_page_loads_nothing_and_keeps_text_as_text(here):
     parser.feed(Path("out/comparison.html").read_text("utf-8"))
     sources = [attributes.get("src", "") for tag, attributes in tags if tag in ("img", "script")]
     assert len(sources) == 16 and all(source.startswith("data:image/jpeg") for source in sources)
-    assert CLASSES[1] in text and str(here / MARKUP) in text
+    assert CLASSES[1] in text and MARKUP in text and str(here) not in "".join(text)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.commands.heatmaps import heatmaps
 from seg_uncertainty.core.errors import InputError
@@ -47,10 +48,12 @@ def test_redrawing_equals_drawing_for_every_kind_of_input(tmp_path, items):
     heatmaps(tmp_path / "one", **style)
     assert pictures(tmp_path / "one") == pictures(tmp_path / "two")
     after = contents(tmp_path / "one")
-    assert after["run.json"] == (tmp_path / "two/run.json").read_bytes()
+    one, two = (su.open_results(tmp_path / name).run for name in ("one", "two"))
+    assert (one["style"], one["scales"]) == (two["style"], two["scales"])
+    assert after["records.jsonl"] == (tmp_path / "two/records.jsonl").read_bytes()
     assert after["overlays/a.png"] != before["overlays/a.png"]
     assert all(
-        after[name] == before[name] for name in before if name.startswith(("maps", "labels", ".state"))
+        after[name] == before[name] for name in before if name.startswith(("maps", "labels", "images.csv"))
     )
 
 
@@ -111,8 +114,9 @@ def test_damaged_maps_are_named_and_the_rest_are_drawn(out, items, capsys, damag
     assert pictures(out)["overlays/a.png"] == before["overlays/a.png"]
     assert pictures(out)["overlays/b.png"] != before["overlays/b.png"]
     assert "The pictures of a could not be drawn again" in (out / "report.html").read_text("utf-8")
+    path.unlink(missing_ok=True)
     assert complete(out, items, results=RESULTS) == ["a"]
-    assert pictures(out) == before and "stale" not in (out / "run.json").read_text()
+    assert pictures(out) == before and "stale" not in su.open_results(out).run
 
 
 def test_without_any_maps_nothing_is_touched(out):
@@ -140,10 +144,10 @@ def test_a_bad_option_changes_nothing(out, options, message):
     assert contents(out) == before
 
 
-def test_a_damaged_index_is_named(out):
+def test_a_damaged_listing_is_named(out):
     (out / "records.jsonl").write_text("{")
-    with pytest.raises(InputError, match=r"index\.jsonl is damaged"):
-        heatmaps(out)
+    with pytest.raises(InputError, match=r"list of records .* is damaged"):
+        su.heatmaps(out, overwrite=True)
 
 
 def test_another_folder_is_refused_and_left_alone(tmp_path):

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
+from seg_uncertainty.core.result_folders import FORMAT
 from seg_uncertainty.data.listing import Found, result_names
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.folder import write_json
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -188,7 +189,7 @@ def test_litter_and_earlier_results_are_passed_over(tmp_path):
     touch(tmp_path, "a.png", "x/a.png", "v.1.nii.gz", *litter)
     touch(tmp_path, "out/labels/a.png", "out/overlays/a.png", "out/own.png", "run/train.json", "run/loss.png")
     touch(tmp_path, "theirs/run.json", "theirs/labels/a.png")
-    ResultFolder(tmp_path / "out").write_run({})
+    write_json(tmp_path / "out/run.json", {"format": FORMAT})
     assert names(tmp_path) == ["a", "out/own", "theirs/labels/a", "v.1", "x/a"]
     assert names(tmp_path / "out" / "labels") == ["a"]
 

@@ -10,7 +10,6 @@ import pytest
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from seg_uncertainty.results.csv_files import write_csv
 from tests.handoff.made_up import blocks, picture, results_of
 from tests.results.folders import geotiff, rows
 
@@ -74,8 +73,10 @@ def test_one_moment_is_taken_once_but_a_fixed_camera_is_no_moment(tmp_path):
 def test_unfamiliar_images_get_their_share_of_the_places_whatever_their_scores(tmp_path):
     inputs = [(picture(tmp_path, f"{i}", blocks(i)), 0.9 - i / 10) for i in range(8)]
     results = results_of(tmp_path / "results", inputs)
-    table = [row | {"unfamiliar": row["name"] in "567"} for row in results.images]
-    write_csv(results.path / "images.csv", list(table[0]), table)
+    results.folder.write_listing(
+        record.replace(columns=record.columns.updated({"unfamiliar": record.name in "567"})).to_json()
+        for record in results.records()
+    )
     chosen = su.select(results, count=4, out=tmp_path)
     assert names(chosen) == ["5", "6", "0", "1"] and chosen[0]["reason"].startswith("unlike")
 
@@ -159,6 +160,8 @@ def test_marks_put_images_first_or_leave_them_out(reviewed, tmp_path, spreadshee
         ('{"a": "fix"}', "lacks the header"),
         ("name,mark\na,bad", "line 2 has the mark 'bad'"),
         ("name,file,mark\nz,,fix", "line 2 marks 'z', which is not in"),
+        ("name,file,mark\na,june/a.png,fine", "has results of another file"),
+        ("name,mark,picture\na,fine,p0123456789abcdef", "on another picture"),
         ("name,region,mark\na,9,fix", "a has no such region"),
         ("name,region,mark\na,top,fix", "a has no such region"),
         ("name,region,mark,pixels\na,1,fix,9", "of another run or ranking"),
@@ -180,17 +183,17 @@ def test_a_file_without_a_mark_gets_a_warning(reviewed, tmp_path, rows):
         assert names(su.select(reviewed, count=1, marks=marks, out=tmp_path)) == ["a"]
 
 
-def test_marks_of_moved_files_go_by_name_also_without_its_zeros(tmp_path):
+def test_marks_of_copied_files_go_by_name_also_without_its_zeros(tmp_path):
     error = np.full((60, 60), 0.01)
     error[5:45, 5:45] = 0.6
     inputs = [(picture(tmp_path, name, blocks(int(name), (60, 60))), error) for name in ("001", "020")]
     results = results_of(tmp_path / "results", inputs)
-    row = f"20;old/020.png;1;Fix;{results.regions[0]['pixels']:,}\n"
+    copy = shutil.copy(tmp_path / "in/020.png", tmp_path)
+    row = f"20;{copy};1;Fix;{results.regions[0]['pixels']:,}\n"
     (marks := tmp_path / "marks.csv").write_text(
         f"Monday;;;;\nName;File;Region;Mark;Pixels\n{row};;;;\n{row}"
     )
-    with pytest.warns(su.SegUncertaintyWarning, match="such as old/020.png"):
-        su.select(results, count=1, marks=marks, to="geojson", out=tmp_path)
+    su.select(results, count=1, marks=marks, to="geojson", out=tmp_path)
     assert "," in row and (tmp_path / "geojson/020.geojson").read_text().count("marked 'fix'") == 1
 
 

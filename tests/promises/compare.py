@@ -18,7 +18,7 @@ NOISE = 5e-3
 # That noise also orders those pixels, up to a third of an example, in a ranking by variance or by mutual
 # information. Both maps are compared pixel by pixel. In the others, rounding can only make or break a tie.
 RANKINGS, TIE = {"variance": 0.05, "mutual_information": 0.2, "error_probability": NOISE}, 5e-4
-TABLES = ("images.csv", "regions.csv", "label_errors.csv")
+IMAGE_FIGURES = ("pixels", "error_rate", "dice", "width", "height", "depth", "shift_x", "shift_y")
 
 
 def assert_holds(found, promised, where):
@@ -43,7 +43,7 @@ def _leeway(where):
         return {"abs": 1}  # one pixel moves a point of so short a curve; `aurc` is its area
     if "error_detection" in keys:
         return {"abs": RANKINGS.get(keys[keys.index("error_detection") + 1], TIE)}
-    sums_errors = keys[-1] == "mean_error_probability" or keys[-2:] == ["by error_probability", "score"]
+    sums_errors = keys[-1] == "mean_error_probability"
     return {"rel": NOISE / 5 if sums_errors else RELATIVE, "abs": 1e-7}
 
 
@@ -71,26 +71,46 @@ def assert_same_arrays(found, promised):
             np.testing.assert_array_equal(found[name], values, err_msg=name)
 
 
-def assert_same_table(new, old, ranked_by=None):
-    """The same rows in the same order. Columns may be added at the end."""
-    (header, rows), (old_header, old_rows) = read_table(new), read_table(old)
-    assert header[: len(old_header)] == old_header, old.name
-    assert_holds(rows, old_rows, f"{old.name}: by {ranked_by}")
+def assert_same_table(new, old):
+    """The same rows in the same order. Columns may be added."""
+    assert_holds(read_table(new)[1], read_table(old)[1], old.name)
 
 
 def assert_same_results(new, old):
+    """The same labels, maps and measured figures. The order, the style and the estimates may have changed."""
     run, old_run = read_json(new / "run.json"), read_json(old / "run.json")
     assert_same_arrays(read_arrays(new), read_arrays(old))
-    for table in TABLES:
-        if (old / table).exists():
-            assert_same_table(new / table, old / table, old_run["ranked_by"])
+    assert_same_image_figures(new, old)
     if (old / "metrics.json").exists():
-        assert_holds(read_json(new / "metrics.json"), read_json(old / "metrics.json"), "metrics.json")
-    assert old_run.keys() <= run.keys()
+        promised = {
+            key: value for key, value in read_json(old / "metrics.json").items() if key != "estimates"
+        }
+        assert_holds(read_json(new / "metrics.json"), promised, "metrics.json")
     assert set(old_run["maps"]) <= set(run["maps"])
-    lasting = ("format", "status", "classes", "void", "images", "failed", "ranked_by", "style", "scales")
-    assert_holds(run, {key: old_run[key] for key in (*lasting, "checkpoint_sha256")}, "run.json")
-    assert_identical(run["identity"], old_run["identity"], "identity")
+    lasting = ("format", "status", "classes", "void", "images", "failed", "checkpoint_sha256")
+    assert_holds(run, {key: old_run[key] for key in lasting}, "run.json")
+
+
+def assert_same_image_figures(new, old):
+    found, promised = (
+        {row["name"]: row for row in read_table(each / "images.csv")[1]} for each in (new, old)
+    )
+    assert found.keys() == promised.keys()
+    for name, row in promised.items():
+        lasting = [key for key in row if key.startswith("mean_") or key in IMAGE_FIGURES]
+        assert_holds(found[name], {key: row[key] for key in lasting}, f"images.csv: {name}")
+
+
+def assert_records_match_tables(results):
+    """The records, however they were upgraded, have the order, figures and regions of the stored tables."""
+    records = list(results.records())
+    assert [record.name for record in records] == [row["name"] for row in results.images]
+    for record, row in zip(records, results.images, strict=True):
+        assert record.columns.row().items() <= row.items()
+        listed = [each for each in (*results.regions, *results.label_errors) if each["name"] == record.name]
+        found = [(each.pixels, results.classes.names[each.predicted]) for each in record.findings.values()]
+        assert found == [(each["pixels"], each["class"]) for each in listed]
+        assert results.labels(record.name).shape == record.shape
 
 
 def read_json(path):

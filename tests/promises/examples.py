@@ -11,11 +11,13 @@ from PIL import Image
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.data.formats import files_of
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(path.name for path in STORED.iterdir() if re.fullmatch(r"\d+\.\d+\.\d+", path.name))
 CLASSES = {0: "red", 3: "green", 7: "blue"}
 VOID = 200
+STORED_AT = 10**18
 FIELDS = (
     *("probs", "variance", "mutual_information", "aleatoric"),
     *("calibrated_probs", "error_probability", "label_sets"),
@@ -76,10 +78,16 @@ def edit_records(results, change):
 def as_if_made_here(results):
     """Make the records name the inputs in the current folder, which have lost their times of change."""
 
+    def known_here(fingerprint):
+        path = Path(fingerprint[0]).resolve()
+        files = files_of(path)
+        for file in files:
+            os.utime(file, ns=(STORED_AT, STORED_AT))
+        fingerprint[:3] = str(path), sum(file.stat().st_size for file in files), STORED_AT * len(files)
+
     def change(record):
-        for fingerprint in filter(None, (record["image"], record["mask"])):
-            path = Path(fingerprint[0]).resolve()
-            os.utime(path, ns=(fingerprint[2], fingerprint[2]))
-            fingerprint[:] = str(path), path.stat().st_size, path.stat().st_mtime_ns
+        saved = [file for file, *_ in record.get("saved") or ()]
+        for fingerprint in filter(None, (record["image"], record["mask"], *saved)):
+            known_here(fingerprint)
 
     edit_records(results, change)

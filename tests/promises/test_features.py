@@ -9,16 +9,16 @@ import onnx
 import pytest
 
 import seg_uncertainty as su
-from tests.promises import features
+from tests.promises import examples, features
 from tests.promises.compare import (
-    TABLES,
     assert_holds,
-    assert_identical,
+    assert_records_match_tables,
     assert_same_arrays,
-    assert_same_table,
+    assert_same_image_figures,
     read_json,
 )
 from tests.promises.examples import STORED
+from tests.results.folders import contents
 
 pytestmark = pytest.mark.slow
 
@@ -42,16 +42,57 @@ def arrays(results, maps):
     return labels | {f"{name} {map}": results.map(name, map) for name in names for map in maps}
 
 
-@pytest.mark.parametrize("name", features.FOLDERS)
-def test_a_command_writes_the_same_folder(name):
-    features.write_folder(name, "again")
-    for new, old in zip(parts("again"), parts(f"finished/{name}"), strict=True):
+def name_saved_output(record):
+    """The stored records leave it out, since it held a path of the machine that made them."""
+    record["saved"] = [[[f"probabilities/{record['name']}.npy", 0, 0], "kyx", "probabilities"]]
+
+
+def assert_same_folders(new_folder, old_folder):
+    for new, old in zip(parts(new_folder), parts(old_folder), strict=True):
         assert_same_arrays(arrays(new, old.run["maps"]), arrays(old, old.run["maps"]))
-        assert_identical(new.run["identity"], old.run["identity"], "identity")
-        assert_holds(new.estimate, old.estimate, "estimate.json: mean_error_probability")
-        for table in (*TABLES, "areas.csv"):
-            if (old.path / table).exists():
-                assert_same_table(new.path / table, old.path / table, old.run["ranked_by"])
+        assert_same_image_figures(new.path, old.path)
+
+
+@pytest.mark.parametrize("name", features.FOLDERS)
+def test_a_command_gives_the_same_labels_and_maps(name):
+    features.write_folder(name, "again")
+    assert_same_folders("again", f"finished/{name}")
+
+
+@pytest.mark.parametrize("name", features.FOLDERS)
+def test_a_folder_resumes_and_does_only_what_it_lacks(name, capsys):
+    shutil.copytree(f"finished/{name}", "resumed")
+    su.heatmaps(shutil.copytree("resumed", "drawn"))  # for the pictures that are not stored
+    shutil.copytree(
+        "drawn",
+        "resumed",
+        dirs_exist_ok=True,
+        ignore=lambda _, names: [
+            each for each in names if each in (".state", "run.json", "records.jsonl", "report.html")
+        ],
+    )
+    for results in parts("resumed"):
+        if "probabilities" in results.run["identity"]:
+            examples.edit_records(results.path, name_saved_output)
+        examples.as_if_made_here(results.path)
+        count = len(results.images)
+        if count > 1:
+            results.folder.state(results.images[0]["name"]).unlink()
+    capsys.readouterr()
+    features.write_folder(name, "resumed")
+    assert f"resuming: {max(1, count - 1)} of {count}" in capsys.readouterr().err
+    assert_same_folders("resumed", f"finished/{name}")
+
+
+@pytest.mark.parametrize("hidden_files", ["kept", "lost"])
+def test_each_folder_opens_whole_and_is_left_as_it_was(hidden_files):
+    for state in Path("finished").glob("**/.state") if hidden_files == "lost" else ():
+        shutil.rmtree(state)
+    before = contents(Path("finished"))
+    for name in features.FOLDERS:
+        for results in parts(f"finished/{name}"):
+            assert_records_match_tables(results)
+    assert contents(Path("finished")) == before
 
 
 def test_each_folder_opens_and_is_drawn_again_without_its_inputs():
@@ -61,11 +102,17 @@ def test_each_folder_opens_and_is_drawn_again_without_its_inputs():
     for name in features.FOLDERS:
         su.heatmaps(f"finished/{name}")
         for results in parts(f"finished/{name}"):
-            assert (results.path / "report.html").is_file()
+            assert ("stand" in (results.path / "report.html").read_text("utf-8").split("<h1>")[-1][:40]) == (
+                name == "audit"
+            )
+            assert_records_match_tables(results)
             assert np.asarray(results.show(results.images[0]["name"])).std() > 10
 
 
-def test_folders_compare_as_they_did():
+@pytest.mark.parametrize("hidden_files", ["kept", "lost"])
+def test_folders_compare_as_they_did(hidden_files):
+    for state in Path("finished").glob("*/.state") if hidden_files == "lost" else ():
+        shutil.rmtree(state)
     found = su.compare("finished/distilled", "finished/opinion", out="again")
     promised = read_json("comparison/comparison.json")
     assert_holds(found, {key: promised[key] for key in ("verdict", "miou", "classes")}, "comparison.json")

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", runs.FOLDERS)
-def test_a_command_writes_the_same_folder(stored, name):
+def test_a_command_gives_the_same_labels_and_maps(stored, name):
     assert runs.write_folder(name, "again") == 0
     assert_same_results(Path("again"), Path("finished", name))
 
@@ -72,6 +72,14 @@ def test_heatmaps_draws_the_page_and_the_overlays_of_a_new_run(stored, hidden_fi
     for drawn, same, other in zip(overlays(folder), overlays(Path("new")), other_style, strict=True):
         # Not equal, since without the input its picture comes from a JPEG.
         assert np.abs(drawn - same).mean() < np.abs(drawn - other).mean() / 5
+
+
+def test_an_unfinished_folder_keeps_the_options_that_are_not_given_again(stored, capsys):
+    folder = Path("unfinished/tiled")
+    examples.as_if_made_here(folder)
+    su.predict(checkpoint="dropout.safetensors", images="inputs/images", device="cpu", out=folder)
+    assert "resuming: 2 of 3" in capsys.readouterr().err
+    assert_same_results(folder, Path("finished/tiled"))
 
 
 def overlays(folder):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from tests.promises import examples
 from tests.promises.compare import (
+    assert_records_match_tables,
     assert_same_arrays,
     assert_same_results,
     assert_same_table,
     read_json,
 )
 from tests.promises.examples import CLASSES, VOID
+from tests.results.folders import contents
 
 INPUTS = ("picture", "raster", "volume")
 
@@ -50,7 +53,7 @@ def test_checkpoints_of_our_full_size_networks_give_the_same_maps(stored, name):
         assert errors.mean() < promised["probs"].std(axis=(2, 3)).mean() / 50
 
 
-def test_a_config_gives_the_same_result_folder(stored):
+def test_a_config_gives_the_same_labels_and_maps(stored):
     assert main(["evaluate", "--config", "evaluate.yaml", "--out", "again"]) == 0
     assert_same_results(Path("again"), Path("results"))
 
@@ -73,7 +76,8 @@ def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
     shutil.rmtree("mixed")
     if hidden_files == "lost":
         shutil.rmtree("results/.state")
-    results = su.open_results("results")
+    before, results = contents(Path("results")), su.open_results("results")
+    assert_records_match_tables(results)
     assert results.metrics == read_json("results/metrics.json")
     estimate = Path("results/estimate.json")
     assert results.estimate == (read_json(estimate) if estimate.exists() else None)
@@ -83,6 +87,7 @@ def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
         assert np.array_equal(labels == results.run["void"], np.isnan(entropy))
         assert np.nanmean(entropy) == pytest.approx(row["mean_entropy"], rel=1e-5)
         assert np.asarray(results.show(row["name"], "entropy")).std() > 10
+    assert contents(Path("results")) == before
 
 
 def test_a_result_folder_resumes(stored, capsys):
@@ -93,6 +98,28 @@ def test_a_result_folder_resumes(stored, capsys):
     assert main(["evaluate", "--config", "evaluate.yaml"]) == 0
     assert "resuming: 2 of 3" in capsys.readouterr().err
     assert_same_results(Path("results"), Path("before"))
+
+
+def test_a_folder_that_knows_its_inputs_by_size_and_time_refuses_where_those_differ(stored, capsys):
+    examples.as_if_made_here(Path("results"))
+    Path("mixed/images/picture.png").touch()
+    before = contents(Path("results"))
+    assert main(["evaluate", "--config", "evaluate.yaml"]) == 1
+    assert "picture.png differs in size or time" in capsys.readouterr().err
+    assert contents(Path("results")).items() <= before.items() and Path("results/images.csv").exists()
+
+
+@pytest.mark.parametrize("hidden_files", ["kept", "lost"])
+def test_labels_that_were_corrected_later_are_not_replaced(stored, capsys, hidden_files):
+    examples.as_if_made_here(Path("results"))
+    if hidden_files == "lost":
+        shutil.rmtree("results/.state")
+    Path("results/maps/picture.npz").unlink()
+    labels = Path("results/labels/picture.png")
+    labels.write_bytes(corrected := labels.read_bytes() + b"corrected")
+    os.utime(labels, (time.time() + 60,) * 2)
+    assert main(["evaluate", "--config", "evaluate.yaml"]) == 1
+    assert "picture.png has changed" in capsys.readouterr().err and labels.read_bytes() == corrected
 
 
 def test_an_unfinished_training_run_resumes(stored, capsys):

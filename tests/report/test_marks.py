@@ -9,20 +9,22 @@ from PIL import Image
 import seg_uncertainty as su
 from seg_uncertainty.results.csv_files import write_csv
 from seg_uncertainty.results.reader import Results
+from tests.handoff.made_up import blocks, picture, results_of
 from tests.report.browsing import IN_BROWSER, at, expect, press
 from tests.report.pages import NAMES, write_results
 
 pytestmark = IN_BROWSER
 
 
-def assert_download_is(page, rows, folder):
+def assert_download_is(page, rows, folder, results):
+    """Each row is a name, a file, a region, a mark and any pixels."""
+    pictures = {record.name: record.picture for record in Results(results).records()}
     with page.expect_download() as started:
         page.locator(".download:visible").last.click()
     assert started.value.suggested_filename == "marks.csv"
     columns = ["name", "file", "region", "mark", "pixels"]
-    write_csv(
-        expected := folder / "expected.csv", columns, [dict(zip(columns, row, strict=False)) for row in rows]
-    )
+    cells = [dict(zip(columns, row, strict=False), picture=pictures[row[0]]) for row in rows]
+    write_csv(expected := folder / "expected.csv", [*columns, "picture"], cells)
     assert started.value.path().read_bytes() == codecs.BOM_UTF8 + expected.read_bytes()
 
 
@@ -37,14 +39,14 @@ def test_marks_survive_a_reload_filter_the_gallery_and_download(page, report, tm
         expect(page.locator(".thumb .name")).to_have_text(names)
     expect(page.locator("#regions .mark")).to_have_text(["fix", "wrong label"])
     results = Results(report.parent)
-    files = [row["file"] for row in results.images]
+    files = ["0.png", "1.png"]
     [region], [error] = (
         [row for row in table if row["name"] == NAMES[1]] for table in (results.regions, results.label_errors)
     )
     second = NAMES[1], files[1]
     rows = [(NAMES[0], files[0], None, "fine"), (*second, region["region"], "fix", region["pixels"])]
     rows += [(*second, error["region"], "wrong label", error["pixels"])]
-    assert_download_is(page, rows, tmp_path)
+    assert_download_is(page, rows, tmp_path, report.parent)
     page.once("dialog", lambda dialog: dialog.accept())
     page.click("#clear")
     page.reload()
@@ -83,7 +85,7 @@ def test_names_stay_text_in_the_file(page, tmp_path):
     page.locator(".thumb").first.click()
     press(page, *["2", "ArrowRight"] * len(names))
     assert_download_is(
-        page, [(name, str(tmp_path / f"{n}.png"), None, "fix") for n, name in enumerate(names)], tmp_path
+        page, [(name, f"{n}.png", None, "fix") for n, name in enumerate(names)], tmp_path, tmp_path / "out"
     )
 
 
@@ -108,6 +110,21 @@ def test_a_browser_that_stores_nothing_says_so_and_still_downloads(page, report,
     page.goto(f"{report.as_uri()}#image=b 10")
     press(page, "1", "r", "2")
     expect(page.locator("#viewer .not-kept")).to_be_visible()
-    image = "b 10", str(report.parents[1] / "0.png")
+    image = "b 10", "0.png"
     size = next(row["pixels"] for row in Results(report.parent).regions if row["name"] == "b 10")
-    assert_download_is(page, [(*image, None, "fine"), (*image, 1, "fix", size)], tmp_path)
+    assert_download_is(page, [(*image, None, "fine"), (*image, 1, "fix", size)], tmp_path, report.parent)
+
+
+def test_marks_are_stored_without_names_and_stay_with_their_pictures(page, tmp_path):
+    def results(seeds, **options):
+        inputs = [(picture(tmp_path, name, blocks(seed)), 0.5) for name, seed in seeds.items()]
+        return (results_of(tmp_path / "ward", inputs, **options).path / "report.html").as_uri()
+
+    page.goto(results({"jane": 0, "john": 1}) + "#image=jane")
+    press(page, "1", "ArrowRight", "2")
+    expect(page.locator("#viewer .download")).to_have_text("Download 2 marks")
+    stored = page.evaluate("JSON.stringify(localStorage)")
+    assert "fine" in stored and not any(name in stored for name in ("jane", "john", "ward"))
+    page.goto(results({"jane": 2, "john": 1}, overwrite=True))
+    page.reload()
+    expect(page.locator(".thumb:has(.mark) .name")).to_have_text(["john"])

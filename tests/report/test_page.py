@@ -8,6 +8,7 @@ import torch
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
+from seg_uncertainty.report.privacy import PathHider
 from seg_uncertainty.report.verdict import verdict
 from tests.report.pages import CLASSES, MARKUP, fields, write_results
 
@@ -44,7 +45,7 @@ def test_undefined_figures_leave_their_plots_out(folder, shift, plots):
 
 
 def test_a_name_that_is_not_utf8_links_to_its_own_bytes(folder):
-    index = folder / "previews" / "index.jsonl"
+    index = folder / "records.jsonl"
     index.write_text(index.read_text().replace("b 10", r"caf\udce9"))
     assert '"caf%E9"' in write_page(folder, Inspection()).read_text(encoding="utf-8")
 
@@ -64,3 +65,22 @@ def test_the_confusion_matrix_shows_each_true_classs_shares(written):
     # The 240 doubtful pixels of each are road, and are taken for that class.
     share = 3 * 240 / (3 * (4800 - 160 - 9) - 30)
     assert re.findall(r">([^<]*)</td>", road) == [f"{1 - share:.1%}", f"{share:.1%}", ""]
+
+
+def test_no_absolute_path_is_in_the_page_or_its_previews(tmp_path):
+    home = tmp_path / "Jane Doe 1961"
+    (home / "study").mkdir(parents=True)
+    broken = home / "study" / "broken scan.png"
+    failed = [{"file": str(broken), "error": f"{broken} links to /mnt/ward7/x.png, and to C:\\ward7\\y.png"}]
+    page = write_results(home / "study", failed=failed)
+    assert "broken scan.png links to x.png, and to y.png" in page.read_text("utf-8")
+    for file in (page, *page.parent.glob("previews/**/*.*")):
+        for private in (b"Jane", b"Doe", b"ward7", tmp_path.name.encode()):
+            assert private not in file.read_bytes(), file
+
+
+@pytest.mark.parametrize(
+    "text", ["images/a/b.png", "../a/b.png", "https://host.org/a/b", "1 / 2", "a (b)/c/d"]
+)
+def test_other_text_with_slashes_stays(text):
+    assert PathHider(["/a/b/c"])(text) == text

@@ -9,7 +9,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.reader import Results
 from tests.results.folders import complete, geotiff, maps_from, new_run, picture, rows, running, write
 
 
@@ -88,13 +88,16 @@ def test_no_name_overwrites_another(tmp_path):
 def test_thin_and_wholly_void_pictures_are_written(tmp_path, shape):
     items, out = [picture(tmp_path, name, shape) for name in ("empty", "full")], tmp_path / "out"
     target = np.ones(shape, int)
-    results = {"empty": {"labels": VOID, "variance": np.nan, "target": target}, "full": {"target": target}}
+    results = {
+        "empty": {"labels": VOID, "variance": np.nan, "target": VOID * target},
+        "full": {"target": target},
+    }
     complete(out, items, results=results)
     assert [(r["name"], r["score"], r["error_rate"]) for r in rows(out / "images.csv")] == [
         ("full", "0.01", "1.0"),
         ("empty", "", ""),
     ]
-    assert "NaN" not in ResultFolder(out).index.read_text()
+    assert "NaN" not in (out / "records.jsonl").read_text()
     assert Image.open(out / "overlays/full.png").width >= 320
 
 
@@ -107,7 +110,7 @@ def test_tables_rank_and_box_what_was_planted(tmp_path):
         "weak": {"variance": weak},
         "strong": {"variance": strong},
     }
-    complete(out := tmp_path / "out", items, results=results)
+    complete(out := tmp_path / "out", items, results=results, rank_by="variance")
     assert [row["name"] for row in rows(out / "images.csv")] == ["strong", "weak", "calm"]
     keys = ("rank", "name", "x", "y", "width", "height", "class_id")
     assert [[row[key] for key in keys] for row in rows(out / "regions.csv")] == [
@@ -117,7 +120,8 @@ def test_tables_rank_and_box_what_was_planted(tmp_path):
     (error,) = rows(out / "label_errors.csv")
     assert [error[key] for key in (*keys, "labelled")] == ["1", "calm", "50", "40", "25", "10", "1", "car"]
     assert [row["region"] for row in (*rows(out / "regions.csv"), error)] == ["1", "1", "1"]
-    box = next(ResultFolder(out).read_index())["regions"][0]["box"]
+    record = next(Results(out).records())
+    box = record.view.box(record.regions[0].start, record.regions[0].stop, record.shape)
     assert box == pytest.approx([10 / 90, 30 / 60, 12 / 90, 20 / 60], abs=1e-4)
 
 
@@ -184,12 +188,13 @@ def test_a_volume_keeps_its_affine_and_shows_its_most_uncertain_slices(tmp_path,
         saved = nibabel.load(out / f"{path}.nii.gz")
         np.testing.assert_array_equal(saved.dataobj, expected)
         np.testing.assert_allclose([saved.affine, saved.get_qform()], [affine, affine], atol=1e-5)
-    (entry,) = ResultFolder(out).read_index()
-    assert entry["slices"][:3] == [8, 9, 7]
+    (record,) = Results(out).records()
+    assert record.view.slices[:3] == [8, 9, 7]
     (row,) = rows(out / "regions.csv")
     assert [int(row[key]) for key in ("x", "y", "z", "width", "height", "depth")] == [8, 9, 7, 6, 5, 3]
     shown = np.asarray(Image.open(out / "previews/variance/scan.jpg").convert("L"))
-    left, top, width, height = (np.tile(entry["preview"], 2) * entry["regions"][0]["box"]).round().astype(int)
+    box = record.view.box(record.regions[0].start, record.regions[0].stop, record.shape)
+    left, top, width, height = (np.tile(record.view.preview_size, 2) * box).round().astype(int)
     assert shown[top + 2 : top + height - 2, left + 2 : left + width - 2].min() > 150
 
 

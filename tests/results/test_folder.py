@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
+import seg_uncertainty as su
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.data.formats import open_image
@@ -45,6 +47,13 @@ def items(tmp_path):
     return [picture(tmp_path, name) for name in ("a", "sub/b")]
 
 
+def repaint(path):
+    """Give a picture other content."""
+    with Image.open(path) as image:
+        other = ImageOps.invert(image.convert("RGB"))
+    other.save(path)
+
+
 @contextmanager
 def file_size_limit(size):
     """Writes past it fail as on a full disk, in C libraries too."""
@@ -69,6 +78,8 @@ def test_a_changed_image_or_mask_is_done_again(out, items, tmp_path):
     complete(out, items)
     for path, name in ((items[0].image, "a"), (items[1].mask, "sub/b")):
         os.utime(path, (1, 1))
+        assert complete(out, items) == []
+        repaint(path)
         assert complete(out, items) == [name]
 
 
@@ -143,7 +154,7 @@ def test_a_folder_of_inputs_may_be_named_lock(out, tmp_path):
     [
         ("{", "damaged"),
         ("[]", "damaged"),
-        ('{"format": "seg-uncertainty results", "format_version": 2}', "upgrade"),
+        ('{"format": "seg-uncertainty results", "format_version": 99}', "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_record_needs_overwrite(out, items, record, message):
@@ -199,6 +210,7 @@ def test_a_failure_at_any_write_leaves_a_folder_that_resumes(out, items, tmp_pat
             raise OSError(errno.ENOSPC, "No space left on device")
         return move(self, target)
 
+    of_the_command = ("report.html", "run.json")  # they name --out
     monkeypatch.setattr(Path, "replace", failing)
     for step in range(1, len(clean) - 1):
         left[0] = step
@@ -207,7 +219,7 @@ def test_a_failure_at_any_write_leaves_a_folder_that_resumes(out, items, tmp_pat
         complete(out, items[:1])
         found = contents(out)
         assert found.keys() == clean.keys()
-        assert [name for name in clean if found[name] != clean[name] and name != "report.html"] == []
+        assert [name for name in clean if found[name] != clean[name] and name not in of_the_command] == []
 
 
 @pytest.mark.parametrize("kind", ["picture", "raster", "volume"])
@@ -267,7 +279,7 @@ def test_an_input_that_changes_during_the_run_is_reported(out, items):
     run = new_run(out)
     with running(run):
         write(run, items[0])
-        os.utime(items[0].image, (1, 1))
+        repaint(items[0].image)
         with pytest.warns(SegUncertaintyWarning, match="1 input changed"):
             run.finish(
                 items[:1],
@@ -285,3 +297,81 @@ def test_a_name_too_long_fails_alone(out, items):
             write(run, long)
         run.finish([fits, long], metrics=None, failed=[{"file": "x", "error": "too long"}])
     assert [row["name"] for row in rows(out / "images.csv")] == [fits.name]
+
+
+def test_other_content_of_the_same_size_and_time_is_done_again(out, tmp_path):
+    item = picture(tmp_path, "a", suffix=".bmp")
+    complete(out, [item])
+    before = item.image.stat()
+    repaint(item.image)
+    os.utime(item.image, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert item.image.stat().st_size == before.st_size
+    assert complete(out, [item]) == ["a"]
+
+
+def test_moved_inputs_keep_their_corrected_labels_and_get_their_new_path(out, items, tmp_path):
+    complete(out, items)
+    repaint(out / "labels/a.png")
+    corrected = (out / "labels/a.png").read_bytes()
+    (tmp_path / "in").rename(tmp_path / "archive")
+    moved = [replace(item, image=tmp_path / "archive" / f"{item.name}.png") for item in items]
+    assert complete(out, moved) == []
+    assert (out / "labels/a.png").read_bytes() == corrected
+    assert {row["file"] for row in rows(out / "images.csv")} == {str(item.image) for item in moved}
+
+
+@pytest.mark.parametrize("state", ["kept", "lost"])
+def test_another_picture_of_the_same_name_needs_overwrite(out, items, tmp_path, state):
+    complete(out, items)
+    if state == "lost":
+        shutil.rmtree(out / ".state")
+    other, before = picture(tmp_path / "june", "a", (20, 20)), contents(out)
+    with pytest.raises(InputError, match="another picture with the same name"):
+        complete(out, [other])
+    assert contents(out) == before
+    assert complete(out, [other], overwrite=True) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "edited", ["labels/a.png", "maps/a.npz", "overlays/a.png", "images.csv", "report.html"]
+)
+@pytest.mark.parametrize("cause", ["input changed", "preview lost", "state lost", "state damaged"])
+def test_a_file_that_was_edited_is_not_replaced_until_it_is_moved_away(out, items, edited, cause):
+    complete(out, items)
+    with (out / edited).open("ab") as file:
+        file.write(b"mine")
+    {
+        "input changed": lambda: repaint(items[0].image),
+        "preview lost": (out / "previews/thumbnail/a.jpg").unlink,
+        "state lost": lambda: shutil.rmtree(out / ".state"),
+        "state damaged": lambda: (out / ".state/a.npz").write_text("?"),
+    }[cause]()
+    before = contents(out)
+    with pytest.raises(InputError, match=f"{edited} has changed since it was written"):
+        complete(out, items)
+    assert contents(out) == before
+    (out / edited).unlink()
+    assert "a" in complete(out, items)
+
+
+@pytest.mark.parametrize("edited", ["overlays/a.png", "report.html"])
+def test_another_style_does_not_replace_an_edited_picture_or_page(out, items, edited):
+    complete(out, items)
+    su.heatmaps(out, colormap="gray")
+    with (out / edited).open("ab") as file:
+        file.write(b"mine")
+    before = contents(out)
+    for restyle in (lambda: su.heatmaps(out), lambda: complete(out, items, map="entropy")):
+        with pytest.raises(InputError, match=f"{edited} has changed"):
+            restyle()
+    assert contents(out) == before
+    su.heatmaps(out, overwrite=True)
+    assert not (out / edited).read_bytes().endswith(b"mine") and complete(out, items) == []
+
+
+def test_a_new_input_does_not_replace_a_file_of_the_users(out, items, tmp_path):
+    complete(out, items)
+    (out / "labels/c.png").write_text("mine")
+    with pytest.raises(InputError, match=r"c\.png exists, was not written by this command"):
+        complete(out, [*items, picture(tmp_path, "c")])
+    assert (out / "labels/c.png").read_text() == "mine"
