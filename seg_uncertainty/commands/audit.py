@@ -28,6 +28,7 @@ class AuditOptions(DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
     output: OutputKind = option("What --probabilities holds.", default="auto")
     compact: bool = same_as(StorageOptions, "compact")
     save_probabilities: bool = same_as(StorageOptions, "save_probabilities")
+    dicom_seg: bool | None = same_as(StorageOptions, "dicom_seg")
 
     @model_validator(mode="after")
     def _one_judge(self) -> Self:

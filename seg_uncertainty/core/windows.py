@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Window = tuple[slice, ...]
+T = TypeVar("T")
 
 
 def whole(shape: Sequence[int]) -> Window:
@@ -52,3 +53,8 @@ def nearest_pixels(old: int, new: int, part: slice = slice(None)) -> np.ndarray:
 def nearest_grid(old: Sequence[int], new: Sequence[int]) -> tuple[np.ndarray, ...]:
     """The index that resizes an array of the shape `old` to `new`, and mixes no values."""
     return np.ix_(*map(nearest_pixels, old, new))
+
+
+def evenly_spaced(values: Sequence[T], most: int) -> list[T]:
+    """Up to `most` of them, in order."""
+    return [values[index] for index in nearest_pixels(len(values), min(most, len(values))).tolist()]

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,15 +13,7 @@ from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.inference.predictor import fill_missing
 from seg_uncertainty.inference.tiled import for_each_axis
 
-T = TypeVar("T")
-
 _LOOKS = 256  # the windows of one file that are read, at most
-
-
-def spread(values: Sequence[T], count: int) -> list[T]:
-    """Up to `count` of them, evenly spaced and in order."""
-    count = min(count, len(values))
-    return [values[(2 * index + 1) * len(values) // (2 * count)] for index in range(count)]
 
 
 class CropReader:

@@ -17,6 +17,7 @@ from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.run import CalibrateOptions
+from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.formats import files_of
 from seg_uncertainty.data.inputs import OpenItem
@@ -27,7 +28,7 @@ from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder, PatchScale
 from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion
-from seg_uncertainty.second_opinion.references import References, fold_of, spaced
+from seg_uncertainty.second_opinion.references import References, fold_of
 
 # So many of the images show what a typical one is like.
 _TYPICAL = 15
@@ -101,7 +102,7 @@ def gather_references(
             image.source.windowed,
             image.picture.is_plain and image.source.channels in (1, source.spec.in_channels),
         )
-        for _, image in open_each(spaced(range(len(items)), _TYPICAL))
+        for _, image in open_each(evenly_spaced(range(len(items)), _TYPICAL))
     ]
     if not typical:
         raise InputError("none of the second opinion's images could be read")

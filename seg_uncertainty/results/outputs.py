@@ -37,8 +37,11 @@ class OutputFiles:
     ) -> None:
         self._source, self._format, self._compact = source, format_of(source.kind), storage.compact
         paths = {map: folder.maps(name, source.kind, map) for map in maps}
-        self._results = ResultFiles(folder.labels(name, source.kind), paths, code, storage.compact)
-        self._suggestions = ResultFiles(folder.optional("suggestions", name, source.kind), {}, code)
+        seg = bool(storage.dicom_seg)
+        self._results = ResultFiles(folder.labels(name, source.kind), paths, code, storage.compact, seg)
+        self._suggestions = ResultFiles(
+            folder.optional("suggestions", name, source.kind), {}, code, dicom_seg=seg
+        )
         self._probabilities = folder.optional("probabilities", name, source.kind)
         self._open_files = ExitStack()
         self._write_results: WriteWindow | None = None

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.windows import Window
+from seg_uncertainty.core.windows import Window, evenly_spaced
 from seg_uncertainty.second_opinion.encoder import Encoder, EncoderTile, PatchScale
 from seg_uncertainty.second_opinion.opinion import SecondOpinion, novelty
 from seg_uncertainty.second_opinion.probe import CELLS, fit_probe
@@ -72,11 +72,6 @@ class Example(NamedTuple):
     features: Tensor  # (h, w, F), float16
     labels: Tensor  # (CELLS × h, CELLS × w)
     fold: int
-
-
-def spaced(things: Sequence[T], most: int) -> list[T]:
-    count = min(most, len(things))
-    return [things[(2 * index + 1) * len(things) // (2 * count)] for index in range(count)]
 
 
 def fold_of(index: int, count: int) -> int:
@@ -182,9 +177,9 @@ def choose_tiles(
 ) -> list[TileOfImage]:
     """All labelled tiles, or else each time the one least like those before it, up to `room` patches."""
     tiles, colours, class_shares = [], [], []
-    indices = spaced(range(count), _MAX_IMAGES)
+    indices = evenly_spaced(range(count), _MAX_IMAGES)
     for index, image in open_each(indices):
-        for tile in spaced(list(_tiles_of(index, image.shape, scale)), _MAX_TILES // len(indices)):
+        for tile in evenly_spaced(list(_tiles_of(index, image.shape, scale)), _MAX_TILES // len(indices)):
             picture, labels = tile.read(image, classes)
             labels = labels[labels != VOID]
             if len(labels):

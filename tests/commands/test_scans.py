@@ -33,7 +33,7 @@ def scene(tmp_path):
 
 
 def test_every_format_gives_the_same_results_and_none_names_the_patient(scene, capfd):
-    assert scene.run("evaluate", "out", *SCALE, "--save-probabilities") == 0
+    assert scene.run("evaluate", "out", *SCALE, "--save-probabilities", "--dicom-seg") == 0
     out = scene.root / "out"
     assert main(["heatmaps", str(out), "--map", "entropy"]) == 0
     results = su.open_results(out)
@@ -51,6 +51,7 @@ def test_every_format_gives_the_same_results_and_none_names_the_patient(scene, c
         probabilities=out / "probabilities", images=scene.root / "images", out=out.parent / "2"
     )
     assert all(np.array_equal(again.labels(name), results.labels(name)) for name in "abcd")
+    assert not list(again.path.rglob("*.dcm"))
 
     texts = [text.encode() for text in capfd.readouterr()]
     for path in out.rglob("*"):
@@ -98,6 +99,7 @@ def test_the_liver_is_mapped_from_its_slices(data, tmp_path):
         classes="background,liver,other",
         normalization="per-image",
         samples=2,
+        dicom_seg=True,
         out=tmp_path,
     )
     labels, slices = results.labels("ct-3slice"), sorted((folder / "ct-3slice").iterdir(), reverse=True)

@@ -77,6 +77,10 @@ class StorageOptions(Options):
         "Also store the mean probability of each class, before any temperature, in probabilities/.",
         default=False,
     )
+    dicom_seg: bool | None = option(
+        "Also write the labels of each DICOM series as a SEG. It holds the patient's name and other tags.",
+        default=None,
+    )
 
     @property
     def rank_map(self) -> str | None:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from seg_uncertainty.core.console import counted, progress_bar, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.core.windows import Window
+from seg_uncertainty.core.windows import Window, evenly_spaced
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.inference.crops import CropReader, spread
+from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.distilled import DistilledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of
 from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit
@@ -45,7 +45,7 @@ class ImageCrops:
 
     def draw(self, count: int) -> Iterator[Tensor]:
         """Up to `count` different ones, shared evenly among the images. Those without data are left out."""
-        items = spread(self.items, count)
+        items = evenly_spaced(self.items, count)
         for done, item in enumerate(items):
             crops: list[Tensor] = []
             with self.guard(item), closing(self.open(item)) as image:

@@ -13,13 +13,13 @@ from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.core.resolution import chosen_mpp
+from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.data.inputs import OpenItem, check_scale
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.inference.crops import spread
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import spatial_dims
@@ -64,12 +64,12 @@ def _crops(
 ) -> tuple[list[LabelledCrop], int]:
     """The crops, and the number of images that failed."""
     reader = LabelledCropReader(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
-    items = spread(items, _MASKS_READ)
+    items = evenly_spaced(items, _MASKS_READ)
     decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
     check_scale(items, loaded.spec)
     crops: list[LabelledCrop] = []
-    items = spread(items, reader.count)
+    items = evenly_spaced(items, reader.count)
     with closing(Progress("reading", len(items), shown=False)) as progress:
         for done, item in enumerate(items):
             with progress.guard(item), closing(OpenItem(item, loaded.spec, decoder)) as image:

@@ -10,7 +10,7 @@ from torch import nn
 from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.inference.crops import spread
+from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.models.dropout import added_dropout, dropout_sites
 from seg_uncertainty.training.placement.crops import LabelledCrop
 from seg_uncertainty.training.placement.trials import Placement, PlacementTrial, Site, Trials, place
@@ -63,7 +63,7 @@ def search(
         return SearchRound(title, len(chosen), samples, done, references)
 
     def leaders(title: str, placements: Sequence[Placement], divisor: int) -> list[Placement]:
-        some_crops = spread(with_errors, max(len(crops) // divisor, 4))
+        some_crops = evenly_spaced(with_errors, max(len(crops) // divisor, 4))
         search_round = run(title, placements, some_crops, _FEW_SAMPLES)
         show(search_round)
         entered = [trial for trial in search_round.trials if trial.placement in placements]

@@ -9,7 +9,7 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.inference.crops import spread
+from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.training.placement.crops import LabelledCrop
 from seg_uncertainty.training.placement.search import choose, search
@@ -112,6 +112,6 @@ def test_the_networks_own_dropout_is_a_rival_and_counts_in_the_cost():
 
 @given(st.integers(1, 500), st.integers(1, 30))
 def test_a_subset_is_spread_evenly(size, count):
-    chosen = spread(range(size), count)
+    chosen = evenly_spaced(range(size), count)
     assert len(set(chosen)) == min(size, count) and chosen == sorted(chosen)
     assert np.diff([-1, *chosen, size]).max() <= size // len(chosen) + 1
