@@ -8,9 +8,10 @@ from torch import Tensor
 
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.inference.crops import CropReader, spread
+from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.predictor import Predictor, WithSinglePass
 
 CROP_SIDE = {2: 256, 3: 64}
@@ -50,7 +51,7 @@ def check_added_dropout(
 def _crops(
     items: Sequence[Item], open_item: Callable[[Item], OpenItem], reader: CropReader
 ) -> Iterator[Tensor]:
-    for item in spread(items, _IMAGES):
+    for item in evenly_spaced(items, _IMAGES):
         crops = []
         with suppress(InputError, MemoryError), closing(open_item(item)) as image:
             for window in reader.windows(image):
