@@ -26,6 +26,10 @@ class SelectOptions(Options):
         ge=64,
         le=8192,
     )
+    overwrite: bool = option(
+        "Replace an earlier export in --out, with any corrections in it, or a selected.csv of yours.",
+        default=False,
+    )
 
 
 @command(SelectOptions, "Choose what to label next, and write it for an annotation tool.")
@@ -40,5 +44,11 @@ def select(options: SelectOptions) -> list[dict[str, Any]]:
         from seg_uncertainty.handoff.select import select_for_labelling
 
     return select_for_labelling(
-        options.results, options.out, options.count, options.to, options.marks, options.tile
+        options.results,
+        options.out,
+        count=options.count,
+        to=options.to,
+        marks=options.marks,
+        tile=options.tile,
+        overwrite=options.overwrite,
     )

@@ -1,4 +1,4 @@
-"""Telling a result folder from the user's own, so that its pictures are never taken for inputs."""
+"""Telling our folders from the user's own, so that their pictures are never taken for inputs."""
 
 import json
 from collections.abc import Container
@@ -13,6 +13,8 @@ BY_CLASS = "seg-uncertainty results by class"
 FOLDERS = ("labels", "maps", "overlays", "previews")
 # Each is ours only where run.json's identity has this key. Anywhere else it is the user's.
 OPTIONAL_FOLDERS = {"probabilities": "save_probabilities", "suggestions": "second_opinion"}
+# The record of what `select` wrote into a folder.
+SELECTION = ".selected.json"
 
 
 def is_result_folder(folder: Path) -> bool:
@@ -31,3 +33,15 @@ def our_folders(folder: Path) -> tuple[str, ...]:
 
 def folders_for(identity: Container[str]) -> tuple[str, ...]:
     return (*FOLDERS, *(name for name, key in OPTIONAL_FOLDERS.items() if key in identity))
+
+
+def exported_pictures(folder: Path, *, given: bool) -> tuple[str, ...]:
+    """The subfolders in which `select` put copies of inputs.
+
+    They are wanted where the user has `given` this very folder, unless the inputs themselves lie in it.
+    """
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError):
+        selection = json.loads((folder / SELECTION).read_bytes())
+        if selection["holds_inputs"] or not given:
+            return tuple(selection["pictures"])
+    return ()

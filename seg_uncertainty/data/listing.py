@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.result_folders import is_result_folder, our_folders
+from seg_uncertainty.core.result_folders import SELECTION, exported_pictures, is_result_folder, our_folders
 from seg_uncertainty.data.formats import extensions, files_of
 from seg_uncertainty.data.formats.dicom_files import CONVERT, is_dicom, is_series, sort_folder
 from seg_uncertainty.data.formats.itk import DETACHED
@@ -214,7 +214,7 @@ def _walk(folder: Path, prefix: str, skipped: frozenset[str], unreached: list[st
             raise InputError(f"cannot list {folder}: {error.strerror}") from error
         unreached.append(f"{prefix} ({error.strerror})")
         return
-    ours = _our_pictures(folder, {name for name, _ in entries})
+    ours = _our_pictures(folder, {name for name, _ in entries}, given=not prefix)
     for name, is_folder in entries:
         if name.startswith(".") or name in _LITTER or name in ours:
             continue
@@ -238,10 +238,16 @@ def _unread_kind(name: str) -> str | None:
     return f"{suffix}.gz" if name.lower().endswith(".gz") else suffix
 
 
-def _our_pictures(folder: Path, names: set[str]) -> tuple[str, ...]:
+def _our_pictures(folder: Path, names: set[str], *, given: bool) -> tuple[str, ...]:
     """Where an earlier command wrote pictures into this folder. They are neither images nor masks."""
-    results = our_folders(folder) if "run.json" in names and is_result_folder(folder) else ()
-    return (*results, "loss.png") if "train.json" in names else results
+    ours: tuple[str, ...] = ()
+    if "run.json" in names and is_result_folder(folder):
+        ours += our_folders(folder)
+    if SELECTION in names:
+        ours += exported_pictures(folder, given=given)
+    if "train.json" in names:
+        ours += ("loss.png",)
+    return ours
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

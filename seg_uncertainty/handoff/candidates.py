@@ -43,17 +43,18 @@ class Candidate:
 def candidates(
     results: Results, records: Sequence[ImageRecord], reviews: Mapping[str, Review], side: int, count: int
 ) -> list[Candidate]:
-    doubt, found = Doubt(results), list[Candidate]()
+    doubt = Doubt(results)
+    found: list[Candidate] = []
     records = [record for record in records if record.columns.pixels]
     for record, worth in zip(records, _worths(results, records), strict=True):
         review = reviews.get(record.name, Review())
-        flags = [mark for mark in (review.mark, *(mark for _, mark in review.flagged)) if mark]
-        asked = next((mark for mark in flags if mark != FINE), None)
+        marks = [review.mark, *(mark for _, mark in review.flagged)]
+        asked = next((mark for mark in marks if mark not in (None, FINE)), None)
         if review.mark == FINE and not asked:
             continue
         image = Candidate(record, review, *worth, asked=asked)
         if review.fine or max(record.shape[:2]) > side:
-            found += _parts(image, doubt, side, _SPARE * count)
+            found += _tiles(image, doubt, side, _SPARE * count)
         else:
             found.append(image)
     return found
@@ -67,7 +68,8 @@ def _worths(results: Results, records: Sequence[ImageRecord]) -> list[tuple[floa
             (record.columns.score or 0.0, f"place {place} among the masks that are likely wrong")
             for place, record in enumerate(records, start=1)
         ]
-    asked, maps = run.settings.get("rank_by"), records[0].columns.maps if records else []
+    asked = run.settings.get("rank_by")
+    maps = records[0].columns.maps if records else []
     ranked_by = choose_order(asked, maps, prefers_dice=run.ranked_by == BY_DICE).images
     worths = [_worth(record, ranked_by) for record in records]
     if asked or ranked_by != "confidence":
@@ -109,7 +111,7 @@ def _worth(record: ImageRecord, ranked_by: str) -> tuple[float, str]:
     return max(0.0, MAPS[ranked_by].doubt(mean)) * record.columns.pixels, reason
 
 
-def _parts(image: Candidate, doubt: Doubt, side: int, most: int) -> Iterator[Candidate]:
+def _tiles(image: Candidate, doubt: Doubt, side: int, most: int) -> Iterator[Candidate]:
     """They share the image's worth as they share its doubt, of which the regions marked fine keep none."""
     record, review = image.record, image.review
     cut = format_of(record.kind).windowed
@@ -129,15 +131,17 @@ def _parts(image: Candidate, doubt: Doubt, side: int, most: int) -> Iterator[Can
         return
     order = np.argsort(-sums, axis=None, kind="stable")[:most]
     ranked = [tuple(map(int, np.unravel_index(index, counts))) for index in order]
-    places = [place for place in ranked if sums[place]]
+    doubtful = [] if review.mark == FINE else [place for place in ranked if sums[place]]
     asked = {ranked[0]: review.mark} if review.mark not in (None, FINE) else {}
     for box, mark in review.flagged:
         # The middle of a region's box may hold none of it, so take the crossed tile with the most doubt.
         crossed = tuple(_crossed(part, along) for part, along in zip(box, edges, strict=True))
         best = np.unravel_index(sums[crossed].argmax(), sums[crossed].shape)
         asked[tuple(int(part.start + at) for part, at in zip(crossed, best, strict=True))] = mark
-    for place in dict.fromkeys([*asked, *places * (review.mark != FINE)]):
-        tile = tuple(slice(*map(int, along[at : at + 2])) for along, at in zip(edges, place, strict=True))
+    for place in dict.fromkeys([*asked, *doubtful]):
+        tile = tuple(
+            slice(int(along[at]), int(along[at + 1])) for along, at in zip(edges, place, strict=True)
+        )
         share = sums[place] / (total or 1)
         reason = f"{100 * share:.3g}% of the doubt in its raster; {image.reason} there"
         yield replace(image, worth=image.worth * share, reason=reason, tile=tile, asked=asked.get(place))
@@ -149,6 +153,7 @@ def _crossed(part: slice, edges: np.ndarray) -> slice:
 
 
 def _add(sums: np.ndarray, edges: Sequence[np.ndarray], window: Window, values: np.ndarray) -> None:
+    """Add a block's values to the sums of the tiles that it reaches."""
     crossed = tuple(_crossed(part, along) for part, along in zip(window, edges, strict=True))
     for axis, (part, along, tiles) in enumerate(zip(window, edges, crossed, strict=True)):
         values = np.add.reduceat(values, (along[tiles] - part.start).clip(0), axis, float)

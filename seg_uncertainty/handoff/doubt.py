@@ -24,18 +24,19 @@ class Doubt:
         self._results, self._kind = results, run.map_kind(self.map)
 
     def window(self, record: ImageRecord, window: Window) -> np.ndarray:
-        if not (format := format_of(record.kind)).windowed:
-            return self._turned(self._results.map(record.name, self.map)[window])
+        format = format_of(record.kind)
+        if not format.windowed:
+            return self._as_doubt(self._results.map(record.name, self.map)[window])
         path = self._results.folder.maps(record.name, record.kind, self.map)
         with reading(path), format.reader(path) as saved:
             if saved.shape != record.shape:
                 raise InputError(f"{path} is not of the input's size; run predict again to restore it")
             band = 0 if "{map}" in format.map_suffix else record.maps.index(self.map)
-            return self._turned(saved.read(window)[0][..., band])
+            return self._as_doubt(saved.read(window)[0][..., band])
 
     def blocks(self, record: ImageRecord) -> Iterator[tuple[Window, np.ndarray]]:
         for window, maps in self._results.map_blocks(record, [self.map]):
-            yield window, self._turned(maps[self.map])
+            yield window, self._as_doubt(maps[self.map])
 
     def level(self, doubt: np.ndarray) -> float:
         """Where a mark begins: at an even chance of error, or for any other map at half its peak."""
@@ -44,7 +45,7 @@ class Doubt:
         # Of two classes, the predicted one never has less than an even chance.
         return 0.4 if self.map == "confidence" and len(self._results.classes) == 2 else 0.5
 
-    def _turned(self, values: np.ndarray) -> np.ndarray:
+    def _as_doubt(self, values: np.ndarray) -> np.ndarray:
         return np.fmax(self._kind.doubt(values.astype(np.float32)), 0)
 
 

@@ -1,80 +1,132 @@
-"""The folder that `select` writes. People correct an export in place, so none is ever replaced."""
+"""The folder that `select` writes. People correct an export in place, so only --overwrite replaces one."""
 
 import os
-import tempfile
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from seg_uncertainty.core.console import progress_bar
-from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.handoff.candidates import Candidate
-from seg_uncertainty.handoff.targets import TARGETS
-from seg_uncertainty.handoff.task import Task, classes_of
-from seg_uncertainty.results.csv_files import write_csv
-from seg_uncertainty.results.reader import Results, Row
+from pydantic import BaseModel, ValidationError
 
+from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.job import Fingerprint, check_replaceable, locked
+from seg_uncertainty.core.result_folders import SELECTION
+from seg_uncertainty.handoff.pictures import IMAGES, TILES
+from seg_uncertainty.handoff.targets import TARGETS
+
+FORMAT_VERSION = 1
 LIST = "selected.csv"
 
+_REMEDY = "move it, choose another --out, or add --overwrite"
 
-def check_destination(out: Path, to: str | None) -> None:
-    """An earlier list may be replaced, unless it is the list of an export."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; give a folder as --out")
-    names = [*TARGETS[to].files] if to else []
-    names += [target.files[0] for target in TARGETS.values() if (out / LIST).exists()]
-    if taken := [name for name in names if os.path.lexists(out / name)]:
-        raise InputError(
-            f"{out / taken[0]} exists, and may hold corrections; move it, or choose another --out"
+
+class _Selection(BaseModel):
+    """What `select` wrote into a folder.
+
+    Attributes:
+        finished: Whether all the files were moved into place.
+        files: By their paths in the folder.
+        pictures: The subfolders that hold copies of inputs.
+        holds_inputs: Whether the inputs themselves lie in the folder too.
+    """
+
+    format_version: int = FORMAT_VERSION
+    finished: bool = False
+    files: dict[str, Fingerprint] = {}
+    pictures: list[str] = []
+    holds_inputs: bool = False
+
+
+class SelectionFolder:
+    """The list and the export are written to a hidden folder, and appear only once they are whole."""
+
+    def __init__(self, root: Path, to: str | None, overwrite: bool) -> None:
+        self.root = root
+        self.staging = root / f"{PARTIAL_PREFIX}selection"
+        self._names = {LIST, *(TARGETS[to].files if to else ())}
+        self._overwrite = overwrite
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, and refuse before any work if something is in the way."""
+        with locked(self.root):
+            self._to_replace()
+            self.staging.mkdir()
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.staging, ignore_errors=True)
+
+    def publish(self, inputs: Iterable[Path]) -> None:
+        """Move what is in `staging` into place. If that is cut short, the next run may start again."""
+        staged = sorted(self.staging.iterdir())
+        root = self.root.resolve()
+        selection = _Selection(
+            files={_relative(file, self.staging): Fingerprint.of(file) for file in _files(staged)},
+            pictures=[path.name for path in staged if path.name in (IMAGES, TILES)],
+            holds_inputs=any(path.resolve().is_relative_to(root) for path in inputs),
         )
+        for path in self._to_replace():
+            if _is_folder(path):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        self._record(selection)
+        for path in staged:
+            path.rename(self.root / path.name)
+        self._record(selection.model_copy(update={"finished": True}))
+
+    def _to_replace(self) -> list[Path]:
+        """What is in the way, and all of an earlier export. It raises if one of them must be kept."""
+        earlier = self._earlier()
+        ours = {name.partition("/")[0] for name in earlier.files}
+        paths = [path for path in sorted(self.root.iterdir()) if path.name in self._names | ours]
+        for path in paths:
+            if _is_folder(path):
+                self._check_all_ours(path, earlier)
+            if self._overwrite:
+                continue
+            if earlier.finished and path.name in ours - {LIST}:
+                raise InputError(f"{path} exists, and may hold corrections; {_REMEDY}")
+            for file in _files([path]):
+                check_replaceable(file, earlier.files.get(_relative(file, self.root)), _REMEDY)
+        return paths
+
+    def _check_all_ours(self, folder: Path, earlier: _Selection) -> None:
+        """Not even --overwrite removes a folder of the user's, such as the one with their images."""
+        others = [file for file in _files([folder]) if _relative(file, self.root) not in earlier.files]
+        if others or folder.name == LIST:
+            raise InputError(
+                f"{folder} holds files that select did not write; move it, or choose another --out"
+            )
+
+    def _earlier(self) -> _Selection:
+        """Without a record that can be read, no file is known to be ours."""
+        try:
+            selection = _Selection.model_validate_json((self.root / SELECTION).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return _Selection()
+        check_format_version(selection.format_version, FORMAT_VERSION, self.root / SELECTION)
+        return selection
+
+    def _record(self, selection: _Selection) -> None:
+        write_text(self.root / SELECTION, selection.model_dump_json())
 
 
-def fitting(found: Sequence[Candidate], to: str) -> list[Candidate]:
-    """Those that the target takes, since one folder may hold both pictures and volumes."""
-    axes = TARGETS[to].axes
-    taken = [each for each in found if _axes(each) == axes]
-    if other := next((each for each in found if _axes(each) != axes), None):
-        *first, last = (name for name, target in TARGETS.items() if target.axes != axes)
-        names = f"{', '.join(first)} or {last}" if first else last
-        cause = f"--to {to} takes no {'volumes' if axes == 2 else '2D images'}, such as {other.name}"
-        if not taken:
-            raise InputError(f"{cause}; give --to {names}")
-        warn(f"{cause}, so they are left out; for those, give --to {names}")
-    return taken
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
-def _axes(candidate: Candidate) -> int:
-    return len(candidate.record.shape)
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Those at or below these paths. A link counts as a file."""
+    for path in paths:
+        if _is_folder(path):
+            yield from _files(path.iterdir())
+        else:
+            yield path
 
 
-def write_export(out: Path, results: Results, chosen: Sequence[Candidate], to: str) -> None:
-    """The files appear only once all are written."""
-    target, ranks = TARGETS[to], dict[str, int]()
-    for each in chosen:
-        ranks.setdefault(each.name, len(ranks))
-    if "output_index" in results.run_record.identity:
-        warn(
-            f"of the overlapping classes this export has only {classes_of(results)[1]!r}; add the others to "
-            "it before you train with --multilabel, which would take them as absent"
-        )
-    ordered = progress_bar(sorted(chosen, key=lambda each: ranks[each.name]), desc="exporting")
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out) as partial:
-        target.write((Task.of(results, each) for each in ordered), classes_of(results), Path(partial))
-        for name in os.listdir(partial):
-            Path(partial, name).rename(out / name)
-
-
-def write_selection(out: Path, chosen: Sequence[Candidate]) -> list[Row]:
-    rows = [_row(rank, each) for rank, each in enumerate(chosen, 1)]
-    columns = list({column: None for row in rows for column in row})
-    write_csv(out / LIST, columns, rows)
-    return [{column: row.get(column) for column in columns} for row in rows]
-
-
-def _row(rank: int, chosen: Candidate) -> Row:
-    row = {"rank": rank, "name": chosen.name, "file": chosen.record.file, "reason": chosen.reason}
-    if chosen.tile:
-        down, across = chosen.tile
-        row |= {"x": across.start, "y": down.start}
-        row |= {"width": across.stop - across.start, "height": down.stop - down.start}
-    return row
+def _relative(file: Path, root: Path) -> str:
+    """As text that JSON can hold, even if the file's name is not UTF-8."""
+    return os.fsencode(file.relative_to(root).as_posix()).decode("utf-8", "backslashreplace")

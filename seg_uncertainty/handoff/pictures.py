@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 
 from seg_uncertainty.core.atomic import write_bytes
-from seg_uncertainty.core.errors import InputError, import_extra, warn
+from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.formats.picture import write_image
 from seg_uncertainty.data.formats.slide import SlideSource
 from seg_uncertainty.data.formats.source import shown_bands
@@ -22,7 +22,9 @@ _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 def write_picture(task: Task, out: Path) -> str:
     """As upright 8-bit RGB, which every program shows alike. Returns its path below IMAGES."""
-    stem = _NOT_IN_XML.sub("_", task.record.name)
+    stem = task.record.name
+    if _NOT_IN_XML.search(stem):
+        raise InputError(f"{task.record.file!r} has a character that no export can hold; rename the input")
     with task.image() as source:
         pixels, valid = source.read(task.window)
         # A small slide is one tile, since shapes on its picture do not fit it at full resolution.
@@ -37,31 +39,28 @@ def write_picture(task: Task, out: Path) -> str:
     name = stem if whole and stem.lower().endswith(suffix) else stem + suffix
     if (out / IMAGES / name).exists():
         raise InputError(f"{task.record.file} and another input would both be exported as {name}; rename one")
-    if _NOT_IN_XML.search(task.record.name):
-        warn(f"{task.record.file} is exported as {name}, and will not pair with that; rename the input")
     write_image(out / IMAGES / name, backdrop(shown, valid))
     return name
 
 
 def _tiff(task: Task, pixels: np.ndarray, valid: np.ndarray | None, sides: tuple[float, ...] | None) -> bytes:
     """All bands as they are stored, with a slide's `sides` of a pixel, or a GeoTIFF's place and gaps."""
-    (height, width, count), rgb = pixels.shape, pixels.shape[-1] == 3 and pixels.dtype == np.uint8
+    height, width, count = pixels.shape
+    rgb = count == 3 and pixels.dtype == np.uint8
     layout: dict[str, Any] = {"photometric": "rgb" if rgb else "minisblack"}
     if task.geometry is None:
         if sides:
             layout |= {"resolution": (1e4 / sides[1], 1e4 / sides[0]), "resolutionunit": "centimeter"}
-        planar = "contig" if count > 1 else None
-        tifffile.imwrite(
-            content := io.BytesIO(), pixels if planar else pixels[..., 0], planarconfig=planar, **layout
-        )
+        if count > 1:
+            layout["planarconfig"] = "contig"
+        content = io.BytesIO()
+        tifffile.imwrite(content, pixels if count > 1 else pixels[..., 0], **layout)
         return content.getvalue()
     rasterio = import_extra("rasterio", "geo")
     transform = rasterio.Affine(*task.transform(task.geometry.transform))
-    layout |= {"crs": task.geometry.crs, "transform": transform}
+    layout |= {"crs": task.geometry.crs, "transform": transform, "compress": "deflate"}
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), rasterio.MemoryFile() as memory:
-        with memory.open(
-            "GTiff", width, height, count, dtype=pixels.dtype, compress="deflate", **layout
-        ) as tiff:
+        with memory.open("GTiff", width, height, count, dtype=pixels.dtype, **layout) as tiff:
             tiff.write(np.moveaxis(pixels, -1, 0))
             if valid is not None:
                 tiff.write_mask(valid)

@@ -18,6 +18,7 @@ from seg_uncertainty.data.formats import ImageSource, extensions, files_of
 from seg_uncertainty.data.listing import without_extension
 from seg_uncertainty.handoff.candidates import Candidate
 from seg_uncertainty.handoff.doubt import Doubt, clear
+from seg_uncertainty.results.by_class import result_folders
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord
 
@@ -41,55 +42,51 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """The arrays cover `window` of the input. Labels are channels, and `geometry` is the whole input's."""
+    """One image or tile to correct.
+
+    Attributes:
+        layers: Its labels, as channels of `classes`. Classes that may overlap have a layer each.
+        geometry: That of the whole input.
+    """
 
     results: Results
     chosen: Candidate
-    record: ImageRecord
-    window: Window
     classes: ClassTable
     background: int | None
-    labels: np.ndarray
+    layers: list[np.ndarray]
     doubt: np.ndarray
     marks: list[Mark]
     geometry: Any
 
-    @classmethod
-    def of(cls, results: Results, chosen: Candidate) -> "Task":
-        record, window = chosen.record, chosen.window
-        own, classes = results.classes, classes_of(results)
-        with results.open_labels(record, suggested=results.has_suggestions) as saved:
-            labels = LabelCode(own, None).decode(saved.read(window)[0][..., 0])
-        if results.run_record.subject == "masks" and record.inputs:
-            for mask in record.inputs.masks:
-                files = files_of(Path(mask.path))
-                if files and not mask.content.matches(*files):
-                    warn(f"{mask.path} has changed since the audit, whose copy is exported; run audit again")
-        if len(classes) > len(own):
-            labels[labels == VOID] = len(own)
-        doubt = Doubt(results).window(record, window)
-        marks = list(_marks(results, chosen, window, doubt))
-        return cls(
-            results, chosen, record, window, classes, own.background(), labels, doubt, marks, saved.geometry
-        )
+    @property
+    def record(self) -> ImageRecord:
+        return self.chosen.record
+
+    @property
+    def window(self) -> Window:
+        return self.chosen.window
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layers[0].shape
 
     @property
     def file_stem(self) -> str:
         """With the input's extension where it would also pair with a file beside that, such as a mask."""
-        name, path = (
-            self.record.name,
-            Path(self.record.inputs.images[0].path if self.record.inputs else self.record.file),
-        )
+        name, path = self.record.name, input_path(self.record)
         stem = without_extension(path.name)
         beside = {path.parent / (stem + ending) for ending in extensions()} - {path}
-        shared = Path(name).name == stem and any(map(os.path.exists, beside))
-        return name + path.name.removeprefix(stem) if shared else name
+        if Path(name).name == stem and any(map(os.path.exists, beside)):
+            return name + path.name.removeprefix(stem)
+        return name
 
     def drawn(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each class that is present, and its pixels. The background is what nobody paints."""
-        for channel in np.unique(self.labels).tolist():
-            if channel not in (VOID, self.background):
-                yield channel, self.labels == channel
+        unpainted = (VOID, self.background)
+        for labels in self.layers:
+            for channel in np.unique(labels).tolist():
+                if channel not in unpainted:
+                    yield channel, labels == channel
 
     def transform(self, to_map: Any) -> tuple[float, ...]:
         """The six numbers of an affine from the input's pixels, made to start from the window's."""
@@ -112,42 +109,117 @@ class Task:
             yield source
 
 
-def classes_of(results: Results) -> ClassTable:
-    """With one more for an audited mask's void, where that would otherwise come back as background."""
-    own = replace(results.classes, names=tuple(map(exported_name, results.classes)))
-    if results.run_record.subject != "masks" or own.background() is None:
-        return own
-    name = IGNORE if _VOID in map(str.casefold, own) else _VOID
-    return ClassTable((*own, name), (*own.ids, max(own.ids) + 1), (*own.palette, (128, 128, 128)))
+class TaskMaker:
+    """Makes the tasks of one result folder.
+
+    Attributes:
+        classes: As an export names them. An audit's have one more, for the void of its masks, which would
+            otherwise come back as background.
+    """
+
+    def __init__(self, results: Results) -> None:
+        self._results, self._doubt = results, Doubt(results)
+        self._is_audit = results.run_record.subject == "masks"
+        self._folders = _with_other_classes(results)
+        classes = results.classes
+        if len(self._folders) > 1:
+            classes = ClassTable.of([classes[0], *(folder.classes[1] for folder in self._folders)])
+        self._background = classes.background()
+        self.classes = replace(classes, names=tuple(map(exported_name, classes)))
+        self._void = VOID
+        if self._is_audit and self._background is not None:
+            self._void = len(classes)
+            self.classes = _with_void(self.classes)
+
+    def task(self, chosen: Candidate) -> Task:
+        if self._is_audit:
+            _check_masks_unchanged(chosen.record)
+        layers = []
+        for number, folder in enumerate(self._folders):
+            record = chosen.record if folder is self._results else folder.record(chosen.name)
+            with folder.open_labels(record, suggested=folder.has_suggestions) as saved:
+                labels = LabelCode(folder.classes, None).decode(saved.read(chosen.window)[0][..., 0])
+            labels[labels > 0] += number
+            layers.append(labels)
+        layers[0][layers[0] == VOID] = self._void
+        doubt = self._doubt.window(chosen.record, chosen.window)
+        marks = list(self._flagged_boxes(chosen, doubt))
+        if not self._is_audit:
+            marks += self._doubtful_patches(chosen, doubt)
+        return Task(
+            self._results, chosen, self.classes, self._background, layers, doubt, marks, saved.geometry
+        )
+
+    def _flagged_boxes(self, chosen: Candidate, doubt: np.ndarray) -> Iterator[Mark]:
+        """Those that a person or an audit has flagged."""
+        boxes = [(box, f"marked '{mark}'") for box, mark in chosen.review.flagged]
+        if self._is_audit:
+            judged = [*chosen.review.fine, *(box for box, _ in boxes)]
+            names = self._results.classes.names
+            boxes += [
+                (error.window, f"labelled {names[error.labelled]}, and likely {names[error.predicted]}")
+                for error in chosen.record.label_errors or ()
+                if error.labelled is not None and error.window not in judged
+            ]
+        for box, note in boxes:
+            if shared := overlap(box, chosen.window):
+                pairs = zip(shared, chosen.window, strict=True)
+                at = tuple(slice(part.start - own.start, part.stop - own.start) for part, own in pairs)
+                yield Mark(at, np.ones(doubt[at].shape, bool), _mean(doubt[at]), note)
+
+    def _doubtful_patches(self, chosen: Candidate, doubt: np.ndarray) -> Iterator[Mark]:
+        """The largest that are likely wrong."""
+        # Smoothing drops the line of doubt along every outline, which would join all patches into one.
+        smooth = ndimage.uniform_filter(doubt, 3)
+        clear(smooth, chosen.window, chosen.review.fine)
+        patches, _ = ndimage.label((smooth > self._doubt.level(doubt)) & (doubt > 0))
+        sizes = np.bincount(patches.ravel())[1:]
+        boxes = ndimage.find_objects(patches)
+        for index in np.argsort(-sizes, kind="stable")[:_MOST_MARKS]:
+            if sizes[index] >= _LEAST_PIXELS:
+                at = boxes[index]
+                inside = patches[at] == index + 1
+                yield Mark(at, inside, _mean(doubt[at][inside]), "the model is likely wrong")
 
 
-def _marks(results: Results, chosen: Candidate, window: Window, doubt: np.ndarray) -> Iterator[Mark]:
-    """The boxes that a person or an audit has flagged, then the largest patches that are likely wrong."""
-    boxes = [(box, f"marked '{mark}'") for box, mark in chosen.review.flagged]
-    if audited := results.run_record.subject == "masks":
-        judged = [*chosen.review.fine, *(box for box, _ in boxes)]
-        names = results.classes.names
-        boxes += [
-            (error.window, f"labelled {names[error.labelled]}, and likely {names[error.predicted]}")
-            for error in chosen.record.label_errors or ()
-            if error.labelled is not None and error.window not in judged
-        ]
-    for box, note in boxes:
-        if shared := overlap(box, window):
-            pairs = zip(shared, window, strict=True)
-            at = tuple(slice(part.start - own.start, part.stop - own.start) for part, own in pairs)
-            yield Mark(at, np.ones(doubt[at].shape, bool), _mean(doubt[at]), note)
-    if audited:
-        return
-    # Smoothing drops the line of doubt along every outline, which would join all patches into one.
-    smooth, level = ndimage.uniform_filter(doubt, 3), Doubt(results).level(doubt)
-    clear(smooth, window, chosen.review.fine)
-    patches, _ = ndimage.label((smooth > level) & (doubt > 0))
-    sizes, places = np.bincount(patches.ravel())[1:], ndimage.find_objects(patches)
-    for index in np.argsort(-sizes, kind="stable")[:_MOST_MARKS]:
-        if sizes[index] >= _LEAST_PIXELS:
-            inside = patches[at := places[index]] == index + 1
-            yield Mark(at, inside, _mean(doubt[at][inside]), "the model is likely wrong")
+def input_path(record: ImageRecord) -> Path:
+    return Path(record.inputs.images[0].path if record.inputs else record.file)
+
+
+def _with_other_classes(results: Results) -> list[Results]:
+    """Where classes overlap, each has a folder. Training would take those that an export lacks as absent."""
+    if "output_index" not in results.run_record.identity:
+        return [results]
+    own = results.path.resolve()
+    folders = result_folders(own.parent)
+    if own in folders:
+        return [results if folder == own else Results(folder) for folder in folders]
+    warn(
+        f"{results.path} lies apart from the results of the other classes, so this export has only "
+        f"{results.classes[1]!r}; add the others before you train on all, or they count as absent"
+    )
+    return [results]
+
+
+def _with_void(classes: ClassTable) -> ClassTable:
+    name = IGNORE if _VOID in map(str.casefold, classes) else _VOID
+    ids = (*classes.ids, max(classes.ids) + 1)
+    return ClassTable((*classes, name), ids, (*classes.palette, (128, 128, 128)))
+
+
+def _check_masks_unchanged(record: ImageRecord) -> None:
+    """An audit's copy of a mask is what is exported, and it lacks whatever was corrected since."""
+    for mask in record.inputs.masks if record.inputs else ():
+        files = files_of(Path(mask.path))
+        if not files or mask.content.matches(*files):
+            continue
+        # Without a checksum, a copy looks like an edit that kept the size.
+        if mask.content.sha256 is None and sum(file.stat().st_size for file in files) == mask.content.size:
+            warn(f"{mask.path} has another time than at the audit; if it has changed, run audit again")
+            continue
+        raise InputError(
+            f"{mask.path} has changed since the audit, and the export would undo that; run audit again"
+        )
 
 
 def _mean(values: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import nibabel
 import numpy as np
@@ -22,10 +23,11 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.handoff.targets import TARGETS
-from tests.data.reading import mask_of, noise, read, user_ids, write_raster
+from seg_uncertainty.results.by_class import list_classes
+from tests.data.reading import decide, mask_of, noise, read, user_ids, write_raster
 from tests.data.slides import section, write_svs
 from tests.handoff.made_up import blocks, picture, results_of
-from tests.results.folders import contents, geotiff
+from tests.results.folders import geotiff
 
 READERS = Path(__file__).parents[2] / ".venv-exports/bin/python"
 CLASSES = ClassTable(("road", "background", '<a> & "b"/c'), (0, 5, 9))
@@ -122,7 +124,7 @@ def test_a_tile_keeps_every_band_and_its_gaps(tmp_path):
 
 def features_on(path, shape, transform):
     """The layer's CRS, and each feature's class, score, and the pixels whose centres it holds."""
-    meta, _, geometries, (names, scores, _) = pyogrio.raw.read(path)
+    meta, _, geometries, (names, scores, *_) = pyogrio.raw.read(path)
     centres = np.reshape(rasterio.transform.xy(transform, *np.indices(shape)), (2, *shape))
     polygons = shapely.from_wkb(geometries)
     inside = np.array([shapely.contains_xy(each, *centres) for each in polygons])
@@ -149,7 +151,7 @@ def test_geojson_lies_in_the_rasters_coordinates_with_class_and_score(flat, tmp_
     np.testing.assert_array_equal(inside[names == "road"].any(axis=0), flat[1]["b.jpg"] == 0)
 
 
-def trained_on(images, masks, class_property="class"):
+def trained_on(images, masks, class_property=None):
     """The masks that `train` would take, as channels."""
     settings = MaskOptions(images=images, masks=masks, class_property=class_property)
     decoder = decide_masks(items := find_items(settings), settings, CLASSES, 255)
@@ -180,12 +182,9 @@ def test_pictures_keep_the_names_that_pair_them_and_none_replaces_another(tmp_pa
     results = results_of(tmp_path / "results", inputs, classes=CLASSES)
     su.select(results, count=4, to="cvat", out=tmp_path / "out")
     np.testing.assert_equal(trained_on(tmp_path / "in", tmp_path / "out/cvat.zip"), labels)
-    inputs = [(picture(tmp_path, name, blocks(0)), 0.2 - n / 10) for n, name in enumerate(["b\x01", "b_"])]
-    with (
-        pytest.warns(su.SegUncertaintyWarning, match="will not pair"),
-        pytest.raises(su.SegUncertaintyError, match=r"both be exported as b_\.png"),
-    ):
-        su.select(results_of(tmp_path / "more", inputs), count=2, to="cvat", out=tmp_path / "next")
+    inputs = [(picture(tmp_path, "b\x01", blocks(0)), 0.2)]
+    with pytest.raises(su.SegUncertaintyError, match="a character that no export can hold"):
+        su.select(results_of(tmp_path / "more", inputs), count=1, to="cvat", out=tmp_path / "next")
 
 
 def namesakes(folder, to, endings):
@@ -212,7 +211,7 @@ def test_inputs_that_differ_only_in_their_extension_each_get_their_own_labels_ba
     file = tmp_path / "out" / TARGETS[to].files[0]
     if to == "label-studio":
         file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
-    found = trained_on(tmp_path / "in", file, "class" if to == "geojson" else None)
+    found = trained_on(tmp_path / "in", file)
     np.testing.assert_equal(found, {row["name"]: labels[row["name"]] for row in chosen})
 
 
@@ -224,7 +223,7 @@ def test_an_old_mask_beside_its_image_does_not_come_back_as_an_image(tmp_path, t
         tmp_path / "one", [(Item("a", tmp_path / "in" / name), 0.1, labels)], classes=CLASSES
     )
     su.select(results, count=1, to=to, out=tmp_path / "out")
-    found = trained_on(tmp_path / "in", tmp_path / "out" / to, "class" if to == "geojson" else None)
+    found = trained_on(tmp_path / "in", tmp_path / "out" / to)
     np.testing.assert_equal(found, {name: labels})
 
 
@@ -310,7 +309,7 @@ def test_slicer_gets_the_labels_and_a_point_in_each_mark_where_the_patient_is(sc
     (markup,) = json.loads((tmp_path / "slicer/head.mrk.json").read_text())["markups"]
     (point,) = markup["controlPoints"]
     assert point["position"] == pytest.approx((lps @ affine @ [4, 11, 5, 1])[:3], abs=1e-4)
-    found = trained_on(results.path.with_name("in"), tmp_path / "slicer", class_property=None)
+    found = trained_on(results.path.with_name("in"), tmp_path / "slicer")
     np.testing.assert_equal(found, {"head": labels})
 
 
@@ -323,30 +322,101 @@ def test_a_reviewed_region_is_unmarked_or_marked_whole(flat, tmp_path, mark, pix
     assert max((shape["area"] for shape in shapes if "score" in shape), default=0) == pixels
 
 
-def test_nothing_is_replaced_or_left_half_written(flat, scan, tmp_path, capsys):
+def test_a_refusal_leaves_nothing_half_written(flat, scan, tmp_path, capsys):
     def refusal(results, *more):
-        before = contents(out)
-        assert main(["select", results.path, "--count", 2, "--out", out, *more]) == 1
-        assert contents(out) == before and not list(out.glob(".*"))
+        assert main(["select", results.path, "--count", 2, "--out", tmp_path / "out", *more]) == 1
+        assert not (tmp_path / "out").exists()
         return capsys.readouterr().err
 
-    (out := tmp_path / "out").mkdir()
     assert "give --to slicer" in refusal(scan[0], "--to", "cvat")
-    assert "give --to cvat, label-studio, coco or geojson" in refusal(flat[0], "--to", "slicer")
+    assert "give --to cvat, label-studio, coco" in refusal(flat[0], "--to", "slicer")
     items = [picture(tmp_path, name, blocks(seed)) for seed, name in enumerate("ab")]
     results = results_of(tmp_path / "results", [(items[0], 0.5), (items[1], 0.2)])
     items[1].image.unlink()
     assert "b.png is gone" in refusal(results, "--to", "cvat")
-    picture(tmp_path, "b", blocks(0, (8, 8)))
-    assert "no longer has the size" in refusal(results, "--to", "label-studio")
     picture(tmp_path, "b", blocks(5, side=1))
-    with pytest.warns(su.SegUncertaintyWarning, match="b.png has changed"):
-        su.select(results, count=2, to="coco", out=out)
-    assert "coco.json exists" in refusal(results) and "coco.json exists" in refusal(
-        results, "--to", "geojson"
+    assert "has changed since its labels" in refusal(results, "--to", "label-studio")
+
+
+@pytest.mark.parametrize("to", ["cvat", "label-studio", "coco", "geojson"])
+@pytest.mark.parametrize("given", [True, False])
+def test_classes_with_the_names_that_marks_have_come_back(tmp_path, to, given):
+    (tmp_path / "in").mkdir()
+    classes = ClassTable.of(["background", "Doubtful region", "labelled area"])
+    item, labels = (
+        geotiff(tmp_path / "in", "map", (40, 60), crs="EPSG:32633", transform=UTM),
+        labelling(0, (40, 60)),
     )
-    (out / "selected.csv").unlink()
-    assert "images exists" in refusal(results, "--to", "cvat")
+    inputs = [(item, doubt(labels.shape, *np.s_[5:20, 10:30]), labels)]
+    su.select(results_of(tmp_path / "results", inputs, classes=classes), count=1, to=to, out=tmp_path / "out")
+    file = tmp_path / "out" / TARGETS[to].files[0]
+    if to == "label-studio":
+        file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
+    options = MaskOptions(images=tmp_path / "in", masks=file, classes=",".join(classes) if given else None)
+    (item,), decoder = decide(options)
+    assert decoder.classes.names == classes.names
+    np.testing.assert_array_equal(user_ids(decoder, item), labels)
+
+
+def test_a_polygon_that_was_edited_or_added_wins_over_those_of_the_export(tmp_path):
+    (tmp_path / "in").mkdir()
+    labels = np.ones((40, 60), int)
+    labels[5:15, 5:15], labels[5:10, 20:25], labels[25:30, 40:45], labels[35:38, 2:6] = 0, 2, 2, 2
+    item = geotiff(tmp_path / "in", "map", labels.shape, crs="EPSG:32633", transform=UTM)
+    su.select(
+        results_of(tmp_path / "r", [(item, 0.1, labels)], classes=CLASSES),
+        count=1,
+        to="geojson",
+        out=tmp_path,
+    )
+    layer = json.loads((path := tmp_path / "geojson/map.geojson").read_text())
+    [road] = [each for each in layer["features"] if each["properties"]["class"] == "road"]
+
+    def box(*edges):
+        return shapely.affinity.affine_transform(shapely.box(*edges), UTM.to_shapely()).__geo_interface__
+
+    road["geometry"] = box(5, 2, 30, 15)
+    layer["features"].append(
+        {"type": "Feature", "properties": {"class": "road"}, "geometry": box(38, 22, 50, 33)}
+    )
+    path.write_text(json.dumps(layer))
+    labels[2:15, 5:30] = labels[22:33, 38:50] = 0
+    np.testing.assert_equal(trained_on(tmp_path / "in", path), {"map": labels})
+    styled = ElementTree.parse(path.with_suffix(".qml")).findall("renderer-v2/categories/category")
+    assert [each.get("value") for each in styled] == [*CLASSES, DOUBTFUL, "labelled area"]
+
+
+def test_a_pictures_geojson_comes_back_with_only_what_qupath_keeps(flat, tmp_path):
+    su.select(flat[0], count=4, tile=128, to="geojson", out=tmp_path)
+    layer = json.loads((path := tmp_path / "geojson/b.geojson").read_text())
+    for feature in layer["features"]:
+        kept = ("objectType", "classification", "name", "measurements", "metadata")
+        feature["properties"] = {key: value for key, value in feature["properties"].items() if key in kept}
+    mark = layer["features"][-1]["properties"]
+    assert (mark["name"], mark["measurements"]) == ("the model is likely wrong", {"score": 0.9})
+    path.write_text(json.dumps(layer))
+    np.testing.assert_equal(trained_on(flat[0].path.with_name("in") / "b.jpg", path), {"b": flat[1]["b.jpg"]})
+
+
+@pytest.mark.parametrize(("to", "shape"), [("coco", (32, 48)), ("slicer", (9, 12, 7))])
+def test_the_export_of_one_overlapping_class_has_the_others_too(tmp_path, to, shape):
+    wanted = np.stack([blocks(seed, shape, 3) > 0.5 for seed in range(3)])
+    if to == "slicer":
+        nibabel.save(nibabel.Nifti1Image(blocks(0, shape), np.eye(4)), image := tmp_path / "a.nii")
+    else:
+        image = picture(tmp_path, "a", blocks(0)).image
+    list_classes(tmp_path / "r", names := ["x", "y", "z"], overwrite=False)
+    for index, name in enumerate(names):
+        options = {"classes": ClassTable.of(["background", name]), "identity": {"output_index": index}}
+        results_of(tmp_path / "r" / name, [(Item("a", image), 0.1, wanted[index].astype(int))], **options)
+    su.select(tmp_path / "r/y", count=1, to=to, out=tmp_path / "out")
+    if to == "slicer":
+        saved = slicerio.read_segmentation(str(tmp_path / "out/slicer/a.seg.nrrd"))
+        found = {s["name"]: saved["voxels"][s["layer"]] == s["labelValue"] for s in saved["segments"]}
+    else:
+        coco = COCO(tmp_path / "out/coco.json")
+        found = {coco.cats[each["category_id"]]["name"]: coco.annToMask(each) for each in coco.anns.values()}
+    np.testing.assert_equal(found, dict(zip(names, wanted, strict=True)))
 
 
 @pytest.mark.parametrize("plant", ["plant", "Void"])
@@ -369,5 +439,5 @@ def test_an_audit_hands_out_the_spoilt_mask_itself_with_its_error_marked(tmp_pat
     found = mask_of(tmp_path / "images/d.png", tmp_path / "coco.json", f"soil,{plant}")
     np.testing.assert_array_equal(found, mask.astype(np.int8))
     Image.fromarray(truth).save(tmp_path / "masks/d.png")
-    with pytest.warns(su.SegUncertaintyWarning, match="d.png has changed since the audit"):
+    with pytest.raises(su.SegUncertaintyError, match=r"d\.png has changed since the audit"):
         su.select(results, count=1, to="coco", out=tmp_path / "again")

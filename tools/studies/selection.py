@@ -106,7 +106,8 @@ def pick(camvid: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
         chosen = [entry["name"] for entry in su.select(results, count=count, to="coco", out=out)]
         coco = COCO(Path(out, "coco.json"))
-    by_worth = sorted(candidates(results, {}, side=1024, count=count), key=lambda each: -each.worth)
+    found = candidates(results, list(results.records()), {}, side=1024, count=count)
+    by_worth = sorted(found, key=lambda each: -each.worth)
     choices = {
         "select": chosen,
         "most worth, near copies and all": [each.name for each in by_worth[:count]],

@@ -128,12 +128,13 @@ def write_nrrd(
     affine: np.ndarray,
     notes: Mapping[str, str] | None = None,
     millimetres: float | None = None,
+    kind: str = "vector",
 ) -> None:
-    """Three axes, and maybe a fourth of components. The affine leads to RAS, in a unit of `millimetres`."""
+    """Three axes, and maybe a fourth of this `kind`. The affine leads to RAS, in a unit of `millimetres`."""
     *steps, origin = (f"({_numbers(column, ',')})" for column in (LPS_TO_RAS @ affine)[:3].T)
     sizes, kinds = values.shape[:3], ["domain"] * 3
     if values.ndim == 4:
-        sizes, kinds, steps = (values.shape[3], *sizes), ["vector", *kinds], ["none", *steps]
+        sizes, kinds, steps = (values.shape[3], *sizes), [kind, *kinds], ["none", *steps]
     lines = [
         "NRRD0004",
         f"type: {_TYPES[values.dtype.name][0]}",
