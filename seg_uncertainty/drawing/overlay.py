@@ -55,16 +55,14 @@ def overlay(
         raise InputError(f"the heatmap must be (H, W), not {values.shape}; pick one image, or one slice")
     if limits is not None:
         auto = isinstance(limits, str) and limits == "auto"
-        scale = fitted_scale(map, [values], classes) if auto else scale.with_limits(limits)
+        scale = fitted_scale(scale, [values]) if auto else scale.with_limits(limits)
     pixels = _channels_last(_array(image, "image"), values.shape)
     if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
         pixels = np.rint(pixels * 255).astype(np.uint8)
     return blend(backdrop(pixels), scale.levels(values), colormap, opacity)
 
 
-def blend(
-    picture: np.ndarray, levels: np.ndarray, colormap: str, opacity: float = DEFAULT_OPACITY
-) -> np.ndarray:
+def blend(picture: np.ndarray, levels: np.ndarray, colormap: str, opacity: float) -> np.ndarray:
     """`picture` is `(H, W, 3)` uint8, and `levels` comes from a `Scale`."""
     alpha = np.append(opacity * _OPACITY_SHARE, 0)[:, None]  # no-data is not covered
     colors = np.rint(color_table(colormap) * alpha).astype(np.uint8)

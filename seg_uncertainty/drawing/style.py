@@ -17,11 +17,12 @@ class Style:
     map: str
     colormap: str
     scales: Mapping[str, Scale]
+    opacity: float
 
     def blend(self, backdrop: np.ndarray, view: FlatView, values: np.ndarray) -> np.ndarray:
         """The values of its map over the flattened backdrop."""
         levels = self.scales[self.map].levels(view.flatten(values, np.nan))
-        return resize(blend(backdrop, levels, self.colormap), view.overlay_size)
+        return resize(blend(backdrop, levels, self.colormap, self.opacity), view.overlay_size)
 
     def above_color_bar(self, picture: np.ndarray) -> np.ndarray:
         height, width = picture.shape[:2]

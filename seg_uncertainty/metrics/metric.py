@@ -213,6 +213,3 @@ def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
 
 def ratio(numerator: Any, denominator: Any) -> float | None:
     return float(numerator / denominator) if denominator else None
-
-
-Batch = ScoredBatch

@@ -240,6 +240,3 @@ def named_architecture(name: str, encoder: str | None, in_channels: int, classes
     if encoder not in (None, DEFAULT_ENCODER):
         warn(f"{name} has an encoder of its own, so {encoder!r} is not used")
     return Architecture(name, sizes)
-
-
-head_of = classifier_name

@@ -43,7 +43,7 @@ def _restyled(results: Results, options: StyleOptions, overwrite: bool) -> RunRe
             records.append(results.record(name))
     if not records:
         raise InputError(f"{folder.root} holds no finished image; run predict again")
-    restyled = with_style(run.replace(maps=records[0].maps), options)
+    restyled = with_style(run.replace(maps=records[0].maps), options, run)
     if not any(folder.maps(each.name, each.kind, restyled.style.map).exists() for each in records):
         raise InputError(f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them")
     if not overwrite:

@@ -206,13 +206,14 @@ class ResultRun:
         prefers_dice = estimator is not None and estimator.prefers_dice()
         self._order = self._inspection.order(self._options.rank_by, computed, prefers_dice=prefers_dice)
         run = self._run.replace(maps=list(self._inspection.own_maps) or kept, ranked_by=self._order.images)
-        self._run = with_style(run, self._options)
+        self._run = with_style(run, self._options, self._earlier)
 
     def _go_on_from(self, earlier: RunRecord) -> None:
         resuming.check_same_run(self._folder, earlier, self._run)
         if not self._run.maps:
             records = map(self._folder.read_record, self._folder.names(done=True))
             self._take_maps(next((record.columns.maps for record in records if record), []))
+        self._run = with_style(self._run, self._options, earlier)
         warn_of_other_device(self._folder.root, earlier.device, self._run.device or "cpu")
         restyled = earlier.redraw or bool(earlier.stale) or earlier.style != self._run.style
         self._run = self._run.replace(

@@ -32,19 +32,28 @@ _WRONG = np.array([[0, 0, 0, 0], [255, 32, 32, 255]], np.uint8)
 _COLOR_BAR_WIDTH = 480
 
 
-def with_style(run: RunRecord, options: StyleOptions) -> RunRecord:
-    """The run with this style and its scales. Limits of `auto` are fitted later, by `redraw`."""
+def with_style(run: RunRecord, options: StyleOptions, earlier: RunRecord | None = None) -> RunRecord:
+    """The run with this style and its scales. Limits of `auto` are fitted later, by `redraw`.
+
+    A folder keeps the fixed scales of its `earlier` run, so that its pictures still compare.
+    """
     maps = run.maps or [options.map or "confidence"]  # there are none if no input could be opened
     shown = options.shown_map(maps)
     scales = {name: Scale.of_kind(run.map_kind(name), len(run.classes)) for name in maps}
+    if earlier is not None:
+        with_own_limits = earlier.style.map if earlier.style.limits else None
+        for name in (scales.keys() & earlier.scales.keys()) - {with_own_limits}:
+            scales[name] = earlier.scales[name]
     if isinstance(options.limits, tuple):
         scales[shown] = scales[shown].with_limits(options.limits)
-    style = StyleRecord.model_validate({"map": shown, "colormap": options.colormap, "limits": options.limits})
+    style = StyleRecord.model_validate(
+        {"map": shown, "colormap": options.colormap, "limits": options.limits, "opacity": options.opacity}
+    )
     return run.replace(style=style, scales=scales)
 
 
 def style_of(run: RunRecord) -> Style:
-    return Style(run.style.map, run.style.colormap, run.scales)
+    return Style(run.style.map, run.style.colormap, run.scales, run.style.opacity)
 
 
 def draw_color_bars(folder: ResultFolder, run: RunRecord) -> None:

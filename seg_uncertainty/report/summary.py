@@ -1,6 +1,8 @@
 """The few lines that end `predict` and `evaluate`."""
 
+import heapq
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +54,24 @@ def print_summary(results: Results, out: Path) -> None:
 
 def _print_figures(metrics: Mapping[str, Any]) -> None:
     say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items() if key in metrics))
+    if confusions := _largest_confusions(metrics):
+        say(f"Largest confusions, as shares of all labelled pixels: {'; '.join(confusions)}")
     if "suggestions" in metrics:
         say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
     if "single_pass" in metrics:
         say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
+
+
+def _largest_confusions(metrics: Mapping[str, Any]) -> list[str]:
+    names = [row["name"] for row in metrics["classes"]]
+    errors = [
+        (pixels, f"{names[true]} taken for {names[predicted]}")
+        for true, row in enumerate(metrics.get("confusion", ()))
+        for predicted, pixels in enumerate(row)
+        if pixels and predicted != true
+    ]
+    largest = heapq.nlargest(_NAMED, errors, key=itemgetter(0))
+    return [f"{pair}, {100 * pixels / metrics['pixels']:.3g}%" for pixels, pair in largest]
 
 
 def _print_detection(metrics: Mapping[str, Any]) -> None:

@@ -41,6 +41,8 @@ _OPTIONS_IN_IDENTITY = (
     *("tile", "overlap", "add_dropout", "dropout_at", "dropout_kind", "axes", "no_data"),
     *("keep_maps", "compact", "save_probabilities"),
 )
+# Of all overlays, before it became an option.
+_OPACITY = 0.9
 # Copying or unpacking a folder gives its files new times, in any order.
 _COPYING_NS = 5 * 10**9
 # The fingerprint of no file.
@@ -55,6 +57,7 @@ def upgraded_run(run: Json) -> Json:
     upgraded = run | {
         "format_version": FORMAT_VERSION,
         "inspection": "uncertainty",
+        "style": run["style"] | {"opacity": _OPACITY},
         "identity": _identity(run["identity"]),
         "device": run.get("device") or (run.get("sampling") or {}).get("device"),
         "resume_with": {} if run["status"] == "finished" else _options(run),
@@ -75,7 +78,7 @@ def _identity(identity: Json) -> Json:
 def _options(run: Json) -> Json:
     identity, style = _identity(run["identity"]), run["style"]
     settings = {name: identity[name] for name in _OPTIONS_IN_IDENTITY if identity.get(name) is not None}
-    settings |= {"colormap": style["colormap"], "limits": style["limits"]}
+    settings |= {"colormap": style["colormap"], "limits": style["limits"], "opacity": _OPACITY}
     if run.get("chosen", style["map"] != "variance"):
         settings["map"] = style["map"]
     return settings

@@ -117,7 +117,7 @@ class Results:
         map = map or run.style.map
         _check_has_map(record, map)
         scale = run.scales.get(map) or Scale.of_kind(run.map_kind(map), len(run.classes))
-        style = Style(map, run.style.colormap, {map: scale})
+        style = Style(map, run.style.colormap, {map: scale}, run.style.opacity)
         blended = style.blend(self.backdrop(record), record.view, self.fields(record, [map]).maps[map])
         return Image.fromarray(style.above_color_bar(record.view.number(blended)))
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.job import Fingerprint
-from seg_uncertainty.core.maps import Map, map_named
+from seg_uncertainty.core.maps import DEFAULT_OPACITY, Map, map_named
 from seg_uncertainty.core.options.results import checked_limits
 from seg_uncertainty.core.result_folders import FORMAT
 from seg_uncertainty.core.windows import Window
@@ -205,6 +205,7 @@ class StyleRecord(_Record):
     map: MapName
     colormap: str
     limits: Literal["auto"] | list[float] | None = None
+    opacity: Annotated[float, Field(ge=0, le=1)] = DEFAULT_OPACITY
 
 
 class Failure(_Record):

@@ -34,10 +34,10 @@ def test_the_bar_shows_the_colormap_with_doubt_at_its_bright_end(map, doubt):
 
 def test_a_fitted_scale_pools_its_blocks():
     values = np.random.default_rng(0).gamma(2, 0.2, 9000).astype(np.float32)
-    scale = fitted_scale("entropy", [values[:10], np.array([np.nan]), values[10:]])
+    scale = fitted_scale(Scale.of("entropy"), [values[:10], np.array([np.nan]), values[10:]])
     assert [scale.low, scale.high] == pytest.approx(np.percentile(values, [0.5, 99.5]), rel=0.02)
     for degenerate in ([], [np.zeros(4)], [np.full(4, -0.0)], [np.full(4, np.nan)]):
-        assert fitted_scale("variance", degenerate) == Scale.of("variance")
+        assert fitted_scale(Scale.of("variance"), degenerate) == Scale.of("variance")
 
 
 def test_the_scale_is_fixed_and_red_stays_red():

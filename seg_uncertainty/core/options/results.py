@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import field_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE, map_named
+from seg_uncertainty.core.maps import BY_DICE, DEFAULT_OPACITY, map_named
 from seg_uncertainty.core.options.base import Options, option
 from seg_uncertainty.core.options.values import Converted, File, MapName, Names
 
@@ -36,6 +36,13 @@ class StyleOptions(Options):
         "The ends of that map's colour scale: LOW HIGH, or auto to fit one scale to all the images. "
         "Default: the map's fixed scale, which compares across runs.",
         default=None,
+        identity=False,
+    )
+    opacity: float = option(
+        "How much the heatmap covers the image in an overlay, from 0 to 1, where the doubt is greatest.",
+        default=DEFAULT_OPACITY,
+        ge=0,
+        le=1,
         identity=False,
     )
 
