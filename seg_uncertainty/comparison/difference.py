@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from seg_uncertainty.calibration.estimates import COVERAGE, MOST_UNFAMILIAR, UNNOTICED
-from seg_uncertainty.comparison.scores import FIGURES, Scores, read_scores
+from seg_uncertainty.calibration.estimates import COVERAGE, FIGURES, MOST_UNFAMILIAR, UNNOTICED
+from seg_uncertainty.comparison.scores import Scores, read_scores
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import jackknife_margin, without_each_block
@@ -36,16 +36,20 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
         margins = jackknife_margin(without[1] - without[0], COVERAGE)
     else:
         margins = np.hypot(*(jackknife_margin(own, COVERAGE) for own in without))
+    below, above = margins.copy(), margins.copy()
     reason, whole = None, len(FIGURES)
     if not measured:
-        margins[:whole] = _with_calibrations(
-            margins[:whole], (second - first)[:whole], *sides, paired=bool(shared)
-        )
+        reason = " and ".join(filter(None, map(_distrust, "AB", sides, names)))
+        margin = _with_calibrations(margins[:whole], (second - first)[:whole], *sides, paired=bool(shared))
+        a_lower, a_higher = sides[0].hidden(names[0])
+        b_lower, b_higher = sides[1].hidden(names[1])
+        below[:whole] = margin + b_lower + a_higher
+        above[:whole] = margin + b_higher + a_lower
         # A class's own estimate is neither corrected nor tested in calibration.
-        margins[whole:] = np.nan
-        if reason := " and ".join(filter(None, map(_distrust, "AB", sides, names))):
-            margins[:] = np.nan
-    rows = list(map(_difference, first, second, margins))
+        below[whole:] = above[whole:] = np.nan
+    if reason:
+        first[:] = second[:] = np.nan
+    rows = list(map(_difference, first, second, below, above))
     figures = dict(zip(FIGURES, rows, strict=False))
     by_class = [
         {"id": id, "name": classes[id], **row}
@@ -56,7 +60,9 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
     by_dice = background is not None and background == b.run_record.background
     column = ("" if measured else "predicted_") + ("dice" if by_dice else "error_rate")
     by_image = [
-        {"name": n, **_change(*(side.images[n].columns.get(column) for side in sides))} for n in shared
+        {"name": name, **_change(*(side.images[name].columns.get(column) for side in sides))}
+        for name in shared
+        if not reason
     ]
     return {
         "format": FORMAT,
@@ -168,9 +174,9 @@ def _change(a: float | None, b: float | None) -> Row:
     return {"a": plain(a), "b": plain(b), "difference": None if a is None or b is None else plain(b - a)}
 
 
-def _difference(a: float, b: float, margin: float) -> Row:
+def _difference(a: float, b: float, below: float, above: float) -> Row:
     # As far as two shares can differ.
-    low, high = np.clip([b - a - margin, b - a + margin], -1, 1)
+    low, high = np.clip([b - a - below, b - a + above], -1, 1)
     return {**_change(a, b), "low": plain(low), "high": plain(high)}
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seg_uncertainty.calibration.estimates import FIGURES, hidden_range
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import class_dice, folder_figures
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ClassSums, Columns
-
-FIGURES = ("pixel_accuracy", "miou", "mean_dice")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +53,17 @@ class Scores:
             dice[..., self.void] = np.nan
         whole = (folder_figures(counts, self.void) + self.shift).clip(0, 1)
         return np.concatenate([whole, dice / (2 - dice)], axis=-1)
+
+    def hidden(self, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """How far the unfamiliar ones among these images could lower the FIGURES, and raise them."""
+        counts = self.counts(names)
+        unfamiliar = np.array([self.images[name].columns.unfamiliar for name in names])
+        if not unfamiliar.any():
+            return np.zeros(len(FIGURES)), np.zeros(len(FIGURES))
+        known = _of_present(counts[~unfamiliar].sum(axis=0))
+        worst, best = hidden_range(known, counts[unfamiliar, 0].sum(axis=0), self.void)
+        expected = folder_figures(_of_present(counts.sum(axis=0)), self.void)
+        return (expected - worst).clip(0), (best - expected).clip(0)
 
 
 def read_scores(results: Results, ids: Sequence[int], *, measured: bool) -> Scores:

@@ -102,7 +102,8 @@ def _worth(record: ImageRecord, ranked_by: str) -> tuple[float, str]:
     """The Dice that it lacks, or else its summed doubt, which is an expected count of wrong pixels."""
     if ranked_by == BY_DICE:
         dice = record.columns.get(BY_DICE)
-        dice = 1.0 if dice is None else dice
+        if dice is None:  # there is nothing to score, or the estimate is not fit to be shown
+            return record.columns.score or 0.0, "its place in the order of predicted Dice"
         return 1 - dice, f"predicted Dice of {dice:.2f}"
     mean = record.columns.mean(ranked_by)
     reason = f"mean {ranked_by} of {mean:.3g}"

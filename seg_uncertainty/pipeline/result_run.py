@@ -167,6 +167,7 @@ class ResultRun:
             run, stale = redrawn.run, redrawn.stale
         draw_color_bars(folder, run)
 
+        estimate = self._quality.estimate_folder(map(self._scored_record, names))
         records = self._inspection.scored(lambda: map(self._scored_record, names))
         slides = write_tables(
             folder,
@@ -176,7 +177,7 @@ class ResultRun:
         )
         if metrics is not None:
             write_json(folder.root / "metrics.json", {**metrics, **self._quality.metrics()})
-        if estimate := self._quality.estimate():
+        if estimate:
             write_json(folder.root / "estimate.json", estimate)
 
         earlier_slides = {name: content for name, content in run.written.items() if name not in SUMMARIES}
@@ -320,7 +321,9 @@ class ResultRun:
         record = record.replace(columns=record.columns.updated(figures), sums=sums)
         if self._order.images == BY_DICE:
             record = self._with_score(record, BY_DICE)
-        return record, area_rows
+        # Estimates that are not fit to be shown still give the order.
+        record = record.replace(columns=record.columns.updated(self._quality.shown(figures)))
+        return record, [self._quality.shown(row) for row in area_rows]
 
     def _with_score(self, record: ImageRecord, ranked_by: str) -> ImageRecord:
         score = score_of(record.columns, ranked_by, self._run.map_kind(self._order.regions))

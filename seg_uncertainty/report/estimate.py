@@ -5,7 +5,7 @@ from typing import Any
 
 
 def estimate_sentence(estimate: Mapping[str, Any] | None) -> str | None:
-    """One sentence, from the contents of estimate.json."""
+    """From the contents of estimate.json."""
     if estimate is None:
         return None
     if not estimate["trusted"]:

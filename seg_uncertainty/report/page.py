@@ -29,6 +29,7 @@ from seg_uncertainty.report.verdict import (
     verdict,
 )
 from seg_uncertainty.results.folder import PAGE, content_of
+from seg_uncertainty.results.quality import ESTIMATED_COLUMNS
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord, Region
 
@@ -151,12 +152,14 @@ class _Images:
         self.columns: dict[str, None] = {}
         self.masked = self.volumes = self.advised = False
         self.unfamiliar = 0
+        untrusted = results.estimate is not None and not results.estimate["trusted"]
+        self._left_out = {"score", *ESTIMATED_COLUMNS} if untrusted else {"score"}
         self.rows = [self._row(rank, record) for rank, record in enumerate(results.records(), start=1)]
 
     def _row(self, rank: int, record: ImageRecord) -> str:
         view, figures = record.view, record.columns.row()
         masked = record.label_errors is not None
-        self.columns |= dict.fromkeys(name for name in figures if name != "score")
+        self.columns |= dict.fromkeys(name for name in figures if name not in self._left_out)
         self.masked |= masked
         self.advised |= record.has_second_opinion
         self.unfamiliar += record.columns.unfamiliar

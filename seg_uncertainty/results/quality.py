@@ -1,7 +1,7 @@
 """How good each input and the folder are: estimated with a calibration, and measured with masks."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,11 @@ from seg_uncertainty.results.records import ClassSums, ImageRecord
 
 Row = dict[str, Any]
 _ENDS = ("", "_low", "_high")
+# The columns of images.csv and areas.csv that hold estimates.
+ESTIMATED_COLUMNS = frozenset(
+    [name + end for name in ("predicted_error_rate", "predicted_dice") for end in _ENDS]
+    + ["estimate", "low", "high"]
+)
 # An area is of the whole image, so only a mask that labels this much of it gives a true one.
 _LABELLED = 0.8
 
@@ -26,6 +31,8 @@ class Quality:
         background: The channel that the Dice of an image leaves out.
         void: The network's channel for the void label, which is no class.
         held_out: The calibration's; without it nothing is estimated.
+
+    Call `estimate_folder` first: where the folder's estimate cannot be trusted, neither can an input's.
     """
 
     def __init__(
@@ -38,10 +45,29 @@ class Quality:
         self._classes, self._background = classes, background
         self._left_out = [channel for channel in (background, void) if channel is not None]
         self.estimator = held_out and Estimator(held_out, background, void)
-        self._expected = FolderCounts(len(classes))
+        self._trusted = False
         self._true = np.zeros((3, len(classes)))
         self._checks: dict[str, list[list[Any]]] = defaultdict(list)
         self._areas = np.zeros(5)  # true, missed as counted, missed as corrected, rows, rows covered
+
+    def estimate_folder(self, records: Iterable[ImageRecord]) -> Row | None:
+        """The contents of estimate.json. None where nothing is estimated."""
+        if self.estimator is None:
+            return None
+        counts = FolderCounts(len(self._classes))
+        for record in records:
+            self.estimator.add(counts, np.array(record.sums.expected), record.columns.unfamiliar)
+        if not counts.images:
+            return None
+        estimate = self.estimator.folder(counts)
+        self._trusted = estimate["trusted"]
+        return estimate
+
+    def shown(self, row: Row) -> Row:
+        """A row from `add`, with its estimates left empty unless the folder's is trusted."""
+        if self._trusted:
+            return row
+        return {column: None if column in ESTIMATED_COLUMNS else value for column, value in row.items()}
 
     def add(self, record: ImageRecord) -> tuple[Row, list[Row]]:
         """An input's further columns in images.csv, and its rows in areas.csv."""
@@ -63,7 +89,7 @@ class Quality:
             columns |= self._estimated(self.estimator, sums, record.columns.unfamiliar, rows)
         if sums.true is not None:
             columns |= self._measured(sums, rows)
-            if self.estimator:
+            if self._trusted:
                 self._check({**record.columns.row(), **columns}, rows)
         return _plain(columns), list(map(_plain, rows))
 
@@ -72,12 +98,6 @@ class Quality:
         if self.estimator is None:
             return None
         return np.isfinite(self.estimator.class_dice(np.array(record.sums.expected))).tolist()
-
-    def estimate(self) -> Row | None:
-        """The contents of estimate.json, once all inputs are added."""
-        if not (self.estimator and self._expected.images):
-            return None
-        return self.estimator.folder(self._expected)
 
     def metrics(self) -> Row:
         """What metrics.json gains: the foreground's Dice, and how good the estimates were."""
@@ -94,7 +114,6 @@ class Quality:
 
     def _estimated(self, estimator: Estimator, sums: ClassSums, unfamiliar: bool, rows: list[Row]) -> Row:
         expected = np.array(sums.expected)
-        estimator.add(self._expected, expected, unfamiliar)
         areas = estimator.areas(expected, np.array(sums.expected_area), unfamiliar)
         for row, area, dice in zip(rows, areas, estimator.class_dice(expected), strict=True):
             row |= {"estimate": area.value, "low": area.low, "high": area.high, "predicted_dice": dice}

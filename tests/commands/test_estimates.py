@@ -1,5 +1,6 @@
 """Estimates and areas in a result folder, from saved probabilities whose truth is drawn from them."""
 
+import re
 import shutil
 
 import nibabel
@@ -10,6 +11,7 @@ import torch
 from monai.metrics import compute_hausdorff_distance
 from PIL import Image
 from scipy import ndimage
+from scipy.stats import spearmanr
 from sklearn.metrics import f1_score
 
 import seg_uncertainty as su
@@ -82,8 +84,8 @@ def test_a_half_labelled_mask_does_not_judge_the_areas(new):
 def test_the_order_and_the_background_change_without_predicting_again(new, capsys):
     del new["masks"]
     first = su.predict(**new)
-    assert first.run["best_order"] == "predicted_dice" and len(first.images) == 12
-    assert '"order": {"column": "predicted_dice"' in (first.path / "report.html").read_text("utf-8")
+    assert first.run["ranked_by"] == "predicted_dice" and len(first.images) == 12
+    assert '"rankedBy": "predicted_dice"' in (first.path / "report.html").read_text("utf-8")
     for background in (None, "LESION"):
         results = su.predict(**new, rank_by="predicted_dice", background=background)
         dice = [row["predicted_dice"] for row in results.images if not row["unfamiliar"]]
@@ -103,8 +105,29 @@ def test_faint_or_blurred_images_come_first_however_sure_the_model_is(new, chang
         results = su.predict(**new)
         first = results.images[: results.estimate["unfamiliar"]]
         assert {row["name"] for row in first} >= set(map(str, range(100, 100 + count)))
-        assert all(row["unfamiliar"] and row["predicted_dice_low"] == 0 for row in first)
+        low = 0 if trusted else None
+        assert all(row["unfamiliar"] and row["predicted_dice_low"] == low for row in first)
         assert results.estimate["trusted"] == trusted == ("reason" not in results.estimate)
+
+
+def test_a_calibration_on_copies_shows_no_estimate_anywhere_and_still_gives_the_order(new, tmp_path, capsys):
+    trusted = su.evaluate(**new | {"out": tmp_path / "trusted"})
+    copies = write_set(tmp_path / "copies", range(3))
+    for path in [path for kind in ("images", "masks", "probabilities") for path in copies[kind].iterdir()]:
+        for copy in "abc":
+            shutil.copy(path, path.with_stem(copy + path.stem))
+    fitted = su.calibrate(**copies, out=tmp_path / "fit")
+    assert "count as 3 images" in capsys.readouterr().out
+    results = su.evaluate(**new | {"calibration": fitted})
+    assert results.estimate["miou"] == {"value": None, "low": 0, "high": 1}
+    assert "estimates" not in results.metrics and "3 distinct images" in capsys.readouterr().out
+    for ours, theirs in ((results.images, trusted.images), (results.areas, trusted.areas)):
+        estimated = [key for key in theirs[0] if key.startswith(("predicted_", "estimate", "low", "high"))]
+        assert len(estimated) >= 4 and all(row[key] is None for row in ours for key in estimated)
+    page = (results.path / "report.html").read_text("utf-8")
+    assert "predicted_" not in re.search(r'"columns": \[.*?\]', page)[0]
+    dice = [row["dice"] for row in results.images if not row["unfamiliar"]]
+    assert spearmanr(range(len(dice)), dice).statistic > 0.7
 
 
 def test_a_calibration_of_the_first_release_gives_no_estimate_and_says_so(tmp_path, monkeypatch, capsys):
@@ -114,7 +137,7 @@ def test_a_calibration_of_the_first_release_gives_no_estimate_and_says_so(tmp_pa
     assert main(["evaluate", "--config", "evaluate.yaml", "--overwrite"]) == 1 and own.read_text() == "mine"
     own.unlink()
     assert main(["evaluate", "--config", "evaluate.yaml", "--rank-by", "predicted_dice"]) == 1
-    assert main(["evaluate", "--config", "evaluate.yaml"]) == 0
+    assert main(["evaluate", "--config", "evaluate.yaml", "--overwrite"]) == 0
     assert "holds no estimates" in capsys.readouterr().err
     results = su.open_results("results")
     assert results.estimate is None and "estimate" not in results.areas[0] and "dice" in results.images[0]

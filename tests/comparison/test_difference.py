@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
+from seg_uncertainty.calibration.estimates import FIGURES
 from seg_uncertainty.comparison import difference as comparison
-from seg_uncertainty.comparison.scores import FIGURES, ScoredImage, Scores
+from seg_uncertainty.comparison.scores import ScoredImage, Scores
 from seg_uncertainty.metrics.counts import folder_figures, jackknife_margin, without_each_block
 from seg_uncertainty.results.records import ClassRecord, Columns
 from tests.calibration.test_estimates import counts, estimator, folder_estimate
@@ -110,7 +111,7 @@ def test_a_sure_but_trivial_difference_does_not_count(compare):
 def test_one_stray_pixel_of_an_absent_class_decides_nothing(compare):
     empty = counts(np.tile([1000, 0], (50, 1)), 0.001)
     stray = np.r_[[counts([999, 1], 0.001)], empty[1:]]
-    fitted = estimator(empty, counts(empty[:, 0], np.resize([0.004, 0, 0, 0], (50, 1))))
+    fitted = estimator(stray, counts(stray[:, 0], np.resize([0.004, 0, 0, 0], (50, 1))))
     found = compare(folder(empty, fitted), folder(stray, fitted))
     assert found["miou"]["difference"] < -0.4 and found["verdict"] == "unclear"
 
@@ -121,3 +122,12 @@ def test_unfamiliar_images_count_among_those_that_are_compared(compare):
     whole, part = folder(expected, fitted, unfamiliar=10), folder(expected[:20], fitted)
     found = compare(whole, part)
     assert whole.estimate["trusted"] and not found["trusted"] and "10 of 20" in found["reason"]
+    assert found["miou"]["a"] is found["miou"]["b"] is None and found["classes"] == found["images"] == []
+
+
+def test_a_few_unfamiliar_images_may_hide_any_loss_even_under_one_calibration(compare):
+    [(expected, true)] = models(np.random.default_rng(5), 40, 0.1)
+    fitted, fogged = estimator(expected, true), np.r_[counts(true[:6, 0], 1), true[6:]]
+    found = compare(folder(expected, fitted), folder(expected, fitted, unfamiliar=6))
+    loss = folder_figures(fogged.sum(axis=0))[1] - folder_figures(true.sum(axis=0))[1]
+    assert found["verdict"] == "unclear" and found["miou"]["low"] <= loss < -0.1
