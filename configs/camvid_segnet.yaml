@@ -18,6 +18,7 @@ learning_rate: 0.001
 schedule: constant
 weight_decay: 0.0005
 class_weights: median-frequency
+match_areas: false  # as in the paper
 
 # Whole images, without augmentation.
 crop: [360, 480]

@@ -11,6 +11,7 @@ batch_size: 4
 learning_rate: 0.0006
 weight_decay: 0.05
 class_weights: sqrt-median-frequency
+match_areas: false  # as measured in docs/results.md; true gives truer areas
 
 crop: 160
 scale: [0.75, 1.2]

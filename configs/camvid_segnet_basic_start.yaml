@@ -14,6 +14,7 @@ batch_size: 5
 learning_rate: 0.0008
 weight_decay: 0.05
 class_weights: sqrt-median-frequency
+match_areas: false  # as measured in docs/results.md; true gives truer areas
 
 crop: 112
 scale: [0.45, 0.8]

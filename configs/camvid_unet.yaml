@@ -17,6 +17,7 @@ batch_size: 8
 learning_rate: 0.002
 weight_decay: 0.01
 class_weights: sqrt-median-frequency
+match_areas: false  # as measured in docs/results.md; true gives truer areas
 
 crop: 192
 scale: [0.7, 1.4]

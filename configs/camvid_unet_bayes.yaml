@@ -16,6 +16,7 @@ steps: 200
 batch_size: 8
 learning_rate: 0.0002
 class_weights: sqrt-median-frequency
+match_areas: false  # as measured in docs/results.md; true gives truer areas
 
 crop: 192
 scale: [0.7, 1.4]

@@ -16,6 +16,7 @@ batch_size: 6
 learning_rate: 0.001
 weight_decay: 0.05
 class_weights: sqrt-median-frequency
+match_areas: false  # as measured in docs/results.md; true gives truer areas
 
 crop: 224
 scale: [0.7, 1.4]

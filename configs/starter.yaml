@@ -24,6 +24,7 @@ steps: 700  # raise it while val_miou still rises with longer runs
 batch_size: 8
 learning_rate: 0.002
 class_weights: sqrt-median-frequency  # or median-frequency, or none
+match_areas: true                     # undoes what those weights do to the classes' areas
 
 crop: 192          # large enough to hold an object and some of its surroundings
 scale: [0.7, 1.4]  # the least and the greatest zoom

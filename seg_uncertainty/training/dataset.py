@@ -1,6 +1,5 @@
 """Finding a run's images, masks and classes, and choosing how their pixels are scaled."""
 
-import os
 from dataclasses import dataclass, replace
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
@@ -13,6 +12,7 @@ from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import alike
 from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.content import content_ids
 from seg_uncertainty.data.inputs import typical_peak
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
@@ -33,6 +33,7 @@ class Dataset:
     train: Split
     validation: Split | None
     decoder: MaskDecoder
+    trained_on: frozenset[str]  # the `content_ids` of the training images
 
     @property
     def has_channel_files(self) -> bool:
@@ -66,19 +67,34 @@ def open_dataset(
     if options.val_images is not None:
         folders = options.replace(images=options.val_images, masks=options.val_masks)
         held_out = join_channels(find_items(folders), max(len(item.files) for item in items))
-        seen = {os.path.realpath(item.image) for item in items}
-        if shared := [item.image for item in held_out if os.path.realpath(item.image) in seen]:
-            message = f"{counted(len(shared), 'validation image')}, such as {shared[0]}, also in training"
-            warn(f"{message}: the scores will be too good")
     decoder = decide_masks([*items, *held_out], options, classes, ignore)
     note(decoder.description)
+    trained_on = frozenset(filter(None, content_ids(items)))
+    held_out = _unseen(held_out, trained_on)
 
     def split(members: list[Item], orientation: tuple[str, ...] | None) -> Split:
         layout = read_layout(members, orientation)
         return Split(Examples(members, decoder, layout.turns), layout)
 
     train = split(items, orientation)
-    return Dataset(train, split(held_out, train.layout.orientation) if held_out else None, decoder)
+    validation = split(held_out, train.layout.orientation) if held_out else None
+    return Dataset(train, validation, decoder, trained_on)
+
+
+def _unseen(held_out: list[Item], trained_on: frozenset[str]) -> list[Item]:
+    """Training images would make the scores too good, under whatever name they come."""
+    unseen, seen = [], []
+    for item, content in zip(held_out, content_ids(held_out), strict=True):
+        if content in trained_on:
+            seen.append(item)
+        else:
+            unseen.append(item)
+    if seen:
+        warn(
+            f"the scores leave out {counted(len(seen), 'validation image')} also in training, such as "
+            f"{seen[0].image}; give other images as --val-images"
+        )
+    return unseen
 
 
 def measure_split(

@@ -119,7 +119,8 @@ class Loop:
             self.history.values[: self.saved] = state["history"].numpy()
         note(f"resuming {self._folder.path} after step {self.saved}")
 
-    def run(self, crops: RandomCrops, workers: int) -> None:
+    def run(self, crops: RandomCrops, workers: int, finish: Callable[[], None] | None) -> None:
+        """`finish` changes the network once more, in eval mode, before the last save."""
         options = self._options
         steps = range(self.saved, options.steps)
         if not self.saved:
@@ -136,7 +137,7 @@ class Loop:
                 bar.set_postfix(loss=f"{self._step(step, batch):.3f}", refresh=False)
                 bar.update()
                 if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
-                    self._save(step + 1, batch)
+                    self._save(step + 1, batch, finish)
         self._folder.finish()
 
     def _step(self, step: int, batch: CropBatch) -> float:
@@ -150,7 +151,7 @@ class Loop:
         self.history.record(step, {"learning_rate": rate, **figures})
         return figures["loss"]
 
-    def _save(self, done: int, batch: CropBatch) -> None:
+    def _save(self, done: int, batch: CropBatch, finish: Callable[[], None] | None) -> None:
         methods.call(self._model, "eval")
         # The last loss was taken before the last update, and says nothing of batch norm's statistics.
         weights = methods.call(self._model, "state_dict")
@@ -158,6 +159,8 @@ class Loop:
             loss = self._objective(*batch)["loss"]
         if not all(tensor.isfinite().all() for tensor in (loss, *weights.values())):
             raise _diverged(done)
+        if finish is not None and done == self._options.steps:
+            finish()
         figures = self._objective.median_sigma() | (self._validation() if self._validation else {})
         self.history.record(done - 1, figures)
         with self._folder.saving() as folder:

@@ -19,6 +19,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     identity = dict(record["identity"])
     identity["multilabel"] = bool(identity.get("multilabel"))
     identity["stored_values"] = True  # no scale or offset of a GeoTIFF was applied
+    identity["match_areas"] = False
     moved = {
         # Release 0.1 read only the `_0000` files, and fed every pretrained encoder as for ImageNet.
         "channel_files": identity.pop("channel_files", False),
@@ -26,7 +27,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
         "code_checksum": identity.pop("code_checksum", None),
     }
     # It is not recorded which options were given. That matters only for a default that has changed since.
-    given = set(identity) - {"stored_values"}
+    given = set(identity) - {"stored_values", "match_areas"}
     if identity.get("flips") == "horizontal":
         given.remove("flips")
     return {

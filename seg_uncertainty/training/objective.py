@@ -1,7 +1,10 @@
 """Running any network on labelled pixels: the loss that a step minimises, and the scores of validation."""
 
-from collections.abc import Iterator, Sequence
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +36,12 @@ from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.examples import cover
 from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
 from seg_uncertainty.training.statistics import SplitStatistics
+
+T = TypeVar("T")
+
+_POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
+# Larger images are predicted in disjoint windows of at most this side, so that memory stays bounded.
+_WINDOW = {2: 1024, 3: 96}
 
 
 def probe_network(
@@ -125,9 +134,6 @@ class Forward:
         return self._boundary.read(logits, size, spatial).logits, log_variance
 
 
-_POWERS = {"none": 0.0, "sqrt-median-frequency": 0.5, "median-frequency": 1.0}
-
-
 class Objective:
     """A batch's loss. That is a mean over pixels, so the KL is divided by all the labelled pixels."""
 
@@ -142,12 +148,16 @@ class Objective:
         )
         weights = [median_frequency_weights(a, b, power) for a, b in zip(pixels, present, strict=True)]
         self.weights = torch.cat(weights).to(forward.device)
+        self._added_to_logits: Tensor | None = None
         self._kl_factor = options.kl_temperature / int(statistics.pixels.sum())
         self._rhos = variational_parameters(forward.model)[1]
 
     def __call__(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """`loss`, in nats per pixel. With Bayesian weights also `likelihood`, and `kl` in nats in all."""
         logits, log_variance = self._forward(images, self._size)
+        if self._added_to_logits is not None:
+            added = self._added_to_logits.view(-1, logits.shape[1]).repeat(len(images), 1)
+            logits = logits + added.view(*added.shape, *[1] * len(self._size))
         losses = [
             cross_entropy(own, truth, weights)
             if log_variance is None
@@ -160,6 +170,10 @@ class Objective:
         kl = kl_divergence(self._forward.model)
         return {"loss": likelihood + self._kl_factor * kl, "likelihood": likelihood, "kl": kl}
 
+    def keep_weights_out_of_logits(self) -> None:
+        """A weighted loss is least at the true logits plus the weights' logarithms, so add those for it."""
+        self._added_to_logits = self.weights.log()
+
     def median_sigma(self) -> dict[str, float]:
         """Over all Bayesian weights; empty where there are none."""
         if not self._rhos:
@@ -168,49 +182,66 @@ class Objective:
         return {"median_sigma": functional.softplus(median).item()}
 
 
-# Larger images are scored in disjoint windows of at most this side, so that memory stays bounded.
-_WINDOW = {2: 1024, 3: 96}
+class WholeImages:
+    """Predicts the labelled images of a split; at `least`, the size of a crop, if the network needs that."""
 
-
-class Validation:
-    """Scores held-out images; at `least`, the size of a training input, if the network needs that."""
-
-    def __init__(
-        self, inputs: Inputs, forward: Forward, least: tuple[int, ...], weights: torch.Tensor
-    ) -> None:
-        self._inputs, self._forward, self._least, self._weights = inputs, forward, least, weights
+    def __init__(self, inputs: Inputs, forward: Forward, least: tuple[int, ...]) -> None:
+        self.inputs = inputs
+        self.pixels = sum(map(math.prod, inputs.shapes))
+        self._forward = forward
+        self._least = least
         self._fixed_size = False
 
     @torch.no_grad()
-    def __call__(self) -> dict[str, float]:
-        """`val_loss`, weighted like the training loss, and the pooled `val_miou`. Call it in eval mode."""
+    def reduce(self, use: Callable[[Iterator[tuple[Tensor, Tensor]]], T], *, shuffled: bool = False) -> T:
+        """What `use` makes of the logits and labels of each window. Call it in eval mode."""
         try:
-            return self._score()
+            return use(self._passes(shuffled))
         except (RuntimeError, AssertionError, ValueError):
             if self._fixed_size:
                 raise
             self._fixed_size = True
-            return self._score()
+            return use(self._passes(shuffled))
 
-    def _score(self) -> dict[str, float]:
-        weights, dims = self._weights, self._inputs.dims
+    def _passes(self, shuffled: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        sides = self._least if self._fixed_size else (_WINDOW[self.inputs.dims],) * self.inputs.dims
+        windows = [
+            (index, window)
+            for index, shape in enumerate(self.inputs.shapes)
+            for window in cover(shape, (*sides, 1)[: len(shape)])
+        ]
+        if shuffled:
+            random.Random(0).shuffle(windows)
+        for index, window in windows:
+            patch = self.inputs.read(index, window)
+            if (patch.labels == VOID).all():
+                continue
+            labels = torch.tensor(patch.labels, dtype=torch.int64, device=self._forward.device)[None]
+            size = sides if self._fixed_size else next(padded_sizes(labels.shape[1:], SIZE_MULTIPLE))
+            yield self._forward(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], size)[0], labels
+
+
+class Validation:
+    """Scores held-out images with one ordinary pass: dropout off, mean weights."""
+
+    def __init__(self, images: WholeImages, weights: Tensor) -> None:
+        self._images, self._weights = images, weights
+
+    def __call__(self) -> dict[str, float]:
+        """`val_loss`, weighted like the training loss, and the pooled `val_miou`. Call it in eval mode."""
+        return self._images.reduce(self._score)
+
+    def _score(self, passes: Iterator[tuple[Tensor, Tensor]]) -> dict[str, float]:
+        weights = self._weights
         hits, true, predicted = torch.zeros(3, len(weights), dtype=torch.int64, device=weights.device)
         loss = 0.0
-        sides = self._least if self._fixed_size else (_WINDOW[dims],) * dims
-        for index, shape in enumerate(self._inputs.shapes):
-            for window in cover(shape, (*sides, 1)[: len(shape)]):
-                patch = self._inputs.read(index, window)
-                labels = torch.tensor(patch.labels, dtype=torch.int64, device=weights.device)[None]
-                known = labels != VOID
-                if not known.any():
-                    continue
-                size = sides if self._fixed_size else next(padded_sizes(labels.shape[1:], SIZE_MULTIPLE))
-                logits = self._forward(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], size)[0]
-                for part, (own, target, weight) in enumerate(each_part(logits, labels, weights)):
-                    truth, guess = target[known], own.argmax(dim=1)[known]
-                    loss += (cross_entropy(own, target, weight) * weight[truth].sum()).item()
-                    for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
-                        total += (values + part * len(weight)).bincount(minlength=len(weights))
+        for logits, labels in passes:
+            known = labels != VOID
+            for part, (own, target, weight) in enumerate(each_part(logits, labels, weights)):
+                truth, guess = target[known], own.argmax(dim=1)[known]
+                loss += (cross_entropy(own, target, weight) * weight[truth].sum()).item()
+                for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
+                    total += (values + part * len(weight)).bincount(minlength=len(weights))
         union = true + predicted - hits
         iou = hits[union > 0].double() / union[union > 0]
         return {"val_loss": (loss / (weights * true).sum()).item(), "val_miou": iou.mean().item()}

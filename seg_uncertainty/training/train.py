@@ -1,8 +1,9 @@
 """The `train` command: images and masks in, a checkpoint that can be sampled out."""
 
+import math
 import zlib
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -20,15 +21,16 @@ from seg_uncertainty.core.job import as_identity, resumed_options
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import chosen_mpp
-from seg_uncertainty.data.content import content_ids
 from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.models.multilabel import mark_multilabel
 from seg_uncertainty.sampling.boundary import Boundary
+from seg_uncertainty.training.areas import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import (
+    Dataset,
     choose_normalization,
     in_channel_order,
     measure_split,
@@ -45,7 +47,20 @@ from seg_uncertainty.training.network import (
     read_init_and_classes,
     starting_network,
 )
-from seg_uncertainty.training.objective import Forward, Objective, Validation, probe_network
+from seg_uncertainty.training.objective import Forward, Objective, Validation, WholeImages, probe_network
+from seg_uncertainty.training.statistics import SplitStatistics
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """All that says which run this is. `start` is its network before the first step."""
+
+    options: TrainOptions
+    data: Dataset
+    statistics: SplitStatistics
+    start: Checkpoint
+    channels: int
+    record: TrainingRecord
 
 
 def train_network(options: TrainOptions) -> None:
@@ -60,12 +75,18 @@ def train_network(options: TrainOptions) -> None:
                 options, earlier.identity, finished=earlier.finished, given=earlier.given
             )
         torch.default_generator.manual_seed(options.seed)
-        _train(options, folder, earlier, device)
+        setup = _set_up(options, folder, earlier, device)
+        state = folder.begin(setup.record, earlier)
+        if state == "finished":
+            note(f"{folder.model} is already trained; add --overwrite to train it again")
+        else:
+            _fit(setup, folder, device, resume=state == "unfinished")
 
 
-def _train(
+def _set_up(
     options: TrainOptions, folder: TrainingFolder, earlier: TrainingRecord | None, device: torch.device
-) -> None:
+) -> _Setup:
+    """Read the data once, build the network, and decide how it is fed."""
     init, classes, ignore = read_init_and_classes(options)
     if init is not None:
         options = options.replace(resize=init.resize, output_key=init.output_key)
@@ -83,8 +104,9 @@ def _train(
         data = open_dataset(options, classes, ignore, channels, orientation)
     classes, ignore = data.decoder.classes, data.decoder.ignore
 
-    mpp, slides = data.scanned_mpp() if options.mpp is None else options.mpp, data.train.layout.slides
-    anchored = int(options.steps * options.batch_size * (1 if slides else options.balanced_crops))
+    mpp = data.scanned_mpp() if options.mpp is None else options.mpp
+    anchored_share = 1 if data.train.layout.slides else options.balanced_crops
+    anchored = int(options.steps * options.batch_size * anchored_share)
     statistics = measure_split(data.train, classes, channels, dims, anchored)
     warn_of_missing_classes(statistics, classes)
     pretrained = start.pretrained
@@ -117,46 +139,58 @@ def _train(
         channel_files=data.has_channel_files,
         encoder_normalization=None if pretrained is None else as_identity(pretrained.to_json()),
     )
-    state = folder.begin(record, earlier)
-    if state == "finished":
-        note(f"{folder.model} is already trained; add --overwrite to train it again")
-        return
+    trained_on = data.trained_on if init is None else data.trained_on | init.trained_on
+    checkpoint = Checkpoint(
+        model=model, classes=classes, ignore_index=ignore, spec=spec, trained_on=trained_on
+    )
+    return _Setup(options, data, statistics, checkpoint, channels, record)
 
+
+def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume: bool) -> None:
+    options, data, statistics, start = setup.options, setup.data, setup.statistics, setup.start
+    model, classes, dims = start.model, start.classes, spatial_dims(start.model)
     kind = partial(ResizedInputs, resize=options.resize) if options.resize else Inputs
-    feed = partial(kind, normalization=scaling, channels=channels, dims=dims)
-    inputs = feed(data.train.examples, shapes := data.train.layout.shapes)
-    anchors = moved_anchors(statistics.anchors, shapes, inputs.shapes)
-    crops = RandomCrops(inputs, anchors, options, statistics.pixels if slides else None)
-    probe, size, spec = probe_network(model, spec, crops.size)
+    feed = partial(kind, normalization=start.spec.scaling, channels=setup.channels, dims=dims)
+    layout = data.train.layout
+    inputs = feed(data.train.examples, layout.shapes)
+    anchors = moved_anchors(statistics.anchors, layout.shapes, inputs.shapes)
+    crops = RandomCrops(inputs, anchors, options, statistics.pixels if layout.slides else None)
+
+    probe, size, spec = probe_network(model, start.spec, crops.size)
     boundary = Boundary.of(probe.output, probe.activation, size, spec.output or "auto", classes.multilabel)
-    check_outputs(boundary.outputs, classes, ignore)
+    check_outputs(boundary.outputs, classes, start.ignore_index)
     mark_multilabel(model, classes.multilabel)
     make_random(model, options, is_random=bool(probe.layers))
     dtype = training_dtype(options.precision, device)
     forward = Forward(model, boundary, device, dtype, spec.output_key)
-    objective, validation = Objective(forward, size, statistics, options), None
-    if data.validation is not None:
-        measure_split(data.validation, classes, channels, dims)
-        held_out = feed(data.validation.examples, data.validation.layout.shapes)
-        validation = Validation(held_out, forward, size, objective.weights)
+    objective = Objective(forward, size, statistics, options)
 
-    spec = trained_spec(spec, data.train, dims)
-    trained_on = frozenset(filter(None, content_ids(data.train.examples.items)))
-    if init is not None:
-        trained_on |= init.trained_on
-    checkpoint = Checkpoint(
-        model=model, classes=classes, ignore_index=ignore, spec=spec, trained_on=trained_on
-    )
+    finish = None
+    if options.match_areas and objective.weights.max() > objective.weights.min():
+        exact = Forward(model, boundary, device, torch.float32, spec.output_key)
+        bias = find_class_bias(exact, (setup.channels, *size))
+        if bias is None:
+            objective.keep_weights_out_of_logits()
+        else:
+            trained_pixels = options.steps * options.batch_size * math.prod(crops.size)
+            images = WholeImages(inputs, forward, size)
+            finish = partial(match_areas, bias, images, objective.weights, trained_pixels)
+    validation = None
+    if data.validation is not None:
+        measure_split(data.validation, classes, setup.channels, dims)
+        held_out = feed(data.validation.examples, data.validation.layout.shapes)
+        validation = Validation(WholeImages(held_out, forward, size), objective.weights)
+
+    checkpoint = replace(start, spec=trained_spec(spec, data.train, dims))
     loop = Loop(model, objective, validation, folder, partial(write_checkpoint, checkpoint), options)
-    if state == "unfinished":
+    if resume:
         loop.restore()
     note(
-        f"training on {counted(len(data.train.layout.shapes), 'image')}: "
-        f"{counted(options.steps, 'step')} of "
+        f"training on {counted(len(layout.shapes), 'image')}: {counted(options.steps, 'step')} of "
         f"{counted(options.batch_size, 'crop')} of {'×'.join(map(str, crops.size))}, "
         f"in {'fp32' if dtype == torch.float32 else 'bf16'} on {device}"
     )
-    loop.run(crops, _workers(options, device, data.train.examples.in_memory))
+    loop.run(crops, _workers(options, device, data.train.examples.in_memory), finish)
     note(f"wrote {folder.model}")
 
 

@@ -124,7 +124,7 @@ def test_training_sees_what_preprocess_gives_and_fine_tuning_keeps_it(scaling, t
     toy.save_pair(tmp_path, "a", pixels, mask)
     seen, batch = [], RandomCrops.batch
     monkeypatch.setattr(RandomCrops, "batch", lambda *given: seen.append(batch(*given)) or seen[-1])
-    monkeypatch.setattr(Validation, "__call__", lambda self: seen.append(self._inputs.shapes) or {})
+    monkeypatch.setattr(Validation, "__call__", lambda self: seen.append(self._images.inputs.shapes) or {})
     options = {"images": "images", "masks": "masks", "model_factory": toy.factory("network"), "steps": 1}
     options |= {"scale": (1, 1), "flips": "none", "brightness": 0, "crop": (6, 10), "batch_size": 2}
     toy.save_pair(tmp_path / "val", "b", pixels, mask)

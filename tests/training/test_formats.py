@@ -23,9 +23,9 @@ def write_raster(path, bands, nodata=None):
         f.write(bands)
 
 
-def write_scene(folder, dtype, hole):
+def write_scene(folder, dtype, hole, seed=0):
     """Five bands, with no data in the first rows. Returns the other rows."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     mask = toy.blocks(rng, (48, 56))
     bands = (3000 * np.eye(5)[mask].transpose(2, 0, 1) + rng.normal(0, 300, (5, 48, 56))).astype(dtype)
     bands[:, :10] = hole
@@ -37,7 +37,7 @@ def write_scene(folder, dtype, hole):
 @pytest.mark.parametrize(("dtype", "hole"), [("int16", -9999), ("float32", np.nan)])
 def test_no_data_affects_neither_the_scaling_nor_the_loss(tmp_path, dtype, hole):
     known = write_scene(tmp_path, dtype, hole)
-    write_scene(tmp_path / "val", dtype, hole)
+    write_scene(tmp_path / "val", dtype, hole, seed=1)
     train_network(toy.validated(tmp_path, steps=30))
     assert toy.history(tmp_path / "run")["val_miou"][-1] > 0.9
     scaling = su.load_checkpoint(tmp_path / "run", toy.network(3, 5)).normalization

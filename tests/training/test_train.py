@@ -1,5 +1,6 @@
 import math
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -131,9 +132,25 @@ def test_bf16_is_chosen_only_where_the_hardware_has_it(folder, monkeypatch, caps
     assert "in bf16" in capsys.readouterr().err
 
 
-def test_validating_on_training_images_is_pointed_out(folder):
-    with pytest.warns(SegUncertaintyWarning, match="also in training"):
-        train_network(toy.settings(folder, val_images=folder / "images", val_masks=folder / "masks", steps=1))
+def test_copies_of_training_images_do_not_count_in_validation(folder):
+    train_network(toy.validated(folder, out=folder / "clean"))
+    for kind in ("images", "masks"):
+        shutil.copy(folder / kind / "0.png", folder / "val" / kind / "copy.png")
+    with pytest.warns(SegUncertaintyWarning, match="1 validation image also in training"):
+        train_network(toy.validated(folder))
+    assert toy.history(folder / "run") == toy.history(folder / "clean")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_classes_that_differ_only_by_their_side_are_learnt(tmp_path, axis):
+    """Brightness rises towards the middle, so the first class's slope is the mirror image of the second's."""
+    place = np.indices((32, 32))[axis]
+    mask = (place >= 16).astype(np.uint8)
+    image = (255 - 16 * np.abs(place - 15.5)).astype(np.uint8)
+    toy.save_pair(tmp_path, "a", image, mask)
+    train_network(toy.settings(tmp_path, classes="2", steps=60, dropout=0.0, scale=(1, 1), brightness=0))
+    checkpoint = su.load_checkpoint(tmp_path / "run", toy.network(2, 1))
+    assert (checkpoint.model(checkpoint.preprocess(image)).argmax(1)[0].numpy() == mask).mean() > 0.85
 
 
 @pytest.mark.parametrize(
@@ -144,9 +161,9 @@ def test_validating_on_training_images_is_pointed_out(folder):
         ({"model_factory": toy.factory("network_3d")}, "is not a volume"),
         ({"mean": [0.5, 0.5]}, "is for 2 channels"),
         ({"crop": (1,), "batch_size": 1}, "--batch-size of 2 or more"),
-        ({"steps": 0}, "--steps must be"),
-        ({"learning_rate": math.nan}, "--learning-rate must be"),
-        ({"scale": (2.0, 1.0)}, "--scale takes"),
+        ({"steps": 0}, "steps must be"),
+        ({"learning_rate": math.nan}, "learning_rate must be"),
+        ({"scale": (2.0, 1.0)}, "scale must be the least"),
         ({"prior": "mixture"}, "needs --method bayes-by-backprop"),
         ({"optimizer": "sgd", "method": "bayes-by-backprop"}, "use adamw"),
     ],
