@@ -127,7 +127,7 @@ def test_training_sees_what_preprocess_gives_and_fine_tuning_keeps_it(scaling, t
     monkeypatch.setattr(Validation, "__call__", lambda self: seen.append(self._images.inputs.shapes) or {})
     options = {"images": "images", "masks": "masks", "model_factory": toy.factory("network"), "steps": 1}
     options |= {"scale": (1, 1), "flips": "none", "brightness": 0, "crop": (6, 10), "batch_size": 2}
-    toy.save_pair(tmp_path / "val", "b", pixels, mask)
+    toy.save_pair(tmp_path / "val", "b", 255 - pixels, mask)
     first = {"classes": 2, "resize": (6, 10), "bgr": True, "normalization": scaling, "out": "run"}
     trained = su.train(**options, **first, val_images="val/images", val_masks="val/masks")
     assert seen.pop() == [(6, 10)]

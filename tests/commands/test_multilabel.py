@@ -241,8 +241,9 @@ def test_training_learns_each_class_and_the_checkpoint_remembers(tmp_path, capsy
         "save_every": 80,
     }
     recipe |= {"val_images": "images/a.png", "val_masks": "masks/a.tif", "precision": "fp32"}
-    with pytest.warns(su.SegUncertaintyWarning, match="also in training"):
-        trained = su.train(**factory, **recipe, classes=["background", *NAMES], multilabel=True, out="run")
+    recipe |= {"images": "images/b.png", "masks": "masks/b.tif"}
+    trained = su.train(**factory | recipe, classes=["background", *NAMES], multilabel=True, out="run")
+    assert "with their biases moved" in capsys.readouterr().err
     assert trained.classes.multilabel and trained.classes.names == tuple(NAMES)
     assert rb"\"format_version\": 2" in (tmp_path / "run/model.safetensors").read_bytes()
 

@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
     except OSError as error:
         sys.exit(f"cannot copy the volumes to {out}: {error}")
 
-    recipe = "--normalization per-image --crop 32 --batch-size 4 --learning-rate 0.01 --flips none"
+    recipe = "--normalization per-image --crop 32 --batch-size 4 --learning-rate 0.01 --no-match-areas"
     flags = ["--classes", out / "classes.csv", "--steps", options.steps, *recipe.split()]
     command_on("train", out / "train", *flags, "--out", out / "run")
     flags = ["--checkpoint", out / "run" / "model.safetensors", "--size-multiple", 4]

@@ -29,7 +29,7 @@ from tools.studies.runs import remembered_features
 SAMPLES = 8
 FACTORY = f"{Path(__file__).with_name('hippocampus.py')}:network"
 WAYS = {"alone": {"one_pass": True}, "opinion": {"one_pass": True}, "sampled": {"samples": SAMPLES}}
-FLAT = {"steps": 150, "crop": 96}
+FLAT = {"steps": 150, "crop": 96, "flips": "horizontal", "match_areas": False}
 RECIPES = {
     "hippocampus": {
         "classes": ["background", "anterior", "posterior"],
@@ -39,7 +39,7 @@ RECIPES = {
         "crop": 32,
         "batch_size": 4,
         "learning_rate": 0.01,
-        "flips": "none",
+        "match_areas": False,
     },
     "magnetic_tile": {"classes": ["background", "defect"], **FLAT},
     "dubai": {"classes": "colours.csv", **FLAT},

@@ -24,6 +24,7 @@ from tools.studies.data import CAMVID_CLASSES, CAMVID_VOID, frames, labelled_fra
 SEEDS, START, ADDED = (0, 1, 2), 10, 20
 ARMS = ("start", "random", "select")
 RECIPE = {"model": "unet", "encoder": "tu-resnet18", "pretrained": True, "steps": 250, "crop": 96}
+RECIPE |= {"flips": "horizontal", "match_areas": False}
 
 
 def halved(camvid: Path, work: Path) -> Path:
