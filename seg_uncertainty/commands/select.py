@@ -11,7 +11,7 @@ class SelectOptions(Options):
     results: File = option("A result folder.", kw_only=False)
     count: int = option("How many images, or tiles of large rasters, to choose.", ge=1)
     out: File = option("The folder for selected.csv and any export. Its other files are left alone.")
-    to: Literal["cvat", "label-studio", "coco", "geojson", "slicer"] | None = option(
+    to: Literal["cvat", "label-studio", "coco", "yolo", "geojson", "slicer"] | None = option(
         "Also write their labels, or the suggestions, and marks on the doubtful places, for this program.",
         default=None,
     )

@@ -9,6 +9,7 @@ from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.annotations import Annotation, annotation_extensions, is_claimed, unknown_format
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files, readable
+from seg_uncertainty.data.annotations.yolo import labels_folder
 from seg_uncertainty.data.channel_files import numbered_cases
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import Found, list_files, result_names, some
@@ -71,7 +72,7 @@ def _mask_search(settings: ImageOptions) -> MaskSearch | None:
         return None
     return MaskSearch(
         settings.images,
-        root,
+        labels_folder(root),
         settings.image_pattern,
         getattr(settings, "mask_pattern", None),
         getattr(settings, "class_property", None),

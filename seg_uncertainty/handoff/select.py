@@ -43,7 +43,7 @@ def select_for_labelling(
     kinds = [counted(n, kind) for kind, n in (("image", len(chosen) - tiles), ("tile", tiles)) if n]
     say(f"Chose {' and '.join(kinds)} from {counted(len(records), 'input')}: {out / LIST}")
     if to:
-        say(f"Their labels and marks for {to} are in {out / TARGETS[to].files[0]}")
+        say(f"Their labels for {to} are in {out / TARGETS[to].files[0]}")
     return rows
 
 

@@ -1,5 +1,6 @@
 """The table of annotation tools, and the files that each gets. The formats are in `data/annotations`."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -16,6 +17,7 @@ from seg_uncertainty.data.annotations.geojson import ExportedPolygon, trace, wri
 from seg_uncertainty.data.annotations.label_studio import write_config, write_tasks
 from seg_uncertainty.data.annotations.seg_nrrd import MarkupPoint, Segment, write_markups, write_seg_nrrd
 from seg_uncertainty.data.annotations.source import DOUBTFUL, LABELLED, mark_name
+from seg_uncertainty.data.annotations.yolo import write_yolo
 from seg_uncertainty.handoff.pictures import IMAGES, TILES, write_picture
 from seg_uncertainty.handoff.task import Mark, Task
 
@@ -53,6 +55,25 @@ def _to_coco(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
     write_coco(out / "coco.json", _images(tasks, out), ids)
 
 
+def _to_yolo(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
+    """Without the marks, which YOLO would learn as a class."""
+    tasks = iter(tasks)
+    first = next(tasks)
+    names = [name for channel, name in enumerate(classes) if channel != first.background]
+    write_yolo(out, (_yolo_image(task, out) for task in chain([first], tasks)), names, IMAGES)
+
+
+def _yolo_image(task: Task, out: Path) -> ExportedImage:
+    """YOLO goes by a picture's name less its extension, so that must tell a.jpg from an a.png."""
+    [image] = _images([task], out)
+    stem, suffix = os.path.splitext(image.name)
+    if os.path.splitext(task.file_stem)[0] != stem:
+        return image
+    name = task.file_stem + suffix
+    (out / IMAGES / image.name).rename(out / IMAGES / name)
+    return image._replace(name=name)
+
+
 def _to_geojson(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
     """A file for each input, with all of its tiles."""
     for stem, group in groupby(tasks, lambda task: task.file_stem):
@@ -87,6 +108,7 @@ TARGETS = {
     "cvat": Target(_to_cvat, ("cvat.zip", "cvat-labels.json", IMAGES, TILES)),
     "label-studio": Target(_to_label_studio, ("tasks.json", "config.xml", IMAGES, TILES)),
     "coco": Target(_to_coco, ("coco.json", IMAGES, TILES)),
+    "yolo": Target(_to_yolo, ("data.yaml", "labels", IMAGES, TILES)),
     "geojson": Target(_to_geojson, ("geojson",)),
     "slicer": Target(_to_slicer, ("slicer",), axes=3),
 }

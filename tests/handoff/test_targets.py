@@ -12,6 +12,7 @@ import pytest
 import rasterio
 import shapely
 import slicerio
+import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -96,6 +97,18 @@ def test_cvat_and_label_studio_read_the_suggestions_pixel_for_pixel(flat, tmp_pa
     subprocess.run([READERS, "-I", Path(__file__).with_name("read_back.py"), to, tmp_path], check=True)
     with np.load(tmp_path / "read.npz") as found:
         assert_read_back({tuple(json.loads(key)): found[key] for key in found}, flat, tmp_path)
+
+
+def test_yolo_is_read_back_pixel_for_pixel(flat, tmp_path):
+    export(flat, "yolo", tmp_path)
+    assert yaml.safe_load((tmp_path / "data.yaml").read_bytes())["names"] == {0: CLASSES[0], 1: CLASSES[2]}
+    items, decoder = decide(
+        MaskOptions(images=tmp_path / "images", masks=tmp_path / "labels", classes=CLASSES)
+    )
+    assert len(items) == len(flat[1])
+    for item, expected in zip(items, flat[1].values(), strict=True):
+        # Where the raster has no data, nothing is drawn.
+        np.testing.assert_array_equal(user_ids(decoder, item), np.take([*CLASSES.ids, 5], expected))
 
 
 def test_coco_is_read_pixel_for_pixel_and_tiles_keep_their_place(flat, tmp_path):
@@ -338,7 +351,7 @@ def test_a_refusal_leaves_nothing_half_written(flat, scan, tmp_path, capsys):
     assert "has changed since its labels" in refusal(results, "--to", "label-studio")
 
 
-@pytest.mark.parametrize("to", ["cvat", "label-studio", "coco", "geojson"])
+@pytest.mark.parametrize("to", ["cvat", "label-studio", "coco", "yolo", "geojson"])
 @pytest.mark.parametrize("given", [True, False])
 def test_classes_with_the_names_that_marks_have_come_back(tmp_path, to, given):
     (tmp_path / "in").mkdir()

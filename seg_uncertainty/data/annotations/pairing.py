@@ -168,7 +168,10 @@ def _without_objects(
     if not texts or search.pattern:
         return {}
     folders = {each.path.parent.resolve() for each in texts}
-    unread = search.pair_by_name(images, [file for file in files if Yolo.claims(file.path)])
+    used = {each.path for each in texts}
+    unread = search.pair_by_name(
+        images, [file for file in files if Yolo.claims(file.path) and file.path not in used]
+    )
     return {
         image: Annotation(texts[0].file.sidecars[0], image.relative, form="no objects")
         for image in images

@@ -94,6 +94,14 @@ class NoObjects(AnnotationFile):
         return lambda window: ()
 
 
+def labels_folder(given: Path) -> Path:
+    """Where the text files lie, if what was `given` is the data set's YAML file. Otherwise itself."""
+    if given.name not in _NAMES_FILES or given.suffix == ".txt" or not given.is_file():
+        return given
+    labels = given.with_name("labels")
+    return labels if labels.is_dir() else given.parent
+
+
 def _find_names(path: Path) -> Path | None:
     for folder in path.absolute().parents[: _FOLDERS_ABOVE + 1]:
         for name in _NAMES_FILES:
