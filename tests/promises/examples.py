@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,26 @@ def edit_records(results, change):
         np.savez(path, **arrays | {"record": np.frombuffer(json.dumps(record).encode(), np.uint8)})
 
 
+def move_inputs(record, to):
+    """Change the paths in a record that knows its inputs by their content."""
+    for files in record["inputs"].values():
+        for file in files:
+            file["path"] = to(file["path"])
+
+
+def make_portable(results):
+    """Take this machine's paths out of the records."""
+    edit_records(results, lambda record: move_inputs(record, os.path.relpath))
+
+
+def remove_drawings(results):
+    """What `heatmaps` draws again, which would be most of the bytes."""
+    (results / "report.html").unlink()
+    maps = su.open_results(results).run["maps"]
+    for drawn in ("overlays", *(f"previews/{layer}" for layer in ("scales", "thumbnail", *maps))):
+        shutil.rmtree(results / drawn, ignore_errors=True)
+
+
 def as_if_made_here(results):
     """Make the records name the inputs in the current folder, which have lost their times of change."""
 
@@ -86,6 +107,9 @@ def as_if_made_here(results):
         fingerprint[:3] = str(path), sum(file.stat().st_size for file in files), STORED_AT * len(files)
 
     def change(record):
+        if "inputs" in record:
+            move_inputs(record, os.path.realpath)
+            return
         saved = [file for file, *_ in record.get("saved") or ()]
         for fingerprint in filter(None, (record["image"], record["mask"], *saved)):
             known_here(fingerprint)

@@ -132,18 +132,10 @@ def write_outline(name):
 
 
 def write_results():
-    def relative(record):
-        for key in ("image", "mask"):
-            record[key][0] = Path(record[key][0]).relative_to(HERE.resolve()).as_posix()
-
     Path("evaluate.yaml").write_text(EVALUATE)
     run("evaluate", "--config", "evaluate.yaml")
-    examples.edit_records(Path("results"), relative)
-    # What `heatmaps` draws again would be most of the bytes.
-    Path("results/report.html").unlink()
-    maps = json.loads(Path("results/run.json").read_bytes())["maps"]
-    for drawn in ("overlays", *(f"previews/{layer}" for layer in ("scales", "thumbnail", *maps))):
-        shutil.rmtree(Path("results", drawn))
+    examples.make_portable(Path("results"))
+    examples.remove_drawings(Path("results"))
     shutil.make_archive("results", "zip", ".", "results")
     shutil.rmtree("results")
 
@@ -171,20 +163,10 @@ def write_examples():
     Path("outlines").mkdir()
     write_data(scenes)
     write_checkpoints(scenes)
-    run(
-        *("calibrate", "--checkpoint", "dropout.safetensors", "--images", "data/images", "--masks"),
-        *(
-            "data/masks",
-            "--samples",
-            4,
-            "--risk",
-            0.25,
-            "--device",
-            "cpu",
-            "--out",
-            "calibration.safetensors",
-        ),
+    calibrate = (
+        "calibrate --checkpoint dropout.safetensors --images data/images --masks data/masks --samples 4"
     )
+    run(*calibrate.split(), "--risk", 0.25, "--device", "cpu", "--out", "calibration.safetensors")
     for name, arguments in examples.PREDICTIONS.items():
         np.savez_compressed(f"expected/{name}.npz", **examples.predict(HERE, *arguments))
     for name in examples.OUTLINES:

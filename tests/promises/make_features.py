@@ -96,18 +96,9 @@ def write_folders():
     run("compare finished/distilled finished/opinion", "comparison")
     Path("comparison/comparison.html").unlink()
 
-    def relative(record):
-        for key in ("image", "mask"):
-            if record[key]:
-                record[key][0] = os.path.relpath(record[key][0])
-        record["saved"] = None
-
     for state in Path("finished").rglob(".state"):
-        examples.edit_records(state.parent, relative)
-        (state.parent / "report.html").unlink()
-        maps = su.open_results(state.parent).run["maps"]
-        for drawn in ("overlays", *(f"previews/{layer}" for layer in ("scales", "thumbnail", *maps))):
-            shutil.rmtree(state.parent / drawn, ignore_errors=True)
+        examples.make_portable(state.parent)
+        examples.remove_drawings(state.parent)
     features.replace_folder(os.getcwd(), features.PLACE)
     marks = '"5","data/images/5.png",,"wrong label",\n"0","data/images/0.png",,"fine",\n'
     Path("marks.csv").write_text(f"name,file,region,mark,pixels\n{marks}", "utf-8-sig")

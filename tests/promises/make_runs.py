@@ -1,4 +1,4 @@
-"""Store this release's interface, and its outcome of each run: `python -m tests.promises.make_runs`.
+"""Store this release's outcome of each run: `python -m tests.promises.make_runs`.
 
 They go to `stored/VERSION-runs`, which is never written again. All the data is synthetic.
 """
@@ -76,10 +76,6 @@ def write_checkpoints():
 def write_folders(name):
     """A finished folder, less what `heatmaps` draws, and all of one that was stopped in its last input."""
 
-    def relative(record):
-        for fingerprint in filter(None, (record["image"], record["mask"])):
-            fingerprint[0] = Path(fingerprint[0]).relative_to(Path.cwd().resolve()).as_posix()
-
     def stop_at_the_last(source, target, replace=os.replace):
         if Path(target).name.startswith("cedar") and "maps" in Path(target).parts:
             raise KeyboardInterrupt
@@ -90,14 +86,11 @@ def write_folders(name):
     with mock.patch("os.replace", stop_at_the_last):
         assert runs.write_folder(name, unfinished) == 130
     for folder in (finished, unfinished):
-        examples.edit_records(folder, relative)
-    (finished / "report.html").unlink()
-    maps = json.loads((finished / "run.json").read_bytes())["maps"]
-    for drawn in ("overlays", *(f"previews/{layer}" for layer in ("scales", "thumbnail", *maps))):
-        shutil.rmtree(finished / drawn)
-    # Nothing reads a drawn picture back, and they would be most of the bytes.
-    for drawn in ("overlays", *(f"previews/{layer}" for layer in ("thumbnail", *maps))):
-        for path in (unfinished / drawn).iterdir():
+        examples.make_portable(folder)
+    examples.remove_drawings(finished)
+    # Nothing reads these previews back, and they would be most of the bytes.
+    for layer in ("thumbnail", *su.open_results(finished).run["maps"]):
+        for path in (unfinished / "previews" / layer).iterdir():
             with Image.open(path) as picture:
                 small = picture.resize((8, 8))
             small.save(path)

@@ -80,14 +80,16 @@ def names(owner: ModuleType | type = seg_uncertainty, prefix: str = "") -> Itera
     if isinstance(owner, ModuleType):
         public = sorted(owner.__all__, key=str.lower)
     else:
-        public = [name for name, member in vars(owner).items() if hasattr(member, "__get__")]
+        ours = [base for base in owner.__mro__ if base.__module__.startswith("seg_uncertainty.")]
+        members = {name: member for base in reversed(ours) for name, member in vars(base).items()}
+        public = [name for name, member in members.items() if hasattr(member, "__get__")]
     for name in (name for name in public if not name.startswith("_")):
         value = getattr(owner, name)
         yield f"{'###' if prefix else '##'} `{prefix}{name}`"
         if (
             inspect.isfunction(value)
             or inspect.ismethod(value)
-            or value is seg_uncertainty.EpistemicEvaluator
+            or value in (seg_uncertainty.EpistemicEvaluator, seg_uncertainty.UncertaintyMetrics)
         ):
             yield f"```python\n{_signature(name, value)}\n```"
         yield from _docstring(inspect.getdoc(value) or "")
