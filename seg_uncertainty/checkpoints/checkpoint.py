@@ -18,8 +18,9 @@ from seg_uncertainty.checkpoints.metadata import Metadata, optional_integer
 from seg_uncertainty.checkpoints.tensors import write_tensors
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, warn
-from seg_uncertainty.core.input_spec import InputSpec, OutputKey
+from seg_uncertainty.core.input_spec import InputSpec, OutputKey, checked_orientation
 from seg_uncertainty.core.normalization import Normalization, match_channels, usual_normalization
+from seg_uncertainty.core.options.sources import checked_resize
 from seg_uncertainty.core.pixel_scale import check_pixels
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.models import methods
@@ -156,12 +157,12 @@ def save_checkpoint(
     spec = InputSpec(
         normalization=read_scaling(normalization),
         bgr=bgr,
-        resize=resize,
+        resize=checked_resize(resize),
         output_key=output_key,
-        orientation=orientation,
+        orientation=checked_orientation(orientation),
         mpp=mpp,
     )
-    channels, count = channels_and_classes(model, None, spec.output_key)
+    channels, count = channels_and_classes(model, spec)
     if count not in (None, len(table)):
         raise InputError(f"the network predicts {count} classes, but {len(table)} were given")
     spec = _fitted(spec, spatial_dims(model), channels, sure=count is not None)
@@ -182,14 +183,11 @@ def metadata_of(checkpoint: Checkpoint) -> Metadata:
     )
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: Path) -> Metadata:
-    """Returns what the file says of itself."""
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     state = {uncompiled(key): value for key, value in methods.call(checkpoint.model, "state_dict").items()}
     if head := head_of(checkpoint.model):
         state |= head.state_dict(prefix=HEAD_PREFIX)
-    metadata = metadata_of(checkpoint)
-    write_tensors(path, state, metadata.to_entries())
-    return metadata
+    write_tensors(path, state, metadata_of(checkpoint).to_entries())
 
 
 def load_checkpoint(
@@ -223,7 +221,7 @@ def load_checkpoint(
     file = CheckpointFile.read(path, weights_key)
     table = None if classes is None else ClassTable.of(classes)
     scaling = None if normalization is None else read_scaling(normalization)
-    given = InputSpec(normalization=scaling, bgr=bgr, resize=resize, output_key=output_key)
+    given = InputSpec(normalization=scaling, bgr=bgr, resize=checked_resize(resize), output_key=output_key)
     checkpoint = assemble(file, model, table, optional_integer(ignore_index, "ignore_index"), given)
     if is_assumed(file, given):
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
@@ -245,7 +243,7 @@ def assemble(
     spec, dims = asked.over(stored), spatial_dims(network)
     if spec.normalization is None:
         refuse_outer_scaling(file.tensors, unwrap(network), file.path)
-    channels, count = channels_and_classes(unwrap(network), asked.in_channels, spec.output_key)
+    channels, count = channels_and_classes(unwrap(network), replace(spec, in_channels=asked.in_channels))
     if count is None:  # no pass succeeded, so the layers' channels are only a guess
         channels = spec.in_channels or channels
     spec = spec.over(InputSpec(normalization=usual_normalization(channels, dims)))

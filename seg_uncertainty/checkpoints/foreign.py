@@ -96,14 +96,12 @@ def build_to_fit(
     return model
 
 
-def channels_and_classes(
-    model: nn.Module, in_channels: int | None, output_key: int | str | None = None
-) -> tuple[int | None, int | None]:
+def channels_and_classes(model: nn.Module, spec: InputSpec) -> tuple[int | None, int | None]:
     """What a network takes and predicts; None where neither its layers nor a small pass say."""
-    declared = in_channels or input_channels(model)
+    declared = spec.in_channels or input_channels(model)
     if (logits := logit_channels(model)) is not None:
         return declared, max(logits, 2)
-    trial = trial_pass(model, in_channels, output_key)
+    trial = trial_pass(model, spec.in_channels, spec.output_key)
     if trial is None:
         return declared, None
     return trial.in_channels, trial.logits and max(trial.logits, 2)

@@ -24,7 +24,6 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.options.sampling import OutputOptions
 from seg_uncertainty.core.options.sources import (
     InputOptions,
     MultilabelChoice,
@@ -34,6 +33,7 @@ from seg_uncertainty.core.options.sources import (
 )
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
+from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
 from seg_uncertainty.models.inspection import spatial_dims, unwrap
@@ -48,9 +48,7 @@ def given_spec(options: InputOptions) -> InputSpec:
         in_channels=options.in_channels,
         resize=options.resize,
         spacing=() if options.resize == () else None,
-        output=options.output if isinstance(options, OutputOptions) else None,
-        output_key=options.output_key,
-    )
+    ).over(InputSpec.of_output(options))
 
 
 def note_feeding(path: Path, spec: InputSpec, *, assumed: bool) -> None:
@@ -202,7 +200,8 @@ def check_new(out: Path) -> None:
 def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
     """Returns whether the file can build its network without the user's code."""
     check_new(out)
-    return write_checkpoint(checkpoint, out).blueprint.architecture is not None
+    write_checkpoint(checkpoint, out)
+    return Blueprint.of(checkpoint.model).architecture is not None
 
 
 def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RESIZE
+from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.options.sampling import OutputKeyOptions, OutputOptions, whole_number
+from seg_uncertainty.core.options.sources import checked_resize
 from seg_uncertainty.core.resolution import alike
 
 OutputKey = int | str | None
@@ -64,6 +66,12 @@ class InputSpec:
             scaling = replace(scaling, max_value=self.max_value or scaling.max_value, bgr=bgr)
             object.__setattr__(self, "normalization", scaling)
             object.__setattr__(self, "bgr", True if bgr else self.bgr)
+
+    @classmethod
+    def of_output(cls, options: OutputKeyOptions) -> Self:
+        """What some options say of how the output is read. `reading` gives them back."""
+        output = options.output if isinstance(options, OutputOptions) else None
+        return cls(output=output, output_key=options.output_key)
 
     def over(self, *others: "InputSpec | None") -> "InputSpec":
         """Each field from the first that states it. Call it as `given.over(calibrated, stored, assumed)`."""
@@ -168,12 +176,6 @@ def _same_scale(one: Normalization, other: Normalization) -> bool:
     return replace(one, bgr=other.bgr) == other
 
 
-def _whole(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} must be a whole number from {low} to {high}; got {value!r:.60}")
-    return int(value)
-
-
 def _number(name: str, value: object, least: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < math.inf:
         bound = f", {least:g} or more" if math.isfinite(least) else ""
@@ -187,14 +189,9 @@ def _switch(name: str, value: object) -> bool:
     return value
 
 
-def _resize(value: int | Sequence[int]) -> tuple[int, ...]:
-    sides = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(sides) > 3:
-        raise InputError(f"resize takes one side, or one for each axis; got {len(sides)}")
-    return () if sides == (0,) else tuple(_whole("resize", side, 1, MAX_RESIZE) for side in sides)
-
-
-def _orientation(value: str | Iterable[str]) -> tuple[str, ...]:
+def checked_orientation(value: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if value is None:
+        return None
     codes = [value] if isinstance(value, str) else list(value)
     for code in codes:
         if not (isinstance(code, str) and re.fullmatch("(?i)(?=.*[LR])(?=.*[AP])(?=.*[SI])...", code)):
@@ -221,11 +218,11 @@ _CHECKS: dict[str, Any] = {
     "bgr": lambda value: _switch("bgr", value),
     "stored_values": lambda value: _switch("stored_values", value),
     "peak": lambda value: _number("peak", value),
-    "in_channels": lambda value: _whole("in_channels", value, 1, 2**31),
-    "resize": _resize,
+    "in_channels": lambda value: whole_number("in_channels", value, 1, 2**31),
+    "resize": checked_resize,
     "mpp": lambda value: _number("mpp", value, 0),
-    "orientation": _orientation,
+    "orientation": checked_orientation,
     "spacing": _spacing,
     "output": _output,
-    "output_key": lambda key: key if isinstance(key, str) else _whole("output_key", key, -1000, 1000),
+    "output_key": lambda key: key if isinstance(key, str) else whole_number("output_key", key, -1000, 1000),
 }

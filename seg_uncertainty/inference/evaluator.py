@@ -67,7 +67,7 @@ class EpistemicEvaluator:
                 f"calibration must be a Calibration, not a {type(calibration).__name__}; "
                 "read a file with load_calibration(path)"
             )
-        given = InputSpec(resize=options.resize, output=options.output, output_key=options.output_key)
+        given = InputSpec(resize=options.resize).over(InputSpec.of_output(options))
         spec = given.over(calibration.binding.spec if calibration else None)
         self._source = network_predictor(model, options.replace(**spec.reading))
         self._layout = Layout(options.tile or None, options.overlap or None)

@@ -47,7 +47,7 @@ class OnnxPredictor(Predictor):
 
     def binding(self) -> Binding:
         weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
-        spec = InputSpec(output=self._options.output, output_key=self._options.output_key)
+        spec = InputSpec.of_output(self._options)
         return Binding(hashlib.sha256(weights).hexdigest(), "", 1, "independent", self._options.flips, spec)
 
     def record(self) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class SampledPredictor(Predictor):
         return Binding(
             self._weights.hexdigest(),
             *sampling,
-            InputSpec(output=options.output, output_key=options.output_key),
+            InputSpec.of_output(options),
         )
 
     def record(self) -> dict[str, Any]:

@@ -43,8 +43,8 @@ def check_added_dropout(
     if losses.mean() > _MOST_LOSS or (losses > _MOST_CLASS_LOSS).any():
         raise ModelError(
             f"the added dropout spoils the labels: a class loses about {100 * losses.max():.0f} points of "
-            "IoU against the network's ordinary pass; lower --add-dropout, let place-dropout choose the sites "
-            "and the rate, or leave it out and give --one-pass or --flips"
+            "IoU against the network's ordinary pass; lower --add-dropout, let place-dropout choose the "
+            "sites and the rate, or leave it out and give --one-pass or --flips"
         )
 
 

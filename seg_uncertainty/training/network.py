@@ -8,7 +8,7 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
-from seg_uncertainty.checkpoints.networks import factory_network, load_network
+from seg_uncertainty.checkpoints.networks import factory_network, given_spec, load_network
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
@@ -84,7 +84,7 @@ def starting_network(
         return StartingNetwork(methods.call(init.model, "cpu"), init.in_channels or channels)
     if options.model_factory:
         model = methods.call(methods.call(factory_network(options, len(classes), channels), "cpu"), "eval")
-        return StartingNetwork(model, channels_and_classes(model, options.in_channels)[0] or channels)
+        return StartingNetwork(model, channels_and_classes(model, given_spec(options))[0] or channels)
     name = canonical_name(options.model or "unet")
     pretrained = name != "segnet-basic" if options.pretrained is None else options.pretrained
     model = create_model(

@@ -9,6 +9,7 @@ from seg_uncertainty.calibration.calibration import AnyCalibration
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import InputSpec
+from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.run import RunOptions
 from seg_uncertainty.core.options.sources import AnySource
 from seg_uncertainty.data.classes import read_classes
@@ -58,5 +59,5 @@ def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> 
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
     classes, void = read_classes(settings.classes, ignore=settings.ignore)
     classes = as_flagged(classes, settings)
-    spec = asked.over(InputSpec(normalization="unit"))
+    spec = asked.over(InputSpec(normalization=PRESETS["unit"]))
     return Source(predictor, classes, void, spec, {"predictor": type(predictor).__qualname__})
