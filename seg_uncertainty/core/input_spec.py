@@ -123,7 +123,8 @@ class InputSpec:
             pairs["resampled voxels"] = bool(self.spacing), bool(run.spacing)
         if both_whole or self.output_key:
             pairs["output_key"] = self.output_key or None, run.output_key or None
-        if both_whole or self.stored_values:
+        # A run on tensors does not know how any file was read.
+        if both_whole or (self.stored_values and run.normalization is not None):
             pairs["stored_values"] = bool(self.stored_values), bool(run.stored_values)
         if self.output and run.output:
             pairs["output"] = self.output, run.output
