@@ -68,7 +68,7 @@ def write_tables(
         write_csv(folder.root / "areas.csv", [*area_columns], areas)
         if masked:
             write_csv(folder.root / "label_errors.csv", [*first, "labelled_id", "labelled", *box], errors)
-        folder.write_listing(listing)
+        folder.write_listing({key: row[key] for key in row if key != "rank"} for row in listing)
         return slides
 
 

@@ -9,6 +9,7 @@ from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.report.estimate import spelt
 from seg_uncertainty.report.templating import template
+from seg_uncertainty.results.by_class import record_classes
 from seg_uncertainty.results.reader import Results
 
 
@@ -16,6 +17,7 @@ def write_index(results: Results) -> None:
     rows = [_row(name, own) for name, own in results.by_class.items()]
     page = template("classes.html").render(title=results.path.resolve().name, rows=rows)
     write_text(results.path / "report.html", page)
+    record_classes(results.path, list(results.by_class))
 
 
 def print_index(results: Results, out: Path) -> None:

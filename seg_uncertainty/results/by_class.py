@@ -5,14 +5,19 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, check_format_version
-from seg_uncertainty.core.result_folders import BY_CLASS, is_result_folder
-from seg_uncertainty.results.folder import ByClassError, ResultFolder, write_json
-from seg_uncertainty.results.resuming import refuse_foreign
+from pydantic import TypeAdapter, ValidationError
 
-FORMAT_VERSION = 1
+from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.job import Fingerprint
+from seg_uncertainty.core.result_folders import BY_CLASS, is_result_folder
+from seg_uncertainty.results.folder import PAGE, ByClassError, ResultFolder, content_of, write_json
+from seg_uncertainty.results.resuming import check_unchanged, refuse_foreign
+
+FORMAT_VERSION = 2
 
 
 def class_folders(root: Path, names: Sequence[str]) -> dict[str, Path]:
@@ -54,5 +59,20 @@ def list_classes(root: Path, names: Sequence[str], overwrite: bool) -> None:
         refuse_foreign(folder, overwrite)
     if earlier != list(names) and (earlier or is_result_folder(root) or folder.private.is_dir()):
         raise InputError(f"{root} holds the results of other classes; remove it, or choose another --out")
-    folders = {name: path.name for name, path in class_folders(root, names).items()}
-    write_json(folder.run, {"format": BY_CLASS, "format_version": FORMAT_VERSION, "classes": folders})
+    if earlier and not overwrite:
+        written = json.loads(folder.run.read_bytes()).get("page")
+        with suppress(ValidationError):
+            check_unchanged(folder, {PAGE: TypeAdapter(Fingerprint).validate_python(written)})
+    record_classes(root, names)
+
+
+def record_classes(root: Path, names: Sequence[str]) -> None:
+    """Write the record of the folder above the classes' own, with the content of its page if it has one."""
+    folder = ResultFolder(root)
+    record = {
+        "format": BY_CLASS,
+        "format_version": FORMAT_VERSION,
+        "classes": {name: path.name for name, path in class_folders(root, names).items()},
+        "page": asdict(content_of(folder.page)) if folder.page.is_file() else None,
+    }
+    write_json(folder.run, record)

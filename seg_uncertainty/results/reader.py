@@ -218,6 +218,9 @@ class Results:
             no_data=identity.get("no_data"),
             mpp=identity.get("mpp"),
             bands=tuple(identity.get("bands") or ()),
+            stored_values=identity.get("stored_values"),
+            keep_fill_values=identity.get("keep_fill_values"),
+            keep_glass=identity.get("keep_glass"),
         )
 
     def backdrop(self, record: ImageRecord) -> np.ndarray:

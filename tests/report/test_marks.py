@@ -128,3 +128,13 @@ def test_marks_are_stored_without_names_and_stay_with_their_pictures(page, tmp_p
     page.goto(results({"jane": 2, "john": 1}, overwrite=True))
     page.reload()
     expect(page.locator(".thumb:has(.mark) .name")).to_have_text(["john"])
+
+
+def test_marks_that_were_stored_under_names_are_taken_over(page, report):
+    page.goto(report.as_uri())
+    store = """key => localStorage.setItem(
+        `seg-uncertainty marks ${location.pathname} ${key}`, JSON.stringify([["b%2010", "fix"]]))"""
+    page.evaluate(store, Results(report.parent).run_record.marks_key)
+    page.reload()
+    expect(page.locator(".thumb:has(.mark) .name")).to_have_text(["b 10"])
+    assert "report.html" not in page.evaluate("JSON.stringify(localStorage)")

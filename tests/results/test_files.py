@@ -179,7 +179,10 @@ def test_a_volume_keeps_its_affine_and_shows_its_most_uncertain_slices(tmp_path,
     made["variance"] *= 1e-3
     made["variance"][8:14, 9:14, 7:10] = [0.1, 0.12, 0.11]
     complete(
-        out := tmp_path / "out", [Item("scan", tmp_path / "scan.nii")], results={"scan": {**made, "side": 9}}
+        out := tmp_path / "out",
+        [Item("scan", tmp_path / "scan.nii")],
+        results={"scan": {**made, "side": 9}},
+        rank_by="variance",
     )
     for path, expected in (
         ("labels/scan", user_ids(made["labels"])),
