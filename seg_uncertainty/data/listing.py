@@ -254,8 +254,8 @@ def _compile(pattern: str) -> re.Pattern[str]:
     """`*` stays within a name, and `**/` is any folders. The pattern may start in any folder."""
     text = pattern.replace("\\", "/").removeprefix("./").removeprefix("**/")
     wildcards = {"**/": "((?:[^/]+/)*)", "*": "([^/]*)", "/": "(/)"}
-    parts = [wildcards.get(part) or re.escape(part) for part in re.split(r"(\*\*/|\*|/)", text)]
-    return re.compile("((?:[^/]+/)*)" + "".join(parts), re.IGNORECASE)
+    pieces = [wildcards.get(part) or re.escape(part) for part in re.split(r"(\*\*/|\*|/)", text)]
+    return re.compile("((?:[^/]+/)*)" + "".join(pieces), re.IGNORECASE)
 
 
 def _key(relative: str, matcher: re.Pattern[str] | None) -> str | None:

@@ -27,8 +27,8 @@ def resampled(
     taps_of = _covered if average else _central
     result, known = None, np.ones(shape, bool)
     for block in grid(shape, sides):
-        parts = [span[part] for span, part in zip(spans, block, strict=True)]
-        taps = list(map(taps_of, parts, old, new))
+        pieces = [span[part] for span, part in zip(spans, block, strict=True)]
+        taps = list(map(taps_of, pieces, old, new))
         pixels, valid = read(tuple(slice(int(index.min()), int(index.max()) + 1) for index, _ in taps))
         if result is None:
             result = np.empty((*shape, pixels.shape[-1]), pixels.dtype)
@@ -64,7 +64,7 @@ def _covered(span: range, old: int, new: int) -> Taps:
 
 def _combined(values: np.ndarray, taps: Sequence[Taps]) -> np.ndarray:
     for axis, (index, shares) in enumerate(taps):
-        parts = (values.take(row, axis) for row in index - index.min())
+        pieces = (values.take(row, axis) for row in index - index.min())
         weights = shares.astype(np.float32).reshape(*shares.shape, *[1] * (2 - axis))
-        values = next(parts) if len(index) == 1 else np.asarray(sum(map(np.multiply, parts, weights)))
+        values = next(pieces) if len(index) == 1 else np.asarray(sum(map(np.multiply, pieces, weights)))
     return values

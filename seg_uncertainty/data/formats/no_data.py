@@ -47,7 +47,7 @@ def without_usual_fills(pixels: np.ndarray, valid: np.ndarray | None) -> np.ndar
             filled |= found
     if not filled.any():
         return valid
-    measured = ~filled.any(axis=-1)
+    measured = np.asarray(~filled.any(axis=-1))
     return measured if valid is None else measured & valid
 
 

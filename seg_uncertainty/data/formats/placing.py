@@ -46,7 +46,7 @@ def on_grid_of(mask: ImageSource, image: ImageSource, position: MaskPosition = "
 
 
 class Placer:
-    """Places the parts of one mask. `finish` then says what did not fit."""
+    """Places the pieces of one mask. `finish` then says what did not fit."""
 
     def __init__(self, path: Path, image: ImageSource) -> None:
         self._path, self._image = path, image
@@ -136,8 +136,8 @@ class PlacedRaster(ImageSource):
         shape = [len(span) for span in spans]
         values, valid = np.zeros((*shape, self.channels), self.dtype), np.zeros(shape, bool)
         for block in grid(shape, (self._side, self._side)):
-            parts = (span[part] for span, part in zip(spans, block, strict=True))
-            self._fill(values[block], valid[block], tuple(slice(part.start, part.stop) for part in parts))
+            pieces = (span[part] for span, part in zip(spans, block, strict=True))
+            self._fill(values[block], valid[block], tuple(slice(part.start, part.stop) for part in pieces))
         return values, None if valid.all() else valid
 
     def close(self) -> None:

@@ -131,7 +131,7 @@ class SlideSource(ImageSource):
         limit = MAX_RASTER_PIXELS if page.is_tiled else MAX_PIXELS
         if math.prod(level.shape) > limit or math.prod(level.tile) * level.channels > MAX_VALUES:
             raise InputError(
-                f"{self.path} is {format_shape(level.shape)} in parts of {format_shape(level.tile)}; the "
+                f"{self.path} is {format_shape(level.shape)} in pieces of {format_shape(level.tile)}; the "
                 f"limit for a slide is {MAX_RASTER_PIXELS:,} pixels, in small tiles: export it so"
             )
         self.dtype, self.channels = level.dtype, level.channels

@@ -147,8 +147,8 @@ class Level:
         """A tile that the scanner did not store is not valid."""
         spans = [range(*part.indices(size)) for part, size in zip(window, self.shape, strict=True)]
         pixels, valid = np.full((*map(len, spans), self.channels), self._key.nodata, self.dtype), None
-        for parts in itertools.product(*map(tile_pieces, spans, self.tile)):
-            place, inside, at = zip(*parts, strict=True)
+        for pieces in itertools.product(*map(tile_pieces, spans, self.tile)):
+            place, inside, at = zip(*pieces, strict=True)
             if (tile := self._tile_at(*place)) is not None:
                 pixels[at] = tile[inside]
             else:

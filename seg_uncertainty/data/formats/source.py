@@ -164,7 +164,7 @@ class ImageSource:
         return grid(self.shape, self._block_shape(max(1, _BLOCK_VALUES // self.channels)))
 
     def check_size(
-        self, remedy: str = "cut it up, or convert it to a GeoTIFF, which is read in parts"
+        self, remedy: str = "cut it up, or convert it to a GeoTIFF, which is read in windows"
     ) -> None:
         size, pixels = format_shape(self.shape), math.prod(self.shape)
         if not pixels * self.channels:
@@ -239,7 +239,7 @@ def held_whole(path: Path, *, unless: bool = False) -> Iterator[None]:
             raise
         raise InputError(
             f"{path} does not fit in memory: pictures and volumes are held whole, with their maps; allow "
-            "more memory, cut it up, or convert a picture to a GeoTIFF, which is read in parts"
+            "more memory, cut it up, or convert a picture to a GeoTIFF, which is read in windows"
         ) from error
 
 

@@ -73,7 +73,7 @@ class MaskDecoder:
     photos: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        stored = {
+        stored: dict[str, Any] = {
             "encoding": self.encoding,
             "ignore": self.ignore,
             "threshold": self.threshold if self.encoding == "binary" else None,

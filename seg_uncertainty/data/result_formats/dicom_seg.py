@@ -24,7 +24,7 @@ _REQUIRED = "PatientID PatientName PatientBirthDate PatientSex AccessionNumber S
 def write_seg(path: Path, labels: np.ndarray, classes: ClassTable, series: ImageSource) -> None:
     """The classes other than the background are segments 1, 2 and on. `labels` are channels or VOID."""
     if isinstance(series, ChannelStack):
-        series = series.parts[0]
+        series = series.sources[0]
     assert isinstance(series, SeriesSource)
     slices, affine = series.slices, series.geometry.affine
     background = classes.background()

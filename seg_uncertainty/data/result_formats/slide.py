@@ -65,8 +65,8 @@ class _Tiles:
 
     def write(self, window: Window, values: np.ndarray) -> None:
         spans = (range(*part.indices(size)) for part, size in zip(window, self.shape, strict=True))
-        for parts in itertools.product(*(tile_pieces(span, _TILE) for span in spans)):
-            place, inside, at = zip(*parts, strict=True)
+        for pieces in itertools.product(*(tile_pieces(span, _TILE) for span in spans)):
+            place, inside, at = zip(*pieces, strict=True)
             if np.array_equal(values[at], self._blank[inside], equal_nan=True):
                 continue
             tile = self._tile(place)

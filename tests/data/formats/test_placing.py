@@ -1,11 +1,14 @@
 """A mask lies where its header puts it."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.formats.placing import on_grid_of
+from seg_uncertainty.data.saved.arrays import open_saved
 from tests.data.reading import noise, write_raster, write_volume
 from tests.data.scans import OBLIQUE, read_itk, to_ras, write_itk
 
@@ -116,3 +119,10 @@ def test_a_mask_fits_a_scan_that_is_not_in_mm(tmp_path, unit, scale, saved, firs
     np.testing.assert_array_equal(placed(mask, scan), expected)
     with open_image(scan) as source:
         np.testing.assert_allclose(source.geometry.placement, to_ras(read_itk(scan)[1]), atol=1e-4)
+
+
+def test_a_raster_with_a_band_for_each_class_is_placed_too(tmp_path, scene):
+    bands = np.stack([FLAT > 1, FLAT > 3]).astype(np.uint8)
+    mask = write_raster(tmp_path / "mask.tif", bands[:, ::-1], transform=moved(1, 0, 0, 0, -1, 30))
+    with open_image(scene) as source, closing(open_saved(mask, source, mask_position="auto")) as array:
+        np.testing.assert_array_equal(array.read(np.s_[:30, :40], source.shape, "yxk"), bands)
