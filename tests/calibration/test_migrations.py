@@ -76,5 +76,5 @@ def test_a_file_that_lost_a_class_is_refused(tmp_path, saved_again):
 def test_masks_that_nearly_all_have_the_same_areas_count_once(areas, kept):
     counts = torch.tensor(areas).double()[:, None].expand(-1, 3, -1)
     stored = {"held_out.true": counts, "held_out.expected": counts, "familiarity.center": torch.zeros(3)}
-    _, tensors = migrations.upgrade(2, {}, stored)
+    _, tensors = migrations.upgrade(2, {"binding": {}}, stored)
     assert len(tensors["held_out.true"]) == len(tensors["held_out.expected"]) == kept
