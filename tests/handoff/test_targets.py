@@ -395,6 +395,13 @@ def test_a_polygon_that_was_edited_or_added_wins_over_those_of_the_export(tmp_pa
     path.write_text(json.dumps(layer))
     labels[2:15, 5:30] = labels[22:33, 38:50] = 0
     np.testing.assert_equal(trained_on(tmp_path / "in", path), {"map": labels})
+    first_of_another = next(each for each in layer["features"] if each["properties"]["class"] == CLASSES[2])
+    first_of_another["geometry"] = box(25, 10, 35, 20)
+    path.write_text(json.dumps(layer))
+    labels[10:20, 25:35] = 2
+    labels[10:15, 25:30] = -1
+    with pytest.warns(su.SegUncertaintyWarning, match="were both edited"):
+        np.testing.assert_equal(trained_on(tmp_path / "in", path), {"map": labels})
     styled = ElementTree.parse(path.with_suffix(".qml")).findall("renderer-v2/categories/category")
     assert [each.get("value") for each in styled] == [*CLASSES, DOUBTFUL, "labelled area"]
 

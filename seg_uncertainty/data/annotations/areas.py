@@ -159,10 +159,6 @@ def difference(area: Area, other: Area) -> Area:
     return Area(area.box, lambda ys, xs: area.holds(ys, xs) & ~other.on(ys, xs))
 
 
-def intersection(area: Area, other: Area) -> Area:
-    return Area(area.box, lambda ys, xs: area.holds(ys, xs) & other.on(ys, xs))
-
-
 def run_lengths(inside: np.ndarray) -> np.ndarray:
     """What `runs` reads. The first run is outside, and may be empty."""
     changes = np.flatnonzero(np.diff(inside.ravel(), prepend=False))

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.annotations.areas import Area, centres, drawn_shape, intersection
-from seg_uncertainty.data.annotations.source import IGNORE, AnnotationFile, Layer, Layers, is_mark
-from seg_uncertainty.data.annotations.stacking import INSIDE, stacking_order
+from seg_uncertainty.data.annotations.areas import Area, centres, drawn_shape
+from seg_uncertainty.data.annotations.source import AnnotationFile, Layer, Layers, is_mark
+from seg_uncertainty.data.annotations.stacking import INSIDE, Rivals, stacking_order
 from seg_uncertainty.data.formats.source import ImageSource, format_shape
 
 # A shape is compared with others at so many of its rows and columns at most.
@@ -27,7 +26,7 @@ class Shape(NamedTuple):
         area: Makes it, once the image's size is checked.
         edited: False if it is still as a model made it.
         brushed: Whether it is a mask of pixels. An outline cannot leave out what lies inside it.
-        repainted: Whether it is a model's mask that a person painted on. Of two such, none is on top.
+        repainted: Whether it is a model's mask that a person painted on, and so one of the `Rivals`.
     """
 
     name: str
@@ -70,7 +69,7 @@ class DrawingFile(AnnotationFile):
         self._declared = dict.fromkeys(declared)
         self._drawings: dict[str, _Drawing] = {}
         self._drawn: set[str] = set()
-        self._stacks: dict[tuple[str, tuple[int, ...]], list[tuple[int, int | None]]] = {}
+        self._orders: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self.entries = self._drawings.keys()
 
     def add(self, entry: str, height: int | None, width: int | None, shapes: list[Shape]) -> None:
@@ -113,35 +112,21 @@ class DrawingFile(AnnotationFile):
                 f"the shapes in {self.path} all lie in the first pixel of {image.path}; give their "
                 "coordinates in pixels, not as shares of the image"
             )
-        stack = self._stack(entry, size, areas)
+        overlaps = _Overlaps(shapes, areas, size)
+        if (entry, size) not in self._orders:
+            self._orders[entry, size] = overlaps.order()
 
         def draw(window: Window) -> Iterator[Layer]:
             ys, xs = centres(image, window)
-            for index, rival in stack:
-                if rival is None:
-                    if found := areas[index].within(ys, xs):
-                        yield Layer(shapes[index].name, *found)
-                elif found := intersection(areas[index], areas[rival]).within(ys, xs):
-                    yield Layer(IGNORE, *found, contested=True)
+            rivals = Rivals(f"{entry} of {self.path}", (len(ys), len(xs)), overlaps.lies_inside)
+            for index in self._orders[entry, size]:
+                if found := areas[index].within(ys, xs):
+                    layer = Layer(shapes[index].name, *found)
+                    yield layer
+                    if shapes[index].repainted:
+                        yield from rivals.add(index, layer)
 
         return draw
-
-    def _stack(self, entry: str, size: tuple[int, ...], areas: list[Area]) -> list[tuple[int, int | None]]:
-        """From the bottom up: a shape, or a shape and a rival whose shared pixels are void."""
-        if (entry, size) not in self._stacks:
-            shapes = self._drawings[entry].shapes
-            overlaps = _Overlaps(shapes, areas, size)
-            order = overlaps.order()
-            stack: list[tuple[int, int | None]] = [(index, None) for index in order]
-            for lower, upper in overlaps.rivals(order):
-                stack.insert(stack.index((upper, None)) + 1, (upper, lower))
-                warn(
-                    f"the masks of {shapes[lower].name!r:.40} and {shapes[upper].name!r:.40} on {entry} in "
-                    f"{self.path} were both edited, so the pixels that they share have no one class; erase "
-                    "them from one of the two"
-                )
-            self._stacks[entry, size] = stack
-        return self._stacks[entry, size]
 
 
 class _Overlaps:
@@ -156,16 +141,10 @@ class _Overlaps:
         pairs.sort(key=lambda pair: -self._pixels(pair[1]))
         names = [shape.name for shape in self._shapes]
         edited = [shape.edited for shape in self._shapes]
-        return stacking_order(names, edited, pairs, self._lies_inside)
+        return stacking_order(names, edited, pairs, self.lies_inside)
 
-    def rivals(self, order: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The repainted masks of two classes that share pixels, of which neither lies inside the other."""
-        shapes = self._shapes
-        repainted = [index for index in order if shapes[index].repainted and not is_mark(shapes[index].name)]
-        for lower, upper in combinations(repainted, 2):
-            differ = shapes[lower].name != shapes[upper].name
-            if differ and self._share_in(upper, lower) and not self._lies_inside(upper, lower):
-                yield lower, upper
+    def lies_inside(self, inner: int, outer: int) -> bool:
+        return self._pixels(inner) < self._pixels(outer) and self._share_in(inner, outer) >= INSIDE
 
     def _close_pairs(self) -> Iterator[tuple[int, int]]:
         """Each shape whose box has its centre in the box of a shape of another class, and that shape."""
@@ -188,9 +167,6 @@ class _Overlaps:
             return True
         # The editor of an outline saw the later shape on top of it, and could not leave that out.
         return inner > outer and not self._shapes[outer].brushed
-
-    def _lies_inside(self, inner: int, outer: int) -> bool:
-        return self._pixels(inner) < self._pixels(outer) and self._share_in(inner, outer) >= INSIDE
 
     def _share_in(self, inner: int, outer: int) -> float:
         ys, xs, _ = self._samples(inner)

@@ -12,7 +12,7 @@ import numpy as np
 from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError, import_extra
-from seg_uncertainty.data.annotations.map_layer import LONGITUDE_AND_LATITUDE, MapLayer, stamp
+from seg_uncertainty.data.annotations.map_layer import LONGITUDE_AND_LATITUDE, Feature, MapLayer, stamp
 from seg_uncertainty.data.annotations.source import AS_EXPORTED, LABELLED, Candidate, is_mark
 from seg_uncertainty.data.formats.raster import RasterGeometry
 
@@ -41,14 +41,14 @@ class GeoJson(MapLayer):
         document: _Json = {"features": file.json} if isinstance(file.json, list) else file.json
         if document.get("crs"):
             self.crs = self._crs_named(str(document["crs"]["properties"].get("name"))[:200])
-        features = document.get("features", [document])
-        properties = [_properties(feature) for feature in features]
-        self.keep(
-            geometries=[self._geometry(feature) for feature in features],
-            values=[each.get(self.class_column) for each in properties],
-            stamps=[each.get(AS_EXPORTED) for each in properties],
-            properties=list(dict.fromkeys(key for each in properties for key in each)),
-        )
+        features = []
+        names: dict[str, None] = {}
+        for listed in document.get("features", [document]):
+            properties = _properties(listed)
+            names |= dict.fromkeys(properties)
+            values = map(properties.get, (self.class_column, AS_EXPORTED, "score"))
+            features.append(Feature(self._geometry(listed), *values))
+        self.keep(features, list(names))
 
     def _crs_named(self, name: str) -> str:
         if code := _CODE.search(name):

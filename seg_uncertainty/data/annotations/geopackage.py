@@ -4,7 +4,7 @@ import os
 from typing import Self
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.data.annotations.map_layer import MapLayer
+from seg_uncertainty.data.annotations.map_layer import Feature, MapLayer
 from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate, check_size
 from seg_uncertainty.data.listing import some
 
@@ -32,14 +32,10 @@ class GeoPackage(MapLayer):
             raise InputError(
                 f"{self.path} has {len(layers)} layers ({some(layers)}); export the labels alone"
             )
-        wanted = [self.class_column, AS_EXPORTED]
+        wanted = [self.class_column, AS_EXPORTED, "score"]
         meta, _, shapes, values = pyogrio.raw.read(path, layer=layers[0], columns=wanted, force_2d=True)
         columns = dict(zip(meta["fields"], values, strict=True))
-        missing = [None] * len(shapes)
+        in_order = [columns.get(name, [None] * len(shapes)) for name in wanted]
+        features = list(map(Feature, self._shapely.from_wkb(shapes), *in_order))
         self.crs = meta["crs"]
-        self.keep(
-            geometries=self._shapely.from_wkb(shapes),
-            values=columns.get(self.class_column, missing),
-            stamps=columns.get(AS_EXPORTED, missing),
-            properties=list(pyogrio.read_info(path, layer=layers[0])["fields"]),
-        )
+        self.keep(features, list(pyogrio.read_info(path, layer=layers[0])["fields"]))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from seg_uncertainty.data.annotations.source import (
     Layers,
     is_mark,
 )
-from seg_uncertainty.data.annotations.stacking import INSIDE, stacking_order
+from seg_uncertainty.data.annotations.stacking import INSIDE, Rivals, stacking_order
 from seg_uncertainty.data.formats.raster import RasterGeometry
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.listing import some
@@ -36,6 +36,22 @@ _RESERVED = (DOUBTFUL, LABELLED, IGNORE, "void", "background")
 _POLYGON, _FIRST_COLLECTION = 3, 4  # shapely's type ids
 # Where a polygon touches the outline of another, so many points along each side of its box are tried.
 _SAMPLES = 24
+
+
+class Feature(NamedTuple):
+    """One of a layer's records.
+
+    Attributes:
+        geometry: shapely's, or None.
+        value: That of the layer's `class_column`.
+        stamp: What `stamp` gave when it was exported, if it was.
+        score: A model's, if it has one.
+    """
+
+    geometry: Any
+    value: Any
+    stamp: Any
+    score: Any
 
 
 class MapLayer(AnnotationFile):
@@ -64,25 +80,21 @@ class MapLayer(AnnotationFile):
         with about(f"{self.path} is a map layer"):
             return import_extra(module, "geo")
 
-    def keep(
-        self,
-        geometries: Sequence[Any],
-        values: Sequence[Any],
-        stamps: Sequence[Any],
-        properties: Sequence[str],
-    ) -> None:
-        """Each feature's shapely geometry, its `class_column` and its `stamp`, and the properties' names."""
+    def keep(self, features: Sequence[Feature], properties: Sequence[str]) -> None:
+        """`properties` are the names of all that the features have."""
         shapely = self._shapely
-        if self._named_property and len(geometries) and self._named_property not in properties:
+        if self._named_property and features and self._named_property not in properties:
             raise InputError(
                 f"{self.path} has no property {self._named_property!r:.60}, only "
                 f"{some(properties, 12) or 'shapes'}; fix --class-property"
             )
-        polygons, features = self._polygons_of(np.array(geometries, object))
-        names = self._class_names([_text(values[feature]) for feature in features])
-        edited = np.array(list(map(_is_edited, geometries, stamps)), bool)[features]
+        polygons, owners = self._polygons_of(np.array([feature.geometry for feature in features], object))
+        names = self._class_names([_text(features[owner].value) for owner in owners])
+        edited = np.array([_is_edited(feature) for feature in features], bool)[owners]
+        exported = np.array([isinstance(feature.stamp, str) for feature in features], bool)[owners]
         order = self._stacking_order(polygons, names, edited)
         self._polygons, self._names = polygons[order], names[order]
+        self._reshaped = (edited & exported)[order]
         self._tree = shapely.STRtree(self._polygons)
         self._partly_labelled = LABELLED in self._names
         self.bounds = shapely.total_bounds(polygons) if len(polygons) else np.full(4, np.nan)
@@ -188,7 +200,15 @@ class MapLayer(AnnotationFile):
         ys, xs = centres(image, window)
         near = self._near(image, ys, xs)
         outside = np.full((len(ys), len(xs)), self._partly_labelled)
-        for name, shape in zip(self._names[near], self._in_pixels(image, near), strict=True):
+        shapes = dict(zip(near.tolist(), self._in_pixels(image, near), strict=True))
+
+        def lies_inside(inner: int, outer: int) -> bool:
+            smaller = shapes[inner].area < shapes[outer].area
+            return smaller and self._share_in(shapes[inner], shapes[outer]) >= INSIDE
+
+        rivals = Rivals(self.path, (len(ys), len(xs)), lies_inside)
+        for index, shape in shapes.items():
+            name = self._names[index]
             points, rings = shapely.get_coordinates(shapely.get_rings(shape), return_index=True)
             outlines = np.split(as_points(points), np.flatnonzero(np.diff(rings)) + 1)
             found = polygon(*outlines).within(ys, xs)
@@ -196,7 +216,10 @@ class MapLayer(AnnotationFile):
                 inside, at = found
                 outside[at] &= ~inside
             elif found:
-                yield Layer(name, *found)
+                layer = Layer(name, *found)
+                yield layer
+                if self._reshaped[index]:
+                    yield from rivals.add(index, layer)
         if self._partly_labelled:
             yield Layer(IGNORE, outside)
 
@@ -243,10 +266,11 @@ def stamp(geometry: Any) -> str:
     return " ".join(f"{number:.14g}" for number in (geometry.area, *geometry.bounds[:2]))
 
 
-def _is_edited(geometry: Any, stamp: object) -> bool:
+def _is_edited(feature: Feature) -> bool:
     """Programs round coordinates a little when they save them."""
+    geometry, _, stamp, score = feature
     if geometry is None or not isinstance(stamp, str):
-        return True
+        return not _text(score)
     try:
         area, x, y = map(float, stamp.split())
     except ValueError:

@@ -4,11 +4,12 @@ A shape that a person drew or edited lies above one that is still as a model mad
 another stays on top of it. Otherwise the later shape covers the earlier one.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from seg_uncertainty.data.annotations.source import IGNORE, LABELLED, is_mark
+from seg_uncertainty.core.errors import warn
+from seg_uncertainty.data.annotations.source import IGNORE, LABELLED, Layer, is_mark
 
 # The share of a shape that must lie in another, since outlines that are drawn by hand stray a little.
 INSIDE = 0.95
@@ -40,6 +41,38 @@ def stacking_order(
     if not lifted:
         return np.argsort(edited, kind="stable").tolist()
     return sorted(range(len(names)), key=height)
+
+
+class Rivals:
+    """The shapes in one window that a model made and a person then changed.
+
+    No file shows which part of such a shape is new, and their order is only that of the classes. So where two
+    of different classes overlap, the pixels are void, unless the upper one `lies_inside` the lower.
+    """
+
+    def __init__(
+        self, where: object, shape: tuple[int, int], lies_inside: Callable[[int, int], bool]
+    ) -> None:
+        self._where, self._shape, self._lies_inside = where, shape, lies_inside
+        self._names: dict[int, str] = {}
+        self._topmost: np.ndarray | None = None
+
+    def add(self, index: int, layer: Layer) -> Iterator[Layer]:
+        """Take the next of them from the bottom up, and give what is to be void above it."""
+        if not _is_label(layer.name):
+            return
+        if self._topmost is None:
+            self._topmost = np.full(self._shape, -1, np.int32)
+        under = self._topmost[layer.at]
+        for lower in np.unique(under[layer.inside & (under >= 0)]).tolist():
+            if self._names[lower] != layer.name and not self._lies_inside(index, lower):
+                warn(
+                    f"in {self._where}, shapes of {self._names[lower]!r:.40} and {layer.name!r:.40} were "
+                    "both edited, so the pixels that they share have no one class; erase them from one"
+                )
+                yield Layer(IGNORE, layer.inside & (under == lower), layer.at, contested=True)
+        under[layer.inside] = index
+        self._names[index] = layer.name
 
 
 def _is_label(name: str) -> bool:

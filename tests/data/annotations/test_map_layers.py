@@ -228,6 +228,15 @@ def test_shapes_inside_others_stay_on_top_in_any_order(raster, tmp_path, order):
     assert (mask_of(raster, layer, None) == burnt(nested, {"a": 1, "b": 2})).all()
 
 
+def test_a_polygon_without_a_score_covers_a_models(raster, tmp_path):
+    drawn = [(shapely.box(5, 5, 9, 9), "roof"), (shapely.box(2, 2, 20, 20), "wall")]
+    layer = json.loads((path := write_layer(tmp_path / "a.geojson", drawn)).read_text())
+    for feature, score in zip(layer["features"], (0.0, None), strict=True):
+        feature["properties"]["score"] = score
+    path.write_text(json.dumps(layer))
+    assert (mask_of(raster, path, None) == burnt(drawn, {"roof": 1, "wall": 2})).all()
+
+
 def test_a_shape_in_a_hole_is_not_inside(raster, tmp_path):
     drawn = [(shapely.box(9, 10, 17, 21), "roof"), (RING, "wall")]
     layer = write_layer(tmp_path / "a.geojson", drawn)
