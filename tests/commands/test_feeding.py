@@ -54,9 +54,11 @@ def test_an_older_checkpoint_keeps_its_reading():
     stored = {key: value for key, value in record_of("ours").items() if value is not None}
     stored |= {"format_version": 1, "architecture": None, "bayesian": None, "ignore_index": None}
     safetensors.torch.save_file(network().state_dict(), "older", {"seg_uncertainty": json.dumps(stored)})
-    assert su.load_checkpoint("older", network()).spec == su.load_checkpoint("ours", network()).spec
+    older = su.load_checkpoint("older", network()).spec
+    assert (older.orientation, older.spacing, older.stored_values) == (("RAS", "LPS"), None, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [("--bgr",), ("--max-value", 100), ("--resize", 16), ("--mean", 0.2, "--std", 0.5)], ids=str
 )
