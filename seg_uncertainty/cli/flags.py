@@ -50,7 +50,7 @@ def build_parser(command: Command, prog: str) -> Parser:
     either = parser.add_argument_group("required, one of these")
     always = parser.add_argument_group("required, as a flag or in the config")
     # The required flags are what a newcomer looks for, so they come first.
-    parser._action_groups.reverse()
+    parser._action_groups.reverse()  # noqa: SLF001
 
     for name, field in command.options.model_fields.items():
         group = always if name in required else either if name in command.one_of else parser

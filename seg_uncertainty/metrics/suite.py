@@ -53,12 +53,12 @@ class MetricSuite:
         self._scores: list[str] = []
         self._overlap, self._single_pass = Overlap(num_classes), SinglePassOverlap(num_classes)
         # Keyed by where each metric's figures go in the result.
-        self._metrics: dict[str, Metric] = {
+        self.metrics: dict[str, Metric] = {
             "overlap": self._overlap,
             "probability": ProbabilityQuality("probs"),
         }
         if num_classes <= MAX_CONFUSION_CLASSES:
-            self._metrics["confusion"] = Confusion(num_classes)
+            self.metrics["confusion"] = Confusion(num_classes)
         self._judge(list(scores))
 
     def update(
@@ -82,17 +82,17 @@ class MetricSuite:
             prediction, checked_labels(prediction, target), single_pass, same_image=images == 0
         )
         self._judge(list(batch.scores))
-        for metric in self._metrics.values():
+        for metric in self.metrics.values():
             metric.update(batch)
         self.images += len(target) if images is None else images
 
     def merge(self, other: "MetricSuite") -> None:
         """Add the whole images that `other` has counted. `other` is left as it is."""
         self._check_classes(other.num_classes)
-        if other._scores:
-            self._judge(other._scores)
-        for name, metric in other._metrics.items():
-            self._metrics[name].merge(metric)
+        if other.scores:
+            self._judge(other.scores)
+        for name, metric in other.metrics.items():
+            self.metrics[name].merge(metric)
         self.images += other.images
 
     def compute(self, classes: ClassTable | None = None, ignore: int | None = None) -> dict[str, Any]:
@@ -110,13 +110,13 @@ class MetricSuite:
             **overlap,
             "iou": {str(row["id"]): row["iou"] for row in rows},
             "dice": {str(row["id"]): row["dice"] for row in rows},
-            **self._metrics["probability"].compute(),
-            "error_detection": {score: self._metrics[score].compute() for score in self._scores},
+            **self.metrics["probability"].compute(),
+            "error_detection": {score: self.metrics[score].compute() for score in self._scores},
             "classes": rows,
         }
         # A stored state may lack these two, and figures of only some of the images would mislead.
-        if "confusion" in self._metrics:
-            counted = self._metrics["confusion"].compute()
+        if "confusion" in self.metrics:
+            counted = self.metrics["confusion"].compute()
             if counted["pixels"] == overlap["pixels"] - overlap["unpredicted_pixels"]:
                 figures["confusion"] = counted["confusion"]
         ordinary = self._single_pass.compute(void)
@@ -124,13 +124,13 @@ class MetricSuite:
             figures["single_pass"] = {key: ordinary[key] for key in ("miou", "pixel_accuracy")}
             _warn_of_sampling_cost(overlap["miou"] or 0, ordinary["miou"] or 0)
 
-        suggested = self._metrics.get("suggestions")
+        suggested = self.metrics.get("suggestions")
         if isinstance(suggested, Overlap):
             found = suggested.compute(void)
             figures["suggestions"] = {key: found[key] for key in ("miou", "mean_dice", "pixel_accuracy")}
         for name in ("calibrated", "label_sets"):
-            if name in self._metrics:
-                figures[name] = self._metrics[name].compute()
+            if name in self.metrics:
+                figures[name] = self.metrics[name].compute()
         return figures
 
     @property
@@ -142,7 +142,7 @@ class MetricSuite:
         """Every metric's own arrays, not copies. Their shapes depend only on the classes and the scores."""
         return {
             f"{name}.{key}": values
-            for name, metric in self._metrics.items()
+            for name, metric in self.metrics.items()
             for key, values in metric.sums.items()
         }
 
@@ -152,7 +152,7 @@ class MetricSuite:
             "header": np.array([STATE_VERSION, self.num_classes, self.images]),
             "scores": np.array(self._scores, dtype=str),
         }
-        for name, metric in self._metrics.items():
+        for name, metric in self.metrics.items():
             state |= {f"{name}.{key}": values for key, values in metric.state().items()}
         return state
 
@@ -164,7 +164,7 @@ class MetricSuite:
             _, classes, images = state["header"].tolist()
             suite = cls(classes, state["scores"].tolist())
             suite.images = images
-            for name, metric in suite._metrics.items():
+            for name, metric in suite.metrics.items():
                 keys = (key for key in state if key.startswith(f"{name}."))
                 metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
         except InputError:
@@ -181,15 +181,15 @@ class MetricSuite:
                 raise InputError(f"only some of the images have {odd}; evaluate all with the same settings")
             return
         self._scores = list(scores)
-        self._metrics |= {score: ErrorDetection(score) for score in scores}
+        self.metrics |= {score: ErrorDetection(score) for score in scores}
         if "single_pass" in scores:
-            self._metrics["single_pass_overlap"] = self._single_pass
+            self.metrics["single_pass_overlap"] = self._single_pass
         if "error_probability" in scores:
-            self._metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
+            self.metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
         if {"novelty", "error_probability"} <= {*scores}:
-            self._metrics["suggestions"] = SuggestionOverlap(self.num_classes)
+            self.metrics["suggestions"] = SuggestionOverlap(self.num_classes)
         if "set_size" in scores:
-            self._metrics["label_sets"] = SetQuality()
+            self.metrics["label_sets"] = SetQuality()
 
     def _check_classes(self, count: int) -> None:
         if count != self.num_classes:

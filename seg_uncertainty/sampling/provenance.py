@@ -97,6 +97,10 @@ class Provenance(TorchDispatchMode):
             weakref.finalize(storage, _forget, weakref.ref(self), id(storage), size)
         self._origins[id(storage)] = origin
 
+    def forget(self, storage: int, size: int) -> None:
+        del self._origins[storage]
+        self._live -= size
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -154,6 +158,6 @@ def _clamps_to_unit(name: str, args: tuple[Any, ...]) -> bool:
 
 
 def _forget(owner: "weakref.ref[Provenance]", storage: int, size: int) -> None:
-    if (provenance := owner()) is not None:
-        del provenance._origins[storage]
-        provenance._live -= size
+    provenance = owner()
+    if provenance is not None:
+        provenance.forget(storage, size)

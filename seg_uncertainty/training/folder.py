@@ -148,7 +148,7 @@ class TrainingFolder:
         before = self._record.written or {}
         return {
             path.name: [*before.get(path.name, [])[-1:], Fingerprint.of(path)]
-            for path in aside._results
+            for path in aside._results  # noqa: SLF001
             if path.exists()
         }
 

@@ -53,7 +53,7 @@ class ChannelStack(ImageSource):
             source.close()
 
     def _block_shape(self, pixels: int) -> tuple[int, ...]:
-        return self.sources[0]._block_shape(pixels)
+        return self.sources[0]._block_shape(pixels)  # noqa: SLF001
 
 
 def _joined(sources: Sequence[Pixels]) -> Pixels:

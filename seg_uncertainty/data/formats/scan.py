@@ -63,7 +63,7 @@ class VolumeGeometry:
             factor = 1.0  # a NIfTI that was saved with the scan's affine and nothing else
         else:
             return self.placement
-        return _scaled(self.placement, factor * scan._itk_factor / self._itk_factor)
+        return _scaled(self.placement, factor * scan._itk_factor / self._itk_factor)  # noqa: SLF001
 
     def matches(self, other: "VolumeGeometry", shape: tuple[int, ...]) -> bool:
         """Whether the corners of two grids of this shape lie within half a voxel."""
