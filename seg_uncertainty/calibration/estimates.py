@@ -169,11 +169,11 @@ class Estimator:
 
         Where the background is most of the image, the aim is the order of the true Dice.
         """
-        if len(self._true) < LEAST_IMAGES:
-            return self._background is not None
-        expected = self._without_absent(self._expected)
         areas = self._true[:, 2].sum(axis=0)
-        small = self._background is not None and areas[self._background] > areas.sum() / 2
+        small = self._background is not None and bool(areas[self._background] > areas.sum() / 2)
+        if len(self._true) < LEAST_IMAGES:
+            return small
+        expected = self._without_absent(self._expected)
         aim = -self._mean_dice(self._true) if small else error_rate(self._true)
         by_dice = rank_correlation(-self._mean_dice(expected), aim)
         by_errors = rank_correlation(error_rate(self._expected), aim)

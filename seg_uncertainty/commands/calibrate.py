@@ -20,7 +20,7 @@ def calibrate(options: CalibrateOptions) -> "AnyCalibration":
 
     >>> data = {"checkpoint": "run", "images": "images"}
     >>> calibration = su.calibrate(**data, masks="masks", out="calibration.safetensors")
-    >>> su.predict(**data, calibration="calibration.safetensors", out="calibrated").run["ranked_by"]
+    >>> su.predict(**data, calibration="calibration.safetensors", out="calibrated").run["style"]["map"]
     'error_probability'
     """
     with loading_libraries():

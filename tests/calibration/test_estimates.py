@@ -223,6 +223,8 @@ def test_dice_is_the_order_for_small_structures_only():
         np.c_[np.full(40, 1e4), generator.uniform(10, 900, 40)], generator.uniform(0, 0.004, (40, 2))
     )
     assert estimator(small, small, 0).prefers_dice() and not estimator(small, small).prefers_dice()
+    few = small[:4]
+    assert estimator(few, few, 0).prefers_dice() and not estimator(few, few, 1).prefers_dice()
 
 
 def test_the_rank_correlation_is_spearmans_with_ties_and_gaps():

@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 
-import numpy as np
 import pytest
-import tifffile
-from PIL import Image
 
 import seg_uncertainty as su
+from seg_uncertainty.core.errors import warn
 from seg_uncertainty.results.folder import ResultFolder
 from tests.commands.runs import Scene
+from tests.commands.test_resume import before_sampling
 from tests.fuzzing import mutations, result_or_one_line
 from tests.results.folders import complete, contents, picture
 
@@ -37,29 +36,29 @@ def test_results_stay_while_a_drive_is_away_and_count_when_it_is_back(scene, fol
     assert "2 of 2 images already done" in capsys.readouterr().err
 
 
-def test_other_files_of_the_same_names_are_pointed_out_and_moved_ones_are_not(scene, capsys):
+def test_other_files_of_the_same_names_are_refused_and_moved_ones_are_not(scene, capsys):
     assert scene.run("predict") == 0
     moved = shutil.copytree(scene.root / "images", scene.root / "moved")
     assert scene.run("predict", "out", "--images", moved) == 0
     assert "warning" not in capsys.readouterr().err
     scene.add("im1", 7)
-    assert scene.run("predict") == 0
-    assert f"1 other file with the same names, such as {moved / 'im1.png'}" in capsys.readouterr().err
+    assert scene.run("predict") == 1
+    assert f"holds results of {moved / 'im1.png'}" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::seg_uncertainty.SegUncertaintyWarning")
-def test_warnings_are_kept_for_as_long_as_they_hold(scene):
+def test_warnings_are_kept_for_as_long_as_they_hold(scene, monkeypatch):
     path = scene.root / "images" / "im0.png"
-    pixels = np.array(Image.open(path))
-    tifffile.imwrite(path, pixels.astype(np.float32), photometric="rgb")
+    before_sampling(monkeypatch, lambda name: name == "im0" and warn("im0 is odd"))
     shutil.copy(path, scene.root / "images" / "<b>alone.png")
     for _ in range(2):  # the second run does not open the image again
         assert scene.run("evaluate") == 0
-        unpaired, unscaled = scene.json("out/run.json")["warnings"]
-        assert "<b>alone.png" in unpaired and "float32 images hold values above 10" in unscaled
+        unpaired, own = scene.json("out/run.json")["warnings"]
+        assert "<b>alone.png" in unpaired and own == "im0 is odd"
     page = (scene.root / "out" / "report.html").read_text("utf-8")
     assert "<li>images left out for want of a mask: &lt;b&gt;alone.png</li>" in page
-    Image.fromarray(pixels).save(path)
+    monkeypatch.undo()
+    scene.add("im0", 7)
     os.remove(scene.root / "images" / "<b>alone.png")
     assert scene.run("evaluate") == 0
     assert scene.json("out/run.json")["warnings"] == []

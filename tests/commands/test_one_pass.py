@@ -54,7 +54,7 @@ def test_a_network_with_nothing_random_is_offered_it():
 def test_the_commands_fall_back_on_the_maps_that_there_are(scene, capsys):
     assert scene.run("evaluate", "plain", "--one-pass") == 0
     run, metrics = scene.json("plain/run.json"), scene.json("plain/metrics.json")
-    assert (run["style"]["map"], run["ranked_by"]) == ("entropy", "entropy")
+    assert (run["style"]["map"], run["ranked_by"]) == ("entropy", "confidence")
     assert list(scene.maps("im0", "plain")) == list(metrics["error_detection"]) == ["entropy", "confidence"]
     assert su.heatmaps(scene.root / "plain").run["style"]["map"] == "entropy"
     assert (
@@ -87,6 +87,7 @@ def test_a_loss_of_over_a_point_is_a_warning_and_a_part_is_not_compared():
     with pytest.warns(su.SegUncertaintyWarning, match=f"sampling costs {100 * loss:.1f} points"):
         assert suite.compute()["single_pass"]["miou"] == 1
     earlier = {key: values for key, values in suite.state().items() if "single_pass_overlap" not in key}
+    earlier["header"] = np.r_[1, earlier["header"][1:]]
     suite.merge(MetricSuite.from_state(earlier))
     assert "single_pass" not in suite.compute()
 

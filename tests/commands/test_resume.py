@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +50,25 @@ def test_ctrl_c_keeps_what_was_sampled_and_only_the_rest_is_done(scene, monkeypa
     assert scene.run("evaluate", "interrupted", "--memory-budget", "1GiB") == 0
     assert sampled == ["im2", "im3"]
     scene.assert_same("interrupted", "whole")
+
+
+def test_an_unfinished_folder_keeps_the_options_that_are_left_out(tmp_path, monkeypatch, capsys):
+    scene, flags = Scene.make(tmp_path, count=2), ("--seed", 5, "--bgr", "--colormap", "gray")
+    assert scene.run("predict", "whole", *flags) == 0
+
+    def stop(name):
+        if name == "im1":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        before_sampling(patch, stop)
+        assert scene.run("predict", "out", *flags) == 130
+    assert scene.run("predict", "out", "--seed", 6) == 1
+    assert scene.run("predict") == 0
+    assert "resuming: 1 of 2" in capsys.readouterr().err
+    np.testing.assert_array_equal(scene.maps("im1")["variance"], scene.maps("im1", "whole")["variance"])
+    assert scene.json("out/run.json")["style"]["colormap"] == "gray"
+    assert scene.run("predict") == 1  # now that it is finished, this asks for other results
 
 
 def test_a_full_disk_stops_the_run(scene, monkeypatch, capsys):
