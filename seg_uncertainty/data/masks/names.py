@@ -146,8 +146,8 @@ class AnnotationContents:
                 reader = AnnotationReader(item.annotation, image, named, classes)
                 for window in islice(image.blocks(), _ASKED):
                     labels = reader.read(window)
-                    unpainted += np.count_nonzero(labels == named.unpainted)
-                    pixels += np.count_nonzero(labels != VOID)
+                    unpainted += int(np.count_nonzero(labels == named.unpainted))
+                    pixels += int(np.count_nonzero(labels != VOID))
         return unpainted <= _GAPS * pixels
 
     def _described(self, labels: dict[str, int | None], classes: ClassTable, unpainted: int) -> NamedLabels:
