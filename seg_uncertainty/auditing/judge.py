@@ -23,7 +23,7 @@ from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import gather_references, load_encoder
-from seg_uncertainty.second_opinion.opinion import OpinionModel
+from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
 from seg_uncertainty.second_opinion.references import FOLDS, References, fold_of
 
 # The most pixels times classes in a block.
@@ -40,24 +40,24 @@ class OpinionPredictor(Predictor):
     """Gives the probe's probabilities for a file's picture, the less sure the more novel a place is.
 
     Attributes:
-        model: The second opinion that predicts. It may be changed between inputs.
+        models: The second opinions that predict, one for each problem. They may be changed between inputs.
         usual_novelty: The logits are divided by the ratio to this, where that is above 1.
     """
 
-    model: OpinionModel
+    models: Sequence[OpinionModel]
     usual_novelty: float
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         assert images.picture is not None
-        read = self.model.reader(images.shape, images.picture)
-        classes = self.model.opinion.probe.classes
-        for window in grid(images.shape, [math.isqrt(_BLOCK_VALUES // classes)] * 2):
+        readers = [model.reader(images.shape, images.picture) for model in self.models]
+        classes, device = self.models[0].opinion.probe.classes, self.models[0].device
+        for window in grid(images.shape, [math.isqrt(_BLOCK_VALUES // classes // len(readers))] * 2):
             covered = widened(window, context, images.shape)
             void = images.read(covered).isnan().any(dim=1)
             if void.all():
-                fields = torch.zeros(len(void), classes + 1, *void.shape[1:], device=self.model.device)
+                fields = torch.zeros(len(void) * len(readers), classes + 1, *void.shape[1:], device=device)
             else:
-                fields = read(covered)
+                fields = torch.stack([read(covered) for read in readers], dim=1).flatten(0, 1)
             logits = fields[:, :-1] / (fields[:, -1:] / max(self.usual_novelty, _LEAST_NOVELTY)).clamp_min(1)
             yield Block(
                 window, mark_void(derive_prediction(logits.softmax(dim=1)), void if void.any() else None)
@@ -83,7 +83,7 @@ class CrossFitted(Pipeline):
             )
         self._items, self._encoder = items, load_encoder(self._settings, self.device)
         self.identity |= {"second_opinion": self._encoder.id.sha256, "seed": self._settings.seed}
-        return Description(len(self.source.classes), ("entropy", "confidence"))
+        return Description(len(self.problems[0].classes), ("entropy", "confidence"), len(self.problems))
 
     def run(
         self,
@@ -96,21 +96,22 @@ class CrossFitted(Pipeline):
         if not (items and decoder):
             return
         references, _plain = gather_references(self._items, decoder, self._encoder, self._settings, self)
-        _check_folds(references, decoder.classes.names)
+        for index, problem in enumerate(self.problems):
+            _check_folds(references, index, problem.classes.names)
         self._predictor.usual_novelty = statistics.median(references.own_novelty()[0] or [1])
         folds = {item.name: fold_of(index, len(self._items)) for index, item in enumerate(self._items)}
         for fold, part in groupby(items, lambda item: folds[item.name]):
             with waiting("fitting the second opinion"):
-                opinion = references.fit(self._settings.bands, fold, wary=True)
-            self._predictor.model = OpinionModel(opinion, self._encoder, references.features)
+                opinions = references.fit(self._settings.bands, fold, wary=True)
+            self._predictor.models = opinion_models(opinions, self._encoder, references.features)
             super().run(list(part), decoder, consume, progress)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         return stack(source, None, by_slice=True)  # it cuts a large picture into pieces itself
 
 
-def _check_folds(references: References, names: Sequence[str]) -> None:
-    folds = references.folds_of_classes()
+def _check_folds(references: References, problem: int, names: Sequence[str]) -> None:
+    folds = references.folds_of_classes(problem)
     if len(set().union(*folds)) < 2:
         raise InputError(
             f"only {counted(references.images, 'image')}, all neighbours, could be read and had labels, so "

@@ -237,10 +237,12 @@ def _from_contents(record: Record, tensors: Tensors) -> Calibration:
     )
 
 
-def check_parts(calibration: AnyCalibration, parts: int) -> None:
+def check_problems(calibration: AnyCalibration, problems: int) -> None:
     count = len(calibration.by_class)
-    if count != parts:
-        kinds = [f"{n} overlapping classes" if n > 1 else "one class for each pixel" for n in (count, parts)]
+    if count != problems:
+        kinds = [
+            f"{n} overlapping classes" if n > 1 else "one class for each pixel" for n in (count, problems)
+        ]
         raise InputError(
             f"the calibration is for {kinds[0]}, and this run has {kinds[1]}; check --multilabel, or "
             "calibrate again"
@@ -251,9 +253,8 @@ def class_count(calibration: AnyCalibration) -> int:
     return calibration.by_class[0].error_model.embedding.shape[1]
 
 
-def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: int, parts: int = 1) -> None:
+def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: int) -> None:
     """Refuse a calibration that was fitted on maps of another distribution."""
-    check_parts(calibration, parts)
     fitted = vars(calibration.binding) | {"classes": class_count(calibration)}
     given = vars(binding) | {"classes": num_classes}
     unreadable = {"weights": "other weights", "dropout": "other dropout layers or rates"}

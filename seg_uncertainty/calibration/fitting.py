@@ -116,9 +116,14 @@ class CalibrationFitter:
             raise
 
     def finish(
-        self, binding: Binding, opinion: SecondOpinion | None = None, novelties: Sequence[float] = ()
+        self,
+        binding: Binding,
+        opinion: SecondOpinion | None = None,
+        novelties: Sequence[float] = (),
+        *,
+        keep: bool = False,
     ) -> Calibration:
-        """The second `opinion` that the predictions had is kept if it helps. See `fit_familiarity`."""
+        """The second `opinion` is kept if it helps, or with `keep`. For `novelties`, see `fit_familiarity`."""
         images = [image for image in self.images if image.labelled.seen]
         if not images:
             raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
@@ -137,7 +142,7 @@ class CalibrationFitter:
                 fit_with_opinion = CrossFit(groups, fitting, self._generator, opinion=True)
                 alone, together = fit.average_precision(), fit_with_opinion.average_precision()
                 self.comparison = alone, together
-                if alone is None or together is None or together >= alone + _LEAST_GAIN:
+                if keep or alone is None or together is None or together >= alone + _LEAST_GAIN:
                     fit = fit_with_opinion
                     usual = statistics.median(image.summary.most_novel for image in images)
                     opinion = replace(opinion, unknown_above=max(opinion.unknown_above, usual))

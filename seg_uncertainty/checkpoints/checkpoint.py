@@ -26,8 +26,7 @@ from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.distilled import head_of
-from seg_uncertainty.models.inspection import spatial_dims, uncompiled, unwrap
-from seg_uncertainty.models.multilabel import is_multilabel, mark_multilabel
+from seg_uncertainty.models.inspection import has_sigmoids, mark_sigmoids, spatial_dims, uncompiled, unwrap
 
 Classes = int | Iterable[str] | Mapping[int, str]
 Scaling = Normalization | str | Mapping[str, Any] | Sequence[Any]
@@ -153,7 +152,7 @@ def save_checkpoint(
         raise ModelError(f"save_checkpoint takes one torch.nn.Module, not a {type(model).__name__}")
     model = unwrap(model)
     table = ClassTable.of(classes)
-    table = table.overlapping() if is_multilabel(model) else table
+    table = table.overlapping(has_sigmoids(model))
     spec = InputSpec(
         normalization=read_scaling(normalization),
         bgr=bgr,
@@ -235,7 +234,7 @@ def assemble(
     classes: ClassTable | None,
     ignore_index: int | None,
     asked: InputSpec,
-    multilabel: bool = False,
+    overlap: bool = False,
 ) -> Checkpoint:
     """What the caller asks for wins over what the file stores, and that over what is assumed."""
     network = file.network(model)
@@ -248,9 +247,9 @@ def assemble(
         channels = spec.in_channels or channels
     spec = spec.over(InputSpec(normalization=usual_normalization(channels, dims)))
     spec = _fitted(spec, dims, channels, sure=count is not None or file.metadata is None)
-    multilabel = multilabel or (file.metadata is None and is_multilabel(network))
-    classes, ignore_index = file.classes_and_void(count, classes, ignore_index, multilabel)
-    mark_multilabel(network, classes.multilabel)
+    overlap = overlap or (file.metadata is None and has_sigmoids(network))
+    classes, ignore_index = file.classes_and_void(count, classes, ignore_index, overlap)
+    mark_sigmoids(network, classes.overlap)
     return Checkpoint(
         model=network, classes=classes, ignore_index=ignore_index, spec=spec, sha256=file.sha256
     )

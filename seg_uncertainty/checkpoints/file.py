@@ -99,12 +99,12 @@ class CheckpointFile:
         return head.requires_grad_(False)
 
     def classes(
-        self, count: int | None, given: ClassTable | None, ignore: int | None = None, multilabel: bool = False
+        self, count: int | None, given: ClassTable | None, ignore: int | None = None, overlap: bool = False
     ) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
         stored = self.metadata.classes if self.metadata else None
         count = count or (len(stored) if stored else None)
-        if multilabel or any(table and table.multilabel for table in (stored, given)):
+        if overlap or any(table and table.overlap for table in (stored, given)):
             numbered = None if stored or given or count is None else ClassTable.of(count)
             stored, given = (table and table.overlapping() for table in (stored, given or numbered))
         if table := given or stored:
@@ -119,12 +119,12 @@ class CheckpointFile:
         return ClassTable.of(count)
 
     def classes_and_void(
-        self, count: int | None, given: ClassTable | None, ignore: int | None, multilabel: bool
+        self, count: int | None, given: ClassTable | None, ignore: int | None, overlap: bool
     ) -> tuple[ClassTable, int | None]:
         """`classes`, with the ids that masks have for them, and the id of void pixels."""
         if ignore is None and self.metadata:
             ignore = self.metadata.ignore_index
-        classes = self.classes(count, given, ignore, multilabel)
+        classes = self.classes(count, given, ignore, overlap)
         if self.metadata is None and reduces_labels(self.path):
             if ignore in (None, 0) and classes.ids[0] in (0, 1):
                 note(f"{self.path}: as its processor reduces labels, 0 is void and the first class is 1")
@@ -159,7 +159,7 @@ def _refuse_stepped_count(classes: ClassTable, ignore: int | None) -> None:
 
 def _reconciled(stored: ClassTable, given: ClassTable) -> ClassTable:
     """A bare count changes nothing, and a table that lists the same names in another order is reordered."""
-    if replace(given, multilabel=False) == ClassTable.of(len(given)):
+    if replace(given, overlap=False) == ClassTable.of(len(given)):
         return stored
     rows = {name.casefold(): row for row, name in enumerate(given.names)}
     if len(rows) < len(given) or rows.keys() != {name.casefold() for name in stored.names}:

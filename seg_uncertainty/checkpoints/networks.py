@@ -26,10 +26,9 @@ from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.sources import (
     InputOptions,
-    MultilabelChoice,
     Network,
     NetworkOptions,
-    asks_multilabel,
+    asks_overlap,
 )
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
@@ -79,22 +78,13 @@ def load_network(
     else:
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
     asked = asked or given_spec(settings)
-    classes = classes.overlapping() if classes and asks_multilabel(settings) else classes
+    classes = classes.overlapping(asks_overlap(settings)) if classes else None
     model = _given_network(file, settings, classes)
-    checkpoint = assemble(file, model, classes, ignore, asked, asks_multilabel(settings))
-    if checkpoint.classes.multilabel and not isinstance(settings, MultilabelChoice):
-        raise overlap_refused(path)
+    checkpoint = assemble(file, model, classes, ignore, asked, asks_overlap(settings))
     note_feeding(path, checkpoint.spec, assumed=is_assumed(file, asked))
     if settings.add_dropout is not None:
         _set_dropout(checkpoint.model, settings.add_dropout, settings)
     return checkpoint
-
-
-def overlap_refused(path: object) -> ModelError:
-    return ModelError(
-        f"the classes of {path} overlap (--multilabel), and only train, calibrate, predict and evaluate "
-        "take such a network"
-    )
 
 
 def load_networks(
@@ -181,7 +171,7 @@ def _set_dropout(model: nn.Module, rate: float, settings: NetworkOptions) -> Non
 def _interface(member: Checkpoint) -> dict[str, object]:
     return {
         "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
-        "sigmoids (--multilabel)": member.classes.multilabel,
+        "overlap of classes": member.classes.overlap,
         "void label": member.ignore_index,
         **member.spec.shared_by_members(),
         "spatial dimensions": spatial_dims(member.model),

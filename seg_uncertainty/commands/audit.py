@@ -10,14 +10,14 @@ from seg_uncertainty.core.options.base import option, same_as
 from seg_uncertainty.core.options.data import MaskOptions, OpinionOptions
 from seg_uncertainty.core.options.results import FolderOptions, StorageOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, OutputKind
-from seg_uncertainty.core.options.sources import Axes, Probabilities
+from seg_uncertainty.core.options.sources import Axes, OverlapOptions, Probabilities
 from seg_uncertainty.core.options.values import Files
 
 if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results
 
 
-class AuditOptions(DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
+class AuditOptions(OverlapOptions, DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
     probabilities: Files = option(
         "In place of the second opinion, a folder of saved probabilities or logits, named as the images. "
         "Each must come from a model that was not trained on that image's mask. Repeat it for more models.",

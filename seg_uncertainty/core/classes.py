@@ -14,7 +14,7 @@ from seg_uncertainty.core.limits import MAX_CLASSES, MAX_OVERLAPPING
 Color = tuple[int, int, int]
 
 # Inside the package a label is the index of the network's output channel, or VOID.
-# Where classes overlap, a mask's label has a bit for each instead: see `labels_of_part`.
+# Where classes overlap, a mask's label has a bit for each instead: see `labels_of_class`.
 VOID = -1
 
 
@@ -23,18 +23,18 @@ class ClassTable(Sequence[str]):
     """The class names in the order of the network's channels, with the user's id and colour for each.
 
     `colors` is None where the user gave none; `palette` always has one colour for each class.
-    With `multilabel` the classes may overlap: each has a sigmoid, and none is the background.
+    With `overlap` the classes may overlap: each has a sigmoid, and none is the background.
     """
 
     names: tuple[str, ...]
     ids: tuple[int, ...]
     colors: tuple[Color, ...] | None = None
     void_colors: tuple[Color, ...] = ()  # of the table's void rows, which have no channel
-    multilabel: bool = False
-    regions: tuple[tuple[int, ...], ...] | None = None  # with `multilabel`, the mask values of each class
+    overlap: bool = False
+    regions: tuple[tuple[int, ...], ...] | None = None  # with `overlap`, the mask values of each class
 
     def __post_init__(self) -> None:
-        _check_count(len(self.names), self.multilabel)
+        _check_count(len(self.names), self.overlap)
         if self.regions and len(self.regions) != len(self.names):
             raise InputError("a class table needs one region, if any, for each name")
         if len(self.ids) != len(self.names) or (self.colors and len(self.colors) != len(self.names)):
@@ -66,21 +66,22 @@ class ClassTable(Sequence[str]):
         return self.colors or tuple(_default_color(index) for index in range(len(self)))
 
     @property
-    def parts(self) -> int:
-        """The problems that share each pass: one of all the classes, or a two-class one for each."""
-        return len(self) if self.multilabel else 1
+    def problems(self) -> list["Problem"]:
+        """What one pass of a network solves: these classes, or else a two-class problem for each of them."""
+        if not self.overlap:
+            return [Problem(self)]
+        problems = []
+        for index, name in enumerate(self.names):
+            colors = (_default_color(0), self.colors[index]) if self.colors else None
+            problems.append(Problem(ClassTable(("background", name), (0, 1), colors), name, index))
+        return problems
 
-    def part(self, index: int) -> "ClassTable":
-        """The classes of one of those problems."""
-        if not self.multilabel:
+    def overlapping(self, wanted: bool = True) -> "ClassTable":
+        """If `wanted`, these classes as --multilabel takes them. One named background then has no output."""
+        if not wanted:
             return self
-        colors = self.colors and (_default_color(0), self.colors[index])
-        return ClassTable(("background", self.names[index]), (0, 1), colors)
-
-    def overlapping(self) -> "ClassTable":
-        """These classes as --multilabel takes them. One that is named background has no output."""
         kept = [row for row, name in enumerate(self.names) if not _is_background(name)]
-        return self.rows(kept, multilabel=True)
+        return self.rows(kept, overlap=True)
 
     def rows(self, kept: Sequence[int], **changes: Any) -> "ClassTable":
         """These classes, in this order."""
@@ -112,7 +113,7 @@ class ClassTable(Sequence[str]):
             "ids": list(self.ids),
             "colors": colors,
             "void_colors": void_colors,
-            **({"multilabel": True} if self.multilabel else {}),
+            **({"multilabel": True} if self.overlap else {}),
             **({"regions": [list(region) for region in self.regions]} if self.regions else {}),
         }
 
@@ -143,14 +144,45 @@ class ClassTable(Sequence[str]):
         return hash(self.names)
 
 
-def labels_of_part(labels: Any, index: int, parts: int) -> Any:
-    """The labels of one of `ClassTable.parts`, from a mask's array or tensor. VOID has every bit set."""
-    return labels if parts == 1 else (labels >> index & 1) - 2 * (labels == VOID)
+@dataclass(frozen=True)
+class Problem:
+    """Classes that exclude each other. All that follows the network takes one problem at a time.
+
+    Attributes:
+        name, index: For one of several overlapping classes, its name and its place in their table.
+    """
+
+    classes: ClassTable
+    name: str = ""
+    index: int | None = None
+
+    def labels(self, mask: Any) -> Any:
+        """Its labels, from a decoded mask's array or tensor."""
+        return mask if self.index is None else labels_of_class(mask, self.index)
+
+    def void_id(self, ignore: int | None) -> int | None:
+        """The user's void label, where the problem has the user's ids."""
+        return ignore if self.index is None else None
+
+    def about(self, text: str) -> str:
+        """`text`, and which class it is for if there are several."""
+        return f"{text} for {self.name}" if self.name else text
+
+
+def labels_of_class(mask: Any, index: int) -> Any:
+    """0, 1 or VOID for one overlapping class, from labels with a bit for each. VOID has every bit set."""
+    return (mask >> index & 1) - 2 * (mask == VOID)
+
+
+def check_outputs(outputs: int, classes: ClassTable, ignore: int | None, of: object = "the network") -> None:
+    if outputs != len(classes):
+        advice = count_advice(outputs, classes, ignore)
+        raise InputError(f"{of} predicts {outputs} classes, and {len(classes)} are listed; {advice}")
 
 
 def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:
     """What to do about a network whose outputs are not as many as the classes."""
-    if classes.multilabel:
+    if classes.overlap:
         return "overlapping classes need one output each, and a class that is named background has none"
     if ignore is not None and outputs == len(classes) + 1 and ignore in range(outputs):
         return (
@@ -160,8 +192,8 @@ def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:
     return "list a class for each of its outputs, background included, and give a void label separately"
 
 
-def _check_count(count: int, multilabel: bool = False) -> None:
-    if multilabel and not 2 <= count <= MAX_OVERLAPPING:
+def _check_count(count: int, overlap: bool = False) -> None:
+    if overlap and not 2 <= count <= MAX_OVERLAPPING:
         raise InputError(
             f"--multilabel takes 2 to {MAX_OVERLAPPING} classes beside the background; got {count}"
         )

@@ -3,7 +3,7 @@
 MAX_CLASSES = 4096
 # With more classes, the metrics have no confusion matrix.
 MAX_CONFUSION_CLASSES = 256
-# With --multilabel a pixel's label has a bit for each class.
+# Where classes overlap, a pixel's label has a bit for each class.
 MAX_OVERLAPPING = 31
 # Of one image, as in nnU-Net's layout. More files of one name are frames or slices.
 MAX_CHANNEL_FILES = 64

@@ -1,9 +1,8 @@
 """The one result type. What is made of a prediction does not depend on how it was made."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -143,28 +142,14 @@ def map_tensors(prediction: Prediction, change: Callable[[Tensor], Tensor]) -> P
     return from_tensors({name: change(value) for name, value in tensors_of(prediction).items()})
 
 
-def split_parts(prediction: Prediction, parts: int) -> list[Prediction]:
-    """Where each image has a row for each overlapping class, a prediction for each class."""
-    if parts == 1:
-        return [prediction]
-    return [map_tensors(prediction, itemgetter(slice(index, None, parts))) for index in range(parts)]
-
-
-def join_parts(parts: Sequence[Prediction]) -> Prediction:
-    """The inverse of `split_parts`."""
-    if len(parts) == 1:
-        return parts[0]
-    each = list(map(tensors_of, parts))
-    return from_tensors({name: torch.stack([p[name] for p in each], 1).flatten(0, 1) for name in each[0]})
-
-
 def mark_void(prediction: Prediction, void: Tensor | None) -> Prediction:
     """At `void`, bool `(B, *spatial)`, the maps become NaN, the label VOID and the label set empty."""
     if void is None:
         return prediction
     void = void.to(prediction.labels.device)
-    if (parts := len(prediction.labels) // len(void)) > 1:
-        void = void.repeat_interleave(parts, dim=0)
+    rows = len(prediction.labels) // len(void)  # several for each image, where classes overlap
+    if rows > 1:
+        void = void.repeat_interleave(rows, dim=0)
     blanks: Mapping[torch.dtype, float] = {torch.int64: VOID, torch.bool: False}
     marked = {
         name: tensor.masked_fill(

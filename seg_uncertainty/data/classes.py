@@ -106,7 +106,7 @@ def _of_regions(rows: list[Row], ignore: int | None) -> tuple[ClassTable, int | 
     void = [row for row in rows if fold(row.name or "") in VOID_NAMES]
     kept = [row for row in rows if row.region != (0,) and row not in void]
     names, regions = tuple(printable(row.name or "") for row in kept), tuple(row.region for row in kept)
-    table = ClassTable(names, tuple(range(len(kept))), multilabel=True, regions=regions)
+    table = ClassTable(names, tuple(range(len(kept))), overlap=True, regions=regions)
     if void and ignore is None:
         ignore = void[0].region[0]
     return table, ignore

@@ -81,6 +81,7 @@ class OpenItem:
     """
 
     def __init__(self, item: Item, spec: InputSpec, decoder: MaskDecoder | None = None) -> None:
+        self._problems = decoder.classes.problems if decoder else []
         if item.stored_values is None:
             item = replace(item, stored_values=spec.stored_values)
         self.item, self._spec, self._channels = item, spec, spec.in_channels
@@ -149,7 +150,7 @@ class OpenItem:
         return torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
 
     def target(self, window: Window, classes: int = 0) -> Tensor | None:
-        """The mask's labels `(1, *window)`. The decoder knows the classes."""
+        """The mask's labels `(problems, *window)`. The decoder knows the classes."""
         if self._labels is not None:
             return part_of(self._labels, window)
         if self._mask is None:
@@ -159,7 +160,9 @@ class OpenItem:
         )
         if (glass := self.source.glass(window)) is not None:
             np.copyto(labels, VOID, where=glass)
-        return torch.from_numpy(labels)[None]
+        mask = torch.from_numpy(labels)[None]
+        rows = [problem.labels(mask) for problem in self._problems]
+        return torch.cat(rows) if len(rows) > 1 else mask
 
     def no_data(self, block: Block) -> Tensor:
         """A network predicts every pixel that has data."""

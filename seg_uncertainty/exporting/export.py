@@ -27,6 +27,7 @@ from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.models.distilled import head_of
+from seg_uncertainty.models.inspection import refuse_sigmoids
 
 
 def export_network(settings: Network, given: Path | AnyCalibration | None, out: Path) -> None:
@@ -38,6 +39,7 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     with waiting("loading the network"):
         load = partial(load_network, weights, settings.group(NetworkOptions), asked=asked)
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+    refuse_sigmoids(loaded.model, "export")
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
     check_size(loaded.model)

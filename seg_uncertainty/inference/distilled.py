@@ -15,8 +15,7 @@ from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.predictor import Description
 from seg_uncertainty.inference.sampled import SampledPredictor, finite_rows
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, head_of
-from seg_uncertainty.models.inspection import weights_sha256
-from seg_uncertainty.models.multilabel import is_multilabel
+from seg_uncertainty.models.inspection import refuse_sigmoids, weights_sha256
 from seg_uncertainty.sampling.sampler import Sampler
 from seg_uncertainty.sampling.switch import isolated
 
@@ -36,8 +35,7 @@ class DistilledPredictor(SampledPredictor):
     def __init__(self, model: nn.Module, head: DistilledHead, options: SamplingOptions) -> None:
         if options.flips != "none":
             raise InputError("a distilled network runs once; leave out --flips, or give it to distill")
-        if is_multilabel(model):
-            raise InputError("this network was distilled with a softmax; leave out --multilabel")
+        refuse_sigmoids(model, "a distilled head")
         super().__init__(model, options.replace(one_pass=True))
         self._head, self._head_sha256 = copy.deepcopy(head), weights_sha256([head])
 
@@ -68,5 +66,4 @@ class DistilledPredictor(SampledPredictor):
         return super().record() | {"distilled": self._head.record.notice}
 
     def _describe(self, image: Tensor) -> Description:
-        classes, maps = super()._describe(image)
-        return Description(classes, (*maps, *DISTILLED_MAPS))
+        return super()._describe(image).with_maps(*DISTILLED_MAPS)

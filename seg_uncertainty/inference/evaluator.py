@@ -7,9 +7,9 @@ import torch
 from pydantic import field_validator
 from torch import Tensor, nn
 
-from seg_uncertainty.calibration.calibration import Calibration
+from seg_uncertainty.calibration.calibration import Calibration, check_problems
 from seg_uncertainty.calibration.fitting import CalibrationFitter
-from seg_uncertainty.core.errors import InputError, ModelError
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.base import option
@@ -21,12 +21,13 @@ from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.distilled import network_predictor
-from seg_uncertainty.inference.loop import predict_each, share_blocks
+from seg_uncertainty.inference.loop import predict_each
+from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.metrics.suite import MetricSuite
-from seg_uncertainty.models.multilabel import is_multilabel
+from seg_uncertainty.models.inspection import refuse_sigmoids
 from seg_uncertainty.second_opinion.opinion import OpinionModel
 
 
@@ -72,11 +73,10 @@ class EpistemicEvaluator:
         self._source = network_predictor(model, options.replace(**spec.reading))
         self._layout = Layout(options.tile or None, options.overlap or None)
         members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
-        if any(map(is_multilabel, members)):
-            raise ModelError(
-                "this network's classes overlap (--multilabel), and an evaluator gives one class for each "
-                "pixel; give its checkpoint to su.predict, su.evaluate or su.calibrate"
-            )
+        for member in members:
+            refuse_sigmoids(member, "an evaluator")
+        if calibration:
+            check_problems(calibration, 1)
         self._seed, self._calibration, self._precision = options.seed, calibration, options.precision
         self._opinion_model: OpinionModel | None = None
         self._resize = spec.fitted_to(self._source.dims).resize
@@ -139,5 +139,7 @@ class EpistemicEvaluator:
         if self._calibration and (opinion := self._calibration.second_opinion):
             device = self._source.device
             if self._opinion_model is None or self._opinion_model.device != device:
-                self._opinion_model = opinion.load(None, device, PRECISIONS[self._precision])
-        return stack(source, self._layout, self._resize, self._opinion_model, self._calibration)
+                encoder = opinion.load_encoder(None, device, PRECISIONS[self._precision])
+                self._opinion_model = OpinionModel(opinion, encoder)
+        opinions = [self._opinion_model] if self._opinion_model else []
+        return stack(source, self._layout, self._resize, opinions, self._calibration)

@@ -1,8 +1,8 @@
 """The one loop over inputs, for the commands and `EpistemicEvaluator` alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -11,10 +11,10 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.classes import VOID, labels_of_part
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
-from seg_uncertainty.core.prediction import Block, Take, map_tensors, split_parts
+from seg_uncertainty.core.prediction import Block, map_tensors
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.inference.predictor import Images, Joined, Predictor
 
@@ -65,20 +65,6 @@ def predict_each(
                     consume(each, map(partial(_with_target, each), blocks))
 
 
-def share_blocks(blocks: Iterable[Block], takers: Sequence[AbstractContextManager[Take]]) -> None:
-    """Give each of `Predictor.parts` to its own taker, block by block. A fault reaches them all."""
-    with ExitStack() as stack:
-        takes = list(map(stack.enter_context, takers))
-        for window, prediction, target in blocks:
-            for index, part in enumerate(split_parts(prediction, len(takes))):
-                truth = (
-                    None if target is None else labels_of_part(target[index :: len(takes)], index, len(takes))
-                )
-                takes[index](Block(window, part, truth))
-            # Otherwise the fields of every class would stay alive while the next tile is sampled.
-            del prediction, part
-
-
 def _batch_size(predictor: Predictor, first: Input, most: int) -> int:
     with suppress(*_FAULTS):
         if most > 1 and math.prod(first.shape) <= AUTO_TILE_PIXELS:
@@ -94,9 +80,9 @@ def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
                 group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures), group[0].resampled
             )
             [(window, batch, _)] = Joined(predictor).stream(images)
-            parts = predictor.parts
-            rows = (itemgetter(slice(row * parts, (row + 1) * parts)) for row in range(len(group)))
-            return [[Block(window, map_tensors(batch, row))] for row in rows]
+            step = len(batch.labels) // len(group)
+            rows = (itemgetter(slice(start, start + step)) for start in range(0, len(batch.labels), step))
+            return [[Block(window, map_tensors(batch, own))] for own in rows]
     return [predictor.stream(Images(each.shape, each.read, each.picture, each.resampled)) for each in group]
 
 
@@ -108,6 +94,5 @@ def _with_target(source: Input, block: Block) -> Block:
     target = source.target(block.window, block.prediction.probs.shape[1])
     if target is None:
         return block
-    labels = block.prediction.labels
-    target = target.to(labels.device).expand_as(labels)
+    target = target.to(block.prediction.labels.device)
     return block._replace(target=target.masked_fill(source.no_data(block), VOID))

@@ -32,10 +32,6 @@ class OnnxPredictor(Predictor):
         self.dims = len(members[0].session.sides)
         self._sampler = Flips(Ensemble(members), flip_axes(options.flips, self.dims))
 
-    @property
-    def parts(self) -> int:
-        return self._members[0].boundary.parts
-
     def predict(self, images: Tensor) -> Prediction:
         return self._reduce(self._sampler, images)
 
@@ -64,11 +60,13 @@ class OnnxPredictor(Predictor):
 
     def _describe(self, image: Tensor) -> Description:
         first = self._members[0]
-        return Description(first.boundary.classes, maps_of(self._sampler.count > 1, first.has_noise))
+        return Description(
+            first.boundary.classes, maps_of(self._sampler.count > 1, first.has_noise), first.boundary.problems
+        )
 
     def _reduce(self, sampler: Sampler, images: Tensor) -> Prediction:
         prediction, finite = reduce_samples(
-            sampler, images.to(self._device), self._options.backend, self.parts
+            sampler, images.to(self._device), self._options.backend, self._members[0].boundary.problems
         )
         if not finite.all():
             raise InputError(NOT_FINITE)
@@ -102,5 +100,5 @@ class ExportedPredictor(OnnxPredictor):
         return super().record() | ({"distilled": self._head.notice} if self._head else {})
 
     def _describe(self, image: Tensor) -> Description:
-        classes, maps = super()._describe(image)
-        return Description(classes, maps + DISTILLED_MAPS * bool(self._head))
+        description = super()._describe(image)
+        return description.with_maps(*DISTILLED_MAPS) if self._head else description

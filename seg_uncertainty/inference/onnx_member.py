@@ -43,7 +43,7 @@ class OnnxMember:
     count = 1
 
     def __init__(
-        self, session: OnnxSession, options: SamplingOptions, scaling: Normalization, multilabel: bool = False
+        self, session: OnnxSession, options: SamplingOptions, scaling: Normalization, sigmoids: bool = False
     ) -> None:
         self.session, self._multiple = session, options.size_multiple or USUAL_SIZE_MULTIPLE
         kinds = (kind for name, kind in _STATISTICS.items() if name in session.operators)
@@ -60,7 +60,7 @@ class OnnxMember:
         _refuse_labels(values, ending, len(spatial), options.output)
         # A softmax in half precision or 8 bits sums to 1 only roughly, whatever type it is handed over in.
         rounded = values.half() if ending == "softmax" else values
-        self.boundary = Boundary.of(rounded, ending, spatial, options.output, multilabel)
+        self.boundary = Boundary.of(rounded, ending, spatial, options.output, sigmoids)
         if not agrees(self._run(example)["out"], values):
             raise ModelError(f"the model is random: two passes on one input differ; {TRAINING_MODE}")
         guessed = options.output == "auto" and not self.boundary.probabilities

@@ -39,8 +39,19 @@ class Images:
 
 
 class Description(NamedTuple):
+    """What predictions hold. Where classes overlap, each image has a row for each of the `problems`."""
+
     classes: int
     maps: tuple[str, ...]
+    problems: int = 1
+
+    @property
+    def outputs(self) -> int:
+        """The classes that a table must list."""
+        return max(self.classes, self.problems)
+
+    def with_maps(self, *names: str) -> "Description":
+        return self._replace(maps=(*self.maps, *names))
 
 
 class Predictor:
@@ -48,14 +59,6 @@ class Predictor:
 
     dims = 2
     _description: Description | None = None
-
-    @property
-    def parts(self) -> int:
-        """The rows that each image has in a prediction: one, or a two-class one for each overlapping class.
-
-        Valid after `describe` or the first prediction.
-        """
-        return 1
 
     def predict(self, images: Tensor) -> Prediction:
         """For `(B, C, *spatial)` images, normalised."""
@@ -90,7 +93,7 @@ class Predictor:
 
     def _describe(self, image: Tensor) -> Description:
         prediction = self.predict(image)
-        return Description(prediction.probs.shape[1], tuple(prediction.maps))
+        return Description(prediction.probs.shape[1], tuple(prediction.maps), len(prediction.probs))
 
 
 class Wrapper(Predictor):
@@ -98,10 +101,6 @@ class Wrapper(Predictor):
 
     def __init__(self, inner: Predictor) -> None:
         self.inner, self.dims = inner, inner.dims
-
-    @property
-    def parts(self) -> int:
-        return self.inner.parts
 
     def predict(self, images: Tensor) -> Prediction:
         return _join(self.stream(Images.of(images)), images.shape[2:])

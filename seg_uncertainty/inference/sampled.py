@@ -67,8 +67,8 @@ class SampledPredictor(Predictor):
         return device
 
     @property
-    def parts(self) -> int:
-        return self.networks[0].boundary.parts
+    def _problems(self) -> int:
+        return self.networks[0].boundary.problems
 
     def batch_size(self, images: Tensor) -> int:
         self._sampler(images)
@@ -85,13 +85,13 @@ class SampledPredictor(Predictor):
                 return prediction
             for name, value in tensors_of(prediction).items():
                 if name not in fields:
-                    fields[name] = value.new_empty((len(images) * self.parts, *value.shape[1:]))
-                fields[name][group.start * self.parts : group.stop * self.parts] = value
+                    fields[name] = value.new_empty((len(images) * self._problems, *value.shape[1:]))
+                fields[name][group.start * self._problems : group.stop * self._problems] = value
             del prediction, value
         return from_tensors(fields)
 
     def _reduce(self, sampler: Sampler, images: Tensor, group: slice) -> tuple[Prediction, Tensor]:
-        return reduce_samples(sampler, self._placed(images[group]), self._options.backend, self.parts)
+        return reduce_samples(sampler, self._placed(images[group]), self._options.backend, self._problems)
 
     def sample(self, images: Tensor) -> Iterator[Tensor]:
         """The `(t, B, K, *spatial)` probabilities that `predict` reduces, a few samples at a time."""
@@ -130,11 +130,11 @@ class SampledPredictor(Predictor):
         def run(group: slice) -> Tensor:
             return first.single_pass(self._placed(images[group])).logits
 
-        parts = []
+        probs = []
         for group, logits in in_groups([first], images, run):
-            self._check(finite_rows(logits, self.parts), group.start)
-            parts.append(logits.softmax(dim=1))
-        return torch.cat(parts).contiguous()
+            self._check(finite_rows(logits, self._problems), group.start)
+            probs.append(logits.softmax(dim=1))
+        return torch.cat(probs).contiguous()
 
     def binding(self) -> Binding:
         networks, options = self.networks, self._options
@@ -162,7 +162,9 @@ class SampledPredictor(Predictor):
     def _describe(self, image: Tensor) -> Description:
         self._sampler(image)
         first = self.networks[0]
-        return Description(first.boundary.classes, maps_of(not self._once, first.loop.probe.has_noise))
+        return Description(
+            first.boundary.classes, maps_of(not self._once, first.loop.probe.has_noise), self._problems
+        )
 
     def _sampled(self, network: NetworkSampler) -> dict[str, str]:
         """The layers that draw, with their kinds and rates."""
@@ -206,20 +208,22 @@ class SampledPredictor(Predictor):
 
 
 def reduce_samples(
-    sampler: Sampler, images: Tensor, backend: str, parts: int = 1
+    sampler: Sampler, images: Tensor, backend: str, problems: int = 1
 ) -> tuple[Prediction, Tensor]:
     """The prediction, and which images had finite logits. One sample gives no map that needs several."""
     if sampler.count == 1:
         [(logits, noise)] = sampler.chunks(images, range(1))
         aleatoric = {} if noise is None else {"aleatoric": noise[:, 0].contiguous()}
-        return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), finite_rows(logits, parts)
+        return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), finite_rows(
+            logits, problems
+        )
     moments = None
     for logits, noise in sampler.chunks(images, range(sampler.count)):
-        moments = moments or Moments(logits.shape[1:], logits.device, backend, len(images) * parts)
+        moments = moments or Moments(logits.shape[1:], logits.device, backend, len(images) * problems)
         moments.update(logits, noise)
         del logits, noise
     assert moments is not None
-    return moments.compute(), moments.finite().view(-1, parts).all(dim=1)
+    return moments.compute(), moments.finite().view(-1, problems).all(dim=1)
 
 
 def maps_of(several: bool, has_noise: bool) -> tuple[str, ...]:
@@ -229,5 +233,5 @@ def maps_of(several: bool, has_noise: bool) -> tuple[str, ...]:
     )
 
 
-def finite_rows(logits: Tensor, parts: int = 1) -> Tensor:
-    return logits.isfinite().unflatten(0, (-1, parts)).all(dim=tuple(range(1, logits.ndim + 1)))
+def finite_rows(logits: Tensor, problems: int = 1) -> Tensor:
+    return logits.isfinite().unflatten(0, (-1, problems)).all(dim=tuple(range(1, logits.ndim + 1)))

@@ -18,7 +18,7 @@ class SavedPredictor(Predictor):
     """Reduces the `samples` that are stacked in `(B, T·K, *spatial)` probabilities, each pixel on its own.
 
     `name` says what was saved. Nothing else is known of the model, so that stands for it in a binding.
-    Overlapping classes come as `(B, T·parts·2, *spatial)`.
+    Overlapping classes come as `(B, T·problems·2, *spatial)`.
     """
 
     def __init__(
@@ -28,17 +28,13 @@ class SavedPredictor(Predictor):
         classes: int,
         device: torch.device,
         backend: str = "auto",
-        parts: int = 1,
+        problems: int = 1,
     ) -> None:
         self._name, self._samples, self._classes = name, samples, classes
-        self._device, self._backend, self._parts = device, backend, parts
-
-    @property
-    def parts(self) -> int:
-        return self._parts
+        self._device, self._backend, self._problems = device, backend, problems
 
     def predict(self, images: Tensor) -> Prediction:
-        probs = images.to(self._device).unflatten(1, (self._samples, self._parts, -1))
+        probs = images.to(self._device).unflatten(1, (self._samples, self._problems, -1))
         probs = probs.transpose(1, 2).flatten(0, 1).flatten(1, 2)
         if self._samples == 1:
             return derive_prediction(probs.contiguous())
@@ -48,7 +44,7 @@ class SavedPredictor(Predictor):
 
     def describe(self, example: Images) -> Description:
         sampled = ("variance", "mutual_information") if self._samples > 1 else ()
-        return Description(self._classes, ("entropy", "confidence", *sampled))
+        return Description(self._classes, ("entropy", "confidence", *sampled), self._problems)
 
     def batch_size(self, images: Tensor) -> int:
         return max(1, _BATCH_VALUES // images.numel())

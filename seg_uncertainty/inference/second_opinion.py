@@ -23,8 +23,7 @@ class WithSecondOpinion(Wrapper):
         self._model = model
 
     def describe(self, example: Images) -> Description:
-        classes, maps = self.inner.describe(example)
-        return Description(classes, (*maps, "novelty"))
+        return self.inner.describe(example).with_maps("novelty")
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         read = self._model.reader(images.shape, images.picture or self._recovered(images))

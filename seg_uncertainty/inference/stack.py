@@ -6,14 +6,20 @@ from functools import partial
 
 from torch import Tensor
 
-from seg_uncertainty.calibration.calibration import AnyCalibration, apply_calibration, check_binding
+from seg_uncertainty.calibration.calibration import (
+    AnyCalibration,
+    Calibration,
+    apply_calibration,
+    check_binding,
+)
 from seg_uncertainty.calibration.error_model import HALO
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.input_spec import sides_for
-from seg_uncertainty.core.prediction import Block, join_parts, map_tensors, mark_void, split_parts
+from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
 from seg_uncertainty.core.resizing import check_resizable, enlarged_window, resize_images
 from seg_uncertainty.core.windows import Window, crop, grid, part_of, whole, widened
+from seg_uncertainty.inference.overlapping import EachClass
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
 from seg_uncertainty.inference.second_opinion import WithSecondOpinion
 from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Layout, Tiled
@@ -24,7 +30,7 @@ def stack(
     source: Predictor,
     layout: Layout | None,
     resize: Sequence[int] | None = None,
-    opinion: OpinionModel | None = None,
+    opinions: Sequence[OpinionModel] = (),
     calibration: AnyCalibration | None = None,
     *,
     by_slice: bool = False,
@@ -32,12 +38,18 @@ def stack(
     """`source` for inputs of any size, with all that is added to its predictions.
 
     Without a `layout`, the source cuts large inputs itself. With `by_slice`, a 2D one takes volumes too.
+    Any `opinions` are one for each of the calibration's classes.
     """
     predictor = Resized(Tiled(source, layout), resize) if layout else source
-    if opinion:
-        predictor = WithSecondOpinion(predictor, opinion)
-    if calibration:
-        predictor = Calibrated(predictor, calibration)
+    calibrations = calibration.by_class if calibration else ()
+
+    def complete(own: Predictor, index: int) -> Predictor:
+        if opinions:
+            own = WithSecondOpinion(own, opinions[index])
+        return Calibrated(own, calibrations[index]) if calibrations else own
+
+    problems = max(len(opinions), len(calibrations))
+    predictor = EachClass(predictor, problems, complete) if problems > 1 else complete(predictor, 0)
     return Slices(predictor) if by_slice else predictor
 
 
@@ -88,22 +100,20 @@ def _resized(images: Images, size: Sequence[int]) -> tuple[Tensor, Tensor | None
 class Calibrated(Wrapper):
     """Calibrates each block with all of its neighbourhood. It checks the binding once, at its first block."""
 
-    def __init__(self, inner: Predictor, calibration: AnyCalibration) -> None:
+    def __init__(self, inner: Predictor, calibration: Calibration) -> None:
         super().__init__(inner)
         self._calibration, self._checked = calibration, False
 
     def describe(self, example: Images) -> Description:
-        classes, maps = self.inner.describe(example)
         sets = () if self._calibration.risk is None else ("set_size",)
-        return Description(classes, (*maps, "error_probability", *sets))
+        return self.inner.describe(example).with_maps("error_probability", *sets)
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         def calibrate(block: Block) -> Block:
             if not self._checked:
-                check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1], self.parts)
+                check_binding(self._calibration, self.binding(), block.prediction.probs.shape[1])
                 self._checked = True
-            parts = split_parts(block.prediction, self.parts)
-            found = join_parts(list(map(apply_calibration, self._calibration.by_class, parts)))
+            found = apply_calibration(self._calibration, block.prediction)
             covered, wanted = (widened(block.window, context + more, images.shape) for more in (HALO, 0))
             if covered != wanted:
                 found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())
@@ -130,12 +140,13 @@ class Slices(Wrapper):
             yield from self.inner.stream(images, context)
             return
         *plane, depth = images.shape
-        count = self.inner.batch_size(_flat(images, 0, 1).read(whole(plane))[:1])
+        first_slices = _flat(images, 0, 1).read(whole(plane))
+        volumes, count = len(first_slices), self.inner.batch_size(first_slices[:1])
         for start in range(0, depth, count):
             stop = min(depth, start + count)
             for window, prediction, _ in self.inner.stream(_flat(images, start, stop), context):
                 for index in range(start, stop):
-                    one = map_tensors(prediction, partial(_pick, index - start, stop - start, self.parts))
+                    one = map_tensors(prediction, partial(_pick, index - start, stop - start, volumes))
                     yield Block((*window, slice(index, index + 1)), one)
 
 
@@ -149,5 +160,5 @@ def _flat(volumes: Images, start: int, stop: int) -> Images:
     return Images(plane, flat(volumes.read), picture, None if resampled == plane else resampled)
 
 
-def _pick(index: int, count: int, parts: int, field: Tensor) -> Tensor:
-    return field.unflatten(0, (-1, count, parts))[:, index].flatten(0, 1)[..., None]
+def _pick(index: int, count: int, volumes: int, field: Tensor) -> Tensor:
+    return field.unflatten(0, (volumes, count, -1))[:, index].flatten(0, 1)[..., None]

@@ -144,7 +144,8 @@ class Tiled(Wrapper):
 
     def _values(self, images: Images) -> int:
         """The probabilities of a pixel."""
-        return self.describe(images).classes * self.parts
+        description = self.describe(images)
+        return description.classes * description.problems
 
     def _tiles(self, images: Images, axes: Sequence[Axis], stack: FieldStack) -> Iterator[Tensor]:
         """Each tile's fields. One without data is not run, once another has shown what the fields are."""

@@ -17,6 +17,8 @@ Network = TypeVar("Network", bound=nn.Module)
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
+_SIGMOIDS = "_seg_uncertainty_sigmoids"
+
 
 def check_network(model: object) -> None:
     if not isinstance(model, nn.Module):
@@ -115,3 +117,25 @@ def trial_pass(model: nn.Module, in_channels: int | None = None, key: OutputKey 
             logits = {2: output.shape[1:2].numel(), 1: 1}.get(output.ndim - len(side))
             return TrialPass(channels, logits, list(dict.fromkeys(layers)))
     return None
+
+
+def mark_sigmoids(model: nn.Module, sigmoids: bool) -> None:
+    """Record whether each output has a sigmoid of its own, which its logits cannot show.
+
+    The mark goes wherever the network or a copy of it goes, so nothing takes a softmax of them by mistake.
+    """
+    if sigmoids or has_sigmoids(model):
+        vars(unwrap(model))[_SIGMOIDS] = sigmoids
+
+
+def has_sigmoids(model: nn.Module) -> bool:
+    return bool(vars(unwrap(model)).get(_SIGMOIDS, False))
+
+
+def refuse_sigmoids(model: nn.Module, user: str) -> None:
+    """For what takes only one class for each pixel."""
+    if has_sigmoids(model):
+        raise ModelError(
+            f"this network's classes overlap (--multilabel), and {user} takes one class for each pixel; "
+            "train, calibrate, predict and evaluate take such a network"
+        )

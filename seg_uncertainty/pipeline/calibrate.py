@@ -4,19 +4,23 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
-from seg_uncertainty.calibration.calibration import AnyCalibration, check_destination, combine
+from seg_uncertainty.calibration.calibration import AnyCalibration, Calibration, check_destination, combine
 from seg_uncertainty.calibration.estimates import Estimator
 from seg_uncertainty.calibration.fitting import CalibrationFitter, check_risk
+from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.classes import Problem
 from seg_uncertainty.core.console import counted, note, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.hardware import resolve_device
+from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.run import CalibrateOptions
+from seg_uncertainty.core.options.sources import OverlapOptions
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.data.content import content_ids
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.inference.loop import share_blocks
+from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import OpinionFit
@@ -28,8 +32,8 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
     check_destination(settings.out)
     pipeline = Pipeline(settings, resolve_device(settings.device))
     items = _held_out(pipeline.inputs(items), pipeline.source.trained_on, settings)
-    decoder, classes = pipeline.decide_masks(items), pipeline.source.classes
-    fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in range(classes.parts)]
+    decoder, problems = pipeline.decide_masks(items), pipeline.problems
+    fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in problems]
     pipeline.try_out(items)
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
@@ -41,38 +45,54 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
         if second is None:
             pipeline.run(items, decoder, add, progress, as_stored=False)
         else:
-            for model, fold in second.folds():
-                pipeline.opinion_model = model
+            for models, fold in second.folds():
+                pipeline.opinion_models = models
                 pipeline.run(fold, decoder, add, progress, as_stored=False)
     used = len(items) - len(progress.failed)
     if not used:
         raise InputError(f"no image in {settings.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
-        opinion = (second.opinion, second.novelties) if second else ()
-        by_class = [fitter.finish(pipeline.binding(), *opinion) for fitter in fitters]
+        by_class = _fitted(fitters, pipeline.binding(), second)
     calibration = combine(by_class)
     calibration.save(settings.out)
     sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
-    names = [f" for {name}" for name in classes] if classes.multilabel else [""]
-    found = ", ".join(f"{each.temperature:.3f}{name}" for each, name in zip(by_class, names, strict=True))
+    found = ", ".join(
+        problem.about(f"{each.temperature:.3f}") for each, problem in zip(by_class, problems, strict=True)
+    )
     say(f"Calibrated on {counted(used, 'image')}: temperature {found}{sets}")
     distinct = max(fitter.distinct for fitter in fitters)
     if any(fitter.copies for fitter in fitters):
         say(f"Some are near copies of others, so they count as {counted(distinct, 'image')}")
-    for each, name in zip(by_class, names, strict=True):
+    for each, problem in zip(by_class, problems, strict=True):
         if each.held_out and (reason := Estimator(each.held_out).objection()):
-            say(f"It will give no estimates of quality{name}, because {reason}")
+            say(f"It will give {problem.about('no estimates of quality')}, because {reason}")
     if second:
-        say(_verdict(*fitters[0].comparison, kept=by_class[0].second_opinion is not None))
+        for fitter, each, problem in zip(fitters, by_class, problems, strict=True):
+            say(_verdict(problem, *fitter.comparison, kept=each.second_opinion is not None))
     if saved := pipeline.source.saved:
         folders = counted(len(saved.items[0].saved), "folder")
-        say(f"It is bound only to {saved.classes} classes and {folders}: files do not show their model")
+        say(f"It is bound only to {len(saved.classes)} classes and {folders}: files do not show their model")
     same = "outputs of the same model" if saved else "the same network"
     say(f"Give predict or evaluate {same}, and {_bound_flags(settings, pipeline.source.sampled)}")
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {settings.out}")
     return calibration
+
+
+def _fitted(
+    fitters: list[CalibrationFitter], binding: Binding, second: OpinionFit | None
+) -> list[Calibration]:
+    """Overlapping classes give the same maps, so a second opinion that helps one is kept for all."""
+    if second is None:
+        return [fitter.finish(binding) for fitter in fitters]
+    pairs = list(zip(fitters, second.opinions, strict=True))
+    fitted = [fitter.finish(binding, opinion, second.novelties) for fitter, opinion in pairs]
+    if any(each.second_opinion for each in fitted):
+        for index, (fitter, opinion) in enumerate(pairs):
+            if not fitted[index].second_opinion:
+                fitted[index] = fitter.finish(binding, opinion, second.novelties, keep=True)
+    return fitted
 
 
 def _held_out(items: list[Item], trained_on: frozenset[str], settings: CalibrateOptions) -> list[Item]:
@@ -92,16 +112,20 @@ def _held_out(items: list[Item], trained_on: frozenset[str], settings: Calibrate
     return held_out
 
 
-def _verdict(alone: float | None, together: float | None, *, kept: bool) -> str:
+def _verdict(problem: Problem, alone: float | None, together: float | None, *, kept: bool) -> str:
+    subject = problem.about("The second opinion")
     if alone is None or together is None:
-        return "The second opinion is kept, untested: that takes two images, and some errors"
-    outcome = "helps, and is kept" if kept else "does not help, and is left out"
-    return f"The second opinion {outcome}: held-out AP {together:.3f} with it, and {alone:.3f} without"
+        return f"{subject} is kept, untested: that takes two images, and some errors"
+    outcome = "is kept" if kept else "does not help, and is left out"
+    if kept and together > alone:
+        outcome = "helps, and is kept"
+    return f"{subject} {outcome}: held-out AP {together:.3f} with it, and {alone:.3f} without"
 
 
 def _bound_flags(settings: CalibrateOptions, sampled: bool) -> str:
     """The flags without which the calibration would be refused, ready to paste into a shell."""
-    words = ["--calibration", str(settings.out), *["--multilabel"] * settings.multilabel]
+    words = ["--calibration", str(settings.out)]
+    words += map(flag_of, filter(settings.changed, OverlapOptions.model_fields))
     if sampled:
         words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
     if settings.probabilities or settings.labels:

@@ -17,7 +17,7 @@ from seg_uncertainty.data.formats.source import held_whole
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.inference.loop import share_blocks
+from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.inference.predictor import Description
 from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.pipeline.pipeline import Pipeline
@@ -25,7 +25,7 @@ from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.ranks import Ranks
 from seg_uncertainty.pipeline.result_run import ResultRun
 from seg_uncertainty.report.by_class import print_index, write_index
-from seg_uncertainty.results.by_class import class_folders, list_classes, result_folders
+from seg_uncertainty.results.by_class import list_classes, problem_folders, result_folders
 from seg_uncertainty.results.folder import PAGE, ResultFolder
 from seg_uncertainty.results.outputs import Background
 from seg_uncertainty.results.reader import Results, open_results
@@ -76,11 +76,10 @@ def map_folder(job: FolderJob) -> Results:
     """
     options, ranks, classes = job.options.group(ResultOptions), job.ranks, job.pipeline.source.classes
     out = options.out
-    runs = _result_runs(job, list(class_folders(out, classes).values()) if classes.multilabel else [out])
+    runs = _result_runs(job, problem_folders(out, classes))
     with ExitStack() as locks:
         if ranks.first:
-            if classes.multilabel:
-                list_classes(out, classes, options.overwrite)
+            list_classes(out, classes, options.overwrite)
             for run in runs:
                 locks.enter_context(run.checked(job.items))
             for run in runs:
@@ -126,16 +125,18 @@ def _result_runs(job: FolderJob, folders: Sequence[Path]) -> list[ResultRun]:
         ResultRun(
             job.options,
             folder,
-            identity=identity | ({"output_index": index} if labels.classes.multilabel else {}),
-            classes=labels.classes.part(index),
-            ignore_index=None if labels.classes.multilabel else labels.ignore,
+            identity=identity | ({} if problem.index is None else {"output_index": problem.index}),
+            classes=problem.classes,
+            ignore_index=problem.void_id(labels.ignore),
             maps=job.description.maps if job.description else (),
             inspection=job.inspection,
             device=pipeline.runs_on.type,
             code=pipeline.source.code,
             held_out=calibration.held_out if calibration else None,
         )
-        for index, (folder, calibration) in enumerate(zip(folders, pipeline.calibrations, strict=True))
+        for problem, folder, calibration in zip(
+            labels.classes.problems, folders, pipeline.calibrations, strict=True
+        )
     ]
 
 

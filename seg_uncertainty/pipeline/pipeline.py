@@ -13,11 +13,11 @@ from seg_uncertainty.calibration.calibration import (
     Calibration,
     as_calibration,
     check_binding,
-    check_parts,
+    check_problems,
 )
 from seg_uncertainty.checkpoints.networks import given_spec
 from seg_uncertainty.core.binding import Binding
-from seg_uncertainty.core.classes import count_advice
+from seg_uncertainty.core.classes import check_outputs
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
@@ -39,7 +39,7 @@ from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropou
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import Settings, given_source
-from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion
+from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -70,20 +70,19 @@ class Pipeline:
         if self.source.calibration and not calibration and isinstance(settings, PredictOptions):
             self._calibration_file = settings.checkpoint[0]
             self.calibration = self.source.calibration
-        if self.source.classes.multilabel:
-            _refuse_flags(settings)
+        self.problems = self.source.classes.problems
         if self.calibration:
             with about(self._calibration_file):
-                check_parts(self.calibration, self.source.classes.parts)
+                check_problems(self.calibration, len(self.problems))
         if self.source.tile:
             self._layout = Layout(self.source.tile, settings.overlap or None)
         self.mpp = chosen_mpp(settings.mpp, self.source.spec.mpp)
         opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
         self._bands = settings.bands
-        self.opinion_model: OpinionModel | None = None
-        if opinion:
+        self.opinion_models: Sequence[OpinionModel] = ()
+        if self.calibration and opinion:
             with about(calibration), waiting("loading the second opinion"):
-                self.opinion_model = _load_opinion(opinion, settings, device)
+                self.opinion_models = _load_opinions(self.calibration, settings, device)
             self._bands = opinion.bands
         self.identity = (
             self.source.identity
@@ -105,8 +104,8 @@ class Pipeline:
 
     @property
     def calibrations(self) -> Sequence[Calibration | None]:
-        """One for each of the predictor's parts."""
-        return self.calibration.by_class if self.calibration else [None] * self.source.classes.parts
+        """One for each problem."""
+        return self.calibration.by_class if self.calibration else [None] * len(self.problems)
 
     def inputs(self, found: list[Item]) -> list[Item]:
         """What `find_items` gave, as the source takes it."""
@@ -184,15 +183,10 @@ class Pipeline:
                 check_scale(list(map(self._as_read, items)), self.source.spec)
             if (description := self._first_pass(items)) is None:
                 return None
-        classes, parts = self.source.classes, self.source.predictor.parts
-        if (count := parts if classes.multilabel else description.classes) != len(classes):
-            raise InputError(
-                f"the network predicts {count} classes, and {len(classes)} are "
-                f"listed; {count_advice(count, classes, self.source.ignore)}"
-            )
+        check_outputs(description.outputs, self.source.classes, self.source.ignore)
         if self.calibration is not None:
             with about(self._calibration_file):
-                check_binding(self.calibration, self.binding(), description.classes, parts)
+                check_binding(self.calibration, self.binding(), description.classes)
         self._check_added_dropout(items)
         return description
 
@@ -211,7 +205,7 @@ class Pipeline:
         return replace(item, bands=self._bands, mpp=self.mpp, stored_values=self.source.spec.stored_values)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
-        added = (self.opinion_model, self.calibration) if calibrated else ()
+        added = (self.opinion_models, self.calibration) if calibrated else ()
         return stack(source, self._layout, self.source.spec.resize, *added, by_slice=True)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
@@ -240,18 +234,13 @@ class Pipeline:
         return None
 
 
-def _refuse_flags(settings: Settings) -> None:
-    """Those that have no meaning where each class is a problem of its own."""
-    for name in ("background", "second_opinion"):
-        if getattr(settings, name, None):
-            raise InputError(
-                f"--{name.replace('_', '-')} cannot be used with overlapping classes (--multilabel)"
-            )
-
-
-def _load_opinion(opinion: SecondOpinion, settings: Settings, device: torch.device) -> OpinionModel:
-    if settings.bands not in ((), opinion.bands):
+def _load_opinions(
+    calibration: AnyCalibration, settings: Settings, device: torch.device
+) -> list[OpinionModel]:
+    opinions = [each.second_opinion for each in calibration.by_class if each.second_opinion]
+    if settings.bands not in ((), opinions[0].bands):
         raise InputError(
             "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
         )
-    return opinion.load(settings.opinion_model, device, PRECISIONS[settings.precision])
+    encoder = opinions[0].load_encoder(settings.opinion_model, device, PRECISIONS[settings.precision])
+    return opinion_models(opinions, encoder)

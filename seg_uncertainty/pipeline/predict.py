@@ -61,7 +61,9 @@ def _with_maps(options: PredictOptions, description: Description, pipeline: Pipe
 def _check_figures(options: PredictOptions, pipeline: Pipeline, classes: ClassTable) -> None:
     """Refuse, before any sampling, a requirement or an order that needs a figure which the run lacks."""
     needs_background = any(each.figure == "foreground_dice" for each in options.requirements)
-    if needs_background and classes.part(0).background(options.background) is None:
+    if options.background and len(classes.problems) > 1:
+        raise InputError("--background cannot be used with overlapping classes, since each has its own")
+    if needs_background and classes.problems[0].classes.background(options.background) is None:
         raise InputError("--require foreground_dice needs a background class; name it with --background")
     if any(calibration and not calibration.held_out for calibration in pipeline.calibrations):
         if options.require and not options.has_masks:

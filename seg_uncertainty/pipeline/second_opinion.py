@@ -27,7 +27,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder, PatchScale
-from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion
+from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion, opinion_models
 from seg_uncertainty.second_opinion.references import References, fold_of
 
 # So many of the images show what a typical one is like.
@@ -53,18 +53,18 @@ class OpinionFit:
         recoverable = plain and source.spec.in_channels in (1, 3) and not (source.saved or settings.bands)
         scaling = source.spec.scaling.to_json() if recoverable and not source.spec.scaling.per_image else None
         self.novelties, rare = self._references.own_novelty()
-        self.opinion = replace(self._fit(), normalization=scaling, unknown_above=rare)
+        self.opinions = [replace(each, normalization=scaling, unknown_above=rare) for each in self._fit()]
 
-    def folds(self) -> Iterator[tuple[OpinionModel, list[Item]]]:
+    def folds(self) -> Iterator[tuple[list[OpinionModel], list[Item]]]:
         """The calibration's images in folds, each with a second opinion that has not seen them."""
         if not self._learns_from_items:
-            yield OpinionModel(self.opinion, self._encoder), self._items
+            yield opinion_models(self.opinions, self._encoder), self._items
             return
         count = len(self._items)
         for fold, indices in groupby(range(count), lambda index: fold_of(index, count)):
-            yield OpinionModel(self._fit(fold), self._encoder), [self._items[index] for index in indices]
+            yield opinion_models(self._fit(fold), self._encoder), [self._items[index] for index in indices]
 
-    def _fit(self, without: int | None = None) -> SecondOpinion:
+    def _fit(self, without: int | None = None) -> list[SecondOpinion]:
         with waiting("fitting the second opinion"):
             return self._references.fit(self._settings.bands, without)
 
@@ -113,7 +113,7 @@ def gather_references(
         len(items),
         encoder=encoder,
         scale=scale,
-        classes=len(decoder.classes),
+        classes=len(decoder.classes.problems[0].classes),
         seed=settings.seed,
         follow=partial(progress_bar, desc="reference images"),
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.job import Fingerprint
 from seg_uncertainty.core.result_folders import BY_CLASS, is_result_folder
@@ -52,8 +53,16 @@ def result_folders(root: Path) -> list[Path]:
     return list(class_folders(root, listed_classes(root)).values()) or [root]
 
 
-def list_classes(root: Path, names: Sequence[str], overwrite: bool) -> None:
-    """Start or resume the folder above the classes' own. It never takes the place of other results."""
+def problem_folders(root: Path, classes: ClassTable) -> list[Path]:
+    """Where the results of each of `classes.problems` go."""
+    return list(class_folders(root, classes).values()) if classes.overlap else [root]
+
+
+def list_classes(root: Path, classes: ClassTable, overwrite: bool) -> None:
+    """Start or resume any folder above the classes' own. It never takes the place of other results."""
+    if not classes.overlap:
+        return
+    names = classes.names
     folder, earlier = ResultFolder(root), listed_classes(root)
     if not earlier:
         refuse_foreign(folder, overwrite)

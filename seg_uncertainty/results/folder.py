@@ -143,9 +143,7 @@ class ResultFolder:
         except (ValueError, RecursionError):
             run = None
         if isinstance(run, dict) and run.get("format") == BY_CLASS:
-            raise ByClassError(
-                f"{self.root} holds a result folder for each class (--multilabel); give one of those"
-            )
+            raise ByClassError(f"{self.root} holds a result folder for each class; give one of those")
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise InputError(f"{self.run} is damaged or is not the record of a result folder")
         check_format_version(run.get("format_version"), FORMAT_VERSION, self.run)

@@ -41,8 +41,8 @@ class Results:
     Attributes:
         path: The folder.
         run: The contents of `run.json`: the classes, the settings, and the files that failed.
-        by_class: With `multilabel`, each class's `Results` by its name, and they alone have tables and maps.
-            Otherwise it is empty.
+        by_class: Where classes overlap, each class's `Results` by its name, and they alone have tables and
+            maps. Otherwise it is empty.
 
     >>> results = su.predict(checkpoint="run", images="images", out="results")
     >>> name = results.images[0]["name"]

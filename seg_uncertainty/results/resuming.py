@@ -60,7 +60,9 @@ def refuse_foreign(folder: ResultFolder, overwrite: bool) -> None:
         folder.read_run()
         return
     except ByClassError:
-        raise InputError(f"{folder.root} holds results of --multilabel; choose another --out") from None
+        raise InputError(
+            f"{folder.root} holds results of overlapping classes; choose another --out"
+        ) from None
     except InputError as error:
         # A later release may keep its results where we would see none, and start afresh.
         if isinstance(error, NewerFormatError) and not overwrite:

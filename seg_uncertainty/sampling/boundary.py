@@ -42,16 +42,16 @@ def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Boundary:
-    """How to read one network's output. Overlapping classes give an image `parts` two-class rows."""
+    """How to read one network's output. Overlapping classes give an image a two-class row for each."""
 
     probabilities: bool
     classes: int
-    parts: int = 1
+    problems: int = 1
 
     @property
     def outputs(self) -> int:
         """The classes that a table must list."""
-        return max(self.classes, self.parts)
+        return max(self.classes, self.problems)
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Boundary:
         activation: str | None,
         spatial: Sequence[int],
         output: str,
-        multilabel: bool = False,
+        sigmoids: bool = False,
     ) -> "Boundary":
         """From its output for one image of the size `spatial`, and the `activation` that made that.
 
@@ -83,11 +83,11 @@ class Boundary:
         normalised = channels > 1 and bounded and bool(((values.sum(dim=1) - 1).abs() < slack).all())
         probabilities = output == "probabilities"
         if output == "auto":
-            activated = activation is not None and (activation != "clamp" or channels == 1 or multilabel)
+            activated = activation is not None and (activation != "clamp" or channels == 1 or sigmoids)
             probabilities = normalised or (bounded and activated)
         if probabilities and not bounded:
             raise ModelError("the network's output is not between 0 and 1; pass output='logits'")
-        if multilabel:
+        if sigmoids:
             if channels == 1:
                 raise ModelError("the network has one output, so no classes overlap; leave out --multilabel")
             return cls(probabilities, 2, channels)
@@ -104,7 +104,7 @@ class Boundary:
         if values.ndim == len(spatial) + 1:
             values = values[:, None]
         values = crop_to(resize_to(values.float(), padded), spatial)
-        if self.parts > 1:
+        if self.problems > 1:
             values = values.flatten(0, 1)[:, None]
         if self.probabilities:
             values = values if values.shape[1] > 1 else torch.cat([1 - values, values], dim=1)
@@ -117,7 +117,7 @@ class Boundary:
         # own, so a class's lead over the mean of the others has K / (K - 1) times that variance.
         check_log_variance(log_variance, values)
         noise = crop_to(resize_to(log_variance.float(), padded), spatial).exp()
-        noise = noise.repeat_interleave(self.parts, dim=0) if self.parts > 1 else noise
+        noise = noise.repeat_interleave(self.problems, dim=0) if self.problems > 1 else noise
         return Chunk(values * (1 + math.pi / 8 * self.classes / (self.classes - 1) * noise).rsqrt_(), noise)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import PRECISIONS, is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
-from seg_uncertainty.models.multilabel import is_multilabel
+from seg_uncertainty.models.inspection import has_sigmoids
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes, refuse_misreading
 from seg_uncertainty.sampling.capacity import Capacity
@@ -64,7 +64,7 @@ class NetworkSampler:
             self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             found = self.loop.probe
             self.boundary = Boundary.of(
-                found.output, found.activation, example.shape[2:], options.output, is_multilabel(model)
+                found.output, found.activation, example.shape[2:], options.output, has_sigmoids(model)
             )
             self._refuse_misreading(example)
             planned = options.plan and self.is_random and not options.one_pass
@@ -72,7 +72,7 @@ class NetworkSampler:
             if options.plan and options.one_pass:
                 self.planner.try_channels_last()
         self._padding = Padding(self.loop, example, options.size_multiple)
-        classes, channels = self.boundary.classes * self.boundary.parts, image.shape[1]
+        classes, channels = self.boundary.classes * self.boundary.problems, image.shape[1]
         self._capacity = Capacity(self.loop.probe, channels, classes, options.memory_budget, self._device)
 
     def _refuse_misreading(self, example: Tensor) -> None:

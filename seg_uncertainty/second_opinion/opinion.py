@@ -1,7 +1,8 @@
 """A fitted second opinion: what is stored of it, and running it on pictures."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,6 +19,8 @@ from seg_uncertainty.second_opinion.probe import CELLS, PatchProbe
 
 # Neighbouring blocks of a large input share tiles. So many values of them are kept.
 _KEPT_VALUES = 2**26
+# The encoder's tiles that one block touches, at most.
+_SHARED_TILES = 16
 # Novelty is the distance to so many of the bank's patches, and is worked out for so many patches at once.
 _NEAREST, _AT_ONCE = 3, 2**10
 # A colour difference of this many of the picture's standard deviations is an edge.
@@ -69,8 +72,8 @@ class SecondOpinion:
             normalization=stored["normalization"],
         )
 
-    def load(self, encoder_name: str | None, device: torch.device, dtype: torch.dtype) -> "OpinionModel":
-        """With the encoder that it was fitted with, from where that was then, or from `encoder_name`."""
+    def load_encoder(self, encoder_name: str | None, device: torch.device, dtype: torch.dtype) -> Encoder:
+        """The encoder that it was fitted with, from where that was then, or from `encoder_name`."""
         name = encoder_name or self.encoder.name
         revision = self.encoder.revision if name == self.encoder.name else None
         encoder = Encoder(name, device, dtype, revision)
@@ -79,7 +82,7 @@ class SecondOpinion:
                 f"{name} has other weights than the {self.encoder.name} that the second opinion was "
                 "fitted with; give those as --opinion-model, or calibrate again"
             )
-        return OpinionModel(self, encoder)
+        return encoder
 
 
 class OpinionModel:
@@ -141,6 +144,29 @@ class OpinionModel:
                 novelty(self._bank, last_layer)[:, None], scale_factor=CELLS, mode="bilinear"
             )
             return along_edges(torch.cat([self._probe.logits(features), unlike], dim=1), pictures)
+
+
+def opinion_models(
+    opinions: Sequence[SecondOpinion], encoder: Encoder, encode: Encode | None = None
+) -> list[OpinionModel]:
+    """One for each problem. Those of overlapping classes share the features of their latest tiles."""
+    encode = encode or encoder.features
+    if len(opinions) > 1:
+        encode = _remembering(encode)
+    return [OpinionModel(opinion, encoder, encode) for opinion in opinions]
+
+
+def _remembering(encode: Encode) -> Encode:
+    latest: deque[tuple[Tensor, Tensor]] = deque(maxlen=_SHARED_TILES)
+
+    def features(pictures: Tensor, patches: tuple[int, int]) -> Tensor:
+        for seen, known in latest:
+            if known.shape[1:3] == patches and torch.equal(seen, pictures):
+                return known
+        latest.append((pictures, encode(pictures, patches)))
+        return latest[-1][1]
+
+    return features
 
 
 def novelty(bank: Tensor, features: Tensor) -> Tensor:

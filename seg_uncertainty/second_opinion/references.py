@@ -1,7 +1,8 @@
 """The pictures that a second opinion learns from: choosing a varied few, encoding them, and fitting on them.
 
 Nothing here knows who the teacher is. Labels come from `LabelledImage.target`, which may read a mask or
-anything else that names a class, and is VOID where the teacher says nothing.
+anything else that names a class, and is VOID where the teacher says nothing. It has a row for each problem,
+so that overlapping classes get a probe each from one set of features.
 """
 
 import hashlib
@@ -56,21 +57,21 @@ class TileOfImage(NamedTuple):
     depth: Window
 
     def read(self, image: LabelledImage, classes: int) -> tuple[Tensor, Tensor]:
-        """The picture `(1, 3, H, W)`, and a label for each of the probe's cells."""
+        """The picture `(1, 3, H, W)`, and for each problem a label for each of the probe's cells."""
         window = (*self.tile.seen, *self.depth)
         picture, labels = image.picture(window), image.target(window, classes)
         assert labels is not None
         if self.depth:
             picture, labels = picture[..., 0], labels[..., 0]
         cells = [CELLS * count for count in self.tile.patches]
-        return picture, F.interpolate(labels[None].float(), cells, mode="nearest-exact")[0, 0].short()
+        return picture, F.interpolate(labels[None].float(), cells, mode="nearest-exact")[0].short()
 
 
 class Example(NamedTuple):
     """One encoded tile to learn from."""
 
     features: Tensor  # (h, w, F), float16
-    labels: Tensor  # (CELLS × h, CELLS × w)
+    labels: Tensor  # (problems, CELLS × h, CELLS × w)
     fold: int
 
 
@@ -121,16 +122,19 @@ class References:
             return self.encoder.features(pictures, patches)
         return known[None].to(pictures.device, torch.float32)
 
-    def folds_of_classes(self) -> list[set[int]]:
-        """For each class, the folds whose examples hold it."""
+    def folds_of_classes(self, problem: int) -> list[set[int]]:
+        """For each class of a problem, the folds whose examples hold it."""
         folds: list[set[int]] = [set() for _ in range(self._classes)]
         for example in self._examples:
-            for label in example.labels[example.labels != VOID].unique().tolist():
+            labels = example.labels[problem]
+            for label in labels[labels != VOID].unique().tolist():
                 folds[label].add(example.fold)
         return folds
 
-    def fit(self, bands: tuple[int, ...], without: int | None = None, *, wary: bool = False) -> SecondOpinion:
-        """From all the examples, or `without` those of one fold. For `wary`, see `fit_probe`."""
+    def fit(
+        self, bands: tuple[int, ...], without: int | None = None, *, wary: bool = False
+    ) -> list[SecondOpinion]:
+        """One for each problem, from all the examples, or `without` a fold. For `wary`, see `fit_probe`."""
         examples = [example for example in self._examples if example.fold != without]
         if not examples:
             raise InputError(
@@ -138,10 +142,12 @@ class References:
                 "some, or give others as --reference-images and --reference-masks"
             )
         features = [example.features for example in examples]
-        labels = [example.labels for example in examples]
-        probe = fit_probe(features, labels, self._classes, self._generator(), wary)
         bank = self._bank if without is None else self._bank[self._bank_folds != without]
-        return SecondOpinion(self.encoder.id, self._scale, bands, probe, bank.half())
+        opinions = []
+        for labels in zip(*(example.labels for example in examples), strict=True):
+            probe = fit_probe(features, labels, self._classes, self._generator(), wary)
+            opinions.append(SecondOpinion(self.encoder.id, self._scale, bands, probe, bank.half()))
+        return opinions
 
     def own_novelty(self) -> tuple[list[float], float]:
         """How novel each fold is to the others: each example's mean, and what few patches exceed."""
@@ -181,11 +187,12 @@ def choose_tiles(
     for index, image in open_each(indices):
         for tile in evenly_spaced(list(_tiles_of(index, image.shape, scale)), _MAX_TILES // len(indices)):
             picture, labels = tile.read(image, classes)
-            labels = labels[labels != VOID]
-            if len(labels):
+            labelled = labels[:, labels[0] != VOID]
+            if labelled.numel():
                 tiles.append(tile)
                 colours.append(F.adaptive_avg_pool2d(picture, 4).flatten())
-                class_shares.append((torch.bincount(labels, minlength=classes) / len(labels)).sqrt())
+                counts = torch.cat([torch.bincount(row, minlength=classes) for row in labelled])
+                class_shares.append((counts / labelled.shape[1]).sqrt())
     if not tiles:
         raise InputError("the second opinion's images have no labelled pixel; check the masks")
     # Colours and classes count alike, and so does each class, however rare.

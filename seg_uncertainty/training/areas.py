@@ -15,7 +15,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.console import note, waiting
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.inspection import on_trial
-from seg_uncertainty.training.objective import Forward, WholeImages, each_part
+from seg_uncertainty.training.objective import Forward, WholeImages, each_problem
 
 # The pixels that are predicted: a share of those that training saw, between a least and a most.
 _SHARE, _FEWEST_PIXELS, _MOST_PIXELS = 0.25, 2**20, 2**25
@@ -140,7 +140,7 @@ def match_areas(bias: ClassBias, images: WholeImages, weights: Tensor, trained_p
         windows, seen = [], 0
         for logits, labels in passes:
             about = rows_per_pixel * labels.numel()
-            problems = each_part(logits, labels, weights)
+            problems = each_problem(logits, labels, weights)
             windows.append([PixelRows.drawn(own, truth, about, generator) for own, truth, _ in problems])
             seen += labels.numel()
             if seen >= pixels:

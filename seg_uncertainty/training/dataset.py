@@ -104,8 +104,7 @@ def measure_split(
     first = split.examples.items[0]
     if dims == 3 and not split.layout.volumes:
         raise InputError(f"the network is 3D, and {first.image} is not a volume; give scans, such as NIfTI")
-    count = classes.parts * len(classes.part(0))
-    statistics = SplitStatistics(split.examples, split.layout, count, channels, crops, classes.parts)
+    statistics = SplitStatistics(split.examples, split.layout, classes.problems, channels, crops)
     if not statistics.pixels.any():
         raise InputError(
             f"{first.mask} and the masks beside it hold no labelled pixel; check --ignore and --classes"
@@ -114,7 +113,7 @@ def measure_split(
 
 
 def warn_of_missing_classes(statistics: SplitStatistics, classes: ClassTable) -> None:
-    pixels = statistics.pixels[1::2] if classes.multilabel else statistics.pixels
+    pixels = statistics.pixels[1::2] if classes.overlap else statistics.pixels
     if missing := [name for name, count in zip(classes.names, pixels, strict=True) if not count]:
         names = some(missing, 8)
         warn(f"the training masks never show {names}, so the network will not learn to predict that")

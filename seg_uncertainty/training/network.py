@@ -13,6 +13,7 @@ from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
+from seg_uncertainty.core.options.sources import NetworkOptions, asks_overlap
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models import methods
@@ -42,7 +43,7 @@ def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, Cla
     """The checkpoint to fine-tune, if any, the classes unless the masks name them, and the void label."""
     path, spec, ignore = options.init, options.classes, options.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
-    classes = classes.overlapping() if classes and options.multilabel else classes
+    classes = classes.overlapping(asks_overlap(options)) if classes else None
     if path is None:
         return None, classes, void
     # Dropout is added later, with the rest of the method.
@@ -50,12 +51,13 @@ def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, Cla
     if spec is not None and options.model_factory:
         init = load_with_classes(partial(load_network, path, plain), spec, ignore)
     else:
-        init = load_network(path, plain.replace(multilabel=options.multilabel and not spec), None, void)
+        # With other classes, the file's own are loaded as they are, and its last layer is made anew.
+        init = load_network(path, plain.group(NetworkOptions) if spec else plain, None, void)
     if spec is None or options.model_factory:
         return init, init.classes, init.ignore_index
     classes, void = read_classes(spec, ignore=ignore, outputs=len(init.classes))
-    classes = classes.overlapping() if options.multilabel or init.classes.multilabel else classes
-    if len(classes) != len(init.classes) or classes.multilabel != init.classes.multilabel:
+    classes = classes.overlapping(asks_overlap(options) or init.classes.overlap)
+    if len(classes) != len(init.classes) or classes.overlap != init.classes.overlap:
         return init, classes, void
     # The same classes in another order keep their channels.
     classes = CheckpointFile.read(path).classes(len(init.classes), classes)
@@ -66,7 +68,7 @@ def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None
     if outputs == len(classes):
         return
     advice = "list each of its classes, background included, and give a void label with --ignore"
-    if classes.multilabel:
+    if classes.overlap:
         advice = count_advice(outputs, classes, ignore)
     elif ignore is not None and outputs == len(classes) + 1:
         advice = f"the void label {ignore} is never trained, so build the network without an output for it"

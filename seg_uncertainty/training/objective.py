@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seg_uncertainty.core.classes import VOID, labels_of_part
+from seg_uncertainty.core.classes import VOID, labels_of_class
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.core.input_spec import InputSpec, OutputKey
@@ -86,11 +86,12 @@ def _with_output(spec: InputSpec, root: Root, example: Tensor, probe: ProbeResul
     return replace(spec, output="probabilities" if one_channel or sums_to_one else "logits")
 
 
-def each_part(logits: Tensor, labels: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def each_problem(logits: Tensor, labels: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The logits, labels and class weights of each problem that shares the pass."""
-    parts = len(logits) // len(labels)
-    for index, own in enumerate(weights.view(parts, -1)):
-        yield logits[index::parts], labels_of_part(labels, index, parts), own
+    count = len(logits) // len(labels)
+    for index, own in enumerate(weights.view(count, -1)):
+        truth = labels if count == 1 else labels_of_class(labels, index)
+        yield logits[index::count], truth, own
 
 
 class Forward:
@@ -114,7 +115,7 @@ class Forward:
     def __call__(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """Logits `(B, K, *spatial)` of images seen padded to `size`, and a noise head's log variance.
 
-        Overlapping classes give `(B·parts, 2, *spatial)`.
+        Overlapping classes give `(B·problems, 2, *spatial)`.
         """
         spatial = images.shape[2:]
         images = pad_to(images.to(self.device), size)
@@ -143,7 +144,7 @@ class Objective:
         self._forward, self._size = forward, size
         power = _POWERS[options.class_weights]
         pixels, present = (
-            each.reshape(statistics.parts, -1)
+            each.reshape(statistics.problems, -1)
             for each in (statistics.pixels, statistics.pixels_where_present)
         )
         weights = [median_frequency_weights(a, b, power) for a, b in zip(pixels, present, strict=True)]
@@ -162,7 +163,7 @@ class Objective:
             cross_entropy(own, truth, weights)
             if log_variance is None
             else sampled_noise_loss(own, log_variance, truth, weight=weights)
-            for own, truth, weights in each_part(logits, labels.to(logits.device), self.weights)
+            for own, truth, weights in each_problem(logits, labels.to(logits.device), self.weights)
         ]
         likelihood = torch.stack(losses).mean()
         if not self._rhos:
@@ -237,11 +238,11 @@ class Validation:
         loss = 0.0
         for logits, labels in passes:
             known = labels != VOID
-            for part, (own, target, weight) in enumerate(each_part(logits, labels, weights)):
+            for number, (own, target, weight) in enumerate(each_problem(logits, labels, weights)):
                 truth, guess = target[known], own.argmax(dim=1)[known]
                 loss += (cross_entropy(own, target, weight) * weight[truth].sum()).item()
                 for total, values in ((hits, truth[truth == guess]), (true, truth), (predicted, guess)):
-                    total += (values + part * len(weight)).bincount(minlength=len(weights))
+                    total += (values + number * len(weight)).bincount(minlength=len(weights))
         union = true + predicted - hits
         iou = hits[union > 0].double() / union[union > 0]
         return {"val_loss": (loss / (weights * true).sum()).item(), "val_miou": iou.mean().item()}

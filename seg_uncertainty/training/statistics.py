@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seg_uncertainty.core.classes import VOID, labels_of_part
+from seg_uncertainty.core.classes import VOID, Problem
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import Spacing
@@ -90,12 +90,12 @@ class SplitStatistics:
         self,
         examples: Examples,
         layout: Layout,
-        num_classes: int,
+        problems: Sequence[Problem],
         channels: int,
         crops: int = 0,
-        parts: int = 1,
     ) -> None:
-        self.parts = parts
+        self.problems = len(problems)
+        num_classes = sum(len(problem.classes) for problem in problems)
         self._capacity = int(np.clip(crops // num_classes, *_ANCHORS))
         self.pixels = np.zeros(num_classes, np.int64)
         self.pixels_where_present = np.zeros(num_classes, np.int64)
@@ -111,9 +111,9 @@ class SplitStatistics:
                 patch = examples.read(index, window)
                 pixels = match_channels(patch.pixels, channels, str(examples.items[index].image))
                 self._add_pixels(pixels.reshape(-1, channels) if patch.valid is None else pixels[patch.valid])
-                for part in range(parts):
-                    labels = labels_of_part(patch.labels, part, parts)
-                    counts += self._add_labels(labels + 2 * part * (labels != VOID), index, window)
+                for number, problem in enumerate(problems):
+                    labels = problem.labels(patch.labels)
+                    counts += self._add_labels(labels + 2 * number * (labels != VOID), index, window)
             self.pixels += counts
             self.pixels_where_present += counts.sum() * (counts > 0)
 

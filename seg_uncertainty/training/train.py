@@ -24,8 +24,7 @@ from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inspection import spatial_dims
-from seg_uncertainty.models.multilabel import mark_multilabel
+from seg_uncertainty.models.inspection import mark_sigmoids, spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.training.areas import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
@@ -127,7 +126,7 @@ def _set_up(
     identity = options.identity() | {
         "class_names": classes.names,
         "class_ids": classes.ids,
-        "multilabel": classes.multilabel,
+        "multilabel": classes.overlap,
         "data_checksum": statistics.checksum,
         "init_checksum": None if init is None else _weights_checksum(init.model),
     }
@@ -157,9 +156,9 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
     crops = RandomCrops(inputs, anchors, options, statistics.pixels if layout.slides else None)
 
     probe, size, spec = probe_network(model, start.spec, crops.size)
-    boundary = Boundary.of(probe.output, probe.activation, size, spec.output or "auto", classes.multilabel)
+    boundary = Boundary.of(probe.output, probe.activation, size, spec.output or "auto", classes.overlap)
     check_outputs(boundary.outputs, classes, start.ignore_index)
-    mark_multilabel(model, classes.multilabel)
+    mark_sigmoids(model, classes.overlap)
     make_random(model, options, is_random=bool(probe.layers))
     dtype = training_dtype(options.precision, device)
     forward = Forward(model, boundary, device, dtype, spec.output_key)

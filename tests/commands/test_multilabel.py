@@ -2,23 +2,28 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import nibabel
 import numpy as np
 import pytest
 import rasterio
 import tifffile
+import torch
 from PIL import Image
 from scipy.special import expit
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.calibration import fitting
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.errors import FilesFailedError, RequirementError
 from seg_uncertainty.pipeline import pipeline
 from seg_uncertainty.report import page
+from seg_uncertainty.second_opinion.encoder import Encoder
 from tests.commands import graphs
 from tests.commands.runs import network
+from tests.second_opinion.encoders import tiny_encoder
 
 NAMES = ["organ", "lesion", "vessel"]
 COMMON = {"normalization": "unit", "images": "images", "device": "cpu"}
@@ -145,7 +150,6 @@ def test_one_calibration_file_holds_that_of_each_class(tmp_path):
     with pytest.raises(su.SegUncertaintyError, match="is for one class for each pixel"):
         su.predict(**both, calibration="one.fit", out="none")
     content = (tmp_path / "all.fit").read_bytes()
-    assert rb"{\"format_version\": 2, \"classes" in content  # which release 0.1 refuses
     (tmp_path / "all.fit").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     with pytest.raises(su.SegUncertaintyError, match="damaged"):
         su.load_calibration("all.fit")
@@ -212,7 +216,10 @@ def test_the_folder_above_the_classes(tmp_path, capsys):
         (lambda: results.images, r"by_class\['../<b>up'\]"),
         (lambda: results.labels("a"), "by_class"),
         (lambda: su.compare(results, results, out="compared"), "a result folder for each class"),
-        (lambda: su.predict(**options | {"multilabel": False}, overwrite=True), "results of --multilabel"),
+        (
+            lambda: su.predict(**options | {"multilabel": False}, overwrite=True),
+            "results of overlapping classes",
+        ),
         (lambda: su.predict(**options | {"classes": NAMES}), "other classes"),
         (lambda: su.predict(**options | {"out": "all/_b_up"}, overwrite=True), "other classes"),
         (lambda: su.predict(**options, background=0), "--background cannot"),
@@ -244,8 +251,7 @@ def test_training_learns_each_class_and_the_checkpoint_remembers(tmp_path, capsy
     recipe |= {"images": "images/b.png", "masks": "masks/b.tif"}
     trained = su.train(**factory | recipe, classes=["background", *NAMES], multilabel=True, out="run")
     assert "with their biases moved" in capsys.readouterr().err
-    assert trained.classes.multilabel and trained.classes.names == tuple(NAMES)
-    assert rb"\"format_version\": 2" in (tmp_path / "run/model.safetensors").read_bytes()
+    assert trained.classes.overlap and trained.classes.names == tuple(NAMES)
 
     scored = su.evaluate(
         checkpoint=trained, images="images/a.png", masks="masks/a.tif", one_pass=True, out="all"
@@ -267,4 +273,61 @@ def test_training_learns_each_class_and_the_checkpoint_remembers(tmp_path, capsy
     with pytest.raises(su.SegUncertaintyError, match="classes overlap"):
         su.EpistemicEvaluator(trained.model)
     su.save_checkpoint(trained.model, "again", classes=NAMES, normalization="unit")
-    assert su.load_checkpoint("again", model=learner(3)).classes.multilabel
+    assert su.load_checkpoint("again", model=learner(3)).classes.overlap
+
+
+def add_pictures(names):
+    for seed, name in enumerate(names, 1):
+        pixels = np.random.default_rng(seed).integers(0, 256, (24, 40, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(f"images/{name}.png")
+        tifffile.imwrite(f"masks/{name}.tif", truth_of(pixels), photometric="minisblack")
+        Image.fromarray(truth_of(pixels)[1]).save(f"masks1/{name}.png")
+
+
+@pytest.mark.slow
+def test_each_class_gets_its_own_second_opinion_from_one_encoding(tmp_path, monkeypatch):
+    add_pictures("cd")
+    monkeypatch.setattr(fitting, "_LEAST_GAIN", -1)  # the tiny encoder knows nothing, so it is kept by force
+    model, options = network(), COMMON | {"one_pass": True}
+    fit = {"second_opinion": True, "opinion_model": tiny_encoder(tmp_path / "encoder")}
+    both = options | {"model": model, "multilabel": True, "classes": NAMES}
+    single = options | {"model": output_of(model, 1)}
+    lesion = su.calibrate(**both, **fit, masks="masks", out="all.fit").by_class[1]
+    alone = su.calibrate(**single, **fit, masks="masks1", out="one.fit")
+    torch.testing.assert_close(vars(lesion.second_opinion.probe), vars(alone.second_opinion.probe))
+    # Fitting the error model magnifies rounding, so both runs are given the same one.
+    expected = su.predict(**single, calibration=replace(lesion, binding=alone.binding), tile=16, out="one")
+
+    encoded, features = [], Encoder.features
+    monkeypatch.setattr(Encoder, "features", lambda *arguments: encoded.append(1) or features(*arguments))
+    found = su.predict(**both, calibration="all.fit", tile=16, out="all").by_class["lesion"]
+    assert len(encoded) == 4
+    for map in ("novelty", "error_probability"):
+        np.testing.assert_allclose(found.map("c", map), expected.map("c", map), atol=1e-4)
+    assert (found.path / "suggestions" / "c.png").is_file()
+
+
+@pytest.mark.slow
+def test_an_audit_judges_each_class_as_it_would_alone(tmp_path):
+    add_pictures("cd")
+    options = {"images": "images", "opinion_model": tiny_encoder(tmp_path / "encoder"), "device": "cpu"}
+    results = su.audit(**options, masks="masks", multilabel=True, classes=NAMES, out="all")
+    expected = su.audit(**options, masks="masks1", classes=2, out="one")
+    assert list(results.by_class) == NAMES
+    assert_same(results.by_class["lesion"], expected)
+
+
+def test_saved_labels_with_a_channel_for_each_class(pictures, tmp_path):
+    add_pictures("cd")
+    (tmp_path / "saved").mkdir()
+    for path in (tmp_path / "masks").iterdir():
+        layers = tifffile.imread(path) % 255
+        layers[1, 10:] = 0
+        tifffile.imwrite(tmp_path / "saved" / path.name, layers, photometric="minisblack")
+    options = {"images": "images", "masks": "masks", "labels": "saved", "multilabel": True, "classes": NAMES}
+    su.calibrate(**options, second_opinion=True, opinion_model=tiny_encoder(tmp_path / "encoder"), out="fit")
+    results = su.evaluate(**options, calibration="fit", out="all")
+    assert results.by_class["organ"].metrics["miou"] == 1
+    kept = truth_of(pictures[0])[1]
+    kept[:2] = kept[10:] = 0
+    np.testing.assert_array_equal(results.by_class["lesion"].labels("a"), kept)

@@ -32,7 +32,7 @@ def nnunet_table(folder, labels):
 )
 def test_nnunet_regions_are_overlapping_classes_in_the_files_order(tmp_path, labels):
     table, _ = read_classes(nnunet_table(tmp_path, labels))
-    assert table.multilabel and table.names == tuple(labels)
+    assert table.overlap and table.names == tuple(labels)
     assert table.regions == tuple(tuple(ids) if isinstance(ids, list) else (ids,) for ids in labels.values())
 
 

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from seg_uncertainty.core.classes import VOID, ClassTable, labels_of_part
+from seg_uncertainty.core.classes import VOID, ClassTable, labels_of_class
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_OVERLAPPING
 from seg_uncertainty.core.options.run import EvaluateOptions
@@ -41,8 +41,8 @@ def read(mask, classes, image="a.png", **options):
     [item] = items = find_items(settings)
     decoder = decide_masks(items, settings, table and table.overlapping(), void)
     with item.open() as source, decoder.open_for(item, source) as opened:
-        labels, count = opened.read(), decoder.classes.parts
-    return decoder.classes.names, np.stack([labels_of_part(labels, index, count) for index in range(count)])
+        labels, count = opened.read(), len(decoder.classes.problems)
+    return decoder.classes.names, np.stack([labels_of_class(labels, index) for index in range(count)])
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, MAX_OVERLAPPING])

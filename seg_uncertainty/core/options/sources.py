@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import field_validator, model_validator
 
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_RESIZE
 from seg_uncertainty.core.options.base import Options, flag_of, option, same_as
@@ -63,7 +64,7 @@ def checked_resize(resize: int | Sequence[int] | None) -> tuple[int, ...] | None
     return () if sides == (0,) else tuple(whole_number("resize", side, 1, MAX_RESIZE) for side in sides)
 
 
-class MultilabelChoice(Options):
+class OverlapOptions(Options):
     """For the commands that can take overlapping classes. The others refuse such a network."""
 
     multilabel: bool = option(
@@ -73,9 +74,18 @@ class MultilabelChoice(Options):
         identity=False,
     )
 
+    def as_flagged(self, classes: ClassTable) -> ClassTable:
+        """The classes of a source that cannot say whether they overlap."""
+        if classes.overlap and not self.multilabel:
+            raise InputError(
+                "--classes lists regions that overlap; add --multilabel, or give a table with one class for "
+                "each label in the masks"
+            )
+        return classes.overlapping(self.multilabel)
 
-def asks_multilabel(options: object) -> bool:
-    return isinstance(options, MultilabelChoice) and options.multilabel
+
+def asks_overlap(options: Options) -> bool:
+    return options.group(OverlapOptions).multilabel
 
 
 class InputOptions(OutputKeyOptions):
@@ -195,7 +205,7 @@ class TileOptions(Options):
     overlap: Integers = option("The pixels that neighbouring tiles share. Default: an eighth.", default=())
 
 
-class AnySource(MultilabelChoice, ClassOptions, TileOptions, DeviceOptions):
+class AnySource(OverlapOptions, ClassOptions, TileOptions, DeviceOptions):
     """What every kind of source takes. `lacks` says why the options of other kinds do not apply."""
 
     backend: Backend = same_as(SamplingOptions, "backend")

@@ -9,7 +9,7 @@ from seg_uncertainty.core.options.base import Options, flag_of, option
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.options.results import FolderOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, FlipKind
-from seg_uncertainty.core.options.sources import InputOptions, MultilabelChoice, NetworkOptions
+from seg_uncertainty.core.options.sources import InputOptions, NetworkOptions, OverlapOptions
 from seg_uncertainty.core.options.values import Integers, Names, OptionalFile
 
 MAX_STEPS = 10**7
@@ -122,7 +122,7 @@ class TrainOptions(
     AugmentOptions,
     OptimizerOptions,
     DeviceOptions,
-    MultilabelChoice,
+    OverlapOptions,
     NetworkOptions,
     FolderOptions,
     MaskOptions,

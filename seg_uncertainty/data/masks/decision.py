@@ -7,7 +7,7 @@ from dataclasses import replace
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, UsageError, warn
 from seg_uncertainty.core.options.data import MaskOptions
-from seg_uncertainty.core.options.sources import asks_multilabel
+from seg_uncertainty.core.options.sources import asks_overlap
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap, read_label_map
 from seg_uncertainty.data.masks.contents import (
@@ -29,14 +29,19 @@ _RINGING = 1 / 16
 
 
 def decide_masks(
-    items: Sequence[Item], settings: MaskOptions, classes: ClassTable | None, ignore: int | None
+    items: Sequence[Item],
+    settings: MaskOptions,
+    classes: ClassTable | None,
+    ignore: int | None,
+    *,
+    overlap: bool = False,
 ) -> MaskDecoder:
     """Read every mask and choose one encoding. A fault that most masks share is raised here.
 
     `ignore` may come from a checkpoint or a class table, and then gives way where 255 is the foreground.
     Without `classes`, they are those that the annotations name.
     """
-    if classes.multilabel if classes else asks_multilabel(settings):
+    if classes.overlap if classes else overlap or asks_overlap(settings):
         return decide_overlapping(items, settings, classes, ignore, _decide_exclusive)
     return _decide_exclusive(items, settings, classes, ignore)
 

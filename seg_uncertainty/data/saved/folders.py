@@ -12,7 +12,7 @@ import numpy as np
 
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.sources import Probabilities
+from seg_uncertainty.core.options.sources import Probabilities, asks_overlap
 from seg_uncertainty.core.windows import Window, grid, whole
 from seg_uncertainty.data.formats.source import format_shape
 from seg_uncertainty.data.items import Item, SavedFile
@@ -49,7 +49,7 @@ class _File:
     orders: list[str]
     like_nnunet: bool
     is_bare: bool  # its format says nothing of its axes
-    multilabel: bool
+    sigmoids: bool  # whether each channel is a class of its own
 
     @property
     def readings(self) -> list[str]:
@@ -73,9 +73,9 @@ class _File:
         room = _ASKED_VALUES // (channels_in(self.stored, self.shape, order) or 1)
         windows = [whole(self.shape)] if math.prod(self.shape) <= room else _patches(self.shape, room)
         with self.open() as array:
-            parts = [array.read(window, self.shape, order) for window in windows]
+            samples = [array.read(window, self.shape, order) for window in windows]
         return np.concatenate(
-            [part.reshape(1 if self.multilabel else len(part), -1) for part in parts], axis=1
+            [part.reshape(1 if self.sigmoids else len(part), -1) for part in samples], axis=1
         )
 
 
@@ -111,7 +111,7 @@ def _read_folder(items: Sequence[Item], index: int, options: Probabilities) -> l
     files, faults = {}, {}
     for item in progress_bar(items, desc="reading headers", unit="file", delay=2):
         try:
-            files[item.name] = _header(item, item.saved[index], options.axes, options.multilabel)
+            files[item.name] = _header(item, item.saved[index], options.axes, asks_overlap(options))
         except InputError as error:
             faults[item.name] = str(error)
     if output != LOGITS and not options.probability_max:
@@ -135,7 +135,7 @@ def _read_folder(items: Sequence[Item], index: int, options: Probabilities) -> l
     return list(map(settled, items))
 
 
-def _header(item: Item, saved: SavedFile, axes: str, multilabel: bool) -> _File:
+def _header(item: Item, saved: SavedFile, axes: str, sigmoids: bool) -> _File:
     if saved.fault:
         raise InputError(saved.fault)
     with item.open() as image, closing(open_saved(saved.path, image)) as array:
@@ -150,8 +150,8 @@ def _header(item: Item, saved: SavedFile, axes: str, multilabel: bool) -> _File:
                 f"{saved.path} has the shape {array.shape}, which does not fit{how} its image {item.image} "
                 f"of {format_shape(shape)}; save it at the image's size, or give {fix}"
             )
-        if multilabel and channels_in(array.shape, shape, orders[0]) == 1:
-            raise InputError(f"{saved.path} has one channel, and --multilabel needs one for each class")
+        if sigmoids and channels_in(array.shape, shape, orders[0]) == 1:
+            raise InputError(f"{saved.path} has one channel, and overlapping classes need one each")
         orders = orders[:1] if array.orders else orders
         return _File(
             item,
@@ -162,7 +162,7 @@ def _header(item: Item, saved: SavedFile, axes: str, multilabel: bool) -> _File:
             orders,
             array.like_nnunet,
             not array.orders,
-            multilabel,
+            sigmoids,
         )
 
 
@@ -219,7 +219,7 @@ def _unscaled(files: Sequence[_File], *, stated: bool) -> list[_File]:
     A bright grey shows that, since no id, per cent or flag for no data is one. So do black and white alone,
     if the files are `stated` to hold probabilities.
     """
-    suspects = [file for file in files if (file.channels == 1 or file.multilabel) and file.dtype.kind != "f"]
+    suspects = [file for file in files if (file.channels == 1 or file.sigmoids) and file.dtype.kind != "f"]
     black_and_white = True
     for file in suspects:
         top = top_of(file.dtype, PROBABILITIES)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.prediction import Block
@@ -31,14 +31,12 @@ class SavedOutputs:
     Attributes:
         labels: Decodes them, if they are labels.
         stated: Whether the user said if they are logits or probabilities.
-        multilabel: Whether each channel is a class of its own, which is read as two.
     """
 
     items: list[Item]
-    classes: int
+    classes: ClassTable
     labels: MaskDecoder | None = None
     stated: bool = False
-    multilabel: bool = False
 
 
 class OpenSaved(OpenItem):
@@ -46,7 +44,7 @@ class OpenSaved(OpenItem):
 
     def __init__(self, item: Item, outputs: SavedOutputs, decoder: MaskDecoder | None) -> None:
         self._outputs = outputs
-        channels = outputs.classes * (1 + outputs.multilabel) * len(item.saved)
+        channels = sum(len(problem.classes) for problem in outputs.classes.problems) * len(item.saved)
         super().__init__(item, InputSpec(in_channels=channels), decoder)
 
     def fed(self, window: Window) -> Tensor:
@@ -68,11 +66,11 @@ class OpenSaved(OpenItem):
 
     def _read(self, window: Window) -> Tensor:
         blank = self._blank(window)
-        parts = [read(window) for read in self._readers]
-        for saved, part in zip(self.item.saved, parts, strict=True):
-            if (part[0].isnan().numpy() & ~blank).any():
+        folders = [read(window) for read in self._readers]
+        for saved, probs in zip(self.item.saved, folders, strict=True):
+            if (probs[0].isnan().numpy() & ~blank).any():
                 self._warn_of_gaps(saved)
-        probs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        probs = torch.cat(folders) if len(folders) > 1 else folders[0]
         return probs.masked_fill_(torch.from_numpy(blank), torch.nan)[None]
 
     def _blank(self, window: Window) -> np.ndarray:
@@ -93,8 +91,10 @@ class OpenSaved(OpenItem):
     def _probabilities_of(self, saved: SavedFile, files: ExitStack) -> Reader:
         array, image = files.enter_context(closing(open_saved(saved.path, self.source))), self.source
         channels = channels_in(array.shape, self.shape, saved.axes)
-        if channels is None or max(2, channels) != self._outputs.classes:
+        if channels is None or max(2, channels) != len(self._outputs.classes):
             raise InputError(f"{saved.path} changed during the run; run it again")
+
+        problems = len(self._outputs.classes.problems)
 
         def read(window: Window) -> Tensor:
             values = array.read(window, image.shape, saved.axes)
@@ -105,19 +105,20 @@ class OpenSaved(OpenItem):
                 path=saved.path,
                 stated=self._outputs.stated,
             )
-            if self._outputs.multilabel:
-                return torch.cat([convert(channel) for channel in values[:, None]])
-            return convert(values)
+            probs = [convert(own) for own in np.split(values, problems)]
+            return torch.cat(probs) if problems > 1 else probs[0]
 
         return read
 
     def _labels_of(self, saved: SavedFile, files: ExitStack) -> Reader:
         assert self._outputs.labels is not None
         mask = files.enter_context(self._outputs.labels.open_for(as_mask(self.item, saved), self.source))
-        classes = np.arange(self._outputs.classes).reshape(-1, *[1] * len(self.shape))
+        problems = self._outputs.classes.problems
+        classes = np.arange(len(problems[0].classes)).reshape(-1, *[1] * len(self.shape))
 
         def read(window: Window) -> Tensor:
             labels = mask.read(window)
-            return torch.from_numpy(np.where(labels == VOID, np.float32("nan"), labels == classes))
+            one_hot = np.concatenate([problem.labels(labels) == classes for problem in problems])
+            return torch.from_numpy(np.where(labels == VOID, np.float32("nan"), one_hot))
 
         return read

@@ -26,20 +26,22 @@ def decide_labels(
     *,
     count: int | None = None,
     position: MaskPosition = "auto",
+    overlap: bool = False,
 ) -> MaskDecoder:
     """Without `classes`, annotations name them. Otherwise there are `count`, or as many as the files show."""
     labelled = [as_mask(item, item.saved[0]) for item in items]
-    if classes is None and not all(item.annotation for item in labelled):
+    if classes is None and not overlap and not all(item.annotation for item in labelled):
         classes = _numbered(count, ignore) if count else str(_count(items, root, ignore))
     table, void = (None, ignore) if classes is None else read_classes(classes, ignore=ignore)
+    table = table.overlapping(overlap) if table else None
     label_map = _rest_to_background(labelled, table) if table else None
     options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position, label_map=label_map)
     try:
-        decoder = decide_masks(labelled, options, table, void)
+        decoder = decide_masks(labelled, options, table, void, overlap=overlap)
     except InputError as error:
         error.add_note("--labels are read as masks are, but with no --mask-encoding or --label-map")
         raise
-    if count and classes is None and len(decoder.classes) != count:
+    if count and classes is None and len(decoder.classes.problems[0].classes) != count:
         raise InputError(
             f"the labels in {root} name {len(decoder.classes)} classes, and the calibration has {count}; "
             "give --classes those that it was fitted on"
@@ -50,7 +52,7 @@ def decide_labels(
 def _rest_to_background(items: Sequence[Item], classes: ClassTable) -> str | None:
     """A label map for annotations that name every class. Any more that their model knows are dropped."""
     background = classes.background()
-    if background is None or not all(item.annotation for item in items):
+    if classes.overlap or background is None or not all(item.annotation for item in items):
         return None
     named = {name.casefold() for item in items if item.annotation for name in item.annotation.file.names}
     wanted = {name.casefold() for label, name in enumerate(classes) if label != background}

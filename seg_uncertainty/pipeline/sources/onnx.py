@@ -22,16 +22,16 @@ from seg_uncertainty.core.errors import InputError, ModelError, about, warn
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS, usual_normalization
 from seg_uncertainty.core.options.base import flag_of
-from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
-from seg_uncertainty.core.options.sources import Onnx
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, OutputOptions, SamplingOptions
+from seg_uncertainty.core.options.sources import Onnx, OverlapOptions, asks_overlap
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.onnx import ExportedPredictor, Member, OnnxPredictor
 from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
 from seg_uncertainty.inference.tiled import AUTO_TILE, for_each_axis
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.pipeline.sources.source import Source, as_flagged
+from seg_uncertainty.pipeline.sources.source import Source
 
-_SETTLED_BY_EXPORT = ("output", "output_key", "size_multiple", "multilabel")
+_SETTLED_BY_EXPORT = (*OutputOptions.model_fields, *OverlapOptions.model_fields)
 
 
 class _Loaded(NamedTuple):
@@ -115,7 +115,7 @@ def _load_member(path: Path, settings: Onnx, gpu: int | None, asked: InputSpec) 
             warn(f"{path} was changed after its export, so only its probs are read, with no calibration")
             spec = replace(spec, **asked.reading)  # the file's own are those of the network inside it
         sampling = settings.group(SamplingOptions).replace(**spec.reading)
-        return _Loaded(OnnxMember(session, sampling, spec.scaling, settings.multilabel), spec, file)
+        return _Loaded(OnnxMember(session, sampling, spec.scaling, asks_overlap(settings)), spec, file)
 
 
 def _raw_bytes(asked: InputSpec) -> InputSpec:
@@ -154,8 +154,8 @@ def _explain_cpu(asked: str, device: torch.device, *, tried: bool) -> None:
 
 def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTable, int | None]:
     def fitting(given: ClassTable | None, ignore: int | None) -> tuple[ClassTable, int | None]:
-        flagged = as_flagged(given, settings) if given else None
-        return file.classes_and_void(count, flagged, ignore, settings.multilabel)
+        flagged = settings.as_flagged(given) if given else None
+        return file.classes_and_void(count, flagged, ignore, asks_overlap(settings))
 
     return load_with_classes(fitting, settings.classes, settings.ignore)
 

@@ -9,14 +9,14 @@ import torch
 
 from seg_uncertainty.calibration.calibration import as_calibration, class_count
 from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
-from seg_uncertainty.core.classes import ClassTable, count_advice
+from seg_uncertainty.core.classes import ClassTable, check_outputs
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, AUTO_TILE_VALUES
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.core.options.run import PredictOptions
-from seg_uncertainty.core.options.sources import Labels, Probabilities
+from seg_uncertainty.core.options.sources import Labels, Probabilities, asks_overlap
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.folders import read_folders
 from seg_uncertainty.data.saved.inputs import SavedOutputs
@@ -25,7 +25,7 @@ from seg_uncertainty.data.saved.pairing import paired_items
 from seg_uncertainty.data.tables import integer
 from seg_uncertainty.inference.saved import SavedPredictor
 from seg_uncertainty.moments.backends import fused_kernels
-from seg_uncertainty.pipeline.sources.source import Source, as_flagged
+from seg_uncertainty.pipeline.sources.source import Source
 
 # The most pixels times classes times folders in a tile, where there are many.
 _TILE_VALUES = 2**26
@@ -35,7 +35,7 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
     roots = settings.probabilities
     fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
     table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
-    listed, multilabel = len(as_flagged(table, settings)) if table else None, settings.multilabel
+    listed = len(settings.as_flagged(table)) if table else None
     items = paired_items(images, roots, "probability")
     items, count = read_folders(items, settings, listed)
     classes, void = _classes(settings, count, listed)
@@ -44,8 +44,8 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
         kinds = " and ".join(sorted({file.values for file in files}))
         axes = " and ".join(sorted({file.axes for file in files}))
         note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
-    each, parts = len(classes.part(0)), classes.parts
-    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, parts)
+    each, problems = len(classes.problems[0].classes), len(classes.problems)
+    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, problems)
     identity: dict[str, Any] = {
         "probabilities": _places(roots),
         "output": settings.output,
@@ -53,8 +53,8 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
     }
     if settings.probability_max:
         identity["probability_max"] = settings.probability_max
-    saved = SavedOutputs(items, count, stated=settings.output != "auto", multilabel=multilabel)
-    tile = settings.tile or _tile(len(roots), each * parts)
+    saved = SavedOutputs(items, classes, stated=settings.output != "auto")
+    tile = settings.tile or _tile(len(roots), each * problems)
     return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
 
 
@@ -68,15 +68,20 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
     calibration = images.calibration if isinstance(images, PredictOptions) else None
     count = class_count(as_calibration(calibration)) if calibration else None
     position = images.mask_position if isinstance(images, MaskOptions) else "auto"
-    decoder = decide_labels(items, root, settings.classes, settings.ignore, count=count, position=position)
-    if settings.multilabel or decoder.classes.multilabel:
-        raise InputError(
-            "--labels cannot be used with overlapping classes (--multilabel); give --probabilities"
-        )
+    decoder = decide_labels(
+        items,
+        root,
+        settings.classes,
+        settings.ignore,
+        count=count,
+        position=position,
+        overlap=asks_overlap(settings),
+    )
+    problems = settings.as_flagged(decoder.classes).problems
     note(f"{len(decoder.classes)} classes in {root}: {decoder.description.replace('masks', 'labels', 1)}")
-    predictor = SavedPredictor(SAVED_LABELS, 1, len(decoder.classes), device)
+    predictor = SavedPredictor(SAVED_LABELS, 1, len(problems[0].classes), device, problems=len(problems))
     identity = {"labels": _places([root]), "label_encoding": decoder.to_json()}
-    saved = SavedOutputs(items, len(decoder.classes), decoder)
+    saved = SavedOutputs(items, decoder.classes, decoder)
     return Source(
         predictor,
         decoder.classes,
@@ -98,12 +103,8 @@ def _classes(settings: Probabilities, count: int, listed: int | None) -> tuple[C
             f"so, leave out --classes or give it a name for each channel, and if not, a table whose ids "
             f"leave out {void}"
         )
-    classes = as_flagged(classes, settings)
-    if len(classes) != count:
-        raise InputError(
-            f"the model behind {settings.probabilities[0]} predicts {count} classes, and {len(classes)} are "
-            f"listed; {count_advice(count, classes, void)}"
-        )
+    classes = settings.as_flagged(classes)
+    check_outputs(count, classes, void, f"the model behind {settings.probabilities[0]}")
     return classes, void
 
 

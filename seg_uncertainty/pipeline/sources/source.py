@@ -11,7 +11,6 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.run import RunOptions
-from seg_uncertainty.core.options.sources import AnySource
 from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.inputs import SavedOutputs
 from seg_uncertainty.inference.predictor import Predictor
@@ -43,21 +42,11 @@ class Source:
     trained_on: frozenset[str] = frozenset()  # the `content_ids` of the images known to have trained it
 
 
-def as_flagged(classes: ClassTable, settings: AnySource) -> ClassTable:
-    """The classes of a source that cannot say whether they overlap."""
-    if classes.multilabel and not settings.multilabel:
-        raise InputError(
-            "--classes lists regions that overlap, which train, calibrate, predict and evaluate take with "
-            "--multilabel; otherwise give a table with one class for each label in the masks"
-        )
-    return classes.overlapping() if settings.multilabel else classes
-
-
 def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> Source:
     """For a predictor that is already made. The settings say what a checkpoint would."""
     if settings.classes is None:
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
     classes, void = read_classes(settings.classes, ignore=settings.ignore)
-    classes = as_flagged(classes, settings)
+    classes = settings.as_flagged(classes)
     spec = asked.over(InputSpec(normalization=PRESETS["unit"]))
     return Source(predictor, classes, void, spec, {"predictor": type(predictor).__qualname__})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_code
-from seg_uncertainty.checkpoints.networks import check_new, flags_for, overlap_refused, save_copy
+from seg_uncertainty.checkpoints.networks import check_new, flags_for, save_copy
 from seg_uncertainty.core.console import counted, say, waiting
 from seg_uncertainty.core.errors import FilesFailedError
 from seg_uncertainty.core.hardware import resolve_device
@@ -21,7 +21,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inspection import spatial_dims, weights_sha256
+from seg_uncertainty.models.inspection import refuse_sigmoids, spatial_dims, weights_sha256
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources.sampled import load_members
 from seg_uncertainty.training.distillation.run import Distillation, ImageCrops
@@ -37,8 +37,7 @@ def distill_network(
     check_new(out)
     with waiting("loading the network"):
         members = load_members(settings)
-        if members[0].classes.multilabel:
-            raise overlap_refused(next(iter(settings.checkpoint), "model"))
+    refuse_sigmoids(members[0].model, "distill")
     first, mpp = members[0], chosen_mpp(images.mpp, members[0].mpp)
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
     dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)

@@ -22,7 +22,7 @@ from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inspection import spatial_dims
+from seg_uncertainty.models.inspection import refuse_sigmoids, spatial_dims
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.training.placement.crops import LabelledCrop, LabelledCropReader
 from seg_uncertainty.training.placement.search import SearchRound, described, search, table
@@ -41,6 +41,7 @@ def place_by_trial(settings: Network, data: MaskOptions, out: Path) -> Checkpoin
             asked=given_spec(settings),
         )
         loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+    refuse_sigmoids(loaded.model, "place-dropout")
     mpp = chosen_mpp(data.mpp, loaded.mpp)
     items = [replace(item, mpp=mpp) for item in items]
     crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings, data)
