@@ -82,7 +82,7 @@ def _export(results: Results, chosen: Sequence[Candidate], to: str, out: Path) -
 
 def _write_list(chosen: Sequence[Candidate], path: Path) -> list[Row]:
     rows = [_row(rank, each) for rank, each in enumerate(chosen, 1)]
-    columns = list(max(rows, key=len))
+    columns = list(dict.fromkeys(column for row in rows for column in row))
     write_csv(path, columns, rows)
     return [{column: row.get(column) for column in columns} for row in rows]
 

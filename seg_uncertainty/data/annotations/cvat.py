@@ -127,7 +127,7 @@ def _mask(text: str, shape: tuple[int, int], left: int, top: int) -> Area:
 
 def write_cvat_labels(path: Path, colors: Mapping[str, str]) -> None:
     """The labels of a task, as its Raw editor takes them."""
-    labels = [label | {"attributes": []} for label in _labels(colors)]
+    labels = [{**label, "attributes": ()} for label in _labels(colors)]
     write_text(path, json.dumps(labels, indent=2))
 
 

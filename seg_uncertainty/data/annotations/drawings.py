@@ -172,11 +172,11 @@ class _Overlaps:
         ys, xs, _ = self._samples(inner)
         own = self._areas[inner].on(ys, xs)
         shared = own & self._areas[outer].on(ys, xs)
-        return np.count_nonzero(shared) / max(1, np.count_nonzero(own))
+        return int(shared.sum()) / max(1, int(own.sum()))
 
     def _count_pixels(self, index: int) -> int:
         ys, xs, weight = self._samples(index)
-        return weight * np.count_nonzero(self._areas[index].on(ys, xs))
+        return weight * int(self._areas[index].on(ys, xs).sum())
 
     def _samples(self, index: int) -> tuple[np.ndarray, np.ndarray, int]:
         """A grid over a shape's box, and the number of pixels that each of its points stands for."""

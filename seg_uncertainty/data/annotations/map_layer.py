@@ -255,8 +255,9 @@ class LayerIndex:
     def near(self, image: ImageSource) -> Iterator[int]:
         if not _crs(image):
             return
+        ys, xs = centres(image, whole(image.shape))
         for crs, indices in self._indices.items():
-            west, south, east, north = _box_around(image, *centres(image, whole(image.shape)), crs)
+            west, south, east, north = _box_around(image, ys, xs, crs)
             left, bottom, right, top = self._bounds[indices].T
             yield from indices[(left <= east) & (west <= right) & (bottom <= north) & (south <= top)].tolist()
 

@@ -216,7 +216,7 @@ def test_the_classes_that_files_state_are_kept(tmp_path):
         mask_of(tmp_path / "a.png", layer)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_shapes_inside_others_stay_on_top_in_any_order(raster, tmp_path, order):
     # The innermost has the class of the outermost, and shares an edge with the one around it.
     nested = [
