@@ -50,17 +50,18 @@ def brightest_channel():
 
 
 @pytest.mark.parametrize(
-    ("stored_ids", "classes", "ignore", "ids", "warned"),
+    ("stored_ids", "classes", "ignore", "ids"),
     [
-        (None, "3", 0, [1, 2, 3], True),
-        (None, "3", 1, [0, 2, 3], True),
-        ((0, 1, 2), "3", 0, [1, 2, 3], True),
-        ((1, 2, 3), "3", 0, [1, 2, 3], False),
-        (None, "unlabeled,a,b", 0, [0, 1, 2], False),
-        (None, "3", 3, [0, 1, 2], False),
+        (None, "3", 0, None),
+        (None, "3", 1, None),
+        ((0, 1, 2), "3", 0, None),
+        ((1, 2, 3), "3", 0, [1, 2, 3]),
+        (None, "unlabeled,a,b", 0, [0, 1, 2]),
+        (None, "void,a,b,c", 0, [1, 2, 3]),
+        (None, "3", 3, [0, 1, 2]),
     ],
 )
-def test_a_count_that_may_shift_the_ids_warns(tmp_path, capsys, stored_ids, classes, ignore, ids, warned):
+def test_a_count_that_may_shift_the_ids_is_refused(tmp_path, capsys, stored_ids, classes, ignore, ids):
     weights, images, out = tmp_path / "weights", tmp_path / "images", tmp_path / "out"
     if stored_ids:
         table = dict(zip(stored_ids, "abc", strict=True))
@@ -71,8 +72,11 @@ def test_a_count_that_may_shift_the_ids_warns(tmp_path, capsys, stored_ids, clas
     Image.fromarray(255 * np.eye(3, dtype=np.uint8)[None]).save(images / "a.png")
     flags = ["--checkpoint", weights, "--model-factory", f"{__file__}:brightest_channel", "--no-plan"]
     flags += ["--images", images, "--out", out, "--samples", 4, "--classes", classes, "--ignore", ignore]
-    assert main(["predict", *flags]) == 0
-    assert (f"no output for {ignore}" in capsys.readouterr().err) == warned
+    status = main(["predict", *flags])
+    if ids is None:
+        assert status == 1 and f"has an output for {ignore}" in capsys.readouterr().err
+        return
+    assert status == 0
     with Image.open(out / "labels/a.png") as labels:
         assert np.asarray(labels).tolist() == [ids]
 
