@@ -11,8 +11,7 @@ import tifffile
 from seg_uncertainty.core.atomic import write_bytes
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.formats.picture import write_image
-from seg_uncertainty.data.formats.slide import SlideSource
-from seg_uncertainty.data.formats.source import shown_bands
+from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.drawing.overlay import backdrop
 from seg_uncertainty.handoff.task import Task
 
@@ -30,8 +29,7 @@ def write_picture(task: Task, out: Path) -> str:
         # A small slide is one tile, since shapes on its picture do not fit it at full resolution.
         if task.chosen.tile or task.record.full_shape:
             stem += f"_x{task.window[1].start}_y{task.window[0].start}"
-            sides = source.sides if isinstance(source, SlideSource) else None
-            write_bytes(out / TILES / f"{stem}.tif", _tiff(task, pixels, valid, sides))
+            write_bytes(out / TILES / f"{stem}.tif", _tiff(task, source, pixels, valid))
         suffix = ".jpg" if source.lossy else ".png"
         shown = pixels[..., shown_bands(source)] if source.bands else pixels
     # A name keeps its extension where another input differs only in that.
@@ -43,13 +41,13 @@ def write_picture(task: Task, out: Path) -> str:
     return name
 
 
-def _tiff(task: Task, pixels: np.ndarray, valid: np.ndarray | None, sides: tuple[float, ...] | None) -> bytes:
-    """All bands as they are stored, with a slide's `sides` of a pixel, or a GeoTIFF's place and gaps."""
+def _tiff(task: Task, source: ImageSource, pixels: np.ndarray, valid: np.ndarray | None) -> bytes:
+    """All bands as they are stored, with a slide's resolution, or a GeoTIFF's place, gaps and scale."""
     height, width, count = pixels.shape
     rgb = count == 3 and pixels.dtype == np.uint8
     layout: dict[str, Any] = {"photometric": "rgb" if rgb else "minisblack"}
     if task.geometry is None:
-        if sides:
+        if sides := source.sides:
             layout |= {"resolution": (1e4 / sides[1], 1e4 / sides[0]), "resolutionunit": "centimeter"}
         if count > 1:
             layout["planarconfig"] = "contig"
@@ -62,6 +60,8 @@ def _tiff(task: Task, pixels: np.ndarray, valid: np.ndarray | None, sides: tuple
     with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), rasterio.MemoryFile() as memory:
         with memory.open("GTiff", width, height, count, dtype=pixels.dtype, **layout) as tiff:
             tiff.write(np.moveaxis(pixels, -1, 0))
+            if source.scaling:
+                tiff.scales, tiff.offsets = source.scaling.scale.tolist(), source.scaling.offset.tolist()
             if valid is not None:
                 tiff.write_mask(valid)
         return memory.read()

@@ -95,7 +95,7 @@ class Task:
 
     @contextmanager
     def image(self) -> Iterator[ImageSource]:
-        """The input, opened as the run opened it."""
+        """The input, opened as the run opened it, but with its numbers as they are stored."""
         record = self.record
         item = self.results.find_input(record, trusting=True)
         if item is None:
@@ -103,7 +103,7 @@ class Task:
                 f"{record.file} is gone or has changed since its labels were made, and this export needs it; "
                 "put it back, or run predict again"
             )
-        with item.open() as source:
+        with replace(item, stored_values=True).open() as source:
             if source.shape != record.shape:
                 raise InputError(f"{item.image} no longer has the size of its labels; run predict again")
             yield source

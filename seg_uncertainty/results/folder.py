@@ -124,7 +124,7 @@ class ResultFolder:
     def read_run(self) -> RunRecord:
         stored = self.read_run_json()
         try:
-            return RunRecord.model_validate(migrations.upgraded_run(stored))
+            return RunRecord.model_validate(migrations.upgraded_run(stored, self))
         except ValidationError as error:
             key = error.errors()[0]["loc"][0]
             raise InputError(

@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.result_folders import OPTIONAL_FOLDERS, our_folders
+from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.results.csv_files import csv_rows
 from seg_uncertainty.results.records import FORMAT_VERSION, RunRecord
 
@@ -49,7 +51,7 @@ _COPYING_NS = 5 * 10**9
 _CHANGED = {"size": -1, "mtime_ns": 0}
 
 
-def upgraded_run(run: Json) -> Json:
+def upgraded_run(run: Json, folder: "ResultFolder") -> Json:
     """The contents of run.json."""
     if run["format_version"] == FORMAT_VERSION:
         return run
@@ -64,10 +66,23 @@ def upgraded_run(run: Json) -> Json:
         "marks_key": _digest({key: value for key, value in run["identity"].items() if value is not None}),
         "written": dict.fromkeys(summaries),
     }
+    if run["status"] != "finished" and _has_scaled_rasters(folder):
+        upgraded["identity"]["stored_values"] = upgraded["resume_with"]["stored_values"] = True
     if upgraded["identity"].pop("audit", None):
         del upgraded["identity"]["keep_maps"]
         upgraded |= {"inspection": "audit", "subject": "masks", "own_maps": _AUDIT_MAPS}
     return upgraded
+
+
+def _has_scaled_rasters(folder: "ResultFolder") -> bool:
+    """Version 1 applied no GeoTIFF's scale and offset, so the rest of such a run must not either."""
+    for name in folder.names(done=True):
+        record = folder.read_record(name) if folder.marker(name, "raster").exists() else None
+        if record and record.inputs:
+            with suppress(InputError), open_image(Path(record.inputs.images[0].path)) as source:
+                if source.scaling:
+                    return True
+    return False
 
 
 def _identity(identity: Json) -> Json:

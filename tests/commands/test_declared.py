@@ -56,6 +56,17 @@ def test_scenes_that_store_the_same_ground_differently_get_the_same_labels(scene
         np.testing.assert_array_equal(results.labels(name), TRUTH)
 
 
+def test_an_exported_tile_declares_the_scale_of_its_scene(tmp_path):
+    (tmp_path / "images").mkdir()
+    stored = np.tile(np.where(TRUTH, 6500, 5500).astype(np.uint16), (1, 4, 8))
+    with rasterio.open(write_raster(tmp_path / "images" / "a.tif", stored), "r+") as file:
+        file.scales, file.offsets = [1e-4], [-0.1]
+    su.select(predict(tmp_path).path, count=1, tile=64, to="cvat", out=tmp_path / "next")
+    [tile] = (tmp_path / "next" / "tiles").iterdir()
+    with rasterio.open(tile) as file:
+        assert np.unique(file.read(1) * file.scales[0] + file.offsets[0]) == pytest.approx([0.45, 0.55])
+
+
 def test_a_range_that_fits_only_the_stored_numbers_needs_the_flag(scenes):
     with pytest.raises(InputError, match=r"scale and offset.*--stored-values"):
         predict(scenes, max_value=10000)

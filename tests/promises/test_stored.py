@@ -1,5 +1,6 @@
 """The files that each release wrote still open, and still mean the same."""
 
+import json
 import os
 import shutil
 import time
@@ -11,6 +12,7 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
+from seg_uncertainty.results.folder import ResultFolder
 from tests.promises import examples
 from tests.promises.compare import (
     assert_records_match_tables,
@@ -133,3 +135,15 @@ def test_an_unfinished_training_run_resumes(stored, capsys):
         (finished | finished["identity"])[name] == identity[name] for name in identity.keys() - {"multilabel"}
     )
     assert list(su.load_checkpoint("training").classes) == list(CLASSES.values())
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, None), (0.01, True)])
+def test_an_unfinished_folder_of_scaled_rasters_goes_on_reading_their_stored_numbers(stored, scale, expected):
+    examples.as_if_made_here(Path("results"))
+    folder = ResultFolder("results")
+    folder.run.write_text(json.dumps(json.loads(folder.run.read_text()) | {"status": "running"}))
+    [raster] = (record for record in map(folder.read_record, folder.names()) if record.kind == "raster")
+    with pytest.importorskip("rasterio").open(raster.inputs.images[0].path, "r+") as file:
+        file.scales = [scale] * file.count
+    run = folder.read_run()
+    assert (run.resume_with.get("stored_values"), run.identity.get("stored_values")) == (expected, expected)
