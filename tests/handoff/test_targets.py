@@ -425,7 +425,8 @@ def test_the_export_of_one_overlapping_class_has_the_others_too(tmp_path, to, sh
         nibabel.save(nibabel.Nifti1Image(blocks(0, shape), np.eye(4)), image := tmp_path / "a.nii")
     else:
         image = picture(tmp_path, "a", blocks(0)).image
-    list_classes(tmp_path / "r", names := ["x", "y", "z"], overwrite=False)
+    names = ["x", "y", "z"]
+    list_classes(tmp_path / "r", ClassTable.of(names).overlapping(), overwrite=False)
     for index, name in enumerate(names):
         options = {"classes": ClassTable.of(["background", name]), "identity": {"output_index": index}}
         results_of(tmp_path / "r" / name, [(Item("a", image), 0.1, wanted[index].astype(int))], **options)
