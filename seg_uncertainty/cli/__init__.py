@@ -95,7 +95,7 @@ def _with_optional_masks(command: Command, name: str) -> Command:
     """What the help and the errors show of a script that is either `evaluate` or `predict`."""
     masks = command.options.model_fields["masks"]
     optional = option(masks.description or "", default=None)
-    options = create_model(name, __base__=command.options, masks=(masks.annotation, optional))
+    options = create_model(name, __base__=command.options, masks=(Path, optional))
     summary = "Map where a network is unsure. With --masks, also score its labels and its maps."
     return replace(command, name=name, summary=summary, options=options)
 

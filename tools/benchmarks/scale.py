@@ -166,7 +166,7 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     from unittest.mock import patch
 
     import seg_uncertainty as su
-    from seg_uncertainty.training import examples, spill
+    from seg_uncertainty.training import examples
     from seg_uncertainty.training.loop import Loop
 
     folders = {name: scratch / name for name in ("images", "masks")}
@@ -184,7 +184,7 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
         with (
             patch.object(examples, "CACHE_BYTES", cache),
-            patch.object(spill, "DISK_SHARE", disk),
+            patch.object(examples, "DISK_SHARE", disk),
             patch.object(Loop, "_step", timed),
         ):
             su.train(**folders, **recipe, out=scratch / "run", overwrite=True)
@@ -192,7 +192,7 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         # The first steps warm up, and the last have no batch to prepare beside them.
         return (ends[-4] - ends[1]) / (len(ends) - 5)
 
-    cases = {"cached": (2**40, 0.0), "spilled": (0, spill.DISK_SHARE), "decoded": (0, 0.0)}
+    cases = {"cached": (2**40, 0.0), "spilled": (0, examples.DISK_SHARE), "decoded": (0, 0.0)}
     rounds = [{name: seconds_per_step(*case) for name, case in cases.items()} for _ in range(options.rounds)]
     best = {name: min(times[name] for times in rounds) for name in cases}
     ratios = {f"{name}_ratio": best[name] / best["cached"] for name in ("spilled", "decoded")}

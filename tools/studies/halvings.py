@@ -85,7 +85,7 @@ def _judged(
         estimator = Estimator(fit.held_out())
         folder, of_images = FolderCounts(images[0].counts.shape[1]), defaultdict(list)
         for index in others:
-            (rows, classes, probs, advice), kept = scored[index], frames[index]
+            (rows, classes, probs, advice), kept = scored[index], kept_frames[index]
             errors = fit.model.logits(rows, classes).sigmoid()
             chances = true_class_chances(probs, classes[:, 0], errors, advice)
             counts = (expected_counts(chances, classes[:, 0]) * kept.summary.pixels / len(rows)).numpy()
