@@ -227,7 +227,7 @@ def test_the_folder_above_the_classes(tmp_path, capsys):
     ]:
         with pytest.raises(su.SegUncertaintyError, match=message):
             call()
-    (tmp_path / "all/run.json").write_text(json.dumps(results.run | {"format_version": 2}))
+    (tmp_path / "all/run.json").write_text(json.dumps(results.run | {"format_version": 99}))
     with pytest.raises(su.SegUncertaintyError, match="upgrade"):
         su.open_results("all")
 

@@ -44,10 +44,7 @@ def test_a_second_opinion_keeps_the_commit_that_it_was_fitted_with(hub):
     stored = SecondOpinion(fitted_with, PatchScale(14), (), probe, bank).to_json()
     later = hub("some/encoder", "b" * 40, 1)
     assert Encoder("some/encoder", *CPU).id.sha256 == later != fitted_with.sha256
-    assert (
-        SecondOpinion.from_json(stored, probe, bank).load_encoder(None, *CPU).opinion.encoder.revision
-        == "a" * 40
-    )
+    assert SecondOpinion.from_json(stored, probe, bank).load_encoder(None, *CPU).id.revision == "a" * 40
 
 
 def test_a_swiglu_encoder_is_known_however_transformers_lays_it_out(tmp_path):
