@@ -1,4 +1,4 @@
-"""Fitting a second opinion on reference images, for `calibrate --second-opinion` and for `audit`."""
+"""Fitting a second opinion on reference images."""
 
 import filecmp
 from collections import defaultdict

@@ -56,7 +56,7 @@ def upgraded_run(run: Json, folder: "ResultFolder") -> Json:
     if run["format_version"] == FORMAT_VERSION:
         return run
     summaries = _SUMMARIES + _SUMMARIES_OF_0_2 if "background" in run else _SUMMARIES
-    upgraded = run | {
+    upgraded: Json = run | {
         "format_version": FORMAT_VERSION,
         "inspection": "uncertainty",
         "style": run["style"] | {"opacity": _OPACITY},

@@ -44,7 +44,7 @@ class Quality:
     ) -> None:
         self._classes, self._background = classes, background
         self._left_out = [channel for channel in (background, void) if channel is not None]
-        self.estimator = held_out and Estimator(held_out, background, void)
+        self.estimator = Estimator(held_out, background, void) if held_out else None
         self._trusted = False
         self._true = np.zeros((3, len(classes)))
         self._checks: dict[str, list[list[Any]]] = defaultdict(list)
