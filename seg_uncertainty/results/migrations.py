@@ -94,6 +94,8 @@ def _options(run: Json) -> Json:
     identity, style = _identity(run["identity"]), run["style"]
     settings = {name: identity[name] for name in _OPTIONS_IN_IDENTITY if identity.get(name) is not None}
     settings |= {"colormap": style["colormap"], "limits": style["limits"], "opacity": _OPACITY}
+    if identity.get("model_factory") and not identity.get("resize"):
+        settings["resize"] = [0]  # the size that a Hugging Face folder states was not applied
     if run.get("chosen", style["map"] != "variance"):
         settings["map"] = style["map"]
     return settings
