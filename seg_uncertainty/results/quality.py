@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from seg_uncertainty.calibration.estimates import Estimator, FolderCounts
-from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.metrics.counts import class_dice, mean_dice, rank_correlation
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.records import ClassSums, ImageRecord
+
+if TYPE_CHECKING:  # it loads torch, which drawing a page does not need
+    from seg_uncertainty.calibration.held_out import HeldOut
 
 Row = dict[str, Any]
 _ENDS = ("", "_low", "_high")
@@ -40,7 +42,7 @@ class Quality:
         classes: ClassTable,
         background: int | None = None,
         void: int | None = None,
-        held_out: HeldOut | None = None,
+        held_out: "HeldOut | None" = None,
     ) -> None:
         self._classes, self._background = classes, background
         self._left_out = [channel for channel in (background, void) if channel is not None]
