@@ -1,7 +1,7 @@
 """The table of maps. The files, the metrics, the overlays and the page all loop over it."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,8 @@ class Map:
 DEFAULT_OPACITY = 0.5
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
 BY_DICE = "predicted_dice"
+# Labels alone give no map. Their overlays show the labels, and only masks can rank their images.
+LABELS, BY_ERRORS = "labels", "error_rate"
 
 MAPS = {
     "variance": Map("variance", "How far the samples disagree.", (1e-4, 0.3), log=True, floor=1e-3),
@@ -112,10 +114,15 @@ MAPS = {
 }
 
 
-def map_named(name: str, present: Container[str] = MAPS) -> Map:
+def map_named(name: str, present: Collection[str] = MAPS) -> Map:
     """A map's record. It must be among the `present` ones."""
     if name not in MAPS:
         raise InputError(f"there is no map {name!r}; choose from {', '.join(MAPS)}")
+    if not present:
+        raise InputError(
+            f"labels alone show no doubt, so there is no {name} map; for maps, give --labels together with "
+            "--second-opinion or a --calibration"
+        )
     if name not in present:
         raise InputError(
             f"these results have no {name} map, which needs {MAPS[name].needs}, or --keep-maps left it out; "

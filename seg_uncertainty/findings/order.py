@@ -2,32 +2,34 @@
 
 import json
 from array import array
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from seg_uncertainty.core.maps import BY_DICE, Map
+from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS, Map
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.records import Columns
 
 
 @dataclass(frozen=True)
 class Order:
-    """`images` go by the mean of a map, or by predicted Dice. `regions` are found in a map."""
+    """`images` go by the mean of a map, predicted Dice or their errors. `regions` are found in a map."""
 
     images: str
     regions: str
 
 
-def choose_order(rank_by: str | None, maps: Container[str], *, prefers_dice: bool = False) -> Order:
+def choose_order(rank_by: str | None, maps: Collection[str], *, prefers_dice: bool = False) -> Order:
     """The order that the user asks for with `rank_by`, or else the best that is known.
 
     Args:
         maps: Those that the run computes.
         prefers_dice: Whether predicted Dice ordered the calibration's images better than any map.
     """
+    if not maps:
+        return Order(BY_ERRORS, "confidence")
     best_map = "error_probability" if "error_probability" in maps else "confidence"
     images = rank_by or (BY_DICE if prefers_dice else best_map)
     return Order(images, best_map if images == BY_DICE else images)
@@ -35,6 +37,8 @@ def choose_order(rank_by: str | None, maps: Container[str], *, prefers_dice: boo
 
 def score_of(columns: Columns, ranked_by: str, kind: Map) -> float | None:
     """An input's doubt, from 0 up. `kind` describes the map that ranks it, or else its regions."""
+    if ranked_by == BY_ERRORS:
+        return columns.error_rate
     if ranked_by == BY_DICE:
         dice = columns.get(BY_DICE)
         return None if dice is None else plain(1 - dice)

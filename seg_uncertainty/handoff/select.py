@@ -22,6 +22,11 @@ def select_for_labelling(
     records = list(results.records())
     if not records:
         raise InputError(f"{folder} holds no finished image; run predict again")
+    if not results.run_record.maps:
+        raise InputError(
+            f"{folder} holds labels alone, which show no doubt to choose by; run predict again with "
+            "--second-opinion, into another --out"
+        )
     destination = SelectionFolder(out, to, overwrite)
     with destination.held():
         with results.checking():

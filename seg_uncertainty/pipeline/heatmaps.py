@@ -7,6 +7,7 @@ from pathlib import Path
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.job import check_replaceable
+from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.previews import draw_color_bars, redraw, with_style
@@ -43,8 +44,11 @@ def _restyled(results: Results, options: StyleOptions, overwrite: bool) -> RunRe
             records.append(results.record(name))
     if not records:
         raise InputError(f"{folder.root} holds no finished image; run predict again")
+    if options.map and not records[0].maps:
+        map_named(options.map, ())
     restyled = with_style(run.replace(maps=records[0].maps), options, run)
-    if not any(folder.maps(each.name, each.kind, restyled.style.map).exists() for each in records):
+    shown = (folder.maps(each.name, each.kind, restyled.style.map) for each in records)
+    if restyled.maps and not any(path.exists() for path in shown):
         raise InputError(f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them")
     if not overwrite:
         for name in (PAGE, LISTING):
@@ -76,11 +80,9 @@ def _draw(root: Path, run: RunRecord, inspection: Inspection) -> None:
     folder.write_run(run)
     if run.finished:
         write_page(root, inspection)
-    drawn, stale, scale = len(redrawn.overlays), len(redrawn.stale), run.scales[run.style.map]
-    say(
-        f"Drew {counted(drawn, 'overlay')} of {run.style.map}, on a scale from "
-        f"{scale.low:g} to {scale.high:g}, in {root / 'overlays'}"
-    )
+    drawn, stale, scale = len(redrawn.overlays), len(redrawn.stale), run.scales.get(run.style.map)
+    on_scale = f" on a scale from {scale.low:g} to {scale.high:g}," if scale else ""
+    say(f"Drew {counted(drawn, 'overlay')} of {run.style.map},{on_scale} in {root / 'overlays'}")
     if stale:
         share = f"{stale:,} of {counted(drawn + stale, 'overlay')}"
         raise FilesFailedError(f"{share} could not be drawn again, and keep their earlier look")

@@ -28,7 +28,7 @@ from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.report.previews import draw_input
 from seg_uncertainty.results.csv_files import plain
-from seg_uncertainty.results.fields import FieldCollector, step_for
+from seg_uncertainty.results.fields import FieldCollector, Fields, step_for
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.outputs import OutputFiles, Step
 from seg_uncertainty.results.records import ClassSums, Columns, Figure, ImageRecord, Inputs, RunRecord
@@ -153,11 +153,13 @@ class ImageWriter:
 
         map = self._to.order.regions
         search = RegionSearch(map, run.map_kind(map), region_limit(self._format), unknown_above)
-        view = FlatView.of(search.kind.doubt(fields.maps[map]), source.aspect, source.axis_codes)
+        interest = search.kind.doubt(fields.maps[map]) if run.maps else _errors_or_objects(fields)
+        view = FlatView.of(interest, source.aspect, source.axis_codes)
         overlay = draw_input(folder, name, view, source, fields, run)
         found = self._to.inspection.find(fields, search)
         columns = {"pixels": self._pixels, **(more_columns or {}), **found.columns}
-        columns |= {f"mean_{map}": _share(total, self._pixels) for map, total in self._map_sums.items()}
+        if run.maps:
+            columns |= {f"mean_{map}": _share(total, self._pixels) for map, total in self._map_sums.items()}
         if fields.target is not None:
             columns["error_rate"] = _share(self._wrong, self._labelled)
         record = ImageRecord(
@@ -189,6 +191,13 @@ class ImageWriter:
             self._files.abandon()
             with suppress(OSError):
                 self._to.folder.remove(self._item.name, self._to.run.own_maps)
+
+
+def _errors_or_objects(fields: Fields) -> np.ndarray:
+    """Where no map says which slices of a volume are worth showing."""
+    if fields.target is None:
+        return fields.labels > 0
+    return (fields.labels != fields.target) & (fields.target != VOID)
 
 
 def _array(batch_of_one: Tensor) -> np.ndarray:

@@ -30,7 +30,7 @@ def predict_folder(options: PredictOptions) -> Results:
         items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         if description := pipeline.try_out(items):
-            options = _with_maps(options, description, pipeline)
+            options, description = _with_maps(options, description, pipeline)
         _check_figures(options, pipeline, (decoder or pipeline.source).classes)
         job = FolderJob(options, pipeline, items, decoder, description, Inspection(), warnings, ranks)
         results = map_folder(job)
@@ -48,14 +48,20 @@ def predict_folder(options: PredictOptions) -> Results:
     return results
 
 
-def _with_maps(options: PredictOptions, description: Description, pipeline: Pipeline) -> PredictOptions:
+def _with_maps(
+    options: PredictOptions, description: Description, pipeline: Pipeline
+) -> tuple[PredictOptions, Description]:
     """Refuse a map that the run does not give, and leave out those that say nothing."""
-    for name in filter(None, (*description.maps, options.rank_map, *options.keep_maps)):
+    telling = description.maps
+    if pipeline.source.labels_only:
+        telling = tuple(name for name in telling if name not in ("entropy", "confidence"))
+    if not telling:
+        description = description._replace(maps=())
+    for name in filter(None, (*description.maps, options.map, options.rank_map, *options.keep_maps)):
         map_named(name, description.maps)
     if pipeline.source.labels_only and not options.keep_maps:
-        told = tuple(name for name in description.maps if name not in ("entropy", "confidence"))
-        return options.replace(keep_maps=told)
-    return options
+        options = options.replace(keep_maps=telling)
+    return options, description
 
 
 def _check_figures(options: PredictOptions, pipeline: Pipeline, classes: ClassTable) -> None:

@@ -15,7 +15,6 @@ from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.job import as_identity
-from seg_uncertainty.core.maps import BY_DICE
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.result_folders import folders_for
@@ -40,6 +39,10 @@ from seg_uncertainty.results.sums import counted_sums
 _MOST_WARNINGS = 100
 # These name the source and the folder, or suit one machine.
 _NEVER_RESUMED = {"checkpoint", "probabilities", "labels", "out", "overwrite", "device", "memory_budget"}
+_WITHOUT_PROBABILITIES: dict[str, Any] = {
+    **dict.fromkeys(("nll", "brier", "ece", "reliability")),
+    "error_detection": {},
+}
 _LIBRARIES = ("torch", "torchvision", "segmentation_models_pytorch", "numpy", "numba")
 
 
@@ -53,7 +56,7 @@ class ResultRun:
         options: All those of the command. The style and `rank_by` are no part of the identity, since
             finished inputs are drawn and ranked again.
         identity: Whatever else decides the results, as JSON. A folder is resumed only where it is the same.
-        maps: Those that the predictor gives. Empty if no input could be opened to find out.
+        maps: Those that the predictor gives. Empty for labels alone, and if no input could be opened.
     """
 
     def __init__(
@@ -146,7 +149,10 @@ class ResultRun:
         for item in items:
             if self._done(item) and (state := self._folder.read_metric_state(item.name)):
                 suite.merge(MetricSuite.from_state(state))
-        return suite.compute(self._code.classes, self._ignore) if suite.images else None
+        if not suite.images:
+            return None
+        metrics = suite.compute(self._code.classes, self._ignore)
+        return metrics if self._run.maps else metrics | _WITHOUT_PROBABILITIES
 
     def finish(
         self,
@@ -319,8 +325,8 @@ class ResultRun:
         figures, area_rows = self._quality.add(record)
         sums = record.sums.replace(present=self._quality.present(record))
         record = record.replace(columns=record.columns.updated(figures), sums=sums)
-        if self._order.images == BY_DICE:
-            record = self._with_score(record, BY_DICE)
+        if self._order.images != self._order.regions:
+            record = self._with_score(record, self._order.images)
         # Estimates that are not fit to be shown still give the order.
         record = record.replace(columns=record.columns.updated(self._quality.shown(figures)))
         return record, [self._quality.shown(row) for row in area_rows]

@@ -14,7 +14,7 @@ import jinja2
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.drawing.flat_view import SliceStack
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
@@ -24,6 +24,7 @@ from seg_uncertainty.report.verdict import (
     BASELINE,
     best_map,
     better_ranking,
+    labels_verdict,
     ranked_scores,
     score_title,
     verdict,
@@ -66,6 +67,8 @@ class PageParts:
 def usual_parts(results: Results) -> PageParts:
     """For a run that looks for the model's errors."""
     run, first = results.run_record, next(results.records(), None)
+    if not run.maps:
+        return _labels_parts(results)
     doubtful = "Patches where the labels are in doubt, scored by the doubt in their "
     doubtful += f"{score_title(first.regions_by if first else run.ranked_by)}, summed."
     lists = []
@@ -86,6 +89,13 @@ def usual_parts(results: Results) -> PageParts:
     )
 
 
+def _labels_parts(results: Results) -> PageParts:
+    note = "Patches where the labels and the mask disagree, by their size. Either may be wrong."
+    lists = [RegionList("label-error", "Disagreements", note, "label_errors.csv")] if results.metrics else []
+    column = BY_ERRORS if results.metrics else "pixels"
+    return PageParts(labels_verdict(results.metrics), column, lists, judges_maps=False, beside="truth")
+
+
 def write_report(results: Results, parts: PageParts) -> Path:
     """Write the page, record it in run.json, and return its path."""
     folder, run, metrics = results.folder, results.run_record, results.metrics
@@ -99,7 +109,8 @@ def write_report(results: Results, parts: PageParts) -> Path:
     images = _Images(results, hide)
     scores = ranked_scores(metrics) if parts.judges_maps else []
     plots = {}
-    if metrics and metrics["pixels"]:
+    scored = bool(metrics and metrics["pixels"])
+    if metrics and scored and run.maps:
         plots["reliability"] = reliability_plot(metrics)
         if scores:
             plots["risk_coverage"] = risk_coverage_plot(metrics)
@@ -120,6 +131,7 @@ def write_report(results: Results, parts: PageParts) -> Path:
         low_is_doubtful=[name for name, kind in kinds.items() if kind.low_is_doubtful],
         better_ranking=better_ranking(metrics, run.ranked_by) if scores else None,
         estimate={**results.estimate, "sentence": estimate} if results.estimate else None,
+        scored=scored,
         scores=scores,
         baseline=BASELINE,
         best=best_map(metrics) if scores else None,

@@ -16,13 +16,13 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.job import Fingerprint
+from seg_uncertainty.core.maps import LABELS
 from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.data.formats.picture import write_image, write_paletted
 from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, SliceStack, fit, resize
 from seg_uncertainty.drawing.overlay import backdrop, paint
 from seg_uncertainty.drawing.scales import Scale, color_bar, color_table, fitted_scale
-from seg_uncertainty.drawing.style import Style
 from seg_uncertainty.results.fields import Fields, flat_backdrop
 from seg_uncertainty.results.folder import ResultFolder, content_of
 from seg_uncertainty.results.reader import Results
@@ -37,23 +37,19 @@ def with_style(run: RunRecord, options: StyleOptions, earlier: RunRecord | None 
 
     A folder keeps the fixed scales of its `earlier` run, so that its pictures still compare.
     """
-    maps = run.maps or [options.map or "confidence"]  # there are none if no input could be opened
-    shown = options.shown_map(maps)
+    maps = run.maps
+    shown = options.shown_map(maps) if maps else LABELS
     scales = {name: Scale.of_kind(run.map_kind(name), len(run.classes)) for name in maps}
     if earlier is not None:
         with_own_limits = earlier.style.map if earlier.style.limits else None
         for name in (scales.keys() & earlier.scales.keys()) - {with_own_limits}:
             scales[name] = earlier.scales[name]
-    if isinstance(options.limits, tuple):
+    if maps and isinstance(options.limits, tuple):
         scales[shown] = scales[shown].with_limits(options.limits)
     style = StyleRecord.model_validate(
         {"map": shown, "colormap": options.colormap, "limits": options.limits, "opacity": options.opacity}
     )
     return run.replace(style=style, scales=scales)
-
-
-def style_of(run: RunRecord) -> Style:
-    return Style(run.style.map, run.style.colormap, run.scales, run.style.opacity)
 
 
 def draw_color_bars(folder: ResultFolder, run: RunRecord) -> None:
@@ -70,8 +66,7 @@ def draw_input(
     _draw_classes(folder, name, view, fields, run.class_table)
     if view.slices:
         _draw_slices(folder, name, view, source)
-    maps = {map: fields.maps[map] for map in run.maps}
-    return _draw_maps(folder, name, view, picture, maps, style_of(run))
+    return _draw_maps(folder, name, view, picture, fields, run)
 
 
 @dataclass
@@ -89,20 +84,22 @@ def redraw(results: Results, run: RunRecord) -> Redrawn:
     The pictures of one that cannot be drawn stay, since they may be all that is left of it.
     """
     folder, shown = results.folder, run.style.map
-    if run.style.limits == "auto":
+    if run.maps and run.style.limits == "auto":
         scale = fitted_scale(run.scales[shown], _all_values(results, shown))
         run = run.replace(scales=run.scales | {shown: scale})
     redrawn = Redrawn(run)
     for name in progress_bar(results.stored_names(), desc="overlays"):
         try:
             record = results.record(name)
-            maps = results.fields(record, record.maps).maps
+            fields = results.fields(record, record.maps, labels=not record.maps)
             picture = results.backdrop(record)
         except InputError as error:
             note(f"error: {error}")
             redrawn.stale.append(name)
             continue
-        redrawn.overlays[name] = _draw_maps(folder, name, record.view, picture, maps, style_of(run))
+        redrawn.overlays[name] = _draw_maps(
+            folder, name, record.view, picture, fields, run.replace(maps=record.maps)
+        )
         if folder.read_record(name):
             folder.update_record(record.replace(overlay=redrawn.overlays[name]))
     return redrawn
@@ -120,21 +117,22 @@ def _draw_maps(
     name: str,
     view: FlatView,
     picture: np.ndarray,
-    maps: Mapping[str, np.ndarray],
-    style: Style,
+    fields: Fields,
+    run: RunRecord,
 ) -> Fingerprint:
     """Everything that depends on the style. `picture` is the flattened backdrop."""
+    style = run.overlay_style()
     colors = color_table(style.colormap)
     has_slices = bool(view.slices) and folder.class_grids(name).is_file()
-    for map, values in maps.items():
-        scale = style.scales[map]
+    for map in run.maps:
+        scale, values = style.scales[map], fields.maps[map]
         painted = paint(scale.levels(view.flatten(values, np.nan)), colors)
         write_image(folder.preview(name, map), view.number(resize(painted, view.preview_size)))
         if has_slices:
             stack = SliceStack(view)
             for number, strip in enumerate(stack.strips(stack.slices(values))):
                 write_paletted(folder.strip(name, number, map), scale.levels(np.concatenate(strip)), colors)
-    blended = style.blend(picture, view, maps[style.map])
+    blended = style.blend(picture, view, fields.maps[style.map] if run.maps else fields.labels)
     write_image(folder.preview(name, "thumbnail"), resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE)))
     write_image(folder.overlay(name), style.above_color_bar(view.number(blended)))
     return content_of(folder.overlay(name))

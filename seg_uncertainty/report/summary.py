@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.core.console import counted, note, say
-from seg_uncertainty.core.maps import BY_DICE
+from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.report.estimate import estimate_sentence
-from seg_uncertainty.report.verdict import better_ranking, ranked_scores, verdict
+from seg_uncertainty.report.verdict import better_ranking, labels_verdict, ranked_scores, verdict
 from seg_uncertainty.results.reader import Results
 
 _NAMED = 3
+_ORDERS = {BY_DICE: "Lowest predicted Dice", BY_ERRORS: "Most errors"}
 _FIGURES = {
     "miou": "mIoU",
     "mean_dice": "Dice",
@@ -34,7 +35,7 @@ def print_summary(results: Results, out: Path) -> None:
         say(sentence if metrics is None else f"Without the masks, the estimate would be this. {sentence}")
     if metrics is not None:
         _print_detection(metrics)
-        for sentence in verdict(metrics):
+        for sentence in verdict(metrics) if run.maps else labels_verdict(metrics):
             say(sentence)
         if advice := better_ranking(metrics, run.ranked_by):
             note(advice)
@@ -43,9 +44,8 @@ def print_summary(results: Results, out: Path) -> None:
         if len(first) < _NAMED:
             first.append(record.name)
         unfamiliar += record.columns.unfamiliar
-    if len(first) > 1:
-        order = "Lowest predicted Dice" if run.ranked_by == BY_DICE else "Most uncertain"
-        say(f"{order}: {', '.join(first)}")
+    if len(first) > 1 and (run.maps or metrics):
+        say(f"{_ORDERS.get(run.ranked_by, 'Most uncertain')}: {', '.join(first)}")
     if unfamiliar:
         say(f"Unlike the calibration's images: {counted(unfamiliar, 'image')}, flagged in images.csv")
     if first:
@@ -53,7 +53,10 @@ def print_summary(results: Results, out: Path) -> None:
 
 
 def _print_figures(metrics: Mapping[str, Any]) -> None:
-    say(", ".join(f"{label} {_figure(metrics[key])}" for key, label in _FIGURES.items() if key in metrics))
+    shown = [key for key in _FIGURES if key in metrics]
+    if metrics["reliability"] is None:
+        shown = [key for key in shown if key not in ("nll", "ece")]
+    say(", ".join(f"{_FIGURES[key]} {_figure(metrics[key])}" for key in shown))
     if confusions := _largest_confusions(metrics):
         say(f"Largest confusions, as shares of all labelled pixels: {'; '.join(confusions)}")
     if "suggestions" in metrics:

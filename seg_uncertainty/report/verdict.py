@@ -96,6 +96,17 @@ def verdict(
     return sentences
 
 
+def labels_verdict(metrics: Mapping[str, Any] | None) -> list[str]:
+    """As `verdict`, for labels that come with no probabilities."""
+    advice = "Labels alone show no doubt. For a map of where they are likely wrong, add --second-opinion."
+    if metrics is None:
+        return ["There are no masks, so these labels are only counted and shown.", advice]
+    if not metrics["pixels"]:
+        return ["No pixel of the masks is labelled.", "Check the masks and the void label."]
+    wrong = _percent(1 - metrics["pixel_accuracy"])
+    return [f"The labels differ from the masks on {wrong} of the labelled pixels.", advice]
+
+
 def _headline(
     name: str, ours: Mapping[str, float], theirs: Mapping[str, float] | None, words: Mapping[str, str]
 ) -> str:

@@ -69,7 +69,7 @@ class FieldCollector:
                 self._others[name][begun] = values[firsts]
         if not self._maps:
             self._maps = {name: np.zeros(self._grid, np.float32) for name in maps}
-        if step == 1:
+        if step == 1 or not maps:
             for name, values in maps.items():
                 self._maps[name][window] = values
             return

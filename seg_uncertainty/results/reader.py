@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from PIL import Image
 
 from seg_uncertainty.core.classes import ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import map_named
+from seg_uncertainty.core.maps import LABELS, map_named
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats import files_of
@@ -23,7 +24,6 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.drawing.flat_view import resize
 from seg_uncertainty.drawing.scales import Scale
-from seg_uncertainty.drawing.style import Style
 from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.csv_files import read_csv
 from seg_uncertainty.results.fields import FieldCollector, Fields, flat_backdrop, step_for
@@ -115,10 +115,14 @@ class Results:
         """An input under one of its maps, by default that of the overlays. A notebook displays it."""
         record, run = self.record(name), self.run_record
         map = map or run.style.map
-        _check_has_map(record, map)
-        scale = run.scales.get(map) or Scale.of_kind(run.map_kind(map), len(run.classes))
-        style = Style(map, run.style.colormap, {map: scale}, run.style.opacity)
-        blended = style.blend(self.backdrop(record), record.view, self.fields(record, [map]).maps[map])
+        style = replace(run.overlay_style(), map=map)
+        if map == LABELS:
+            values = self.fields(record, [], labels=True).labels
+        else:
+            _check_has_map(record, map)
+            scale = run.scales.get(map) or Scale.of_kind(run.map_kind(map), len(run.classes))
+            style, values = replace(style, scales={map: scale}), self.fields(record, [map]).maps[map]
+        blended = style.blend(self.backdrop(record), record.view, values)
         return Image.fromarray(style.above_color_bar(record.view.number(blended)))
 
     # The members below are for the package's own features. They may change between releases.
@@ -189,7 +193,8 @@ class Results:
             if labels and record.has_second_opinion:
                 files["suggested"] = stack.enter_context(self.open_labels(record, suggested=True))
             code = LabelCode(self.classes, None)
-            for window, block in self.map_blocks(record, maps):
+            blocks = self.map_blocks(record, maps) if maps else ((at, {}) for at in files["labels"].blocks())
+            for window, block in blocks:
                 layers = {name: code.decode(file.read(window)[0][..., 0]) for name, file in files.items()}
                 collector.add(window, block, **layers)
         return collector.fields()

@@ -13,6 +13,7 @@ from seg_uncertainty.core.result_folders import FORMAT
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.drawing.flat_view import FlatView
 from seg_uncertainty.drawing.scales import Scale
+from seg_uncertainty.drawing.style import Style
 
 FORMAT_VERSION = 2
 
@@ -288,6 +289,12 @@ class RunRecord(_Record):
         if own := self.own_maps.get(name):
             return Map(own.title, own.meaning, own.limits, floor=own.floor)
         return map_named(name)
+
+    def overlay_style(self) -> Style:
+        colors = dict(enumerate(self.class_table.palette))
+        if self.background is not None:
+            del colors[self.class_table.ids.index(self.background)]
+        return Style(self.style.map, self.style.colormap, self.scales, self.style.opacity, colors)
 
     def to_json(self) -> dict[str, Any]:
         """Some keys are there only where they have something to say."""

@@ -121,8 +121,8 @@ class MaskOptions(ClassOptions, ImageOptions):
         identity=False,
     )
     mask_position: Literal["auto", "header", "ignore"] = option(
-        "Whether a mask lies where its header says, or lines up with its image as both are stored. auto "
-        "follows the header, and refuses a scan's mask whose header may be careless.",
+        "Whether a mask, or a file of --labels, lies where its header says, or lines up with its image as "
+        "both are stored. auto follows the header, and refuses a scan's mask whose header may be careless.",
         default="auto",
         identity=False,
     )

@@ -1,13 +1,13 @@
 """The options of running a source over a folder of images: to map them, to score them or to calibrate."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE
-from seg_uncertainty.core.options.base import option
+from seg_uncertainty.core.options.base import option, same_as
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.options.sources import SourceOptions
@@ -38,6 +38,7 @@ class PredictOptions(ResultOptions, RunOptions):
         default=(),
         identity=False,
     )
+    mask_position: Literal["auto", "header", "ignore"] = same_as(MaskOptions, "mask_position")
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -58,11 +59,8 @@ class PredictOptions(ResultOptions, RunOptions):
         # An exported file may hold a calibration, which shows only once it is read.
         if self.calibration is None and not any(path.suffix.lower() == ".onnx" for path in self.checkpoint):
             self.check_uncalibrated()
-        if self.labels and self.calibration is None:
-            raise InputError(
-                "labels alone show no doubt, so --labels needs --calibration FILE, from "
-                "`calibrate --labels DIR --second-opinion`"
-            )
+        if self.changed("mask_position") and not (self.labels or self.has_masks):
+            raise InputError("--mask-position says where --labels or --masks lie; leave it out")
         if self.keep_maps and self.map and self.map not in self.keep_maps:
             raise InputError(f"the overlays show {self.map}, so --keep-maps must include it")
         return self

@@ -53,9 +53,12 @@ def pair_annotations(
     images: list[Found], files: list[Found], masked: set[Found], search: MaskSearch
 ) -> tuple[dict[Found, Annotation], list[Annotation]]:
     """The annotation of each image that is not `masked` already, and those that are left without an image."""
+    others = unmatched(files, list(masked))
+    if not search.predicted:
+        _refuse_namesakes(sorted({*files} - {*others}, key=lambda file: file.relative), search)
     entries: list[Annotation] = []
     single: dict[Found, Annotation] = {}
-    for file, annotation in readable(unmatched(files, list(masked)), search, needed=not masked):
+    for file, annotation in readable(others, search, needed=not masked):
         listed = annotation.file.entries
         if listed is None:
             single[file] = annotation
@@ -100,6 +103,16 @@ def pair_annotations(
     rest = [image for image in images if image not in drawn and image not in masked]
     drawn = finished(drawn, search.empty_frames)
     return drawn | _without_objects(rest, files, named.values(), search), unused
+
+
+def _refuse_namesakes(files: list[Found], search: MaskSearch) -> None:
+    """These files are named after images that have masks of pixels. Either may be the correction."""
+    for file, _ in readable(files, search, needed=False):
+        raise AmbiguousPairError(
+            f"{file.path} is for an image that also has a mask of pixels; choose with --mask-pattern, such "
+            f"as '*{file.path.suffix}' for the annotations, or remove one of them",
+            file,
+        )
 
 
 def _pair_by_name(

@@ -59,7 +59,8 @@ def _saved_files(
     items: dict[Found, Item], root: Path, what: str, settings: ImageOptions
 ) -> dict[Found, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
-    search = MaskSearch(settings.images, root, predicted=True)
+    position = getattr(settings, "mask_position", "auto")
+    search = MaskSearch(settings.images, root, position=position, predicted=True)
     files = _files(root, what, settings, list(items.values()))
     drawings = [file for file in files if what == "label" and is_claimed(file.path)]
     arrays = sorted(set(files) - set(drawings), key=lambda file: file.relative)

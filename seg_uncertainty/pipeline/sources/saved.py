@@ -67,7 +67,7 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
     # No file need hold the last class that the calibration knows.
     calibration = images.calibration if isinstance(images, PredictOptions) else None
     count = class_count(as_calibration(calibration)) if calibration else None
-    position = images.mask_position if isinstance(images, MaskOptions) else "auto"
+    position = images.mask_position if isinstance(images, MaskOptions | PredictOptions) else "auto"
     decoder = decide_labels(
         items,
         root,

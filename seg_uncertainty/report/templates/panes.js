@@ -22,8 +22,8 @@ function drawPanes() {
     pane.querySelector(".boxes").replaceChildren(...boxesIn(pane).map(boxOf));
     pane.querySelector(".letters").replaceChildren(...lettersOf(image).map((letter) => element("b", {}, letter)));
   });
-  byId("meaning").textContent = byId("meaning").title = data.meanings[map];
-  Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
+  byId("meaning").textContent = byId("meaning").title = data.meanings[map] ?? "";
+  if (map in data.meanings) Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
   byId("legend").hidden = compare === "errors" || (compare === "image" && !byId("show-outlines").checked);
   byId("error-legend").hidden = compare !== "errors";
   if (shown.image !== image || shown.slice !== slice) {
