@@ -89,8 +89,8 @@ def test_bf16_without_the_hardware_warns_and_is_never_the_default(monkeypatch):
         {"draws": "x"},
         {"backend": "x"},
         {"flips": "x"},
-        {"plan": "no"},
-        {"device": None},
+        {"plan": "perhaps"},
+        {"device": "nowhere"},
     ],
 )
 def test_a_bad_option_is_named(options):
