@@ -59,7 +59,8 @@ def test_an_evaluator_gives_the_same_for_a_batch(stored, name):
 
 @pytest.mark.parametrize("hidden_files", ["kept", "lost"])
 def test_heatmaps_draws_the_page_and_the_overlays_of_a_new_run(stored, hidden_files):
-    folder, style = Path("finished/ensemble"), ["--map", "entropy", "--colormap", "Blues"]
+    folder = Path("finished/ensemble")
+    style = ["--map", "entropy", "--colormap", "Blues", "--limits", "0", "1.5"]
     assert runs.write_folder("ensemble", "new") == 0
     other_style = overlays(Path("new"))
     assert main(["heatmaps", "new", *style]) == 0

@@ -15,7 +15,7 @@ def test_the_page_shows_its_evidence_and_names_as_text(page, report):
     page.goto(report.as_uri())
     expect(page.locator("h1")).to_contain_text("finds errors best, and it beats one pass")
     expect(page.locator(".thumb .name")).to_have_text(NAMES)
-    expect(page.locator("#classes td:first-child")).to_have_text(list(CLASSES.names))
+    expect(page.locator("#classes table:not(#confusion) td:first-child")).to_have_text(list(CLASSES.names))
     expect(page.locator("#failed td")).to_have_text([MARKUP, "cut off"])
     expect(page.locator("#detection tbody tr")).to_have_count(5)
     expect(page.locator(".plot")).to_have_count(2)

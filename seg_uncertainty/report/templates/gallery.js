@@ -26,8 +26,10 @@ function arrangeGallery(page = 0) {
 function filterOf(text, show) {
   // Every file may lie in a folder whose name holds the text, so only a text with a slash is sought in the whole path.
   const named = ({ name, file }) => [name, /[\\/]/.test(text) ? file : file.split(/[\\/]/).pop()].some((each) => each.toLowerCase().includes(text));
+  // The page holds only the end of an absolute path, and the text may be the whole of it.
+  const pasted = ({ file }) => ["/", "\\"].some((slash) => text.endsWith(slash + file.toLowerCase()));
   const marked = (given) => ({ marked: given.length, unmarked: !given.length })[show] ?? given.includes(show);
-  return (image) => named(image) && (show === "all" || marked(marksOf(image)));
+  return (image) => (named(image) || pasted(image)) && (show === "all" || marked(marksOf(image)));
 }
 
 function orderInWords(column) {
