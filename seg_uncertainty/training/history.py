@@ -22,12 +22,12 @@ class History:
 
     def summary(self, start: int, stop: int) -> str:
         """The mean losses of the steps `start:stop`, and the latest of every other figure."""
-        parts = []
+        phrases = []
         for name, values in list(self._taken(stop).items())[1:]:
             value = values[start:].mean() if name in ("loss", "likelihood") else values[-1]
             if not np.isnan(value):
-                parts.append(f"{name} {value:.4g}")
-        return ", ".join(parts)
+                phrases.append(f"{name} {value:.4g}")
+        return ", ".join(phrases)
 
     def write_table(self, path: Path, steps: int) -> None:
         columns = self._taken(steps)

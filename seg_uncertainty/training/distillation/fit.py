@@ -83,8 +83,8 @@ class HeadFit:
         count = min(max(BATCH_PIXELS // math.prod(self._sides), 2), 12)
         draws = torch.rand(count, 1 + len(self._sides), generator=generator, dtype=torch.float64)
         windows = [self._window(draw) for draw in draws.tolist()]
-        parts = [torch.cat(each).to(self._device, torch.float32) for each in zip(*windows, strict=True)]
-        return [each.contiguous() for each in parts[:4]] + list(map(channels_last, parts[4:]))
+        stacked = [torch.cat(each).to(self._device, torch.float32) for each in zip(*windows, strict=True)]
+        return [each.contiguous() for each in stacked[:4]] + list(map(channels_last, stacked[4:]))
 
     def _window(self, draws: list[float]) -> list[Tensor]:
         """One that holds a cell, which is drawn by its weight."""

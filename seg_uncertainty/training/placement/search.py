@@ -167,11 +167,11 @@ def shortlist(trials: Sequence[PlacementTrial], count: int) -> list[PlacementTri
 
 
 def described(placement: Placement) -> str:
-    parts = (
+    phrases = (
         f"{p:g}{'' if kind == 'element' else f' {kind}'} after {', '.join(site.name for site in sites)}"
         for (p, kind), sites in groupby(placement, lambda site: (site.p, site.kind))
     )
-    return "; ".join(parts) or "only the network's own"
+    return "; ".join(phrases) or "only the network's own"
 
 
 def table(search_round: SearchRound) -> list[str]:

@@ -86,7 +86,7 @@ class Trace(Provenance):
 
     def _leave(self, name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
         self._inside[name] = range(self._inside.pop(name).start, len(self._work))
-        if isinstance(output, list | Mapping):  # its parts are sites, and the graph plan takes only those
+        if isinstance(output, list | Mapping):  # its entries are sites, and the graph plan takes only those
             self._unfit.add(name)
         # What dropout's hook would touch. An empty tuple, or a mapping that it cannot build again, stops it.
         try:
