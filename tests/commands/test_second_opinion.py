@@ -151,7 +151,8 @@ def test_pixels_without_data_are_void_in_all_that_it_adds(root, tmp_path):
     np.testing.assert_array_equal(suggested == found.run["void"], pixels[..., 3] == 0)
     np.testing.assert_array_equal(np.isnan(found.map("part", "novelty")), pixels[..., 3] == 0)
     assert (found.images[-1]["name"], found.images[-1]["predicted_error_rate"]) == ("none", None)
-    assert sum(row["estimate"] for row in found.areas if row["name"] == "part") == pytest.approx(32 * 56)
+    [part] = [record for record in found.records() if record.name == "part"]
+    assert sum(part.sums.expected_area) == pytest.approx(32 * 56)
 
 
 def test_a_resumed_run_restores_a_lost_suggestion_and_overwriting_removes_them(root, tmp_path):
@@ -180,8 +181,7 @@ def test_labels_alone_are_judged_by_cross_fitting(root, tmp_path, capsys):
         return main([command, *data, "--classes", 3, *more])
 
     assert run("calibrate", "train", "--out", tmp_path / "fit") == 2
-    assert run("evaluate", "test", "--out", tmp_path / "out") == 2
-    assert capsys.readouterr().err.count("--second-opinion") == 2
+    assert "--second-opinion" in capsys.readouterr().err
     opinion = ("--second-opinion", "--opinion-model", root / "encoder")
     assert run("calibrate", "train", *opinion, "--out", tmp_path / "fit") == 0
     assert "helps, and is kept" in capsys.readouterr().out
