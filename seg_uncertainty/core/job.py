@@ -9,9 +9,11 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -27,6 +29,7 @@ Identity = dict[str, JsonValue]
 REMEDY = "choose another --out, or add --overwrite to start again"
 
 _LONGEST_VALUES = 80
+_CLOCK_TICK_SECONDS = 2
 
 
 @contextmanager
@@ -198,13 +201,24 @@ def _stamp(statuses: Sequence[os.stat_result]) -> str:
 
 def _sha256(files: Sequence[Path]) -> str:
     """Of one file's bytes, or of the digests of several."""
-    digests = []
-    for file in files:
-        with file.open("rb") as content:
-            digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+    digests = list(map(_file_sha256, files))
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _file_sha256(file: Path) -> str:
+    """A file that many inputs share, as a video's frames do, is read once."""
+    status = file.stat()
+    # A file that was written in this tick of the file system's clock could change again and not show it.
+    is_settled = time.time() - status.st_ctime > _CLOCK_TICK_SECONDS
+    return (_digest if is_settled else _digest.__wrapped__)(file, _stamp([status]))
+
+
+@lru_cache(64)
+def _digest(file: Path, stamp: str) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def check_replaceable(path: Path, written: Fingerprint | None, remedy: str = REMEDY) -> None:

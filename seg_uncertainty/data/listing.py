@@ -7,18 +7,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from seg_uncertainty.core.console import waiting
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.result_folders import SELECTION, exported_pictures, is_result_folder, our_folders
 from seg_uncertainty.data.formats import extensions, files_of
 from seg_uncertainty.data.formats.dicom_files import CONVERT, is_dicom, is_series, sort_folder
 from seg_uncertainty.data.formats.itk import DETACHED
 from seg_uncertainty.data.formats.source import check_link
+from seg_uncertainty.data.formats.video import (
+    VIDEO_EXTENSIONS,
+    contents_of,
+    damage_error,
+    frame_names,
+    is_frame_name,
+    is_video,
+)
 
 # Images that we cannot read. Other files, such as notes and sidecars, are passed over in silence.
 _UNREAD = {
     "pictures": "apng avif dds exr hdr heic heif j2k jp2 jpe jpf jpx jxl mpo pbm pcx pfm pgm pnm ppm psd tga",
     "cameras": "arw cr2 cr3 dng nef orf raf raw rw2",
-    "films": "avi m4v mkv mov mp4 mpeg mpg webm wmv",
+    "videos": " ".join(extension[1:] for extension in VIDEO_EXTENSIONS),
     "scans": "gipl img mgh mgz mnc rec vtk",
     "slides": "bif isyntax mrxs ndpi qptiff scn svslide vms vmu vsi",
     "microscopes": "btf czi dm3 dm4 dv ims lif lsm mrc nd2 oib oif oir stk tf2 tf8 zvi",
@@ -27,6 +36,7 @@ _UNREAD = {
 }
 _UNREAD_SUFFIXES = frozenset(f".{suffix}" for row in _UNREAD.values() for suffix in row.split())
 _READ = "we read PNG, JPEG, TIFF, SVS, BMP, GIF, WebP, NIfTI, NRRD, MetaImage and DICOM series"
+_VIDEOS = "to map the videos in a folder, give --images their folder and add --every N"
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 # Folders that are one array.
 _STORES = (".zarr", ".n5")
@@ -90,6 +100,25 @@ def list_files(
     return sorted(listing.found, key=lambda file: file.relative.split("/"))
 
 
+def list_images(root: Path, pattern: str | None, exclude: Sequence[Path], every: int | None) -> list[Found]:
+    """As `list_files`, with one in `every` frames in place of each video."""
+    files = list_files(root, pattern, "image", exclude, VIDEO_EXTENSIONS if every else ())
+    if every and not any(is_video(file.path) for file in files):
+        raise InputError(f"--every chooses among the frames of videos, and {root} has none; leave it out")
+    images = []
+    for file in files:
+        if not is_video(file.path):
+            images.append(file)
+            continue
+        with waiting(f"counting the frames of {file.relative}"):
+            names = frame_names(file.path, every or 1)
+        if file.path == root and not contents_of(root).frames:
+            raise damage_error(root)
+        folders = (*file.folders, file.stem)
+        images += [Found(file.path / name, f"{file.relative}/{name}", folders, name) for name in names]
+    return images
+
+
 class _Listing:
     """Sorts the files under a folder into those that we take, and those that the user should hear of.
 
@@ -127,6 +156,8 @@ class _Listing:
                 self.unreached.append(f"{relative} (a link that leads nowhere)")
             elif key is not None and (kind := _unread_kind(relative)):
                 self._unread[path] = kind
+                if is_video(path) and _VIDEOS not in self.advice:
+                    self.advice += f"; {_VIDEOS}"
 
     def add_dicom(self, *, images: bool) -> None:
         """Once all files are known: the series among them, or else the masks."""
@@ -192,6 +223,9 @@ def result_names(files: Sequence[Found]) -> list[str]:
 def without_extension(name: str) -> str:
     if name.endswith("/"):
         return name[:-1]
+    if is_frame_name(name):
+        video, _, number = name.rpartition("/")
+        return f"{os.path.splitext(video)[0]}/{number}"
     known = max((len(ending) for ending in extensions() if name.lower().endswith(ending)), default=0)
     return name[:-known] if known else os.path.splitext(name)[0]
 

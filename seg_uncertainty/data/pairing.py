@@ -12,7 +12,7 @@ from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_clas
 from seg_uncertainty.data.annotations.yolo import labels_folder
 from seg_uncertainty.data.channel_files import numbered_cases
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.data.listing import Found, list_files, result_names, some
+from seg_uncertainty.data.listing import Found, list_files, list_images, result_names, some
 from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, separate, without_masks
 
 
@@ -35,7 +35,7 @@ def find_items(settings: ImageOptions) -> list[Item]:
     search = _mask_search(settings)
     saved = (*getattr(settings, "probabilities", ()), getattr(settings, "labels", None))
     skipped = [folder for folder in (search and search.root, settings.images, *saved) if folder]
-    images = list_files(settings.images, settings.image_pattern, "image", skipped)
+    images = list_images(settings.images, settings.image_pattern, skipped, settings.every)
     images = [image for image in images if not is_claimed(image.path)] or images
     if search:
         pairing = _pair(images, search, skipped)

@@ -10,9 +10,10 @@ from seg_uncertainty.core.job import check_replaceable
 from seg_uncertainty.core.maps import map_named
 from seg_uncertainty.core.options.results import StyleOptions
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
+from seg_uncertainty.report.overlay_video import write_overlay_videos
 from seg_uncertainty.report.previews import draw_color_bars, redraw, with_style
 from seg_uncertainty.results.by_class import result_folders
-from seg_uncertainty.results.folder import LISTING, PAGE, content_of
+from seg_uncertainty.results.folder import LISTING, PAGE, ResultFolder
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord, RunRecord
 from seg_uncertainty.results.resuming import check_overlay_unchanged, check_unchanged
@@ -51,7 +52,7 @@ def _restyled(results: Results, options: StyleOptions, overwrite: bool) -> RunRe
     if restyled.maps and not any(path.exists() for path in shown):
         raise InputError(f"the maps are gone from {folder.root / 'maps'}; run predict again to restore them")
     if not overwrite:
-        for name in (PAGE, LISTING):
+        for name in (PAGE, LISTING, *_video_files(run)):
             if name in run.written:
                 check_unchanged(folder, {name: run.written[name]})
             else:
@@ -62,11 +63,17 @@ def _restyled(results: Results, options: StyleOptions, overwrite: bool) -> RunRe
     return restyled
 
 
+def _video_files(run: RunRecord) -> list[str]:
+    """As `written` names them."""
+    return [ResultFolder("").overlay_video(video).as_posix() for video in run.videos]
+
+
 def _draw(root: Path, run: RunRecord, inspection: Inspection) -> None:
     results = Results(root)
     folder, earlier = results.folder, results.run_record
+    rewritten = dict.fromkeys([LISTING, *_video_files(earlier)])
     # Until the last picture is drawn the folder has two styles. This tells a resumed run so.
-    folder.write_run(earlier.replace(redraw=True, written=earlier.written | {LISTING: None}))
+    folder.write_run(earlier.replace(redraw=True, written=earlier.written | rewritten))
     folder.page.unlink(missing_ok=True)
     redrawn = redraw(results, run)
     run = redrawn.run.replace(redraw=False, stale=redrawn.stale)
@@ -76,7 +83,8 @@ def _draw(root: Path, run: RunRecord, inspection: Inspection) -> None:
             record.replace(overlay=redrawn.overlays.get(record.name, record.overlay)).to_json()
             for record in results.records()
         )
-        run = run.replace(written=run.written | {LISTING: content_of(folder.listing)})
+        videos = write_overlay_videos(folder, run.videos, (record.name for record in results.records()))
+        run = run.replace(written=run.written | folder.fingerprints([folder.listing, *videos]))
     folder.write_run(run)
     if run.finished:
         write_page(root, inspection)

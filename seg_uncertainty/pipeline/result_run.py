@@ -28,6 +28,7 @@ from seg_uncertainty.findings.tables import write_tables
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.image_writer import Destination, ImageWriter
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
+from seg_uncertainty.report.overlay_video import overlay_rates, write_overlay_videos
 from seg_uncertainty.report.previews import draw_color_bars, redraw, with_style
 from seg_uncertainty.results import resuming
 from seg_uncertainty.results.folder import SUMMARIES, ResultFolder, write_json
@@ -186,6 +187,10 @@ class ResultRun:
         if estimate:
             write_json(folder.root / "estimate.json", estimate)
 
+        done = set(names)
+        rates = overlay_rates(item for item in items if item.name in done)
+        videos = write_overlay_videos(folder, rates, names)
+
         earlier_slides = {name: content for name, content in run.written.items() if name not in SUMMARIES}
         summaries = [folder.root / name for name in SUMMARIES]
         run = run.replace(
@@ -200,7 +205,8 @@ class ResultRun:
             checkpoint_sha256=run.identity.get("checkpoint"),
             sampling=sampling,
             processes=processes,
-            written=earlier_slides | folder.fingerprints([*summaries, *slides]),
+            videos=rates,
+            written=earlier_slides | folder.fingerprints([*summaries, *slides, *videos]),
         )
         folder.write_run(run)
         folder.tidy()

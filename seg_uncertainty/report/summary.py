@@ -10,6 +10,7 @@ from seg_uncertainty.core.console import counted, note, say
 from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.verdict import better_ranking, labels_verdict, ranked_scores, verdict
+from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.reader import Results
 
 _NAMED = 3
@@ -48,6 +49,8 @@ def print_summary(results: Results, out: Path) -> None:
         say(f"{_ORDERS.get(run.ranked_by, 'Most uncertain')}: {', '.join(first)}")
     if unfamiliar:
         say(f"Unlike the calibration's images: {counted(unfamiliar, 'image')}, flagged in images.csv")
+    for video in list(run.videos)[:_NAMED]:
+        say(f"Watch the overlays in {ResultFolder(out).overlay_video(video)}")
     if first:
         say(f"Review them in {out / 'report.html'}")
 

@@ -91,6 +91,10 @@ class ResultFolder:
     def overlay(self, name: str) -> Path:
         return self.root / "overlays" / f"{name}.png"
 
+    def overlay_video(self, video: str) -> Path:
+        """`video` is the folder in the names of its frames."""
+        return self.root / "overlays" / f"{video}.mp4"
+
     def shapes(self, name: str) -> Path:
         """A slide's regions."""
         return self.root / "overlays" / f"{name}.geojson"

@@ -239,6 +239,7 @@ class RunRecord(_Record):
         written: The summaries that are ours, by their paths. One with no fingerprint is ours as it is.
         resume_with: Until it has finished, the options that stand in for those not given on resuming.
         marks_key: Keeps the browser's marks of these results apart from those of others in the same place.
+        videos: The frames per second of each video of overlays, by the folder in the names of its frames.
     """
 
     format: str = FORMAT
@@ -270,6 +271,7 @@ class RunRecord(_Record):
     sampling: dict[str, Any] | None = None
     processes: int = 1
     marks_key: str
+    videos: dict[str, Annotated[float, Field(gt=0)]] = {}
     written: dict[str, Fingerprint | None] = {}
 
     @property
@@ -299,7 +301,11 @@ class RunRecord(_Record):
     def to_json(self) -> dict[str, Any]:
         """Some keys are there only where they have something to say."""
         return self.model_dump(
-            exclude={key for key in ("void_class", "stale", "redraw", "resume_with") if self._is_default(key)}
+            exclude={
+                key
+                for key in ("void_class", "stale", "redraw", "resume_with", "videos")
+                if self._is_default(key)
+            }
         )
 
     def _is_default(self, key: str) -> bool:

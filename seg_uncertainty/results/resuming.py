@@ -208,7 +208,11 @@ def clear(folder: ResultFolder, *, keep_done: bool) -> None:
     """Remove the summaries, and the results of each input that is not to be kept."""
     own_maps: Iterable[str] = ()
     with suppress(InputError):
-        own_maps = folder.read_run().own_maps
+        run = folder.read_run()
+        own_maps = run.own_maps
+        names = [*folder.names(), *folder.listed_kinds()]
+        for video in run.videos.keys() & {name.rpartition("/")[0] for name in names}:
+            folder.overlay_video(video).unlink(missing_ok=True)
     for name, kind in folder.listed_kinds().items():
         folder.mark(name, kind)
     folder.remove_summaries()

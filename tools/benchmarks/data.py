@@ -98,6 +98,16 @@ def write_pictures(folder: Path, count: int, size: tuple[int, int] = (32, 32)) -
         Image.fromarray(labels).save(folder / "masks" / f"{index:05}.png")
 
 
+def write_video(path: Path, frames: int, size: tuple[int, int] = (96, 128)) -> None:
+    import cv2
+
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 25, size[::-1])
+    for index in range(frames):
+        pixels, _ = landscape(index, *size)
+        writer.write(cv2.cvtColor(pixels.transpose(1, 2, 0), cv2.COLOR_RGB2BGR))
+    writer.release()
+
+
 def _make_folders(folder: Path) -> None:
     for name in ("images", "masks"):
         (folder / name).mkdir(exist_ok=True)

@@ -3,11 +3,12 @@
     raster                       one GeoTIFF against one ten times as large
     slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
     folder                       500 images against 5,000
+    video                        a video of 200 frames against one of 2,000
     overhead IMAGES CHECKPOINT   the whole command against its sampling alone
     training                     steps on data outside the cache against data in it
 
-`raster`, `slide` and `folder` run a command with a tiny network, so that reading, tiling and writing are
-what is measured. Each command is a process of its own. `training` takes the default U-Net, and times its
+`raster`, `slide`, `folder` and `video` run a command with a tiny network, so that reading, tiling and writing
+are what is measured. Each command is a process of its own. `training` takes the default U-Net, and times its
 steps alone. It prints one line of JSON. Linux and macOS only.
 """
 
@@ -22,7 +23,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tools.benchmarks.data import CLASSES, FACTORY, write_network, write_pictures, write_raster, write_slide
+from tools.benchmarks.data import (
+    CLASSES,
+    FACTORY,
+    write_network,
+    write_pictures,
+    write_raster,
+    write_slide,
+    write_video,
+)
 from tools.benchmarks.measure import in_new_process
 
 
@@ -88,6 +97,23 @@ def slides(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
                 *("--images", slide, "--out", Path(name, "out"), "--mpp", options.mpp, "--one-pass"),
                 *("--device", "cpu"),
             )
+
+    small, large = map(run, options.sizes)
+    ratio = large["peak_mib"] / small["peak_mib"]
+    return {"sizes": options.sizes, "small": small, "large": large, "memory_ratio": ratio}
+
+
+def videos(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    weights = scratch / "tiny.safetensors"
+    in_new_process(write_network, weights)
+
+    def run(frames: int) -> dict[str, float]:
+        video = scratch / f"{frames}.mp4"
+        in_new_process(write_video, video, frames)
+        return timed_command(
+            *("predict", "--checkpoint", weights, "--model-factory", FACTORY),
+            *("--images", video, "--out", scratch / str(frames), "--one-pass", "--device", "cpu"),
+        )
 
     small, large = map(run, options.sizes)
     ratio = large["peak_mib"] / small["peak_mib"]
@@ -219,6 +245,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     slide.add_argument("--sizes", type=int, nargs=2, default=[10, 100], help="the two counts of copies")
     slide.add_argument("--mpp", type=float, default=0.5, help="the resolution to map them at")
     slide.set_defaults(samples=1)
+    video = parts.add_parser("video")
+    video.add_argument("--sizes", type=int, nargs=2, default=[200, 2000], help="the two counts of frames")
+    video.set_defaults(samples=1)
     train = parts.add_parser("training")
     train.add_argument("--count", type=int, default=10, help="pictures of 2048×1024")
     train.add_argument("--steps", type=int, default=12, help="at least 6; five of them are not timed")
@@ -233,7 +262,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    part = {"overhead": overhead, "training": training, "slide": slides}.get(options.part, growth)
+    parts = {"overhead": overhead, "training": training, "slide": slides, "video": videos}
+    part = parts.get(options.part, growth)
     with tempfile.TemporaryDirectory() as scratch:
         result = part(options, Path(scratch))
     text = json.dumps({"part": options.part, "samples": options.samples, **result})

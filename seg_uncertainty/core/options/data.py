@@ -42,11 +42,19 @@ def _between_commas(entries: Iterable[Sequence[object]]) -> str:
 
 class ImageOptions(Options):
     images: File = option(
-        "An image, slide, scan or DICOM series, or a folder of them, which may be nested.", identity=False
+        "An image, video, slide, scan or DICOM series, or a folder of them, which may be nested.",
+        identity=False,
     )
     image_pattern: str | None = option(
         "Take only the images whose path ends like this, such as '*.jpg' or 'images/*_rgb.png'.",
         default=None,
+        identity=False,
+    )
+    every: int | None = option(
+        "Take one in so many frames of each video. Default: all frames of a video that is given by itself, "
+        "and none of those in a folder.",
+        default=None,
+        ge=1,
         identity=False,
     )
     no_data: float | None = option(

@@ -15,9 +15,11 @@ from seg_uncertainty.data.formats.series import SeriesSource
 from seg_uncertainty.data.formats.slide import SlideSource
 from seg_uncertainty.data.formats.source import ImageSource, check_link, held_whole, reading
 from seg_uncertainty.data.formats.tiff import TiffSource
+from seg_uncertainty.data.formats.video import VideoFrame
 
 # The first that recognises a file opens it. Pictures go by their bytes, whatever their name, so come last.
 FORMATS: list[type[ImageSource]] = [
+    VideoFrame,
     SeriesSource,
     NrrdSource,
     MetaImageSource,
