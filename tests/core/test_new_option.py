@@ -1,4 +1,4 @@
-"""An option is declared once: CONTRIBUTING.md's example reaches every way in, and editors know the keywords."""
+"""An option is declared once: CONTRIBUTING.md's example reaches every way in, and editors know keywords."""
 
 import os
 import shutil
@@ -29,8 +29,10 @@ Image.fromarray(pixels).save("a.png")
 image = torch.from_numpy(pixels / np.float32(255)).movedim(-1, 0)[None]
 expected = model(3 * image).softmax(dim=1).amax(dim=1)[0].detach()
 
-keywords = {"checkpoint": "net.pt", "model_factory": "nets.py:net", "normalization": "unit", "images": "a.png"}
-flags = ["predict", "--one-pass", *(f"--{name.replace('_', '-')}={value}" for name, value in keywords.items())]
+keywords = {"checkpoint": "net.pt", "model_factory": "nets.py:net", "images": "a.png"}
+keywords["normalization"] = "unit"
+flags = ["predict", "--one-pass"]
+flags += [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
 Path("gain.yaml").write_text("Gain: 3")
 assert main([*flags, "--gain", "3", "--out", "flag"]) == 0
 assert main([*flags, "--config", "gain.yaml", "--out", "config"]) == 0
@@ -53,7 +55,7 @@ import torch
 
 import seg_uncertainty as su
 
-results = su.predict(checkpoint="run", images="images", out="mapped", flips=True, tile=256, classes=["a", "b"])
+results = su.predict(checkpoint="run", images="images", out="out", flips=True, tile=256, classes=["a", "b"])
 su.select(results, count=2, out="next")
 su.EpistemicEvaluator(torch.nn.Identity(), samples=4)
 su.predict(checkpoint="run", images="images", out="mapped", sample=4)  # type: ignore[call-arg]
@@ -82,8 +84,9 @@ def test_an_option_reaches_the_flag_the_config_the_keyword_and_the_identity(tmp_
 
 
 @pytest.mark.slow
-def test_a_type_checker_knows_the_keywords():
+def test_a_type_checker_knows_the_keywords(tmp_path):
     """The project's settings make an ignore that is not needed an error, so each wrong call must be seen."""
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", CALLS]
+    (tmp_path / "calls.py").write_text(CALLS)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "calls.py"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
