@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES, MAX_OVERLAPPING
 
 Color = tuple[int, int, int]
@@ -174,10 +174,22 @@ def labels_of_class(mask: Any, index: int) -> Any:
     return (mask >> index & 1) - 2 * (mask == VOID)
 
 
+class ClassCountError(InputError, ModelError):
+    """A network's `outputs` are not as many as the `classes` that were given."""
+
+    def __init__(self, message: str, outputs: ClassTable, classes: ClassTable) -> None:
+        super().__init__(message)
+        self.outputs, self.classes = outputs, classes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.outputs, self.classes), vars(self)
+
+
 def check_outputs(outputs: int, classes: ClassTable, ignore: int | None, of: object = "the network") -> None:
     if outputs != len(classes):
         advice = count_advice(outputs, classes, ignore)
-        raise InputError(f"{of} predicts {outputs} classes, and {len(classes)} are listed; {advice}")
+        message = f"{of} predicts {outputs} classes, and {len(classes)} are listed; {advice}"
+        raise ClassCountError(message, ClassTable.of(outputs), classes)
 
 
 def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:

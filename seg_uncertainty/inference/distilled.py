@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.class_map import ClassMap
+from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
@@ -31,6 +33,12 @@ def network_predictor(model: nn.Module | Sequence[nn.Module], options: SamplingO
     return SampledPredictor(model, options)
 
 
+HEAD_UNUSED = (
+    "a distilled head knows only the variance of the network's own classes, so with a class map it is not "
+    "used; for a variance, sample the checkpoint that it was distilled from"
+)
+
+
 class DistilledPredictor(SampledPredictor):
     def __init__(self, model: nn.Module, head: DistilledHead, options: SamplingOptions) -> None:
         if options.flips != "none":
@@ -38,6 +46,10 @@ class DistilledPredictor(SampledPredictor):
         refuse_sigmoids(model, "a distilled head")
         super().__init__(model, options.replace(one_pass=True))
         self._head, self._head_sha256 = copy.deepcopy(head), weights_sha256([head])
+
+    def with_class_map(self, class_map: ClassMap) -> SampledPredictor:
+        note(HEAD_UNUSED)
+        return SampledPredictor(self._members[0].model, self._options).with_class_map(class_map)
 
     def predict(self, images: Tensor) -> Prediction:
         if self._weights.hexdigest() != self._head.record.weights:

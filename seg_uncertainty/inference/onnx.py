@@ -10,15 +10,18 @@ from torch import Tensor
 
 from seg_uncertainty.checkpoints.onnx_file import import_runtime
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.class_map import ClassMap
+from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
+from seg_uncertainty.inference.distilled import HEAD_UNUSED
 from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
 from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.sampled import maps_of, reduce_samples
 from seg_uncertainty.models.distilled import DISTILLED_MAPS
-from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
+from seg_uncertainty.sampling.sampler import AddedUp, Ensemble, Flips, Sampler, flip_axes
 
 Member = OnnxMember | ExportedMember
 NOT_FINITE = "the model gives NaN or infinite values: check the image and its normalisation"
@@ -31,6 +34,13 @@ class OnnxPredictor(Predictor):
         self._members, self._options, self._device = members, options, device
         self.dims = len(members[0].session.sides)
         self._sampler = Flips(Ensemble(members), flip_axes(options.flips, self.dims))
+        self._first: Sampler = members[0]
+        self._classes = members[0].boundary.classes
+
+    def with_class_map(self, class_map: ClassMap) -> "OnnxPredictor":
+        self._sampler = replace(self._sampler, inner=AddedUp(self._sampler.inner, class_map))
+        self._first, self._classes = AddedUp(self._first, class_map), len(class_map.classes)
+        return self
 
     def predict(self, images: Tensor) -> Prediction:
         return self._reduce(self._sampler, images)
@@ -39,7 +49,7 @@ class OnnxPredictor(Predictor):
         return max(member.session.batch or 1 for member in self._members)
 
     def single_pass(self, images: Tensor) -> Tensor | None:
-        return self._reduce(self._members[0], images).probs if self._sampler.count > 1 else None
+        return self._reduce(self._first, images).probs if self._sampler.count > 1 else None
 
     def binding(self) -> Binding:
         weights = repr([(member.session.sha256, member.output) for member in self._members]).encode()
@@ -61,7 +71,7 @@ class OnnxPredictor(Predictor):
     def _describe(self, image: Tensor) -> Description:
         first = self._members[0]
         return Description(
-            first.boundary.classes, maps_of(self._sampler.count > 1, first.has_noise), first.boundary.problems
+            self._classes, maps_of(self._sampler.count > 1, first.has_noise), first.boundary.problems
         )
 
     def _reduce(self, sampler: Sampler, images: Tensor) -> Prediction:
@@ -81,6 +91,12 @@ class ExportedPredictor(OnnxPredictor):
         self._member, self._head = member, member.exported.metadata.distilled
         if self._head and options.flips != "none":
             raise InputError("a distilled network runs once; leave out --flips")
+
+    def with_class_map(self, class_map: ClassMap) -> OnnxPredictor:
+        if self._head:
+            note(HEAD_UNUSED)
+        self._head = None
+        return super().with_class_map(class_map)
 
     def predict(self, images: Tensor) -> Prediction:
         if not self._head:

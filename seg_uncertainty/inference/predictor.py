@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.class_map import ClassMap
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.prediction import (
     Block,
     Prediction,
@@ -90,6 +92,10 @@ class Predictor:
     def record(self) -> dict[str, Any]:
         """How it predicts, for run.json. Valid after the first prediction."""
         return {}
+
+    def with_class_map(self, class_map: ClassMap) -> "Predictor":
+        """A predictor that adds the outputs up in each sample. It takes this one's place."""
+        raise InputError(f"a {type(self).__name__} cannot add up its outputs, so leave out the class map")
 
     def _describe(self, image: Tensor) -> Description:
         prediction = self.predict(image)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.hardware import (
     MAX_ELEMENTS,
@@ -26,7 +27,7 @@ from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.moments.streaming import Moments
 from seg_uncertainty.sampling.network import NetworkSampler, OnePass, group_size, in_groups
 from seg_uncertainty.sampling.plain import NOTHING_RANDOM
-from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, flip_axes
+from seg_uncertainty.sampling.sampler import Ensemble, Flips, Sampler, added_up, flip_axes
 
 _CPU_SAMPLE_BYTES = 2**27
 # A batch of this size hides the cost of its launches. A larger one would only take the caller's memory.
@@ -35,6 +36,8 @@ _BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22
 
 class SampledPredictor(Predictor):
     """Samples a network, or an ensemble of them. Use it from one thread at a time."""
+
+    _class_map: ClassMap | None = None
 
     def __init__(self, model: nn.Module | Sequence[nn.Module], options: SamplingOptions) -> None:
         # A ModuleList with a `forward` of its own is one network.
@@ -70,6 +73,14 @@ class SampledPredictor(Predictor):
     def _problems(self) -> int:
         return self.networks[0].boundary.problems
 
+    @property
+    def _classes(self) -> int:
+        return len(self._class_map.classes) if self._class_map else self.networks[0].boundary.classes
+
+    def with_class_map(self, class_map: ClassMap) -> "SampledPredictor":
+        self._class_map = class_map
+        return self
+
     def batch_size(self, images: Tensor) -> int:
         self._sampler(images)
         most = min(_BATCH_IMAGES, _BATCH_PIXELS // images.shape[2:].numel())
@@ -99,7 +110,7 @@ class SampledPredictor(Predictor):
         return self._samples(sampler, images.detach().clone())
 
     def _samples(self, sampler: Sampler, images: Tensor) -> Iterator[Tensor]:
-        shape = (len(images), self.networks[0].boundary.classes, *images.shape[2:])
+        shape = (len(images), self._classes, *images.shape[2:])
         room = usable_bytes(self._budget, self.device, _CPU_SAMPLE_BYTES) // 2
         step = max(1, min(room // 4, MAX_ELEMENTS) // torch.Size(shape).numel())
         for start in range(0, sampler.count, step):
@@ -128,7 +139,8 @@ class SampledPredictor(Predictor):
         first = self.networks[0]
 
         def run(group: slice) -> Tensor:
-            return first.single_pass(self._placed(images[group])).logits
+            logits = first.single_pass(self._placed(images[group])).logits
+            return self._class_map.add_up(logits) if self._class_map else logits
 
         probs = []
         for group, logits in in_groups([first], images, run):
@@ -162,9 +174,7 @@ class SampledPredictor(Predictor):
     def _describe(self, image: Tensor) -> Description:
         self._sampler(image)
         first = self.networks[0]
-        return Description(
-            first.boundary.classes, maps_of(not self._once, first.loop.probe.has_noise), self._problems
-        )
+        return Description(self._classes, maps_of(not self._once, first.loop.probe.has_noise), self._problems)
 
     def _sampled(self, network: NetworkSampler) -> dict[str, str]:
         """The layers that draw, with their kinds and rates."""
@@ -187,7 +197,9 @@ class SampledPredictor(Predictor):
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")
         members: Sequence[Sampler] = list(map(OnePass, networks)) if self._options.one_pass else networks
-        sampler = Flips(Ensemble(members), flip_axes(self._options.flips, images.ndim - 2))
+        sampler = Flips(
+            added_up(Ensemble(members), self._class_map), flip_axes(self._options.flips, images.ndim - 2)
+        )
         if sampler.count < 2 and not self._once:
             raise ModelError(NOTHING_RANDOM)
         return sampler

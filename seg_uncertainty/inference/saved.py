@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.core.binding import Binding
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.predictor import Description, Images, Predictor
 from seg_uncertainty.moments.streaming import reduce_probabilities
@@ -32,9 +33,17 @@ class SavedPredictor(Predictor):
     ) -> None:
         self._name, self._samples, self._classes = name, samples, classes
         self._device, self._backend, self._problems = device, backend, problems
+        self._class_map: ClassMap | None = None
+
+    def with_class_map(self, class_map: ClassMap) -> "SavedPredictor":
+        self._class_map, self._classes = class_map, len(class_map.classes)
+        return self
 
     def predict(self, images: Tensor) -> Prediction:
         probs = images.to(self._device).unflatten(1, (self._samples, self._problems, -1))
+        if self._class_map:
+            logits = self._class_map.add_up(probs.flatten(0, 2).clamp_min(1e-37).log_())
+            probs = logits.softmax(dim=1).unflatten(0, probs.shape[:3])
         probs = probs.transpose(1, 2).flatten(0, 1).flatten(1, 2)
         if self._samples == 1:
             return derive_prediction(probs.contiguous())

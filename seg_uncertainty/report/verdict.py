@@ -11,6 +11,9 @@ MARGIN = 0.005
 _CLEAR_GAIN = 0.05
 _USEFUL_AUROC = 0.6
 _SET_ASIDE = 0.2
+# Chance is what naming the commonest class everywhere gets right, and this share of the rest.
+_LUCK = 0.05
+_FAR_FEWER_ERRORS = 0.7
 _IN_WORDS = {"AP": "the precision of its flags", "AUROC": "telling wrong pixels from right ones"}
 _EXPLANATION = (
     "AP is the share of flagged pixels that are wrong, averaged over the errors. "
@@ -67,6 +70,8 @@ def verdict(
         ]
     if not metrics["pixels"]:
         return ["No pixel is labelled, so the maps cannot be judged.", "Check the masks and the void label."]
+    if mixed_up := _mixed_up_classes(metrics):
+        return mixed_up
     best = best_map(metrics)
     if best is None:
         if metrics["pixel_accuracy"]:
@@ -103,8 +108,38 @@ def labels_verdict(metrics: Mapping[str, Any] | None) -> list[str]:
         return ["There are no masks, so these labels are only counted and shown.", advice]
     if not metrics["pixels"]:
         return ["No pixel of the masks is labelled.", "Check the masks and the void label."]
+    if mixed_up := _mixed_up_classes(metrics):
+        return mixed_up
     wrong = _percent(1 - metrics["pixel_accuracy"])
     return [f"The labels differ from the masks on {wrong} of the labelled pixels.", advice]
+
+
+def _mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
+    """A verdict, where the labels are no better than chance and would be good under other names."""
+    if not metrics.get("confusion"):
+        return []
+    shares = np.array(metrics["confusion"]) / metrics["pixels"]
+    accuracy, guessing = shares.trace(), shares.sum(axis=1).max()
+    if accuracy > guessing + _LUCK * (1 - guessing):
+        return []
+    from scipy.optimize import linear_sum_assignment
+
+    true, predicted = linear_sum_assignment(shares, maximize=True)
+    best = shares[true, predicted].sum()
+    if 1 - best >= _FAR_FEWER_ERRORS * (1 - max(accuracy, guessing)):
+        return []
+    names = [row["name"] for row in metrics["classes"]]
+    moved = sorted(zip(true, predicted, strict=True), key=lambda pair: -shares[pair])
+    changes = [
+        f"{names[said]} as {names[meant]}" for meant, said in moved if meant != said and shares[meant, said]
+    ]
+    listed = ", ".join(changes[:5]) + (" and more" if changes[5:] else "")
+    return [
+        "The labels are no better than chance, and the classes seem to be in another order than the masks'.",
+        f"{_percent(accuracy)} of the labelled pixels are right, and {_percent(best)} would be with another "
+        f"assignment of the classes, which reads {listed}.",
+        "Say which output is which class with --class-map, or correct the one that you gave.",
+    ]
 
 
 def _headline(

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.errors import ModelError
 
 # Two classes have changed places if this share of each became the other, and each has this many pixels and
@@ -56,6 +57,27 @@ class Ensemble:
     def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
         for index, own in _share_out(samples, [member.count for member in self.members]):
             yield from self.members[index].chunks(images, own)
+
+
+@dataclass(frozen=True)
+class AddedUp:
+    """Each sample with its outputs added up into the classes of a class map."""
+
+    inner: Sampler
+    class_map: ClassMap
+
+    @property
+    def count(self) -> int:
+        return self.inner.count
+
+    def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
+        for logits, noise in self.inner.chunks(images, samples):
+            yield Chunk(self.class_map.add_up(logits), noise)
+            del logits, noise
+
+
+def added_up(sampler: Sampler, class_map: ClassMap | None) -> Sampler:
+    return AddedUp(sampler, class_map) if class_map else sampler
 
 
 def flip_axes(flips: str, spatial_axes: int) -> list[tuple[int, ...]]:

@@ -111,6 +111,23 @@ class ClassOptions(Options):
         return classes
 
 
+class ClassMapOptions(ClassOptions):
+    class_map: LabelMap = option(
+        "Add a network's outputs up into --classes: a CSV file with the columns output and class, or pairs "
+        "such as 'car=vehicle,bus=vehicle,train='. An output with no class is dropped. Default: the "
+        "calibration's.",
+        default=None,
+        identity=False,
+    )
+
+    @field_validator("class_map", mode="before")
+    @classmethod
+    def _as_class_pairs(cls, class_map: Any) -> Any:
+        if not isinstance(class_map, Mapping):
+            return class_map
+        return _between_commas((output, "" if to is None else to) for output, to in class_map.items())
+
+
 class MaskOptions(ClassOptions, ImageOptions):
     masks: File = option(
         "The folder of masks or annotations, the mask of a single image, or one file of annotations.",

@@ -20,7 +20,7 @@ VIDEO_EXTENSIONS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".m
 _REST = "rest"
 _FFMPEG_LINE = re.compile(r"(?:\[[^]]* @ [^]]*\] )+(.*)")
 # It also complains of sound files, such as those of webcams.
-_DAMAGE = re.compile(r"error while decoding|error at mb|damaged|partial file|prematurely|invalid nal", re.I)
+_DAMAGE = re.compile(r"while decoding|at mb|damaged|corrupt|ebml|partial file|prematurely|invalid nal", re.I)
 # The threads that read ahead may ask out of turn, and each may need a decoder that is not past its frame.
 _DECODERS = 5
 
@@ -64,17 +64,11 @@ def contents_of(video: Path) -> Contents:
 
 @lru_cache(1024)
 def _contents(video: Path, version: Version) -> Contents:
-    contents = _decoded(video, threads=0)
-    # Several threads decode ahead, so only one shows where the damage begins.
-    return _decoded(video, threads=1) if contents.damage else contents
-
-
-def _decoded(video: Path, threads: int) -> Contents:
     program = Path(__file__).with_name("video_check.py")
-    command = [sys.executable, "-P", str(program), os.path.abspath(video), str(threads)]
+    command = [sys.executable, "-P", str(program), os.path.abspath(video)]
     plain = {name: value for name, value in os.environ.items() if not name.startswith("OPENCV_FFMPEG_")}
-    declared, rate, frames = None, 0.0, 0
-    complaint = damage = sound = None
+    declared, rate, frames = 0.0, 0.0, 0
+    complaints: dict[str, int] = {}  # each with the frames before it
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=plain, text=True, errors="replace"
     ) as process:
@@ -84,19 +78,17 @@ def _decoded(video: Path, threads: int) -> Contents:
             elif line.startswith("declared "):
                 declared, rate = map(float, line.split()[1:])
             elif said := _FFMPEG_LINE.match(line):
-                complaint = said[1]
-                if _DAMAGE.search(complaint):
-                    damage = damage or complaint
-                    # Opening reads ahead, so what it finds has no place yet.
-                    if declared is not None and sound is None:
-                        sound = frames
+                complaints.setdefault(said[1][:100], frames)
+    # What is said before the first frame is a quirk of the whole file, or comes from reading ahead.
+    later = {text: before for text, before in complaints.items() if before}
+    damage = next(filter(_DAMAGE.search, complaints), None)
     if process.returncode:
         damage = damage or "the decoder failed"
     elif not frames:
-        damage = damage or complaint or "it has no frame that OpenCV can decode"
-    elif frames < (declared or 0):  # that alone proves nothing: a trimmed video declares too many
-        damage = damage or complaint
-    return Contents(frames if sound is None else sound, rate, damage and damage[:100])
+        damage = damage or "it has no frame that OpenCV can decode"
+    elif frames < declared:  # that alone proves nothing: a trimmed video declares too many
+        damage = damage or next(iter(later), None)
+    return Contents(min(later.values(), default=frames) if damage else frames, rate, damage)
 
 
 def damage_error(video: Path) -> InputError:
@@ -122,7 +114,7 @@ class _Decoder:
 
     def __init__(self, video: str, version: Version) -> None:
         self.video, self.version, self.index = video, version, -1
-        # Threads would decode past the sound frames, and hold more memory.
+        # More threads would decode past the sound frames, and hold more memory.
         self._capture = cv2.VideoCapture(video, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
         self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
 
