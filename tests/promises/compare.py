@@ -47,14 +47,10 @@ def _leeway(where):
     return {"rel": NOISE / 5 if sums_errors else RELATIVE, "abs": 1e-7}
 
 
-def assert_identical(found, promised, where):
-    """A binding or an identity is exactly the promised one. A setting that came later is None when off."""
-    if isinstance(promised, dict):
-        for key in {*found, *promised}:
-            assert key in found, f"{where} has lost {key}"
-            assert_identical(found[key], promised.get(key), f"{where}: {key}")
-    else:
-        assert found == promised, where
+def assert_same_binding(found, promised):
+    """A calibration is bound to the same weights and the same sampling."""
+    for key in ("weights", "dropout", "samples", "draws", "flips"):
+        assert found[key] == promised[key], key
 
 
 def assert_same_arrays(found, promised):

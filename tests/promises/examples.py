@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,11 @@ from PIL import Image
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.data.formats import files_of
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(path.name for path in STORED.iterdir() if re.fullmatch(r"\d+\.\d+\.\d+", path.name))
 CLASSES = {0: "red", 3: "green", 7: "blue"}
 VOID = 200
-STORED_AT = 10**18
 FIELDS = (
     *("probs", "variance", "mutual_information", "aleatoric"),
     *("calibrated_probs", "error_probability", "label_sets"),
@@ -76,42 +73,13 @@ def edit_records(results, change):
         np.savez(path, **arrays | {"record": np.frombuffer(json.dumps(record).encode(), np.uint8)})
 
 
-def move_inputs(record, to):
-    """Change the paths in a record that knows its inputs by their content."""
-    for files in record["inputs"].values():
-        for file in files:
-            file["path"] = to(file["path"])
-
-
-def make_portable(results):
-    """Take this machine's paths out of the records."""
-    edit_records(results, lambda record: move_inputs(record, os.path.relpath))
-
-
-def remove_drawings(results):
-    """What `heatmaps` draws again, which would be most of the bytes."""
-    (results / "report.html").unlink()
-    maps = su.open_results(results).run["maps"]
-    for drawn in ("overlays", *(f"previews/{layer}" for layer in ("scales", "thumbnail", *maps))):
-        shutil.rmtree(results / drawn, ignore_errors=True)
-
-
 def as_if_made_here(results):
     """Make the records name the inputs in the current folder, which have lost their times of change."""
 
-    def known_here(fingerprint):
-        path = Path(fingerprint[0]).resolve()
-        files = files_of(path)
-        for file in files:
-            os.utime(file, ns=(STORED_AT, STORED_AT))
-        fingerprint[:3] = str(path), sum(file.stat().st_size for file in files), STORED_AT * len(files)
-
     def change(record):
-        if "inputs" in record:
-            move_inputs(record, os.path.realpath)
-            return
-        saved = [file for file, *_ in record.get("saved") or ()]
-        for fingerprint in filter(None, (record["image"], record["mask"], *saved)):
-            known_here(fingerprint)
+        for fingerprint in filter(None, (record["image"], record["mask"])):
+            path = Path(fingerprint[0]).resolve()
+            os.utime(path, ns=(fingerprint[2], fingerprint[2]))
+            fingerprint[:] = str(path), path.stat().st_size, path.stat().st_mtime_ns
 
     edit_records(results, change)

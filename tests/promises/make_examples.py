@@ -25,6 +25,7 @@ from seg_uncertainty.cli import main
 from seg_uncertainty.training.folder import TrainingFolder
 from tests.promises import examples
 from tests.promises.examples import CLASSES, VOID
+from tests.promises.folders import make_portable, remove_drawings
 
 HERE = Path()
 SHAPE = (12, 16)
@@ -134,8 +135,8 @@ def write_outline(name):
 def write_results():
     Path("evaluate.yaml").write_text(EVALUATE)
     run("evaluate", "--config", "evaluate.yaml")
-    examples.make_portable(Path("results"))
-    examples.remove_drawings(Path("results"))
+    make_portable(Path("results"))
+    remove_drawings(Path("results"))
     shutil.make_archive("results", "zip", ".", "results")
     shutil.rmtree("results")
 

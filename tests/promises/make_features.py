@@ -20,6 +20,7 @@ import seg_uncertainty as su
 from tests.data import scans, slides
 from tests.promises import examples, features
 from tests.promises.features import LABELLED, OWN, run
+from tests.promises.folders import make_portable, remove_drawings
 from tests.promises.make_runs import anonymous
 from tests.second_opinion.encoders import tiny_encoder
 
@@ -97,8 +98,8 @@ def write_folders():
     Path("comparison/comparison.html").unlink()
 
     for state in Path("finished").rglob(".state"):
-        examples.make_portable(state.parent)
-        examples.remove_drawings(state.parent)
+        make_portable(state.parent)
+        remove_drawings(state.parent)
     features.replace_folder(os.getcwd(), features.PLACE)
     marks = '"5","data/images/5.png",,"wrong label",\n"0","data/images/0.png",,"fine",\n'
     Path("marks.csv").write_text(f"name,file,region,mark,pixels\n{marks}", "utf-8-sig")

@@ -21,6 +21,7 @@ from PIL import Image
 
 import seg_uncertainty as su
 from tests.promises import examples, runs
+from tests.promises.folders import make_portable, remove_drawings
 from tests.promises.make_examples import save, scene
 
 
@@ -86,8 +87,8 @@ def write_folders(name):
     with mock.patch("os.replace", stop_at_the_last):
         assert runs.write_folder(name, unfinished) == 130
     for folder in (finished, unfinished):
-        examples.make_portable(folder)
-    examples.remove_drawings(finished)
+        make_portable(folder)
+    remove_drawings(finished)
     # Nothing reads these previews back, and they would be most of the bytes.
     for layer in ("thumbnail", *su.open_results(finished).run["maps"]):
         for path in (unfinished / "previews" / layer).iterdir():

@@ -18,6 +18,7 @@ from tests.promises.compare import (
     read_json,
 )
 from tests.promises.examples import STORED
+from tests.promises.folders import as_if_made_here
 from tests.results.folders import contents
 
 pytestmark = pytest.mark.slow
@@ -74,7 +75,7 @@ def test_a_folder_resumes_and_does_only_what_it_lacks(name, capsys):
     for results in parts("resumed"):
         if "probabilities" in results.run["identity"]:
             examples.edit_records(results.path, name_saved_output)
-        examples.as_if_made_here(results.path)
+        as_if_made_here(results.path)
         count = len(results.images)
         if count > 1:
             results.folder.state(results.images[0]["name"]).unlink()

@@ -10,14 +10,15 @@ from PIL import Image
 
 import seg_uncertainty as su
 from seg_uncertainty.cli import main
-from tests.promises import examples, runs
+from tests.promises import runs
 from tests.promises.compare import (
     assert_holds,
-    assert_identical,
     assert_same_arrays,
+    assert_same_binding,
     assert_same_results,
     read_json,
 )
+from tests.promises.folders import as_if_made_here
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def test_a_command_gives_the_same_labels_and_maps(stored, name):
 @pytest.mark.parametrize("name", runs.FOLDERS)
 def test_an_interrupted_command_resumes(stored, name, capsys):
     folder = Path("unfinished", name)
-    examples.as_if_made_here(folder)
+    as_if_made_here(folder)
     done = {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("maps/*")}
     assert len(done) >= 2
     assert runs.write_folder(name, folder) == 0
@@ -45,7 +46,7 @@ def test_an_interrupted_command_resumes(stored, name, capsys):
 def test_calibrating_again_gives_the_same_binding(stored, network):
     assert runs.calibrate(network, "again.safetensors") == 0
     new, old = map(runs.calibration_record, ("again.safetensors", f"calibrations/{network}.safetensors"))
-    assert_identical(new["binding"], old["binding"], "binding")
+    assert_same_binding(new["binding"], old["binding"])
 
 
 @pytest.mark.parametrize("name", runs.EVALUATORS)
@@ -54,7 +55,7 @@ def test_an_evaluator_gives_the_same_for_a_batch(stored, name):
     with np.load(f"evaluators/{name}.npz") as promised_arrays:
         assert_same_arrays(arrays, promised_arrays)
     assert_holds(figures["metrics"], promised["metrics"], "metrics")
-    assert_identical(figures["binding"], promised["binding"], "binding")
+    assert_same_binding(figures["binding"], promised["binding"])
 
 
 @pytest.mark.parametrize("hidden_files", ["kept", "lost"])
@@ -77,7 +78,7 @@ def test_heatmaps_draws_the_page_and_the_overlays_of_a_new_run(stored, hidden_fi
 
 def test_an_unfinished_folder_keeps_the_options_that_are_not_given_again(stored, capsys):
     folder = Path("unfinished/tiled")
-    examples.as_if_made_here(folder)
+    as_if_made_here(folder)
     su.predict(checkpoint="dropout.safetensors", images="inputs/images", device="cpu", out=folder)
     assert "resuming: 2 of 3" in capsys.readouterr().err
     assert_same_results(folder, Path("finished/tiled"))

@@ -22,6 +22,7 @@ from tests.promises.compare import (
     read_json,
 )
 from tests.promises.examples import CLASSES, VOID
+from tests.promises.folders import as_if_made_here
 from tests.results.folders import contents
 
 INPUTS = ("picture", "raster", "volume")
@@ -94,7 +95,7 @@ def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
 
 def test_a_result_folder_resumes(stored, capsys):
     shutil.copytree("results", "before")
-    examples.as_if_made_here(Path("results"))
+    as_if_made_here(Path("results"))
     assert main(["heatmaps", "results"]) == 0  # the pictures that are not stored
     os.remove("results/.state/picture.npz")
     assert main(["evaluate", "--config", "evaluate.yaml"]) == 0
@@ -103,7 +104,7 @@ def test_a_result_folder_resumes(stored, capsys):
 
 
 def test_a_folder_that_knows_its_inputs_by_size_and_time_refuses_where_those_differ(stored, capsys):
-    examples.as_if_made_here(Path("results"))
+    as_if_made_here(Path("results"))
     Path("mixed/images/picture.png").touch()
     before = contents(Path("results"))
     assert main(["evaluate", "--config", "evaluate.yaml"]) == 1
@@ -113,7 +114,7 @@ def test_a_folder_that_knows_its_inputs_by_size_and_time_refuses_where_those_dif
 
 @pytest.mark.parametrize("hidden_files", ["kept", "lost"])
 def test_labels_that_were_corrected_later_are_not_replaced(stored, capsys, hidden_files):
-    examples.as_if_made_here(Path("results"))
+    as_if_made_here(Path("results"))
     if hidden_files == "lost":
         shutil.rmtree("results/.state")
     Path("results/maps/picture.npz").unlink()
@@ -139,7 +140,7 @@ def test_an_unfinished_training_run_resumes(stored, capsys):
 
 @pytest.mark.parametrize(("scale", "expected"), [(1, None), (0.01, True)])
 def test_an_unfinished_folder_of_scaled_rasters_goes_on_reading_their_stored_numbers(stored, scale, expected):
-    examples.as_if_made_here(Path("results"))
+    as_if_made_here(Path("results"))
     folder = ResultFolder("results")
     folder.run.write_text(json.dumps(json.loads(folder.run.read_text()) | {"status": "running"}))
     [raster] = (record for record in map(folder.read_record, folder.names()) if record.kind == "raster")

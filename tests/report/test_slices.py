@@ -42,7 +42,7 @@ def color_at(page, point):
 )
 def test_slices_come_in_order_with_their_outline_box_and_letters(page, tmp_path, steps, letters, down):
     out = write_scan(tmp_path, steps)
-    assert main(["heatmaps", str(out), "--colormap", "viridis"]) == 0
+    assert main(["heatmaps", str(out), "--colormap", "viridis", "--opacity", "0.9"]) == 0
     # The overlay's first slice is the same way up.
     first = np.asarray(Image.open(out / "overlays" / "scan.png").convert("L"))[:240, :240]
     assert first[round(240 * down), 60] > first[round(240 * (1 - down)), 60] + 30
