@@ -134,8 +134,9 @@ def _mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
         f"{names[said]} as {names[meant]}" for meant, said in moved if meant != said and shares[meant, said]
     ]
     listed = ", ".join(changes[:5]) + (" and more" if changes[5:] else "")
+    outcome = "The labels are no better than chance" if accuracy else "Every labelled pixel is wrong"
     return [
-        "The labels are no better than chance, and the classes seem to be in another order than the masks'.",
+        f"{outcome}, and the classes seem to be in another order than the masks'.",
         f"{_percent(accuracy)} of the labelled pixels are right, and {_percent(best)} would be with another "
         f"assignment of the classes, which reads {listed}.",
         "Say which output is which class with --class-map, or correct the one that you gave.",
