@@ -22,6 +22,7 @@ from seg_uncertainty.core.input_spec import InputSpec, OutputKey, checked_orient
 from seg_uncertainty.core.normalization import Normalization, match_channels, usual_normalization
 from seg_uncertainty.core.options.sources import checked_resize
 from seg_uncertainty.core.pixel_scale import check_pixels
+from seg_uncertainty.core.resize_rule import Resize, ResizeRule
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.blueprint import Blueprint
@@ -43,7 +44,7 @@ class Checkpoint:
         normalization: How `preprocess` scales pixels. It can be handed to `save_checkpoint`.
         bgr: Whether `preprocess` puts blue first.
         in_channels: The channels that the network takes; None where that is not known.
-        resize: The side of each axis that images are resized to, or None.
+        resize: The side of each axis that images are resized to, a rule that gives them, or None.
         output_key: Which of the network's outputs is the segmentation, for `EpistemicEvaluator`; or None.
         orientation: The axis codes of its training scans, such as `("RAS",)`, where they are known.
             The commands turn other scans to the first.
@@ -73,8 +74,9 @@ class Checkpoint:
         return self.spec.in_channels
 
     @property
-    def resize(self) -> tuple[int, ...] | None:
-        return self.spec.resize or None
+    def resize(self) -> Resize | None:
+        resize = self.spec.resize
+        return resize.simplified() if isinstance(resize, ResizeRule) else resize or None
 
     @property
     def output_key(self) -> OutputKey:
@@ -108,7 +110,7 @@ class Checkpoint:
         check_pixels(pixels, valid, self.spec, "the array")
         scaled = self.normalization.apply(pixels, valid)
         image = torch.from_numpy(np.ascontiguousarray(np.moveaxis(scaled, -1, 0)))[None]
-        return resize_images(image, self.resize) if resize and self.resize else image
+        return resize_images(image, self.spec.resize) if resize and self.spec.resize else image
 
 
 def save_checkpoint(
@@ -119,7 +121,7 @@ def save_checkpoint(
     normalization: Scaling,
     ignore_index: int | None = None,
     bgr: bool | None = None,
-    resize: int | Sequence[int] | None = None,
+    resize: int | Sequence[int] | ResizeRule | None = None,
     output_key: int | str | None = None,
     orientation: str | Sequence[str] | None = None,
     mpp: float | None = None,
@@ -205,7 +207,7 @@ def load_checkpoint(
 
     Args:
         path: A file of ours, a state dict, a Lightning `.ckpt`, a safetensors file, or the folder of a
-            training run or of smp's `save_pretrained`.
+            training run or of `save_pretrained` in smp or Transformers.
         model: A network to fill in place, where the file cannot build its own. One that we build is on
             the CPU; this one stays on its device.
         classes, normalization, ignore_index: As for `save_checkpoint`. They replace what the file stores.
@@ -238,6 +240,8 @@ def assemble(
 ) -> Checkpoint:
     """What the caller asks for wins over what the file stores, and that over what is assumed."""
     network = file.network(model)
+    if model is None:
+        file = file.self_describing()
     stored = file.stored_spec(asked)
     spec, dims = asked.over(stored), spatial_dims(network)
     if spec.normalization is None:

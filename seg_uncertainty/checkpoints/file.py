@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.foreign import (
-    reduces_labels,
+    INDEX_FILES,
+    read_shards,
     saved_architecture,
-    saved_preprocessing,
+    saved_classes,
     weights_file,
     with_current_names,
 )
 from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under
 from seg_uncertainty.checkpoints.metadata import Metadata
+from seg_uncertainty.checkpoints.processor import reduces_labels, saved_preprocessing
 from seg_uncertainty.checkpoints.tensors import read_tensors
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
@@ -25,6 +27,7 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import Architecture
 from seg_uncertainty.models.blueprint import build_quietly
 from seg_uncertainty.models.distilled import DistilledHead, named_layers, set_head
+from seg_uncertainty.models.hugging_face import HUGGING_FACE, HuggingFaceNetwork
 from seg_uncertainty.models.inspection import unwrap
 
 HEAD_PREFIX = "distilled_head/"
@@ -38,12 +41,17 @@ class CheckpointFile:
     tensors: dict[str, Tensor] = field(repr=False)
     metadata: Metadata | None
     sha256: str | None = None
+    named_classes: ClassTable | None = None  # see `self_describing`
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], weights_key: str | None = None) -> "CheckpointFile":
         file = weights_file(Path(os.path.expanduser(path)))
-        tensors, entries, sha256 = read_tensors(file)
-        metadata = Metadata.from_entries(entries, file)
+        if file.name in INDEX_FILES:
+            tensors, sha256 = read_shards(file)
+            metadata = None
+        else:
+            tensors, entries, sha256 = read_tensors(file)
+            metadata = Metadata.from_entries(entries, file)
         if weights_key is not None and metadata is None:  # one of ours holds one network
             tensors = tensors_under(str(weights_key), tensors, file)
         return cls(file, tensors, metadata, sha256)
@@ -51,12 +59,18 @@ class CheckpointFile:
     def architecture(self) -> Architecture | None:
         return self.metadata.blueprint.architecture if self.metadata else saved_architecture(self.path)
 
+    def self_describing(self) -> "CheckpointFile":
+        """With the classes that its folder names. They hold for the network that the folder builds."""
+        return self if self.metadata else replace(self, named_classes=saved_classes(self.path))
+
     def network(self, model: nn.Module | None = None) -> nn.Module:
         """`model`, or else the network that the file describes, with the file's weights, in eval mode."""
         if model is not None and not isinstance(model, nn.Module):
             raise ModelError(f"model= takes a torch.nn.Module, not a {type(model).__name__}")
         architecture = self.architecture() if model is None else None
         try:
+            if architecture and architecture.name == HUGGING_FACE and not self.metadata:
+                return HuggingFaceNetwork.pretrained(architecture.options, self.tensors).eval()
             if architecture is not None:
                 model = build_quietly(architecture)
             if model is not None and self.metadata:
@@ -102,7 +116,7 @@ class CheckpointFile:
         self, count: int | None, given: ClassTable | None, ignore: int | None = None, overlap: bool = False
     ) -> ClassTable:
         """The given classes, else the stored ones, else numbered ones. The network predicts `count`."""
-        stored = self.metadata.classes if self.metadata else None
+        stored = self.metadata.classes if self.metadata else self.named_classes
         count = count or (len(stored) if stored else None)
         if overlap or any(table and table.overlap for table in (stored, given)):
             numbered = None if stored or given or count is None else ClassTable.of(count)
@@ -126,9 +140,9 @@ class CheckpointFile:
             ignore = self.metadata.ignore_index
         classes = self.classes(count, given, ignore, overlap)
         if self.metadata is None and reduces_labels(self.path):
-            if ignore in (None, 0) and classes.ids[0] in (0, 1):
+            if ignore in (None, 0) and min(classes.ids) in (0, 1):
                 note(f"{self.path}: as its processor reduces labels, 0 is void and the first class is 1")
-                ids = tuple(number + 1 - classes.ids[0] for number in classes.ids)
+                ids = tuple(number + 1 - min(classes.ids) for number in classes.ids)
                 return replace(classes, ids=ids), 0
         elif given and not (self.metadata and self.metadata.classes.ids == given.ids):
             _refuse_stepped_count(given, ignore)
@@ -136,14 +150,7 @@ class CheckpointFile:
 
     def stored_spec(self, asked: InputSpec) -> InputSpec:
         """What the file, or its folder, states. A damaged config is no fault once the caller replaces it."""
-        if self.metadata:
-            return self.metadata.spec
-        try:
-            return saved_preprocessing(self.path)
-        except InputError:
-            if asked.normalization is None:
-                raise
-            return InputSpec()
+        return self.metadata.spec if self.metadata else saved_preprocessing(self.path, asked)
 
 
 def _refuse_stepped_count(classes: ClassTable, ignore: int | None) -> None:

@@ -1,6 +1,7 @@
 """What other programs save beside their weights, and the network that those belong to."""
 
 import copy
+import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.keys import network_tensors
+from seg_uncertainty.checkpoints.tensors import read_tensors
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES
-from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import (
     SMP,
@@ -25,10 +27,13 @@ from seg_uncertainty.models.architectures import (
     named_architecture,
 )
 from seg_uncertainty.models.blueprint import build_quietly
+from seg_uncertainty.models.hugging_face import HUGGING_FACE, HuggingFaceNetwork
 from seg_uncertainty.models.inspection import class_names, convolutions, input_channels, trial_pass
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_PREPROCESSOR = "preprocessor_config.json"
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+# A large model is saved in shards, which such a file lists.
+INDEX_FILES = tuple(f"{name}.index.json" for name in _WHOLE_FILES)
+_WEIGHT_FILES = (_WHOLE_FILES[0], INDEX_FILES[0], _WHOLE_FILES[1], INDEX_FILES[1])
 
 
 def weights_file(path: Path) -> Path:
@@ -38,7 +43,7 @@ def weights_file(path: Path) -> Path:
     for name in _WEIGHT_FILES:
         if (path / name).is_file():
             return path / name
-    raise InputError(f"the folder {path} has no {' or '.join(_WEIGHT_FILES)}; give the weights file itself")
+    raise InputError(f"the folder {path} has no {' or '.join(_WHOLE_FILES)}; give the weights file itself")
 
 
 def config_beside(weights: Path, name: str) -> dict[str, Any] | None:
@@ -54,15 +59,48 @@ def config_beside(weights: Path, name: str) -> dict[str, Any] | None:
         raise InputError(f"{path} is not a JSON object; save the network again") from error
 
 
+def read_shards(index: Path) -> tuple[dict[str, Tensor], str]:
+    """The tensors of all the files that an index lists, and a SHA-256 of them."""
+    listed = (config_beside(index, index.name) or {}).get("weight_map")
+    names = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+    if not names or any(name in ("", "..") or Path(name).name != name for name in names):
+        raise InputError(f"{index} does not list files of its own folder; save the network again")
+    tensors, digest = {}, hashlib.sha256()
+    for name in names:
+        shard, _, sha256 = read_tensors(index.with_name(name))
+        tensors.update(shard)
+        digest.update(sha256.encode())
+    return tensors, digest.hexdigest()
+
+
+def saved_classes(weights: Path) -> ClassTable | None:
+    """The classes that a config of Transformers names. A name that repeats is given its number."""
+    labels = (config_beside(weights, "config.json") or {}).get("id2label")
+    if not isinstance(labels, dict) or len(labels) < 2:
+        return None
+    names: list[str] = []
+    for index, key in enumerate(sorted(labels, key=int)):
+        name = "".join(filter(str.isprintable, str(labels[key]))).strip()
+        if name in ("", f"LABEL_{index}"):
+            name = f"class_{index}"
+        names.append(f"{name} ({index})" if name in names else name)
+    return ClassTable.of(names)
+
+
 def saved_architecture(weights: Path) -> Architecture | None:
-    """The architecture in smp's `config.json`."""
+    """The architecture in the `config.json` of smp or Transformers."""
     config = config_beside(weights, "config.json") or {}
+    if "model_type" in config:
+        return Architecture(HUGGING_FACE, config)
     kind = str(config.get("_model_class"))
     return Architecture(kind.lower(), config) if kind in SMP.values() else None
 
 
 def with_current_names(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     """Transformers saves some networks' tensors under older names, which only its own loader can map."""
+    if isinstance(model, HuggingFaceNetwork):
+        inner = {key.removeprefix("network."): tensor for key, tensor in tensors.items()}
+        return {f"network.{key}": tensor for key, tensor in with_current_names(inner, model.network).items()}
     if "transformers.PreTrainedModel" not in class_names(model):
         return tensors
     own = methods.call(model, "state_dict").keys()
@@ -105,42 +143,3 @@ def channels_and_classes(model: nn.Module, spec: InputSpec) -> tuple[int | None,
     if trial is None:
         return declared, None
     return trial.in_channels, trial.logits and max(trial.logits, 2)
-
-
-def saved_preprocessing(weights: Path) -> InputSpec:
-    """What a Hugging Face folder's processor does to the images."""
-    config = config_beside(weights, _PREPROCESSOR) or {}
-    try:
-        return InputSpec(normalization=_normalization(config), resize=_size(config))
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(
-            f"{weights.with_name(_PREPROCESSOR)} holds no usable normalisation; give --normalization, or "
-            "--mean and --std (normalization= in Python)"
-        ) from error
-
-
-def reduces_labels(weights: Path) -> bool:
-    """Whether that processor takes 1 from the masks' values, and makes 0 void."""
-    with suppress(InputError):  # then `saved_preprocessing` reports it, if it is needed
-        config = config_beside(weights, _PREPROCESSOR) or {}
-        return any(config.get(key) is True for key in ("do_reduce_labels", "reduce_labels"))
-    return False
-
-
-def _normalization(config: dict[str, Any]) -> Normalization | None:
-    # MobileViT's processor takes blue first, and has no mean.
-    if config.get("do_normalize", "do_flip_channel_order" not in config):
-        if config.get("image_mean") is None or config.get("image_std") is None:
-            return None
-        scaling = Normalization.of((config["image_mean"], config["image_std"]))
-    else:
-        scaling = Normalization()
-    full = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
-    scaling = replace(scaling, max_value=None if abs(full - 255) < 0.01 else full)
-    return scaling.blue_first() if config.get("do_flip_channel_order") else scaling
-
-
-def _size(config: dict[str, Any]) -> tuple[int, ...] | None:
-    size = config.get("size") if config.get("do_resize", True) else None
-    sides: Any = (size.get("height"), size.get("width")) if isinstance(size, dict) else (size, size)
-    return sides if all(isinstance(side, int) and side > 0 for side in sides) else None

@@ -17,6 +17,7 @@ from seg_uncertainty.checkpoints.checkpoint import (
 )
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import build_to_fit
+from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork, call_factory
 from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.classes import ClassTable
@@ -30,6 +31,7 @@ from seg_uncertainty.core.options.sources import (
     NetworkOptions,
     asks_overlap,
 )
+from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import canonical_name
 from seg_uncertainty.models.blueprint import Blueprint
@@ -53,8 +55,10 @@ def given_spec(options: InputOptions) -> InputSpec:
 def note_feeding(path: Path, spec: InputSpec, *, assumed: bool) -> None:
     advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
     note(f"{path}: normalisation: {spec.scaling}{advice}")
-    if spec.resize:
-        note(f"{path}: images are resized to {' by '.join(map(str, spec.resize))} for the network")
+    if sides := fixed_sides(spec.resize):
+        note(f"{path}: images are resized to {' by '.join(map(str, sides))} for the network")
+    elif spec.resize:
+        note(f"{path}: images are resized for the network, to {spec.resize}")
 
 
 def load_network(
@@ -71,7 +75,7 @@ def load_network(
     """
     given = settings.model_factory
     if path is not None:
-        file = CheckpointFile.read(path, settings.weights_key)
+        file = CheckpointFile.read(on_disk(path), settings.weights_key)
     elif isinstance(given, GivenNetwork):
         path = Path("model")
         file = CheckpointFile(path, methods.call(given(), "state_dict"), given.metadata)

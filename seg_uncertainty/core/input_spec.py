@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.sampling import OutputKeyOptions, OutputOptions, whole_number
 from seg_uncertainty.core.options.sources import checked_resize
+from seg_uncertainty.core.resize_rule import Resize, ResizeRule
 from seg_uncertainty.core.resolution import alike
 
 OutputKey = int | str | None
@@ -33,7 +34,7 @@ class InputSpec:
         bgr: Whether the network takes blue, green, red.
         peak: The largest raw value in a typical one of the images that `normalization` was made for.
         in_channels: The channels that the network takes.
-        resize: The sides that images are resized to. Empty leaves them as they are.
+        resize: The sides that images are resized to, or a rule for them. Empty leaves them as they are.
         mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
         stored_values: Whether it takes the numbers that a TIFF stores, without their scale and offset.
         orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
@@ -49,7 +50,7 @@ class InputSpec:
     bgr: bool | None = None
     peak: float | None = None
     in_channels: int | None = None
-    resize: tuple[int, ...] | None = None
+    resize: Resize | None = None
     mpp: float | None = None
     stored_values: bool | None = None
     orientation: tuple[str, ...] | None = None
@@ -138,7 +139,7 @@ class InputSpec:
         """What the members of an ensemble must agree in, by its name in a message. They share each input."""
         return {
             "normalisation": self.scaling,
-            "size (--resize)": self.resize or None,
+            "size (--resize)": _sides(self.resize),
             "µm per pixel": self.mpp or None,
             "orientation": (self.orientation or (None,))[0],
             "output (--output-key)": self.output_key,
@@ -148,6 +149,8 @@ class InputSpec:
     def to_json(self) -> dict[str, Any]:
         stored = {field.name: getattr(self, field.name) for field in fields(self)}
         stored["normalization"] = self.normalization and self.normalization.to_json()
+        if isinstance(self.resize, ResizeRule):
+            stored["resize"] = asdict(self.resize)
         return {name: value for name, value in stored.items() if name not in _AMENDMENTS}
 
     @classmethod
@@ -156,11 +159,17 @@ class InputSpec:
         values = {field.name: stored[field.name] for field in fields(cls) if field.name not in _AMENDMENTS}
         if values["normalization"] is not None:
             values["bgr"] = Normalization.of(values["normalization"]).bgr
+        if isinstance(values["resize"], Mapping):
+            values["resize"] = ResizeRule(**values["resize"])
         return cls(**values)
 
 
-def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
-    """A side for each of a network's axes, from one side or as many."""
+def sides_for(resize: Resize, dims: int) -> Resize:
+    """A side for each of a network's axes, from one side or as many. A rule stays as it is."""
+    if isinstance(resize, ResizeRule):
+        if dims != 2:
+            raise InputError(f"a 3D network cannot take a picture's size ({resize}); give --resize")
+        return resize
     if len(resize) not in (1, dims):
         raise InputError(f"resize has {len(resize)} values for {dims} axes; give one, or one for each axis")
     sides = tuple(resize) * (dims // len(resize))
@@ -169,7 +178,9 @@ def sides_for(resize: Sequence[int], dims: int) -> tuple[int, ...]:
     return sides
 
 
-def _sides(resize: Sequence[int] | None) -> str | None:
+def _sides(resize: Resize | None) -> str | None:
+    if isinstance(resize, ResizeRule):
+        return str(resize)
     return "×".join(map(str, resize)) if resize else None
 
 

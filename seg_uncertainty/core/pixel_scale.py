@@ -57,10 +57,15 @@ def check_brightness(values: np.ndarray, spec: InputSpec, name: object) -> None:
 
 
 def check_declared_scale(limit: float | None, spec: InputSpec, name: object) -> None:
-    """Refuse a file whose scale keeps its values below `limit`, if the network seems to want stored ones."""
+    """Refuse a file whose scale keeps its values below `limit`, if the network may want stored ones."""
     # A measured peak lets `check_brightness` judge by the values themselves.
     if limit is None or spec.stored_values is not None or spec.peak is not None or spec.scaling.per_image:
         return
+    if _takes_raw_values(spec):
+        raise InputError(
+            f"{name} declares a scale and offset, and the network takes raw values, which may be either; "
+            "give --stored-values if it was trained on the stored numbers, or else --no-stored-values"
+        )
     expected = _expected_peak(spec) or 0
     if expected > max(_UNSCALED, 2 * limit):
         raise InputError(
@@ -68,6 +73,11 @@ def check_declared_scale(limit: float | None, spec: InputSpec, name: object) -> 
             f"expects up to {expected:.5g}; give --stored-values if it takes the stored numbers, or else "
             "--no-stored-values, with --max-value, --mean and --std in the declared units"
         )
+
+
+def _takes_raw_values(spec: InputSpec) -> bool:
+    scaling = spec.scaling
+    return scaling.max_value == 1 and not any(scaling.mean) and set(scaling.std) == {1}
 
 
 def _expected_peak(spec: InputSpec) -> float | None:

@@ -20,6 +20,7 @@ from seg_uncertainty.core.atomic import atomic_path, check_writable
 from seg_uncertainty.core.console import say, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.core.options.sources import Network, NetworkOptions
+from seg_uncertainty.core.resize_rule import ResizeRule
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.exporting.conversion import EXAMPLES, TOLERANCE, check_export, check_size, convert, noise
 from seg_uncertainty.exporting.graph import MapsGraph
@@ -42,6 +43,11 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     refuse_sigmoids(loaded.model, "export")
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
+    if isinstance(loaded.resize, ResizeRule):
+        raise ModelError(
+            f"the network's images are resized by a rule that a graph cannot hold ({loaded.resize}); give "
+            "one size with --resize, or --resize 0 to resize them yourself"
+        )
     check_size(loaded.model)
     once = settings.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
     source = network_predictor(loaded.model, once)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.resize_rule import Resize, sides_at
 from seg_uncertainty.core.resizing import check_resizable, resize_images
 from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.data.inputs import OpenItem
@@ -19,7 +20,7 @@ _LOOKS = 256  # the windows of one file that are read, at most
 class CropReader:
     """For a network of `dims` axes. The crops' `sides` count after any resizing."""
 
-    def __init__(self, dims: int, sides: tuple[int, ...], resize: tuple[int, ...] | None, seed: int) -> None:
+    def __init__(self, dims: int, sides: tuple[int, ...], resize: Resize | None, seed: int) -> None:
         self.sides = for_each_axis("tile", sides, dims)
         self._resize, self._random = resize, np.random.default_rng(seed % 2**64)
 
@@ -30,7 +31,7 @@ class CropReader:
             raise InputError(f"{image.item.image} is a 2D image, and the network takes 3D volumes")
         if self._resize:
             check_resizable(shape[:dims])
-        sizes = (*(self._resize or shape[:dims]), *shape[dims:])
+        sizes = (*sides_at(self._resize or shape[:dims], shape), *shape[dims:])
         axes = []
         for size, side in itertools.zip_longest(sizes, self.sides, fillvalue=1):
             starts = np.linspace(0, max(size - side, 0), math.ceil(size / side)).round().astype(int).tolist()

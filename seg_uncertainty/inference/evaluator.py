@@ -1,6 +1,6 @@
 """The Python interface to sampling, scoring and calibrating a network."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.options.sources import TileOptions, checked_resize
 from seg_uncertainty.core.options.values import OptionalIntegers
 from seg_uncertainty.core.prediction import Block, Prediction
+from seg_uncertainty.core.resize_rule import Resize, ResizeRule
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
 from seg_uncertainty.inference.distilled import network_predictor
@@ -44,7 +45,11 @@ class EvaluatorOptions(TileOptions, SamplingOptions):
         "From `calibrate` or `load_calibration`. Each call checks that it fits the weights.", default=None
     )
 
-    _check_resize = field_validator("resize")(checked_resize)
+    @field_validator("resize", mode="wrap")
+    @classmethod
+    def _sides_or_rule(cls, resize: Any, as_sides: Callable[[Any], Any]) -> Resize | None:
+        """A checkpoint's `resize` may be a rule."""
+        return resize if isinstance(resize, ResizeRule) else checked_resize(as_sides(resize))
 
 
 class EpistemicEvaluator:

@@ -17,6 +17,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.input_spec import sides_for
 from seg_uncertainty.core.prediction import Block, map_tensors, mark_void
+from seg_uncertainty.core.resize_rule import Resize, sides_at
 from seg_uncertainty.core.resizing import check_resizable, enlarged_window, resize_images
 from seg_uncertainty.core.windows import Window, crop, grid, part_of, whole, widened
 from seg_uncertainty.inference.overlapping import EachClass
@@ -29,7 +30,7 @@ from seg_uncertainty.second_opinion.opinion import OpinionModel
 def stack(
     source: Predictor,
     layout: Layout | None,
-    resize: Sequence[int] | None = None,
+    resize: Resize | None = None,
     opinions: Sequence[OpinionModel] = (),
     calibration: AnyCalibration | None = None,
     *,
@@ -56,7 +57,7 @@ def stack(
 class Resized(Wrapper):
     """Resizes its input to `size`, or else to any `resampled` shape. Fields come back block by block."""
 
-    def __init__(self, inner: Predictor, size: Sequence[int] | None) -> None:
+    def __init__(self, inner: Predictor, size: Resize | None) -> None:
         super().__init__(inner)
         self._size = sides_for(size, self.dims) if size else None
 
@@ -64,12 +65,13 @@ class Resized(Wrapper):
         size = self._size or example.resampled
         if size is None:
             return self.inner.describe(example)
-        return self.inner.describe(Images(size, lambda at: part_of(_resized(example, size)[0], at)))
+        sides = sides_at(size, example.shape)
+        return self.inner.describe(Images(sides, lambda at: part_of(_resized(example, size)[0], at)))
 
     def batch_size(self, images: Tensor) -> int:
-        return self.inner.batch_size(
-            images.new_zeros(*images.shape[:2], *self._size) if self._size else images
-        )
+        if self._size:
+            images = images.new_zeros(*images.shape[:2], *sides_at(self._size, images.shape[2:]))
+        return self.inner.batch_size(images)
 
     def binding(self) -> Binding:
         binding = self.inner.binding()
@@ -79,7 +81,7 @@ class Resized(Wrapper):
         size = self._size or images.resampled
         return self._enlarged(images, size, context) if size else self.inner.stream(images, context)
 
-    def _enlarged(self, images: Images, size: Sequence[int], context: int) -> Iterator[Block]:
+    def _enlarged(self, images: Images, size: Resize, context: int) -> Iterator[Block]:
         resized, void = _resized(images, size)
         stacked = FieldStack()
         fields = stacked.pack(self.inner.predict(resized))
@@ -89,10 +91,9 @@ class Resized(Wrapper):
             yield Block(window, mark_void(prediction, None if void is None else part_of(void, covered)))
 
 
-def _resized(images: Images, size: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+def _resized(images: Images, size: Resize) -> tuple[Tensor, Tensor | None]:
     """The pixels at that size, and where they had no data at their own."""
     check_resizable(images.shape)
-    check_resizable(size)
     pixels, void = fill_missing(images.read(whole(images.shape)))
     return resize_images(pixels, size), void
 

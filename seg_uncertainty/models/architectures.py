@@ -12,9 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from seg_uncertainty.core.errors import InputError, ModelError, warn
+from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyError, warn
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.dropout import add_dropout, check_rate
+from seg_uncertainty.models.hugging_face import HUGGING_FACE, HuggingFaceNetwork
 from seg_uncertainty.models.inspection import class_names, convolutions, input_channels
 from seg_uncertainty.models.noise import WithNoise, has_noise_head
 from seg_uncertainty.models.segnet import SegNet, SegNetBasic, load_vgg16
@@ -46,7 +47,10 @@ DEFAULT_ENCODER = "tu-resnet18"
 
 @dataclass(frozen=True)
 class Architecture:
-    """One of `NAMES`, and its options: `in_channels`, `classes`, and for smp those of its constructor."""
+    """One of `NAMES`, and its options: `in_channels`, `classes`, and for smp those of its constructor.
+
+    For a network of Transformers the name is `HUGGING_FACE`, and the options are its config.
+    """
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -66,15 +70,19 @@ def canonical_name(name: object) -> str:
 
 def build(architecture: Architecture, *, pretrained: bool = False) -> nn.Module:
     """A new network. Only `pretrained`, which asks for an ImageNet encoder, can cause a download."""
-    name, options = canonical_name(architecture.name), dict(architecture.options)
-    _check_sizes(options)
+    name, options = architecture.name, dict(architecture.options)
+    if name != HUGGING_FACE:
+        name = canonical_name(name)
+        _check_sizes(options)
     try:
+        if name == HUGGING_FACE:
+            return HuggingFaceNetwork.build(options)
         if name in SEGNETS:
             return SEGNETS[name](**options)
         if name in SMP:
             return _build_smp(name, options, pretrained)
         return _build_torchvision(name, pretrained, **options)
-    except ModelError:
+    except SegUncertaintyError:
         raise
     except Exception as error:  # the libraries raise KeyError, RuntimeError, AssertionError and more
         encoder = f" on the encoder {options['encoder_name']!r}" if "encoder_name" in options else ""
@@ -100,6 +108,8 @@ def classifier_name(model: nn.Module) -> str | None:
 
 def logit_channels(model: nn.Module) -> int | None:
     """The number of logits, where the network is of a kind built here."""
+    if isinstance(model, HuggingFaceNetwork):
+        return model.outputs
     head = classifier_name(model)
     if head is None:
         return None
@@ -109,6 +119,8 @@ def logit_channels(model: nn.Module) -> int | None:
 
 def describe(model: nn.Module) -> Architecture | None:
     """The architecture that a network seems to have. The caller must check that it was not altered since."""
+    if isinstance(model, HuggingFaceNetwork):
+        return Architecture(HUGGING_FACE, model.config)
     if classifier_name(model) is None:
         return None
     sizes = {"in_channels": input_channels(model), "classes": logit_channels(model)}

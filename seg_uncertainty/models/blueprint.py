@@ -12,6 +12,7 @@ from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.models.architectures import Architecture, build, describe
 from seg_uncertainty.models.bayesian import bayesian_spec, restore_bayesian
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
+from seg_uncertainty.models.hugging_face import HuggingFaceNetwork
 from seg_uncertainty.models.inspection import uncompiled
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 
@@ -88,7 +89,13 @@ def _same_network(twin: nn.Module, model: nn.Module) -> bool:
         {uncompiled(name): layer for name, layer in net.named_modules(remove_duplicate=False)}
         for net in (twin, model)
     )
-    return ours.keys() == theirs.keys() and all(_same_layer(ours[name], theirs[name]) for name in ours)
+    # Transformers adds hooks and attributes of its own to a network as it loads and runs it.
+    same = _same_kind if isinstance(model, HuggingFaceNetwork) else _same_layer
+    return ours.keys() == theirs.keys() and all(same(ours[name], theirs[name]) for name in ours)
+
+
+def _same_kind(twin: nn.Module, layer: nn.Module) -> bool:
+    return _outline(twin)[:2] == _outline(layer)[:2]
 
 
 def _same_layer(twin: nn.Module, layer: nn.Module) -> bool:

@@ -51,6 +51,11 @@ _KNOWN_SITES = {
     "torchvision.DeepLabV3": r"classifier\.0\.convs\.\d+",
     "torchvision.LRASPP": r"backbone\.16|classifier\.cbr",
     "transformers.SegformerDecodeHead": r"activation",
+    # UPerNet's and BEiT's head, and the pixel decoders of Mask2Former and MaskFormer.
+    "seg_uncertainty.HuggingFaceNetwork": (
+        r"network\.(decode_head\.(bottleneck|psp_modules\.bottleneck|fpn_convs\.[12])"
+        r"|model\.pixel_level_module\.decoder\.(input_projections\.\d|fpn\.(stem|layers\.[01])))"
+    ),
 }
 _FINISHING = re.compile(r"Norm|ELU|ReLU|SiLU|Swish|Hardswish|Mish|Tanh|Softplus")
 _AUXILIARY = re.compile(r"(^|[._])(aux|auxiliary|classification_head|deep_supervision)", re.IGNORECASE)

@@ -24,6 +24,7 @@ from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_mem
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
@@ -90,7 +91,7 @@ class Pipeline:
             | {
                 "calibration": self.calibration.sha256 if self.calibration else None,
                 "normalization": self.source.spec.scaling.to_json(),
-                "resize": self.source.spec.resize or None,
+                "resize": self.source.spec.to_json()["resize"] or None,
                 "mpp": self.mpp,
                 **({"spacing": self.source.spec.spacing} if self.source.spec.spacing else {}),
                 "tile": settings.tile,
@@ -195,7 +196,7 @@ class Pipeline:
         settings, predictor, resize = self._settings, self.source.predictor, self.source.spec.resize or None
         if not settings.add_dropout or settings.one_pass or len(settings.checkpoint) > 1 or items[0].mask:
             return
-        sides = settings.tile or resize or (CROP_SIDE[predictor.dims],)
+        sides = settings.tile or fixed_sides(resize) or (CROP_SIDE[predictor.dims],)
         with waiting("trying the added dropout"):
             check_added_dropout(
                 predictor, items, self.open, CropReader(predictor.dims, sides, resize, settings.seed)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import PRECISIONS, is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
+from seg_uncertainty.models.hugging_face import HuggingFaceNetwork
 from seg_uncertainty.models.inspection import has_sigmoids
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes, refuse_misreading
@@ -35,6 +36,8 @@ class NetworkSampler:
     """Draws the samples of one network on its own device, after probing it on a corner of `image`."""
 
     def __init__(self, model: nn.Module, member: int, options: SamplingOptions, image: Tensor) -> None:
+        if isinstance(model, HuggingFaceNetwork):
+            options = options.replace(size_multiple=options.size_multiple or 1)
         self._options, self._device = options, image.device
         floats = (
             t.dtype for _, t in (*model.named_parameters(), *model.named_buffers()) if t.is_floating_point()

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.windows import Window, whole, widened
+from seg_uncertainty.models.hugging_face import quietly
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 # A commit on the hub, so that a later upload under the same name changes nothing.
@@ -114,7 +115,7 @@ def _load(folder: Path, name: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.model_type not in _FAMILIES:
         raise InputError(f"{name} is a {config.model_type} model; --opinion-model takes one of DINOv2")
-    with _without_bars(transformers.logging):
+    with quietly():
         model, report = transformers.AutoModel.from_pretrained(
             folder,
             use_safetensors=True,
@@ -139,16 +140,6 @@ def _explaining_failure(name: str) -> Iterator[None]:
             f"cannot load the second opinion's encoder {name} ({str(error).partition('. ')[0][:160]}); where "
             f"there is a network, run `hf download {wanted} --local-dir DIR`, and give --opinion-model DIR"
         ) from error
-
-
-@contextmanager
-def _without_bars(logging: Any) -> Iterator[None]:
-    """By a hook, since `disable_progress_bar` also overwrites the user's choice for the hub's bars."""
-    earlier = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(earlier)
 
 
 def _hash(tensors: Iterable[Tensor]) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from seg_uncertainty.core.input_spec import sides_for
 from seg_uncertainty.core.normalization import Normalization, match_channels
+from seg_uncertainty.core.resize_rule import Resize, sides_at
 from seg_uncertainty.core.resizing import check_resizable, resize_images
 from seg_uncertainty.core.windows import Window, nearest_grid, whole
 from seg_uncertainty.data.statistics import normalization_for
@@ -55,13 +56,14 @@ class Inputs:
 class ResizedInputs(Inputs):
     """Each image, or each slice for a 2D network, resized as prediction does it. Labels are never mixed."""
 
-    def __init__(self, *arguments: Any, resize: Sequence[int], **options: Any) -> None:
+    def __init__(self, *arguments: Any, resize: Resize, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._stored, self._sides = self.shapes, sides_for(resize, self.dims)
+        self._stored, self._size = self.shapes, sides_for(resize, self.dims)
         for shape in self._stored:
             check_resizable(shape[: self.dims])
-        self.shapes = [(*self._sides, *shape[self.dims :]) for shape in self._stored]
-        each = 4 * (self._channels + 1) * int(np.prod(self._sides))
+        self.shapes = [(*sides_at(self._size, shape), *shape[self.dims :]) for shape in self._stored]
+        largest = max((int(np.prod(shape[: self.dims])) for shape in self.shapes), default=1)
+        each = 4 * (self._channels + 1) * largest
         self._resized = lru_cache(max(1, CACHE_BYTES // each))(self._resize)
 
     def read(self, index: int, window: Window) -> Patch:
@@ -70,8 +72,8 @@ class ResizedInputs(Inputs):
     def _resize(self, index: int, *depth: int) -> Patch:
         shape = self._stored[index][: self.dims]
         patch = super().read(index, (*whole(shape), *(slice(at, at + 1) for at in depth)))
-        pixels = resize_images(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], self._sides)
-        centres = nearest_grid(shape, self._sides)
+        pixels = resize_images(torch.from_numpy(patch.pixels).movedim(-1, 0)[None], self._size)
+        centres = nearest_grid(shape, self.shapes[index][: self.dims])
         valid = None if patch.valid is None else patch.valid[centres]
         return Patch(pixels[0].movedim(0, -1).contiguous().numpy(), valid, patch.labels[centres])
 

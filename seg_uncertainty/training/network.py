@@ -8,6 +8,7 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
+from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.networks import factory_network, given_spec, load_network
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
@@ -25,7 +26,9 @@ from seg_uncertainty.models.architectures import (
     create_model,
 )
 from seg_uncertainty.models.bayesian import bayesian_spec, make_bayesian
+from seg_uncertainty.models.blueprint import Blueprint
 from seg_uncertainty.models.dropout import add_dropout, added_dropout, remove_dropout
+from seg_uncertainty.models.hugging_face import HuggingFaceNetwork
 from seg_uncertainty.models.inspection import convolutions
 from seg_uncertainty.models.noise import add_noise_head, has_noise_head
 
@@ -60,7 +63,8 @@ def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, Cla
     if len(classes) != len(init.classes) or classes.overlap != init.classes.overlap:
         return init, classes, void
     # The same classes in another order keep their channels.
-    classes = CheckpointFile.read(path).classes(len(init.classes), classes)
+    file = CheckpointFile.read(on_disk(path)).self_describing()
+    classes = file.classes(len(init.classes), classes)
     return init, classes, init.ignore_index if void is None else void
 
 
@@ -81,9 +85,10 @@ def starting_network(
     """`channels` is what the images have. A network that fixes its own keeps them."""
     channels = options.in_channels or channels
     if init is not None:
+        model = init.model
         if len(init.classes) != len(classes):
-            _renew_classifier(init, len(classes), options)
-        return StartingNetwork(methods.call(init.model, "cpu"), init.in_channels or channels)
+            model = _with_new_classifier(init, len(classes), options)
+        return StartingNetwork(methods.call(model, "cpu"), init.in_channels or channels)
     if options.model_factory:
         model = methods.call(methods.call(factory_network(options, len(classes), channels), "cpu"), "eval")
         return StartingNetwork(model, channels_and_classes(model, given_spec(options))[0] or channels)
@@ -147,10 +152,14 @@ def make_random(model: nn.Module, options: TrainOptions, *, is_random: bool) -> 
         note("the network has no dropout; to sample it later, use --add-dropout, --flips or an ensemble")
 
 
-def _renew_classifier(init: Checkpoint, count: int, options: TrainOptions) -> None:
+def _with_new_classifier(init: Checkpoint, count: int, options: TrainOptions) -> nn.Module:
     """Give the last convolution fresh weights for `count` classes."""
     model, head = init.model, classifier_name(init.model)
     mismatch = f"{options.init} predicts {len(init.classes)} classes, and --classes lists {count}"
+    if isinstance(model, HuggingFaceNetwork) and not has_noise_head(model):
+        renewed = model.with_outputs(count)
+        note(f"{mismatch}: its classifier starts afresh")
+        return Blueprint(dropout=added_dropout(model)).complete(renewed)
     if head is None or has_noise_head(model):
         raise InputError(f"{mismatch}; this network's classifier cannot be replaced, so use its classes")
     # LR-ASPP adds the logits of two classifiers.
@@ -161,3 +170,4 @@ def _renew_classifier(init: Checkpoint, count: int, options: TrainOptions) -> No
         fresh = nn.Conv2d(layer.in_channels, count, layer.kernel_size, bias=layer.bias is not None)
         layer.weight, layer.bias, layer.out_channels = fresh.weight, fresh.bias, count
     note(f"{mismatch}: {head} starts afresh")
+    return model

@@ -12,14 +12,16 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import weights_file
+from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.model_factory import factory_code
 from seg_uncertainty.checkpoints.networks import given_normalization, given_spec
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.job import as_identity, resumed_options
-from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
+from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
@@ -65,7 +67,7 @@ class _Setup:
 def train_network(options: TrainOptions) -> None:
     """Train into `options.out`, or resume the same run there. The global random state is left as it was."""
     device, folder = resolve_device(options.device), TrainingFolder(options.out)
-    if options.init and folder.model.exists() and folder.model.samefile(weights_file(options.init)):
+    if options.init and folder.model.exists() and folder.model.samefile(weights_file(on_disk(options.init))):
         raise InputError(f"training would replace {folder.model}, which it starts from; choose another --out")
     with folder.locked(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         earlier = None if options.overwrite else folder.read_record()
@@ -88,7 +90,7 @@ def _set_up(
     """Read the data once, build the network, and decide how it is fed."""
     init, classes, ignore = read_init_and_classes(options)
     if init is not None:
-        options = options.replace(resize=init.resize, output_key=init.output_key)
+        options = options.replace(resize=fixed_sides(init.resize), output_key=init.output_key)
         options = options.replace(mpp=chosen_mpp(options.mpp, init.mpp) or options.mpp)
         if options.stored_values is None:
             options = options.replace(stored_values=init.spec.stored_values)
@@ -118,7 +120,9 @@ def _set_up(
     )
     spec = replace(spec, stored_values=options.stored_values).fitted_to(dims)
     if earlier is None and (init or given_normalization(options)):  # any other was made for these images
-        check_scale(data.train.examples.items, spec)
+        # A new network learns whichever values it is given.
+        reading = spec.stored_values if init or spec.scaling != PRESETS["none"] else bool(spec.stored_values)
+        check_scale(data.train.examples.items, replace(spec, stored_values=reading))
     if init is None:
         note(f"normalisation: {scaling}")
 
@@ -148,7 +152,7 @@ def _set_up(
 def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume: bool) -> None:
     options, data, statistics, start = setup.options, setup.data, setup.statistics, setup.start
     model, classes, dims = start.model, start.classes, spatial_dims(start.model)
-    kind = partial(ResizedInputs, resize=options.resize) if options.resize else Inputs
+    kind = partial(ResizedInputs, resize=start.spec.resize) if start.spec.resize else Inputs
     feed = partial(kind, normalization=start.spec.scaling, channels=setup.channels, dims=dims)
     layout = data.train.layout
     inputs = feed(data.train.examples, layout.shapes)

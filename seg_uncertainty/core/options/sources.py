@@ -31,6 +31,7 @@ from seg_uncertainty.core.options.values import (
     OptionalNumbers,
     PathLike,
 )
+from seg_uncertainty.core.resize_rule import Resize, ResizeRule
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -49,15 +50,15 @@ else:
 
 Axes = Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"]
 ONE_CHECKPOINT_HELP = (
-    "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file or an "
-    "smp save_pretrained folder."
+    "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file, or a "
+    "model of smp or Transformers, as a save_pretrained folder or a Hugging Face hub name."
 )
 
 
-def checked_resize(resize: int | Sequence[int] | None) -> tuple[int, ...] | None:
-    """As a tuple, which is empty for 0."""
-    if resize is None:
-        return None
+def checked_resize(resize: int | Sequence[int] | ResizeRule | None) -> Resize | None:
+    """Sides as a tuple, which is empty for 0."""
+    if resize is None or isinstance(resize, ResizeRule):
+        return resize
     sides = tuple(resize) if isinstance(resize, Sequence) else (resize,)
     if len(sides) > 3:
         raise InputError(f"resize takes one side, or one for each axis; got {len(sides)}")
@@ -190,7 +191,8 @@ class NetworkOptions(DropoutOptions, InputOptions, ArchitectureOptions):
 class CheckpointOptions(Options):
     checkpoint: Checkpoints = option(
         "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file, an "
-        "smp save_pretrained folder or an ONNX model. Repeat it for an ensemble.",
+        "ONNX model, or a model of smp or Transformers, as a save_pretrained folder or a Hugging Face hub "
+        "name. Repeat it for an ensemble.",
         default=(),
         identity=False,
     )

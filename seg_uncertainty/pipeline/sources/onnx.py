@@ -24,6 +24,7 @@ from seg_uncertainty.core.normalization import PRESETS, usual_normalization
 from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, OutputOptions, SamplingOptions
 from seg_uncertainty.core.options.sources import Onnx, OverlapOptions, asks_overlap
+from seg_uncertainty.core.resize_rule import Resize
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.onnx import ExportedPredictor, Member, OnnxPredictor
 from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
@@ -160,9 +161,7 @@ def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTab
     return load_with_classes(fitting, settings.classes, settings.ignore)
 
 
-def _tile(
-    members: Sequence[Member], asked: tuple[int, ...], resize: tuple[int, ...] | None
-) -> tuple[int, ...]:
+def _tile(members: Sequence[Member], asked: tuple[int, ...], resize: Resize | None) -> tuple[int, ...]:
     """The tile that fits every member of fixed size, or else the one that was asked for."""
     axes = zip(*(member.session.sides for member in members), strict=True)
     fixed = tuple(min(filter(None, sides), default=None) for sides in axes)

@@ -13,6 +13,7 @@ from seg_uncertainty.core.errors import FilesFailedError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.sources import Network
+from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.channel_files import join_channels
@@ -41,7 +42,8 @@ def distill_network(
     first, mpp = members[0], chosen_mpp(images.mpp, members[0].mpp)
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
     dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)
-    reader = CropReader(dims, settings.tile or first.resize or (_SIDE[dims],), first.resize, settings.seed)
+    sides = settings.tile or fixed_sides(first.resize) or (_SIDE[dims],)
+    reader = CropReader(dims, sides, first.resize, settings.seed)
     check_scale(items, first.spec)
     opening = partial(OpenItem, spec=first.spec)
     options = settings.replace(device=str(device), **first.spec.reading)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.resize_rule import Resize, fixed_sides, sides_at
 from seg_uncertainty.core.windows import Window, part_of
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.inference.crops import CropReader
@@ -24,8 +25,8 @@ class LabelledCrop(NamedTuple):
 class LabelledCropReader(CropReader):
     """Cuts the labelled crops. An image that is resized stays whole, but for `tile`."""
 
-    def __init__(self, dims: int, tile: tuple[int, ...], resize: tuple[int, ...] | None, seed: int) -> None:
-        super().__init__(dims, tile or resize or (_SIDE[dims],), resize, seed)
+    def __init__(self, dims: int, tile: tuple[int, ...], resize: Resize | None, seed: int) -> None:
+        super().__init__(dims, tile or fixed_sides(resize) or (_SIDE[dims],), resize, seed)
         self.count = min(max(_PIXELS // math.prod(self.sides), _FEWEST), _MOST)
 
     def cut(self, image: OpenItem, count: int) -> list[LabelledCrop]:
@@ -53,7 +54,8 @@ class LabelledCropReader(CropReader):
         target = self._target(image, window)
         target = target if void is None else target.masked_fill(void, VOID)
         if self._resize:
-            target = F.interpolate(target[None].float(), self._resize, mode="nearest-exact")[0].long()
+            sides = sides_at(self._resize, image.shape)
+            target = F.interpolate(target[None].float(), sides, mode="nearest-exact")[0].long()
             target = part_of(target, window[: len(self.sides)])
         return LabelledCrop(pixels, target.clone())  # a view would keep the whole image alive
 
