@@ -36,5 +36,5 @@ def _hash(path: Path) -> str:
             return str(Fingerprint.of(*files_of(path)).sha256)
         pixels, _ = source.read()
         digest = hashlib.sha256(str(pixels.shape).encode())
-        digest.update(np.ascontiguousarray(pixels, np.float32))
+        digest.update(np.ascontiguousarray(pixels, np.float32).data)
         return digest.hexdigest()
