@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from seg_uncertainty.commands.heatmaps import heatmaps
     from seg_uncertainty.commands.place_dropout import place_dropout
     from seg_uncertainty.commands.predict import predict
+    from seg_uncertainty.commands.segmenter import Segmenter
     from seg_uncertainty.commands.select import select
     from seg_uncertainty.commands.train import train
     from seg_uncertainty.core.errors import SegUncertaintyError, SegUncertaintyWarning
@@ -46,6 +47,7 @@ _HOMES = {
     "commands.heatmaps": ("heatmaps",),
     "commands.place_dropout": ("place_dropout",),
     "commands.predict": ("predict",),
+    "commands.segmenter": ("Segmenter",),
     "commands.select": ("select",),
     "commands.train": ("train",),
     "calibration.calibration": ("Calibration", "load_calibration"),
@@ -71,6 +73,7 @@ __all__ = [
     "Results",
     "SegUncertaintyError",
     "SegUncertaintyWarning",
+    "Segmenter",
     "UncertaintyMetrics",
     "__version__",
     "add_dropout",

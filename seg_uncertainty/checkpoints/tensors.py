@@ -2,14 +2,16 @@
 
 import hashlib
 import io
+import os
 import pickle
 import re
 import threading
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
@@ -25,6 +27,13 @@ _CONVERT = (
 )
 # ONNX has no signature, but its first field is a small version number.
 ONNX_START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]"
+EXPORTED_PROGRAM = "torch.export"
+# A program is a zip archive, as a pickle of weights is, and only a program has one of these in it.
+_PROGRAMS = {
+    "constants.pkl": "TorchScript",
+    "archive_format": EXPORTED_PROGRAM,
+    "serialized_exported_program.json": EXPORTED_PROGRAM,
+}
 # How files of other frameworks start.
 _OTHER_FORMATS = {
     rb"\x89HDF": "a Keras or other HDF5 file",
@@ -72,6 +81,18 @@ def read_weights(path: Path) -> bytes:
     return content
 
 
+def program_kind(file: Path | BinaryIO) -> str | None:
+    """Which kind of program a file is, if any. Only its names are read."""
+    if isinstance(file, Path) and not os.path.isfile(file):  # a pipe can be read only once
+        return None
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = {name.split("/", 1)[-1] for name in archive.namelist()}
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return None
+    return next((kind for name, kind in _PROGRAMS.items() if name in names), None)
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
     """A file's tensors on the CPU by dotted name, any safetensors metadata, and the SHA-256 of what was read.
 
@@ -108,6 +129,12 @@ def _read_pickle(content: bytes, path: Path) -> dict[str, Tensor]:
             f"{path} is an ONNX model, which holds no PyTorch network; give it as --checkpoint to predict, "
             "evaluate or calibrate (checkpoint= in Python), and give PyTorch weights here"
         )
+    if program := program_kind(io.BytesIO(content)):
+        raise InputError(
+            f"{path} is a {program} program, whose layers cannot be changed or sampled; give it to predict, "
+            "evaluate or calibrate with --trust-code (trust_code=True in Python), or convert it to a state "
+            "dict, and give that here with its architecture"
+        )
     for start, kind in _OTHER_FORMATS.items():
         if re.match(start, content):
             raise InputError(
@@ -120,11 +147,6 @@ def _read_pickle(content: bytes, path: Path) -> dict[str, Tensor]:
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
             cause = f"{path} holds a Python object ({found[1][:80]}), and loading that could run code"
             raise InputError(f"{cause}; {_CONVERT}") from error
-        if "TorchScript" in str(error):
-            raise InputError(
-                f"{path} is a TorchScript program, which is code; if you trust it, convert it once in "
-                "Python: torch.save(torch.jit.load(FILE).state_dict(), 'weights.pt')"
-            ) from error
         if isinstance(error, pickle.UnpicklingError):
             raise InputError(
                 f"{path} is damaged, is not a checkpoint, or is a pickle of more than weights; {_CONVERT}"

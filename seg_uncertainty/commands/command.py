@@ -44,7 +44,7 @@ def command(
     def decorate(run: Callable[[Group], Result]) -> Any:
         @functools.wraps(run)
         def from_keywords(*arguments: Any, **keywords: Any) -> Result:
-            return run(_options_of(group, bind(group, arguments, keywords)))
+            return run(options_of(group, bind(group, arguments, keywords)))
 
         document(from_keywords, group)
         name = run.__name__.replace("_", "-")
@@ -58,7 +58,7 @@ def loading_libraries() -> AbstractContextManager[object]:
     return waiting("loading libraries")
 
 
-def _options_of(group: type[Group], keywords: dict[str, Any]) -> Group:
+def options_of(group: type[Group], keywords: dict[str, Any]) -> Group:
     """In Python, a network may take the place of a factory, and a `Checkpoint` that of its file."""
     given = {name: value for name, value in keywords.items() if value is not None}
     names_files = isinstance(given.get("checkpoint", ""), str | os.PathLike | list | tuple)

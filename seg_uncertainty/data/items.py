@@ -71,10 +71,7 @@ class Item:
         return (*self.files, *self.mask_files, *self.saved_files)
 
     def open(self) -> ImageSource:
-        if self.channel_files:
-            source = open_channels(self.files, self.mpp)
-        else:
-            source = open_image(self.image, mpp=self.mpp)
+        source = self._source()
         source.read_as_image(
             self.no_data, finds_fills=not self.keep_fill_values, scaled=not self.stored_values
         )
@@ -85,3 +82,8 @@ class Item:
                 f"{self.image} has no band {max(self.bands)}, only {source.channels}; see --bands"
             )
         return source
+
+    def _source(self) -> ImageSource:
+        if self.channel_files:
+            return open_channels(self.files, self.mpp)
+        return open_image(self.image, mpp=self.mpp)

@@ -1,4 +1,4 @@
-"""The predictors that run ONNX models, other people's and ours. Members and flips are their samples."""
+"""The predictors that run ONNX models and programs. Members and flips are their samples."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seg_uncertainty.checkpoints.onnx_file import import_runtime
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.console import note
@@ -62,7 +61,7 @@ class OnnxPredictor(Predictor):
                 "input": str(member.session),
                 "output_name": member.output,
                 "output": "probabilities" if member.boundary.probabilities else "logits",
-                "runs_in": f"ONNX Runtime {import_runtime().__version__}",
+                "runs_in": member.session.runtime,
             }
             for member in self._members
         ]

@@ -1,4 +1,4 @@
-"""One ONNX model as a source of one sample: padded to a size that it takes, and read as logits."""
+"""One ONNX model or program as a source of one sample: padded to a size it takes, and read as logits."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.checkpoints.onnx_file import INNER, TRAINING_MODE, Exported
-from seg_uncertainty.checkpoints.onnx_session import OnnxSession
+from seg_uncertainty.checkpoints.session import Session
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.normalization import Normalization
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingOptions
@@ -30,11 +30,6 @@ from seg_uncertainty.sampling.sampler import Chunk
 _TRIAL = {2: (64, 96), 3: (32, 32, 64)}
 _USUAL_NAMES = ("out", "logits", "probs")
 _NOISE = "log_variance"
-_STATISTICS = {
-    "InstanceNormalization": Statistic.NORMALISATION,
-    "GroupNormalization": Statistic.NORMALISATION,
-    "GlobalAveragePool": Statistic.POOLING,
-}
 
 
 class OnnxMember:
@@ -43,12 +38,11 @@ class OnnxMember:
     count = 1
 
     def __init__(
-        self, session: OnnxSession, options: SamplingOptions, scaling: Normalization, sigmoids: bool = False
+        self, session: Session, options: SamplingOptions, scaling: Normalization, sigmoids: bool = False
     ) -> None:
         self.session, self._multiple = session, options.size_multiple or USUAL_SIZE_MULTIPLE
-        kinds = (kind for name, kind in _STATISTICS.items() if name in session.operators)
-        self._statistic = next(kinds, Statistic.NONE)
         example, outputs = self._trial(scaling)
+        self._statistic = session.statistic
         spatial = tuple(example.shape[2:])
         self.output = self._choose(outputs, options.output_key, spatial)
         self.has_noise = _NOISE in outputs and self.output != _NOISE
@@ -109,7 +103,7 @@ class OnnxMember:
             pixels = np.random.default_rng(0).integers(0, 256, (*size, session.channels), np.uint8)
             scaled = pixels.astype(np.float32) if session.dtype == torch.uint8 else scaling.apply(pixels)
             example = torch.from_numpy(scaled).movedim(-1, 0)[None]
-            return example, session.run(example, list(session.endings))
+            return example, session.run(example)
 
         sizes = self._sizes(_TRIAL[len(session.sides)])
         try:
@@ -167,7 +161,7 @@ class ExportedMember:
 
     count, output = 1, INNER + "logits"
 
-    def __init__(self, session: OnnxSession, exported: Exported) -> None:
+    def __init__(self, session: Session, exported: Exported) -> None:
         self.session, self.exported = session, exported
         self.boundary = Boundary(False, len(exported.metadata.classes))
         self.has_noise = INNER + "aleatoric" in session.endings

@@ -23,7 +23,7 @@ from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions
-from seg_uncertainty.core.prediction import Block
+from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
@@ -33,7 +33,14 @@ from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.saved.inputs import OpenSaved
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.loop import predict_each
-from seg_uncertainty.inference.predictor import Description, Images, OnlySinglePass, Predictor, WithSinglePass
+from seg_uncertainty.inference.predictor import (
+    Description,
+    Images,
+    Joined,
+    OnlySinglePass,
+    Predictor,
+    WithSinglePass,
+)
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropout
@@ -148,6 +155,13 @@ class Pipeline:
                 guard=lambda image: progress.guard(image.item),
                 together=together,
             )
+
+    def predict(self, item: Item) -> Prediction:
+        """All of one input's prediction at once."""
+        with closing(self.open(item)) as image:
+            images = Images(image.shape, image.read, image.picture, image.resampled)
+            [block] = Joined(self._wrapped(self.source.predictor)).stream(images)
+            return image.as_stored(block).prediction
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
         item = self._as_read(item)

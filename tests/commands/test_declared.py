@@ -75,6 +75,26 @@ def test_a_range_that_fits_only_the_stored_numbers_needs_the_flag(scenes):
     assert results.labels("late").all()
 
 
+def test_a_network_that_takes_raw_values_must_be_told_which(scenes):
+    with pytest.raises(InputError, match=r"raw values.*--stored-values.*--no-stored-values"):
+        predict(scenes, normalization="none")
+    np.testing.assert_array_equal(
+        predict(scenes, normalization="none", stored_values=False).labels("late"), TRUTH
+    )
+    assert predict(scenes, normalization="none", stored_values=True, out=scenes / "b").labels("late").all()
+
+
+@pytest.mark.slow
+def test_a_network_trained_here_on_raw_values_needs_no_flag(scenes):
+    (scenes / "masks").mkdir()
+    for name in ("early", "late", "landsat"):
+        Image.fromarray(TRUTH).save(scenes / "masks" / f"{name}.png")
+    data = {"images": scenes / "images", "masks": scenes / "masks", "classes": 2, "model": bright()}
+    su.train(**data, normalization="none", steps=1, batch_size=2, crop=16, dropout=0, out=scenes / "run")
+    results = predict(scenes, checkpoint=scenes / "run", normalization=None)
+    np.testing.assert_array_equal(results.labels("late"), TRUTH)
+
+
 def test_a_checkpoint_keeps_the_reading_that_it_was_trained_with(scenes):
     path = scenes / "old.safetensors"
     su.save_checkpoint(bright(), path, classes=2, normalization={"mean": 0, "std": 1, "max_value": 10000})

@@ -4,5 +4,6 @@ TOOLS = {
     "sampling": "from an image to its maps, against the textbook loop and other libraries",
     "scale": "how whole commands grow with their input",
     "export": "an exported file against its bare network",
+    "segmenter": "su.Segmenter on an array, against the evaluator on its tensor",
     "overlapping": "what overlapping classes cost",
 }

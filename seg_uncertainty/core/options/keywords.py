@@ -57,14 +57,19 @@ def document(function: Any, group: type[Options], *, method: bool = False) -> No
 
 def initialized_by(
     group: Callable[Keywords, Group],
+    make: Callable[[Any, dict[str, Any]], Group] | None = None,
 ) -> Callable[[Callable[[Owner, Group], None]], Callable[Concatenate[Owner, Keywords], None]]:
-    """For an `__init__` that takes a group of options, whose callers give them as keywords."""
+    """For an `__init__` that takes a group of options, whose callers give them as keywords.
+
+    `make` builds the group from those keywords, where they need converting first.
+    """
     kind: Any = group
 
     def decorate(initialize: Callable[[Owner, Group], None]) -> Any:
         @functools.wraps(initialize)
         def from_keywords(self: Owner, *arguments: Any, **keywords: Any) -> None:
-            initialize(self, kind(**bind(kind, arguments, keywords)))
+            values = bind(kind, arguments, keywords)
+            initialize(self, make(kind, values) if make else kind(**values))
 
         document(from_keywords, kind, method=True)
         return from_keywords

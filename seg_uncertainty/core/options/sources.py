@@ -43,10 +43,11 @@ if TYPE_CHECKING:
     Model = Converted[str | nn.Module | None, Any]
     Factory = Converted[str | None, Any]
     Checkpoints = Converted[PathLike | Sequence[PathLike] | Checkpoint, tuple[Path, ...]]
+    NetworkOrFiles = Converted[PathLike | Sequence[PathLike] | Checkpoint | nn.Module, tuple[Path, ...]]
 else:
     Model = str | Any
     Factory = str | Callable[[], Any] | None
-    Checkpoints = Files
+    Checkpoints = NetworkOrFiles = Files
 
 Axes = Literal["auto", "kyx", "yxk", "kxy", "xyk", "kzyx", "zyxk", "kxyz", "xyzk"]
 ONE_CHECKPOINT_HELP = (
@@ -191,9 +192,18 @@ class NetworkOptions(DropoutOptions, InputOptions, ArchitectureOptions):
 class CheckpointOptions(Options):
     checkpoint: Checkpoints = option(
         "The weights: our model.safetensors, a state dict, a Lightning .ckpt, a safetensors file, an "
-        "ONNX model, or a model of smp or Transformers, as a save_pretrained folder or a Hugging Face hub "
-        "name. Repeat it for an ensemble.",
+        "ONNX, torch.export or TorchScript file, or a model of smp or Transformers, as a save_pretrained "
+        "folder or a Hugging Face hub name. Repeat it for an ensemble.",
         default=(),
+        identity=False,
+    )
+
+
+class TrustOptions(Options):
+    trust_code: bool = option(
+        "Load a torch.export (.pt2) or TorchScript file as --checkpoint. Such a file can run any code, so "
+        "give this only if you trust where it came from.",
+        default=False,
         identity=False,
     )
 
@@ -219,11 +229,12 @@ class Network(AnySource, SamplingOptions, NetworkOptions, CheckpointOptions):
     """A PyTorch network, or an ensemble."""
 
 
-class Onnx(AnySource, FlipOptions, OutputOptions, InputOptions, CheckpointOptions):
-    """An ONNX model, or an ensemble."""
+class Onnx(AnySource, FlipOptions, OutputOptions, InputOptions, TrustOptions, CheckpointOptions):
+    """An ONNX model or a program, or an ensemble."""
 
     lacks = (
-        "an ONNX model holds its own network and runs once, with a variance only from --flips or more files"
+        "a program or an ONNX model holds its own network and runs once, with a variance only from --flips "
+        "or more files"
     )
 
 
@@ -277,7 +288,7 @@ class Labels(AnySource):
 Kind = TypeVar("Kind", bound=AnySource)
 
 
-class SourceOptions(Labels, Probabilities, Network):
+class SourceOptions(Labels, Probabilities, TrustOptions, Network):
     """The options of all kinds of source, of which a command is given one."""
 
     def source(self, kind: type[Kind]) -> Kind:

@@ -1,4 +1,4 @@
-"""ONNX models as a source, through ONNX Runtime."""
+"""Finished models as a source: ONNX files, and programs of torch.export and TorchScript."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +16,9 @@ from seg_uncertainty.checkpoints.networks import (
 )
 from seg_uncertainty.checkpoints.onnx_file import OnnxFile, is_onnx
 from seg_uncertainty.checkpoints.onnx_session import OnnxSession, has_cuda
+from seg_uncertainty.checkpoints.program import ProgramSession
+from seg_uncertainty.checkpoints.session import Session
+from seg_uncertainty.checkpoints.tensors import program_kind
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, about, warn
@@ -41,16 +44,22 @@ class _Loaded(NamedTuple):
     file: CheckpointFile
 
 
+def is_finished_model(path: Path) -> bool:
+    """Whether a file is run as it is, and not loaded into a network that can be sampled."""
+    return is_onnx(path) or program_kind(path) is not None
+
+
 def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Source:
     paths = settings.checkpoint
-    kinds = [is_onnx(path) for path in paths]
+    kinds = [is_finished_model(path) for path in paths]
     if not all(kinds):
         raise InputError(
-            f"{paths[kinds.index(True)]} is an ONNX model and {paths[kinds.index(False)]} is not; "
-            "an ensemble cannot mix the two, so export all members or none"
+            f"{paths[kinds.index(True)]} is an ONNX model or a program, and {paths[kinds.index(False)]} is "
+            "not; an ensemble cannot mix the two, so export all members or none"
         )
-    gpu = (device.index or 0) if settings.device != "cpu" and has_cuda() else None
-    loaded = [_load_member(path, settings, gpu, asked) for path in paths]
+    uses_runtime = not all(map(program_kind, paths))
+    gpu = (device.index or 0) if uses_runtime and settings.device != "cpu" and has_cuda() else None
+    loaded = [_load_member(path, settings, device, gpu, asked) for path in paths]
     check_agreement(paths, list(map(_interface, loaded)))
     members = [each.member for each in loaded]
     first, spec, file = loaded[0]
@@ -97,12 +106,17 @@ def _refuse_settled(settings: Onnx) -> None:
         )
 
 
-def _load_member(path: Path, settings: Onnx, gpu: int | None, asked: InputSpec) -> _Loaded:
-    model = OnnxFile.read(path)
-    exported = model.exported
+def _load_member(
+    path: Path, settings: Onnx, device: torch.device, gpu: int | None, asked: InputSpec
+) -> _Loaded:
+    model = None if program_kind(path) else OnnxFile.read(path)
+    exported = model.exported if model else None
     file = CheckpointFile(path, {}, exported.metadata if exported else None)
     with about(path, ModelError):
-        session = OnnxSession(model, gpu, asked.in_channels)
+        if model:
+            session: Session = OnnxSession(model, gpu, asked.in_channels)
+        else:
+            session = ProgramSession(path, device, asked.in_channels, trusted=settings.trust_code)
         note(f"{path}: takes {session}")
         takes_bytes, dims = session.dtype == torch.uint8, len(session.sides)
         stored = _raw_bytes(asked) if takes_bytes else file.stored_spec(asked)
