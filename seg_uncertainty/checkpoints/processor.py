@@ -76,7 +76,7 @@ def _resize(config: dict[str, Any], scaling: Normalization | None) -> ResizeRule
     kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
     size = _size(config, kind)
     has_queries = kind.startswith(_QUERY_PROCESSORS)
-    pads = config.get("do_pad") and config.get("size_divisor") and not has_queries
+    pads = config.get("do_pad") and kind.startswith(("DPT", "Eomt", "Sapiens"))
     if pads or config.get("pad_size") or config.get("keep_aspect_ratio"):
         raise ValueError("it sets do_pad, pad_size or keep_aspect_ratio")
     multiple = (config.get("size_divisor", 32) or 1) if has_queries else 1

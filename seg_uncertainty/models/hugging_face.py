@@ -1,6 +1,8 @@
 """The segmentation networks of Hugging Face's Transformers, built from a config and never from its code."""
 
+import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
@@ -16,12 +18,13 @@ from seg_uncertainty.models.outputs import resize_to
 HUGGING_FACE = "transformers"
 _BY_FACTORY = "build the network yourself, and pass it with --model-factory (model= in Python)"
 _BY_OUTPUTS = "save its probabilities with its own processor, and give them as --probabilities"
-# These predict a class and a mask for each query. The sides are those at which the library adds the masks up.
-_QUERY_SIDES = {"mask2former": (384, 384), "maskformer": None}
+# These predict a class and a mask for each query. EoMT takes only squares of one size.
+_SQUARE_TYPES = ("eomt", "eomt_dinov3")
+_QUERY_TYPES = ("mask2former", "maskformer", *_SQUARE_TYPES)
+# The library adds Mask2Former's masks up at this size, whatever the image's.
+_MASK2FORMER_SIDES = (384, 384)
 _UNSUPPORTED = {
     "oneformer": "OneFormer, which needs a text prompt beside each image",
-    "eomt": "EoMT, whose processor cuts each image up and joins the parts again",
-    "eomt_dinov3": "EoMT, whose processor cuts each image up and joins the parts again",
     "videomt": "VidEoMT, which takes video clips",
     "detr": "DETR, which detects instances",
 }
@@ -94,18 +97,44 @@ class HuggingFaceNetwork(nn.Module):
         return renewed.train(self.training)
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.network(pixel_values=images)
-        if self.config["model_type"] not in _QUERY_SIDES:
-            return output.logits
+        kind = self.config["model_type"]
+        if kind not in _QUERY_TYPES:
+            return self.network(pixel_values=images).logits
+        scores = self._scores_by_squares(images) if kind in _SQUARE_TYPES else self._scores(images)
+        scores = scores.clamp_min(1e-30)
+        # One class has one logit, against what no query claims.
+        return scores.logit(1e-6) if self.outputs == 1 else scores.log().log_softmax(dim=1)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        """For each class, the sum of the queries' masks, each weighted by its chance of that class."""
+        output, kind = self.network(pixel_values=images), self.config["model_type"]
         masks = output.masks_queries_logits.float()
-        if sides := _QUERY_SIDES[self.config["model_type"]]:
-            masks = F.interpolate(masks, sides, mode="bilinear", align_corners=False)
+        if kind == "mask2former":
+            masks = resize_to(masks, _MASK2FORMER_SIDES)
+        elif kind in _SQUARE_TYPES:
+            masks = resize_to(masks, images.shape[2:])
         # The last class of a query is "no object".
         classes = output.class_queries_logits.float().softmax(dim=-1)[..., :-1]
         scores = torch.einsum("bqk,bqhw->bkhw", classes, masks.sigmoid())
-        scores = resize_to(scores.float(), images.shape[2:]).clamp_min(1e-30)
-        # One class has one logit, against what no query claims.
-        return scores.logit(1e-6) if self.outputs == 1 else scores.log().log_softmax(dim=1)
+        return resize_to(scores.float(), images.shape[2:])
+
+    def _scores_by_squares(self, images: Tensor) -> Tensor:
+        """The mean over evenly spaced squares, as EoMT's processor cuts them."""
+        side, (height, width) = self.network.config.image_size, images.shape[2:]
+        images = F.pad(images, (0, max(side - width, 0), 0, max(side - height, 0)))
+        total = images.new_zeros(len(images), self.outputs, *images.shape[2:], dtype=torch.float32)
+        count = total.new_zeros(images.shape[2:])
+        for rows, columns in itertools.product(_spans(height, side), _spans(width, side)):
+            total[..., rows, columns] += self._scores(images[..., rows, columns])
+            count[rows, columns] += 1
+        return (total / count)[..., :height, :width]
+
+
+def _spans(length: int, side: int) -> list[slice]:
+    """The fewest of this side that cover a length."""
+    gaps = math.ceil(length / side) - 1
+    starts = [index * (length - side) // gaps for index in range(1, gaps + 1)]
+    return [slice(start, start + side) for start in (0, *starts)]
 
 
 def checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,10 +143,10 @@ def checked_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if kind in _UNSUPPORTED:
         raise ModelError(f"it is {_UNSUPPORTED[kind]}, and that is not supported; {_BY_OUTPUTS}")
     plain = _without_loading_options(json.loads(json.dumps(config)))
-    if kind not in _QUERY_SIDES and kind not in _semantic_classes():
+    if kind not in _QUERY_TYPES and kind not in _semantic_classes():
         raise ModelError(
             f"it is a model of the type {kind:.40}, for which Transformers has no semantic segmentation; "
-            f"the types are {', '.join(sorted([*_semantic_classes(), *_QUERY_SIDES]))}"
+            f"the types are {', '.join(sorted([*_semantic_classes(), *_QUERY_TYPES]))}"
         )
     return plain
 
@@ -156,7 +185,7 @@ def _class_and_settings(config: dict[str, Any]) -> tuple[Any, Any]:
     with quietly():
         # It takes the dictionary apart.
         settings = library.CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(config)))
-    if kind in _QUERY_SIDES:
+    if kind in _QUERY_TYPES:
         return library.MODEL_FOR_UNIVERSAL_SEGMENTATION_MAPPING[type(settings)], settings
     return library.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING[type(settings)], settings
 

@@ -38,10 +38,12 @@ def tell_queries_apart(model, inputs):
     def centre(layer, _, features):
         layer.bias.sub_(features.mean(dim=(0, 2, 3)))
 
-    with model.model.pixel_level_module.decoder.mask_projection.register_forward_hook(centre):
-        model(**inputs)
     for name, layer in model.named_modules():
-        if name.endswith(("class_predictor", "mask_embedder.2.0")):
+        if name.endswith("mask_projection"):
+            with layer.register_forward_hook(centre):
+                model(**inputs)
+    for name, layer in model.named_modules():
+        if name.endswith(("class_predictor", "mask_embedder.2.0", "mask_head.fc3")):
             outputs = []
             with layer.register_forward_hook(lambda *call, outputs=outputs: outputs.append(call[2])):
                 model(**inputs)
@@ -70,6 +72,12 @@ def model_and_processor(kind):
         sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
         config = hf.BeitConfig(image_size=96, out_indices=[1, 2, 3, 4], **sizes, **labels)
         processor = hf.BeitImageProcessor(size={"height": 96, "width": 96})
+    elif kind == "eomt":
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_queries": 8}
+        config = hf.EomtConfig(image_size=192, num_blocks=1, **sizes, **labels)
+        processor = hf.EomtImageProcessor(
+            size={"shortest_edge": 192, "longest_edge": None}, do_split_image=True
+        )
     elif kind == "mask2former":
         sizes = {"feature_size": 32, "mask_feature_size": 32, "hidden_dim": 32, "num_attention_heads": 2}
         sizes |= {"encoder_feedforward_dim": 16, "dim_feedforward": 16, "num_queries": 8}
@@ -85,7 +93,8 @@ def model_and_processor(kind):
             backbone_config=resnet, decoder_config=decoder, num_queries=8, **sizes, **labels
         )
         processor = hf.MaskFormerImageProcessor(size={"shortest_edge": 100, "longest_edge": 150})
-    auto = hf.AutoModelForUniversalSegmentation if "mask" in kind else hf.AutoModelForSemanticSegmentation
+    has_queries = hasattr(config, "num_queries")
+    auto = hf.AutoModelForUniversalSegmentation if has_queries else hf.AutoModelForSemanticSegmentation
     torch.manual_seed(0)
     model = auto.from_config(config).eval()
     # With the library's first weights, one class wins everywhere.
@@ -94,7 +103,7 @@ def model_and_processor(kind):
             torch.nn.init.kaiming_normal_(weight)
     inputs = processor(Image.open("images/wide.png"), return_tensors="pt")
     with torch.no_grad():
-        if "mask" in kind:
+        if has_queries:
             tell_queries_apart(model, inputs)
         else:
             model.decode_head.classifier.bias -= model(**inputs).logits.mean(dim=(0, 2, 3))
@@ -117,7 +126,7 @@ def predict(checkpoint="net", out="out", **options):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["segformer", "upernet", "beit", "mask2former", "maskformer"])
+@pytest.mark.parametrize("kind", ["segformer", "upernet", "beit", "mask2former", "maskformer", "eomt"])
 def test_the_labels_are_those_of_the_library(kind):
     model, processor = saved(kind)
     results = predict(one_pass=True)
@@ -131,7 +140,7 @@ def test_the_labels_are_those_of_the_library(kind):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["segformer", "upernet", "mask2former", "maskformer"])
+@pytest.mark.parametrize("kind", ["segformer", "upernet", "mask2former", "maskformer", "eomt"])
 def test_added_dropout_is_sampled_and_saved(kind):
     saved(kind)
     loaded = su.load_checkpoint("net")
@@ -147,7 +156,7 @@ def test_added_dropout_is_sampled_and_saved(kind):
     with_added = variance(loaded)
     assert with_added.max() > 0
     torch.testing.assert_close(variance(su.load_checkpoint("own.safetensors")), with_added)
-    if kind != "upernet":  # which has no dropout of its own
+    if kind not in ("upernet", "eomt"):  # which have no dropout of their own
         su.remove_dropout(loaded.model)
         assert not torch.equal(variance(loaded), with_added)
 
@@ -202,7 +211,6 @@ def test_shards_repeated_names_and_reduced_labels():
         ({"backbone": "owner/backbone", "backbone_config": None}, "never fetched"),
         ({"backbone_config": {"model_type": "timm_backbone"}}, "never fetched"),
         ({"model_type": "oneformer"}, "OneFormer.*--probabilities"),
-        ({"model_type": "eomt"}, "EoMT.*--probabilities"),
         ({"model_type": "bert"}, "type bert.*no semantic segmentation"),
         ({"hidden_size": 8}, "another shape than its config"),
         ({"hidden_size": "wide"}, "config cannot be built"),
