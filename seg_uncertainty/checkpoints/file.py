@@ -19,7 +19,7 @@ from seg_uncertainty.checkpoints.keys import load_tensors, tensors_under
 from seg_uncertainty.checkpoints.metadata import Metadata
 from seg_uncertainty.checkpoints.processor import reduces_labels, saved_preprocessing
 from seg_uncertainty.checkpoints.tensors import read_tensors
-from seg_uncertainty.core.classes import ClassTable, count_advice
+from seg_uncertainty.core.classes import ClassCountError, ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, SegUncertaintyError
 from seg_uncertainty.core.input_spec import InputSpec
@@ -123,9 +123,11 @@ class CheckpointFile:
             stored, given = (table and table.overlapping() for table in (stored, given or numbered))
         if table := given or stored:
             if count not in (None, len(table)):
-                raise ModelError(
+                raise ClassCountError(
                     f"the network in {self.path} predicts {count} classes, but {len(table)} were given; "
-                    + count_advice(count, table, ignore)
+                    + count_advice(count, table, ignore),
+                    stored if stored and len(stored) == count else ClassTable.of(max(2, count)),
+                    table,
                 )
             return _reconciled(stored, table) if stored and len(stored) == count else table
         if count is None:

@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from seg_uncertainty.commands.command import command, loading_libraries
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.options.base import option, same_as
-from seg_uncertainty.core.options.data import MaskOptions, OpinionOptions
+from seg_uncertainty.core.options.base import flag_of, option, same_as
+from seg_uncertainty.core.options.data import ClassMapOptions, MaskOptions, OpinionOptions
 from seg_uncertainty.core.options.results import FolderOptions, StorageOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, OutputKind
 from seg_uncertainty.core.options.sources import Axes, OverlapOptions, Probabilities
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results
 
 
-class AuditOptions(OverlapOptions, DeviceOptions, OpinionOptions, FolderOptions, MaskOptions):
+class AuditOptions(
+    OverlapOptions, DeviceOptions, OpinionOptions, FolderOptions, ClassMapOptions, MaskOptions
+):
     probabilities: Files = option(
         "In place of the second opinion, a folder of saved probabilities or logits, named as the images. "
         "Each must come from a model that was not trained on that image's mask. Repeat it for more models.",
@@ -34,9 +36,9 @@ class AuditOptions(OverlapOptions, DeviceOptions, OpinionOptions, FolderOptions,
     def _one_judge(self) -> Self:
         if self.probabilities and self.opinion_model:
             raise InputError("--probabilities takes the second opinion's place, so leave out --opinion-model")
-        for name in ("axes", "output"):
+        for name in ("axes", "output", "class_map"):
             if self.changed(name) and not self.probabilities:
-                raise InputError(f"--{name} describes the files of --probabilities; leave it out")
+                raise InputError(f"{flag_of(name)} describes the files of --probabilities; leave it out")
         return self
 
 

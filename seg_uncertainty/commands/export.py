@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from seg_uncertainty.commands.command import command, loading_libraries
 from seg_uncertainty.core.options.base import option
-from seg_uncertainty.core.options.data import ClassOptions
+from seg_uncertainty.core.options.data import ClassMapOptions
 from seg_uncertainty.core.options.run import GivenCalibration
 from seg_uncertainty.core.options.sampling import (
     OutputOptions,
@@ -21,7 +21,7 @@ from seg_uncertainty.core.options.sources import (
 from seg_uncertainty.core.options.values import File
 
 
-class ExportOptions(OutputOptions, InputOptions, ArchitectureOptions, ClassOptions):
+class ExportOptions(OutputOptions, InputOptions, ArchitectureOptions, ClassMapOptions):
     checkpoint: Checkpoints = option(ONE_CHECKPOINT_HELP, default=(), max_length=1, identity=False)
     calibration: GivenCalibration = option(
         "A file from `calibrate`, with --one-pass or a distilled network. It adds error_probability.",

@@ -65,6 +65,13 @@ class ClassMap:
         """The outputs of each class."""
         return [[int(output) for output, id in self.rows if id == own] for own in self.classes.ids]
 
+    @property
+    def summary(self) -> str:
+        dropped = sum(id is None for _, id in self.rows)
+        text = f"{len(self.rows) - dropped} of {len(self.rows)} outputs go into {len(self.classes)} classes"
+        lacking = [name for name, group in zip(self.classes, self.groups, strict=True) if not group]
+        return f"{text}; none goes into {', '.join(lacking):.200}" if lacking else text
+
     def add_up(self, logits: "Tensor") -> "Tensor":
         """`(N, classes, *spatial)` logits, whose softmax is the summed probabilities, scaled to sum to 1."""
         import torch

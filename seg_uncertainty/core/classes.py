@@ -189,7 +189,7 @@ def check_outputs(outputs: int, classes: ClassTable, ignore: int | None, of: obj
     if outputs != len(classes):
         advice = count_advice(outputs, classes, ignore)
         message = f"{of} predicts {outputs} classes, and {len(classes)} are listed; {advice}"
-        raise ClassCountError(message, ClassTable.of(outputs), classes)
+        raise ClassCountError(message, ClassTable.of(max(2, outputs)), classes)
 
 
 def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:

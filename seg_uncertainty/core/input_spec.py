@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from numbers import Real
 from typing import Any, Self
 
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.normalization import Normalization
@@ -43,6 +44,7 @@ class InputSpec:
             A scan well outside those is resampled. Empty leaves all voxels as they are.
         output: Whether the network returns "logits" or "probabilities".
         output_key: Which of several outputs is the segmentation.
+        class_map: How its outputs are added up into classes. A calibration may hold one, and no checkpoint.
     """
 
     normalization: Normalization | None = None
@@ -57,6 +59,7 @@ class InputSpec:
     spacing: Spacing | None = None
     output: str | None = None
     output_key: OutputKey = None
+    class_map: ClassMap | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -131,6 +134,9 @@ class InputSpec:
             pairs["output"] = self.output, run.output
         if self.mpp and run.mpp and not alike(run.mpp, self.mpp):
             pairs["mpp"] = f"{self.mpp:g}", f"{run.mpp:g}"
+        # A run takes over a calibration's class map, so it can only have another.
+        if run.class_map:
+            pairs["class_map"] = self.class_map and self.class_map.checksum, run.class_map.checksum
         return [
             f"{name}={own} (this run has {other})" for name, (own, other) in pairs.items() if own != other
         ]
@@ -151,11 +157,16 @@ class InputSpec:
         stored["normalization"] = self.normalization and self.normalization.to_json()
         if isinstance(self.resize, ResizeRule):
             stored["resize"] = asdict(self.resize)
+        del stored["class_map"]
+        if self.class_map:
+            stored["class_map"] = self.class_map.to_json()
         return {name: value for name, value in stored.items() if name not in _AMENDMENTS}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Keys that are not its own are left to their readers."""
+        class_map = stored.get("class_map")
+        stored = {**stored, "class_map": class_map and ClassMap.from_json(class_map)}
         values = {field.name: stored[field.name] for field in fields(cls) if field.name not in _AMENDMENTS}
         if values["normalization"] is not None:
             values["bgr"] = Normalization.of(values["normalization"]).bgr

@@ -1,16 +1,20 @@
 """From what `--class-map` says to a class map."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from seg_uncertainty.core.class_map import ClassMap, place_of
-from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.errors import InputError, about
+from seg_uncertainty.core.class_map import ClassMap, offered_map, place_of
+from seg_uncertainty.core.classes import ClassCountError, ClassTable
+from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.core.options.data import ClassMapOptions
 from seg_uncertainty.data.classes import VOID_NAMES, read_classes
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header
+
+T = TypeVar("T")
 
 
 class _Row(NamedTuple):
@@ -32,6 +36,29 @@ def chosen_class_map(options: ClassMapOptions, calibrated: ClassMap | None = Non
         return _read(options.class_map, classes, void)
     assert calibrated and classes
     return replace(calibrated, classes=classes, ignore=void)
+
+
+def load_outputs(load: Callable[[str | None], T], class_map: ClassMap) -> T:
+    """Call `load` with no classes, so that a network keeps its own. A factory may need to be told a count."""
+    try:
+        return load(None)
+    except ModelError:
+        if all(output.isdecimal() for output, _ in class_map.rows):
+            with suppress(InputError, ModelError):
+                return load(str(len(class_map.rows)))
+        raise
+
+
+@contextmanager
+def offering_class_map() -> Iterator[None]:
+    """Where a network's outputs are not as many as the classes, the error gains a class map to start from."""
+    try:
+        yield
+    except ClassCountError as error:
+        if error.classes.overlap:
+            raise
+        offer = offered_map(error.outputs, error.classes)
+        raise ClassCountError(f"{error}; {offer}", error.outputs, error.classes) from None
 
 
 def _read(spec: str, classes: ClassTable | None, void: int | None) -> ClassMap:

@@ -14,6 +14,7 @@ from seg_uncertainty.calibration.calibration import (
     serialize,
 )
 from seg_uncertainty.checkpoints.checkpoint import metadata_of
+from seg_uncertainty.checkpoints.metadata import Metadata
 from seg_uncertainty.checkpoints.networks import given_spec, load_network
 from seg_uncertainty.checkpoints.onnx_file import Exported, OnnxFile, import_runtime, is_onnx
 from seg_uncertainty.core.atomic import atomic_path, check_writable
@@ -21,6 +22,7 @@ from seg_uncertainty.core.console import say, waiting
 from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.core.options.sources import Network, NetworkOptions
 from seg_uncertainty.core.resize_rule import ResizeRule
+from seg_uncertainty.data.class_map import chosen_class_map, load_outputs, offering_class_map
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.exporting.conversion import EXAMPLES, TOLERANCE, check_export, check_size, convert, noise
 from seg_uncertainty.exporting.graph import MapsGraph
@@ -37,9 +39,13 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     _check_files(weights, out)
     calibration = _exportable(given) if given else None
     asked = given_spec(settings).over(calibration.binding.spec if calibration else None)
-    with waiting("loading the network"):
+    class_map = chosen_class_map(settings, asked.class_map)
+    with waiting("loading the network"), offering_class_map():
         load = partial(load_network, weights, settings.group(NetworkOptions), asked=asked)
-        loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+        if class_map:
+            loaded = load_outputs(lambda count: load_with_classes(load, count, None), class_map)
+        else:
+            loaded = load_with_classes(load, settings.classes or None, settings.ignore)
     refuse_sigmoids(loaded.model, "export")
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
@@ -51,6 +57,11 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     check_size(loaded.model)
     once = settings.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
     source = network_predictor(loaded.model, once)
+    if class_map:
+        class_map = class_map.for_outputs(loaded.classes)
+        source = source.with_class_map(class_map)
+        spec = replace(loaded.spec, class_map=class_map)
+        loaded = replace(loaded, classes=class_map.classes, ignore_index=class_map.ignore, spec=spec)
     ours = stack(source, Layout(), loaded.resize)
     example = noise(2, loaded.in_channels, *EXAMPLES[source.dims])
     if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
@@ -59,18 +70,28 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
         with about(_name(given)):
             check_binding(calibration, replace(ours.binding(), spec=loaded.spec), classes)
         ours = stack(source, Layout(), loaded.resize, calibration=calibration)
-    head = copy.deepcopy(head_of(loaded.model))
+    head = None if class_map else copy.deepcopy(head_of(loaded.model))
     with waiting("exporting"), atomic_path(out) as path:
         model = convert(
-            MapsGraph(source.networks[0], head and head.cpu(), loaded.resize, calibration), example
+            MapsGraph(source.networks[0], head and head.cpu(), loaded.resize, calibration, class_map), example
         )
-        Exported(
-            metadata_of(loaded), ours.binding().weights, serialize(calibration) if calibration else None
-        ).store(model)
+        _described(metadata_of(loaded), ours.binding().weights, calibration).store(model)
         path.write_bytes(model.SerializeToString())
         check_export(path, ours.predict)
     say(f"Wrote {out}, which gives {', '.join(output.name for output in model.graph.output)}")
     say(f"In ONNX Runtime they were within {TOLERANCE} of ours at three sizes")
+
+
+def _described(metadata: Metadata, weights: str, calibration: Calibration | None) -> Exported:
+    """A class map is inside the graph, which is then another network, with the user's classes for its own."""
+    if class_map := metadata.spec.class_map:
+        weights = f"{weights}+{class_map.checksum}"
+        metadata = replace(metadata, spec=replace(metadata.spec, class_map=None), distilled=None)
+        if calibration:
+            spec = replace(calibration.binding.spec, class_map=None)
+            binding = replace(calibration.binding, weights=weights, spec=spec)
+            calibration = replace(calibration, binding=binding)
+    return Exported(metadata, weights, serialize(calibration) if calibration else None)
 
 
 def _check_files(weights: Path | None, out: Path) -> None:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.checkpoints.onnx_file import INNER
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.resizing import resize_images
 from seg_uncertainty.exporting.maps import channel_sum, prediction_from
@@ -37,10 +38,12 @@ class MapsGraph(nn.Module):
         head: DistilledHead | None,
         resize: Sequence[int] | None,
         calibration: Calibration | None,
+        class_map: ClassMap | None = None,
     ) -> None:
         super().__init__()
         self.root, self.head = network.loop.root, head  # so that the exporter finds the weights
         self._network, self._resize, self._calibration = network, resize, calibration
+        self._class_map = class_map
         self._steps, self._least = network.padding_rule()
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
@@ -66,6 +69,8 @@ class MapsGraph(nn.Module):
         with self._network.loop.drawing(None), reading as projected:
             output = self.root(padded.to(self._network.dtype))
         logits, noise = self._network.boundary.read(output, padded.shape[2:], spatial)
+        if self._class_map:
+            logits = self._class_map.add_up(logits)
         maps = self.head.maps(logits, projected) if self.head else {}
         return logits, maps if noise is None else maps | {"aleatoric": noise[:, 0]}
 

@@ -1,6 +1,7 @@
 """The Python interface to sampling, scoring and calibrating a network."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,9 @@ class EpistemicEvaluator:
         given = InputSpec(resize=options.resize).over(InputSpec.of_output(options))
         spec = given.over(calibration.binding.spec if calibration else None)
         self._source = network_predictor(model, options.replace(**spec.reading))
+        self._class_map = spec.class_map
+        if spec.class_map:
+            self._source = self._source.with_class_map(spec.class_map)
         self._layout = Layout(options.tile or None, options.overlap or None)
         members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
         for member in members:
@@ -137,7 +141,8 @@ class EpistemicEvaluator:
             batches,
             lambda batch, blocks: share_blocks(blocks, [fitter.adding(batch.shape, batch.read)]),
         )
-        return fitter.finish(predictor.binding())
+        binding = predictor.binding()
+        return fitter.finish(replace(binding, spec=replace(binding.spec, class_map=self._class_map)))
 
     def _wrapped(self, source: Predictor) -> Predictor:
         # Made for each call: it checks its calibration once, and the weights may change between our calls.

@@ -27,6 +27,7 @@ from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.class_map import offering_class_map
 from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
@@ -198,7 +199,8 @@ class Pipeline:
                 check_scale(list(map(self._as_read, items)), self.source.spec)
             if (description := self._first_pass(items)) is None:
                 return None
-        check_outputs(description.outputs, self.source.classes, self.source.ignore)
+        with offering_class_map():
+            check_outputs(description.outputs, self.source.classes, self.source.ignore)
         if self.calibration is not None:
             with about(self._calibration_file):
                 check_binding(self.calibration, self.binding(), description.classes)

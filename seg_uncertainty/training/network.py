@@ -1,21 +1,25 @@
 """The network that a run starts from: new or fine-tuned, with its dropout, Bayesian layers and noise head."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
 from seg_uncertainty.checkpoints.foreign import channels_and_classes
 from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.networks import factory_network, given_spec, load_network
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import ClassTable, count_advice
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.sources import NetworkOptions, asks_overlap
 from seg_uncertainty.core.options.training import TrainOptions
+from seg_uncertainty.data.class_map import chosen_class_map
 from seg_uncertainty.data.classes import load_with_classes, read_classes
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.architectures import (
@@ -47,10 +51,19 @@ def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, Cla
     path, spec, ignore = options.init, options.classes, options.ignore
     classes, void = (None, ignore) if spec is None else read_classes(spec, ignore=ignore)
     classes = classes.overlapping(asks_overlap(options)) if classes else None
+    class_map = chosen_class_map(options)
+    if class_map and (path is None or options.multilabel):
+        raise InputError("--class-map adds up the outputs of --init, whose classes must not overlap")
+    if class_map and options.model_factory:
+        raise InputError("--class-map replaces the classifier that --model-factory builds; leave out one")
     if path is None:
         return None, classes, void
     # Dropout is added later, with the rest of the method.
     plain = options.replace(add_dropout=None, dropout_at=(), dropout_kind="element")
+    if class_map:
+        init = load_network(path, plain, None, None)
+        init = _with_added_classifier(init, class_map.for_outputs(init.classes), options)
+        return init, init.classes, init.ignore_index
     if spec is not None and options.model_factory:
         init = load_with_classes(partial(load_network, path, plain), spec, ignore)
     else:
@@ -88,6 +101,10 @@ def starting_network(
         model = init.model
         if len(init.classes) != len(classes):
             model = _with_new_classifier(init, len(classes), options)
+            note(
+                f"{options.init} predicts {len(init.classes)} classes, and --classes lists {len(classes)}: "
+                "its classifier starts afresh, unless --class-map says which output is which class"
+            )
         return StartingNetwork(methods.call(model, "cpu"), init.in_channels or channels)
     if options.model_factory:
         model = methods.call(methods.call(factory_network(options, len(classes), channels), "cpu"), "eval")
@@ -152,13 +169,38 @@ def make_random(model: nn.Module, options: TrainOptions, *, is_random: bool) -> 
         note("the network has no dropout; to sample it later, use --add-dropout, --flips or an ensemble")
 
 
+def _with_added_classifier(init: Checkpoint, class_map: ClassMap, options: TrainOptions) -> Checkpoint:
+    """Each class starts from the weights of its outputs.
+
+    One output is copied exactly. A sum of probabilities is not linear in the logits, so several are averaged.
+    """
+    note(class_map.summary)
+    old = {name: values.clone() for name, values in methods.call(init.model, "state_dict").items()}
+    # The tensors of the classifier are those whose shape follows the number of classes.
+    wider = _with_new_classifier(init, len(init.classes) + 1, options)
+    names = [name for name, values in wider.state_dict().items() if values.shape != old[name].shape]
+    model = _with_new_classifier(replace(init, model=wider), len(class_map.classes), options)
+    new = model.state_dict()
+    for name in names:
+        _add_rows(new[name], old[name], class_map, is_bias=name.endswith("bias"))
+    return replace(init, model=model, classes=class_map.classes, ignore_index=class_map.ignore)
+
+
+def _add_rows(new: Tensor, old: Tensor, class_map: ClassMap, *, is_bias: bool) -> None:
+    if len(old) == 1:  # one logit, against a background of 0
+        old = torch.cat([torch.zeros_like(old), old])
+    for channel, group in enumerate(class_map.groups):
+        if group:
+            new[channel] = old[group].mean(dim=0) + (math.log(len(group)) if is_bias else 0)
+    new[len(class_map.classes) :] = old[len(class_map.rows) :]  # such as Mask2Former's "no object"
+
+
 def _with_new_classifier(init: Checkpoint, count: int, options: TrainOptions) -> nn.Module:
     """Give the last convolution fresh weights for `count` classes."""
     model, head = init.model, classifier_name(init.model)
     mismatch = f"{options.init} predicts {len(init.classes)} classes, and --classes lists {count}"
     if isinstance(model, HuggingFaceNetwork) and not has_noise_head(model):
         renewed = model.with_outputs(count)
-        note(f"{mismatch}: its classifier starts afresh")
         return Blueprint(dropout=added_dropout(model)).complete(renewed)
     if head is None or has_noise_head(model):
         raise InputError(f"{mismatch}; this network's classifier cannot be replaced, so use its classes")
@@ -169,5 +211,4 @@ def _with_new_classifier(init: Checkpoint, count: int, options: TrainOptions) ->
             raise ModelError(f"{mismatch}; its classifier is Bayesian, so start from one that is not")
         fresh = nn.Conv2d(layer.in_channels, count, layer.kernel_size, bias=layer.bias is not None)
         layer.weight, layer.bias, layer.out_channels = fresh.weight, fresh.bias, count
-    note(f"{mismatch}: {head} starts afresh")
     return model

@@ -10,7 +10,7 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS, MAX_RESIZE
 from seg_uncertainty.core.options.base import Options, flag_of, option, same_as
-from seg_uncertainty.core.options.data import ClassOptions
+from seg_uncertainty.core.options.data import ClassMapOptions
 from seg_uncertainty.core.options.sampling import (
     Backend,
     DeviceOptions,
@@ -217,7 +217,7 @@ class TileOptions(Options):
     overlap: Integers = option("The pixels that neighbouring tiles share. Default: an eighth.", default=())
 
 
-class AnySource(OverlapOptions, ClassOptions, TileOptions, DeviceOptions):
+class AnySource(OverlapOptions, ClassMapOptions, TileOptions, DeviceOptions):
     """What every kind of source takes. `lacks` says why the options of other kinds do not apply."""
 
     backend: Backend = same_as(SamplingOptions, "backend")

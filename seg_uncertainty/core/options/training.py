@@ -6,7 +6,7 @@ from pydantic import field_validator, model_validator
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.base import Options, flag_of, option
-from seg_uncertainty.core.options.data import MaskOptions
+from seg_uncertainty.core.options.data import ClassMapOptions, MaskOptions
 from seg_uncertainty.core.options.results import FolderOptions
 from seg_uncertainty.core.options.sampling import DeviceOptions, FlipKind
 from seg_uncertainty.core.options.sources import InputOptions, NetworkOptions, OverlapOptions
@@ -125,6 +125,7 @@ class TrainOptions(
     OverlapOptions,
     NetworkOptions,
     FolderOptions,
+    ClassMapOptions,
     MaskOptions,
 ):
     init: OptionalFile = option(

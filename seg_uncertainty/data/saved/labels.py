@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.data import MaskOptions
@@ -24,6 +25,7 @@ def decide_labels(
     classes: str | ClassTable | None,
     ignore: int | None,
     *,
+    class_map: ClassMap | None = None,
     count: int | None = None,
     position: MaskPosition = "auto",
     overlap: bool = False,
@@ -35,11 +37,15 @@ def decide_labels(
     table, void = (None, ignore) if classes is None else read_classes(classes, ignore=ignore)
     table = table.overlapping(overlap) if table else None
     label_map = _rest_to_background(labelled, table) if table else None
+    if class_map:
+        label_map = ",".join(f"{output}={'void' if id is None else id}" for output, id in class_map.rows)
     options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position, label_map=label_map)
     try:
         decoder = decide_masks(labelled, options, table, void, overlap=overlap)
     except InputError as error:
-        error.add_note("--labels are read as masks are, but with no --mask-encoding or --label-map")
+        error.add_note(
+            "--labels are read as masks are, with --class-map for --label-map, and no --mask-encoding"
+        )
         raise
     if count and classes is None and len(decoder.classes.problems[0].classes) != count:
         raise InputError(

@@ -9,6 +9,7 @@ import torch
 
 from seg_uncertainty.calibration.calibration import as_calibration, class_count
 from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import ClassTable, check_outputs
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
@@ -58,11 +59,13 @@ def probabilities_source(settings: Probabilities, images: ImageOptions, device: 
     return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
 
 
-def labels_source(settings: Labels, images: ImageOptions, device: torch.device) -> Source:
+def labels_source(
+    settings: Labels, images: ImageOptions, device: torch.device, class_map: ClassMap | None = None
+) -> Source:
     root = settings.labels
     assert root is not None
-    if isinstance(images, MaskOptions) and images.label_map:
-        warn("--label-map turns the ids of the masks alone; --labels must hold class ids")
+    if isinstance(images, MaskOptions) and images.label_map and not class_map:
+        warn("--label-map turns the ids of the masks alone; --class-map turns those of --labels")
     items = paired_items(images, [root], "label")
     # No file need hold the last class that the calibration knows.
     calibration = images.calibration if isinstance(images, PredictOptions) else None
@@ -71,8 +74,9 @@ def labels_source(settings: Labels, images: ImageOptions, device: torch.device) 
     decoder = decide_labels(
         items,
         root,
-        settings.classes,
-        settings.ignore,
+        class_map.classes if class_map else settings.classes,
+        class_map.ignore if class_map else settings.ignore,
+        class_map=class_map,
         count=count,
         position=position,
         overlap=asks_overlap(settings),
