@@ -21,6 +21,7 @@ PAGE = read_page("docs/own-model.md")
 
 def write_users_files():
     import segmentation_models_pytorch as smp
+    import transformers
     from monai.networks.nets import UNet
 
     torch.manual_seed(0)
@@ -33,6 +34,11 @@ def write_users_files():
     model.save_pretrained("saved_unet")
     torch.save(model.state_dict(), "unet.pt")
     torch.onnx.export(model.eval(), (torch.zeros(1, 3, 64, 64),), "unet.onnx", dynamo=False)
+    torch.export.save(torch.export.export(model, (torch.zeros(1, 3, 64, 64),)), "unet.pt2")
+    config = transformers.SegformerConfig(
+        depths=[1] * 4, hidden_sizes=[8, 16, 20, 32], decoder_hidden_size=16
+    )
+    transformers.SegformerForSemanticSegmentation(config).save_pretrained("saved_segformer")
     lightning = {"epoch": 1, "state_dict": model.state_dict(prefix="model.")}
     torch.save(lightning, "last.ckpt")
     torch.save({**lightning, "hyper_parameters": argparse.FileType()}, "with_objects.ckpt")
@@ -48,7 +54,7 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     for language, code in examples(PAGE):
         if language == "bash":
             run_commands(code)
-        elif language == "sh":  # needs CamVid
+        elif language == "sh":  # needs CamVid or the hub
             continue
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
@@ -59,6 +65,9 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
     for folder in ("results", "scores", "from_folder", "from_ours"):
         np.testing.assert_allclose(np.load(f"{folder}/maps/a.npz")["variance"], expected, atol=1e-5)
         assert Path(folder, "overlays", "a.png").is_file()
+    program, onnx = (np.load(f"{folder}/maps/a.npz")["entropy"] for folder in ("from_program", "from_onnx"))
+    np.testing.assert_allclose(program, onnx, atol=1e-3)
+    assert su.open_results("from_transformers").labels("a").shape == expected.shape
     for folder in ("from_factory", "from_placed"):
         assert np.load(f"{folder}/maps/a.npz")["variance"].max() > 0
     assert list(su.load_checkpoint("tuned").classes) == ["road", "car", "sky"]
