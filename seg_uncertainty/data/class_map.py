@@ -119,7 +119,8 @@ def _class_id(row: _Row, classes: ClassTable, void: int | None) -> int | None:
     number = integer(row.target)
     if number in classes.ids:
         return number
-    if (place := place_of(row.target, classes.names)) is not None and number is None:
+    place = place_of(row.target, classes.names)
+    if place is not None and (number is None or row.target in classes.names):
         return classes.ids[place]
     if not row.target or fold(row.target) in VOID_NAMES or (number is not None and number in (void, 255, -1)):
         return None
