@@ -255,7 +255,12 @@ def assemble(
     classes, ignore_index = file.classes_and_void(count, classes, ignore_index, overlap)
     mark_sigmoids(network, classes.overlap)
     return Checkpoint(
-        model=network, classes=classes, ignore_index=ignore_index, spec=spec, sha256=file.sha256
+        model=network,
+        classes=classes,
+        ignore_index=ignore_index,
+        spec=spec,
+        sha256=file.sha256,
+        trained_on=file.metadata.trained_on if file.metadata else frozenset(),
     )
 
 
