@@ -189,9 +189,13 @@ class PatchScale:
             side = max(side, math.sqrt(area / _MOST_PATCHES))
         return cls(side, area if resized else None)
 
+    def side_in(self, plane: Sequence[int]) -> float:
+        """A patch's side, in the pixels of an input of this size."""
+        return self.side * math.sqrt(math.prod(plane) / self.area) if self.area else self.side
+
     def tiles(self, plane: Sequence[int], within: Window | None = None) -> list[EncoderTile]:
         """Those that touch a window, or all. Their cores cover the plane once, whatever the window."""
-        side = self.side * math.sqrt(math.prod(plane) / self.area) if self.area else self.side
+        side = self.side_in(plane)
         axes = []
         for size, span in zip(plane, within or whole(plane), strict=True):
             count = min(size, max(1, math.ceil((size / side - 2 * _MARGIN) / _SIDE)))

@@ -14,8 +14,10 @@ from torch.nn import functional as F
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.resizing import enlarged_window
 from seg_uncertainty.core.windows import Window, crop, overlap
-from seg_uncertainty.second_opinion.encoder import Encoder, EncoderId, EncoderTile, PatchScale
+from seg_uncertainty.second_opinion.encoder import Encoder, EncoderId, PatchScale
+from seg_uncertainty.second_opinion.features import Encode
 from seg_uncertainty.second_opinion.probe import CELLS, PatchProbe
+from seg_uncertainty.second_opinion.smoothing import along_edges
 
 # Neighbouring blocks of a large input share tiles. So many values of them are kept.
 _KEPT_VALUES = 2**26
@@ -23,12 +25,8 @@ _KEPT_VALUES = 2**26
 _SHARED_TILES = 16
 # Novelty is the distance to so many of the bank's patches, and is worked out for so many patches at once.
 _NEAREST, _AT_ONCE = 3, 2**10
-# A colour difference of this many of the picture's standard deviations is an edge.
-_EDGE = 0.15
-_FILTER_STEPS = (1, 3, 2)
 
 ReadWindow = Callable[[Window], Tensor]
-Encode = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,54 +94,65 @@ class OpinionModel:
         self._bank = opinion.bank.to(self.device, torch.float32)
 
     def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
-        """Reads `(B, K + 1, *window)`: the class logits and the novelty. Volumes go slice by slice."""
-        scale, plane = self.opinion.scale, shape[:2]
-        [first] = scale.tiles(plane, (slice(0, 1), slice(0, 1)))
-        tile_values = 4 * math.prod(first.patches) * (len(self._probe.output) + CELLS**2)
+        """Reads `(B, K + 1, *window)`: the class logits and the novelty."""
+        return tile_reader(shape, picture, self.opinion.scale, self._fields, self._probe.classes + 1)
 
-        @lru_cache(max(4, _KEPT_VALUES // tile_values))
-        def fields_at(top: int, left: int, depth: int | None) -> Tensor:
-            [tile] = scale.tiles(plane, (slice(top, top + 1), slice(left, left + 1)))
-            if depth is None:
-                return self._fields(picture(tile.seen), tile)
-            return self._fields(picture((*tile.seen, slice(depth, depth + 1)))[..., 0], tile)
-
-        def read_plane(window: Window, depth: int | None) -> Tensor:
-            result = None
-            for core, seen, _ in scale.tiles(plane, window):
-                shared = overlap(core, window)
-                assert shared is not None
-                within_tile = tuple(
-                    slice(span.start - start.start, span.stop - start.start)
-                    for span, start in zip(shared, seen, strict=True)
-                )
-                fields = fields_at(core[0].start, core[1].start, depth)
-                values = enlarged_window(fields, _sides(seen), within_tile)
-                if shared == window:
-                    return values
-                if result is None:
-                    result = values.new_empty(*values.shape[:2], *_sides(window))
-                crop(result, window, shared).copy_(values)
-            assert result is not None
-            return result
-
-        def read(window: Window) -> Tensor:
-            if len(shape) == 2:
-                return read_plane(window, None)
-            depths = range(window[2].start, window[2].stop)
-            return torch.stack([read_plane(window[:2], depth) for depth in depths], dim=-1)
-
-        return read
-
-    def _fields(self, pictures: Tensor, tile: EncoderTile) -> Tensor:
+    def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
         pictures = pictures.to(self.device)
         with torch.autocast(pictures.device.type, enabled=False):
-            features = self._encode(pictures, tile.patches)
+            features = self._encode(pictures, patches)
             last_layer = features[..., -self._bank.shape[1] :]
             unlike = F.interpolate(
                 novelty(self._bank, last_layer)[:, None], scale_factor=CELLS, mode="bilinear"
             )
             return along_edges(torch.cat([self._probe.logits(features), unlike], dim=1), pictures)
+
+
+def tile_reader(
+    shape: tuple[int, ...],
+    picture: ReadWindow,
+    scale: PatchScale,
+    fields_of: Callable[[Tensor, tuple[int, int]], Tensor],
+    count: int,
+) -> ReadWindow:
+    """Reads any window of the `count` fields that `fields_of` gives a tile. Volumes go slice by slice."""
+    plane = shape[:2]
+    [first] = scale.tiles(plane, (slice(0, 1), slice(0, 1)))
+    tile_values = 4 * math.prod(first.patches) * count * CELLS**2
+
+    @lru_cache(max(4, _KEPT_VALUES // tile_values))
+    def fields_at(top: int, left: int, depth: int | None) -> Tensor:
+        [tile] = scale.tiles(plane, (slice(top, top + 1), slice(left, left + 1)))
+        if depth is None:
+            return fields_of(picture(tile.seen), tile.patches)
+        return fields_of(picture((*tile.seen, slice(depth, depth + 1)))[..., 0], tile.patches)
+
+    def read_plane(window: Window, depth: int | None) -> Tensor:
+        result = None
+        for core, seen, _ in scale.tiles(plane, window):
+            shared = overlap(core, window)
+            assert shared is not None
+            within_tile = tuple(
+                slice(span.start - start.start, span.stop - start.start)
+                for span, start in zip(shared, seen, strict=True)
+            )
+            fields = fields_at(core[0].start, core[1].start, depth)
+            values = enlarged_window(fields, _sides(seen), within_tile)
+            if shared == window:
+                return values
+            if result is None:
+                result = values.new_empty(*values.shape[:2], *_sides(window))
+            crop(result, window, shared).copy_(values)
+        assert result is not None
+        return result
+
+    def read(window: Window) -> Tensor:
+        if len(shape) == 2:
+            return read_plane(window, None)
+        depths = range(window[2].start, window[2].stop)
+        return torch.stack([read_plane(window[:2], depth) for depth in depths], dim=-1)
+
+    return read
 
 
 def opinion_models(
@@ -152,11 +161,12 @@ def opinion_models(
     """One for each problem. Those of overlapping classes share the features of their latest tiles."""
     encode = encode or encoder.features
     if len(opinions) > 1:
-        encode = _remembering(encode)
+        encode = remembering(encode)
     return [OpinionModel(opinion, encoder, encode) for opinion in opinions]
 
 
-def _remembering(encode: Encode) -> Encode:
+def remembering(encode: Encode) -> Encode:
+    """For several problems that look at the same tiles in turn."""
     latest: deque[tuple[Tensor, Tensor]] = deque(maxlen=_SHARED_TILES)
 
     def features(pictures: Tensor, patches: tuple[int, int]) -> Tensor:
@@ -178,29 +188,6 @@ def novelty(bank: Tensor, features: Tensor) -> Tensor:
     count = min(_NEAREST, len(bank))
     near = [(some @ bank.T).topk(count, sorted=False).values.mean(dim=1) for some in rows.split(_AT_ONCE)]
     return (1 - torch.cat(near)).clamp_min_(0).view(features.shape[:-1])
-
-
-def along_edges(fields: Tensor, pictures: Tensor) -> Tensor:
-    """A joint bilateral filter, which moves the outlines of coarse fields to the edges of their picture.
-
-    It gives `(B, F, h, w)` at twice the size, each cell averaged with those nearby that have its colour.
-    """
-    fields = F.interpolate(fields, scale_factor=2, mode="bilinear")
-    guide = F.interpolate(pictures, fields.shape[2:], mode="bilinear", antialias=True)
-    guide = guide / (_EDGE * guide.std(dim=(1, 2, 3), keepdim=True, correction=0) + 1e-6)
-    for step in _FILTER_STEPS:
-        for axis in (2, 3):
-            length = fields.shape[axis] - step
-            if length < 1:
-                continue
-            gap = guide.narrow(axis, 0, length) - guide.narrow(axis, step, length)
-            weight = gap.square_().mean(dim=1, keepdim=True).mul_(-0.5).clamp_min_(-30).exp_()
-            sums, totals = fields.clone(), torch.ones_like(fields[:, :1])
-            for here, there in ((0, step), (step, 0)):
-                sums.narrow(axis, here, length).addcmul_(fields.narrow(axis, there, length), weight)
-                totals.narrow(axis, here, length).add_(weight)
-            fields = sums.div_(totals)
-    return fields
 
 
 def _sides(window: Window) -> list[int]:

@@ -1,13 +1,12 @@
 """The pictures that a second opinion learns from: choosing a varied few, encoding them, and fitting on them.
 
-Nothing here knows who the teacher is. Labels come from `LabelledImage.target`, which may read a mask or
-anything else that names a class, and is VOID where the teacher says nothing. It has a row for each problem,
-so that overlapping classes get a probe each from one set of features.
+Nothing here knows who the teacher is. A `Teacher` may read a mask, run the network, or do anything else that
+names a class. Its labels have a row for each problem, so that overlapping classes share one set of features.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -19,6 +18,7 @@ from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, evenly_spaced
 from seg_uncertainty.second_opinion.encoder import Encoder, EncoderTile, PatchScale
+from seg_uncertainty.second_opinion.features import Encode, digest_of
 from seg_uncertainty.second_opinion.opinion import SecondOpinion, novelty
 from seg_uncertainty.second_opinion.probe import CELLS, fit_probe
 
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 class LabelledImage(Protocol):
-    """An open image, and what the teacher says of it."""
+    """An open image, and its mask if it has one."""
 
     shape: tuple[int, ...]
 
@@ -56,23 +56,61 @@ class TileOfImage(NamedTuple):
     tile: EncoderTile
     depth: Window
 
-    def read(self, image: LabelledImage, classes: int) -> tuple[Tensor, Tensor]:
-        """The picture `(1, 3, H, W)`, and for each problem a label for each of the probe's cells."""
-        window = (*self.tile.seen, *self.depth)
-        picture, labels = image.picture(window), image.target(window, classes)
+    @property
+    def window(self) -> Window:
+        return (*self.tile.seen, *self.depth)
+
+    @property
+    def cells(self) -> tuple[int, ...]:
+        """The shape of the grid on which a probe learns and answers."""
+        return tuple(CELLS * count for count in self.tile.patches)
+
+    def picture(self, image: LabelledImage) -> Tensor:
+        """`(1, 3, H, W)`."""
+        picture = image.picture(self.window)
+        return picture[..., 0] if self.depth else picture
+
+    def mask(self, image: LabelledImage, classes: int) -> Tensor | None:
+        """For each problem, the mask's label in each cell."""
+        labels = image.target(self.window, classes)
+        if labels is None:
+            return None
+        labels = labels[..., 0] if self.depth else labels
+        return F.interpolate(labels[None].float(), self.cells, mode="nearest-exact")[0].short()
+
+
+class Lesson(NamedTuple):
+    """What a teacher says of each cell of a tile, as `(problems, *cells)`."""
+
+    labels: Tensor  # int16, VOID where it says nothing
+    confidence: Tensor  # float16, from 0 to 1
+
+
+# Gives a lesson for each of these tiles of the image with this number, or none at all if it cannot.
+Teacher = Callable[[int, Sequence[TileOfImage]], Iterable[Lesson]]
+
+
+def _lessons_of_mask(image: LabelledImage, tiles: Sequence[TileOfImage], classes: int) -> Iterator[Lesson]:
+    for tile in tiles:
+        labels = tile.mask(image, classes)
         assert labels is not None
-        if self.depth:
-            picture, labels = picture[..., 0], labels[..., 0]
-        cells = [CELLS * count for count in self.tile.patches]
-        return picture, F.interpolate(labels[None].float(), cells, mode="nearest-exact")[0].short()
+        yield Lesson(labels, torch.ones((), dtype=torch.float16).expand_as(labels))
 
 
 class Example(NamedTuple):
-    """One encoded tile to learn from."""
+    """One encoded tile to learn from, and its lesson."""
 
     features: Tensor  # (h, w, F), float16
-    labels: Tensor  # (problems, CELLS × h, CELLS × w)
+    labels: Tensor
+    confidence: Tensor
     fold: int
+    picture: int  # its `picture_id`
+    contrast: float  # the picture's standard deviation
+
+
+def picture_id(picture: Tensor, patches: tuple[int, int]) -> int:
+    """Tells a tile by its content, and fits in a tensor."""
+    return int.from_bytes(digest_of(picture, patches)[:8], signed=True)
 
 
 def fold_of(index: int, count: int) -> int:
@@ -83,7 +121,10 @@ def fold_of(index: int, count: int) -> int:
 class References:
     """Chooses tiles of `count` images and encodes them, to fit second opinions on. `follow` shows progress.
 
+    The masks teach, unless there is a `teacher`. `encode` may stand in for the encoder's own `features`.
+
     Attributes:
+        examples: The tiles that the teacher had anything to say of.
         images: How many images have a tile among the examples.
     """
 
@@ -97,27 +138,35 @@ class References:
         classes: int,
         seed: int,
         follow: Callable[[list[TileOfImage]], Iterable[TileOfImage]] = iter,
+        teacher: Teacher | None = None,
+        encode: Encode | None = None,
     ) -> None:
-        self.encoder = encoder
-        self._scale, self._classes, self._seed = scale, classes, seed
-        self._examples: list[Example] = []
-        self._encoded: dict[bytes, Tensor] = {}
+        self.encoder, self.scale = encoder, scale
+        self._classes, self._seed = classes, seed
+        encode = encode or encoder.features
         room = min(_MAX_PATCHES, _MAX_VALUES // encoder.width)
         chosen = choose_tiles(open_each, count, scale, classes, room)
         by_image = {image: list(tiles) for image, tiles in groupby(chosen, lambda each: each.image)}
-        self.images = len(by_image)
+        self.examples: list[Example] = []
+        taught = set()
         progress = iter(follow(chosen))
         for index, image in open_each(list(by_image)):
-            for each, _ in zip(by_image[index], progress, strict=False):
-                picture, labels = each.read(image, classes)
-                features = encoder.features(picture.to(encoder.device), each.tile.patches)[0].half().cpu()
-                self._examples.append(Example(features, labels, fold_of(index, count)))
-                self._encoded[_digest(picture, each.tile.patches)] = features
-        self._bank, self._bank_folds = self._make_bank()
+            tiles = by_image[index]
+            lessons = teacher(index, tiles) if teacher else _lessons_of_mask(image, tiles, classes)
+            for each, lesson, _ in zip(tiles, lessons, progress, strict=False):
+                if (lesson.labels == VOID).all():
+                    continue
+                picture, patches = each.picture(image), each.tile.patches
+                features = encode(picture.to(encoder.device), patches)[0].half().cpu()
+                fold, contrast = fold_of(index, count), float(picture.std(correction=0))
+                self.examples.append(Example(features, *lesson, fold, picture_id(picture, patches), contrast))
+                taught.add(index)
+        self.images = len(taught)
+        self._encoded = {example.picture: example.features for example in self.examples}
 
     def features(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
         """As the encoder's, but those of an example are not worked out again."""
-        known = self._encoded.get(_digest(pictures, patches))
+        known = self._encoded.get(picture_id(pictures, patches))
         if known is None:
             return self.encoder.features(pictures, patches)
         return known[None].to(pictures.device, torch.float32)
@@ -125,7 +174,7 @@ class References:
     def folds_of_classes(self, problem: int) -> list[set[int]]:
         """For each class of a problem, the folds whose examples hold it."""
         folds: list[set[int]] = [set() for _ in range(self._classes)]
-        for example in self._examples:
+        for example in self.examples:
             labels = example.labels[problem]
             for label in labels[labels != VOID].unique().tolist():
                 folds[label].add(example.fold)
@@ -135,46 +184,51 @@ class References:
         self, bands: tuple[int, ...], without: int | None = None, *, wary: bool = False
     ) -> list[SecondOpinion]:
         """One for each problem, from all the examples, or `without` a fold. For `wary`, see `fit_probe`."""
-        examples = [example for example in self._examples if example.fold != without]
+        examples = [example for example in self.examples if example.fold != without]
         if not examples:
             raise InputError(
                 "a second opinion is tested on images that did not fit it, and too few have labels; add "
                 "some, or give others as --reference-images and --reference-masks"
             )
         features = [example.features for example in examples]
-        bank = self._bank if without is None else self._bank[self._bank_folds != without]
+        bank = self._bank_without(without)
         opinions = []
         for labels in zip(*(example.labels for example in examples), strict=True):
-            probe = fit_probe(features, labels, self._classes, self._generator(), wary)
-            opinions.append(SecondOpinion(self.encoder.id, self._scale, bands, probe, bank.half()))
+            probe = fit_probe(features, labels, self._classes, self.generator(), wary)
+            opinions.append(SecondOpinion(self.encoder.id, self.scale, bands, probe, bank.half()))
         return opinions
 
     def own_novelty(self) -> tuple[list[float], float]:
         """How novel each fold is to the others: each example's mean, and what few patches exceed."""
-        folds = {example.fold for example in self._examples}
-        banks = {fold: self._bank[self._bank_folds != fold] for fold in folds}
+        folds = {example.fold for example in self.examples}
+        banks = {fold: self._bank_without(fold) for fold in folds}
         found = [
             novelty(banks[example.fold], self._last_layer(example)[::2, ::2]).flatten()
-            for example in self._examples
+            for example in self.examples
             if len(banks[example.fold])
         ]
         if not found:
             return [], 0.0
         return [float(each.mean()) for each in found], float(torch.cat(found).quantile(_ORDINARY))
 
-    def _make_bank(self) -> tuple[Tensor, Tensor]:
+    def _bank_without(self, fold: int | None) -> Tensor:
+        patches, folds = self._bank
+        return patches if fold is None else patches[folds != fold]
+
+    @cached_property
+    def _bank(self) -> tuple[Tensor, Tensor]:
         """The patches that novelty is measured against, and the fold of each."""
-        rows = [self._last_layer(example).flatten(0, 1) for example in self._examples]
+        rows = [self._last_layer(example).flatten(0, 1) for example in self.examples]
         sizes = torch.tensor([len(each) for each in rows])
-        folds = torch.tensor([example.fold for example in self._examples]).repeat_interleave(sizes)
+        folds = torch.tensor([example.fold for example in self.examples]).repeat_interleave(sizes)
         patches = torch.cat(rows)
-        chosen = choose_bank(patches, self._generator())
+        chosen = choose_bank(patches, self.generator())
         return F.normalize(patches[chosen].float(), dim=1), folds[chosen]
 
     def _last_layer(self, example: Example) -> Tensor:
         return example.features[..., -self.encoder.width :]
 
-    def _generator(self) -> torch.Generator:
+    def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self._seed % 2**64)
 
 
@@ -186,17 +240,18 @@ def choose_tiles(
     indices = evenly_spaced(range(count), _MAX_IMAGES)
     for index, image in open_each(indices):
         for tile in evenly_spaced(list(_tiles_of(index, image.shape, scale)), _MAX_TILES // len(indices)):
-            picture, labels = tile.read(image, classes)
-            labelled = labels[:, labels[0] != VOID]
-            if labelled.numel():
-                tiles.append(tile)
-                colours.append(F.adaptive_avg_pool2d(picture, 4).flatten())
+            if (labels := tile.mask(image, classes)) is not None:
+                labelled = labels[:, labels[0] != VOID]
+                if not labelled.numel():
+                    continue
                 counts = torch.cat([torch.bincount(row, minlength=classes) for row in labelled])
                 class_shares.append((counts / labelled.shape[1]).sqrt())
+            tiles.append(tile)
+            colours.append(F.adaptive_avg_pool2d(tile.picture(image), 4).flatten())
     if not tiles:
         raise InputError("the second opinion's images have no labelled pixel; check the masks")
-    # Colours and classes count alike, and so does each class, however rare.
-    rows = torch.cat([_standardised(torch.stack(each)) for each in (colours, class_shares)], dim=1)
+    # Colours and any classes count alike, and so does each class, however rare.
+    rows = torch.cat([_standardised(torch.stack(each)) for each in (colours, class_shares) if each], dim=1)
     chosen: list[int] = []
     gaps = torch.full((len(rows),), torch.inf)
     while room > 0 and len(chosen) < len(tiles):
@@ -235,7 +290,3 @@ def _tiles_of(index: int, shape: tuple[int, ...], scale: PatchScale) -> Iterator
 def _standardised(rows: Tensor) -> Tensor:
     """So that each column varies alike, and all of them together by about 1."""
     return rows / (rows.std(dim=0, correction=0) + 1e-3) / rows.shape[1] ** 0.5
-
-
-def _digest(pictures: Tensor, patches: tuple[int, int]) -> bytes:
-    return hashlib.sha256(f"{pictures.shape}{patches}".encode() + pictures.cpu().numpy().tobytes()).digest()

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from seg_uncertainty.second_opinion import probe, references
 from seg_uncertainty.second_opinion.encoder import PatchScale
-from seg_uncertainty.second_opinion.opinion import along_edges, novelty
+from seg_uncertainty.second_opinion.opinion import novelty
+from seg_uncertainty.second_opinion.smoothing import along_edges
 
 
 @given(st.tuples(*[st.integers(1, 400)] * 2), st.floats(1, 20), st.data())

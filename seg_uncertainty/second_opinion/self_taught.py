@@ -1,0 +1,346 @@
+"""A second opinion whose teacher is the network that it judges.
+
+A flexible probe would learn the network's errors with the rest. So two stiff judges stand in for it, which
+can learn only what the network says consistently of things that look alike: a linear probe, and a vote of
+the most similar patches in other pictures. The folder itself shows how far each may be trusted.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.second_opinion.encoder import PatchScale
+from seg_uncertainty.second_opinion.features import Encode
+from seg_uncertainty.second_opinion.opinion import ReadWindow, tile_reader
+from seg_uncertainty.second_opinion.probe import CELLS
+from seg_uncertainty.second_opinion.references import Example, picture_id
+from seg_uncertainty.second_opinion.smoothing import along_edges, smoothed, steps_up_to
+
+# The patches that teach, and the directions of their features that are kept.
+_TEACHING, _DIRECTIONS = 2**13, 256
+# The judges are tried on so many patches, or on fewer where that would take more logits than this.
+_TRIED, _TRIED_LOGITS = 2**14, 2**22
+_PENALTY = 0.05
+# So many patches vote. One whose cosine is lower by the temperature counts e times less.
+_VOTERS, _TEMPERATURE, _AT_ONCE = 20, 0.1, 2**10
+# Added to each probability under a logarithm, so that no one opinion can rule a class out.
+_FLOOR = 0.02
+# The longest steps, in patches, of a pixel's surroundings and of the average within the picture's edges.
+_SURROUNDINGS, _WITHIN_EDGES = 2.3, 0.4
+# For that average, a colour difference of this many of a typical picture's standard deviations is an edge.
+_EDGE = 0.3
+# Trust rises from 0 to 1 over these ranges of a judge's Brier skill, and of the vote's backing.
+_SKILL, _BACKING = (0.15, 0.5), (0.36, 0.5)
+# Each opinion's weight at full trust, beside 1 for the network's.
+_WEIGHTS = {"probe": 0.55, "surroundings": 0.4, "vote": 1.4, "within_edges": 0.4}
+# A judge's recall of a class counts as at least this.
+_LEAST_RECALL = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class SelfTaught:
+    """The two judges of one problem. Each gives logits for every cell of a patch."""
+
+    center: Tensor  # (F,)
+    directions: Tensor  # (F, D)
+    weights: Tensor  # (D, K × CELLS²), the probe's
+    biases: Tensor  # (K,)
+    voters: Tensor  # (N, D), of unit length
+    voter_labels: Tensor  # (N, CELLS²)
+    voter_pictures: Tensor  # (N,)
+    whitening: Tensor  # (D,), which scales the directions for the vote
+    gains: Tensor  # (2,), which with the offsets match each judge's logits to the network's labels
+    offsets: Tensor  # (2, K)
+    recall: Tensor  # (2, K), each judge's mean probability of a class where the network predicts it
+    trust: Tensor  # (2,), from 0 to 1
+    contrast: Tensor  # (), a typical picture's standard deviation
+
+    def to(self, device: torch.device) -> "SelfTaught":
+        return SelfTaught(**{name: value.to(device) for name, value in vars(self).items()})
+
+    def logits(self, features: Tensor, pictures: Tensor) -> Tensor:
+        """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features of these `pictures`."""
+        rows = (features - self.center) @ self.directions
+        probe = (rows @ self.weights).unflatten(1, (-1, CELLS**2)) + self.biases[:, None]
+        unit_rows = F.normalize(rows * self.whitening, dim=1)
+        votes = torch.cat(list(map(self._votes, unit_rows.split(_AT_ONCE), pictures.split(_AT_ONCE))))
+        logits = torch.stack([probe, _log(votes)], dim=1)
+        return logits * self.gains[:, None, None] + self.offsets[..., None]
+
+    def _votes(self, rows: Tensor, pictures: Tensor) -> Tensor:
+        """A patch of the same picture has no say, since it would share the error."""
+        similarity = (rows @ self.voters.T).masked_fill_(pictures[:, None] == self.voter_pictures, -torch.inf)
+        nearest, voters = similarity.topk(min(_VOTERS, len(self.voters)))
+        say = (nearest / _TEMPERATURE).softmax(dim=1).nan_to_num_(0.0)
+        labels = self.voter_labels[voters].long()
+        votes = rows.new_zeros(len(rows), len(self.biases), CELLS**2)
+        for rank in range(labels.shape[1]):  # one at a time, so that a GPU adds them in a fixed order
+            own = labels[:, rank, None]
+            votes.scatter_add_(1, own.clamp_min(0), say[:, rank, None, None] * (own != VOID))
+        return votes
+
+
+class Judgement(NamedTuple):
+    """`probs` `(B, K, *spatial)` are those of all opinions together, and `suggested` their labels."""
+
+    probs: Tensor
+    suggested: Tensor
+
+
+class SelfTaughtModel:
+    """A self-taught second opinion that is ready to run on a device."""
+
+    def __init__(self, judges: SelfTaught, scale: PatchScale, encode: Encode, device: torch.device) -> None:
+        self._judges, self._scale, self._encode, self._device = judges.to(device), scale, encode, device
+
+    def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
+        """Reads `(B, 2 × K, *window)`: the probe's logits, and then the vote's."""
+        return tile_reader(shape, picture, self._scale, self._fields, 2 * len(self._judges.biases))
+
+    def reach(self, shape: tuple[int, ...]) -> int:
+        """The pixels of context that `judge` needs on each side."""
+        return sum(self._steps(shape, _SURROUNDINGS))
+
+    def judge(self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]) -> Judgement:
+        """Weigh the network's `probs` against the reader's `logits`, in a window of an input of this shape.
+
+        It is a weighted geometric mean, so with no trust it gives the network's own probabilities.
+        """
+        judges, probs = self._judges, probs.nan_to_num(0.0)
+        labels = probs.max(dim=1, keepdim=True).indices
+        trust_in_probe, trust_in_vote = judges.trust.tolist()
+        total, weights = _log(probs), [1.0]
+
+        def add(logs: Tensor, weight: float) -> None:
+            total.add_(logs, alpha=weight)
+            weights.append(weight)
+
+        # A judge that seldom recognises a class, such as a thin or a rare one, is lenient with that label.
+        probe, vote = (
+            _log(own.softmax(dim=1)).scatter_add_(1, labels, -recall.log()[labels])
+            for own, recall in zip(logits.chunk(2, dim=1), judges.recall, strict=True)
+        )
+        add(probe, _WEIGHTS["probe"] * trust_in_probe)
+        add(vote, _WEIGHTS["vote"] * trust_in_vote)
+        guide = picture / (_EDGE * float(judges.contrast) + 1e-6)
+        within_edges = _shares(smoothed(probs, self._steps(shape, _WITHIN_EDGES), guide))
+        add(_log(within_edges), _WEIGHTS["within_edges"] * trust_in_vote)
+        # The surroundings would wear thin objects away, so they raise doubt and suggest nothing.
+        suggested = total.max(dim=1).indices
+        surroundings = _shares(smoothed(probs, self._steps(shape, _SURROUNDINGS)))
+        add(_log(surroundings), _WEIGHTS["surroundings"] * trust_in_probe)
+        mean = total.div_(sum(weights)).exp_()
+        return Judgement(_shares(mean.sub_(_FLOOR).clamp_min_(0)), suggested)
+
+    def _steps(self, shape: tuple[int, ...], patches: float) -> list[int]:
+        return steps_up_to(patches * self._scale.side_in(shape[:2]))
+
+    def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
+        fields = []
+        with torch.autocast(self._device.type, enabled=False):
+            for picture in pictures.to(self._device).split(1):
+                features = self._encode(picture, patches).flatten(0, 2)
+                ids = torch.full((len(features),), picture_id(picture, patches), device=self._device)
+                logits = self._judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
+                fields.append(along_edges(F.pixel_shuffle(logits[None], CELLS), picture))
+        return torch.cat(fields)
+
+
+class _Patches:
+    """The examples' patches, as rows.
+
+    Attributes:
+        labels: `(N, CELLS²)`, the network's.
+        certainty: How much each of those labels counts.
+        dissent: The share of each label's surroundings that has other labels.
+    """
+
+    def __init__(self, examples: Sequence[Example], problem: int, classes: int) -> None:
+        self._features = [example.features.flatten(0, 1) for example in examples]
+        self._sizes = torch.tensor([len(each) for each in self._features])
+        self.pictures = torch.tensor([example.picture for example in examples]).repeat_interleave(self._sizes)
+        self.labels = torch.cat([_by_patch(example.labels[problem]) for example in examples]).long()
+        confidence = torch.cat([_by_patch(example.confidence[problem]) for example in examples]).float()
+        self.certainty = (confidence**4 + 1e-6).masked_fill_(self.labels == VOID, 0.0)
+        self.dissent = torch.cat([_by_patch(_dissent(each.labels[problem], classes)) for each in examples])
+
+    def features(self, rows: Tensor) -> Tensor:
+        """Of these rows, which must be sorted."""
+        starts = self._sizes.cumsum(0) - self._sizes
+        parts = rows.tensor_split(torch.searchsorted(rows, starts[1:]))
+        own = zip(self._features, parts, starts, strict=True)
+        return torch.cat([features[part - start] for features, part, start in own]).float()
+
+
+def fit_self_taught(
+    examples: Sequence[Example], problem: int, classes: int, generator: torch.Generator
+) -> SelfTaught:
+    """Learn from the examples' labels, which are the network's. Some of them must not be VOID."""
+    patches = _Patches(examples, problem, classes)
+    known = patches.labels.clamp_min(0)
+    sizes = torch.bincount(known.flatten(), patches.certainty.flatten(), minlength=classes) / CELLS**2
+    # Sure labels count for more, and so do those of rare classes.
+    worth = patches.certainty / (sizes[known] + 1).sqrt()
+    chances = worth.sum(dim=1)
+    voters = _drawn(chances, _TEACHING, generator)
+    features = patches.features(voters)
+    center = features.mean(dim=0)
+    directions, spreads = _principal_directions(features - center)
+    whitening = spreads.rsqrt()
+
+    drawn = torch.multinomial(chances, _TEACHING, replacement=True, generator=generator)
+    drawn, times = drawn.unique(return_counts=True)
+    weights, biases = _fit_linear(
+        (patches.features(drawn) - center) @ directions,
+        known[drawn],
+        worth[drawn] * (times / chances[drawn] / _TEACHING)[:, None],
+        classes,
+    )
+    judges = SelfTaught(
+        center=center,
+        directions=directions,
+        weights=weights,
+        biases=biases,
+        voters=F.normalize((features - center) @ directions * whitening, dim=1),
+        voter_labels=patches.labels[voters].short(),
+        voter_pictures=patches.pictures[voters],
+        whitening=whitening,
+        gains=torch.ones(2),
+        offsets=torch.zeros(2, classes),
+        recall=torch.ones(2, classes),
+        trust=torch.zeros(2),
+        contrast=torch.tensor(statistics.median(example.contrast for example in examples)),
+    )
+    return _matched(judges, patches, generator)
+
+
+def _matched(judges: SelfTaught, patches: _Patches, generator: torch.Generator) -> SelfTaught:
+    """Try the judges on ordinary patches, to find their gains and offsets, and the trust in each."""
+    classes = len(judges.biases)
+    labelled = (patches.labels != VOID).any(dim=1).float()
+    tried = _drawn(labelled, min(_TRIED, _TRIED_LOGITS // classes // CELLS**2), generator)
+    known = patches.labels[tried] != VOID
+    labels = patches.labels[tried][known]
+    logits = judges.logits(patches.features(tried), patches.pictures[tried]).permute(1, 0, 3, 2)[:, known]
+    gains, offsets = zip(*(_fit_scale(own, labels) for own in logits), strict=True)
+    judges = replace(judges, gains=torch.stack(gains), offsets=torch.stack(offsets))
+    probe, vote = (logits * judges.gains[:, None, None] + judges.offsets[:, None]).softmax(dim=2)
+
+    # A vote that sees the network's slips objects to labels that their own surroundings contradict. One
+    # that cannot tell the classes apart objects just as much in the midst of large, smooth regions.
+    objections = vote.argmax(dim=1) != labels
+    backing = float(patches.dissent[tried][known][objections].mean()) if objections.any() else 1.0
+    trust = [
+        _ramp(_skill(probe, labels), _SKILL),
+        _ramp(_skill(vote, labels), _SKILL) * _ramp(backing, _BACKING),
+    ]
+    recall = torch.stack([_recall(probs, labels) for probs in (probe, vote)])
+    return replace(judges, recall=recall, trust=torch.tensor(trust))
+
+
+def _principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the standardised `(N, F)` features, as `(F, D)`, and the standard deviation along each."""
+    spread = centred.std(dim=0, correction=0).clamp_min(1e-3)
+    standardised = centred / spread
+    variances, directions = torch.linalg.eigh(standardised.T @ standardised / len(centred))
+    return directions[:, -_DIRECTIONS:] / spread[:, None], variances[-_DIRECTIONS:].clamp_min(1e-4).sqrt()
+
+
+def _fit_linear(rows: Tensor, labels: Tensor, shares: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Logistic regression of each cell's label. The `shares` of the `(N, CELLS²)` labels sum to 1."""
+    sizes = torch.bincount(labels.flatten(), shares.flatten(), minlength=classes)
+    # A patch's cells share most of their weights, and the fit is much quicker if it knows that.
+    shared, own = torch.zeros(rows.shape[1], classes, 1), torch.zeros(rows.shape[1], classes, CELLS**2)
+    biases = (sizes + 1e-6).log()
+
+    def weights() -> Tensor:
+        return 0.1 * (shared + CELLS * own).flatten(1)
+
+    def loss() -> Tensor:
+        logits = (rows @ weights()).unflatten(1, (classes, -1)) + biases[:, None]
+        misfit = (F.cross_entropy(logits, labels, reduction="none") * shares).sum()
+        return misfit + _PENALTY * weights().square().sum() / CELLS**2
+
+    _minimise(loss, [shared, own, biases])
+    return weights(), biases
+
+
+def _fit_scale(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The gain and the offsets with which `(N, K)` logits fit the labels best."""
+    log_gain, offsets = torch.zeros(()), torch.zeros(logits.shape[1])
+    by_class = logits.T.contiguous()[None]
+
+    def loss() -> Tensor:
+        misfit = F.cross_entropy(by_class * log_gain.exp() + offsets[:, None], labels[None])
+        # The penalty keeps them finite where the judge is never wrong.
+        return 100 * misfit + 1e-3 * (offsets.square().sum() + log_gain.square())
+
+    _minimise(loss, [log_gain, offsets])
+    return log_gain.exp(), offsets
+
+
+def _minimise(loss: Callable[[], Tensor], values: Sequence[Tensor]) -> None:
+    """Change the values in place."""
+    optimizer = torch.optim.LBFGS(values, max_iter=30, line_search_fn="strong_wolfe")
+
+    def with_gradients() -> Tensor:
+        optimizer.zero_grad()
+        found = loss()
+        found.backward()
+        return found
+
+    for value in values:
+        value.requires_grad_(True)
+    optimizer.step(with_gradients)
+    for value in values:
+        value.requires_grad_(False)
+
+
+def _skill(probs: Tensor, labels: Tensor) -> float:
+    """The Brier skill of `(N, K)` probabilities: 1 if they are perfect, and 0 for the classes' shares."""
+    shares = torch.bincount(labels) / len(labels)
+    baseline = 1 - float(shares.square().sum())
+    brier = probs.square().sum(dim=1) - 2 * probs.gather(1, labels[:, None])[:, 0] + 1
+    return 1 - float(brier.mean()) / baseline if baseline > 0 else 0.0
+
+
+def _recall(probs: Tensor, labels: Tensor) -> Tensor:
+    classes = probs.shape[1]
+    found = torch.bincount(labels, probs.gather(1, labels[:, None])[:, 0], minlength=classes)
+    return (found / torch.bincount(labels, minlength=classes).clamp_min(1)).clamp_min(_LEAST_RECALL)
+
+
+def _ramp(value: float, ends: tuple[float, float]) -> float:
+    return min(max((value - ends[0]) / (ends[1] - ends[0]), 0.0), 1.0)
+
+
+def _drawn(chances: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    """Sorted rows, each at most once."""
+    count = min(most, int(chances.count_nonzero()))
+    return torch.multinomial(chances, count, generator=generator).sort().values
+
+
+def _dissent(labels: Tensor, classes: int) -> Tensor:
+    one_hot = (labels == torch.arange(classes)[:, None, None]).float()
+    surroundings = _shares(smoothed(one_hot[None], steps_up_to(_SURROUNDINGS * CELLS)))[0]
+    return 1 - (surroundings * one_hot).sum(dim=0)
+
+
+def _log(probs: Tensor) -> Tensor:
+    return (probs + _FLOOR).log_()
+
+
+def _shares(values: Tensor) -> Tensor:
+    """Scaled to sum to 1 over the classes, unless they are all 0."""
+    return values / values.sum(dim=1, keepdim=True).clamp_min(1e-30)
+
+
+def _by_patch(cells: Tensor) -> Tensor:
+    """`(CELLS × h, CELLS × w)` to `(h × w, CELLS²)`."""
+    return F.pixel_unshuffle(cells[None], CELLS).flatten(1).T
