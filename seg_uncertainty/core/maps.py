@@ -96,6 +96,14 @@ MAPS = {
         floor=0.2,
         needs="a --calibration",
     ),
+    "disagreement": Map(
+        "disagreement",
+        "How far a second opinion doubts the predicted class. It is a ranking, and not a probability.",
+        (0.0, 1.0),
+        bounds=lambda _: (0, 1),
+        floor=0.25,
+        needs="--second-opinion",
+    ),
     "set_size": Map(
         "classes in the label set",
         "How many classes the calibration cannot rule out.",

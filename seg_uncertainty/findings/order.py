@@ -30,7 +30,7 @@ def choose_order(rank_by: str | None, maps: Collection[str], *, prefers_dice: bo
     """
     if not maps:
         return Order(BY_ERRORS, "confidence")
-    best_map = "error_probability" if "error_probability" in maps else "confidence"
+    best_map = next((name for name in ("error_probability", "disagreement") if name in maps), "confidence")
     images = rank_by or (BY_DICE if prefers_dice else best_map)
     return Order(images, best_map if images == BY_DICE else images)
 

@@ -11,8 +11,8 @@ from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord
 
-# Their doubt is a chance of error: the calibration's, or else the network's own.
-CHANCES = ("error_probability", "confidence")
+# Their doubt reads as a chance of error: the calibration's, both opinions', or else the network's own.
+CHANCES = ("error_probability", "disagreement", "confidence")
 
 
 class Doubt:

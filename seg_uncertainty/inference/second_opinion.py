@@ -9,10 +9,11 @@ from torch import Tensor
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.core.windows import Window, whole, widened
+from seg_uncertainty.core.prediction import Block, map_tensors
+from seg_uncertainty.core.windows import Window, crop, whole, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
 from seg_uncertainty.second_opinion.opinion import OpinionModel, ReadWindow
+from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 
 class WithSecondOpinion(Wrapper):
@@ -56,3 +57,38 @@ class WithSecondOpinion(Wrapper):
             return torch.nan_to_num(values, 0.5).expand(*values.shape[:-1], 3).movedim(-1, 1)
 
         return picture
+
+
+class WithDisagreement(Wrapper):
+    """Gives each block the `disagreement` map and the suggested labels of a self-taught second opinion."""
+
+    def __init__(self, inner: Predictor, model: SelfTaughtModel) -> None:
+        super().__init__(inner)
+        self._model = model
+
+    def describe(self, example: Images) -> Description:
+        return self.inner.describe(example).with_maps("disagreement")
+
+    def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
+        picture, shape, reach = images.picture, images.shape, self._model.reach(images.shape)
+        assert picture is not None
+        read = self._model.reader(shape, picture)
+
+        def judged(block: Block) -> Block:
+            covered, wanted = (widened(block.window, context + more, shape) for more in (reach, 0))
+            found, void = block.prediction, block.prediction.labels == VOID
+            probs, suggested = found.probs, found.labels
+            if not void.all():
+                seen = picture(covered).to(probs.device)
+                probs, suggested = self._model.judge(probs, read(covered), seen, shape)
+            agreement = probs.gather(1, found.labels.clamp_min(0)[:, None])[:, 0]
+            maps = {**(found.extra_maps or {}), "disagreement": (1 - agreement).masked_fill_(void, torch.nan)}
+            found = replace(found, extra_maps=maps, suggested_labels=suggested.masked_fill(void, VOID))
+            # A calibration's estimates must rest only on what it was fitted with.
+            if found.error_probability is None:
+                found = replace(found, opinion_probs=probs.masked_fill(void[:, None], torch.nan))
+            if covered != wanted:
+                found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())
+            return Block(block.window, found, block.target)
+
+        return map(judged, self.inner.stream(images, context + reach))

@@ -22,9 +22,10 @@ from seg_uncertainty.core.resizing import check_resizable, enlarged_window, resi
 from seg_uncertainty.core.windows import Window, crop, grid, part_of, whole, widened
 from seg_uncertainty.inference.overlapping import EachClass
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
-from seg_uncertainty.inference.second_opinion import WithSecondOpinion
+from seg_uncertainty.inference.second_opinion import WithDisagreement, WithSecondOpinion
 from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Layout, Tiled
 from seg_uncertainty.second_opinion.opinion import OpinionModel
+from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 
 def stack(
@@ -33,13 +34,14 @@ def stack(
     resize: Resize | None = None,
     opinions: Sequence[OpinionModel] = (),
     calibration: AnyCalibration | None = None,
+    self_taught: Sequence[SelfTaughtModel] = (),
     *,
     by_slice: bool = False,
 ) -> Predictor:
     """`source` for inputs of any size, with all that is added to its predictions.
 
     Without a `layout`, the source cuts large inputs itself. With `by_slice`, a 2D one takes volumes too.
-    Any `opinions` are one for each of the calibration's classes.
+    Any `opinions`, which are a calibration's, and any `self_taught` ones are one for each problem.
     """
     predictor = Resized(Tiled(source, layout), resize) if layout else source
     calibrations = calibration.by_class if calibration else ()
@@ -47,9 +49,11 @@ def stack(
     def complete(own: Predictor, index: int) -> Predictor:
         if opinions:
             own = WithSecondOpinion(own, opinions[index])
-        return Calibrated(own, calibrations[index]) if calibrations else own
+        if calibrations:
+            own = Calibrated(own, calibrations[index])
+        return WithDisagreement(own, self_taught[index]) if self_taught else own
 
-    problems = max(len(opinions), len(calibrations))
+    problems = max(len(opinions), len(calibrations), len(self_taught))
     predictor = EachClass(predictor, problems, complete) if problems > 1 else complete(predictor, 0)
     return Slices(predictor) if by_slice else predictor
 

@@ -186,7 +186,7 @@ class MetricSuite:
             self.metrics["single_pass_overlap"] = self._single_pass
         if "error_probability" in scores:
             self.metrics["calibrated"] = ProbabilityQuality("calibrated_probs")
-        if {"novelty", "error_probability"} <= {*scores}:
+        if "disagreement" in scores or {"novelty", "error_probability"} <= {*scores}:
             self.metrics["suggestions"] = SuggestionOverlap(self.num_classes)
         if "set_size" in scores:
             self.metrics["label_sets"] = SetQuality()

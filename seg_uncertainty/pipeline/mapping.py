@@ -24,6 +24,7 @@ from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.ranks import Ranks
 from seg_uncertainty.pipeline.result_run import ResultRun
+from seg_uncertainty.pipeline.self_teaching import SelfTeaching, forget_second_opinion
 from seg_uncertainty.report.by_class import print_index, write_index
 from seg_uncertainty.results.by_class import list_classes, problem_folders, result_folders
 from seg_uncertainty.results.folder import PAGE, ResultFolder
@@ -56,6 +57,7 @@ class FolderJob:
         options: All those of the command, which run.json records.
         description: From `Pipeline.try_out`.
         warnings: Those of the run so far. More may be added.
+        teaching: For a second opinion that learns from the items, once the folder is taken.
     """
 
     options: Options
@@ -66,6 +68,7 @@ class FolderJob:
     inspection: Inspection
     warnings: dict[str, None]
     ranks: Ranks = Ranks()  # noqa: RUF009
+    teaching: SelfTeaching | None = None
 
 
 def map_folder(job: FolderJob) -> Results:
@@ -82,13 +85,21 @@ def map_folder(job: FolderJob) -> Results:
             list_classes(out, classes, options.overwrite)
             for run in runs:
                 locks.enter_context(run.checked(job.items))
+            if job.teaching:
+                job.teaching.check()
             for run in runs:
                 run.start()
             (out / PAGE).unlink(missing_ok=True)
+            if options.overwrite:
+                forget_second_opinion(out)
+            if job.teaching and job.description:
+                job.teaching.fit(job.items)
         try:
             pending = ranks.from_first(_pending(job.items, runs) if ranks.first else None)
             if not (out / "run.json").exists():
                 raise InputError(f"process {ranks.index} cannot see {out}; all nodes must share it")
+            if job.teaching and job.description:
+                job.teaching.attach()
             shares = ranks.gather(_map_images(job, ranks.share(pending), runs))
             if not ranks.first:
                 return open_results(out)

@@ -49,6 +49,7 @@ from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import Settings, given_source
 from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
+from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -89,6 +90,7 @@ class Pipeline:
         opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
         self._bands = settings.bands
         self.opinion_models: Sequence[OpinionModel] = ()
+        self.self_taught: Sequence[SelfTaughtModel] = ()
         if self.calibration and opinion:
             with about(calibration), waiting("loading the second opinion"):
                 self.opinion_models = _load_opinions(self.calibration, settings, device)
@@ -180,6 +182,10 @@ class Pipeline:
             on_error.pop_all()
         return image
 
+    def one_pass(self) -> Predictor:
+        """The source's plain prediction for inputs of any size, with no sampling and nothing added."""
+        return self._wrapped(OnlySinglePass(self.source.predictor), calibrated=False)
+
     def binding(self) -> Binding:
         """What a calibration of these maps is bound to. Valid after the first prediction."""
         spec = self.source.spec
@@ -222,7 +228,7 @@ class Pipeline:
         return replace(item, bands=self._bands, mpp=self.mpp, stored_values=self.source.spec.stored_values)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
-        added = (self.opinion_models, self.calibration) if calibrated else ()
+        added = (self.opinion_models, self.calibration, self.self_taught) if calibrated else ()
         return stack(source, self._layout, self.source.spec.resize, *added, by_slice=True)
 
     def _first_pass(self, items: Sequence[Item]) -> Description | None:
@@ -234,7 +240,7 @@ class Pipeline:
                 continue
             try:
                 images = Images(image.shape, image.read, resampled=image.resampled)
-                next(self._wrapped(OnlySinglePass(source), calibrated=False).stream(images))
+                next(self.one_pass().stream(images))
                 return self._wrapped(source).describe(images)
             except InputError as error:
                 faults.append(InputError(f"{item.image}: {error}"))

@@ -14,6 +14,7 @@ from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.pipeline.mapping import FolderJob, as_resumed, check_none_failed, map_folder
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.ranks import join_ranks
+from seg_uncertainty.pipeline.self_teaching import SelfTeaching
 from seg_uncertainty.report.gate import print_requirements
 from seg_uncertainty.results.reader import Results
 
@@ -29,10 +30,18 @@ def predict_folder(options: PredictOptions) -> Results:
             options.check_uncalibrated()
         items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
-        if description := pipeline.try_out(items):
+        description = pipeline.try_out(items)
+        # A calibration's own second opinion has learnt from masks, and is the better one.
+        is_self_taught = options.second_opinion and not pipeline.opinion_models
+        teaching = SelfTeaching(options, pipeline, ranks) if is_self_taught else None
+        if description:
+            if teaching:
+                description = description.with_maps("disagreement")
             options, description = _with_maps(options, description, pipeline)
         _check_figures(options, pipeline, (decoder or pipeline.source).classes)
-        job = FolderJob(options, pipeline, items, decoder, description, Inspection(), warnings, ranks)
+        job = FolderJob(
+            options, pipeline, items, decoder, description, Inspection(), warnings, ranks, teaching
+        )
         results = map_folder(job)
     if not ranks.first:
         return results

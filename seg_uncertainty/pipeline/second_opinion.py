@@ -27,8 +27,9 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder, PatchScale
+from seg_uncertainty.second_opinion.features import Encode
 from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion, opinion_models
-from seg_uncertainty.second_opinion.references import References, fold_of
+from seg_uncertainty.second_opinion.references import References, Teacher, fold_of
 
 # So many of the images show what a typical one is like.
 _TYPICAL = 15
@@ -75,10 +76,19 @@ def load_encoder(settings: Settings, device: torch.device) -> Encoder:
 
 
 def gather_references(
-    items: Sequence[Item], decoder: MaskDecoder, encoder: Encoder, settings: Settings, pipeline: Pipeline
+    items: Sequence[Item],
+    decoder: MaskDecoder | None,
+    encoder: Encoder,
+    settings: Settings,
+    pipeline: Pipeline,
+    *,
+    teacher: Teacher | None = None,
+    encode: Encode | None = None,
 ) -> tuple[References, bool]:
-    """What a second opinion learns from, and whether the typical pictures are the network's own pixels."""
+    """What a second opinion learns from, and whether the typical pictures are the network's own pixels.
 
+    The masks teach through their `decoder`, or else the `teacher` does.
+    """
     fed = pipeline.source.spec
     raw = InputSpec(
         normalization=PRESETS["none"], orientation=fed.orientation, stored_values=bool(fed.stored_values)
@@ -113,9 +123,11 @@ def gather_references(
         len(items),
         encoder=encoder,
         scale=scale,
-        classes=len(decoder.classes.problems[0].classes),
+        classes=len((decoder or source).classes.problems[0].classes),
         seed=settings.seed,
         follow=partial(progress_bar, desc="reference images"),
+        teacher=teacher,
+        encode=encode,
     )
     name = settings.opinion_model or DEFAULT_ENCODER
     note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")

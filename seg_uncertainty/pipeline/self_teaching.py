@@ -55,7 +55,9 @@ class SelfTeaching:
         folders = map(ResultFolder, result_folders(self._options.out))
         if not self._options.overwrite and any(folder.names(done=True) for folder in folders):
             _, _, images = _read(self._file)
-            note(f"second opinion: the one that this folder has, which learnt from {counted(images, 'image')}")
+            note(
+                f"second opinion: the one that this folder has, which learnt from {counted(images, 'image')}"
+            )
             self._is_fitted = True
 
     def fit(self, items: Sequence[Item]) -> None:
@@ -73,7 +75,9 @@ class SelfTeaching:
             encode=self._kept_features(writers=1),
         )
         if not references.examples:
-            raise InputError("--second-opinion learns from the predictions, and those that it tried are empty")
+            raise InputError(
+                "--second-opinion learns from the predictions, and those that it tried are empty"
+            )
         with waiting("fitting the second opinion"), torch.inference_mode(False):
             judges = [
                 fit_self_taught(references.examples, index, len(problem.classes), references.generator())

@@ -74,6 +74,12 @@ def usual_parts(results: Results) -> PageParts:
     lists = []
     if first and first.has_second_opinion:
         doubtful += " An arrow points to the class that both opinions together favour."
+    if first and "disagreement" in first.columns.maps:
+        doubtful += (
+            " The second opinion learnt from the network, so it cannot find an error that the network makes "
+            "everywhere."
+        )
+    if first and "novelty" in first.columns.maps:
         unknown = "Patches unlike anything in the reference images, scored by their summed novelty."
         lists.append(RegionList("unknown", "Unknown objects", unknown, "regions.csv"))
     if first and first.label_errors is not None:

@@ -190,7 +190,7 @@ class ImageRecord(_Record):
 
     @property
     def has_second_opinion(self) -> bool:
-        return "novelty" in self.columns.maps
+        return "novelty" in self.columns.maps or "disagreement" in self.columns.maps
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump() | {"columns": self.columns.row()}

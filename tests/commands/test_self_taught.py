@@ -14,6 +14,7 @@ from sklearn.metrics import average_precision_score, jaccard_score
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.second_opinion import features
 from seg_uncertainty.second_opinion.encoder import Encoder
 from tests.second_opinion.encoders import tiny_encoder
@@ -28,7 +29,9 @@ def truth_and_labels(seed, shape=(4, 5)):
     generator = np.random.default_rng(seed)
     squares = generator.integers(0, 3, shape)
     truth = squares.repeat(14, 0).repeat(14, 1).astype(np.uint8)
-    slips = np.kron(generator.permutation(squares.size).reshape(shape) < squares.size / 10, np.pad(np.ones((8, 8)), 3))
+    slips = np.kron(
+        generator.permutation(squares.size).reshape(shape) < squares.size / 10, np.pad(np.ones((8, 8)), 3)
+    )
     return truth, np.where(slips, (truth + 1) % 3, truth).astype(np.uint8)
 
 
@@ -111,11 +114,13 @@ def test_a_resumed_run_uses_the_kept_probe_and_features(results, saved, root, tm
     out = shutil.copytree(results.path, tmp_path / "out")
     (out / "suggestions/03.png").unlink()
     (out / "maps/03.npz").unlink()
-    np.testing.assert_array_equal(maps_of(su.evaluate(**saved, masks=root / "masks", out=out)), maps_of(results))
+    np.testing.assert_array_equal(
+        maps_of(su.evaluate(**saved, masks=root / "masks", out=out)), maps_of(results)
+    )
     assert not encoded
 
     (out / ".second-opinion/probe.safetensors").write_bytes(b"")
-    with pytest.raises(su.InputError, match=r"missing or damaged.*--overwrite"):
+    with pytest.raises(InputError, match=r"missing or damaged.*--overwrite"):
         su.evaluate(**saved, masks=root / "masks", out=out)
     assert (out / "report.html").exists()
     su.predict(probabilities=saved["probabilities"], images=saved["images"], out=out, overwrite=True)
@@ -167,10 +172,17 @@ def test_one_large_scene_with_gaps_teaches_itself_whatever_the_tiles(opinion, tm
     truth, labels = truth_and_labels(1, (60, 8))
     probs, pixels = sure_of(labels), np.moveaxis(picture_of(truth), -1, 0).copy()
     pixels[:, :100, :40] = 0
-    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0), "height": 840, "width": 112}
+    place = {
+        "crs": "EPSG:32633",
+        "transform": rasterio.Affine(10, 0, 0, 0, -10, 0),
+        "height": 840,
+        "width": 112,
+    }
     for folder, values, extra in (("images", pixels, {"nodata": 0}), ("probabilities", probs, {})):
         (tmp_path / folder).mkdir()
-        with rasterio.open(tmp_path / folder / "a.tif", "w", count=3, dtype=values.dtype, **place, **extra) as file:
+        with rasterio.open(
+            tmp_path / folder / "a.tif", "w", count=3, dtype=values.dtype, **place, **extra
+        ) as file:
             file.write(values)
     data = {"images": tmp_path / "images", "probabilities": tmp_path / "probabilities", **opinion}
     whole = su.predict(**data, out=tmp_path / "whole").map("a", "disagreement")

@@ -19,13 +19,15 @@ else:
     MapNames = tuple[MapName, ...]
     ClassName = str | None
 
+_SHOWN = ("error_probability", "disagreement", "variance", "entropy")
+
 
 class StyleOptions(Options):
     """No part of a run's identity, because pictures in another style are drawn again."""
 
     map: MapName | None = option(
-        "The map that the overlays show. Default: error_probability where there is one, otherwise variance, "
-        "or entropy with no samples.",
+        "The map that the overlays show. Default: the first that there is of error_probability, "
+        "disagreement, variance and entropy.",
         default=None,
         identity=False,
     )
@@ -62,15 +64,15 @@ class StyleOptions(Options):
             if self.map not in present:
                 map_named(self.map, present)
             return self.map
-        usual = (name for name in ("error_probability", "variance", "entropy") if name in present)
+        usual = (name for name in _SHOWN if name in present)
         return next(usual, present[0])
 
 
 class StorageOptions(Options):
     rank_by: MapName | Literal["predicted_dice"] | None = option(
         "The map that orders images and regions, or predicted_dice for the images. Default: "
-        "predicted_dice where it ordered the calibration's images better, otherwise error_probability, or "
-        "confidence with no calibration.",
+        "predicted_dice where it ordered the calibration's images better, otherwise the first that there is "
+        "of error_probability, disagreement and confidence.",
         default=None,
         identity=False,
     )

@@ -32,6 +32,11 @@ class PredictOptions(ResultOptions, RunOptions):
         default=None,
         identity=False,
     )
+    second_opinion: bool = option(
+        "Add the disagreement map and suggested labels, from a judge that learns from the predictions on "
+        "these images. It needs no masks, and finds many errors that the network is sure of.",
+        default=False,
+    )
     require: Names = option(
         "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks it "
         "must hold at the cautious end of a trusted estimate's interval.",
