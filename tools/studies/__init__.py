@@ -1,6 +1,7 @@
 """Quality, on public data sets. From the checkout: python -m tools.studies TOOL ..."""
 
 TOOLS = {
+    "scoreboard": "every way of finding errors, on sets from several fields",
     "camvid": "train the CamVid networks and score every method",
     "calibration": "the error map, the label sets and the image score",
     "second-opinion": "the second opinion and the estimates",
