@@ -187,7 +187,7 @@ def test_labels_alone_are_judged_by_cross_fitting(root, tmp_path, capsys):
     assert "helps, and is kept" in capsys.readouterr().out
     assert run("evaluate", "test", "--calibration", tmp_path / "fit", "--out", tmp_path / "out") == 0
     found = su.open_results(tmp_path / "out")
-    assert found.run["maps"] == ["error_probability", "novelty"]
+    assert sorted(found.run["maps"]) == ["error_probability", "novelty"]
     assert found.metrics["error_detection"]["error_probability"]["ap"] > 0.95
 
 

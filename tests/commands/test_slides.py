@@ -146,7 +146,7 @@ def test_a_network_and_its_calibration_keep_their_resolution(data, tmp_path):
     assert results.labels("a").shape == (128, 192) and results.areas[0]["area"] < 0.1
     with (
         pytest.warns(SegUncertaintyWarning, match="trained at 4 µm per pixel, and runs at 8"),
-        pytest.raises(InputError, match="fitted at 4 µm per pixel; add --mpp 4"),
+        pytest.raises(InputError, match=r"fitted with mpp=4 \(this run has 8\)"),
     ):
         su.evaluate(**run, calibration=fit, mpp=8)
 
