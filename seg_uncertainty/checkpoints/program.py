@@ -150,7 +150,7 @@ def _traced_example(content: bytes, device: torch.device) -> Tensor | None:
         restored = torch.jit.load(io.BytesIO(content), "cpu", _restore_shapes=True)
         kinds = [value.type() for value in restored.graph.inputs()][1:]
         if len(kinds) == 1 and isinstance(kinds[0], torch.TensorType) and kinds[0].sizes():
-            return torch.zeros(kinds[0].sizes(), dtype=kinds[0].dtype(), device=device)
+            return torch.zeros(kinds[0].sizes() or (), dtype=kinds[0].dtype(), device=device)
     return None
 
 

@@ -55,6 +55,7 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
             "one size with --resize, or --resize 0 to resize them yourself"
         )
     check_size(loaded.model)
+    channels, sides = loaded.in_channels, loaded.resize
     once = settings.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
     source = network_predictor(loaded.model, once)
     if class_map:
@@ -63,7 +64,7 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
         spec = replace(loaded.spec, class_map=class_map)
         loaded = replace(loaded, classes=class_map.classes, ignore_index=class_map.ignore, spec=spec)
     ours = stack(source, Layout(), loaded.resize)
-    example = noise(2, loaded.in_channels, *EXAMPLES[source.dims])
+    example = noise(2, channels, *EXAMPLES[source.dims])
     if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
         raise InputError(f"the network predicts {classes} classes, and {len(loaded.classes)} are listed")
     if calibration:
@@ -73,7 +74,8 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
     head = None if class_map else copy.deepcopy(head_of(loaded.model))
     with waiting("exporting"), atomic_path(out) as path:
         model = convert(
-            MapsGraph(source.networks[0], head and head.cpu(), loaded.resize, calibration, class_map), example
+            MapsGraph(source.networks[0], head and head.cpu(), sides, calibration, class_map),
+            example,
         )
         _described(metadata_of(loaded), ours.binding().weights, calibration).store(model)
         path.write_bytes(model.SerializeToString())

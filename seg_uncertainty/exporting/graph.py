@@ -36,7 +36,7 @@ class MapsGraph(nn.Module):
         self,
         network: NetworkSampler,
         head: DistilledHead | None,
-        resize: Sequence[int] | None,
+        resize: tuple[int, ...] | None,
         calibration: Calibration | None,
         class_map: ClassMap | None = None,
     ) -> None:

@@ -37,7 +37,8 @@ class NetworkSampler:
 
     def __init__(self, model: nn.Module, member: int, options: SamplingOptions, image: Tensor) -> None:
         if isinstance(model, HuggingFaceNetwork):
-            options = options.replace(size_multiple=options.size_multiple or 1)
+            output = "logits" if options.output == "auto" else options.output
+            options = options.replace(size_multiple=options.size_multiple or 1, output=output)
         self._options, self._device = options, image.device
         floats = (
             t.dtype for _, t in (*model.named_parameters(), *model.named_buffers()) if t.is_floating_point()

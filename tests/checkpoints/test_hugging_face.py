@@ -192,6 +192,16 @@ def test_a_calibration_remembers_the_rule():
 
 
 @slow
+def test_a_class_map_takes_the_configs_names():
+    saved("segformer")
+    picture = Image.open("images/wide.png")
+    sky, road, car, tree = su.Segmenter("net", one_pass=True)(picture).probs[0]
+    joined = {"sky": "nature", "tree": "nature", "road": "made", "car": "made"}
+    segmenter = su.Segmenter("net", one_pass=True, classes=["made", "nature"], class_map=joined)
+    torch.testing.assert_close(segmenter(picture).probs[0], torch.stack([road + car, sky + tree]))
+
+
+@slow
 def test_shards_repeated_names_and_reduced_labels():
     model, _ = saved("segformer", max_shard_size="50KB")
     assert not Path("net/model.safetensors").exists()
