@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.limits import MAX_CHANNEL_FILES
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
@@ -70,7 +70,8 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
             others = (channel_file(first, number) for number in range(1, max(count, files_needed(files))))
             joined.append(replace(item, name=name, image=first, channel_files=tuple(others)))
     if unused := [path.name for item in by_path.values() for path in item.channel_files]:
-        warn(f"images left out, being neither paired nor channels that the network takes: {some(unused)}")
+        left = some(unused)
+        warn(LeftOut(f"images left out, being neither paired nor channels that the network takes: {left}"))
     alone = [replace(item, channel_files=()) for item in by_path.values()]
     return sorted([*alone, *joined], key=lambda item: item.name)
 

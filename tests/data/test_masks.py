@@ -215,6 +215,19 @@ def test_unknown_colours_are_void_below_one_percent_and_an_error_above(saved):
         saved(COLORS[with_corner(IDS, 3, 4)], classes=TABLE)
 
 
+def test_a_rare_unknown_colour_that_may_be_a_class_is_refused(saved):
+    ids = np.zeros((200, 200), np.uint8)
+    ids[:20, :20], ids[50:70, :20], ids[100:112, :12] = 1, 2, 3
+    with pytest.raises(InputError, match=r"0.36% .* #090909 \(144 pixels\)"):
+        saved(COLORS[ids], classes=TABLE)  # a seventh of the foreground
+    assert_reads(saved(COLORS[ids], classes=TABLE + "9 9 9 void\n"), "colors", np.int8([0, 1, 2, -1])[ids])
+    ids[150:] = 1
+    with pytest.warns(SegUncertaintyWarning, match="count as void"):
+        saved(COLORS[ids], classes=TABLE)
+    with pytest.raises(InputError, match="#090909"):
+        saved(COLORS[ids], classes=TABLE + "9 9 90 mistyped\n")
+
+
 def test_colours_need_a_table_that_tells_them_apart(saved):
     with pytest.raises(InputError, match=r"colours #000000 \(512 pixels\).*a colour for each class"):
         saved(COLORS[IDS])

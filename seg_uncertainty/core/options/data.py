@@ -169,6 +169,14 @@ class MaskOptions(ClassOptions, ImageOptions):
         default=None,
         identity=False,
     )
+    fill_boxes: bool = option(
+        "Take the box of a COCO or YOLO object that has no outline as its mask.",
+        default=False,
+        identity=False,
+    )
+    skip_lines: bool = option(
+        "Pass over the lines among the shapes of a class. They have no width.", default=False, identity=False
+    )
 
     _check_mask_pattern = field_validator("mask_pattern")(_checked_pattern)
 

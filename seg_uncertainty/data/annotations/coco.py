@@ -23,7 +23,7 @@ from seg_uncertainty.data.annotations.areas import (
     transposed,
 )
 from seg_uncertainty.data.annotations.drawings import DrawingFile, ExportedImage, ExportedShape, Shape
-from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate, is_mark
 
 # Each number takes at most twelve characters, of which only the last is below "P".
 _COMPRESSED = re.compile(r"(?:[P-o]{0,11}+[0-O])++")
@@ -57,6 +57,9 @@ class Coco(DrawingFile):
             shapes[id] += self._shapes(names[_id(category)], annotation, images[id])
         for id, image in images.items():
             self.add(image["file_name"], image.get("height"), image.get("width"), shapes[id])
+        # CVAT lists the frames that nobody has opened. Those that came from `select` had labels.
+        if any(map(_is_from_cvat, document["annotations"])) and not any(map(is_mark, names.values())):
+            self.maybe_unfinished = {image["file_name"] for id, image in images.items() if not shapes[id]}
 
     def _shapes(self, name: str, annotation: dict[str, Any], image: dict[str, Any]) -> list[Shape]:
         segmentation = annotation.get("segmentation")
@@ -79,9 +82,14 @@ class Coco(DrawingFile):
         if not annotation.get("bbox"):
             self.remarks.add("objects without an outline or a box are passed over")
             return []
-        self.remarks.add("objects without an outline are filled as their boxes")
+        self.boxes.add(name)
         left, top, width, height = annotation["bbox"]
         return [Shape(name, partial(rectangle, (left, top, left + width, top + height)))]
+
+
+def _is_from_cvat(annotation: dict[str, Any]) -> bool:
+    attributes = annotation.get("attributes")
+    return isinstance(attributes, dict) and "occluded" in attributes
 
 
 def _category_names(path: Path, categories: list[dict[str, Any]]) -> dict[str, str]:

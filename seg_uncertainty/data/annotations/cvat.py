@@ -68,6 +68,8 @@ class Cvat(DrawingFile):
         for element in sorted(image, key=_z_order):
             if element.tag == "tag":
                 continue
+            if element.tag == "polyline":
+                self.lines.add(element.attrib["label"])
             if element.tag in _WITHOUT_AREA:
                 self.pass_over(element.tag)
                 continue

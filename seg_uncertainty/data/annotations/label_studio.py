@@ -82,6 +82,8 @@ class LabelStudio(DrawingFile):
         """`predicted` is the region before a person changed it, if the export has that."""
         area = self._area(region, size)
         if area is None:
+            if "vertices" in region["value"]:
+                self.lines.update(_labels(region))
             self.pass_over(region.get("type"))
             return []
         if not _labels(region):

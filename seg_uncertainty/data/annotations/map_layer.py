@@ -33,7 +33,7 @@ LONGITUDE_AND_LATITUDE = "EPSG:4326"
 _ONE_CLASS = "none"
 # These keep their meaning where all other shapes are one class.
 _RESERVED = (DOUBTFUL, LABELLED, IGNORE, "void", "background")
-_POLYGON, _FIRST_COLLECTION = 3, 4  # shapely's type ids
+_LINE, _POLYGON, _FIRST_COLLECTION = 1, 3, 4  # shapely's type ids
 # Where a polygon touches the outline of another, so many points along each side of its box are tried.
 _SAMPLES = 24
 
@@ -88,8 +88,13 @@ class MapLayer(AnnotationFile):
                 f"{self.path} has no property {self._named_property!r:.60}, only "
                 f"{some(properties, 12) or 'shapes'}; fix --class-property"
             )
-        polygons, owners = self._polygons_of(np.array([feature.geometry for feature in features], object))
+        geometries = np.array([feature.geometry for feature in features], object)
+        polygons, owners, line_owners = self._polygons_of(geometries)
         names = self._class_names([_text(features[owner].value) for owner in owners])
+        if FOREGROUND in names and len(line_owners):
+            self.lines = {FOREGROUND}
+        else:
+            self.lines = {_text(features[owner].value) for owner in line_owners} - {""}
         edited = np.array([_is_edited(feature) for feature in features], bool)[owners]
         exported = np.array([isinstance(feature.stamp, str) for feature in features], bool)[owners]
         order = self._stacking_order(polygons, names, edited)
@@ -119,8 +124,8 @@ class MapLayer(AnnotationFile):
             raise InputError(f"no shape in {self.path} lies on {image.path}; {fix}")
         return partial(self._draw, image)
 
-    def _polygons_of(self, geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The single polygons, and the index of each one's feature."""
+    def _polygons_of(self, geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The single polygons, the index of each one's feature, and those of the features with lines."""
         shapely = self._shapely
         parts, features = geometries, np.arange(len(geometries))
         while (shapely.get_type_id(parts) >= _FIRST_COLLECTION).any():
@@ -131,7 +136,7 @@ class MapLayer(AnnotationFile):
             if _POLYGON not in kinds:
                 raise InputError(f"{self.path} holds only lines or points; buffer them into polygons")
             self.remarks.add("lines and points are passed over")
-        return parts[kinds == _POLYGON], features[kinds == _POLYGON]
+        return parts[kinds == _POLYGON], features[kinds == _POLYGON], features[kinds == _LINE]
 
     def _class_names(self, values: list[str]) -> np.ndarray:
         distinct = set(values)

@@ -38,7 +38,7 @@ def readable(
     if faults and needed and not found:
         raise faults[0]
     if faults:
-        warn(f"annotations left out: {some(faults, 3)}")
+        warn(LeftOut(f"annotations left out: {some(faults, 3)}"))
 
 
 def pair_class_files(images: list[Found], masks: list[Found], search: MaskSearch) -> dict[Found, Annotation]:

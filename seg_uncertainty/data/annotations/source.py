@@ -98,6 +98,8 @@ class AnnotationFile:
         ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
         maybe_unfinished: The entries without shapes, if its tool also lists images that nobody has opened.
         sidecars: The other files that its meaning depends on.
+        boxes: The names of objects that have only a box, which is filled.
+        lines: The names of lines. They have no width, so they are not drawn.
         remarks: What the user should know of how it is read. Each becomes one warning for the data set.
     """
 
@@ -112,6 +114,8 @@ class AnnotationFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.boxes: set[str] = set()
+        self.lines: set[str] = set()
         self.remarks: set[str] = set()
 
     @classmethod

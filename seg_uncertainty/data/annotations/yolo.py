@@ -69,7 +69,7 @@ class Yolo(AnnotationFile):
         if len(points) < 2 or not (np.abs(points - 0.5) <= 0.5 + _STRAY).all():
             raise InputError(f"{where} is not a class and its points, as shares of the image from 0 to 1")
         if len(points) == 2:
-            self.remarks.add("objects without an outline are filled as their boxes")
+            self.boxes.add(self.names[index])
             centre, sides = points
             points = centre + sides * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) / 2
         return self.names[index], points

@@ -24,6 +24,8 @@ from seg_uncertainty.data.masks.names import AnnotationContents
 from seg_uncertainty.data.masks.overlapping import decide_overlapping
 
 _MAX_UNKNOWN_SHARE = 0.01
+# An unknown colour with so many pixels, and this share of all but the commonest colour, is no stray.
+_CLASS_PIXELS, _CLASS_SHARE = 100, 0.1
 # JPEG moves black and white by up to about this share of the range.
 _RINGING = 1 / 16
 
@@ -67,6 +69,7 @@ def _decide_exclusive(
     if plain:
         decoder = _decide_pixels(plain, settings, classes, ignore, label_map)
     named = contents.match(classes, decoder.ignore, label_map)
+    contents.check_outlined(named, classes, label_map, settings)
     text = "; other ".join(filter(None, [named.description, decoder.description]))
     return replace(decoder, named=named, class_property=settings.class_property, description=text)
 
@@ -270,13 +273,22 @@ def _colors(decoder: MaskDecoder, contents: MaskContents) -> MaskDecoder:
             f"{stray / total:.2%} of the masks' pixels have colours that the class table lacks: "
             f"{list_colors(unknown)}{_example(contents, commonest)}"
         )
-        if stray >= _MAX_UNKNOWN_SHARE * total:
+        if stray >= _MAX_UNKNOWN_SHARE * total or _may_be_a_class(decoder, found, unknown):
             raise InputError(
                 f"{text}; give --classes a table with these colours (a row named void is left out)"
             )
         warn(f"{text}; they count as void")
     void = [f"#{color:06X}" for color in found if decoder.label_of_color(color) == VOID]
     return replace(decoder, description=f"masks hold the class table's colours; {_void_text(void)}")
+
+
+def _may_be_a_class(decoder: MaskDecoder, found: Counter[int], unknown: Counter[int]) -> bool:
+    """Whether a rare unknown colour is much of the foreground, or may be that of a class that no mask has."""
+    pixels = max(unknown.values(), default=0)
+    if pixels < _CLASS_PIXELS:
+        return False
+    absent = {*range(len(decoder.classes))} - {*map(decoder.label_of_color, found)}
+    return bool(absent) or pixels >= _CLASS_SHARE * (found.total() - max(found.values()))
 
 
 def _void_text(values: Sequence[str]) -> str:

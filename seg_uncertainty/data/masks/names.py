@@ -13,6 +13,7 @@ import numpy as np
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import counted, progress_bar
 from seg_uncertainty.core.errors import InputError, about, warn
+from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.annotations import Annotation
 from seg_uncertainty.data.annotations.source import FOREGROUND, IGNORE, Layer, class_name, is_mark
@@ -45,6 +46,8 @@ class AnnotationContents:
 
     Attributes:
         drawn: The first file that draws each name.
+        boxes: The first file in which each name has an object with only a box.
+        lines: The first file in which each name has a line.
         orders: The lists of names that the files give.
         empty: The annotations that draw nothing.
         segments: Whether any are a scan's segments, around which the first class is the background.
@@ -54,6 +57,8 @@ class AnnotationContents:
         self._items = items
         annotations = [item.annotation for item in items if item.annotation]
         self.drawn: dict[str, Path] = {}
+        self.boxes: dict[str, Path] = {}
+        self.lines: dict[str, Path] = {}
         self.orders: set[tuple[str, ...]] = set()
         self.empty: list[Annotation] = []
         self.titles: set[str] = set()
@@ -65,6 +70,8 @@ class AnnotationContents:
             self.titles.add(file.title)
             self.segments |= not file.ordered
             self.orders.add(file.names)
+            self.boxes = dict.fromkeys(file.boxes, file.path) | self.boxes
+            self.lines = dict.fromkeys(file.lines, file.path) | self.lines
             for remark in file.remarks:
                 remarks[remark][file.path] = None
             names = file.names_in(annotation.entry)
@@ -126,6 +133,25 @@ class AnnotationContents:
             self._check_rest_is_void(NamedLabels(labels, _UNPAINTED, ""), classes, own)
             background = VOID
         return self._described(labels, classes, background)
+
+    def check_outlined(
+        self, named: NamedLabels, classes: ClassTable, label_map: LabelMap | None, settings: MaskOptions
+    ) -> None:
+        """A box does not show which pixels are its object's, nor does a line. Dropped names do not matter."""
+        foreground = {*range(len(classes))} - {named.unpainted}
+        for name, path in sorted(self.boxes.items()):
+            if named.labels.get(name) in foreground and not settings.fill_boxes:
+                raise InputError(
+                    f"{path} has objects of {_quoted([name])} with a box and no outline, as for detection; "
+                    "export their outlines, or add --fill-boxes if they fill their boxes"
+                )
+        lookup = _Lookup(classes, settings.ignore, label_map)
+        for name, path in sorted(self.lines.items()):
+            if named.labels.get(name, lookup.label(name, None)) in foreground and not settings.skip_lines:
+                raise InputError(
+                    f"{path} has lines of {_quoted([name])}, which have no width, so their pixels would not "
+                    "count as that class; turn them into polygons, or add --skip-lines"
+                )
 
     def _check_rest_is_void(self, named: NamedLabels, classes: ClassTable, drawn: set[int | None]) -> None:
         """A class that no shape has could be all that lies between them. As void, that would hide errors."""

@@ -104,8 +104,12 @@ def test_all_outside_the_labelled_areas_is_void(raster, tmp_path):
 
 def test_numbers_are_ids_and_gaps_are_void(raster, tmp_path):
     drawn = [(RING, 7.0), (PARTS, None), (shapely.LineString([(0, 0), (9, 9)]), 7)]
+    layer = write_layer(tmp_path / "a.geojson", drawn)
     with pytest.warns(SegUncertaintyWarning, match="lines and points are passed over|without a value"):
-        ids = mask_of(raster, write_layer(tmp_path / "a.geojson", drawn), None, class_property="class")
+        ids = mask_of(raster, layer, None, class_property="class", skip_lines=True)
+        for class_property in ("class", "none"):
+            with pytest.raises(InputError, match="--skip-lines"):
+                mask_of(raster, layer, None, class_property=class_property)
     assert (ids == burnt(drawn[:2], {7: 7, None: -1})).all()
 
 

@@ -171,8 +171,8 @@ def test_files_beside_their_images(data):
     assert {name: row.index(1) for name, row in found.items()} == {"x/1": 0, "y/1": 1, "2": 2}
 
 
-def test_masks_of_pixels_come_first_and_shapes_fill_in(data):
-    files = {"masks/a.png": [1] * 5, "masks/a.boxes": {"": {"dog": [0]}}, "masks/b.boxes": {"": {"cat": [0]}}}
+def test_a_folder_may_mix_masks_of_pixels_and_shapes(data):
+    files = {"masks/a.png": [1] * 5, "masks/b.boxes": {"": {"cat": [0]}}}
     assert rows(data(["a.png", "b.png"], files, classes="background,cat")) == {
         "a": [1] * 5,
         "b": [1, 0, 0, 0, 0],

@@ -126,9 +126,22 @@ def test_coco_parts_order_and_boxes(filled):
     expected = np.zeros(SHAPE, int)
     expected[1:5, 1:9] = expected[3:8, 5:20] = 1
     expected[4:6, 2:12] = 2
-    with pytest.warns(SegUncertaintyWarning, match="filled as their boxes"):
-        assert (filled(coco(parts, {"category_id": 90, "bbox": [2, 4, 10, 2]})) == expected).all()
+    document = coco(parts, {"category_id": 90, "bbox": [2, 4, 10, 2]})
+    with pytest.raises(InputError, match=r"'dog' with a box and no outline.*--fill-boxes"):
+        filled(document)
+    assert (filled(document, fill_boxes=True) == expected).all()
     assert filled.names == ("background", "cat", "dog")
+    cats = filled(document, classes="background,cat", label_map="dog=0")
+    assert cats.sum() == 4 * 8 + 5 * 15 - 2 * 4
+
+
+def test_empty_frames_of_a_coco_export_from_cvat_may_be_unfinished(filled):
+    document = coco({"image_id": 1, "segmentation": [[0, 0, 9, 0, 9, 9]], "attributes": {"occluded": False}})
+    document["images"].append({"id": 1, "file_name": "other.png"})
+    with pytest.raises(InputError, match="--empty-frames"):
+        filled(document)
+    with pytest.warns(SegUncertaintyWarning, match="without any shape"):
+        assert not filled(document, empty_frames="background").any()
 
 
 @pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
@@ -250,7 +263,10 @@ def test_names_stay_text(filled):
 def test_shapes_without_an_area_are_named(filled):
     text = cvat('<polyline label="cat" points="0,0;9,9"/><box label="cat" xtl="0" ytl="0" xbr="2" ybr="3"/>')
     with pytest.warns(SegUncertaintyWarning, match="'polyline' are passed over"):
-        assert filled(text, "a.xml").sum() == 6
+        assert filled(text, "a.xml", skip_lines=True).sum() == 6
+        assert filled(text.replace('polyline label="cat"', 'polyline label="axis"'), "a.xml").sum() == 6
+        with pytest.raises(InputError, match=r"lines of 'cat'.*--skip-lines"):
+            filled(text, "a.xml")
 
 
 TRIANGLE = {"points": [[0, 0], [9, 0], [9, 9]]}

@@ -71,8 +71,9 @@ def test_rows_as_programs_write_them(tmp_path, write, text):
 
 def test_a_row_of_four_numbers_is_a_box(tmp_path, write):
     write({"labels/a.txt": "0 0.3 0.5 0.4 0.6", **NAMES})
-    with pytest.warns(SegUncertaintyWarning, match="filled as their boxes"):
-        assert np.array_equal(masks(tmp_path)["a"], IDS > 0)
+    with pytest.raises(InputError, match="--fill-boxes"):
+        masks(tmp_path)
+    assert np.array_equal(masks(tmp_path, fill_boxes=True)["a"], IDS > 0)
 
 
 @pytest.mark.parametrize("names", ["['0', '1']", "[no, null]"])
