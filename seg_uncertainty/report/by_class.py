@@ -27,8 +27,8 @@ def print_index(results: Results, out: Path) -> None:
         parts = [] if row["dice"] is None else [f"Dice {row['dice']:.3f}"]
         if estimate := row["estimate"]:
             parts += [f"mIoU {estimate}"]
-        if row["images"] > 1:
-            parts += [f"most uncertain in {row['worst']}"]
+        if row["images"] > 1 and row["order"]:
+            parts += [f"{row['order']} in {row['worst']}"]
         say(f"  {row['name']}: {', '.join(parts) or out / row['folder']}")
     say(f"Review them in {out / 'report.html'}")
 
@@ -47,8 +47,16 @@ def _row(name: str, results: Results) -> dict[str, Any]:
         "miou": metrics.get("miou"),
         "estimate": _estimate(results.estimate),
         "worst": worst,
+        "order": _order(results),
         "thumbnail": worst and f"{folder}/previews/thumbnail/{quote(os.fsencode(worst))}.jpg",
     }
+
+
+def _order(results: Results) -> str | None:
+    """What puts an image first. Labels alone are ranked only by masks."""
+    if results.run_record.maps:
+        return "most uncertain"
+    return "most errors" if results.metrics else None
 
 
 def _estimate(estimate: dict[str, Any] | None) -> str | None:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.data.annotations import annotation_extensions, is_claimed
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files
 from seg_uncertainty.data.channel_files import join_channels
+from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
 from seg_uncertainty.data.matching import AmbiguousPairError, MaskSearch, pair
@@ -59,7 +61,7 @@ def _saved_files(
     items: dict[Found, Item], root: Path, what: str, settings: ImageOptions
 ) -> dict[Found, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
-    position = getattr(settings, "mask_position", "auto")
+    position = cast(MaskPosition, getattr(settings, "mask_position", "auto"))
     search = MaskSearch(settings.images, root, position=position, predicted=True)
     files = _files(root, what, settings, list(items.values()))
     drawings = [file for file in files if what == "label" and is_claimed(file.path)]
