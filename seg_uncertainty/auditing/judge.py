@@ -70,19 +70,19 @@ class OpinionPredictor(Predictor):
 class CrossFitted(Pipeline):
     """Predicts each fold of the images by a second opinion that learnt from the other folds."""
 
-    def __init__(self, settings: JudgeOptions, device: torch.device) -> None:
+    def __init__(self, options: JudgeOptions, device: torch.device) -> None:
         self._predictor = OpinionPredictor()
         # It looks at the pictures, so the pixels' own range does not matter.
-        super().__init__(settings.replace(normalization="none"), device, self._predictor, None)
+        super().__init__(options.replace(normalization="none"), device, self._predictor, None)
 
     def try_out(self, items: Sequence[Item]) -> Description:
         if len(items) < FOLDS:
             raise InputError(
                 f"audit judges each mask by what the others teach, which takes {FOLDS} images or more, and "
-                f"{self._settings.images} has {len(items)}; add some, or give a model's --probabilities"
+                f"{self._options.images} has {len(items)}; add some, or give a model's --probabilities"
             )
-        self._items, self._encoder = items, load_encoder(self._settings, self.device)
-        self.identity |= {"second_opinion": self._encoder.id.sha256, "seed": self._settings.seed}
+        self._items, self._encoder = items, load_encoder(self._options, self.device)
+        self.identity |= {"second_opinion": self._encoder.id.sha256, "seed": self._options.seed}
         return Description(len(self.problems[0].classes), ("entropy", "confidence"), len(self.problems))
 
     def run(
@@ -95,14 +95,14 @@ class CrossFitted(Pipeline):
     ) -> None:
         if not (items and decoder):
             return
-        references, _plain = gather_references(self._items, decoder, self._encoder, self._settings, self)
+        references, _plain = gather_references(self._items, decoder, self._encoder, self._options, self)
         for index, problem in enumerate(self.problems):
             _check_folds(references, index, problem.classes.names)
         self._predictor.usual_novelty = statistics.median(references.own_novelty()[0] or [1])
         folds = {item.name: fold_of(index, len(self._items)) for index, item in enumerate(self._items)}
         for fold, part in groupby(items, lambda item: folds[item.name]):
             with waiting("fitting the second opinion"):
-                opinions = references.fit(self._settings.bands, fold, wary=True)
+                opinions = references.fit(self._options.bands, fold, wary=True)
             self._predictor.models = opinion_models(opinions, self._encoder, references.features)
             super().run(list(part), decoder, consume, progress)
 

@@ -63,7 +63,7 @@ def note_feeding(path: Path, spec: InputSpec, *, assumed: bool) -> None:
 
 def load_network(
     path: Path | None,
-    settings: NetworkOptions,
+    options: NetworkOptions,
     classes: ClassTable | None,
     ignore: int | None,
     asked: InputSpec | None = None,
@@ -73,30 +73,30 @@ def load_network(
     Without a path, it is the network or `Checkpoint` that a Python caller gave. `asked` is what the flags
     and a calibration state, and by default what the flags do.
     """
-    given = settings.model_factory
+    given = options.model_factory
     if path is not None:
-        file = CheckpointFile.read(on_disk(path), settings.weights_key)
+        file = CheckpointFile.read(on_disk(path), options.weights_key)
     elif isinstance(given, GivenNetwork):
         path = Path("model")
         file = CheckpointFile(path, methods.call(given(), "state_dict"), given.metadata)
     else:
         raise InputError("no network was given; add --checkpoint FILE (checkpoint= or model= in Python)")
-    asked = asked or given_spec(settings)
-    classes = classes.overlapping(asks_overlap(settings)) if classes else None
-    model = _given_network(file, settings, classes)
-    checkpoint = assemble(file, model, classes, ignore, asked, asks_overlap(settings))
+    asked = asked or given_spec(options)
+    classes = classes.overlapping(asks_overlap(options)) if classes else None
+    model = _given_network(file, options, classes)
+    checkpoint = assemble(file, model, classes, ignore, asked, asks_overlap(options))
     note_feeding(path, checkpoint.spec, assumed=is_assumed(file, asked))
-    if settings.add_dropout is not None:
-        _set_dropout(checkpoint.model, settings.add_dropout, settings)
+    if options.add_dropout is not None:
+        _set_dropout(checkpoint.model, options.add_dropout, options)
     return checkpoint
 
 
 def load_networks(
-    settings: Network, classes: ClassTable | None, ignore: int | None, asked: InputSpec | None = None
+    options: Network, classes: ClassTable | None, ignore: int | None, asked: InputSpec | None = None
 ) -> list[Checkpoint]:
     """The members of an ensemble, or one network. All are fed and read alike, so they must agree."""
-    members = [load_network(path, settings, classes, ignore, asked) for path in settings.checkpoint or [None]]
-    check_agreement(settings.checkpoint, [_interface(member) for member in members])
+    members = [load_network(path, options, classes, ignore, asked) for path in options.checkpoint or [None]]
+    check_agreement(options.checkpoint, [_interface(member) for member in members])
     return members
 
 
@@ -111,64 +111,64 @@ def check_agreement(paths: Sequence[Path], interfaces: Sequence[dict[str, object
                 )
 
 
-def load_trained(folder: Path, settings: NetworkOptions) -> Checkpoint:
-    """What a training run with these settings has saved."""
+def load_trained(folder: Path, options: NetworkOptions) -> Checkpoint:
+    """What a training run with these options has saved."""
     file = CheckpointFile.read(folder)
     return assemble(
-        file, _given_network(file, settings, None), None, None, InputSpec(in_channels=settings.in_channels)
+        file, _given_network(file, options, None), None, None, InputSpec(in_channels=options.in_channels)
     )
 
 
-def given_normalization(settings: InputOptions) -> Normalization | None:
+def given_normalization(options: InputOptions) -> Normalization | None:
     """What `--normalization`, or `--mean` and `--std`, ask for; None where they are all absent."""
-    if settings.normalization:
-        chosen = Normalization.of(settings.normalization)
-    elif settings.mean is not None or settings.std is not None:
-        mean, std = settings.mean, settings.std
+    if options.normalization:
+        chosen = Normalization.of(options.normalization)
+    elif options.mean is not None or options.std is not None:
+        mean, std = options.mean, options.std
         chosen = read_scaling((0.0 if mean is None else mean, 1.0 if std is None else std))
     else:
         return None
-    return chosen if settings.max_value is None else replace(chosen, max_value=settings.max_value)
+    return chosen if options.max_value is None else replace(chosen, max_value=options.max_value)
 
 
-def factory_network(settings: NetworkOptions, classes: int | None, in_channels: int | None) -> nn.Module:
+def factory_network(options: NetworkOptions, classes: int | None, in_channels: int | None) -> nn.Module:
     """A new network from `--model-factory`."""
-    assert settings.model_factory is not None
-    known = {"num_classes": classes, "in_channels": settings.in_channels or in_channels}
-    return unwrap(call_factory(settings.model_factory, known))
+    assert options.model_factory is not None
+    known = {"num_classes": classes, "in_channels": options.in_channels or in_channels}
+    return unwrap(call_factory(options.model_factory, known))
 
 
 def _given_network(
-    file: CheckpointFile, settings: NetworkOptions, classes: ClassTable | None
+    file: CheckpointFile, options: NetworkOptions, classes: ClassTable | None
 ) -> nn.Module | None:
     """The network that the flags describe; None leaves it to the file."""
     metadata = file.metadata
-    if settings.model_factory:
+    if options.model_factory:
         table = metadata.classes if metadata else classes
         return factory_network(
-            settings, len(table) if table else None, metadata.spec.in_channels if metadata else None
+            options, len(table) if table else None, metadata.spec.in_channels if metadata else None
         )
-    if not settings.model and not settings.encoder:
+    if not options.model and not options.encoder:
         return None
     if stored := file.architecture():
         encoder = stored.options.get("encoder_name")
-        other_model = canonical_name(settings.model or stored.name) != stored.name
-        if other_model or (encoder and settings.encoder not in (None, encoder)):
+        other_model = canonical_name(options.model or stored.name) != stored.name
+        if other_model or (encoder and options.encoder not in (None, encoder)):
             described = f"{stored.name} on {encoder}" if encoder else stored.name
             note(f"{file.path} describes its own network, {described}; --model and --encoder are not used")
         return None
     noise_head = metadata is not None and metadata.blueprint.noise_head
-    name = settings.model or "unet"
-    return build_to_fit(name, settings.encoder, file.tensors, file.path, noise_head=noise_head)
+    name = options.model or "unet"
+    return build_to_fit(name, options.encoder, file.tensors, file.path, noise_head=noise_head)
 
 
-def _set_dropout(model: nn.Module, rate: float, settings: NetworkOptions) -> None:
+def _set_dropout(model: nn.Module, rate: float, options: NetworkOptions) -> None:
     """The flags replace dropout that was added before, at the same sites unless they name others."""
-    where = settings.dropout_at or [entry["site"] for entry in added_dropout(model)] or None
+    where = options.dropout_at or [entry["site"] for entry in added_dropout(model)] or None
     remove_dropout(model)
     set_head(model, None)  # it stood for other dropout
     if rate:
-        add_dropout(model, rate, where=where, kind=settings.dropout_kind)
+        add_dropout(model, rate, where=where, kind=options.dropout_kind)
         note(f"dropout {rate:g} added after {', '.join(entry['site'] for entry in added_dropout(model))}")
 
 
@@ -198,11 +198,11 @@ def save_copy(checkpoint: Checkpoint, out: Path) -> bool:
     return Blueprint.of(checkpoint.model).architecture is not None
 
 
-def flags_for(settings: Network, out: Path, stands_alone: bool) -> str:
+def flags_for(options: Network, out: Path, stands_alone: bool) -> str:
     """The new checkpoint, and what it cannot remember, ready to paste into a shell."""
     words = ["--checkpoint", str(out)]
-    if not stands_alone and isinstance(settings.model_factory, str):
-        words += ["--model-factory", settings.model_factory]
-    if settings.size_multiple:
-        words += ["--size-multiple", str(settings.size_multiple)]
+    if not stands_alone and isinstance(options.model_factory, str):
+        words += ["--model-factory", options.model_factory]
+    if options.size_multiple:
+        words += ["--size-multiple", str(options.size_multiple)]
     return shlex.join(words) + ("" if stands_alone or "--model-factory" in words else ", and model=")

@@ -30,17 +30,17 @@ class _Pairing:
         return {image: mask.path for pairs in (self.pixels, self.drawn) for image, mask in pairs.items()}
 
 
-def find_items(settings: ImageOptions) -> list[Item]:
+def find_items(options: ImageOptions) -> list[Item]:
     """The images, sorted by name; with masks, those that have one. `join_channels` comes next."""
-    search = _mask_search(settings)
-    saved = (*getattr(settings, "probabilities", ()), getattr(settings, "labels", None))
-    skipped = [folder for folder in (search and search.root, settings.images, *saved) if folder]
-    images = list_images(settings.images, settings.image_pattern, skipped, settings.every)
+    search = _mask_search(options)
+    saved = (*getattr(options, "probabilities", ()), getattr(options, "labels", None))
+    skipped = [folder for folder in (search and search.root, options.images, *saved) if folder]
+    images = list_images(options.images, options.image_pattern, skipped, options.every)
     images = [image for image in images if not is_claimed(image.path)] or images
     if search:
         pairing = _pair(images, search, skipped)
     else:
-        pairing = _Pairing(images if settings.image_pattern else without_masks(images, settings.images))
+        pairing = _Pairing(images if options.image_pattern else without_masks(images, options.images))
     masks = pairing.masks
     later = later_channels(pairing.images, masks)
     if search:
@@ -51,13 +51,13 @@ def find_items(settings: ImageOptions) -> list[Item]:
             image.path,
             masks.get(image),
             later.get(image, ()),
-            settings.no_data,
-            settings.mpp,
+            options.no_data,
+            options.mpp,
             annotation=pairing.drawn.get(image),
-            stored_values=settings.stored_values,
-            keep_fill_values=settings.keep_fill_values,
-            keep_glass=settings.keep_glass,
-            numbered=settings.channel_files,
+            stored_values=options.stored_values,
+            keep_fill_values=options.keep_fill_values,
+            keep_glass=options.keep_glass,
+            numbered=options.channel_files,
         )
         for name, image in zip(result_names(pairing.images), pairing.images, strict=True)
         if image in masks or not search
@@ -65,19 +65,19 @@ def find_items(settings: ImageOptions) -> list[Item]:
     return sorted(items, key=lambda item: item.name)
 
 
-def _mask_search(settings: ImageOptions) -> MaskSearch | None:
+def _mask_search(options: ImageOptions) -> MaskSearch | None:
     """None for a command that is given no masks."""
-    root = getattr(settings, "masks", None)
+    root = getattr(options, "masks", None)
     if root is None:
         return None
     return MaskSearch(
-        settings.images,
+        options.images,
         labels_folder(root),
-        settings.image_pattern,
-        getattr(settings, "mask_pattern", None),
-        getattr(settings, "class_property", None),
-        getattr(settings, "mask_position", "auto"),
-        empty_frames=getattr(settings, "empty_frames", None),
+        options.image_pattern,
+        getattr(options, "mask_pattern", None),
+        getattr(options, "class_property", None),
+        getattr(options, "mask_position", "auto"),
+        empty_frames=getattr(options, "empty_frames", None),
     )
 
 

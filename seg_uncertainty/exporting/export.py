@@ -33,19 +33,19 @@ from seg_uncertainty.models.distilled import head_of
 from seg_uncertainty.models.inspection import refuse_sigmoids
 
 
-def export_network(settings: Network, given: Path | AnyCalibration | None, out: Path) -> None:
-    weights = next(iter(settings.checkpoint), None)
+def export_network(options: Network, given: Path | AnyCalibration | None, out: Path) -> None:
+    weights = next(iter(options.checkpoint), None)
     import_runtime()
     _check_files(weights, out)
     calibration = _exportable(given) if given else None
-    asked = given_spec(settings).over(calibration.binding.spec if calibration else None)
-    class_map = chosen_class_map(settings, asked.class_map)
+    asked = given_spec(options).over(calibration.binding.spec if calibration else None)
+    class_map = chosen_class_map(options, asked.class_map)
     with waiting("loading the network"), offering_class_map():
-        load = partial(load_network, weights, settings.group(NetworkOptions), asked=asked)
+        load = partial(load_network, weights, options.group(NetworkOptions), asked=asked)
         if class_map:
             loaded = load_outputs(lambda count: load_with_classes(load, count, None), class_map)
         else:
-            loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+            loaded = load_with_classes(load, options.classes or None, options.ignore)
     refuse_sigmoids(loaded.model, "export")
     if loaded.in_channels is None:
         raise ModelError("the network does not show how many channels it takes; give --in-channels")
@@ -56,7 +56,7 @@ def export_network(settings: Network, given: Path | AnyCalibration | None, out: 
         )
     check_size(loaded.model)
     channels, sides = loaded.in_channels, loaded.resize
-    once = settings.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
+    once = options.replace(one_pass=True, plan=False, device="cpu", **loaded.spec.reading)
     source = network_predictor(loaded.model, once)
     if class_map:
         class_map = class_map.for_outputs(loaded.classes)

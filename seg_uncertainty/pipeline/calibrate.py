@@ -26,21 +26,21 @@ from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import OpinionFit
 
 
-def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
-    items = find_items(settings)
-    check_risk(settings.risk, len(items))
-    check_destination(settings.out)
-    pipeline = Pipeline(settings, resolve_device(settings.device))
-    items = _held_out(pipeline.inputs(items), pipeline.source.trained_on, settings)
+def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
+    items = find_items(options)
+    check_risk(options.risk, len(items))
+    check_destination(options.out)
+    pipeline = Pipeline(options, resolve_device(options.device))
+    items = _held_out(pipeline.inputs(items), pipeline.source.trained_on, options)
     decoder, problems = pipeline.decide_masks(items), pipeline.problems
-    fitters = [CalibrationFitter(settings.risk, settings.seed) for _ in problems]
+    fitters = [CalibrationFitter(options.risk, options.seed) for _ in problems]
     pipeline.try_out(items)
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
             share_blocks(blocks, [fitter.adding(image.shape, image.fed) for fitter in fitters])
 
-    second = OpinionFit(settings, pipeline, items, decoder) if settings.second_opinion and decoder else None
+    second = OpinionFit(options, pipeline, items, decoder) if options.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
         if second is None:
             pipeline.run(items, decoder, add, progress, as_stored=False)
@@ -50,12 +50,12 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
                 pipeline.run(fold, decoder, add, progress, as_stored=False)
     used = len(items) - len(progress.failed)
     if not used:
-        raise InputError(f"no image in {settings.images} could be used, so nothing was written")
+        raise InputError(f"no image in {options.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
         by_class = _fitted(fitters, pipeline.binding(), second)
     calibration = combine(by_class)
-    calibration.save(settings.out)
-    sets = "" if settings.risk is None else f", label sets at a risk of {settings.risk:g}"
+    calibration.save(options.out)
+    sets = "" if options.risk is None else f", label sets at a risk of {options.risk:g}"
     found = ", ".join(
         problem.about(f"{each.temperature:.3f}") for each, problem in zip(by_class, problems, strict=True)
     )
@@ -73,10 +73,10 @@ def calibrate_folder(settings: CalibrateOptions) -> AnyCalibration:
         folders = counted(len(saved.items[0].saved), "folder")
         say(f"It is bound only to {len(saved.classes)} classes and {folders}: files do not show their model")
     same = "outputs of the same model" if saved else "the same network"
-    say(f"Give predict or evaluate {same}, and {_bound_flags(settings, pipeline.source.sampled)}")
+    say(f"Give predict or evaluate {same}, and {_bound_flags(options, pipeline.source.sampled)}")
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
-        raise FilesFailedError(f"{failed} and were left out of {settings.out}")
+        raise FilesFailedError(f"{failed} and were left out of {options.out}")
     return calibration
 
 
@@ -95,7 +95,7 @@ def _fitted(
     return fitted
 
 
-def _held_out(items: list[Item], trained_on: frozenset[str], settings: CalibrateOptions) -> list[Item]:
+def _held_out(items: list[Item], trained_on: frozenset[str], options: CalibrateOptions) -> list[Item]:
     """Those that did not train the network. On the others it errs less than it will on new images."""
     if not trained_on:
         return items
@@ -103,12 +103,12 @@ def _held_out(items: list[Item], trained_on: frozenset[str], settings: Calibrate
     held_out = [item for item, content in zip(items, ids, strict=True) if content not in trained_on]
     if not held_out:
         raise InputError(
-            f"the network was trained on every image in {settings.images}, and errs less on those than on "
+            f"the network was trained on every image in {options.images}, and errs less on those than on "
             "new ones; give --images and --masks that were kept out of training"
         )
     if len(held_out) < len(items):
         note(f"left out, since they trained the network: {counted(len(items) - len(held_out), 'image')}")
-        check_risk(settings.risk, len(held_out))
+        check_risk(options.risk, len(held_out))
     return held_out
 
 
@@ -122,18 +122,18 @@ def _verdict(problem: Problem, alone: float | None, together: float | None, *, k
     return f"{subject} {outcome}: held-out AP {together:.3f} with it, and {alone:.3f} without"
 
 
-def _bound_flags(settings: CalibrateOptions, sampled: bool) -> str:
+def _bound_flags(options: CalibrateOptions, sampled: bool) -> str:
     """The flags without which the calibration would be refused, ready to paste into a shell."""
-    words = ["--calibration", str(settings.out)]
-    words += map(flag_of, filter(settings.changed, OverlapOptions.model_fields))
+    words = ["--calibration", str(options.out)]
+    words += map(flag_of, filter(options.changed, OverlapOptions.model_fields))
     if sampled:
-        words += ["--one-pass"] if settings.one_pass else ["--samples", str(settings.samples)]
-    if settings.probabilities or settings.labels:
-        words += ["--probabilities", "DIR"] * len(settings.probabilities) or ["--labels", "DIR"]
+        words += ["--one-pass"] if options.one_pass else ["--samples", str(options.samples)]
+    if options.probabilities or options.labels:
+        words += ["--probabilities", "DIR"] * len(options.probabilities) or ["--labels", "DIR"]
         for name in ("output", "axes"):
-            words += [f"--{name}", getattr(settings, name)] * (getattr(settings, name) != "auto")
-    if settings.changed("draws"):
-        words += ["--draws", settings.draws]
-    if settings.flips != "none":
-        words += ["--flips", settings.flips]
+            words += [f"--{name}", getattr(options, name)] * (getattr(options, name) != "auto")
+    if options.changed("draws"):
+        words += ["--draws", options.draws]
+    if options.flips != "none":
+        words += ["--flips", options.flips]
     return shlex.join(words)

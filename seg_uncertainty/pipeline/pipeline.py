@@ -22,7 +22,7 @@ from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
 from seg_uncertainty.core.options.data import ImageOptions
-from seg_uncertainty.core.options.run import PredictOptions
+from seg_uncertainty.core.options.run import PredictOptions, RunOptions
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resize_rule import fixed_sides
 from seg_uncertainty.core.resolution import chosen_mpp
@@ -47,7 +47,7 @@ from seg_uncertainty.inference.tiled import Layout
 from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropout
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
-from seg_uncertainty.pipeline.sources.source import Settings, given_source
+from seg_uncertainty.pipeline.sources.source import given_source
 from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
 from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
@@ -58,54 +58,54 @@ _TOGETHER = {"cpu": 1, "cuda": 16}
 
 
 class Pipeline:
-    """Runs the `given` predictor, or else the networks that the settings name, on files."""
+    """Runs the `given` predictor, or else the networks that the options name, on files."""
 
     def __init__(
         self,
-        settings: Settings,
+        options: RunOptions,
         device: torch.device,
         given: Predictor | None = None,
         calibration: Path | AnyCalibration | None = None,
     ) -> None:
-        self.device, self._settings, self._calibration_file = device, settings, calibration
-        self._layout = Layout(settings.tile or None, settings.overlap or None)
+        self.device, self._options, self._calibration_file = device, options, calibration
+        self._layout = Layout(options.tile or None, options.overlap or None)
         self.calibration = as_calibration(calibration) if calibration else None
-        asked = replace(given_spec(settings), stored_values=settings.stored_values)
+        asked = replace(given_spec(options), stored_values=options.stored_values)
         asked = asked.over(self.calibration.binding.spec if self.calibration else None)
         with waiting("loading the model"):
             self.source = (
-                given_source(given, settings, asked) if given else load_source(settings, device, asked)
+                given_source(given, options, asked) if given else load_source(options, device, asked)
             )
         # `calibrate` must see the maps without the calibration that an exported file holds.
-        if self.source.calibration and not calibration and isinstance(settings, PredictOptions):
-            self._calibration_file = settings.checkpoint[0]
+        if self.source.calibration and not calibration and isinstance(options, PredictOptions):
+            self._calibration_file = options.checkpoint[0]
             self.calibration = self.source.calibration
         self.problems = self.source.classes.problems
         if self.calibration:
             with about(self._calibration_file):
                 check_problems(self.calibration, len(self.problems))
         if self.source.tile:
-            self._layout = Layout(self.source.tile, settings.overlap or None)
-        self.mpp = chosen_mpp(settings.mpp, self.source.spec.mpp)
+            self._layout = Layout(self.source.tile, options.overlap or None)
+        self.mpp = chosen_mpp(options.mpp, self.source.spec.mpp)
         opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
-        self._bands = settings.bands
+        self._bands = options.bands
         self.opinion_models: Sequence[OpinionModel] = ()
         self.self_taught: Sequence[SelfTaughtModel] = ()
         if self.calibration and opinion:
             with about(calibration), waiting("loading the second opinion"):
-                self.opinion_models = _load_opinions(self.calibration, settings, device)
+                self.opinion_models = _load_opinions(self.calibration, options, device)
             self._bands = opinion.bands
         self.identity = (
             self.source.identity
-            | settings.group(ImageOptions).identity()
+            | options.group(ImageOptions).identity()
             | {
                 "calibration": self.calibration.sha256 if self.calibration else None,
                 "normalization": self.source.spec.scaling.to_json(),
                 "resize": self.source.spec.to_json()["resize"] or None,
                 "mpp": self.mpp,
                 **({"spacing": self.source.spec.spacing} if self.source.spec.spacing else {}),
-                "tile": settings.tile,
-                "overlap": settings.overlap,
+                "tile": options.tile,
+                "overlap": options.overlap,
                 "bands": self._bands or None,
                 **({"second_opinion": opinion.encoder.sha256} if opinion else {}),
             }
@@ -126,7 +126,7 @@ class Pipeline:
     def decide_masks(self, items: list[Item]) -> MaskDecoder | None:
         if not (items and items[0].mask):
             return None
-        decoder = decide_masks(items, self._settings, self.source.classes, self.source.ignore)  # type: ignore[arg-type]
+        decoder = decide_masks(items, self._options, self.source.classes, self.source.ignore)  # type: ignore[arg-type]
         note(decoder.description)
         return decoder
 
@@ -215,13 +215,13 @@ class Pipeline:
 
     def _check_added_dropout(self, items: Sequence[Item]) -> None:
         """With masks, the scores show its cost. An ensemble has no one ordinary pass to be held against."""
-        settings, predictor, resize = self._settings, self.source.predictor, self.source.spec.resize or None
-        if not settings.add_dropout or settings.one_pass or len(settings.checkpoint) > 1 or items[0].mask:
+        options, predictor, resize = self._options, self.source.predictor, self.source.spec.resize or None
+        if not options.add_dropout or options.one_pass or len(options.checkpoint) > 1 or items[0].mask:
             return
-        sides = settings.tile or fixed_sides(resize) or (CROP_SIDE[predictor.dims],)
+        sides = options.tile or fixed_sides(resize) or (CROP_SIDE[predictor.dims],)
         with waiting("trying the added dropout"):
             check_added_dropout(
-                predictor, items, self.open, CropReader(predictor.dims, sides, resize, settings.seed)
+                predictor, items, self.open, CropReader(predictor.dims, sides, resize, options.seed)
             )
 
     def _as_read(self, item: Item) -> Item:
@@ -258,12 +258,12 @@ class Pipeline:
 
 
 def _load_opinions(
-    calibration: AnyCalibration, settings: Settings, device: torch.device
+    calibration: AnyCalibration, options: RunOptions, device: torch.device
 ) -> list[OpinionModel]:
     opinions = [each.second_opinion for each in calibration.by_class if each.second_opinion]
-    if settings.bands not in ((), opinions[0].bands):
+    if options.bands not in ((), opinions[0].bands):
         raise InputError(
             "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
         )
-    encoder = opinions[0].load_encoder(settings.opinion_model, device, PRECISIONS[settings.precision])
+    encoder = opinions[0].load_encoder(options.opinion_model, device, PRECISIONS[options.precision])
     return opinion_models(opinions, encoder)

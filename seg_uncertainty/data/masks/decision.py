@@ -32,7 +32,7 @@ _RINGING = 1 / 16
 
 def decide_masks(
     items: Sequence[Item],
-    settings: MaskOptions,
+    options: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
     *,
@@ -43,63 +43,63 @@ def decide_masks(
     `ignore` may come from a checkpoint or a class table, and then gives way where 255 is the foreground.
     Without `classes`, they are those that the annotations name.
     """
-    if classes.overlap if classes else overlap or asks_overlap(settings):
-        return decide_overlapping(items, settings, classes, ignore, _decide_exclusive)
-    return _decide_exclusive(items, settings, classes, ignore)
+    if classes.overlap if classes else overlap or asks_overlap(options):
+        return decide_overlapping(items, options, classes, ignore, _decide_exclusive)
+    return _decide_exclusive(items, options, classes, ignore)
 
 
 def _decide_exclusive(
     items: Sequence[Item],
-    settings: MaskOptions,
+    options: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
 ) -> MaskDecoder:
     drawn = [item for item in items if item.annotation]
     plain = [item for item in items if not item.annotation]
-    label_map = read_label_map(settings.label_map, names=bool(drawn)) if settings.label_map else None
+    label_map = read_label_map(options.label_map, names=bool(drawn)) if options.label_map else None
     if classes is None and plain:
         raise UsageError("the masks do not name their classes; add --classes, with a file or a count")
     if classes is None and label_map:
         raise UsageError("--label-map gives ids; add --classes to name them, such as background,tumour")
     if classes is not None and not drawn:
-        return _decide_pixels(items, settings, classes, ignore, label_map)
+        return _decide_pixels(items, options, classes, ignore, label_map)
     contents = AnnotationContents(drawn)
     classes = classes or contents.classes(ignore)
     decoder = MaskDecoder("ids", classes, ignore, label_map=label_map)
     if plain:
-        decoder = _decide_pixels(plain, settings, classes, ignore, label_map)
+        decoder = _decide_pixels(plain, options, classes, ignore, label_map)
     named = contents.match(classes, decoder.ignore, label_map)
-    contents.check_outlined(named, classes, label_map, settings)
+    contents.check_outlined(named, classes, label_map, options)
     text = "; other ".join(filter(None, [named.description, decoder.description]))
-    return replace(decoder, named=named, class_property=settings.class_property, description=text)
+    return replace(decoder, named=named, class_property=options.class_property, description=text)
 
 
 def _decide_pixels(
     items: Sequence[Item],
-    settings: MaskOptions,
+    options: MaskOptions,
     classes: ClassTable,
     ignore: int | None,
     label_map: LabelMap | None,
 ) -> MaskDecoder:
     contents = MaskContents(dict.fromkeys(item.mask for item in items if item.mask))
     as_grey = _palette_is_grey(contents, classes, ignore)
-    encoding = settings.mask_encoding
+    encoding = options.mask_encoding
     if encoding == "auto":
         encoding = "ids" if label_map else _choose(contents, classes, ignore, as_grey)
-    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, position=settings.mask_position)
+    decoder = MaskDecoder(encoding, classes, ignore, label_map=label_map, position=options.mask_position)
     try:
         if encoding == "binary":
-            return _binary(decoder, contents, settings)
-        if contents.blurred and not contents.mostly_photos and settings.mask_encoding == "auto":
+            return _binary(decoder, contents, options)
+        if contents.blurred and not contents.mostly_photos and options.mask_encoding == "auto":
             raise InputError(
                 f"JPEG compression changes the {encoding} along edges, as in the mask {contents.blurred[0]}; "
                 f"export the masks again as PNG, or add --mask-encoding {encoding} to take them as they are"
             )
         if encoding == "colors":
             return _colors(decoder, contents)
-        if settings.mask_encoding == "auto":
+        if options.mask_encoding == "auto":
             decoder = replace(decoder, palette_as_grey=as_grey)
-            if settings.ignore != 255 and not label_map:
+            if options.ignore != 255 and not label_map:
                 _check_255_is_void(decoder, contents)
         return _ids(decoder, contents)
     except InputError as error:
@@ -222,23 +222,23 @@ def _palette_is_grey(contents: MaskContents, classes: ClassTable, ignore: int | 
     return greys <= allowed or not indices <= allowed or _palettes_differ(contents)
 
 
-def _binary(decoder: MaskDecoder, contents: MaskContents, settings: MaskOptions) -> MaskDecoder:
+def _binary(decoder: MaskDecoder, contents: MaskContents, options: MaskOptions) -> MaskDecoder:
     if len(decoder.classes) != 2:
         raise InputError(f"--mask-encoding binary needs two classes, and there are {len(decoder.classes)}")
-    if settings.mask_encoding == "auto":
+    if options.mask_encoding == "auto":
         if contents.mostly_photos:
             raise looks_like_photo(contents.photos)
         decoder = replace(decoder, photos=frozenset(contents.photos))
     levels = _levels(contents, True)
-    if settings.ignore == 255 and settings.mask_encoding == "auto" and _top(levels) == 255:
+    if options.ignore == 255 and options.mask_encoding == "auto" and _top(levels) == 255:
         raise InputError(
-            f"the masks in {settings.masks} are black and white, so --ignore 255 would leave no foreground; "
+            f"the masks in {options.masks} are black and white, so --ignore 255 would leave no foreground; "
             "leave it out, or add --mask-encoding ids if 255 really is void"
         )
-    if settings.ignore is not None:
-        del levels[settings.ignore]
+    if options.ignore is not None:
+        del levels[options.ignore]
     top = _top(levels)
-    ignore = None if decoder.ignore in (0, top) and settings.ignore is None else decoder.ignore
+    ignore = None if decoder.ignore in (0, top) and options.ignore is None else decoder.ignore
     dark, bright = decoder.classes.names
     void = "" if ignore is None else f"; {ignore} is void"
     text = f"masks are binary: up to {top / 2:g} is {dark}, and above it {bright}{void}"

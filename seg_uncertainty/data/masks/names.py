@@ -135,19 +135,19 @@ class AnnotationContents:
         return self._described(labels, classes, background)
 
     def check_outlined(
-        self, named: NamedLabels, classes: ClassTable, label_map: LabelMap | None, settings: MaskOptions
+        self, named: NamedLabels, classes: ClassTable, label_map: LabelMap | None, options: MaskOptions
     ) -> None:
         """A box does not show which pixels are its object's, nor does a line. Dropped names do not matter."""
         foreground = {*range(len(classes))} - {named.unpainted}
         for name, path in sorted(self.boxes.items()):
-            if named.labels.get(name) in foreground and not settings.fill_boxes:
+            if named.labels.get(name) in foreground and not options.fill_boxes:
                 raise InputError(
                     f"{path} has objects of {_quoted([name])} with a box and no outline, as for detection; "
                     "export their outlines, or add --fill-boxes if they fill their boxes"
                 )
-        lookup = _Lookup(classes, settings.ignore, label_map)
+        lookup = _Lookup(classes, options.ignore, label_map)
         for name, path in sorted(self.lines.items()):
-            if named.labels.get(name, lookup.label(name, None)) in foreground and not settings.skip_lines:
+            if named.labels.get(name, lookup.label(name, None)) in foreground and not options.skip_lines:
                 raise InputError(
                     f"{path} has lines of {_quoted([name])}, which have no width, so their pixels would not "
                     "count as that class; turn them into polygons, or add --skip-lines"

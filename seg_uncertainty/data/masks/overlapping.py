@@ -162,7 +162,7 @@ class OverlapDecoder(MaskDecoder):
 
 def decide_overlapping(
     items: Sequence[Item],
-    settings: MaskOptions,
+    options: MaskOptions,
     classes: ClassTable | None,
     ignore: int | None,
     decide: Decide,
@@ -172,28 +172,28 @@ def decide_overlapping(
     shapes = None
     if drawn or classes is None:
         shapes = decide(
-            drawn if classes else items, settings, classes and _with_background(classes, ignore), ignore
+            drawn if classes else items, options, classes and _with_background(classes, ignore), ignore
         )
         classes = classes or shapes.classes.overlapping()
-    encoding: Encoding = "binary" if settings.mask_encoding == "binary" else "ids"
-    decoder = OverlapDecoder(encoding, classes, ignore, position=settings.mask_position, shapes=shapes)
+    encoding: Encoding = "binary" if options.mask_encoding == "binary" else "ids"
+    decoder = OverlapDecoder(encoding, classes, ignore, position=options.mask_position, shapes=shapes)
     texts = [shapes.description] if shapes else []
-    if shapes and settings.label_map:
+    if shapes and options.label_map:
         ids = zip(shapes.classes.ids, shapes.classes.names, strict=True)
         texts += [f"in --label-map, {some([f'{id} is {name}' for id, name in ids], 4)}"]
     if plain:
         try:
-            inside = _value_inside(plain, decoder, settings.ignore)
+            inside = _value_inside(plain, decoder, options.ignore)
             decoder = replace(decoder, inside=inside, ignore=None if ignore == inside else ignore)
             texts += [f"masks have a channel for each class, of 0 and {inside}"]
         except InputError:
             if not classes.regions:
                 raise
             raw = ClassTable.of({id: str(id) for id in sorted({0}.union(*classes.regions))})
-            decoder = replace(decoder, label_maps=(maps := decide(plain, settings, raw, ignore)))
+            decoder = replace(decoder, label_maps=(maps := decide(plain, options, raw, ignore)))
             regions = zip(classes.names, classes.regions, strict=True)
             texts += [maps.description, *(f"{name} is {' + '.join(map(str, own))}" for name, own in regions)]
-        if settings.label_map and not (drawn or decoder.label_maps):
+        if options.label_map and not (drawn or decoder.label_maps):
             raise InputError("--label-map works on ids, and these masks have a channel for each class")
     return replace(decoder, description="; ".join(texts))
 

@@ -23,12 +23,12 @@ _ENDING = re.compile(rf"(?:[_\-. ]+{_WORD})+$", re.I)
 _START = re.compile(rf"^{_WORD}(?:[_\-. ]+|(?=\d))", re.I)
 
 
-def paired_items(settings: ImageOptions, roots: Sequence[Path], what: str) -> list[Item]:
+def paired_items(options: ImageOptions, roots: Sequence[Path], what: str) -> list[Item]:
     """The images that have a file in any of the `roots`, which hold `what`: a "probability" or a "label"."""
-    items = find_items(settings)
-    images = {path: _found(path, settings.images) for item in items for path in item.files}
+    items = find_items(options)
+    images = {path: _found(path, options.images) for item in items for path in item.files}
     firsts = {images[item.image]: item for item in items}
-    pairs = [_saved_files(firsts, root, what, settings) for root in roots]
+    pairs = [_saved_files(firsts, root, what, options) for root in roots]
     any_file = {image: file.path for each in pairs for image, file in each.items()}
     later = later_channels(list(images.values()), any_file)
     used = set(any_file.values()) | {path for paths in later.values() for path in paths}
@@ -58,12 +58,12 @@ def _found(path: Path, root: Path) -> Found:
 
 
 def _saved_files(
-    items: dict[Found, Item], root: Path, what: str, settings: ImageOptions
+    items: dict[Found, Item], root: Path, what: str, options: ImageOptions
 ) -> dict[Found, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
-    position = cast(MaskPosition, getattr(settings, "mask_position", "auto"))
-    search = MaskSearch(settings.images, root, position=position, predicted=True)
-    files = _files(root, what, settings, list(items.values()))
+    position = cast(MaskPosition, getattr(options, "mask_position", "auto"))
+    search = MaskSearch(options.images, root, position=position, predicted=True)
+    files = _files(root, what, options, list(items.values()))
     drawings = [file for file in files if what == "label" and is_claimed(file.path)]
     arrays = sorted(set(files) - set(drawings), key=lambda file: file.relative)
     pairs = _pair_by_name(items, arrays, search)
@@ -83,9 +83,9 @@ def _saved_files(
     return saved
 
 
-def _files(root: Path, what: str, settings: ImageOptions, items: Sequence[Item]) -> list[Found]:
+def _files(root: Path, what: str, options: ImageOptions, items: Sequence[Item]) -> list[Found]:
     """Those under `root` that may be outputs. Images and masks may lie among them."""
-    skipped = [folder for folder in (settings.images, getattr(settings, "masks", None)) if folder]
+    skipped = [folder for folder in (options.images, getattr(options, "masks", None)) if folder]
     files = list_files(
         root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else annotation_extensions()
     )

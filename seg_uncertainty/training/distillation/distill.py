@@ -32,41 +32,41 @@ _SIDE = {2: 512, 3: 64}
 
 
 def distill_network(
-    settings: Network, images: ImageOptions, out: Path, crops: int | None, steps: int | None
+    options: Network, images: ImageOptions, out: Path, crops: int | None, steps: int | None
 ) -> Checkpoint:
-    items, device = find_items(images), resolve_device(settings.device)
+    items, device = find_items(images), resolve_device(options.device)
     check_new(out)
     with waiting("loading the network"):
-        members = load_members(settings)
+        members = load_members(options)
     refuse_sigmoids(members[0].model, "distill")
     first, mpp = members[0], chosen_mpp(images.mpp, members[0].mpp)
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
     dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)
-    sides = settings.tile or fixed_sides(first.resize) or (_SIDE[dims],)
-    reader = CropReader(dims, sides, first.resize, settings.seed)
+    sides = options.tile or fixed_sides(first.resize) or (_SIDE[dims],)
+    reader = CropReader(dims, sides, first.resize, options.seed)
     check_scale(items, first.spec)
     opening = partial(OpenItem, spec=first.spec)
-    options = settings.replace(device=str(device), **first.spec.reading)
-    with closing(progress), working(out, _identity(options, members)) as work:
+    sampling = options.replace(device=str(device), **first.spec.reading)
+    with closing(progress), working(out, _identity(sampling, members)) as work:
         networks = [methods.call(member.model, "to", device) for member in members]
-        run = Distillation(networks, options, ImageCrops(items, reader, opening, progress.guard), work)
+        run = Distillation(networks, sampling, ImageCrops(items, reader, opening, progress.guard), work)
         set_head(first.model, run.fit(crops, steps))
         lines = run.test()
         methods.call(first.model, "to", "cpu")
         stands_alone = save_copy(first, out)
-    for line in (*lines, f"Give predict, evaluate or export {flags_for(settings, out, stands_alone)}"):
+    for line in (*lines, f"Give predict, evaluate or export {flags_for(options, out, stands_alone)}"):
         say(line)
     if progress.failed:
         raise FilesFailedError(f"{counted(len(progress.failed), 'image')} failed; {out} rests on the others")
     return first
 
 
-def _identity(settings: Network, members: list[Checkpoint]) -> dict[str, object]:
+def _identity(options: Network, members: list[Checkpoint]) -> dict[str, object]:
     """All that decides a crop's example, but for the crop itself."""
     return {
-        **settings.identity(),
+        **options.identity(),
         "version": __version__,
         "weights_checksum": [weights_sha256([member.model]) for member in members],
         "layers_checksum": [digest_layers(member.model) for member in members],
-        "code_checksum": [factory_code(member.model, settings.model_factory) for member in members],
+        "code_checksum": [factory_code(member.model, options.model_factory) for member in members],
     }

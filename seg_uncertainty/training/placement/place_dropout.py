@@ -30,41 +30,41 @@ from seg_uncertainty.training.placement.search import SearchRound, described, se
 _MASKS_READ = 256  # to decide what the masks hold
 
 
-def place_by_trial(settings: Network, data: MaskOptions, out: Path) -> Checkpoint:
-    items, device = find_items(data), resolve_device(settings.device)
+def place_by_trial(options: Network, data: MaskOptions, out: Path) -> Checkpoint:
+    items, device = find_items(data), resolve_device(options.device)
     check_new(out)
     with waiting("loading the network"):
         load = partial(
             load_network,
-            next(iter(settings.checkpoint), None),
-            settings.group(NetworkOptions),
-            asked=given_spec(settings),
+            next(iter(options.checkpoint), None),
+            options.group(NetworkOptions),
+            asked=given_spec(options),
         )
-        loaded = load_with_classes(load, settings.classes or None, settings.ignore)
+        loaded = load_with_classes(load, options.classes or None, options.ignore)
     refuse_sigmoids(loaded.model, "place-dropout")
     mpp = chosen_mpp(data.mpp, loaded.mpp)
     items = [replace(item, mpp=mpp) for item in items]
-    crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, settings, data)
-    options = settings.replace(device=str(device), **loaded.spec.reading)
+    crops, failed = _crops(join_channels(items, loaded.in_channels), loaded, options, data)
+    sampling = options.replace(device=str(device), **loaded.spec.reading)
     ids = loaded.classes.ids
     void = ids.index(loaded.ignore_index) if loaded.ignore_index in ids else None
     model = methods.call(loaded.model, "to", device)
     set_head(model, None)
-    winner = search(model, crops, options, classes=len(ids), void=void, show=_show)
+    winner = search(model, crops, sampling, classes=len(ids), void=void, show=_show)
     methods.call(model, "to", "cpu")
     stands_alone = save_copy(loaded, out)
     say(f"Chose dropout: {described(winner.placement)}")
-    say(f"Give predict or evaluate {flags_for(settings, out, stands_alone)}")
+    say(f"Give predict or evaluate {flags_for(options, out, stands_alone)}")
     if failed:
         raise FilesFailedError(f"{counted(failed, 'image')} failed; {out} rests on the others")
     return loaded
 
 
 def _crops(
-    items: list[Item], loaded: Checkpoint, settings: Network, data: MaskOptions
+    items: list[Item], loaded: Checkpoint, options: Network, data: MaskOptions
 ) -> tuple[list[LabelledCrop], int]:
     """The crops, and the number of images that failed."""
-    reader = LabelledCropReader(spatial_dims(loaded.model), settings.tile, loaded.resize, settings.seed)
+    reader = LabelledCropReader(spatial_dims(loaded.model), options.tile, loaded.resize, options.seed)
     items = evenly_spaced(items, _MASKS_READ)
     decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
