@@ -19,6 +19,8 @@ MAX_RESIZE = 2**14
 # For configs, class tables and label maps.
 MAX_TEXT_BYTES = 2**20
 MAX_NESTING = 16
+# Of one spot check. Its page holds pictures of each.
+MAX_QUESTIONS = 5000
 # For one file of annotations, which is held whole.
 MAX_ANNOTATION_BYTES = 2**29
 

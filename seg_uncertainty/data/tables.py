@@ -1,16 +1,17 @@
-"""What class tables and label maps share: small text files, as JSON or as rows under a header."""
+"""Tables that people type, or open in a spreadsheet: small text files, as JSON or as rows under a header."""
 
 import csv
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_NESTING, MAX_TEXT_BYTES
 
@@ -25,6 +26,8 @@ _COMMENT = re.compile(r"\s*(#(?![0-9a-f]{6}\b|N/A|[\w/]+[!?])|sep=.\s*$|```)", r
 # A row ends with its line, unless that ends inside a quoted cell.
 _ROW = re.compile(r'(?:(?<![^\n\t;,| ])"(?:[^"]|"")*+"(?![^\n\t;,| ])|[^\n])*+\n')
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE]\+\d\d)?")
+# A spreadsheet runs a cell that starts with one of these, and hides a leading apostrophe.
+_ACTIVE = tuple("=+-@'＝＋－＠")
 
 
 def read_table(
@@ -74,6 +77,23 @@ def _rows(lines: Lines, header: list[str], separator: str) -> dict[str, dict[str
             named = [(column, cell) for column, cell in zip_longest(header, cells, fillvalue="") if column]
             rows[f"line {number}"] = _unique(named)
     return rows
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Text is always quoted, so that it stays one cell where the separator is taken to be a semicolon."""
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerow(columns)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, str) and (value.lstrip().startswith(_ACTIVE) or value.startswith(("\t", "\r"))):
+        return "'" + value
+    return value
 
 
 def fold(word: str) -> str:
