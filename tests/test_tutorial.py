@@ -40,9 +40,9 @@ def test_the_demo_finds_its_errors_and_the_tutorial_corrects_them(tmp_path):
     assert found["error_probability"]["ap"] > found["single_pass"]["ap"]
     assert estimate["trusted"] and estimate["miou"]["value"] == pytest.approx(metrics["miou"], abs=0.1)
     assert new.metrics is None and new.estimate["miou"] == pytest.approx(estimate["miou"], abs=0.005)
-    truth = f"the mIoU is <b>{metrics['miou']:.2f}</b>"
+    truth = f"Foreground Dice <strong>{metrics['foreground_dice']:.3f}</strong>"
     assert truth in (demo / "results/report.html").read_text(encoding="utf-8")
-    assert 'id="truth"' not in (demo / "new/report.html").read_text(encoding="utf-8")
+    assert 'id="measured"' not in (demo / "new/report.html").read_text(encoding="utf-8")
     with Image.open(demo / "demo.png") as picture:
         assert np.asarray(picture).std() > 20
 

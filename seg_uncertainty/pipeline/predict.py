@@ -47,9 +47,7 @@ def predict_folder(options: PredictOptions) -> Results:
         return results
     unmet = []
     for name, own in (results.by_class or {"": results}).items():
-        missed = print_requirements(
-            options.requirements, own, len(items), warnings, masks=options.has_masks, of=name
-        )
+        missed = print_requirements(own.run_record.requirements, of=name)
         unmet += [f"{requirement} for {name}" if name else str(requirement) for requirement in missed]
     check_none_failed(results, len(items), options.out)
     if unmet:

@@ -17,6 +17,7 @@ from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.job import as_identity
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
+from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
@@ -28,6 +29,7 @@ from seg_uncertainty.findings.tables import write_tables
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.image_writer import Destination, ImageWriter
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
+from seg_uncertainty.report.gate import check_requirements
 from seg_uncertainty.report.overlay_video import overlay_rates, write_overlay_videos
 from seg_uncertainty.report.previews import draw_color_bars, redraw, with_style
 from seg_uncertainty.results import resuming
@@ -75,6 +77,7 @@ class ResultRun:
         held_out: HeldOut | None = None,
     ) -> None:
         self._options = result = options.group(ResultOptions)
+        self._requirements = options.requirements if isinstance(options, PredictOptions) else []
         self._folder, self._inspection = ResultFolder(out), inspection
         self._code, self._ignore = LabelCode(classes, ignore_index), ignore_index
         self._fingerprints = resuming.InputFingerprints()
@@ -209,6 +212,9 @@ class ResultRun:
             written=earlier_slides | folder.fingerprints([*summaries, *slides, *videos]),
         )
         folder.write_run(run)
+        if self._requirements:
+            checked = check_requirements(self._requirements, Results(folder.root), len(items), warnings or {})
+            folder.write_run(run.replace(requirements=checked))
         folder.tidy()
         write_page(folder.root, self._inspection)
 

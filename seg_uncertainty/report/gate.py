@@ -1,24 +1,21 @@
 """Holding a finished run to its requirements."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import LeftOut
 from seg_uncertainty.core.requirements import Requirement
+from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import RequirementRecord
 
 
-def print_requirements(
-    requirements: Sequence[Requirement],
-    results: Results,
-    inputs: int,
-    warnings: Iterable[str],
-    *,
-    masks: bool,
-    of: str = "",
-) -> list[Requirement]:
-    """Print a line for each, `of` any class, and return those not met. A partial run meets none."""
-    unmet, missing = [], inputs - results.run_record.images
+def check_requirements(
+    requirements: Sequence[Requirement], results: Results, inputs: int, warnings: Iterable[str]
+) -> list[RequirementRecord]:
+    """By the masks if there are any, and otherwise by the estimate. A partial run meets none."""
+    checked, missing = [], inputs - results.run_record.images
     left_out = next((message for message in warnings if isinstance(message, LeftOut)), None)
     for requirement in requirements:
         if missing:
@@ -26,9 +23,18 @@ def print_requirements(
         elif left_out:
             met, grounds = False, f"the run is not of all the files ({left_out})"
         else:
-            met, grounds = (_measured if masks else _estimated)(requirement, results)
-        say(f"Required {requirement}{of and f' of {of}'}: {'met' if met else 'NOT MET'}; {grounds}")
-        unmet += [requirement] * (not met)
+            met, grounds = (_measured if results.metrics else _estimated)(requirement, results)
+        checked.append(RequirementRecord(**asdict(requirement), met=met, grounds=grounds))
+    return checked
+
+
+def print_requirements(checked: Iterable[RequirementRecord], of: str = "") -> list[Requirement]:
+    """Print a line for each, `of` any class, and return those not met."""
+    unmet = []
+    for each in checked:
+        requirement = Requirement(each.figure, each.sign, each.bound)
+        say(f"Required {requirement}{of and f' of {of}'}: {'met' if each.met else 'NOT MET'}; {each.grounds}")
+        unmet += [requirement] * (not each.met)
     return unmet
 
 
@@ -44,13 +50,15 @@ def _estimated(requirement: Requirement, results: Results) -> tuple[bool, str]:
         return False, f"the estimate cannot be trusted, because {estimate['reason']}"
     if not estimate or (value := estimate[requirement.figure][end]) is None:
         return False, "these images give no estimate of it"
+    estimated = FIGURES[requirement.figure].written(estimate[requirement.figure]["value"])
     return requirement.allows(value), (
-        f"it is estimated at {estimate[requirement.figure]['value']:.3f}, and the {end} end of its "
+        f"it is estimated at {estimated}, and the {end} end of its "
         f"{estimate['coverage']:.0%} interval is {_spelt(value, requirement)}"
     )
 
 
 def _spelt(value: float, requirement: Requirement) -> str:
     """With enough digits to show on which side of the bound it lies."""
-    texts = (f"{value:.{digits}f}" for digits in range(3, 18))
-    return next((t for t in texts if requirement.allows(float(t)) == requirement.allows(value)), repr(value))
+    allowed = requirement.allows(value)
+    digits = next((each for each in range(3, 17) if requirement.allows(round(value, each)) == allowed), 17)
+    return FIGURES[requirement.figure].written(value, digits)

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -17,14 +18,16 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.drawing.flat_view import SliceStack
 from seg_uncertainty.report.estimate import estimate_sentence
+from seg_uncertainty.report.next_step import NextStep, next_step
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
 from seg_uncertainty.report.privacy import PathHider, paths_in
+from seg_uncertainty.report.scorecard import Score, Scorecard, estimated_scorecard, measured_scorecard
 from seg_uncertainty.report.templating import template
 from seg_uncertainty.report.verdict import (
     BASELINE,
     best_map,
     better_ranking,
-    labels_verdict,
+    mixed_up_classes,
     ranked_scores,
     score_title,
     verdict,
@@ -33,6 +36,8 @@ from seg_uncertainty.results.folder import PAGE, content_of
 from seg_uncertainty.results.quality import ESTIMATED_COLUMNS
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord, Region
+
+_NAMED_CLASSES = 3
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,12 @@ class PageParts:
     """What the page says of a run's findings.
 
     Attributes:
-        verdict: Sentences, of which the first is the headline.
+        verdict: Sentences, of which the first is the headline. Under a leading figure they are warnings.
         ranked_column: The column of images.csv that gives the order.
         lists: The kinds of region that are shown.
         judges_maps: Whether masks show how well the maps find errors.
         beside: The layer that the viewer first shows beside the map.
+        scorecards: All that is known of the labels' quality. The page leads with the first.
     """
 
     verdict: Sequence[str]
@@ -62,13 +68,59 @@ class PageParts:
     lists: Sequence[RegionList]
     judges_maps: bool = True
     beside: Literal["labels", "truth"] = "labels"
+    scorecards: Sequence[Scorecard] = ()
+    next_step: NextStep | None = None
 
 
-def usual_parts(results: Results) -> PageParts:
-    """For a run that looks for the model's errors."""
+def usual_parts(results: Results, checked: Scorecard | None = None) -> PageParts:
+    """For a run that looks for the model's errors. `checked` holds the figures of a spot check."""
+    run, metrics = results.run_record, results.metrics
+    estimated = _estimated(results)
+    scorecards = [each for each in (checked, measured_scorecard(results), estimated) if each]
+    mixed_up = mixed_up_classes(metrics) if metrics else []
+    if run.maps:
+        column = BY_DICE if run.ranked_by == BY_DICE else f"mean_{run.ranked_by}"
+    else:
+        column = BY_ERRORS if metrics else "pixels"
+    return PageParts(
+        verdict=[" ".join(mixed_up)] * bool(mixed_up) if scorecards else _why_no_figure(results),
+        ranked_column=column,
+        lists=_region_lists(results) if run.maps else _disagreements(results),
+        judges_maps=bool(run.maps),
+        beside="labels" if run.maps else "truth",
+        scorecards=scorecards,
+        next_step=None if mixed_up else next_step(results, scorecards[0] if scorecards else None),
+    )
+
+
+def _estimated(results: Results) -> Scorecard | None:
+    try:
+        estimate_sentence(results.estimate)
+        return estimated_scorecard(results)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{results.path / 'estimate.json'} is damaged; delete it, and run predict again"
+        ) from error
+
+
+def _why_no_figure(results: Results) -> list[str]:
+    headline = "How good these labels are is not known yet."
+    if results.metrics:
+        return [headline, "No pixel of the masks is labelled. Check the masks and the void label."]
+    if untrusted := estimate_sentence(results.estimate):
+        return [headline, untrusted]
+    if not results.run_record.maps:
+        return [
+            headline,
+            "There are no masks, and labels alone show no doubt. They are only counted and shown.",
+        ]
+    return [headline, "There are no masks. The maps below show where errors are likely, but not how many."]
+
+
+def _region_lists(results: Results) -> list[RegionList]:
     run, first = results.run_record, next(results.records(), None)
-    if not run.maps:
-        return _labels_parts(results)
     doubtful = "Patches where the labels are in doubt, scored by the doubt in their "
     doubtful += f"{score_title(first.regions_by if first else run.ranked_by)}, summed."
     lists = []
@@ -88,29 +140,19 @@ def usual_parts(results: Results) -> PageParts:
             "Either may be wrong."
         )
         lists.append(RegionList("label-error", "Likely label errors", errors, "label_errors.csv"))
-    return PageParts(
-        verdict=verdict(results.metrics, calibrated="error_probability" in run.maps, explained=True),
-        ranked_column=BY_DICE if run.ranked_by == BY_DICE else f"mean_{run.ranked_by}",
-        lists=[RegionList("doubtful", "Doubtful regions", doubtful, "regions.csv"), *lists],
-    )
+    return [RegionList("doubtful", "Doubtful regions", doubtful, "regions.csv"), *lists]
 
 
-def _labels_parts(results: Results) -> PageParts:
+def _disagreements(results: Results) -> list[RegionList]:
     note = "Patches where the labels and the mask disagree, by their size. Either may be wrong."
-    lists = [RegionList("label-error", "Disagreements", note, "label_errors.csv")] if results.metrics else []
-    column = BY_ERRORS if results.metrics else "pixels"
-    return PageParts(labels_verdict(results.metrics), column, lists, judges_maps=False, beside="truth")
+    return [RegionList("label-error", "Disagreements", note, "label_errors.csv")] if results.metrics else []
 
 
 def write_report(results: Results, parts: PageParts) -> Path:
     """Write the page, record it in run.json, and return its path."""
     folder, run, metrics = results.folder, results.run_record, results.metrics
-    try:
-        estimate = estimate_sentence(results.estimate)
-    except (LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{folder.root / 'estimate.json'} is damaged; delete it, and run predict again"
-        ) from error
+    scorecard = parts.scorecards[0] if parts.scorecards else None
+    is_untrusted = results.estimate is not None and not results.estimate["trusted"]
     hide = _path_hider(results)
     images = _Images(results, hide)
     scores = ranked_scores(metrics) if parts.judges_maps else []
@@ -133,16 +175,27 @@ def write_report(results: Results, parts: PageParts) -> Path:
         classes=details["classes"],
         metrics=metrics,
         verdict=parts.verdict if images.rows else ["No image was finished, so there is nothing to review."],
+        scorecard=scorecard,
+        scorecards=parts.scorecards,
+        untrusted=estimate_sentence(results.estimate) if is_untrusted else None,
+        requirements=[
+            each.replace(grounds=hide(each.grounds))
+            for each in (*(scorecard.requirements if scorecard else ()), *run.requirements)
+        ],
+        worst_classes=_worst_classes(scorecard, run.background) if scorecard else [],
+        doubted_classes=images.doubted_classes(parts.lists[0].kind) if parts.lists else [],
+        maps_verdict=verdict(metrics, explained=True) if parts.judges_maps and scored else [],
         meanings={name: kind.meaning for name, kind in kinds.items()},
         low_is_doubtful=[name for name, kind in kinds.items() if kind.low_is_doubtful],
         better_ranking=better_ranking(metrics, run.ranked_by) if scores else None,
-        estimate={**results.estimate, "sentence": estimate} if results.estimate else None,
+        estimate=results.estimate,
         scored=scored,
         scores=scores,
         baseline=BASELINE,
         best=best_map(metrics) if scores else None,
         plots={name: base64.b64encode(svg).decode() for name, svg in plots.items()},
         colors={each.id: each.color for each in run.classes},
+        class_names={each.id: each.name for each in run.classes},
         images=images,
     )
     # Until its content is recorded, the page is ours whatever it holds.
@@ -151,6 +204,12 @@ def write_report(results: Results, parts: PageParts) -> Path:
         page.dump(str(partial), "utf-8", errors="backslashreplace")
     folder.write_run(run.replace(written=run.written | {PAGE: content_of(folder.page)}))
     return folder.page
+
+
+def _worst_classes(scorecard: Scorecard, background: int | None) -> list[tuple[int, Score]]:
+    """Their ids and IoUs. None where there is only one class to find, since the leading figure is its own."""
+    classes = [(id, score) for id, score in scorecard.class_iou.items() if id != background]
+    return sorted(classes, key=lambda each: each[1].value)[:_NAMED_CLASSES] if len(classes) > 1 else []
 
 
 def _path_hider(results: Results) -> PathHider:
@@ -170,9 +229,19 @@ class _Images:
         self.columns: dict[str, None] = {}
         self.masked = self.volumes = self.advised = False
         self.unfamiliar = 0
+        self._doubt: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         untrusted = results.estimate is not None and not results.estimate["trusted"]
         self._left_out = {"score", *ESTIMATED_COLUMNS} if untrusted else {"score"}
         self.rows = [self._row(rank, record) for rank, record in enumerate(results.records(), start=1)]
+
+    def doubted_classes(self, kind: str) -> list[tuple[int, float]]:
+        """The ids of the classes in which regions of this kind score most, each with its share."""
+        doubt, classes = self._doubt[kind], self._results.classes
+        total = sum(doubt.values())
+        if len(classes) <= 2 or not total:
+            return []
+        most = sorted(doubt, key=lambda channel: -doubt[channel])[:_NAMED_CLASSES]
+        return [(classes.ids[channel], doubt[channel] / total) for channel in most]
 
     def _row(self, rank: int, record: ImageRecord) -> str:
         view, figures = record.view, record.columns.row()
@@ -202,6 +271,10 @@ class _Images:
         box: object = [*region.start, *region.stop]
         if not in_voxels:
             box = record.view.box(region.start, region.stop, record.shape)
+        if region.labelled is None:
+            self._doubt[region.kind][region.predicted] += region.score
+        else:
+            self._doubt["label-error"][region.labelled] += region.score
         labelled = None if region.labelled is None else names[region.labelled]
         cells = [_short(region.score), region.pixels, names[region.predicted], labelled, box]
         if region.suggested is not None:

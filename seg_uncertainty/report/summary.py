@@ -9,20 +9,14 @@ from typing import Any
 from seg_uncertainty.core.console import counted, note, say
 from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.report.estimate import estimate_sentence
+from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.report.verdict import better_ranking, labels_verdict, ranked_scores, verdict
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.reader import Results
 
 _NAMED = 3
 _ORDERS = {BY_DICE: "Lowest predicted Dice", BY_ERRORS: "Most errors"}
-_FIGURES = {
-    "miou": "mIoU",
-    "mean_dice": "Dice",
-    "foreground_dice": "foreground Dice",
-    "pixel_accuracy": "pixel accuracy",
-    "nll": "NLL",
-    "ece": "ECE",
-}
+_FIGURES = ("miou", "mean_dice", "foreground_dice", "pixel_accuracy", "nll", "ece")
 
 
 def print_summary(results: Results, out: Path) -> None:
@@ -59,7 +53,7 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
     shown = [key for key in _FIGURES if key in metrics]
     if metrics["reliability"] is None:
         shown = [key for key in shown if key not in ("nll", "ece")]
-    say(", ".join(f"{_FIGURES[key]} {_figure(metrics[key])}" for key in shown))
+    say(", ".join(f"{FIGURES[key].title} {FIGURES[key].written(metrics[key])}" for key in shown))
     if confusions := _largest_confusions(metrics):
         say(f"Largest confusions, as shares of all labelled pixels: {'; '.join(confusions)}")
     if "suggestions" in metrics:

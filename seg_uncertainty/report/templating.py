@@ -4,6 +4,7 @@ from functools import cache
 
 import jinja2
 
+from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.report.verdict import score_title
 
 
@@ -16,6 +17,7 @@ def template(name: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["FIGURES"] = FIGURES
     environment.filters["score_title"] = score_title
     environment.filters["show"] = lambda value, spec: "–" if value is None else format(value, spec)
     return environment.get_template(name)

@@ -49,28 +49,14 @@ def better_ranking(metrics: Mapping[str, Any] | None, ranked_by: str) -> str | N
     )
 
 
-def verdict(
-    metrics: Mapping[str, Any] | None, *, calibrated: bool = False, explained: bool = False
-) -> list[str]:
+def verdict(metrics: Mapping[str, Any], *, explained: bool = False) -> list[str]:
     """Sentences on which map finds errors best, and whether it beats one pass. The first is the headline.
 
-    `metrics` is the contents of metrics.json, or None for a run without masks. `explained` says what AP and
-    AUROC are before it uses them.
+    `metrics` is the contents of metrics.json. `explained` says what AP and AUROC are before it uses them.
     """
-    if metrics is None and calibrated:
-        return [
-            "There are no masks, so the errors here are those that the calibration expects.",
-            "To check it, run seg-uncertainty evaluate on some of these images with their masks.",
-        ]
-    if metrics is None:
-        return [
-            "There are no masks, so this run cannot tell how well the maps find errors.",
-            "The maps show where the model doubts. To learn whether its errors lie there, "
-            "run seg-uncertainty evaluate on some images that have masks.",
-        ]
     if not metrics["pixels"]:
         return ["No pixel is labelled, so the maps cannot be judged.", "Check the masks and the void label."]
-    if mixed_up := _mixed_up_classes(metrics):
+    if mixed_up := mixed_up_classes(metrics):
         return mixed_up
     best = best_map(metrics)
     if best is None:
@@ -101,22 +87,20 @@ def verdict(
     return sentences
 
 
-def labels_verdict(metrics: Mapping[str, Any] | None) -> list[str]:
+def labels_verdict(metrics: Mapping[str, Any]) -> list[str]:
     """As `verdict`, for labels that come with no probabilities."""
     advice = "Labels alone show no doubt. For a map of where they are likely wrong, add --second-opinion."
-    if metrics is None:
-        return ["There are no masks, so these labels are only counted and shown.", advice]
     if not metrics["pixels"]:
         return ["No pixel of the masks is labelled.", "Check the masks and the void label."]
-    if mixed_up := _mixed_up_classes(metrics):
+    if mixed_up := mixed_up_classes(metrics):
         return mixed_up
     wrong = _percent(1 - metrics["pixel_accuracy"])
     return [f"The labels differ from the masks on {wrong} of the labelled pixels.", advice]
 
 
-def _mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
+def mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
     """A verdict, where the labels are no better than chance and would be good under other names."""
-    if not metrics.get("confusion"):
+    if not (metrics["pixels"] and metrics.get("confusion")):
         return []
     shares = np.array(metrics["confusion"]) / metrics["pixels"]
     accuracy, guessing = shares.trace(), shares.sum(axis=1).max()

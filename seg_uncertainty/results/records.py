@@ -214,6 +214,16 @@ class Failure(_Record):
     error: str
 
 
+class RequirementRecord(_Record):
+    """The outcome of one `--require`. `grounds` goes on from "met" or "not met"."""
+
+    figure: str
+    sign: str
+    bound: float
+    met: bool
+    grounds: str
+
+
 class OwnMap(_Record):
     """A map that one feature adds, described so that the folder can be drawn without that feature."""
 
@@ -248,6 +258,7 @@ class RunRecord(_Record):
     images: int = 0
     failed: list[Failure] = []
     warnings: list[str] = []
+    requirements: list[RequirementRecord] = []
     classes: list[ClassRecord]
     void: int
     void_class: int | None = None
@@ -303,7 +314,7 @@ class RunRecord(_Record):
         return self.model_dump(
             exclude={
                 key
-                for key in ("void_class", "stale", "redraw", "resume_with", "videos")
+                for key in ("void_class", "stale", "redraw", "resume_with", "videos", "requirements")
                 if self._is_default(key)
             }
         )

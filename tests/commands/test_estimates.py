@@ -70,9 +70,8 @@ def test_the_estimates_are_near_the_truth_that_stands_beside_them(new, capsys):
             estimate[name]["value"] == pytest.approx(results.metrics[name], abs=0.02) and estimate["trusted"]
         )
     sentence = f"the mIoU is {estimate['miou']['value']:.2f}"
-    assert sentence in capsys.readouterr().out and sentence in (results.path / "report.html").read_text(
-        "utf-8"
-    )
+    assert sentence in capsys.readouterr().out
+    assert f"{estimate['miou']['value']:.3f} (" in (results.path / "report.html").read_text("utf-8")
 
 
 def test_a_half_labelled_mask_does_not_judge_the_areas(new):

@@ -40,7 +40,7 @@ def test_they_are_scored_and_ranked_by_their_errors(capsys):
     assert not (results.path / "maps").exists() and "mean_confidence" not in results.images[0]
     said = capsys.readouterr().out
     assert "Most errors: b, a" in said and "ECE" not in said and "calibrate" not in said
-    assert "differ from the masks on 35.0%" in (results.path / "report.html").read_text()
+    assert "Pixel accuracy</td><td>65.0%" in (results.path / "report.html").read_text()
 
 
 def test_overlays_show_the_classes_and_are_drawn_again():

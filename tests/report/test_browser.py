@@ -13,7 +13,7 @@ pytestmark = IN_BROWSER
 
 def test_the_page_shows_its_evidence_and_names_as_text(page, report):
     page.goto(report.as_uri())
-    expect(page.locator("h1")).to_contain_text("finds errors best, and it beats one pass")
+    expect(page.locator("#evidence h3").first).to_contain_text("finds errors best, and it beats one pass")
     expect(page.locator(".thumb .name")).to_have_text(NAMES)
     expect(page.locator("#classes table:not(#confusion) td:first-child")).to_have_text(list(CLASSES.names))
     expect(page.locator("#failed td")).to_have_text([MARKUP, "cut off"])
@@ -188,7 +188,7 @@ def test_a_small_laptop_shows_the_whole_viewer(page, report, tmp_path):
 
 def test_a_run_without_masks(page, tmp_path):
     page.goto(write_results(tmp_path, ["plain"], masks=False).as_uri())
-    expect(page.locator("h1")).to_contain_text("no masks")
+    expect(page.locator("h1")).to_contain_text("not known yet")
     expect(page.locator("#evidence, #top-label-errors, #failed")).to_have_count(0)
     page.click(".thumb")
     expect(page.locator("#compare option")).to_have_count(2)

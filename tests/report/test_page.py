@@ -9,7 +9,6 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.privacy import PathHider
-from seg_uncertainty.report.verdict import verdict
 from tests.report.pages import CLASSES, MARKUP, fields, write_results
 
 
@@ -23,9 +22,9 @@ def folder(written, tmp_path):
     return shutil.copytree(written.parent, tmp_path / "out")
 
 
-def test_the_page_starts_with_the_verdict_and_holds_no_markup_of_the_user(written):
+def test_the_page_starts_with_one_figure_and_holds_no_markup_of_the_user(written):
     page, metrics = written.read_text(encoding="utf-8"), written.with_name("metrics.json").read_text()
-    assert f"<h1>{verdict(json.loads(metrics))[0]}</h1>" in page
+    assert f"<h1>mIoU <strong>{json.loads(metrics)['miou']:.3f}</strong></h1>" in page
     assert "<img src=x" not in page
     assert page.count("</script>") == page.count("<script") == 2
 

@@ -64,4 +64,3 @@ def test_runs_that_cannot_judge_the_maps_say_why(target, words):
     prediction, suite = fields(0.1)[0], MetricSuite(3)
     suite.update(prediction, target(prediction.labels), prediction.probs)
     assert words in verdict(suite.compute())[0]
-    assert "no masks" in verdict(None)[0]

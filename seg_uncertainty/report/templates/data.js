@@ -32,10 +32,10 @@ function element(tag, properties, ...children) {
 }
 
 function columnWords(column) {
-  return { miou: "mean IoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
+  return { miou: "mIoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
 }
 
-const capital = (words) => words[0].toUpperCase() + words.slice(1);
+const capital = (words) => (words === "mIoU" ? words : words[0].toUpperCase() + words.slice(1));
 const columnTitle = (column) => capital(columnWords(column));
 const wholeNumbers = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 

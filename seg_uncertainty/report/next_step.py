@@ -1,0 +1,114 @@
+"""What to run next, spelt out with the run's own options."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from seg_uncertainty.core.options.base import Options, flag_of
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
+from seg_uncertainty.core.options.run import EvaluateOptions
+from seg_uncertainty.core.options.sources import SourceOptions
+from seg_uncertainty.report.scorecard import Scorecard
+from seg_uncertainty.results.reader import Results
+
+# Stands for the folders of an absolute path, which a page never holds.
+UNKNOWN_FOLDER = "PATH/TO"
+_TO_CORRECT = 20
+# How run.json spells a network, a class table or a calibration that was given from Python.
+_PYTHON_OBJECT = re.compile(r"<\w+[ .].*>$|\w+\(.*\)$", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """A question that is still open, how to answer it, and the commands, quoted for a POSIX shell."""
+
+    question: str
+    how: str
+    commands: Sequence[str]
+
+    @property
+    def hides_folders(self) -> bool:
+        return any(UNKNOWN_FOLDER in command for command in self.commands)
+
+
+def next_step(results: Results, scorecard: Scorecard | None) -> NextStep:
+    """First find where the labels are wrong, then learn how good they are, and then make them better."""
+    run, first = results.run_record, next(results.records(), None)
+    is_calibrated = "error_probability" in (first.columns.maps if first else ())
+    if results.metrics and not is_calibrated:
+        return _calibrate(run.settings)
+    if scorecard or is_calibrated or (first and first.has_second_opinion):
+        return correct_by_hand(results)
+    return _second_opinion(run.settings)
+
+
+def correct_by_hand(results: Results) -> NextStep:
+    out = _out(results.run_record.settings)
+    return NextStep(
+        "Which images are worth correcting?",
+        "Choose those that would gain most. Add --to for the format of your annotation tool.",
+        [_command("select", out, "--count", _TO_CORRECT, "--out", f"{out}-to-fix")],
+    )
+
+
+def _second_opinion(settings: Mapping[str, Any]) -> NextStep:
+    flags = _flags(settings, EvaluateOptions, without=("out", "overwrite"))
+    return NextStep(
+        "Where is it wrong?",
+        "A second opinion finds many errors that the model is sure of. It needs no masks.",
+        [_command("predict", *flags, "--second-opinion", "--out", f"{_out(settings)}-second-opinion")],
+    )
+
+
+def _calibrate(settings: Mapping[str, Any]) -> NextStep:
+    flags = _flags(settings, SourceOptions, ImageOptions, MaskOptions, OpinionOptions)
+    return NextStep(
+        "Where will it be wrong on new images?",
+        "Calibrate on these masks. Then give predict that file as --calibration, for the best maps and for "
+        "an estimate of the quality.",
+        [_command("calibrate", *flags, "--second-opinion", "--out", "calibration.safetensors")],
+    )
+
+
+def _out(settings: Mapping[str, Any]) -> str:
+    """The result folder as it was given, in a form that can have an ending added and is never a flag."""
+    path = PurePath(settings.get("out") or f"{UNKNOWN_FOLDER}/results")
+    if path.name in ("", ".."):
+        return f"{UNKNOWN_FOLDER}/results"
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _flags(settings: Mapping[str, Any], *groups: type[Options], without: Sequence[str] = ()) -> list[str]:
+    """The options of these groups that the run did not leave at their defaults."""
+    fields = {name: field for group in groups for name, field in group.model_fields.items()}
+    words = []
+    for name, value in settings.items():
+        if name not in fields or name in without or value is None:
+            continue
+        if (tuple(value) if isinstance(value, list) else value) != fields[name].default:
+            words += _flag(name, value)
+    return words
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [flag_of(name if value else f"no_{name}")]
+    values = [_word(each) for each in (value if isinstance(value, list) else [value])]
+    if any(map(_PYTHON_OBJECT.match, values)):
+        return [flag_of(name), f"{UNKNOWN_FOLDER}/{name}"]
+    if any(each.startswith("-") for each in values):
+        return [f"{flag_of(name)}={each}" for each in values]
+    return [flag_of(name), *values]
+
+
+def _word(value: Any) -> str:
+    text = str(value)
+    return f"{UNKNOWN_FOLDER}/{PurePath(text).name}" if os.path.isabs(text) else text
+
+
+def _command(*words: Any) -> str:
+    return shlex.join(["seg-uncertainty", *map(_word, words)])
