@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.options.data import ImageOptions
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
+from seg_uncertainty.core.options.sources import SourceOptions
 from seg_uncertainty.data.annotations import Annotation, annotation_extensions, is_claimed, unknown_format
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files, readable
 from seg_uncertainty.data.annotations.yolo import labels_folder
@@ -33,8 +34,9 @@ class _Pairing:
 def find_items(options: ImageOptions) -> list[Item]:
     """The images, sorted by name; with masks, those that have one. `join_channels` comes next."""
     search = _mask_search(options)
-    saved = (*getattr(options, "probabilities", ()), getattr(options, "labels", None))
-    skipped = [folder for folder in (search and search.root, options.images, *saved) if folder]
+    source = options.group(SourceOptions)
+    folders = (search and search.root, options.images, *source.probabilities, source.labels)
+    skipped = [folder for folder in folders if folder]
     images = list_images(options.images, options.image_pattern, skipped, options.every)
     images = [image for image in images if not is_claimed(image.path)] or images
     if search:
@@ -67,17 +69,16 @@ def find_items(options: ImageOptions) -> list[Item]:
 
 def _mask_search(options: ImageOptions) -> MaskSearch | None:
     """None for a command that is given no masks."""
-    root = getattr(options, "masks", None)
-    if root is None:
+    if not isinstance(options, MaskOptions):
         return None
     return MaskSearch(
         options.images,
-        labels_folder(root),
+        labels_folder(options.masks),
         options.image_pattern,
-        getattr(options, "mask_pattern", None),
-        getattr(options, "class_property", None),
-        getattr(options, "mask_position", "auto"),
-        empty_frames=getattr(options, "empty_frames", None),
+        options.mask_pattern,
+        options.class_property,
+        options.mask_position,
+        empty_frames=options.empty_frames,
     )
 
 

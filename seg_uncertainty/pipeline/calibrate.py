@@ -130,8 +130,10 @@ def _bound_flags(options: CalibrateOptions, sampled: bool) -> str:
         words += ["--one-pass"] if options.one_pass else ["--samples", str(options.samples)]
     if options.probabilities or options.labels:
         words += ["--probabilities", "DIR"] * len(options.probabilities) or ["--labels", "DIR"]
-        for name in ("output", "axes"):
-            words += [f"--{name}", getattr(options, name)] * (getattr(options, name) != "auto")
+        if options.changed("output"):
+            words += ["--output", options.output]
+        if options.changed("axes"):
+            words += ["--axes", options.axes]
     if options.changed("draws"):
         words += ["--draws", options.draws]
     if options.flips != "none":

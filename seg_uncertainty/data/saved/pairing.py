@@ -4,14 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
-from seg_uncertainty.core.options.data import ImageOptions
+from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.annotations import annotation_extensions, is_claimed
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
 from seg_uncertainty.data.matching import AmbiguousPairError, MaskSearch, pair
@@ -61,7 +59,7 @@ def _saved_files(
     items: dict[Found, Item], root: Path, what: str, options: ImageOptions
 ) -> dict[Found, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
-    position = cast(MaskPosition, getattr(options, "mask_position", "auto"))
+    position = options.group(MaskOptions).mask_position
     search = MaskSearch(options.images, root, position=position, predicted=True)
     files = _files(root, what, options, list(items.values()))
     drawings = [file for file in files if what == "label" and is_claimed(file.path)]
@@ -85,7 +83,7 @@ def _saved_files(
 
 def _files(root: Path, what: str, options: ImageOptions, items: Sequence[Item]) -> list[Found]:
     """Those under `root` that may be outputs. Images and masks may lie among them."""
-    skipped = [folder for folder in (options.images, getattr(options, "masks", None)) if folder]
+    skipped = [options.images, options.masks] if isinstance(options, MaskOptions) else [options.images]
     files = list_files(
         root, None, what, skipped, ARRAY_EXTENSIONS if what == "probability" else annotation_extensions()
     )
