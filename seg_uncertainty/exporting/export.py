@@ -28,7 +28,7 @@ from seg_uncertainty.exporting.conversion import EXAMPLES, TOLERANCE, check_expo
 from seg_uncertainty.exporting.graph import MapsGraph
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.stack import stack
-from seg_uncertainty.inference.tiled import Layout
+from seg_uncertainty.inference.tiled import TileLayout
 from seg_uncertainty.models.distilled import head_of
 from seg_uncertainty.models.inspection import refuse_sigmoids
 
@@ -63,14 +63,14 @@ def export_network(options: Network, given: Path | AnyCalibration | None, out: P
         source = source.with_class_map(class_map)
         spec = replace(loaded.spec, class_map=class_map)
         loaded = replace(loaded, classes=class_map.classes, ignore_index=class_map.ignore, spec=spec)
-    ours = stack(source, Layout(), loaded.resize)
+    ours = stack(source, TileLayout(), loaded.resize)
     example = noise(2, channels, *EXAMPLES[source.dims])
     if (classes := ours.predict(example).probs.shape[1]) != len(loaded.classes):
         raise InputError(f"the network predicts {classes} classes, and {len(loaded.classes)} are listed")
     if calibration:
         with about(_name(given)):
             check_binding(calibration, replace(ours.binding(), spec=loaded.spec), classes)
-        ours = stack(source, Layout(), loaded.resize, calibration=calibration)
+        ours = stack(source, TileLayout(), loaded.resize, calibration=calibration)
     head = None if class_map else copy.deepcopy(head_of(loaded.model))
     with waiting("exporting"), atomic_path(out) as path:
         model = convert(

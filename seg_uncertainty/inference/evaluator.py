@@ -27,7 +27,7 @@ from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.stack import stack
-from seg_uncertainty.inference.tiled import Layout
+from seg_uncertainty.inference.tiled import TileLayout
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.inspection import refuse_sigmoids
 from seg_uncertainty.second_opinion.opinion import OpinionModel
@@ -80,7 +80,7 @@ class EpistemicEvaluator:
         self._class_map = spec.class_map
         if spec.class_map:
             self._source = self._source.with_class_map(spec.class_map)
-        self._layout = Layout(options.tile or None, options.overlap or None)
+        self._layout = TileLayout(options.tile or None, options.overlap or None)
         members: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
         for member in members:
             refuse_sigmoids(member, "an evaluator")

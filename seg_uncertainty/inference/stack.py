@@ -23,14 +23,14 @@ from seg_uncertainty.core.windows import Window, crop, grid, part_of, whole, wid
 from seg_uncertainty.inference.overlapping import EachClass
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
 from seg_uncertainty.inference.second_opinion import WithDisagreement, WithSecondOpinion
-from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Layout, Tiled
+from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Tiled, TileLayout
 from seg_uncertainty.second_opinion.opinion import OpinionModel
 from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 
 def stack(
     source: Predictor,
-    layout: Layout | None,
+    layout: TileLayout | None,
     resize: Resize | None = None,
     opinions: Sequence[OpinionModel] = (),
     calibration: AnyCalibration | None = None,

@@ -25,7 +25,7 @@ _DERIVED = ("labels", "confidence", "entropy", "expected_entropy", "label_sets")
 _BLOCK_VALUES = 2**21
 
 
-class Layout:
+class TileLayout:
     """How inputs are cut. `tile` and `overlap` are pixels: one number for all axes, or one for each."""
 
     def __init__(self, tile: Size = None, overlap: Size = None) -> None:
@@ -115,7 +115,7 @@ class FieldStack:
 class Tiled(Wrapper):
     """Cuts its input as `layout` says, predicts the tiles in batches, and cross-fades their fields."""
 
-    def __init__(self, inner: Predictor, layout: Layout) -> None:
+    def __init__(self, inner: Predictor, layout: TileLayout) -> None:
         super().__init__(inner)
         self._layout = layout
 

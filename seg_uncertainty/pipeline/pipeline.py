@@ -43,7 +43,7 @@ from seg_uncertainty.inference.predictor import (
     WithSinglePass,
 )
 from seg_uncertainty.inference.stack import stack
-from seg_uncertainty.inference.tiled import Layout
+from seg_uncertainty.inference.tiled import TileLayout
 from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropout
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
@@ -68,7 +68,7 @@ class Pipeline:
         calibration: Path | AnyCalibration | None = None,
     ) -> None:
         self.device, self._options, self._calibration_file = device, options, calibration
-        self._layout = Layout(options.tile or None, options.overlap or None)
+        self._layout = TileLayout(options.tile or None, options.overlap or None)
         self.calibration = as_calibration(calibration) if calibration else None
         asked = replace(given_spec(options), stored_values=options.stored_values)
         asked = asked.over(self.calibration.binding.spec if self.calibration else None)
@@ -85,7 +85,7 @@ class Pipeline:
             with about(self._calibration_file):
                 check_problems(self.calibration, len(self.problems))
         if self.source.tile:
-            self._layout = Layout(self.source.tile, options.overlap or None)
+            self._layout = TileLayout(self.source.tile, options.overlap or None)
         self.mpp = chosen_mpp(options.mpp, self.source.spec.mpp)
         opinion = self.calibration.by_class[0].second_opinion if self.calibration else None
         self._bands = options.bands

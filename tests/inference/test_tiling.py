@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import crop, widened
-from seg_uncertainty.inference.tiled import Layout
+from seg_uncertainty.inference.tiled import TileLayout
 from seg_uncertainty.inference.tiling import Axis, blend_tiles, tile_views, with_context
 
 
@@ -109,7 +109,9 @@ def test_finished_tiles_are_let_go():
 
 def test_ten_times_the_pixels_cost_at_most_ten_times_the_area():
     def area(side):
-        views = [[axis.view(index) for index in range(axis.count)] for axis in Layout(512).axes((side, side))]
+        views = [
+            [axis.view(index) for index in range(axis.count)] for axis in TileLayout(512).axes((side, side))
+        ]
         assert {view.stop - view.start for line in views for view in line} == {512}
         return math.prod(512 * len(line) for line in views)
 
@@ -117,25 +119,25 @@ def test_ten_times_the_pixels_cost_at_most_ten_times_the_area():
 
 
 def test_only_large_inputs_are_tiled_without_being_asked():
-    assert Layout().axes((2048, 2048)) == [Axis(2048, 2048, 0)] * 2
-    assert Layout().axes((2048, 2049)) == [Axis(2048, 1024, 128), Axis(2049, 1024, 128)]
-    assert Layout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
+    assert TileLayout().axes((2048, 2048)) == [Axis(2048, 2048, 0)] * 2
+    assert TileLayout().axes((2048, 2049)) == [Axis(2048, 1024, 128), Axis(2049, 1024, 128)]
+    assert TileLayout().axes((200, 200, 200)) == [Axis(200, 128, 16)] * 3
 
 
 def test_many_classes_call_for_smaller_tiles():
-    assert Layout().axes((1024, 1024), 150) == [Axis(1024, 1024, 0)] * 2
-    assert Layout().axes((4000, 4000), 150) == [Axis(4000, 1024, 128)] * 2
-    assert Layout().axes((2048, 2048), 150) == [Axis(2048, 448, 56)] * 2
-    assert Layout().axes((480, 480), 847) == [Axis(480, 192, 24)] * 2
-    assert Layout().axes((200, 200, 200), 117) == [Axis(200, 64, 8)] * 3
-    assert Layout(512).axes((600, 600), 4096) == [Axis(600, 512, 64)] * 2
+    assert TileLayout().axes((1024, 1024), 150) == [Axis(1024, 1024, 0)] * 2
+    assert TileLayout().axes((4000, 4000), 150) == [Axis(4000, 1024, 128)] * 2
+    assert TileLayout().axes((2048, 2048), 150) == [Axis(2048, 448, 56)] * 2
+    assert TileLayout().axes((480, 480), 847) == [Axis(480, 192, 24)] * 2
+    assert TileLayout().axes((200, 200, 200), 117) == [Axis(200, 64, 8)] * 3
+    assert TileLayout(512).axes((600, 600), 4096) == [Axis(600, 512, 64)] * 2
 
 
 def test_each_axis_can_have_its_own_tile_and_overlap():
-    assert Layout((8, 64), None).axes((9, 99)) == [Axis(9, 8, 1), Axis(99, 64, 8)]
-    assert Layout(64, (0, 32)).axes((9, 99)) == [Axis(9, 64, 0), Axis(99, 64, 32)]
+    assert TileLayout((8, 64), None).axes((9, 99)) == [Axis(9, 8, 1), Axis(99, 64, 8)]
+    assert TileLayout(64, (0, 32)).axes((9, 99)) == [Axis(9, 64, 0), Axis(99, 64, 32)]
     with pytest.raises(InputError, match="2 values for 3 axes"):
-        Layout((8, 8)).axes((9, 9, 9))
+        TileLayout((8, 8)).axes((9, 9, 9))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_each_axis_can_have_its_own_tile_and_overlap():
 )
 def test_bad_tiles_are_refused_at_once(tile, overlap, message):
     with pytest.raises(InputError, match=message):
-        Layout(tile, overlap)
+        TileLayout(tile, overlap)
 
 
 def test_the_memory_of_a_stream_does_not_grow_with_its_width(monkeypatch):

@@ -13,7 +13,7 @@ from seg_uncertainty.inference import tiled as tiled_module
 from seg_uncertainty.inference.predictor import Images, Predictor, WithSinglePass
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.inference.stack import Calibrated, Resized, Slices
-from seg_uncertainty.inference.tiled import AUTO_TILE, Layout, Tiled
+from seg_uncertainty.inference.tiled import AUTO_TILE, Tiled, TileLayout
 from seg_uncertainty.models.noise import add_noise_head
 from tests.inference.nets import batches_for, noise, pointwise
 
@@ -23,7 +23,7 @@ def predictor_for(model):
 
 
 def wrapped(predictor, tile=None, overlap=None, calibration=None):
-    tiled = Tiled(WithSinglePass(predictor), Layout(tile, overlap))
+    tiled = Tiled(WithSinglePass(predictor), TileLayout(tile, overlap))
     return Slices(Calibrated(tiled, calibration) if calibration else tiled)
 
 
