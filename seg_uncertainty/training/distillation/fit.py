@@ -14,7 +14,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.prediction import entropy_of
 from seg_uncertainty.models.distilled import STRIDES, DistilledHead, HeadRecord, channels_last, fit_to
-from seg_uncertainty.training.distillation.teacher import Example
+from seg_uncertainty.training.distillation.teacher import TeacherExample
 
 BATCH_PIXELS = 12 * 64**2
 _SIDE = {2: 64, 3: 32}
@@ -33,7 +33,12 @@ class HeadFit:
     """Each step depends only on the state and its number, so a fit that resumes ends as an unbroken one."""
 
     def __init__(
-        self, record: HeadRecord, examples: Sequence[Example], steps: int, seed: int, device: torch.device
+        self,
+        record: HeadRecord,
+        examples: Sequence[TeacherExample],
+        steps: int,
+        seed: int,
+        device: torch.device,
     ) -> None:
         self.done, self._steps, self._seed, self._device = 0, steps, seed, device
         self._examples = examples
@@ -114,7 +119,7 @@ def _cells(values: Tensor) -> Tensor:
     return (F.avg_pool2d if values.ndim == 4 else F.avg_pool3d)(padded, _CELL)[0, 0]
 
 
-def _new_head(record: HeadRecord, examples: Sequence[Example], seed: int) -> DistilledHead:
+def _new_head(record: HeadRecord, examples: Sequence[TeacherExample], seed: int) -> DistilledHead:
     """It starts near the ordinary pass, and at the teacher's overall level."""
     head, generator = DistilledHead(record), torch.Generator().manual_seed(seed % 2**63)
     some = examples[:: max(1, len(examples) // 8)]

@@ -20,7 +20,7 @@ from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.distilled import DistilledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of
 from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit
-from seg_uncertainty.training.distillation.teacher import Example, Teacher, altered
+from seg_uncertainty.training.distillation.teacher import Teacher, TeacherExample, altered
 from seg_uncertainty.training.distillation.work import WorkFolder, digest_of
 
 # By default the examples hold this many pixels or bytes, in so many crops, and an image is seen so often.
@@ -119,14 +119,14 @@ class Distillation:
 
     def _examples(
         self, teacher: Teacher, record: HeadRecord, wanted: int | None
-    ) -> tuple[list[Example], list[str]]:
+    ) -> tuple[list[TeacherExample], list[str]]:
         """The examples, and a digest of what each was made from."""
         values = 2 * record.classes + 5 + sum(tap.channels / math.prod(tap.stride) for tap in record.taps)
         count = wanted or min(math.ceil(min(_PIXELS, _BYTES / (2 * values)) / self._pixels), _CROPS)
-        examples: list[Example] = []
+        examples: list[TeacherExample] = []
         digests: list[str] = []
 
-        def make(image: Tensor, seed: int, alter: bool) -> Example:
+        def make(image: Tensor, seed: int, alter: bool) -> TeacherExample:
             return teacher.example(altered(image, seed) if alter else image, record.taps, seed)
 
         with progress_bar(desc="sampling", total=count, unit="crop") as bar:

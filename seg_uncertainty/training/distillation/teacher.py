@@ -23,7 +23,7 @@ from seg_uncertainty.sampling.network import NetworkSampler
 _MOST_VALUES = 16
 
 
-class Example(TypedDict):
+class TeacherExample(TypedDict):
     """One crop, on the CPU. Each tensor is `(1, C, *spatial)`."""
 
     logits: Tensor
@@ -57,14 +57,14 @@ class Teacher(SampledPredictor):
         prediction = self.predict(image)
         return torch.stack([prediction.maps[name] for name in DISTILLED_MAPS], dim=1), prediction.probs
 
-    def example(self, image: Tensor, taps: Sequence[Tap], seed: int) -> Example:
+    def example(self, image: Tensor, taps: Sequence[Tap], seed: int) -> TeacherExample:
         maps, mean = self.maps(image, seed)
         student = self.networks[0]
         with tapped(student.loop.root.model, taps, lambda _, features: _stored(features)) as features:
             logits = student.single_pass(self._placed(image)).logits
         # T samples fall short of the variance by a T-th, and of the mutual information by nearly that.
         unbiased = maps * (self.count / (self.count - 1) if self.is_random else 1)
-        return Example(
+        return TeacherExample(
             logits=_stored(logits - logits.amax(dim=1, keepdim=True)),
             features=features,
             doubt=_stored(entropy_of(logits.softmax(dim=1))[:, None]),
