@@ -14,7 +14,7 @@ from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.prefetch import prefetched
 from seg_uncertainty.training.augment import Augmenter
-from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
+from seg_uncertainty.training.inputs import SIZE_MULTIPLE, NetworkInputs
 
 CropBatch = tuple[Tensor, Tensor]
 
@@ -31,7 +31,7 @@ class RandomCrops:
 
     def __init__(
         self,
-        inputs: Inputs,
+        inputs: NetworkInputs,
         anchors: dict[int, np.ndarray],
         options: TrainOptions,
         counts: np.ndarray | None = None,
@@ -99,7 +99,7 @@ class RandomCrops:
         return int(order[place])
 
 
-def _crop_size(given: tuple[int, ...], inputs: Inputs) -> tuple[int, ...]:
+def _crop_size(given: tuple[int, ...], inputs: NetworkInputs) -> tuple[int, ...]:
     dims = inputs.dims
     if len(given) not in (0, 1, dims):
         raise InputError(f"the network is {dims}D, so --crop takes one side or {dims}; got {len(given)}")

@@ -19,7 +19,7 @@ from seg_uncertainty.training.examples import CACHE_BYTES, Examples, Patch
 SIZE_MULTIPLE = 32
 
 
-class Inputs:
+class NetworkInputs:
     """Normalised float32 patches with `channels` channels and `dims` spatial axes."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Inputs:
         return self._statistics[index]
 
 
-class ResizedInputs(Inputs):
+class ResizedInputs(NetworkInputs):
     """Each image, or each slice for a 2D network, resized as prediction does it. Labels are never mixed."""
 
     def __init__(self, *arguments: Any, resize: Resize, **options: Any) -> None:

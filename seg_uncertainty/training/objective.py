@@ -34,7 +34,7 @@ from seg_uncertainty.sampling.output_shape import refuse_several
 from seg_uncertainty.sampling.probe import ProbeResult, find_random_layers
 from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.examples import cover
-from seg_uncertainty.training.inputs import SIZE_MULTIPLE, Inputs
+from seg_uncertainty.training.inputs import SIZE_MULTIPLE, NetworkInputs
 from seg_uncertainty.training.statistics import SplitStatistics
 
 T = TypeVar("T")
@@ -186,7 +186,7 @@ class Objective:
 class WholeImages:
     """Predicts the labelled images of a split; at `least`, the size of a crop, if the network needs that."""
 
-    def __init__(self, inputs: Inputs, forward: Forward, least: tuple[int, ...]) -> None:
+    def __init__(self, inputs: NetworkInputs, forward: Forward, least: tuple[int, ...]) -> None:
         self.inputs = inputs
         self.pixels = sum(map(math.prod, inputs.shapes))
         self._forward = forward

@@ -83,7 +83,7 @@ class SplitStatistics:
             There are about `crops` in all, so that a long run does not keep returning to the same ones.
         checksum: Of all pixels and labels, so that a run is never resumed on other data.
 
-    Overlapping classes are `parts` problems. Their K counts each one's background and class in turn.
+    Overlapping classes are a problem each. Their K counts each one's background and class in turn.
     """
 
     def __init__(

@@ -40,7 +40,7 @@ from seg_uncertainty.training.dataset import (
     warn_of_missing_classes,
 )
 from seg_uncertainty.training.folder import TrainingFolder, TrainingRecord
-from seg_uncertainty.training.inputs import Inputs, ResizedInputs, moved_anchors
+from seg_uncertainty.training.inputs import NetworkInputs, ResizedInputs, moved_anchors
 from seg_uncertainty.training.loop import Loop
 from seg_uncertainty.training.network import (
     check_outputs,
@@ -152,7 +152,7 @@ def _set_up(
 def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume: bool) -> None:
     options, data, statistics, start = setup.options, setup.data, setup.statistics, setup.start
     model, classes, dims = start.model, start.classes, spatial_dims(start.model)
-    kind = partial(ResizedInputs, resize=start.spec.resize) if start.spec.resize else Inputs
+    kind = partial(ResizedInputs, resize=start.spec.resize) if start.spec.resize else NetworkInputs
     feed = partial(kind, normalization=start.spec.scaling, channels=setup.channels, dims=dims)
     layout = data.train.layout
     inputs = feed(data.train.examples, layout.shapes)

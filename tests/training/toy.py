@@ -12,7 +12,7 @@ from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import measure_split, open_dataset
-from seg_uncertainty.training.inputs import Inputs
+from seg_uncertainty.training.inputs import NetworkInputs
 
 
 def network(num_classes, in_channels, conv=nn.Conv2d, norm=nn.BatchNorm2d):
@@ -80,7 +80,7 @@ def crops_of(run: TrainOptions, channels=3, dims=2) -> RandomCrops:
     """Crops of raw pixel values."""
     classes = ClassTable.of(int(run.classes))
     split = open_dataset(run, classes, run.ignore).train
-    inputs = Inputs(split.examples, split.layout.shapes, PRESETS["none"], channels=channels, dims=dims)
+    inputs = NetworkInputs(split.examples, split.layout.shapes, PRESETS["none"], channels=channels, dims=dims)
     return RandomCrops(inputs, measure_split(split, classes, channels, dims).anchors, run)
 
 
