@@ -31,7 +31,7 @@ _TOKEN = re.compile(r"[^\s,;|:=\"'()\[\]]+")
 _TITLE = re.compile(r"\b(classes|labels|categories|legend|names)\b|:$|^(name|class|label)$", re.I)
 
 
-class Row(NamedTuple):
+class ClassRow(NamedTuple):
     """One class as its table gives it. `where` is its place, for messages."""
 
     where: str
@@ -41,7 +41,7 @@ class Row(NamedTuple):
     region: tuple[int, ...] = ()
 
 
-def rows_of_json(document: Any) -> list[Row]:
+def rows_of_json(document: Any) -> list[ClassRow]:
     """A list of names or records, or a mapping between ids, names and colours; maybe under one key."""
     if isinstance(document, dict):
         keys = {fold(key): value for key, value in document.items() if isinstance(value, dict | list)}
@@ -61,7 +61,7 @@ def rows_of_json(document: Any) -> list[Row]:
     return [_entry(f"the entry {key[:60]!r}", key, value) for key, value in document.items()]
 
 
-def rows_of_lines(lines: Lines) -> list[Row]:
+def rows_of_lines(lines: Lines) -> list[ClassRow]:
     """Rows under a header, one line of names, rows such as `R G B name`, or one name a line."""
     _check_length(lines)
     table = rows_under_header(lines, lambda columns: len(_COLUMNS & columns) >= 2)
@@ -71,7 +71,7 @@ def rows_of_lines(lines: Lines) -> list[Row]:
         return [_row(where, fields) for where, fields in table.items()]
     if len(lines) == 1 and len(_split(lines[0][1])[0]) < 2:
         names = re.split("[,;\t]", lines[0][1].strip(",;\t"))
-        return [Row("line 1", name.strip(_PUNCTUATION)) for name in names]
+        return [ClassRow("line 1", name.strip(_PUNCTUATION)) for name in names]
     rows = _bare_rows(lines) or _names(lines)
     if len(rows) > 1 and all(re.search("[,;\t|]", row.name or "") for row in rows):
         raise InputError(
@@ -123,7 +123,7 @@ def _has_regions(labels: dict[str, Any]) -> bool:
     return joined and "0" in labels.values()
 
 
-def _regions(labels: dict[str, Any]) -> list[Row]:
+def _regions(labels: dict[str, Any]) -> list[ClassRow]:
     _check_length(labels)
     rows = []
     for name, ids in labels.items():
@@ -133,11 +133,11 @@ def _regions(labels: dict[str, Any]) -> list[Row]:
         )
         if not region or len(region) < len(values):
             raise InputError(f"{where} must be a label from 0 to 65534, or a list of them such as [1, 2]")
-        rows.append(Row(where, name, region=region))
+        rows.append(ClassRow(where, name, region=region))
     return rows
 
 
-def _entry(where: str, key: str | None, value: Any) -> Row:
+def _entry(where: str, key: str | None, value: Any) -> ClassRow:
     fields = {} if key is None else {"name" if integer(key) is None else "id": key}
     if isinstance(value, dict):
         return _row(where, fields | {fold(name): field for name, field in value.items()})
@@ -146,7 +146,7 @@ def _entry(where: str, key: str | None, value: Any) -> Row:
     return _row(where, fields | {"id" if "name" in fields else "name": value})
 
 
-def _row(where: str, fields: dict[str, Any]) -> Row:
+def _row(where: str, fields: dict[str, Any]) -> ClassRow:
     given = {key: value for key, value in fields.items() if value not in ("", None)}
     either = [given[key] for key in _EITHER if key in given]
     names = [given[key] for key in _NAMES if key in given] + [v for v in either if integer(v) is None]
@@ -163,7 +163,7 @@ def _row(where: str, fields: dict[str, Any]) -> Row:
         raise InputError(f"{where} is not a class; give each a name, and an id and a color if you wish")
     name = names[0].strip() if names else None
     color = _color(where, colors[0]) if colors else None
-    return Row(where, name, numbers[0] if numbers else None, color)
+    return ClassRow(where, name, numbers[0] if numbers else None, color)
 
 
 def _color(where: str, value: Any) -> Color:
@@ -192,7 +192,7 @@ def _split(line: str) -> tuple[list[str], str]:
     return before + after, name + ")" * unclosed
 
 
-def _bare_rows(lines: Lines) -> list[Row]:
+def _bare_rows(lines: Lines) -> list[ClassRow]:
     """Rows without a header, such as `R G B name` or `id,name`. Empty if the lines are just names."""
     split = {line: _split(line) for _, line in lines}
     # In "grade 2" the number is an id only if every line is like that, and no name then repeats.
@@ -203,7 +203,7 @@ def _bare_rows(lines: Lines) -> list[Row]:
     width = mode([len(split[line][0]) for _, line in reversed(lines)] or [0])
     if not width:
         return []
-    rows: list[Row] = []
+    rows: list[ClassRow] = []
     for number, line in lines:
         values, name = split[line]
         if not rows and len(values) != width and line.lstrip(_PUNCTUATION)[:1].isalpha():
@@ -220,8 +220,8 @@ def _bare_rows(lines: Lines) -> list[Row]:
     return rows
 
 
-def _names(lines: Lines) -> list[Row]:
-    rows = [Row(f"line {number}", line.strip(_PUNCTUATION)) for number, line in lines]
+def _names(lines: Lines) -> list[ClassRow]:
+    rows = [ClassRow(f"line {number}", line.strip(_PUNCTUATION)) for number, line in lines]
     titles = [place for place, (_, line) in enumerate(lines[:3]) if _TITLE.search(line.strip(' \t,;"'))]
     if titles and (titles[0] == 0 or fold(lines[titles[-1]][1]) in _COLUMNS):
         return rows[titles[-1] + 1 :]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, about
-from seg_uncertainty.data.class_rows import Row, rows_of_json, rows_of_lines
+from seg_uncertainty.data.class_rows import ClassRow, rows_of_json, rows_of_lines
 from seg_uncertainty.data.known_classes import KNOWN_CLASSES
 from seg_uncertainty.data.tables import fold, integer, read_table
 
@@ -42,7 +42,9 @@ def read_classes(
     if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
         with about("--classes"):
             names = enumerate(spec.strip(",").split(","), 1)
-            return _of_rows([Row(f"name {place}", name.strip()) for place, name in names], ignore, outputs)
+            return _of_rows(
+                [ClassRow(f"name {place}", name.strip()) for place, name in names], ignore, outputs
+            )
     with about(f"the class table {spec}"):
         return _of_rows(read_table(path, rows_of_json, rows_of_lines), ignore, outputs)
 
@@ -77,7 +79,7 @@ def _of_count(count: int, ignore: int | None) -> ClassTable:
     return ClassTable.of({number: f"class_{number}" for number in ids if number != ignore})
 
 
-def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[ClassTable, int | None]:
+def _of_rows(rows: list[ClassRow], ignore: int | None, outputs: int | None) -> tuple[ClassTable, int | None]:
     if rows and rows[0].region:
         return _of_regions(rows, ignore)
     if not _all_have(rows, "id"):
@@ -101,7 +103,7 @@ def _of_rows(rows: list[Row], ignore: int | None, outputs: int | None) -> tuple[
     return table, ignore
 
 
-def _of_regions(rows: list[Row], ignore: int | None) -> tuple[ClassTable, int | None]:
+def _of_regions(rows: list[ClassRow], ignore: int | None) -> tuple[ClassTable, int | None]:
     """As in nnU-Net, each but the background and the void label has an output, in the file's order."""
     void = [row for row in rows if fold(row.name or "") in VOID_NAMES]
     kept = [row for row in rows if row.region != (0,) and row not in void]
@@ -112,14 +114,14 @@ def _of_regions(rows: list[Row], ignore: int | None) -> tuple[ClassTable, int | 
     return table, ignore
 
 
-def _is_void(row: Row, ignore: int | None) -> bool:
+def _is_void(row: ClassRow, ignore: int | None) -> bool:
     name = fold(row.name or "")
     if row.id in (ignore, -1) or (row.id == 255 and name in VOID_NAMES + _VOID_NAMES_AT_255):
         return True
     return ignore is None and name in VOID_NAMES
 
 
-def _all_have(rows: list[Row], field: str) -> bool:
+def _all_have(rows: list[ClassRow], field: str) -> bool:
     missing = [row.where for row in rows if getattr(row, field) is None]
     if 0 < len(missing) < len(rows):
         word = field.replace("color", "colour")

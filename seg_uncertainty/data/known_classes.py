@@ -1,7 +1,7 @@
 """The classes of public data sets that `--classes` knows by name, with the ids of their published masks."""
 
 from seg_uncertainty.core.classes import Color
-from seg_uncertainty.data.class_rows import Row
+from seg_uncertainty.data.class_rows import ClassRow
 
 # The 19 classes that the benchmark scores, in the order of their training ids: raw id and colour.
 _CITYSCAPES: dict[str, tuple[int, Color]] = {
@@ -50,8 +50,8 @@ monitor, bulletin board, shower, radiator, glass, clock, flag
 """
 
 
-def _rows(names: str) -> list[Row]:
-    return [Row(name.strip(), name.strip(), id) for id, name in enumerate(names.split(","))]
+def _rows(names: str) -> list[ClassRow]:
+    return [ClassRow(name.strip(), name.strip(), id) for id, name in enumerate(names.split(","))]
 
 
 def _voc_color(id: int) -> Color:
@@ -63,14 +63,14 @@ def _voc_color(id: int) -> Color:
     return channels[0], channels[1], channels[2]
 
 
-KNOWN_CLASSES: dict[str, list[Row]] = {
+KNOWN_CLASSES: dict[str, list[ClassRow]] = {
     "cityscapes": [
-        *(Row(name, name, id, color) for id, (name, (_, color)) in enumerate(_CITYSCAPES.items())),
-        Row("void", "void", 255, (0, 0, 0)),
+        *(ClassRow(name, name, id, color) for id, (name, (_, color)) in enumerate(_CITYSCAPES.items())),
+        ClassRow("void", "void", 255, (0, 0, 0)),
     ],
     "voc": [
         *(row._replace(color=_voc_color(id)) for id, row in enumerate(_rows(_VOC))),
-        Row("void", "void", 255, _voc_color(255)),
+        ClassRow("void", "void", 255, _voc_color(255)),
     ],
     "ade20k": _rows(f"void, {_ADE20K}"),
 }

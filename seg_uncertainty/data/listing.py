@@ -43,7 +43,7 @@ _STORES = (".zarr", ".n5")
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class FoundFile:
     """A file. `folders` and `stem` are what it is paired by: its path, less a pattern's fixed text.
 
     A DICOM series counts as one, and its `relative` ends in a slash.
@@ -54,15 +54,15 @@ class Found:
     folders: tuple[str, ...] = field(compare=False)
     stem: str = field(compare=False)
 
-    def as_named(self) -> "Found":
+    def as_named(self) -> "FoundFile":
         """The same file, to be paired by its whole path."""
         *folders, stem = without_extension(self.relative).split("/")
-        return Found(self.path, self.relative, tuple(folders), stem)
+        return FoundFile(self.path, self.relative, tuple(folders), stem)
 
 
 def list_files(
     root: Path, pattern: str | None, flag: str, exclude: Sequence[Path] = (), more: tuple[str, ...] = ()
-) -> list[Found]:
+) -> list[FoundFile]:
     """The image files at or under `root` whose paths end like `pattern`, sorted.
 
     `flag` is for messages. Files with `more` extensions are taken too.
@@ -73,7 +73,7 @@ def list_files(
     if root.is_file() and root.suffix.lower() == ".shp":
         raise InputError(f"{root} is a shapefile; save it as a GeoPackage or as GeoJSON, to use it as a mask")
     if root.is_file() or (is_series(root) and not root.is_dir()):
-        return [Found(root, relative_name(root, root), (), "").as_named()]
+        return [FoundFile(root, relative_name(root, root), (), "").as_named()]
     if not root.is_dir():
         check_link(root)
         raise InputError(f"{root} does not exist; give --{plural} a folder or a file")
@@ -100,7 +100,9 @@ def list_files(
     return sorted(listing.found, key=lambda file: file.relative.split("/"))
 
 
-def list_images(root: Path, pattern: str | None, exclude: Sequence[Path], every: int | None) -> list[Found]:
+def list_images(
+    root: Path, pattern: str | None, exclude: Sequence[Path], every: int | None
+) -> list[FoundFile]:
     """As `list_files`, with one in `every` frames in place of each video."""
     files = list_files(root, pattern, "image", exclude, VIDEO_EXTENSIONS if every else ())
     if every and not any(is_video(file.path) for file in files):
@@ -115,7 +117,7 @@ def list_images(root: Path, pattern: str | None, exclude: Sequence[Path], every:
         if file.path == root and not contents_of(root).frames:
             raise damage_error(root)
         folders = (*file.folders, file.stem)
-        images += [Found(file.path / name, f"{file.relative}/{name}", folders, name) for name in names]
+        images += [FoundFile(file.path / name, f"{file.relative}/{name}", folders, name) for name in names]
     return images
 
 
@@ -131,7 +133,7 @@ class _Listing:
     def __init__(self, root: Path, pattern: str | None, more: tuple[str, ...]) -> None:
         self._root, self._extensions = root, extensions() + more
         self._matcher = _compile(pattern) if pattern else None
-        self.found: list[Found] = []
+        self.found: list[FoundFile] = []
         self.unmatched: list[str] = []
         self.unreached: list[str] = []
         self.localisers: list[str] = []
@@ -195,7 +197,7 @@ class _Listing:
             self.unmatched.append(relative)
         else:
             *folders, stem = key.split("/")
-            self.found.append(Found(path, relative, tuple(filter(None, folders)), stem))
+            self.found.append(FoundFile(path, relative, tuple(filter(None, folders)), stem))
 
 
 def relative_name(path: Path, root: Path) -> str:
@@ -206,7 +208,7 @@ def relative_name(path: Path, root: Path) -> str:
     return f"{name}-series/" if path == root and (root / name).is_dir() else f"{name}/"
 
 
-def result_names(files: Sequence[Found]) -> list[str]:
+def result_names(files: Sequence[FoundFile]) -> list[str]:
     """Relative paths, with the extension only where two names would collide on some file system."""
     names = [without_extension(file.relative) for file in files]
     while True:

@@ -13,7 +13,7 @@ from statistics import mode
 
 from seg_uncertainty.core.errors import InputError, warn
 from seg_uncertainty.data.formats.placing import MaskPosition
-from seg_uncertainty.data.listing import Found, some
+from seg_uncertainty.data.listing import FoundFile, some
 
 _MASK_WORD = re.compile(
     r"mask(?!ed)|label|annot|truth|manual|segmentation|(?<![a-z])(gt|(segs?|anns?|lbl)(?![a-z]))", re.I
@@ -30,16 +30,16 @@ _FIRST_WORD = re.compile(r"[A-Za-z]+(?:[_\-. ]+|(?=\d))")
 _MAX_SUFFIX_WORDS = 3
 PATTERNS = "say which is which with --image-pattern and --mask-pattern"
 
-Place = Callable[[Found], tuple[str, ...]]
+Place = Callable[[FoundFile], tuple[str, ...]]
 Rank = tuple[int, bool, bool]
 # Images by their place, a core of their name, and whether an affix was cut off for it.
-Index = dict[tuple[tuple[str, ...], str, bool], list[Found]]
+Index = dict[tuple[tuple[str, ...], str, bool], list[FoundFile]]
 
 
 class AmbiguousPairError(InputError):
     """The names of these `files` pair in more than one way."""
 
-    def __init__(self, message: str, *files: Found) -> None:
+    def __init__(self, message: str, *files: FoundFile) -> None:
         super().__init__(message)
         self.files = [file.path for file in files]
 
@@ -57,14 +57,14 @@ class MaskSearch:
     predicted: bool = False
     empty_frames: str | None = None
 
-    def is_one_image(self, images: list[Found]) -> bool:
+    def is_one_image(self, images: list[FoundFile]) -> bool:
         return [image.path for image in images] == [self.images]
 
     @property
     def is_one_file(self) -> bool:
         return os.path.isfile(self.root)
 
-    def pair_by_name(self, images: list[Found], masks: list[Found]) -> dict[Found, Found]:
+    def pair_by_name(self, images: list[FoundFile], masks: list[FoundFile]) -> dict[FoundFile, FoundFile]:
         if masks and self.is_one_image(images) and self.is_one_file:
             return {images[0]: masks[0]}
         if self.pattern or self.image_pattern:
@@ -76,7 +76,7 @@ class MaskSearch:
         return pair(images, masks)
 
 
-def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
+def pair(images: list[FoundFile], masks: list[FoundFile]) -> dict[FoundFile, FoundFile]:
     """First within the same subfolder, then within like ones, and by name alone if one side has none."""
     pairs = _match(images, masks, lambda file: file.folders)
     used = set(pairs.values())
@@ -86,23 +86,25 @@ def pair(images: list[Found], masks: list[Found]) -> dict[Found, Found]:
     return _match(images, masks, lambda file: ()) if flat and not pairs else pairs
 
 
-def class_folders(images: list[Found], masks: list[Found], search: MaskSearch) -> dict[Found, list[Found]]:
+def class_folders(
+    images: list[FoundFile], masks: list[FoundFile], search: MaskSearch
+) -> dict[FoundFile, list[FoundFile]]:
     """The masks of each image that has a folder with a file for each class.
 
     The folder is named as the image, or as a folder that holds no other image.
     """
-    by_folder: dict[tuple[str, ...], list[Found]] = defaultdict(list)
+    by_folder: dict[tuple[str, ...], list[FoundFile]] = defaultdict(list)
     for mask in masks:
         by_folder[mask.as_named().folders].append(mask)
     by_folder = {folder: _of_usual_format(files) for folder, files in by_folder.items()}
     by_folder = {folder: files for folder, files in by_folder.items() if _are_class_names(files)}
     if search.is_one_image(images) and list(by_folder) == [()] and not search.is_one_file:
         return {images[0]: by_folder[()]}
-    folders: dict[Found, list[Found]] = {}
+    folders: dict[FoundFile, list[FoundFile]] = {}
     for names, files in by_folder.items():
         own = names[:-1] if len(names) > 1 and _MASK_FOLDER.fullmatch(names[-1]) else names
         if own:
-            folders[Found(files[0].path.parent, "/".join(names), own[:-1], own[-1])] = files
+            folders[FoundFile(files[0].path.parent, "/".join(names), own[:-1], own[-1])] = files
     named = [image.as_named() for image in images]
     pairs = pair(named, list(folders))
     neighbours = Counter(image.folders for image in named)
@@ -116,13 +118,13 @@ def class_folders(images: list[Found], masks: list[Found], search: MaskSearch) -
     return {image: folders[folder] for image, folder in pairs.items()}
 
 
-def _of_usual_format(files: list[Found]) -> list[Found]:
+def _of_usual_format(files: list[FoundFile]) -> list[FoundFile]:
     """Without a preview or the like."""
     usual = mode(file.path.suffix.lower() for file in files)
     return [file for file in files if file.path.suffix.lower() == usual]
 
 
-def _are_class_names(files: list[Found]) -> bool:
+def _are_class_names(files: list[FoundFile]) -> bool:
     """Slices, instances and the masks of other images are numbered."""
     stems = [file.as_named().stem for file in files]
     words = {re.sub(r"[\d\W_]", "", stem).casefold() for stem in stems}
@@ -131,15 +133,15 @@ def _are_class_names(files: list[Found]) -> bool:
     return len(stems) == 1 or len(words) > 1 or words == {"class"}
 
 
-def unmatched(masks: list[Found], images: list[Found]) -> list[Found]:
+def unmatched(masks: list[FoundFile], images: list[FoundFile]) -> list[FoundFile]:
     """The masks that are named after none of these images."""
     index = _index(images, _place)
     return [mask for mask in masks if not _best_match(mask, _place(mask), index)]
 
 
 def separate(
-    images: list[Found], masks: list[Found], root: Path, image_pattern: bool, mask_pattern: bool
-) -> tuple[list[Found], list[Found]]:
+    images: list[FoundFile], masks: list[FoundFile], root: Path, image_pattern: bool, mask_pattern: bool
+) -> tuple[list[FoundFile], list[FoundFile]]:
     """Tell the images from the masks in one folder. Of two patterns that match a file, the masks' wins."""
     if mask_pattern:
         taken = {mask.relative for mask in masks}
@@ -160,15 +162,15 @@ def separate(
     return images, [mask for mask in masks if mask.relative in taken]
 
 
-def without_masks(files: list[Found], root: Path) -> list[Found]:
+def without_masks(files: list[FoundFile], root: Path) -> list[FoundFile]:
     """Leave out the files that are named as the mask of another."""
 
     def says_mask(name: str) -> bool:
         return bool(_ONLY_MASKS.search(name) and _MASK_WORD.search(name) and not _IMAGE_WORD.search(name))
 
     # A mask's image lies somewhere under the folder that holds its `masks/`.
-    named: dict[int, list[Found]] = defaultdict(list)
-    images, masks = [], set[Found]()
+    named: dict[int, list[FoundFile]] = defaultdict(list)
+    images, masks = [], set[FoundFile]()
     for file in files:
         if depths := [depth for depth, name in enumerate(file.folders) if says_mask(name)]:
             named[depths[0]].append(file)
@@ -186,12 +188,12 @@ def without_masks(files: list[Found], root: Path) -> list[Found]:
     return [file for file in files if file not in masks]
 
 
-def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found, Found]:
+def _match(images: list[FoundFile], masks: list[FoundFile], place: Place) -> dict[FoundFile, FoundFile]:
     """Each mask goes to the image whose name is closest, and each image takes its closest mask."""
     index = _index(images, place)
     matches = [(*match, mask) for mask in masks if (match := _best_match(mask, place(mask), index))]
-    ranks: dict[Found, Rank] = {}
-    offers: dict[Found, list[Found]] = defaultdict(list)
+    ranks: dict[FoundFile, Rank] = {}
+    offers: dict[FoundFile, list[FoundFile]] = defaultdict(list)
     for rank, wanted, mask in sorted(matches, key=lambda match: match[0], reverse=True):
         owners = [image for image in wanted if ranks.setdefault(image, rank) == rank]
         owners = [image for image in owners if mask.stem in (image.stem, image.path.name)] or owners
@@ -203,7 +205,7 @@ def _match(images: list[Found], masks: list[Found], place: Place) -> dict[Found,
     return {image: _choose(image, rivals) for image, rivals in offers.items()}
 
 
-def _index(images: list[Found], place: Place) -> Index:
+def _index(images: list[FoundFile], place: Place) -> Index:
     index: Index = defaultdict(list)
     for image in images:
         for core, affix in _readings(image.stem):
@@ -213,7 +215,7 @@ def _index(images: list[Found], place: Place) -> Index:
     return index
 
 
-def _best_match(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank, list[Found]] | None:
+def _best_match(mask: FoundFile, place: tuple[str, ...], index: Index) -> tuple[Rank, list[FoundFile]] | None:
     """The images that share the longest core with a mask, and how close they are."""
     for core, affix in _readings(mask.stem):
         # cat_left and cat_mask are a pair. cat_left and cat_right are not, nor is cat_right_mask.
@@ -224,7 +226,7 @@ def _best_match(mask: Found, place: tuple[str, ...], index: Index) -> tuple[Rank
     return None
 
 
-def _choose(image: Found, rivals: list[Found]) -> Found:
+def _choose(image: FoundFile, rivals: list[FoundFile]) -> FoundFile:
     # Where a.png and a.tif are both images, each has the mask of its own name.
     rivals = [mask for mask in rivals if mask.path.name == image.path.name] or rivals
     if len(rivals) > 1:
@@ -250,13 +252,13 @@ def _readings(stem: str) -> Iterator[tuple[str, str]]:
         yield stem[word.end() :], word[0]
 
 
-def _place(file: Found) -> tuple[str, ...]:
+def _place(file: FoundFile) -> tuple[str, ...]:
     return tuple(
         _fold(name) for name in file.folders if not (_MASK_WORD.search(name) or _IMAGE_WORD.search(name))
     )
 
 
-def _top_folders(depth: int, file: Found) -> tuple[str, ...]:
+def _top_folders(depth: int, file: FoundFile) -> tuple[str, ...]:
     return file.folders[:depth]
 
 
@@ -264,10 +266,10 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _is_jpeg(file: Found) -> bool:
+def _is_jpeg(file: FoundFile) -> bool:
     return file.path.suffix.lower() in (".jpg", ".jpeg", ".jfif")
 
 
-def _ending(image: Found, mask: Found) -> str:
+def _ending(image: FoundFile, mask: FoundFile) -> str:
     shared = [core for core, _ in _readings(image.stem) if mask.path.name.startswith(core)]
     return mask.path.name.removeprefix(shared[0]) if shared else mask.path.suffix

@@ -13,7 +13,7 @@ from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_clas
 from seg_uncertainty.data.annotations.yolo import labels_folder
 from seg_uncertainty.data.channel_files import numbered_cases
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.data.listing import Found, list_files, list_images, result_names, some
+from seg_uncertainty.data.listing import FoundFile, list_files, list_images, result_names, some
 from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, separate, without_masks
 
 
@@ -21,13 +21,13 @@ from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSear
 class _Pairing:
     """The images, the mask of pixels or the annotation of each that has one, and the masks that are left."""
 
-    images: list[Found]
-    pixels: dict[Found, Found] = field(default_factory=dict)
-    drawn: dict[Found, Annotation] = field(default_factory=dict)
+    images: list[FoundFile]
+    pixels: dict[FoundFile, FoundFile] = field(default_factory=dict)
+    drawn: dict[FoundFile, Annotation] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
 
     @property
-    def masks(self) -> dict[Found, Path]:
+    def masks(self) -> dict[FoundFile, Path]:
         return {image: mask.path for pairs in (self.pixels, self.drawn) for image, mask in pairs.items()}
 
 
@@ -82,9 +82,9 @@ def _mask_search(options: ImageOptions) -> MaskSearch | None:
     )
 
 
-def _pair(images: list[Found], search: MaskSearch, skipped: list[Path]) -> _Pairing:
+def _pair(images: list[FoundFile], search: MaskSearch, skipped: list[Path]) -> _Pairing:
     """Masks of pixels come first, then folders with a file for each class, and then annotations."""
-    masks, files = list[Found](), list[Found]()
+    masks, files = list[FoundFile](), list[FoundFile]()
     for file in list_files(search.root, search.pattern, "mask", skipped, annotation_extensions()):
         (files if is_claimed(file.path) else masks).append(file)
     if files and search.images.is_dir() and not search.root.samefile(search.images):
@@ -120,8 +120,8 @@ def _pair(images: list[Found], search: MaskSearch, skipped: list[Path]) -> _Pair
 
 
 def _without_pictures(
-    masks: list[Found], images: list[Found], files: list[Found], search: MaskSearch
-) -> list[Found]:
+    masks: list[FoundFile], images: list[FoundFile], files: list[FoundFile], search: MaskSearch
+) -> list[FoundFile]:
     """An export may bring its pictures along: in `images/`, or as copies beside the annotations."""
     originals = {image.relative: image.path for image in images}
     rest = [
@@ -136,8 +136,8 @@ def _without_pictures(
 
 
 def _told_apart(
-    images: list[Found], masks: list[Found], search: MaskSearch
-) -> tuple[list[Found], list[Found]]:
+    images: list[FoundFile], masks: list[FoundFile], search: MaskSearch
+) -> tuple[list[FoundFile], list[FoundFile]]:
     """The images and the masks, which may lie in one folder."""
     if not masks:
         return images, masks
@@ -150,7 +150,9 @@ def _told_apart(
     return images, masks
 
 
-def later_channels(images: list[Found], masks: dict[Found, Path]) -> dict[Found, tuple[Path, ...]]:
+def later_channels(
+    images: list[FoundFile], masks: dict[FoundFile, Path]
+) -> dict[FoundFile, tuple[Path, ...]]:
     """`a_0001` and on, for each `a_0000` whose mask is that of `a`, if they have no masks of their own."""
     by_path, later = {image.path: image for image in images}, {}
     for first, paths in numbered_cases(by_path).items():
@@ -176,7 +178,7 @@ def _report(pairing: _Pairing, channels: set[Path], search: MaskSearch) -> None:
         warn(LeftOut(f"images left out for want of a mask: {some(lacking, 10)}"))
     if pairing.unused and not (search.is_one_image(pairing.images) or search.image_pattern):
         warn(LeftOut(f"masks left out for want of an image: {some(pairing.unused, 10)}"))
-    owners: dict[Found, list[str]] = defaultdict(list)
+    owners: dict[FoundFile, list[str]] = defaultdict(list)
     for image, mask in pairing.pixels.items():
         owners[mask].append(image.relative)
     sharing = [name for names in owners.values() if len(names) > 1 for name in names]

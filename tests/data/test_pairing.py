@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.core.result_folders import FORMAT
-from seg_uncertainty.data.listing import Found, result_names
+from seg_uncertainty.data.listing import FoundFile, result_names
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.results.folder import write_json
 
@@ -216,7 +216,9 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     )
 )
 def test_no_two_results_have_one_name(relatives):
-    assert len(set(result_names([Found(None, relative, (), "") for relative in relatives]))) == len(relatives)
+    assert len(set(result_names([FoundFile(None, relative, (), "") for relative in relatives]))) == len(
+        relatives
+    )
 
 
 @pytest.mark.parametrize(

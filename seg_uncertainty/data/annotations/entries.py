@@ -12,7 +12,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations import Annotation
 from seg_uncertainty.data.annotations.map_layer import LayerIndex, MapLayer
 from seg_uncertainty.data.formats.source import ImageSource
-from seg_uncertainty.data.listing import Found, some, without_extension
+from seg_uncertainty.data.listing import FoundFile, some, without_extension
 
 
 class Places:
@@ -29,7 +29,7 @@ class Places:
         return [annotation for annotation, file in (*near, *self._others) if file.covers(image)]
 
 
-def finished(pairs: Mapping[Found, Annotation], empty_frames: str | None) -> dict[Found, Annotation]:
+def finished(pairs: Mapping[FoundFile, Annotation], empty_frames: str | None) -> dict[FoundFile, Annotation]:
     """Without the frames that nobody may have opened, unless --empty-frames says that they are background."""
     empty = [
         image for image, annotation in pairs.items() if annotation.entry in annotation.file.maybe_unfinished
@@ -46,10 +46,10 @@ def finished(pairs: Mapping[Found, Annotation], empty_frames: str | None) -> dic
     return {image: annotation for image, annotation in pairs.items() if image not in skipped}
 
 
-def match_entries(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
+def match_entries(images: Sequence[FoundFile], entries: Sequence[Annotation]) -> dict[FoundFile, Annotation]:
     """An image that no entry names may be listed under the name that it got when it was uploaded."""
     pairs = _match_paths(images, entries)
-    uploads: dict[str, list[Found]] = defaultdict(list)
+    uploads: dict[str, list[FoundFile]] = defaultdict(list)
     for image in images:
         if image not in pairs:
             name = unicodedata.normalize("NFC", image.path.name)
@@ -66,7 +66,7 @@ def match_entries(images: Sequence[Found], entries: Sequence[Annotation]) -> dic
 class _Group:
     """Images and entries whose paths end alike."""
 
-    images: list[Found] = field(default_factory=list)
+    images: list[FoundFile] = field(default_factory=list)
     entries: list[Annotation] = field(default_factory=list)
 
 
@@ -78,7 +78,7 @@ class _Ending(NamedTuple):
     parts: tuple[str, ...]
 
 
-def _match_paths(images: Sequence[Found], entries: Sequence[Annotation]) -> dict[Found, Annotation]:
+def _match_paths(images: Sequence[FoundFile], entries: Sequence[Annotation]) -> dict[FoundFile, Annotation]:
     """Pair those whose paths end alike for longest. The extension only settles a tie."""
     namesakes: dict[tuple[str, ...], _Group] = defaultdict(_Group)
     for image in images:
@@ -93,14 +93,14 @@ def _match_paths(images: Sequence[Found], entries: Sequence[Annotation]) -> dict
         as_listed[entry] = listed
         namesakes[_parts(entry.entry)[:1]].entries.append(entry)
     folders = {folder for image in images for folder in _parts(image.relative)[1:]}
-    pairs: dict[Found, Annotation] = {}
+    pairs: dict[FoundFile, Annotation] = {}
     for group in namesakes.values():
         if group.images and group.entries:
             pairs |= _match_namesakes(group, folders)
     return {image: as_listed[entry] for image, entry in pairs.items()}
 
 
-def _match_namesakes(namesakes: _Group, folders: set[str]) -> dict[Found, Annotation]:
+def _match_namesakes(namesakes: _Group, folders: set[str]) -> dict[FoundFile, Annotation]:
     groups: dict[_Ending, _Group] = defaultdict(_Group)
     for entry in namesakes.entries:
         for ending in _entry_endings(entry, folders):
@@ -109,7 +109,7 @@ def _match_namesakes(namesakes: _Group, folders: set[str]) -> dict[Found, Annota
         for ending in _endings(_parts(str(image.path.absolute())), image.relative):
             if ending in groups:
                 groups[ending].images.append(image)
-    pairs: dict[Found, Annotation] = {}
+    pairs: dict[FoundFile, Annotation] = {}
     used: set[Annotation] = set()
     for ending in sorted(groups, reverse=True):
         images = [image for image in groups[ending].images if image not in pairs]
@@ -121,7 +121,7 @@ def _match_namesakes(namesakes: _Group, folders: set[str]) -> dict[Found, Annota
     return pairs
 
 
-def _check_one_each(images: list[Found], entries: list[Annotation]) -> None:
+def _check_one_each(images: list[FoundFile], entries: list[Annotation]) -> None:
     if len(entries) > 1:
         places = some([f"{entry.entry} in {entry.path}" for entry in entries], 3)
         raise InputError(

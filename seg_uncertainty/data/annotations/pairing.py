@@ -11,15 +11,15 @@ from seg_uncertainty.data.annotations import Annotation, open_annotations
 from seg_uncertainty.data.annotations.entries import Places, finished, match_entries
 from seg_uncertainty.data.annotations.yolo import Yolo
 from seg_uncertainty.data.formats import open_image
-from seg_uncertainty.data.listing import Found, some
+from seg_uncertainty.data.listing import FoundFile, some
 from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, class_folders, unmatched
 
 _SCENE = re.compile(r"segmentation.*\.(nrrd|nhdr)", re.IGNORECASE)
 
 
 def readable(
-    files: list[Found], search: MaskSearch, *, needed: bool = True
-) -> Iterator[tuple[Found, Annotation]]:
+    files: list[FoundFile], search: MaskSearch, *, needed: bool = True
+) -> Iterator[tuple[FoundFile, Annotation]]:
     """The files that hold annotations. A bad one fails alone, unless they are `needed` and none is good."""
     faults, found = [], False
     for file in progress_bar(files, desc="reading annotations", unit="file", delay=2):
@@ -41,7 +41,9 @@ def readable(
         warn(LeftOut(f"annotations left out: {some(faults, 3)}"))
 
 
-def pair_class_files(images: list[Found], masks: list[Found], search: MaskSearch) -> dict[Found, Annotation]:
+def pair_class_files(
+    images: list[FoundFile], masks: list[FoundFile], search: MaskSearch
+) -> dict[FoundFile, Annotation]:
     pairs = {}
     for image, files in class_folders(images, masks, search).items():
         first, *others = (file.path for file in files)
@@ -50,14 +52,14 @@ def pair_class_files(images: list[Found], masks: list[Found], search: MaskSearch
 
 
 def pair_annotations(
-    images: list[Found], files: list[Found], masked: set[Found], search: MaskSearch
-) -> tuple[dict[Found, Annotation], list[Annotation]]:
+    images: list[FoundFile], files: list[FoundFile], masked: set[FoundFile], search: MaskSearch
+) -> tuple[dict[FoundFile, Annotation], list[Annotation]]:
     """The annotation of each image that is not `masked` already, and those that are left without an image."""
     others = unmatched(files, list(masked))
     if not search.predicted:
         _refuse_namesakes(sorted({*files} - {*others}, key=lambda file: file.relative), search)
     entries: list[Annotation] = []
-    single: dict[Found, Annotation] = {}
+    single: dict[FoundFile, Annotation] = {}
     for file, annotation in readable(others, search, needed=not masked):
         listed = annotation.file.entries
         if listed is None:
@@ -105,7 +107,7 @@ def pair_annotations(
     return drawn | _without_objects(rest, files, named.values(), search), unused
 
 
-def _refuse_namesakes(files: list[Found], search: MaskSearch) -> None:
+def _refuse_namesakes(files: list[FoundFile], search: MaskSearch) -> None:
     """These files are named after images that have masks of pixels. Either may be the correction."""
     for file, _ in readable(files, search, needed=False):
         raise AmbiguousPairError(
@@ -116,8 +118,8 @@ def _refuse_namesakes(files: list[Found], search: MaskSearch) -> None:
 
 
 def _pair_by_name(
-    images: list[Found], files: dict[Found, Annotation], search: MaskSearch
-) -> dict[Found, Annotation]:
+    images: list[FoundFile], files: dict[FoundFile, Annotation], search: MaskSearch
+) -> dict[FoundFile, Annotation]:
     try:
         pairs = search.pair_by_name(images, list(files))
     except AmbiguousPairError:
@@ -130,8 +132,12 @@ def _pair_by_name(
 
 
 def _pair_by_place(
-    images: list[Found], annotations: Sequence[Annotation], named: dict[Found, Annotation], *, alone: bool
-) -> dict[Found, Annotation]:
+    images: list[FoundFile],
+    annotations: Sequence[Annotation],
+    named: dict[FoundFile, Annotation],
+    *,
+    alone: bool,
+) -> dict[FoundFile, Annotation]:
     """Files that refer to one series are joined, also with one that is `named` as it.
 
     `alone` if no other image has a mask, so that the cause is raised where none of these opens.
@@ -159,9 +165,9 @@ def _pair_by_place(
     return pairs
 
 
-def _pair_scenes(images: list[Found], annotations: list[Annotation]) -> dict[Found, Annotation]:
+def _pair_scenes(images: list[FoundFile], annotations: list[Annotation]) -> dict[FoundFile, Annotation]:
     """3D Slicer's usual name says nothing of the scan, so such a file goes with the only one beside it."""
-    folders: dict[Path, tuple[list[Found], list[Annotation]]] = defaultdict(lambda: ([], []))
+    folders: dict[Path, tuple[list[FoundFile], list[Annotation]]] = defaultdict(lambda: ([], []))
     for image in images:
         folders[image.path.absolute().parent][0].append(image)
     for annotation in annotations:
@@ -171,8 +177,8 @@ def _pair_scenes(images: list[Found], annotations: list[Annotation]) -> dict[Fou
 
 
 def _without_objects(
-    images: list[Found], files: list[Found], paired: Iterable[Annotation], search: MaskSearch
-) -> dict[Found, Annotation]:
+    images: list[FoundFile], files: list[FoundFile], paired: Iterable[Annotation], search: MaskSearch
+) -> dict[FoundFile, Annotation]:
     """YOLO writes no file for an image without objects.
 
     Among masks, the lack of one means that only where YOLO would look for it: in `labels` beside `images`.

@@ -11,7 +11,7 @@ from seg_uncertainty.data.annotations import annotation_extensions, is_claimed
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.items import Item, SavedFile
-from seg_uncertainty.data.listing import Found, list_files, relative_name, some, without_extension
+from seg_uncertainty.data.listing import FoundFile, list_files, relative_name, some, without_extension
 from seg_uncertainty.data.matching import AmbiguousPairError, MaskSearch, pair
 from seg_uncertainty.data.pairing import find_items, later_channels
 from seg_uncertainty.data.saved.arrays import ARRAY_EXTENSIONS
@@ -40,7 +40,7 @@ def paired_items(options: ImageOptions, roots: Sequence[Path], what: str) -> lis
         if image in any_file
     ]
 
-    def saved(image: Found) -> tuple[SavedFile, ...]:
+    def saved(image: FoundFile) -> tuple[SavedFile, ...]:
         fault = f"has no file for {image.path}; add it, or leave out that image"
         folders = zip(roots, pairs, strict=True)
         return tuple(each.get(image) or SavedFile(root, fault=f"{root} {fault}") for root, each in folders)
@@ -51,13 +51,13 @@ def paired_items(options: ImageOptions, roots: Sequence[Path], what: str) -> lis
     ]
 
 
-def _found(path: Path, root: Path) -> Found:
-    return Found(path, relative_name(path, root), (), "").as_named()
+def _found(path: Path, root: Path) -> FoundFile:
+    return FoundFile(path, relative_name(path, root), (), "").as_named()
 
 
 def _saved_files(
-    items: dict[Found, Item], root: Path, what: str, options: ImageOptions
-) -> dict[Found, SavedFile]:
+    items: dict[FoundFile, Item], root: Path, what: str, options: ImageOptions
+) -> dict[FoundFile, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
     position = options.group(MaskOptions).mask_position
     search = MaskSearch(options.images, root, position=position, predicted=True)
@@ -81,7 +81,7 @@ def _saved_files(
     return saved
 
 
-def _files(root: Path, what: str, options: ImageOptions, items: Sequence[Item]) -> list[Found]:
+def _files(root: Path, what: str, options: ImageOptions, items: Sequence[Item]) -> list[FoundFile]:
     """Those under `root` that may be outputs. Images and masks may lie among them."""
     skipped = [options.images, options.masks] if isinstance(options, MaskOptions) else [options.images]
     files = list_files(
@@ -101,12 +101,14 @@ def _files(root: Path, what: str, options: ImageOptions, items: Sequence[Item]) 
     return [file for file in files if _is_array(file) or _suffix(file) not in beside]
 
 
-def _pair_by_name(items: dict[Found, Item], files: list[Found], search: MaskSearch) -> dict[Found, Found]:
+def _pair_by_name(
+    items: dict[FoundFile, Item], files: list[FoundFile], search: MaskSearch
+) -> dict[FoundFile, FoundFile]:
     if files and search.is_one_file and search.is_one_image(list(items)):
         return dict.fromkeys(items, files[0])
     own = {file.path.absolute() for file in files}
     images = [image for image in items if image.path.absolute() not in own]
-    named: dict[str, list[Found]] = {}
+    named: dict[str, list[FoundFile]] = {}
     for file in files:
         named.setdefault(without_extension(file.relative), []).append(file)
     # The name of an image's results comes first: it tells a.jpg from a.png.
@@ -124,7 +126,7 @@ def _pair_by_name(items: dict[Found, Item], files: list[Found], search: MaskSear
     return pairs
 
 
-def _as_mask(file: Found) -> Found:
+def _as_mask(file: FoundFile) -> FoundFile:
     """`a_probs`, `pred_a` and `probs/a` pair as `a_mask`, `mask_a` and `mask/a` would."""
     stem = _ENDING.sub("_mask", file.stem) if _ENDING.search(file.stem) else _START.sub("mask_", file.stem)
     folders = tuple("mask" if re.fullmatch(_WORD, name, re.I) else name for name in file.folders)
@@ -135,9 +137,9 @@ def _core(path: Path) -> str:
     return _ENDING.sub("", without_extension(path.name))
 
 
-def _suffix(file: Found) -> str:
+def _suffix(file: FoundFile) -> str:
     return file.relative.removeprefix(without_extension(file.relative)).lower()
 
 
-def _is_array(file: Found) -> bool:
+def _is_array(file: FoundFile) -> bool:
     return _suffix(file) in ARRAY_EXTENSIONS
