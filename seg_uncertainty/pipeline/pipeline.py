@@ -44,7 +44,7 @@ from seg_uncertainty.inference.predictor import (
 )
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import TileLayout
-from seg_uncertainty.pipeline.added_dropout import CROP_SIDE, check_added_dropout
+from seg_uncertainty.pipeline.dropout_check import CROP_SIDE, check_added_dropout
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import given_source
