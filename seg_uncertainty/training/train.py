@@ -28,7 +28,7 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import mark_sigmoids, spatial_dims
 from seg_uncertainty.sampling.boundary import Boundary
-from seg_uncertainty.training.areas import find_class_bias, match_areas
+from seg_uncertainty.training.class_bias import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import (
     Dataset,

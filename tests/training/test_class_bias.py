@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
-from seg_uncertainty.training.areas import PixelRows, matching_offsets
+from seg_uncertainty.training.class_bias import PixelRows, matching_offsets
 from seg_uncertainty.training.history import History
 from seg_uncertainty.training.train import train_network
 from tests.training import toy
