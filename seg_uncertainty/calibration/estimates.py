@@ -84,15 +84,19 @@ class Estimator:
         self._usual_distance = math.sqrt(np.square(distances).sum() / max(1, count)) + 1e-9
         stretch = self._stretch(self._expected)
         expected = self._without_absent(self._expected)
-        self._error_rate = _Band(error_rate(self._expected), error_rate(self._true), stretch, centred=True)
-        self._dice = _Band(self._mean_dice(expected), self._mean_dice(self._true), stretch, centred=True)
+        self._error_rate = _ConformalInterval(
+            error_rate(self._expected), error_rate(self._true), stretch, centred=True
+        )
+        self._dice = _ConformalInterval(
+            self._mean_dice(expected), self._mean_dice(self._true), stretch, centred=True
+        )
         expected_shares = _shares(self._expected[:, 2], self._expected)
         self._areas = [
-            _Band(expected_shares[:, channel], true_shares[:, channel], stretch, centred=False)
+            _ConformalInterval(expected_shares[:, channel], true_shares[:, channel], stretch, centred=False)
             for channel in range(classes)
         ]
 
-    def objection(self) -> str | None:
+    def reason_to_distrust(self) -> str | None:
         """Why no estimate from this calibration can be trusted, if none can."""
         if len(self._true) < LEAST_IMAGES:
             tested = counted(len(self._true), "distinct image")
@@ -108,8 +112,8 @@ class Estimator:
 
     def dice(self, counts: np.ndarray, unfamiliar: bool) -> Interval:
         """One image's mean Dice."""
-        plain = self._mean_dice(self._without_absent(counts))
-        return self._dice.around(float(plain), self._stretch_of(counts, unfamiliar))
+        uncorrected = self._mean_dice(self._without_absent(counts))
+        return self._dice.around(float(uncorrected), self._stretch_of(counts, unfamiliar))
 
     def class_dice(self, counts: np.ndarray) -> np.ndarray:
         return class_dice(self._without_absent(counts))
@@ -118,8 +122,8 @@ class Estimator:
         """Each class's area in one image, from its expected true `areas` in any unit."""
         total, stretch = areas.sum(), self._stretch_of(counts, unfamiliar)
         found = []
-        for band, area in zip(self._areas, areas, strict=True):
-            _, low, high = band.around(area / total if total else 0.0, stretch)
+        for interval, area in zip(self._areas, areas, strict=True):
+            _, low, high = interval.around(area / total if total else 0.0, stretch)
             found.append(Interval(area, low * total, high * total))
         return found
 
@@ -137,7 +141,7 @@ class Estimator:
 
     def folder(self, folder: FolderCounts) -> dict[str, Any]:
         """The contents of estimate.json. An untrusted estimate has no value, and spans 0 to 1."""
-        reason = self.objection()
+        reason = self.reason_to_distrust()
         if not reason and folder.unfamiliar_images > MOST_UNFAMILIAR * folder.images:
             share = f"{folder.unfamiliar_images:,} of {folder.images:,}"
             reason = f"too many images are unlike the calibration's ({share})"
@@ -204,21 +208,23 @@ class Estimator:
     def _folder_figures(self, folder: FolderCounts, residuals: _Residuals) -> tuple[np.ndarray, ...]:
         """The FIGURES, their low and high ends, and their change from the calibration's."""
         familiar = folder.familiar * folder.present
-        plain = _expected_figures(familiar, self._void)
+        uncorrected = _expected_figures(familiar, self._void)
         # A bootstrap that understates how far the mix of classes moves does so for the residual too.
-        allowance = np.hypot(UNNOTICED * (plain - residuals.calibration), residuals.excess * residuals.margin)
+        allowance = np.hypot(
+            UNNOTICED * (uncorrected - residuals.calibration), residuals.excess * residuals.margin
+        )
         margin = residuals.margin + allowance
-        value = (plain + residuals.shift).clip(0, 1)
+        value = (uncorrected + residuals.shift).clip(0, 1)
         low, high = (value - margin).clip(0, 1), (value + margin).clip(0, 1)
         if folder.unfamiliar_images:
             # They take the same share of what is right, or of what is wrong, from each end.
             worst, best = hidden_range(familiar, folder.unfamiliar[0], self._void)
-            low = low * worst / plain.clip(1e-9)
-            high = 1 - (1 - high) * (1 - best) / (1 - plain).clip(1e-9)
+            low = low * worst / uncorrected.clip(1e-9)
+            high = 1 - (1 - high) * (1 - best) / (1 - uncorrected).clip(1e-9)
             present = folder.present | (folder.unfamiliar[0] > 0)
-            plain = _expected_figures((folder.familiar + folder.unfamiliar) * present, self._void)
-            value = (plain + residuals.shift).clip(low, high)
-        return value, low, high, plain - residuals.calibration
+            uncorrected = _expected_figures((folder.familiar + folder.unfamiliar) * present, self._void)
+            value = (uncorrected + residuals.shift).clip(low, high)
+        return value, low, high, uncorrected - residuals.calibration
 
     def _residuals(self, folder: FolderCounts) -> _Residuals:
         from scipy.special import stdtrit
@@ -295,7 +301,7 @@ def _least_mean_ratio(
     return float(np.mean(numerators / (denominators + added).clip(1e-9)))
 
 
-class _Band:
+class _ConformalInterval:
     """A conformal interval for a share, from residuals that are each divided by their image's `stretch`.
 
     On the arcsine scale, residuals near 0 and 1 are like the others. They say nothing of estimates beyond
@@ -309,19 +315,19 @@ class _Band:
         angles = _angle(estimated[known])
         residuals = _angle(true[known]) - angles
         self._least, self._most = angles.min(initial=np.pi / 2), angles.max(initial=0)
-        self._shift, self._reach = 0.0, math.inf
+        self._shift, self._half_width = 0.0, math.inf
         if len(residuals) >= LEAST_IMAGES:
             if centred:
                 self._shift = float(np.median(residuals))
             rank = math.ceil(COVERAGE * (len(residuals) + 1) - 1e-9)
-            self._reach = np.sort(np.abs(residuals - self._shift) / stretch[known])[rank - 1]
+            self._half_width = np.sort(np.abs(residuals - self._shift) / stretch[known])[rank - 1]
 
     def around(self, share: float, stretch: float) -> Interval:
         """The corrected share, and its interval."""
         angle = _angle(share)
         beyond = max(0, self._least - angle, angle - self._most)
-        reach = math.inf if math.isinf(stretch) else self._reach * stretch + UNNOTICED * beyond
-        angles = angle + self._shift + np.array([0, -reach, reach])
+        half_width = math.inf if math.isinf(stretch) else self._half_width * stretch + UNNOTICED * beyond
+        angles = angle + self._shift + np.array([0, -half_width, half_width])
         return Interval(*(np.sin(angles.clip(0, np.pi / 2)) ** 2).tolist())
 
 

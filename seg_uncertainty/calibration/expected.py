@@ -9,12 +9,12 @@ from seg_uncertainty.metrics.metric import tally
 
 # Beside a second opinion, the network may make a class this many times less likely, and no more: where it
 # is wrong, it is often sure.
-_VETO = 10
+_MOST_DISCOUNT = 10
 
 
 def true_class_chances(probs: Tensor, labels: Tensor, errors: Tensor, opinion: Tensor | None) -> Tensor:
     """Like `probs`, `(N, K, ...)`: 1 - e for the label, and e shared by the others' probabilities."""
-    others = probs if opinion is None else opinion * (probs + 1 / _VETO)
+    others = probs if opinion is None else opinion * (probs + 1 / _MOST_DISCOUNT)
     labels, errors = labels.clamp_min(0).unsqueeze(1), errors.unsqueeze(1)
     # Where the others all round to 0, they share alike.
     others = (others + 1e-30).scatter_(1, labels, 0.0)
@@ -36,8 +36,8 @@ def label_counts(labels: Tensor, classes: int, weights: Tensor | None = None) ->
 
 def true_counts(labels: Tensor, target: Tensor, classes: int) -> Tensor:
     """`(3, K)` over the labelled pixels: those predicted, those rightly predicted, and the true ones."""
-    parts = labels.masked_fill(target == VOID, VOID), labels.masked_fill(labels != target, VOID), target
-    return torch.stack([label_counts(part, classes) for part in parts])
+    selections = labels.masked_fill(target == VOID, VOID), labels.masked_fill(labels != target, VOID), target
+    return torch.stack([label_counts(each, classes) for each in selections])
 
 
 def expected_counts(chances: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """How unlike the calibration images an image is.
 
-A network is often sure of an image that it has never seen the like of, so doubt alone misses many. Such an
+A network is often sure of an image that it has never inputs the like of, so doubt alone misses many. Such an
 image gives itself away by an unusual mix of classes, or by its conditions: its contrast, its grain, and what
 a second opinion makes of it.
 """
@@ -39,10 +39,10 @@ class ImageSummary:
         self.pixels = 0
         self.most_novel = 0.0
         self._sums = torch.zeros((), dtype=torch.float64, device="cpu")  # of what `means` gives
-        self._seen = torch.zeros(5, dtype=torch.float64, device="cpu")  # see `_pixel_sums`
+        self._input_sums = torch.zeros(5, dtype=torch.float64, device="cpu")  # see `_pixel_sums`
         self._opinion = torch.zeros(2, dtype=torch.float64, device="cpu")  # novelty, and dissent
 
-    def update(self, prediction: Prediction, seen: Tensor | None = None) -> None:
+    def update(self, prediction: Prediction, inputs: Tensor | None = None) -> None:
         """Add a block of the image, and the pixels `(1, C, *block)` that it was predicted from."""
         keep = prediction.labels != VOID
         totals = [floored_log(prediction.entropy)]
@@ -59,8 +59,8 @@ class ImageSummary:
         self._sums = self._sums + sums
         self._opinion[: len(opinion)] += opinion
         self.pixels += int(sums[1:].sum())
-        if seen is not None:
-            self._seen += _pixel_sums(seen).cpu()
+        if inputs is not None:
+            self._input_sums += _pixel_sums(inputs).cpu()
 
     def means(self) -> Tensor:
         """Float64 `(1 + K,)`: the mean log entropy, and each class's share of the pixels."""
@@ -71,15 +71,15 @@ class ImageSummary:
 
     def conditions(self) -> Tensor:
         """Float64 `(4,)`, and NaN for what is not known."""
-        count, total, squares, steps, bends = self._seen
+        count, total, squares, steps, bends = self._input_sums
         contrast = (squares / count - (total / count) ** 2).clamp_min(1e-12).sqrt()
         opinion = self._opinion / self.pixels + 0.01 if self._opinion.any() else self._opinion * torch.nan
         return torch.cat([torch.stack([contrast, bends / steps / contrast + 1e-3]), opinion]).log()
 
 
-def _pixel_sums(seen: Tensor) -> Tensor:
+def _pixel_sums(inputs: Tensor) -> Tensor:
     """The count, sum and sum of squares of the values, and the count and sum of their second differences."""
-    lines = seen[:, :, :, ::_LINES].double()
+    lines = inputs[:, :, :, ::_LINES].double()
     bends = lines.diff(n=2, dim=2).abs_()
     sums = (~lines.isnan(), lines, lines.square(), ~bends.isnan(), bends)
     return torch.stack([each.double().nansum() for each in sums])
@@ -101,8 +101,8 @@ class Familiarity:
         if not summary.pixels:
             return 0.0
         prediction = (_deviations(summary.means(), self.center) / self.spread).norm()
-        conditions = _oddest(summary.conditions(), self.conditions)
-        sizes = _oddest_size(summary.means(), self.sizes)
+        conditions = _largest_z_score(summary.conditions(), self.conditions)
+        sizes = _largest_size_z_score(summary.means(), self.sizes)
         return float(max(prediction, conditions, sizes))
 
     def is_unfamiliar(self, score: float) -> bool:
@@ -132,9 +132,9 @@ def fit_familiarity(
                 torch.stack([own.mean(), own.std()])
             )
     conditions[1].clamp_min_(means.new_tensor(_LEAST_CONDITIONS))
-    scores = (deviations / spread).norm(dim=1).maximum(_oddest(values, conditions))
+    scores = (deviations / spread).norm(dim=1).maximum(_largest_z_score(values, conditions))
     sizes = _fit_sizes(means)
-    scores = scores.maximum(_oddest_size(means, sizes))
+    scores = scores.maximum(_largest_size_z_score(means, sizes))
     return Familiarity(means.mean(dim=0), spread, scores.sort().values, conditions, sizes)
 
 
@@ -146,11 +146,11 @@ def _fit_sizes(means: Tensor) -> Tensor:
     return torch.stack([center, spread.clamp_min(_LEAST_SIZE)]).where(judged, torch.nan)
 
 
-def _oddest_size(means: Tensor, usual: Tensor) -> Tensor:
+def _largest_size_z_score(means: Tensor, usual: Tensor) -> Tensor:
     return (((means[..., 1:] + 1e-9).log() - usual[0]) / usual[1]).nan_to_num(0.0).abs().amax(dim=-1)
 
 
-def _oddest(values: Tensor, usual: Tensor) -> Tensor:
+def _largest_z_score(values: Tensor, usual: Tensor) -> Tensor:
     """The greatest deviation of `(..., 4)` conditions, in units of their spread."""
     deviations = ((values - usual[0]) / usual[1]).nan_to_num(0.0)
     return deviations.amax(dim=-1).maximum(-deviations[..., :_TWO_SIDED].amin(dim=-1))

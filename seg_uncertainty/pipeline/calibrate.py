@@ -64,7 +64,7 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
     if any(fitter.copies for fitter in fitters):
         say(f"Some are near copies of others, so they count as {counted(distinct, 'image')}")
     for each, problem in zip(by_class, problems, strict=True):
-        if each.held_out and (reason := Estimator(each.held_out).objection()):
+        if each.held_out and (reason := Estimator(each.held_out).reason_to_distrust()):
             say(f"It will give {problem.about('no estimates of quality')}, because {reason}")
     if second:
         for fitter, each, problem in zip(fitters, by_class, problems, strict=True):
