@@ -25,7 +25,7 @@ from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_im
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.overlapping import share_blocks
-from seg_uncertainty.inference.predictor import Joined, Predictor, WithSinglePass, fill_missing
+from seg_uncertainty.inference.predictor import AsOneBlock, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import TileLayout
 from seg_uncertainty.metrics.suite import MetricSuite
@@ -121,7 +121,7 @@ class EpistemicEvaluator:
             suite = suite or MetricSuite(prediction.probs.shape[1])
             suite.update(prediction, target, prediction.single_pass_probs)
 
-        predictor = Joined(self._wrapped(WithSinglePass(self._source)))
+        predictor = AsOneBlock(self._wrapped(WithSinglePass(self._source)))
         predict_each(predictor, LabelledBatches(loader, ignore_index), add)
         assert suite is not None
         return suite.compute(ignore=ignore_index)
@@ -134,7 +134,7 @@ class EpistemicEvaluator:
         With a `risk`, it also gives label sets that are expected to miss at most that share of an image.
         """
         fitter = CalibrationFitter(risk, self._seed)
-        predictor = Joined(stack(self._source, self._layout, self._resize))
+        predictor = AsOneBlock(stack(self._source, self._layout, self._resize))
         batches = LabelledBatches(loader, ignore_index)
         predict_each(
             predictor,

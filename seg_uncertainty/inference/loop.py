@@ -16,7 +16,7 @@ from seg_uncertainty.core.errors import SegUncertaintyError
 from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
 from seg_uncertainty.core.prediction import Block, map_tensors
 from seg_uncertainty.core.windows import Window, whole
-from seg_uncertainty.inference.predictor import Images, Joined, Predictor
+from seg_uncertainty.inference.predictor import AsOneBlock, Images, Predictor
 
 # Whatever goes wrong with a batch is found again, under its own name, when its inputs run singly.
 _FAULTS = (SegUncertaintyError, RuntimeError, MemoryError)
@@ -79,7 +79,7 @@ def _blocks(predictor: Predictor, group: list[T]) -> list[Iterable[Block]]:
             images = Images(
                 group[0].shape, _stacked(reads), pictures[0] and _stacked(pictures), group[0].resampled
             )
-            [(window, batch, _)] = Joined(predictor).stream(images)
+            [(window, batch, _)] = AsOneBlock(predictor).stream(images)
             step = len(batch.labels) // len(group)
             rows = (itemgetter(slice(start, start + step)) for start in range(0, len(batch.labels), step))
             return [[Block(window, map_tensors(batch, own))] for own in rows]

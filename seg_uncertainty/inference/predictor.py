@@ -121,7 +121,7 @@ class Wrapper(Predictor):
         return self.inner.binding()
 
 
-class Joined(Wrapper):
+class AsOneBlock(Wrapper):
     """Gives all of its input as one block."""
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:

@@ -35,9 +35,9 @@ from seg_uncertainty.data.saved.inputs import OpenSaved
 from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import (
+    AsOneBlock,
     Description,
     Images,
-    Joined,
     OnlySinglePass,
     Predictor,
     WithSinglePass,
@@ -163,7 +163,7 @@ class Pipeline:
         """All of one input's prediction at once."""
         with closing(self.open(item)) as image:
             images = Images(image.shape, image.read, image.picture, image.resampled)
-            [block] = Joined(self._wrapped(self.source.predictor)).stream(images)
+            [block] = AsOneBlock(self._wrapped(self.source.predictor)).stream(images)
             return image.as_stored(block).prediction
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:

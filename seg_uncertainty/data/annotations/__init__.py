@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_ANNOTATION_BYTES
-from seg_uncertainty.data.annotations.class_files import ClassFile, Joined
+from seg_uncertainty.data.annotations.class_files import ClassFile, JoinedFiles
 from seg_uncertainty.data.annotations.coco import Coco
 from seg_uncertainty.data.annotations.cvat import Cvat
 from seg_uncertainty.data.annotations.dicom import DicomSeg, Rtstruct
@@ -59,7 +59,7 @@ class Annotation(NamedTuple):
     @property
     def file(self) -> AnnotationFile:
         files = [self._open(path) for path in (self.path, *self.others)]
-        return Joined(files) if self.others else files[0]
+        return JoinedFiles(files) if self.others else files[0]
 
     @property
     def paths(self) -> tuple[Path, ...]:

@@ -68,7 +68,7 @@ def _cropped(layer: Layer) -> Layer:
     return Layer(layer.name, layer.inside[box].copy(), box)
 
 
-class Joined(AnnotationFile):
+class JoinedFiles(AnnotationFile):
     """Several files of one image. A name may be spread over them, but not drawn twice in one place."""
 
     ordered = False
