@@ -16,7 +16,7 @@ from seg_uncertainty.models.hugging_face import HuggingFaceNetwork
 from seg_uncertainty.models.inspection import has_sigmoids
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes, refuse_misreading
-from seg_uncertainty.sampling.capacity import Capacity
+from seg_uncertainty.sampling.chunk_sizes import ChunkSizes
 from seg_uncertainty.sampling.draws import Seed
 from seg_uncertainty.sampling.padding import Padding
 from seg_uncertainty.sampling.plain import PlainLoop
@@ -77,7 +77,9 @@ class NetworkSampler:
                 self.planner.try_channels_last()
         self._padding = Padding(self.loop, example, options.size_multiple)
         classes, channels = self.boundary.classes * self.boundary.problems, image.shape[1]
-        self._capacity = Capacity(self.loop.probe, channels, classes, options.memory_budget, self._device)
+        self._chunk_sizes = ChunkSizes(
+            self.loop.probe, channels, classes, options.memory_budget, self._device
+        )
 
     def _refuse_misreading(self, example: Tensor) -> None:
         def run(images: Tensor) -> Tensor:
@@ -101,7 +103,7 @@ class NetworkSampler:
         """How many images of this size to run together, up to `most`."""
         pixels = math.prod(self._padding.sizes(spatial)[0])
         # Samples fill a chunk first, as they share the plan's fixed part.
-        count = min(most, self._capacity.images(pixels, self.count if self.planner.batches else 1))
+        count = min(most, self._chunk_sizes.images(pixels, self.count if self.planner.batches else 1))
         return count if count > 1 and self.planner.batches_images() else 1
 
     def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
@@ -147,7 +149,7 @@ class NetworkSampler:
 
     def _stream(self, images: Tensor, size: Sequence[int], samples: range) -> Iterator[Chunk]:
         run = self.planner.runner(pad_to(images, size).to(self.dtype))
-        step = self._capacity.samples(math.prod(size), len(images))
+        step = self._chunk_sizes.samples(math.prod(size), len(images))
         while samples:
             # The planner may find on the way that its plan cannot take batches at this size.
             chunk = samples[: step if self.planner.batches else 1]
@@ -159,7 +161,7 @@ class NetworkSampler:
             samples = samples[len(chunk) :]
             yield result
             del result
-        self._capacity.recover()
+        self._chunk_sizes.recover()
 
     def _draw(self, run: Callable[[], Any], count: int, size: Sequence[int], images: Tensor) -> Chunk | None:
         """One chunk; or None if the device ran out of memory, and fewer samples might fit."""
@@ -168,7 +170,7 @@ class NetworkSampler:
                 return self.boundary.read(run(), size, images.shape[2:])
         except Exception as error:
             if may_be_out_of_memory(error) and count * len(images) > 1:
-                self._capacity.ran_out(count * len(images) * math.prod(size))
+                self._chunk_sizes.ran_out(count * len(images) * math.prod(size))
                 if count > 1:
                     return None
             raise

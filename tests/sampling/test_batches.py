@@ -8,7 +8,7 @@ from torchvision.ops import StochasticDepth
 
 import seg_uncertainty as su
 from seg_uncertainty.core.prediction import tensors_of
-from seg_uncertainty.sampling import capacity
+from seg_uncertainty.sampling import chunk_sizes
 from tests.sampling.support import Net, assert_reduces, conv, evaluator, images, sampled, small_net
 
 
@@ -205,7 +205,7 @@ def test_a_missing_engine_for_one_sample_is_reported_in_cudnns_words():
 
 
 def test_no_tensor_passes_the_limit_on_elements(gpu, monkeypatch):
-    monkeypatch.setattr(capacity, "MAX_ELEMENTS", 20_000)
+    monkeypatch.setattr(chunk_sizes, "MAX_ELEMENTS", 20_000)
     predictor, inputs = sampled(small_net(), device="cuda", samples=16), images(2, (16, 16))
     predictor.predict(inputs)
     with gpu.counting() as counts:

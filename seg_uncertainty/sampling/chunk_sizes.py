@@ -15,7 +15,7 @@ _HEADROOM = 1.5
 _MOST_PATIENCE = 64
 
 
-class Capacity:
+class ChunkSizes:
     """Sizes one network's chunks by the budget, the largest tensor allowed, and recent lack of memory.
 
     It assumes that memory grows in proportion to the pixels, from what the probe saw.
@@ -30,7 +30,7 @@ class Capacity:
         self._image_bytes = 4 * (5 * classes + 8)
         self._most_pixels = MAX_ELEMENTS // math.ceil(max(probe.largest_per_value * channels, classes))
         self._ceiling = self._most_pixels  # of a chunk, over all its images and samples
-        self._calm, self._patience = 0, 1
+        self._batches_since_shortage, self._patience = 0, 1
         self._warned = False
 
     def images(self, pixels: int, samples: int) -> int:
@@ -52,13 +52,13 @@ class Capacity:
 
     def ran_out(self, pixels: int) -> None:
         """A chunk of this many pixels did not fit, so halve it."""
-        self._ceiling, self._calm = pixels // 2, 0
+        self._ceiling, self._batches_since_shortage = pixels // 2, 0
         self._patience = min(2 * self._patience, _MOST_PATIENCE)
 
     def recover(self) -> None:
         """A batch went through. Chunks double again, after a wait that each shortage makes longer."""
-        self._calm += 1
-        if self._calm >= self._patience:
+        self._batches_since_shortage += 1
+        if self._batches_since_shortage >= self._patience:
             self._ceiling = min(2 * self._ceiling, self._most_pixels)
 
     def _usable(self) -> int:
