@@ -1,49 +1,16 @@
-"""Finding each image's annotation: by a listed path, which may be another machine's, or by its place."""
+"""Matching images to the paths that an annotation file lists, which may be another machine's."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations import Annotation
-from seg_uncertainty.data.annotations.map_layer import LayerIndex, MapLayer
-from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.listing import FoundFile, some, without_extension
-
-
-class Places:
-    """Annotations that can tell which images they cover."""
-
-    def __init__(self, annotations: Sequence[Annotation]) -> None:
-        files = [(annotation, annotation.file) for annotation in annotations]
-        self._layers = [(annotation, file) for annotation, file in files if isinstance(file, MapLayer)]
-        self._others = [(annotation, file) for annotation, file in files if not isinstance(file, MapLayer)]
-        self._index = LayerIndex([layer for _, layer in self._layers])
-
-    def covering(self, image: ImageSource) -> list[Annotation]:
-        near = [self._layers[index] for index in self._index.near(image)]
-        return [annotation for annotation, file in (*near, *self._others) if file.covers(image)]
-
-
-def finished(pairs: Mapping[FoundFile, Annotation], empty_frames: str | None) -> dict[FoundFile, Annotation]:
-    """Without the frames that nobody may have opened, unless --empty-frames says that they are background."""
-    empty = [
-        image for image, annotation in pairs.items() if annotation.entry in annotation.file.maybe_unfinished
-    ]
-    if not empty or empty_frames == "background":
-        return dict(pairs)
-    if empty_frames is None:
-        raise InputError(
-            f"{pairs[empty[0]].path} has no shape or tag on {some([image.relative for image in empty], 3)}, "
-            "and does not show whether anybody has looked at them; add --empty-frames background if they "
-            "hold nothing, or --empty-frames skip if they are not labelled yet"
-        )
-    skipped = set(empty)
-    return {image: annotation for image, annotation in pairs.items() if image not in skipped}
 
 
 def match_entries(images: Sequence[FoundFile], entries: Sequence[Annotation]) -> dict[FoundFile, Annotation]:

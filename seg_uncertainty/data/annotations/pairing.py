@@ -2,15 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from seg_uncertainty.core.console import progress_bar
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.data.annotations import Annotation, open_annotations
-from seg_uncertainty.data.annotations.entries import Places, finished, match_entries
+from seg_uncertainty.data.annotations.entries import match_entries
+from seg_uncertainty.data.annotations.map_layer import LayerIndex, MapLayer
 from seg_uncertainty.data.annotations.yolo import Yolo
 from seg_uncertainty.data.formats import open_image
+from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.listing import FoundFile, some
 from seg_uncertainty.data.matching import PATTERNS, AmbiguousPairError, MaskSearch, class_folders, unmatched
 
@@ -103,7 +105,7 @@ def pair_annotations(
         )
     drawn = {image: annotation for image, annotation in drawn.items() if image not in masked}
     rest = [image for image in images if image not in drawn and image not in masked]
-    drawn = finished(drawn, search.empty_frames)
+    drawn = _without_unfinished(drawn, search.empty_frames)
     return drawn | _without_objects(rest, files, named.values(), search), unused
 
 
@@ -142,7 +144,7 @@ def _pair_by_place(
 
     `alone` if no other image has a mask, so that the cause is raised where none of these opens.
     """
-    places, pairs, faults = Places(annotations), {}, []
+    places, pairs, faults = _PlacedAnnotations(annotations), {}, []
     for image in progress_bar(images, desc="placing annotations", unit="image", delay=2):
         try:
             with open_image(image.path) as source:
@@ -201,3 +203,36 @@ def _without_objects(
 def _yolo_folder(image: Path) -> Path | None:
     above, found, below = f"{image.absolute().parent.as_posix()}/".rpartition("/images/")
     return Path(f"{above}/labels/{below}").resolve() if found else None
+
+
+class _PlacedAnnotations:
+    """Annotations that can tell which images they cover."""
+
+    def __init__(self, annotations: Sequence[Annotation]) -> None:
+        files = [(annotation, annotation.file) for annotation in annotations]
+        self._layers = [(annotation, file) for annotation, file in files if isinstance(file, MapLayer)]
+        self._others = [(annotation, file) for annotation, file in files if not isinstance(file, MapLayer)]
+        self._index = LayerIndex([layer for _, layer in self._layers])
+
+    def covering(self, image: ImageSource) -> list[Annotation]:
+        near = [self._layers[index] for index in self._index.near(image)]
+        return [annotation for annotation, file in (*near, *self._others) if file.covers(image)]
+
+
+def _without_unfinished(
+    pairs: Mapping[FoundFile, Annotation], empty_frames: str | None
+) -> dict[FoundFile, Annotation]:
+    """Without the frames that nobody may have opened, unless --empty-frames says that they are background."""
+    empty = [
+        image for image, annotation in pairs.items() if annotation.entry in annotation.file.maybe_unfinished
+    ]
+    if not empty or empty_frames == "background":
+        return dict(pairs)
+    if empty_frames is None:
+        raise InputError(
+            f"{pairs[empty[0]].path} has no shape or tag on {some([image.relative for image in empty], 3)}, "
+            "and does not show whether anybody has looked at them; add --empty-frames background if they "
+            "hold nothing, or --empty-frames skip if they are not labelled yet"
+        )
+    skipped = set(empty)
+    return {image: annotation for image, annotation in pairs.items() if image not in skipped}
