@@ -1,7 +1,9 @@
 """The Python interface to sampling, scoring and calibrating a network."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from seg_uncertainty.calibration.calibration import Calibration, check_problems
 from seg_uncertainty.calibration.fitting import CalibrationFitter
+from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
@@ -21,13 +24,14 @@ from seg_uncertainty.core.options.values import OptionalIntegers
 from seg_uncertainty.core.prediction import Block, Prediction
 from seg_uncertainty.core.resize_rule import Resize, ResizeRule
 from seg_uncertainty.core.resizing import resize_images
-from seg_uncertainty.inference.batches import Batch, LabelledBatches, checked_images
+from seg_uncertainty.core.windows import Window, part_of
 from seg_uncertainty.inference.distilled import network_predictor
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.inference.predictor import AsOneBlock, Predictor, WithSinglePass, fill_missing
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import TileLayout
+from seg_uncertainty.metrics.metric import FOREGROUND_255, channel_target, mask_labels
 from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.models.inspection import refuse_sigmoids
 from seg_uncertainty.second_opinion.opinion import OpinionModel
@@ -153,3 +157,71 @@ class EpistemicEvaluator:
                 self._opinion_model = OpinionModel(opinion, encoder)
         opinions = [self._opinion_model] if self._opinion_model else []
         return stack(source, self._layout, self._resize, opinions, self._calibration)
+
+
+def checked_images(images: Any) -> Tensor:
+    """As a plain tensor: a subclass, such as MONAI's, would follow every operation."""
+    if not isinstance(images, Tensor) or not images.is_floating_point():
+        found = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise InputError(f"images must be a float tensor, normalised as in training; got {found}")
+    if images.ndim not in (4, 5) or not images.numel():
+        raise InputError(
+            "images must have the shape (B, C, H, W) or (B, C, D, H, W), with no empty axis; "
+            f"got {tuple(images.shape)}. For one image, use images[None]"
+        )
+    return images.as_subclass(Tensor)
+
+
+class Batch:
+    """A loader's batch, as an input of the loop. `labels` gives its targets for a number of classes."""
+
+    picture = resampled = None
+
+    def __init__(self, images: Tensor, labels: Callable[[int], Tensor]) -> None:
+        self.shape, self._images, self._labels = tuple(images.shape[2:]), images, labels
+
+    def read(self, window: Window) -> Tensor:
+        return part_of(self._images, window)
+
+    def target(self, window: Window, classes: int) -> Tensor:
+        return part_of(self._labels(classes), window)
+
+    def no_data(self, block: Block) -> Tensor:
+        return block.prediction.labels == VOID
+
+
+class LabelledBatches:
+    """One pass over `(images, masks)` batches. What only the whole set can show is checked at its end."""
+
+    def __init__(self, loader: Iterable[Any], ignore_index: int | None) -> None:
+        if ignore_index is not None and not isinstance(ignore_index, Integral):
+            raise InputError(f"ignore_index must be a whole number or None; got {ignore_index!r}")
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise InputError(f"the loader must yield (images, masks) batches; got a {type(loader).__name__}")
+        self._loader, self._ignore = loader, ignore_index
+        self._count = 0
+        self._saw_one = self._saw_255 = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._loader:
+            if not isinstance(batch, Sequence) or len(batch) < 2:
+                raise InputError(
+                    f"the loader must yield (images, masks) pairs; batch {self._count} is a "
+                    f"{type(batch).__name__} that is not one"
+                )
+            images = checked_images(batch[0])
+            masks = mask_labels(
+                batch[1], images.shape[:1] + images.shape[2:], f"the masks of batch {self._count}"
+            )
+            yield Batch(images, partial(self._target, masks))
+            self._count += 1
+        if not self._count:
+            raise InputError("the loader is empty; it must yield at least one (images, masks) batch")
+        if self._saw_255 and not self._saw_one:
+            raise InputError(FOREGROUND_255)
+
+    def _target(self, masks: Tensor, num_classes: int) -> Tensor:
+        if num_classes == 2:
+            self._saw_one |= bool((masks == 1).any())
+            self._saw_255 |= bool((masks == 255).any())
+        return channel_target(masks, num_classes, self._ignore, f"the masks of batch {self._count}")
