@@ -5,8 +5,7 @@ from pathlib import Path
 
 from seg_uncertainty.core.console import counted, progress_bar, say
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.handoff.candidates import Candidate, candidates
-from seg_uncertainty.handoff.choice import choose
+from seg_uncertainty.handoff.choice import Candidate, candidates, choose
 from seg_uncertainty.handoff.folder import LIST, SelectionFolder
 from seg_uncertainty.handoff.review import read_reviews
 from seg_uncertainty.handoff.targets import TARGETS

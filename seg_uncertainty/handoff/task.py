@@ -16,7 +16,7 @@ from seg_uncertainty.core.windows import Window, overlap
 from seg_uncertainty.data.annotations.source import IGNORE, exported_name
 from seg_uncertainty.data.formats import ImageSource, extensions, files_of
 from seg_uncertainty.data.listing import without_extension
-from seg_uncertainty.handoff.candidates import Candidate
+from seg_uncertainty.handoff.choice import Candidate
 from seg_uncertainty.handoff.doubt import Doubt, clear
 from seg_uncertainty.results.by_class import result_folders
 from seg_uncertainty.results.reader import Results

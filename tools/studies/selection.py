@@ -17,7 +17,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import seg_uncertainty as su
-from seg_uncertainty.handoff.candidates import candidates
+from seg_uncertainty.handoff.choice import candidates
 from tools import header, row
 from tools.studies.data import CAMVID_CLASSES, CAMVID_VOID, frames, labelled_frames, linked, read
 
