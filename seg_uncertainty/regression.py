@@ -40,7 +40,8 @@ def sample(model: nn.Module, inputs: Tensor, *, samples: int = 100, seed: int = 
         found = tuple(inputs.shape) if isinstance(inputs, Tensor) else f"a {type(inputs).__name__}"
         raise InputError(f"inputs must be a tensor (N, ...) with N at least 1, not {found}")
     resolve_device(inputs.device)  # refuses one whose generator we cannot fork
-    samples, seed = whole_number("samples", samples, 2, MAX_SAMPLES), whole_number("seed", seed, *SEEDS)
+    samples = whole_number("samples", samples, 2, MAX_SAMPLES)
+    seed = whole_number("seed", seed, *SEEDS)
     return sample_outputs(model, inputs, samples, seed).reshape(samples, len(inputs), -1)
 
 

@@ -69,7 +69,8 @@ class Estimator:
     """Turns expected counts into figures. An image's Dice leaves out `background`. `void` is no class."""
 
     def __init__(self, held_out: "HeldOut", background: int | None = None, void: int | None = None) -> None:
-        self._expected, self._true = held_out.expected.numpy(), held_out.true.numpy()
+        self._expected = held_out.expected.numpy()
+        self._true = held_out.true.numpy()
         self._background, self._void = background, void
         self._left_out = [channel for channel in (background, void) if channel is not None]
         count, classes = len(self._true), self._true.shape[-1]
@@ -120,7 +121,8 @@ class Estimator:
 
     def areas(self, counts: np.ndarray, areas: np.ndarray, unfamiliar: bool) -> list[Interval]:
         """Each class's area in one image, from its expected true `areas` in any unit."""
-        total, stretch = areas.sum(), self._stretch_of(counts, unfamiliar)
+        total = areas.sum()
+        stretch = self._stretch_of(counts, unfamiliar)
         found = []
         for interval, area in zip(self._areas, areas, strict=True):
             _, low, high = interval.around(area / total if total else 0.0, stretch)
@@ -314,7 +316,8 @@ class _ConformalInterval:
         known = ~(np.isnan(estimated) | np.isnan(true))
         angles = _angle(estimated[known])
         residuals = _angle(true[known]) - angles
-        self._least, self._most = angles.min(initial=np.pi / 2), angles.max(initial=0)
+        self._least = angles.min(initial=np.pi / 2)
+        self._most = angles.max(initial=0)
         self._shift, self._half_width = 0.0, math.inf
         if len(residuals) >= LEAST_IMAGES:
             if centred:

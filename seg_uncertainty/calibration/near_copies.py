@@ -53,7 +53,8 @@ class Sketch:
     def overlap(self, other: "Sketch") -> float:
         """A mean IoU of the masks' profiles. It leaves out the largest class, which may be background."""
         ours, theirs = (each._profiles.flatten(1) / each._profiles.sum() for each in (self, other))  # noqa: SLF001
-        shared, either = ours.minimum(theirs).sum(dim=1), ours.maximum(theirs).sum(dim=1)
+        shared = ours.minimum(theirs).sum(dim=1)
+        either = ours.maximum(theirs).sum(dim=1)
         counted = either > 0
         if counted.sum() > 1:
             counted[either.argmax()] = False

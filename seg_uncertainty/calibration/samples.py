@@ -46,7 +46,8 @@ class PixelSample:
 
     def shrink(self, size: int) -> None:
         self._keys, kept = self._keys.topk(min(size, len(self._keys)), largest=False)
-        self.fields, self._weights = [field[kept] for field in self.fields], self._weights[kept]
+        self.fields = [field[kept] for field in self.fields]
+        self._weights = self._weights[kept]
 
     def stands_for(self) -> Tensor:
         """For how many of those offered each pixel stands: one over its chance of having been kept."""

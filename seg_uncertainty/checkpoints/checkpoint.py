@@ -96,7 +96,8 @@ class Checkpoint:
         Colour is RGB. Pixels that are not finite become 0, the normalised mean. For maps at the image's
         own size, give `resize=False` here, and this checkpoint's `resize` to `EpistemicEvaluator`.
         """
-        pixels, dims = np.asarray(array), spatial_dims(self.model)
+        pixels = np.asarray(array)
+        dims = spatial_dims(self.model)
         if pixels.ndim not in (dims, dims + 1) or not pixels.size or pixels.dtype.kind not in "biuf":
             raise InputError(
                 f"preprocess takes one {dims}D image of numbers, with any channels last; "
@@ -243,7 +244,8 @@ def assemble(
     if model is None:
         file = file.self_describing()
     stored = file.stored_spec(asked)
-    spec, dims = asked.over(stored), spatial_dims(network)
+    spec = asked.over(stored)
+    dims = spatial_dims(network)
     if spec.normalization is None:
         refuse_outer_scaling(file.tensors, unwrap(network), file.path)
     channels, count = channels_and_classes(unwrap(network), replace(spec, in_channels=asked.in_channels))

@@ -28,7 +28,9 @@ def saved_preprocessing(weights: Path, asked: InputSpec) -> InputSpec:
         if asked.normalization is None:
             raise
         return InputSpec()
-    file, scaling, resize = weights.with_name(PREPROCESSOR), None, None
+    file = weights.with_name(PREPROCESSOR)
+    scaling = None
+    resize = None
     try:
         scaling = _normalization(config)
     except (TypeError, ValueError, ArithmeticError) as error:

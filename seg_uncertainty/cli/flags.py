@@ -76,7 +76,8 @@ def read_values(
     command: Command, prog: str, arguments: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The text of each option that is given, a flag's over a config's, and what messages call each."""
-    parser, by_position = build_parser(command, prog), positionals(command.options)
+    parser = build_parser(command, prog)
+    by_position = positionals(command.options)
     # Otherwise a flag could not stand between two positionals.
     parse = parser.parse_known_intermixed_args if len(by_position) > 1 else parser.parse_known_args
     namespace, unknown = parse(arguments)

@@ -93,7 +93,8 @@ class ClassTable(Sequence[str]):
 
     def background(self, given: str | None = None) -> int | None:
         """The channel of the class with this name or id; by default of "background", or the first of two."""
-        names, wanted = [name.strip().casefold() for name in self.names], (given or "background").strip()
+        names = [name.strip().casefold() for name in self.names]
+        wanted = (given or "background").strip()
         if wanted.casefold() in names:
             return names.index(wanted.casefold())
         if given is None:

@@ -11,7 +11,9 @@ def display_range(pixels: np.ndarray, valid: np.ndarray, *, joint: bool) -> tupl
     """The 1st and 99th percentiles of the valid `(*spatial, C)` pixels: of each channel, or `joint`."""
     if not valid.any():
         return np.zeros(()), np.ones(())
-    rows, known, axis = pixels.reshape(-1, pixels.shape[-1]), valid.ravel(), None if joint else 0
+    rows = pixels.reshape(-1, pixels.shape[-1])
+    known = valid.ravel()
+    axis = None if joint else 0
     step = math.ceil(np.count_nonzero(known) / _SAMPLE)
     if len(sample := rows[::step][known[::step]]):
         low, high = np.percentile(sample, [1, 99], axis=axis)

@@ -51,7 +51,8 @@ def resize_images(images: Tensor, resize: Resize) -> Tensor:
 def enlarged_window(fields: Tensor, shape: Sequence[int], window: Window) -> Tensor:
     """A window of `(B, F, *spatial)` fields that are interpolated linearly to `shape`."""
     for dim, (size, part) in enumerate(zip(shape, window, strict=True), 2):
-        centres, last = torch.arange(part.start, part.stop, dtype=torch.float64) + 0.5, fields.shape[dim] - 1
+        centres = torch.arange(part.start, part.stop, dtype=torch.float64) + 0.5
+        last = fields.shape[dim] - 1
         places = (centres * (last + 1) / size - 0.5).clamp(0, last).to(fields.device)
         before, after = (fields.index_select(dim, at.long()) for at in (places.floor(), places.ceil()))
         fields = before.lerp_(after, places.frac().float().view(-1, *[1] * (fields.ndim - dim - 1)))

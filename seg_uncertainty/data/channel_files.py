@@ -79,7 +79,8 @@ def join_channels(items: Sequence[Item], channels: int | None) -> list[Item]:
 def _channel_count(cases: Cases, channels: int | None, known: bool) -> int:
     """The files of each image in one folder. `known` says that masks, or the user, tie them together."""
     counts = Counter(map(files_needed, cases.values()))
-    usual, folder = max(counts, key=lambda count: (counts[count], count)), next(iter(cases)).parent
+    usual = max(counts, key=lambda count: (counts[count], count))
+    folder = next(iter(cases)).parent
     # One grey file fits a network of one channel or of three, and no other.
     count = channels if channels not in (None, 3) else usual
     if count is None or not 1 < count <= MAX_CHANNEL_FILES or channels not in (None, count):

@@ -73,7 +73,8 @@ def _read(spec: str, classes: ClassTable | None, void: int | None) -> ClassMap:
         for row in rows:
             if not row.output:
                 raise InputError(f"{row.where} has no output")
-            number, id = integer(row.output), _class_id(row, classes, void)
+            number = integer(row.output)
+            id = _class_id(row, classes, void)
             if targets.setdefault(row.output if number is None else str(number), id) != id:
                 raise InputError(f"{row.where} maps {row.output[:60]} a second time; keep one")
     return ClassMap(tuple(sorted(targets.items())), classes, void)

@@ -127,7 +127,8 @@ def _regions(labels: dict[str, Any]) -> list[ClassRow]:
     _check_length(labels)
     rows = []
     for name, ids in labels.items():
-        where, values = f"the entry {name[:60]!r}", ids if isinstance(ids, list) else [ids]
+        where = f"the entry {name[:60]!r}"
+        values = ids if isinstance(ids, list) else [ids]
         region = tuple(
             value for value in map(integer, values) if value is not None and 0 <= value < 2**16 - 1
         )
@@ -182,7 +183,9 @@ def _split(line: str) -> tuple[list[str], str]:
     if not words:
         return _TOKEN.findall(line), ""
     start, end = words[0].start(), words[-1].end()
-    before, after, gaps = _TOKEN.findall(line[:start]), _TOKEN.findall(line[end:]), _TOKEN.split(line[end:])
+    before = _TOKEN.findall(line[:start])
+    after = _TOKEN.findall(line[end:])
+    gaps = _TOKEN.split(line[end:])
     # The 2 is part of the name in "3 grade 2" and "grade 2,#808080", but not in "sky 2,4,8".
     apart = before if len(after) < 2 else gaps[1].strip(" ") and len(after) != 3
     if apart and after and gaps[0] == " " and after[0][0] != "#":

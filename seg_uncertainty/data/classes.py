@@ -107,7 +107,8 @@ def _of_regions(rows: list[ClassRow], ignore: int | None) -> tuple[ClassTable, i
     """As in nnU-Net, each but the background and the void label has an output, in the file's order."""
     void = [row for row in rows if fold(row.name or "") in VOID_NAMES]
     kept = [row for row in rows if row.region != (0,) and row not in void]
-    names, regions = tuple(printable(row.name or "") for row in kept), tuple(row.region for row in kept)
+    names = tuple(printable(row.name or "") for row in kept)
+    regions = tuple(row.region for row in kept)
     table = ClassTable(names, tuple(range(len(kept))), overlap=True, regions=regions)
     if void and ignore is None:
         ignore = void[0].region[0]

@@ -156,7 +156,8 @@ def later_channels(
     """`a_0001` and on, for each `a_0000` whose mask is that of `a`, if they have no masks of their own."""
     by_path, later = {image.path: image for image in images}, {}
     for first, paths in numbered_cases(by_path).items():
-        image, others = by_path.get(first), tuple(path for path in paths if path != first)
+        image = by_path.get(first)
+        others = tuple(path for path in paths if path != first)
         if image is None or image not in masks or any(by_path[path] in masks for path in others):
             continue
         if masks[image].name.count("0000") < first.name.count("0000"):

@@ -8,7 +8,9 @@ from seg_uncertainty.data.formats.source import ImageSource
 
 class ChannelStatistics:
     def __init__(self, channels: int) -> None:
-        self._count, self._mean, self._squares = 0, np.zeros(channels), np.zeros(channels)
+        self._count = 0
+        self._mean = np.zeros(channels)
+        self._squares = np.zeros(channels)
 
     def add(self, values: np.ndarray) -> None:
         """Chan's update, from `(N, C)` valid pixels."""

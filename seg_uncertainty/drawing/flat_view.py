@@ -91,7 +91,9 @@ class FlatView:
         across, down = np.divide(picture.shape[1::-1], self.flat_size)
         for place, index in enumerate(self.slices):
             left, top = self._corner(place)
-            x, y, text = round(left * across), round(top * down), f"slice {index}"
+            x = round(left * across)
+            y = round(top * down)
+            text = f"slice {index}"
             (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
             picture[y : y + height + 8, x : x + width + 8] = 0
             origin = (x + 4, y + height + 3)

@@ -31,7 +31,8 @@ def prediction_from(logits: Tensor, maps: dict[str, Tensor], calibration: Calibr
     prediction = from_tensors(maps | fields)
     if calibration is None:
         return prediction
-    probs, threshold = _shares((shifted / calibration.temperature).exp())[0], calibration.threshold
+    probs = _shares((shifted / calibration.temperature).exp())[0]
+    threshold = calibration.threshold
     return replace(
         prediction,
         calibrated_probs=probs,
@@ -90,7 +91,8 @@ def _boxes(fields: list[Tensor], probs: Tensor, classes: Tensor) -> Iterator[tup
     """
     dims, count = probs.ndim - 2, len(fields)
     sums = torch.cat([*fields, probs, *fields[:1] * (-(count + probs.shape[1]) % 4)], dim=1)
-    convolve, ones = F.conv2d if dims == 2 else F.conv3d, torch.ones(sums.shape[1], 1, *[3] * dims)
+    convolve = F.conv2d if dims == 2 else F.conv3d
+    ones = torch.ones(sums.shape[1], 1, *[3] * dims)
     wanted = classes + count
     # A box that is centred beyond the edge can still reach the image, so the next size needs it.
     margins = [0, *((3**scale - 1) // 2 for scale in range(1, SCALES)), 0]

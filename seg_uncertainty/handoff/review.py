@@ -28,7 +28,8 @@ class Review:
 
 def read_reviews(path: Path, folder: Path, records: Sequence[ImageRecord]) -> dict[str, Review]:
     """By name."""
-    finder, by_name = _Finder(folder, records), {record.name: record for record in records}
+    finder = _Finder(folder, records)
+    by_name = {record.name: record for record in records}
     marks: dict[tuple[str, int | None], str] = {}
     with about(path):
         for where, cells in read_table(path, _no_header, _rows, comments=False).items():
@@ -71,10 +72,12 @@ class _Finder:
                 self._by_name[spelling].append(record)
 
     def find(self, where: str, cells: Mapping[str, str]) -> ImageRecord:
-        picture, file = cells.get("picture", ""), _plain(cells.get("file", ""))
+        picture = cells.get("picture", "")
+        file = _plain(cells.get("file", ""))
         if record := self._by_picture.get(picture) if picture else self._by_file.get(file):
             return record
-        marked, found = f"{where} marks {cells['name']!r:.60}", self._by_name.get(_plain(cells["name"]), [])
+        marked = f"{where} marks {cells['name']!r:.60}"
+        found = self._by_name.get(_plain(cells["name"]), [])
         if not found:
             raise InputError(
                 f"{marked}, which is not in {self._folder}; give the marks of that folder's page"
@@ -111,7 +114,9 @@ def _region(where: str, cells: Mapping[str, str], record: ImageRecord) -> int | 
     """Its number. Every run numbers its regions from 1, so their size tells whether it is the same."""
     if not (text := cells.get("region")):
         return None
-    name, known, number = record.name, record.findings, integer(text)
+    name = record.name
+    known = record.findings
+    number = integer(text)
     if number is None or number not in known:
         raise InputError(f"{where} marks region {text:.20}, and {name} has no such region")
     given, size = cells.get("pixels"), known[number].pixels

@@ -45,7 +45,8 @@ class DistilledPredictor(SampledPredictor):
             raise InputError("a distilled network runs once; leave out --flips, or give it to distill")
         refuse_sigmoids(model, "a distilled head")
         super().__init__(model, options.replace(one_pass=True))
-        self._head, self._head_sha256 = copy.deepcopy(head), weights_sha256([head])
+        self._head = copy.deepcopy(head)
+        self._head_sha256 = weights_sha256([head])
 
     def with_class_map(self, class_map: ClassMap) -> SampledPredictor:
         note(HEAD_UNUSED)

@@ -18,7 +18,9 @@ from seg_uncertainty.sampling.switch import structure_of
 
 class Member:
     def __init__(self, model: nn.Module, index: int, options: SamplingOptions) -> None:
-        self.model, self._index, self._options = unwrap(model), index, options
+        self.model = unwrap(model)
+        self._index = index
+        self._options = options
         self.sampler: NetworkSampler | None = None
         self._placed = self.model
         self._inspected: set[nn.Module] = set()

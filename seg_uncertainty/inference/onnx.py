@@ -38,7 +38,8 @@ class OnnxPredictor(Predictor):
 
     def with_class_map(self, class_map: ClassMap) -> "OnnxPredictor":
         self._sampler = replace(self._sampler, inner=AddedUp(self._sampler.inner, class_map))
-        self._first, self._classes = AddedUp(self._first, class_map), len(class_map.classes)
+        self._first = AddedUp(self._first, class_map)
+        self._classes = len(class_map.classes)
         return self
 
     def predict(self, images: Tensor) -> Prediction:

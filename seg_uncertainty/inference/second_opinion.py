@@ -70,7 +70,9 @@ class WithDisagreement(Wrapper):
         return self.inner.describe(example).with_maps("disagreement")
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
-        picture, shape, reach = images.picture, images.shape, self._model.reach(images.shape)
+        picture = images.picture
+        shape = images.shape
+        reach = self._model.reach(images.shape)
         assert picture is not None
         read = self._model.reader(shape, picture)
 

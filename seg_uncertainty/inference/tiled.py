@@ -129,7 +129,8 @@ class Tiled(Wrapper):
         return 1 if tiled else self.inner.batch_size(images)
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
-        axes, stack = self._axes(images), FieldStack()
+        axes = self._axes(images)
+        stack = FieldStack()
         if all(axis.count == 1 for axis in axes):
             yield from self.inner.stream(images)
             return
@@ -149,7 +150,9 @@ class Tiled(Wrapper):
 
     def _tiles(self, images: Images, axes: Sequence[Axis], stack: FieldStack) -> Iterator[Tensor]:
         """Each tile's fields. One without data is not run, once another has shown what the fields are."""
-        unread, count, blank = map(images.read, tile_views(axes)), 0, None
+        unread = map(images.read, tile_views(axes))
+        count = 0
+        blank = None
         for first in unread:
             count = count or max(1, self.inner.batch_size(first[:1]) // len(first))
             tiles = torch.stack([first, *islice(unread, count - 1)])

@@ -175,7 +175,8 @@ def _extend_back(pieces: Iterable[TileFields], number: int, axis: Axis, width: i
     with closing(_Strips(number)) as strips:
         for piece in pieces:
             if piece.index[number] > 0:
-                fields, stop = torch.cat([strips.before(piece), piece.fields], dim), piece.window[number].stop
+                fields = torch.cat([strips.before(piece), piece.fields], dim)
+                stop = piece.window[number].stop
                 piece = _respan(piece, number, slice(stop - fields.shape[dim], stop), fields)
             if piece.index[number] < axis.count - 1:
                 strips.keep(piece, width)

@@ -51,7 +51,8 @@ def _words(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).contiguous()
     # Unlike `view`, this also gives a single element the stride that a change of dtype needs.
-    flat, size = tensor.as_strided([tensor.numel()], [1]), tensor.element_size()
+    flat = tensor.as_strided([tensor.numel()], [1])
+    size = tensor.element_size()
     aligned = flat.nbytes % 4 == 0 and flat.storage_offset() * size % 4 == 0
     return flat.view(torch.int32) if aligned else flat.view(torch.uint8).int()
 

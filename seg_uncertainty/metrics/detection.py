@@ -111,7 +111,8 @@ def risk_coverage(right: np.ndarray, wrong: np.ndarray, points: int = 50) -> dic
     """The error rate among the least doubtful share of the pixels, at evenly spaced shares."""
     if not len(right):
         return {"coverage": [], "risk": []}
-    kept, errors = np.append(0, (right + wrong).cumsum()), np.append(0, wrong.cumsum())
+    kept = np.append(0, (right + wrong).cumsum())
+    errors = np.append(0, wrong.cumsum())
     coverage = np.arange(1, points + 1) / points
     risk = np.interp(coverage * kept[-1], kept, errors) / (coverage * kept[-1])
     return {"coverage": coverage.tolist(), "risk": risk.tolist()}

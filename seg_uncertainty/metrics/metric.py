@@ -41,7 +41,8 @@ class ScoredBatch:
 
     def other_classes(self, score: str) -> Tensor:
         """`(B, *spatial)`: the probability that `confidence` or `single_pass` leaves to the other classes."""
-        probs, top = self.single_pass if score == "single_pass" else self.prediction.probs, self.scores[score]
+        probs = self.single_pass if score == "single_pass" else self.prediction.probs
+        top = self.scores[score]
         assert probs is not None
         # A class this probable is alone at the top, and below that the subtraction loses nothing.
         return torch.where(top > 0.9, probs.masked_fill(probs > 0.9, 0).sum(dim=1), 1 - top)

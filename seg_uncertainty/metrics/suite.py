@@ -51,7 +51,8 @@ class MetricSuite:
         self.num_classes = num_classes
         self.images = 0
         self._scores: list[str] = []
-        self._overlap, self._single_pass = Overlap(num_classes), SinglePassOverlap(num_classes)
+        self._overlap = Overlap(num_classes)
+        self._single_pass = SinglePassOverlap(num_classes)
         # Keyed by where each metric's figures go in the result.
         self.metrics: dict[str, Metric] = {
             "overlap": self._overlap,

@@ -176,7 +176,8 @@ def tapped(
     network: nn.Module, taps: Sequence[Tap], take: Callable[[int, Tensor], Tensor]
 ) -> Iterator[list[Tensor]]:
     """`take` gets each tap's number and output at once, since a later layer may overwrite that."""
-    taken, layers = [torch.empty(0)] * len(taps), named_layers(network)
+    taken = [torch.empty(0)] * len(taps)
+    layers = named_layers(network)
 
     def keep(index: int, layer: nn.Module, inputs: Any, output: Tensor) -> None:
         taken[index] = take(index, output)

@@ -24,6 +24,7 @@ def median_frequency_weights(pixels: np.ndarray, pixels_where_present: np.ndarra
 def cross_entropy(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     """The weighted mean in nats, from logits `(B, K, *spatial)` and labels `(B, *spatial)`; 0 if all void."""
     # One row for each pixel: free for channels-last logits, and softmax is fastest along the last axis.
-    rows, labels = logits.movedim(1, -1).flatten(end_dim=-2).float(), target.flatten()
+    rows = logits.movedim(1, -1).flatten(end_dim=-2).float()
+    labels = target.flatten()
     total = functional.cross_entropy(rows, labels, weights, ignore_index=VOID, reduction="sum")
     return total / (weights[labels] * (labels != VOID)).sum().clamp_min(1e-12)

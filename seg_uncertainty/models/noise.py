@@ -112,7 +112,8 @@ def sampled_noise_loss(
         )
     known = target != VOID
     labels = target.long().where(known, 0)[:, None]
-    logits, sigma = logits.float(), (log_variance.float() / 2).exp()
+    logits = logits.float()
+    sigma = (log_variance.float() / 2).exp()
     picked = []
     for _ in range(samples // 2):
         # With ε and −ε the terms that are linear in σ cancel. They are pure noise in σ's small gradient.

@@ -189,7 +189,8 @@ class SpectralConvolution:
         tiles: list[Any] = [WINOGRAD_TILE]
         if tuple(kernel) != WINOGRAD_KERNEL:
             tiles = [[math.ceil(n / math.ceil(n / side)) for n in out] for side in _SIDES]
-        best, least = None, uses * images * math.prod(out) * math.prod(weight) / gain
+        best = None
+        least = uses * images * math.prod(out) * math.prod(weight) / gain
         for tile in tiles:
             option = cls(*((pair[0], pair[1]) for pair in (size, kernel, padding, tile)))
             cost = option._cost(channels, outputs, images, uses)
@@ -227,8 +228,10 @@ class SpectralConvolution:
         """Of the images and of the weights: `convolve` backwards, with each matrix transposed."""
         t = self._transforms
         bands, products, channels, outputs = spectrum.shape
-        of_images, of_spectrum = _empty(gradient, channels, self.size).zero_(), torch.empty_like(spectrum)
-        source, target = gradient.permute(0, 2, 3, 1), of_images.permute(0, 2, 3, 1)
+        of_images = _empty(gradient, channels, self.size).zero_()
+        of_spectrum = torch.empty_like(spectrum)
+        source = gradient.permute(0, 2, 3, 1)
+        target = of_images.permute(0, 2, 3, 1)
         reading, writing = self._windows
         data = iter(kept)
         for index, block in enumerate(self._blocks(len(gradient))):

@@ -63,7 +63,8 @@ def reduce_probabilities(chunks: Iterable[Tensor], backend: str = "auto") -> Pre
     moments = None
     for chunk in chunks:
         if moments is None:
-            shape, void = chunk.shape[1:], torch.zeros_like(chunk[0, :, 0], dtype=torch.bool)
+            shape = chunk.shape[1:]
+            void = torch.zeros_like(chunk[0, :, 0], dtype=torch.bool)
             moments = Moments(shape[1:], chunk.device, backend, images=shape[0])
         if chunk.shape[1:] != shape:
             raise InputError(f"the samples differ in shape: {tuple(shape)} and {tuple(chunk.shape[1:])}")

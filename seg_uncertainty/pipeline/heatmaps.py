@@ -88,7 +88,9 @@ def _draw(root: Path, run: RunRecord, inspection: Inspection) -> None:
     folder.write_run(run)
     if run.finished:
         write_page(root, inspection)
-    drawn, stale, scale = len(redrawn.overlays), len(redrawn.stale), run.scales.get(run.style.map)
+    drawn = len(redrawn.overlays)
+    stale = len(redrawn.stale)
+    scale = run.scales.get(run.style.map)
     on_scale = f" on a scale from {scale.low:g} to {scale.high:g}," if scale else ""
     say(f"Drew {counted(drawn, 'overlay')} of {run.style.map},{on_scale} in {root / 'overlays'}")
     if stale:

@@ -77,7 +77,9 @@ def map_folder(job: FolderJob) -> Results:
     Under torchrun every process samples and writes its share. The first also decides what there is to do,
     holds the folder's lock, and sums up.
     """
-    options, ranks, classes = job.options.group(ResultOptions), job.ranks, job.pipeline.source.classes
+    options = job.options.group(ResultOptions)
+    ranks = job.ranks
+    classes = job.pipeline.source.classes
     out = options.out
     runs = _result_runs(job, problem_folders(out, classes))
     with ExitStack() as locks:

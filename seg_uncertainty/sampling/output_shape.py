@@ -21,7 +21,8 @@ def check_shape(shape: Sequence[int], spatial: tuple[int, ...]) -> None:
     shape, found = tuple(shape), tuple(shape[-len(spatial) :])
     if found == spatial:
         return
-    has_classes, pairs = len(shape) > len(spatial) + 1, list(zip(found, spatial, strict=True))
+    has_classes = len(shape) > len(spatial) + 1
+    pairs = list(zip(found, spatial, strict=True))
     classes_last = (
         f"the network returns the shape {shape}, with the classes last; "
         "move them to axis 1, as in output.movedim(-1, 1)"

@@ -122,7 +122,9 @@ class _Observer(Draws):
 
 
 def _observe(root: Root, example: Tensor, training: Collection[nn.Module]) -> tuple[_Observer, Any]:
-    names, observer, images = layer_names(root), _Observer(example.device), example.clone()
+    names = layer_names(root)
+    observer = _Observer(example.device)
+    images = example.clone()
     observer.provenance.mark(images, Origin(of_image=True))
     before = dict(root.named_buffers())
     with preserved(root, copy_buffers=True):

@@ -74,7 +74,8 @@ class Augmenter:
     def warp(self, image: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`(*extent, C)` float32 and `(*extent)` labels to the same at the crop's size."""
         result = self._transform(image=image.reshape(*image.shape[:2], -1), mask=labels)
-        image, labels = result["image"].reshape(*self._crop, -1), result["mask"].reshape(self._crop)
+        image = result["image"].reshape(*self._crop, -1)
+        labels = result["mask"].reshape(self._crop)
         if len(self._crop) == 3 and self._options.flips == "all" and self._rng.random() < 0.5:
             return image[:, :, ::-1], labels[:, :, ::-1]
         return image, labels

@@ -50,7 +50,8 @@ class RandomCrops:
     def batch(self, step: int) -> CropBatch:
         """Images `(B, C, *size)` float32, stored channels-last, and labels `(B, *size)` int64."""
         rng = np.random.default_rng([self._options.seed, _CROPS, step])
-        augmenter, count = Augmenter(self._options, self.size, rng), self._options.batch_size
+        augmenter = Augmenter(self._options, self.size, rng)
+        count = self._options.batch_size
         crops = [self._crop(step * count + slot, augmenter, rng) for slot in range(count)]
         images, labels = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*crops, strict=True))
         return images.movedim(-1, 1), labels.long()
@@ -85,7 +86,8 @@ class RandomCrops:
                 start = int(np.clip(anchor[axis] - rng.integers(side), 0, size - side))
             window.append(slice(max(0, start), min(size, start + side)))
             padding.append((max(0, -start), max(0, start + side - size)))
-        patch, padding = self._inputs.read(index, tuple(window)), padding[: len(extent)]
+        patch = self._inputs.read(index, tuple(window))
+        padding = padding[: len(extent)]
         image = np.pad(augmenter.relight(patch.pixels, patch.valid), [*padding, (0, 0)])
         return augmenter.warp(image, np.pad(patch.labels, padding, constant_values=VOID))
 

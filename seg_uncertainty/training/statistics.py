@@ -128,10 +128,12 @@ class SplitStatistics:
         flat = labels.astype(np.int16).ravel()
         self.checksum = zlib.crc32(flat.tobytes(), self.checksum)
         counts = np.bincount(flat - VOID, minlength=len(self.pixels) + 1)
-        order, ends = np.argsort(flat, kind="stable"), np.cumsum(counts)
+        order = np.argsort(flat, kind="stable")
+        ends = np.cumsum(counts)
         for label in np.flatnonzero(counts[1:]).tolist():
             # Every pixel gets a random key and the smallest keys are kept: a reservoir sample.
-            keys, held = self._random.random(counts[label + 1]), self._keys.get(label, np.empty(0))
+            keys = self._random.random(counts[label + 1])
+            held = self._keys.get(label, np.empty(0))
             hopeful = keys < (held[-1] if len(held) == self._capacity else 1)
             if not hopeful.any():
                 continue

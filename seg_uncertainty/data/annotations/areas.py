@@ -139,7 +139,8 @@ def runs(lengths: np.ndarray, shape: Sequence[int], left: int = 0, top: int = 0)
     start, stop = (0, width) if wraps else (first_columns.min(), last_columns.max() + 1)
 
     def holds(ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
-        rows, columns = (ys - top).astype(np.int64), (xs - left).astype(np.int64)
+        rows = (ys - top).astype(np.int64)
+        columns = (xs - left).astype(np.int64)
         inside = np.empty((len(rows), len(columns)), bool)
         step = max(1, _PIXELS_AT_ONCE // len(columns))
         for row in range(0, len(rows), step):

@@ -148,7 +148,8 @@ def write_qgis_style(path: Path, colors: Mapping[str, Color]) -> None:
     """QGIS takes the .qml of a layer's name. Without one, the labelled area would hide the raster."""
     root = Element("qgis", version="3.22.0", styleCategories="Symbology|Forms")
     renderer = SubElement(root, "renderer-v2", type="categorizedSymbol", attr="class")
-    categories, symbols = SubElement(renderer, "categories"), SubElement(renderer, "symbols")
+    categories = SubElement(renderer, "categories")
+    symbols = SubElement(renderer, "symbols")
     # The form of a new polygon offers the classes, so that none is mistyped.
     field = SubElement(SubElement(root, "fieldConfiguration"), "field", name="class")
     config = SubElement(SubElement(field, "editWidget", type="ValueMap"), "config")

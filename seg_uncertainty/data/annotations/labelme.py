@@ -30,7 +30,8 @@ class Labelme(DrawingFile):
         super().__init__(path)
         shapes: list[Shape] = []
         for shape in document["shapes"]:
-            name, kind = str(shape["label"]), shape.get("shape_type") or "polygon"
+            name = str(shape["label"])
+            kind = shape.get("shape_type") or "polygon"
             points = as_points(shape["points"])
             if kind == "mask":
                 shapes.append(Shape(name, partial(_mask, shape["mask"], points), brushed=True))

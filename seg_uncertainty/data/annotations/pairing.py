@@ -144,7 +144,9 @@ def _pair_by_place(
 
     `alone` if no other image has a mask, so that the cause is raised where none of these opens.
     """
-    places, pairs, faults = _PlacedAnnotations(annotations), {}, []
+    places = _PlacedAnnotations(annotations)
+    pairs = {}
+    faults = []
     for image in progress_bar(images, desc="placing annotations", unit="image", delay=2):
         try:
             with open_image(image.path) as source:

@@ -46,12 +46,14 @@ class ItkSource(Scan):
         super().__init__(path, mask=mask)
         self._itk = itk = library("SimpleITK", path, f"a {self.title} volume")
         self._reader = header = itk_reader(path, self.image_io)
-        dims, size = header.GetDimension(), header.GetSize()
+        dims = header.GetDimension()
+        size = header.GetSize()
         self.shape = (*size, 1)[:3]
         self.channels = math.prod(size[3:]) * header.GetNumberOfComponents()
         self.dtype = itk.GetArrayFromImage(itk.Image([1, 1], header.GetPixelID())).dtype
         self.check_size("crop or resample it")
-        affine, space = np.eye(4), min(dims, 3)
+        affine = np.eye(4)
+        space = min(dims, 3)
         steps = np.reshape(header.GetDirection(), (dims, dims)) * header.GetSpacing()
         affine[:space, :space], affine[:space, 3] = steps[:space, :space], header.GetOrigin()[:space]
         # ITK gives the identity to an array that was saved with no place.
@@ -90,7 +92,8 @@ class ItkSource(Scan):
             detached = self.path.suffix.lower() in DETACHED
             beside = ", or the file that it names is missing" if detached else ""
             raise ValueError(f"its voxels cannot be read{beside}") from None
-        dims, stored = image.GetDimension(), self._itk.GetArrayViewFromImage(image)
+        dims = image.GetDimension()
+        stored = self._itk.GetArrayViewFromImage(image)
         # The view dies with the image, so it is always copied.
         voxels = np.array(stored.transpose(*range(dims)[::-1], *range(dims, stored.ndim)), order="C")
         voxels = voxels.reshape(*self.shape, self.channels)

@@ -60,7 +60,8 @@ class Placer:
         box = [np.flatnonzero(values.any(axis=tuple({0, 1, 2} - {axis})))[[0, -1]] for axis in range(3)]
         values = values[tuple(slice(first, last + 1) for first, last in box)]
         to_scan = np.linalg.solve(self._image.geometry.placement, affine)
-        steps, corner = to_scan[:3, :3], (to_scan @ [*(first for first, _ in box), 1])[:3]
+        steps = to_scan[:3, :3]
+        corner = (to_scan @ [*(first for first, _ in box), 1])[:3]
         axes = np.abs(steps).argmax(axis=1)
         along = steps[range(3), axes]
         drift = np.abs(steps) @ values.shape - np.abs(along) * np.take(values.shape, axes)
@@ -134,7 +135,8 @@ class PlacedRaster(ImageSource):
         axes = zip(window or whole(self.shape), self.shape, strict=True)
         spans = [range(*part.indices(size)) for part, size in axes]
         shape = [len(span) for span in spans]
-        values, valid = np.zeros((*shape, self.channels), self.dtype), np.zeros(shape, bool)
+        values = np.zeros((*shape, self.channels), self.dtype)
+        valid = np.zeros(shape, bool)
         for block in grid(shape, (self._side, self._side)):
             pieces = (span[part] for span, part in zip(spans, block, strict=True))
             self._fill(values[block], valid[block], tuple(slice(part.start, part.stop) for part in pieces))
@@ -159,7 +161,9 @@ class PlacedRaster(ImageSource):
 
     def _in_mask(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The mask's row and column, along a last axis, at the centres of these pixels of the image."""
-        image, mask, ones = self.geometry, self._stored.geometry, np.ones(rows.size)
+        image = self.geometry
+        mask = self._stored.geometry
+        ones = np.ones(rows.size)
         xs, ys, _ = image.matrix @ [columns.ravel() + 0.5, rows.ravel() + 0.5, ones]
         with reading(self.path):
             if image.crs and mask.crs and image.crs != mask.crs:

@@ -98,7 +98,9 @@ class RasterSource(OnTheMap):
         """An image is read as its colours, and a mask as its indices."""
         colors = np.array([color[:3] for _, color in sorted(self._file.colormap(1).items())], np.uint8)
         if not self._mask:
-            self._colors, self.channels, self.dtype = colors, 3, np.dtype(np.uint8)
+            self._colors = colors
+            self.channels = 3
+            self.dtype = np.dtype(np.uint8)
             return
         # As in a plain TIFF, white-is-zero labels are as stored, unless a fax coder wrote them.
         tags = self._file.tags(ns="IMAGE_STRUCTURE")

@@ -100,7 +100,8 @@ def _decoded_by_itk(pixels: Any) -> np.ndarray:
 
     It gets a copy of the pixels alone, because it refuses a whole file for one optional tag that it dislikes.
     """
-    pydicom, itk = import_extra("pydicom", "medical"), import_extra("SimpleITK", "medical")
+    pydicom = import_extra("pydicom", "medical")
+    itk = import_extra("SimpleITK", "medical")
     pixels.SOPClassUID = pydicom.uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
     pixels.SOPInstanceUID = pydicom.uid.generate_uid()
     with tempfile.TemporaryDirectory() as folder:

@@ -136,7 +136,8 @@ class Level:
         check_whole(file, series)
         self._handle, self._pages = file.filehandle, list(series)
         self._key = key = series.keyframe
-        self.shape, self.dtype = plane_of(series), np.dtype(series.dtype.name)
+        self.shape = plane_of(series)
+        self.dtype = np.dtype(series.dtype.name)
         self.channels = series.size // math.prod(self.shape)
         self.tile = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
         self._counts = [math.ceil(size / side) for size, side in zip(self.shape, self.tile, strict=True)]
@@ -146,7 +147,8 @@ class Level:
     def read(self, window: Window) -> Pixels:
         """A tile that the scanner did not store is not valid."""
         spans = [range(*part.indices(size)) for part, size in zip(window, self.shape, strict=True)]
-        pixels, valid = np.full((*map(len, spans), self.channels), self._key.nodata, self.dtype), None
+        pixels = np.full((*map(len, spans), self.channels), self._key.nodata, self.dtype)
+        valid = None
         for pieces in itertools.product(*map(tile_pieces, spans, self.tile)):
             place, inside, at = zip(*pieces, strict=True)
             if (tile := self._tile_at(*place)) is not None:

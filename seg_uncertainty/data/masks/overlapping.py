@@ -55,7 +55,9 @@ class _ChannelMask:
 
     def layers(self, window: Window, inside: int, ignore: int | None) -> np.ndarray:
         """`(K, *window)`: 1 at the value `inside`, 0 at 0, and VOID."""
-        values, path, source = self.values(window), self.array.path, self.array.source
+        values = self.values(window)
+        path = self.array.path
+        source = self.array.source
         if source and source.nodata in (0, inside):
             values = np.nan_to_num(values, nan=source.nodata)
         layers = np.select([values == inside, values == 0], [np.int8(1), np.int8(0)], np.int8(VOID))

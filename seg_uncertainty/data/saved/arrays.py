@@ -102,7 +102,10 @@ class SavedArray:
         if dtype.kind not in "buif":
             held = "a pickle, which is never loaded" if dtype.hasobject else f"{dtype} values"
             raise InputError(f"{path} holds {held}; save one array of numbers")
-        self.path, self.shape, self.dtype, self._load = path, tuple(map(int, shape)), dtype, load
+        self.path = path
+        self.shape = tuple(map(int, shape))
+        self.dtype = dtype
+        self._load = load
         self.orders, self.like_nnunet, self.source = orders, like_nnunet, source
 
     def read(self, window: Window, shape: Sequence[int], order: str) -> np.ndarray:
@@ -245,7 +248,9 @@ def _tiff(path: Path, image: ImageSource, mask_position: MaskPosition | None) ->
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
         check_whole(file, series)
-        page, shape, dtype = series.keyframe, series.shape, np.dtype(series.dtype)
+        page = series.keyframe
+        shape = series.shape
+        dtype = np.dtype(series.dtype)
         if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
             return None
         fits = image.full_shape or (page.imagelength, page.imagewidth) == image.shape
@@ -265,7 +270,8 @@ def _tiff(path: Path, image: ImageSource, mask_position: MaskPosition | None) ->
 
 
 def _picture_or_volume(source: ImageSource) -> SavedArray:
-    channels, orders = source.channels, ("xyzk", "kxyz") if len(source.shape) == 3 else ("yxk",)
+    channels = source.channels
+    orders = ("xyzk", "kxyz") if len(source.shape) == 3 else ("yxk",)
     if len(source.shape) == 2 and channels == 3 and not np.ptp(source.read()[0], axis=-1).any():
         channels = 1  # grey, saved as colour
 

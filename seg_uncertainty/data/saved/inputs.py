@@ -89,7 +89,8 @@ class OpenSaved(OpenItem):
             warn(LeftOut(f"{text}; they are left out of the maps and estimates"))
 
     def _probabilities_of(self, saved: SavedFile, files: ExitStack) -> Reader:
-        array, image = files.enter_context(closing(open_saved(saved.path, self.source))), self.source
+        array = files.enter_context(closing(open_saved(saved.path, self.source)))
+        image = self.source
         channels = channels_in(array.shape, self.shape, saved.axes)
         if channels is None or max(2, channels) != len(self._outputs.classes):
             raise InputError(f"{saved.path} changed during the run; run it again")

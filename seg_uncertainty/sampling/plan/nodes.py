@@ -165,7 +165,8 @@ def _write_to_a_copy(writer: Node, target: Node) -> None:
         raise TraceError("a random value is written in place into a tensor that is also read another way")
 
     # From the writer on, this storage stands for the copy.
-    old, own = facts(target).storages, frozenset({id(writer)})
+    old = facts(target).storages
+    own = frozenset({id(writer)})
     for alias in _aliases(target):
         if alias >= writer:
             facts(alias).storages = facts(alias).storages - old | own

@@ -46,7 +46,8 @@ def unify_convolutions(graph: Graph) -> None:
         values, weight, bias = given["input"], given["weight"], given["bias"]
         if any(facts(source).of_image or facts(source).random for source in (weight, bias) if source):
             continue
-        size, rank = facts(weight).shape or (), len(facts(values).shape or ())
+        size = facts(weight).shape or ()
+        rank = len(facts(values).shape or ())
         if rank == len(size) and (geometry := _geometry(given, size[2:], transposed)):
             kernel = insert(node, Kernel, weight, bias, geometry)
             new = insert(node, convolve, values, kernel, like=node)

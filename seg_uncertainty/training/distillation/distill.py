@@ -34,14 +34,16 @@ _SIDE = {2: 512, 3: 64}
 def distill_network(
     options: Network, images: ImageOptions, out: Path, crops: int | None, steps: int | None
 ) -> Checkpoint:
-    items, device = find_items(images), resolve_device(options.device)
+    items = find_items(images)
+    device = resolve_device(options.device)
     check_new(out)
     with waiting("loading the network"):
         members = load_members(options)
     refuse_sigmoids(members[0].model, "distill")
     first, mpp = members[0], chosen_mpp(images.mpp, members[0].mpp)
     items = [replace(item, mpp=mpp) for item in join_channels(items, first.in_channels)]
-    dims, progress = spatial_dims(first.model), Progress("reading", len(items), shown=False)
+    dims = spatial_dims(first.model)
+    progress = Progress("reading", len(items), shown=False)
     sides = options.tile or fixed_sides(first.resize) or (_SIDE[dims],)
     reader = CropReader(dims, sides, first.resize, options.seed)
     check_scale(items, first.spec)

@@ -121,7 +121,8 @@ def _cells(values: Tensor) -> Tensor:
 
 def _new_head(record: HeadRecord, examples: Sequence[TeacherExample], seed: int) -> DistilledHead:
     """It starts near the ordinary pass, and at the teacher's overall level."""
-    head, generator = DistilledHead(record), torch.Generator().manual_seed(seed % 2**63)
+    head = DistilledHead(record)
+    generator = torch.Generator().manual_seed(seed % 2**63)
     some = examples[:: max(1, len(examples) // 8)]
     with torch.no_grad():
         for matrix in (each for each in head.parameters() if each.ndim == 2):

@@ -42,7 +42,8 @@ class Teacher(SampledPredictor):
         self.is_random = bool(self._sampled(self.networks[0]))
 
     def head_record(self, image: Tensor) -> HeadRecord:
-        student, weights = self.networks[0], weights_sha256([self._members[0].model])
+        student = self.networks[0]
+        weights = weights_sha256([self._members[0].model])
         taps = choose_taps(student, self._placed(image))
         return HeadRecord(taps, student.boundary.classes, image.ndim - 2, weights)
 

@@ -31,7 +31,8 @@ _MASKS_READ = 256  # to decide what the masks hold
 
 
 def place_by_trial(options: Network, data: MaskOptions, out: Path) -> Checkpoint:
-    items, device = find_items(data), resolve_device(options.device)
+    items = find_items(data)
+    device = resolve_device(options.device)
     check_new(out)
     with waiting("loading the network"):
         load = partial(

@@ -102,7 +102,8 @@ class Trace(Provenance):
             return features
         if features.ndim != self._ndim:
             self._not_maps.add(name)
-        origin, copy = self.origin(features), features.clone()
+        origin = self.origin(features)
+        copy = features.clone()
         self._before[name] |= origin.layers - {name}
         self.mark(copy, replace(origin, layers=origin.layers | {name}))
         return copy

@@ -77,7 +77,9 @@ class Trials:
         classes: int,
         void: int | None,
     ) -> None:
-        self._model, self._options, self._void = remove_dropout(model), options, void
+        self._model = remove_dropout(model)
+        self._options = options
+        self._void = void
         self.crops = [LabelledCrop(*(part.to(options.device) for part in crop)) for crop in crops]
         network = NetworkSampler(model, 0, options.replace(plan=False), self.crops[0].image)
         if (found := network.boundary.classes) != classes:
