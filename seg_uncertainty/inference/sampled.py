@@ -152,11 +152,13 @@ class SampledPredictor(Predictor):
         networks, options = self.networks, self._options
         layers = ["; ".join(f"{name}: {kind}" for name, kind in self._sampled(n).items()) for n in networks]
         draws = options.draws if networks[0].is_random else "independent"
-        sampling = " | ".join(layers), networks[0].count, draws, options.flips
         return Binding(
-            self._weights.hexdigest(),
-            *sampling,
-            InputSpec.of_output(options),
+            weights=self._weights.hexdigest(),
+            dropout=" | ".join(layers),
+            samples=networks[0].count,
+            draws=draws,
+            flips=options.flips,
+            spec=InputSpec.of_output(options),
         )
 
     def record(self) -> dict[str, Any]:
@@ -197,9 +199,8 @@ class SampledPredictor(Predictor):
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")
         members: Sequence[Sampler] = list(map(OnePass, networks)) if self._options.one_pass else networks
-        sampler = Flips(
-            added_up(Ensemble(members), self._class_map), flip_axes(self._options.flips, images.ndim - 2)
-        )
+        unflipped = added_up(Ensemble(members), self._class_map)
+        sampler = Flips(unflipped, flip_axes(self._options.flips, images.ndim - 2))
         if sampler.count < 2 and not self._once:
             raise ModelError(NOTHING_RANDOM)
         return sampler
@@ -212,7 +213,8 @@ class SampledPredictor(Predictor):
         """`finite` has a flag for each image from number `first` on."""
         if not all(flags := finite.tolist()):
             index = first + flags.index(False)
-            overflow = "; fp16 may have overflowed, so try bf16 or fp32" * (self._options.precision == "fp16")
+            is_half = self._options.precision == "fp16"
+            overflow = "; fp16 may have overflowed, so try bf16 or fp32" if is_half else ""
             raise InputError(
                 f"the network gives NaN or infinite logits for image {index}: "
                 f"check the image, its normalisation and the weights{overflow}"
@@ -226,9 +228,8 @@ def reduce_samples(
     if sampler.count == 1:
         [(logits, noise)] = sampler.chunks(images, range(1))
         aleatoric = {} if noise is None else {"aleatoric": noise[:, 0].contiguous()}
-        return derive_prediction(logits.contiguous().softmax(dim=1), **aleatoric), finite_rows(
-            logits, problems
-        )
+        probs = logits.contiguous().softmax(dim=1)
+        return derive_prediction(probs, **aleatoric), finite_rows(logits, problems)
     moments = None
     for logits, noise in sampler.chunks(images, range(sampler.count)):
         moments = moments or Moments(logits.shape[1:], logits.device, backend, len(images) * problems)
@@ -240,9 +241,12 @@ def reduce_samples(
 
 def maps_of(several: bool, has_noise: bool) -> tuple[str, ...]:
     """The maps that `reduce_samples` gives for one sample or for several."""
-    return (
-        ("entropy", "confidence") + ("variance", "mutual_information") * several + ("aleatoric",) * has_noise
-    )
+    maps = ["entropy", "confidence"]
+    if several:
+        maps += ["variance", "mutual_information"]
+    if has_noise:
+        maps.append("aleatoric")
+    return tuple(maps)
 
 
 def finite_rows(logits: Tensor, problems: int = 1) -> Tensor:

@@ -9,6 +9,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.prediction import Prediction, derive_prediction
 from seg_uncertainty.inference.predictor import Description, Images, Predictor
+from seg_uncertainty.inference.sampled import maps_of
 from seg_uncertainty.moments.streaming import reduce_probabilities
 
 # Slices and tiles share a batch up to this many values.
@@ -52,8 +53,7 @@ class SavedPredictor(Predictor):
         )
 
     def describe(self, example: Images) -> Description:
-        sampled = ("variance", "mutual_information") if self._samples > 1 else ()
-        return Description(self._classes, ("entropy", "confidence", *sampled), self._problems)
+        return Description(self._classes, maps_of(several=self._samples > 1, has_noise=False), self._problems)
 
     def batch_size(self, images: Tensor) -> int:
         return max(1, _BATCH_VALUES // images.numel())

@@ -83,6 +83,6 @@ def _runs(parts: list[Tensor]) -> Iterator[Tensor]:
 @cache
 def _keys(device: torch.device) -> Tensor:
     """Odd, of 32 bits, as int64."""
-    return (torch.randint(2**32, (_ROW,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(
-        device
-    )
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randint(2**32, (_ROW,), generator=generator, device="cpu")
+    return (keys | 1).to(device)
