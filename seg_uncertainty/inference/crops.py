@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from torch import Tensor
@@ -47,6 +48,13 @@ class CropReader:
         if self._resize:
             pixels = part_of(resize_images(pixels, self._resize), window[: len(self.sides)])
         return pixels.clone(), void  # a view would keep the whole image alive
+
+    def with_data(self, image: OpenItem, windows: Iterable[Window]) -> Iterator[Tensor]:
+        """The pixels of each window that has any data."""
+        for window in windows:
+            pixels, void = self.pixels(image, window)
+            if void is None or not void.all():
+                yield pixels
 
     def _source(self, image: OpenItem, window: Window) -> Window:
         """What must be read of the file for a window."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -52,14 +53,9 @@ def _crops(
     items: Sequence[Item], open_item: Callable[[Item], OpenItem], reader: CropReader
 ) -> Iterator[Tensor]:
     for item in evenly_spaced(items, _IMAGES):
-        crops = []
+        crops: list[Tensor] = []
         with suppress(InputError, MemoryError), closing(open_item(item)) as image:
-            for window in reader.windows(image):
-                pixels, void = reader.pixels(image, window)
-                if void is None or not void.all():
-                    crops.append(pixels)
-                if len(crops) == _CROPS_OF_EACH:
-                    break
+            crops.extend(islice(reader.with_data(image, reader.windows(image)), _CROPS_OF_EACH))
         yield from crops
 
 

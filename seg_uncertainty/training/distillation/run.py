@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -49,12 +50,9 @@ class ImageCrops:
         for done, item in enumerate(items):
             crops: list[Tensor] = []
             with self.guard(item), closing(self.open(item)) as image:
-                for window in self.part(self.reader.windows(image, _WINDOWS)):
-                    pixels, void = self.reader.pixels(image, window)
-                    if void is None or not void.all():
-                        crops.append(pixels)
-                    if len(crops) >= count // (len(items) - done):
-                        break
+                windows = self.part(self.reader.windows(image, _WINDOWS))
+                share = count // (len(items) - done)
+                crops.extend(islice(self.reader.with_data(image, windows), share))
             count -= len(crops)
             yield from crops
 
