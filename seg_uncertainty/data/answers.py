@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from seg_uncertainty.core.class_map import place_of
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, about
-from seg_uncertainty.data.classes import VOID_NAMES
+from seg_uncertainty.data.classes import means_void
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header, write_csv
 
 # The label of a point at which the person could not tell the class.
@@ -115,7 +115,7 @@ def label_of(word: str, classes: ClassTable, void: int | None = None) -> int:
         return place
     if number in classes.ids:
         return classes.ids.index(number)
-    if fold(word) in VOID_NAMES or (number is not None and number in (void, 255, -1)):
+    if means_void(word, void):
         return VOID
     if fold(word) in ("unsure", "notsure") or word == "?":
         return UNSURE

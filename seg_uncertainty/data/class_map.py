@@ -11,8 +11,8 @@ from seg_uncertainty.core.class_map import ClassMap, offered_map, place_of
 from seg_uncertainty.core.classes import ClassCountError, ClassTable
 from seg_uncertainty.core.errors import InputError, ModelError, about
 from seg_uncertainty.core.options.data import ClassMapOptions
-from seg_uncertainty.data.classes import VOID_NAMES, read_classes
-from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header
+from seg_uncertainty.data.classes import means_void, read_classes
+from seg_uncertainty.data.tables import Lines, integer, read_table, rows_under_header
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ def _class_id(row: _Row, classes: ClassTable, void: int | None) -> int | None:
     place = place_of(row.target, classes.names)
     if place is not None and (number is None or row.target in classes.names):
         return classes.ids[place]
-    if not row.target or fold(row.target) in VOID_NAMES or (number is not None and number in (void, 255, -1)):
+    if not row.target or means_void(row.target, void):
         return None
     raise InputError(
         f"{row.where} gives the class {row.target[:60]!r}; give an id or a name of --classes "

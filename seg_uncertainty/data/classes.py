@@ -41,10 +41,9 @@ def read_classes(
         return _of_rows(KNOWN_CLASSES[spec.lower()], ignore, outputs)
     if "," in spec and not os.path.exists(path) and path.suffix.lower() not in (".csv", ".json", ".txt"):
         with about("--classes"):
-            names = enumerate(spec.strip(",").split(","), 1)
-            return _of_rows(
-                [ClassRow(f"name {place}", name.strip()) for place, name in names], ignore, outputs
-            )
+            names = spec.strip(",").split(",")
+            rows = [ClassRow(f"name {place}", name.strip()) for place, name in enumerate(names, 1)]
+            return _of_rows(rows, ignore, outputs)
     with about(f"the class table {spec}"):
         return _of_rows(read_table(path, rows_of_json, rows_of_lines), ignore, outputs)
 
@@ -64,6 +63,12 @@ def load_with_classes(
             if len(wider) > len(classes):
                 return load(wider, void)
         raise
+
+
+def means_void(word: str, void: int | None) -> bool:
+    """Whether a cell that names no class stands for void: by a usual name or id, or by the id `void`."""
+    number = integer(word)
+    return fold(word) in VOID_NAMES or (number is not None and number in (void, 255, -1))
 
 
 def printable(name: str) -> str:
