@@ -155,9 +155,8 @@ class OpenItem:
             return part_of(self._labels, window)
         if self._mask is None:
             return None
-        labels = self._turn.apply(self._mask.read(self._turn.stored_window(window))).astype(
-            np.int64, order="C"
-        )
+        stored = self._mask.read(self._turn.stored_window(window))
+        labels = self._turn.apply(stored).astype(np.int64, order="C")
         if (glass := self.source.glass(window)) is not None:
             np.copyto(labels, VOID, where=glass)
         mask = torch.from_numpy(labels)[None]
