@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import crop, widened
-from seg_uncertainty.inference.tiled import TileLayout
-from seg_uncertainty.inference.tiling import Axis, blend_tiles, tile_views, with_context
+from seg_uncertainty.inference.tiled import Axis, TileLayout, blend_tiles, tile_views, with_context
 
 
 @st.composite
@@ -158,7 +157,7 @@ def test_bad_tiles_are_refused_at_once(tile, overlap, message):
 
 
 def test_the_memory_of_a_stream_does_not_grow_with_its_width(monkeypatch):
-    monkeypatch.setattr("seg_uncertainty.inference.tiling.STRIP_BYTES", 2**16)
+    monkeypatch.setattr("seg_uncertainty.inference.tiled.STRIP_BYTES", 2**16)
 
     def stream(width):
         """The most bytes held in tensors and by Python, and the worst error of a blended value."""
