@@ -150,7 +150,7 @@ def test_a_damaged_head_is_named(distilled, tmp_path, change):
 
 @pytest.mark.parametrize(("owner", "method", "calls"), [(Teacher, "example", 2), (HeadFit, "step", 2)])
 def test_it_resumes_to_the_same_file(scene, monkeypatch, owner, method, calls):
-    monkeypatch.setattr("seg_uncertainty.training.distillation.run._SAVE_SECONDS", -1)
+    monkeypatch.setattr("seg_uncertainty.training.distillation.distill._SAVE_SECONDS", -1)
     options = BRIEF | {"model": network(), "images": "images"}
     state = torch.get_rng_state()
     su.distill(**options, out="unbroken")
@@ -189,7 +189,7 @@ def stopped_in_the_fit(monkeypatch, **options):
             raise KeyboardInterrupt
         original(fit)
 
-    monkeypatch.setattr("seg_uncertainty.training.distillation.run._SAVE_SECONDS", -1)
+    monkeypatch.setattr("seg_uncertainty.training.distillation.distill._SAVE_SECONDS", -1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(HeadFit, "step", step)
         su.distill(**options)
