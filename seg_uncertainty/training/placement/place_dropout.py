@@ -24,8 +24,8 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import refuse_sigmoids, spatial_dims
 from seg_uncertainty.pipeline.progress import Progress
-from seg_uncertainty.training.placement.crops import LabelledCrop, LabelledCropReader
 from seg_uncertainty.training.placement.search import SearchRound, described, search, table
+from seg_uncertainty.training.placement.trials import LabelledCrop, LabelledCropReader
 
 _MASKS_READ = 256  # to decide what the masks hold
 

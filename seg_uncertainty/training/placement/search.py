@@ -12,8 +12,14 @@ from seg_uncertainty.core.errors import InputError, ModelError, warn
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.models.dropout import added_dropout, dropout_sites
-from seg_uncertainty.training.placement.crops import LabelledCrop
-from seg_uncertainty.training.placement.trials import Placement, PlacementTrial, Site, Trials, place
+from seg_uncertainty.training.placement.trials import (
+    LabelledCrop,
+    Placement,
+    PlacementTrial,
+    Site,
+    Trials,
+    place,
+)
 
 DEFAULT_RATE = 0.2
 MAX_LOSS = 0.005  # of mIoU

@@ -10,7 +10,7 @@ from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.training.placement.crops import LabelledCropReader
+from seg_uncertainty.training.placement.trials import LabelledCropReader
 from tests.training.toy import blocks
 
 

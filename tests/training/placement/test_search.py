@@ -11,9 +11,8 @@ import seg_uncertainty as su
 from seg_uncertainty.core.options.sampling import SamplingOptions
 from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.models.dropout import added_dropout
-from seg_uncertainty.training.placement.crops import LabelledCrop
 from seg_uncertainty.training.placement.search import choose, search
-from seg_uncertainty.training.placement.trials import Jackknifed, PlacementTrial, Site, Trials
+from seg_uncertainty.training.placement.trials import Jackknifed, LabelledCrop, PlacementTrial, Site, Trials
 from tests.inference.nets import noise, noisy_labels, pointwise
 
 OPTIONS = SamplingOptions(device="cpu", plan=False)
