@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from numbers import Integral
 from tempfile import SpooledTemporaryFile
 
@@ -24,10 +23,10 @@ from seg_uncertainty.core.prediction import PER_CLASS, Block, Prediction, derive
 from seg_uncertainty.core.windows import Window, crop
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, predict_with_void
 
-# The most memory that the strips along one axis may take.
-STRIP_BYTES = 2**23
 Size = int | Sequence[int] | None
 
+# The most memory that the strips along one axis may take.
+STRIP_BYTES = 2**23
 # The side of a tile that nobody asked for, by the number of axes that the network sees.
 AUTO_TILE = {2: 1024, 3: 128}
 # The most pixels times classes in a tile that many classes call for. Blending takes memory too.
@@ -333,7 +332,7 @@ class Tiled(Wrapper):
         blank = None
         for first in unread:
             count = count or max(1, self.inner.batch_size(first[:1]) // len(first))
-            tiles = torch.stack([first, *islice(unread, count - 1)])
+            tiles = torch.stack([first, *itertools.islice(unread, count - 1)])
             wanted = (~tiles.isnan().flatten(1).all(dim=1) | (blank is None)).tolist()
             if any(wanted):
                 batch = (tiles if all(wanted) else tiles[wanted]).flatten(0, 1)
