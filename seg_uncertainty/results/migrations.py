@@ -43,6 +43,7 @@ _OPTIONS_IN_IDENTITY = (
     *("tile", "overlap", "add_dropout", "dropout_at", "dropout_kind", "axes", "no_data"),
     *("keep_maps", "compact", "save_probabilities"),
 )
+_AUTOMATIC_SIZE_MULTIPLE = 32
 # Of all overlays, before it became an option.
 _OPACITY = 0.9
 # Copying or unpacking a folder gives its files new times, in any order.
@@ -87,7 +88,12 @@ def _has_scaled_rasters(folder: "ResultFolder") -> bool:
 
 def _identity(identity: Json) -> Json:
     """As a run of this release with the same results would state it."""
-    return dict(identity)
+    identity = dict(identity)
+    if identity.get("size_multiple") == _AUTOMATIC_SIZE_MULTIPLE:
+        identity["size_multiple"] = None
+    if "samples" in identity:  # only a PyTorch network has these two
+        identity["one_pass"] = bool(identity.get("one_pass"))
+    return identity
 
 
 def _options(run: Json) -> Json:

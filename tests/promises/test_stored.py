@@ -148,3 +148,11 @@ def test_an_unfinished_folder_of_scaled_rasters_goes_on_reading_their_stored_num
         file.scales = [scale] * file.count
     run = folder.read_run()
     assert (run.resume_with.get("stored_values"), run.identity.get("stored_values")) == (expected, expected)
+
+
+def test_a_training_folder_that_was_given_one_mean_is_still_the_same_run(stored, capsys):
+    record = read_json("training/train.json")
+    record["identity"] |= {"mean": 0.5, "std": 0.25}
+    Path("training/train.json").write_text(json.dumps(record))
+    assert main(["train", "--config", "train.yaml", "--mean", "0.5", "--std", "0.25"]) == 0
+    assert "after step 3" in capsys.readouterr().err

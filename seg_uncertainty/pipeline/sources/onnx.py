@@ -25,7 +25,7 @@ from seg_uncertainty.core.errors import InputError, ModelError, about, warn
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS, usual_normalization
 from seg_uncertainty.core.options.base import flag_of
-from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, OutputOptions, SamplingOptions
+from seg_uncertainty.core.options.sampling import OutputOptions, SamplingOptions
 from seg_uncertainty.core.options.sources import Onnx, OverlapOptions, asks_overlap
 from seg_uncertainty.core.resize_rule import Resize
 from seg_uncertainty.data.classes import load_with_classes
@@ -81,7 +81,7 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
     identity = {
         "checkpoint": [member.session.sha256 for member in members],
         "flips": settings.flips,
-        "size_multiple": settings.size_multiple or USUAL_SIZE_MULTIPLE,
+        "size_multiple": settings.size_multiple,
         **asked.reading,
     }
     return Source(

@@ -9,7 +9,6 @@ from seg_uncertainty.checkpoints.model_factory import digest_layers, factory_cod
 from seg_uncertainty.checkpoints.networks import load_networks
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.input_spec import InputSpec
-from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
 from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.distilled import network_predictor
@@ -29,8 +28,6 @@ def sampled_source(settings: Network, device: torch.device, asked: InputSpec) ->
         "checkpoint": [member.sha256 for member in members if member.sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
         "layers": digest_layers(first.model) if settings.model_factory else None,
-        "one_pass": settings.one_pass or None,
-        "size_multiple": settings.size_multiple or USUAL_SIZE_MULTIPLE,
     }
     if head := head_of(first.model) if len(members) == 1 else None:
         note(head.record.notice)
