@@ -70,9 +70,10 @@ class OpinionFit:
             return self._references.fit(self._settings.bands, without)
 
 
-def load_encoder(settings: Settings, device: torch.device) -> Encoder:
+def load_encoder(settings: Settings, device: torch.device, dtype: torch.dtype | None = None) -> Encoder:
+    name = settings.opinion_model or DEFAULT_ENCODER
     with waiting("loading the second opinion"):
-        return Encoder(settings.opinion_model or DEFAULT_ENCODER, device, PRECISIONS[settings.precision])
+        return Encoder(name, device, dtype or PRECISIONS[settings.precision])
 
 
 def gather_references(

@@ -14,7 +14,7 @@ from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError, SegUncertaintyError, recording_warnings
-from seg_uncertainty.core.hardware import is_out_of_memory
+from seg_uncertainty.core.hardware import computes_natively, is_out_of_memory
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.windows import Window, nearest_pixels, whole
@@ -44,7 +44,9 @@ class SelfTeaching:
 
     def __init__(self, options: PredictOptions, pipeline: Pipeline, ranks: Ranks) -> None:
         self._options, self._pipeline, self._ranks = options, pipeline, ranks
-        self._encoder = load_encoder(options, pipeline.device)
+        # The features are kept at 8 bits, so the quicker arithmetic costs them little.
+        quick = torch.bfloat16 if computes_natively(pipeline.device, torch.bfloat16) else None
+        self._encoder = load_encoder(options, pipeline.device, quick)
         self._file = options.out / FOLDER / "probe.safetensors"
         self._features = options.out / FOLDER / "features"
         self._is_fitted = False
@@ -94,8 +96,7 @@ class SelfTeaching:
         self._pipeline.self_taught = [SelfTaughtModel(each, scale, encode, device) for each in judges]
 
     def _kept_features(self, writers: int) -> KeptFeatures:
-        encoder = f"{self._encoder.id.sha256} {self._options.precision}"
-        return KeptFeatures(self._encoder.features, encoder, self._features, writers)
+        return KeptFeatures(self._encoder.features, self._encoder.id.sha256, self._features, writers)
 
 
 def forget_second_opinion(out: Path) -> None:

@@ -75,6 +75,9 @@ class Encoder:
         self.patch: int = model.config.patch_size
         self.width: int = model.config.hidden_size
         self._layers = sorted({max(1, round(depth * model.config.num_hidden_layers)) for depth in _DEPTHS})
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            import_extra("transformers", "opinion").AttentionInterface.register("by_head", _attend_by_head)
+            model.set_attn_implementation("by_head")
         self._model = model.to(device, dtype).eval().requires_grad_(False)
         self._dtype = dtype
 
@@ -94,6 +97,15 @@ class Encoder:
             # The class token and any registers come first.
             layers = [self._model.layernorm(states[n][:, -math.prod(patches) :]) for n in self._layers]
         return torch.cat(layers, dim=-1).unflatten(1, patches).float()
+
+
+def _attend_by_head(
+    _module: object, query: Tensor, key: Tensor, value: Tensor, _mask: object, scaling: float, **_: object
+) -> tuple[Tensor, None]:
+    """On a CPU, plain products of bf16 matrices take half the time of torch's fused attention."""
+    heads = zip(*(each.flatten(0, 1) for each in (query * scaling, key, value)), strict=True)
+    outputs = torch.stack([(queries @ keys.T).softmax(dim=1) @ values for queries, keys, values in heads])
+    return outputs.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
 
 
 def _hub_snapshot(name: str, revision: str | None) -> Path:

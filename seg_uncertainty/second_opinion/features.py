@@ -25,7 +25,7 @@ class KeptFeatures:
     """Stands in for `encode`. All features are rounded alike, so it changes nothing whether they were kept.
 
     Args:
-        encoder: Tells these features from those of other weights or another precision.
+        encoder: Tells these features from those of other weights.
         writers: The processes that share the room which is left in the folder.
     """
 
