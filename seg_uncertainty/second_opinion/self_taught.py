@@ -6,7 +6,7 @@ the most similar patches in other pictures. The folder itself shows how far each
 """
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -97,22 +97,40 @@ class SelfTaughtModel:
     """A self-taught second opinion that is ready to run on a device."""
 
     def __init__(self, judges: SelfTaught, scale: PatchScale, encode: Encode, device: torch.device) -> None:
-        self._judges, self._scale, self._encode, self._device = judges.to(device), scale, encode, device
+        self.judges, self._scale, self._encode, self._device = judges.to(device), scale, encode, device
 
     def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads `(B, 2 × K, *window)`: the probe's logits, and then the vote's."""
-        return tile_reader(shape, picture, self._scale, self._fields, 2 * len(self._judges.biases))
+        return tile_reader(shape, picture, self._scale, self._fields, 2 * len(self.judges.biases))
 
     def reach(self, shape: tuple[int, ...]) -> int:
         """The pixels of context that `judge` needs on each side."""
         return sum(self._steps(shape, _SURROUNDINGS))
+
+    def opinions(
+        self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]
+    ) -> Iterator[Tensor]:
+        """The log probabilities of each opinion in turn, in a window of an input of this shape.
+
+        They are the network's, the probe's, the vote's, and the network's as averaged within the picture's
+        edges and over the surroundings. `logits` are the reader's.
+        """
+        probs = probs.nan_to_num(0.0)
+        labels = probs.max(dim=1, keepdim=True).indices
+        yield _log(probs)
+        # A judge that seldom recognises a class, such as a thin or a rare one, is lenient with that label.
+        for own, recall in zip(logits.split(probs.shape[1], dim=1), self.judges.recall, strict=False):
+            yield _log(own.softmax(dim=1)).scatter_add_(1, labels, -recall.log()[labels])
+        guide = picture / (_EDGE * float(self.judges.contrast) + 1e-6)
+        yield _log(_shares(smoothed(probs, self._steps(shape, _WITHIN_EDGES), guide)))
+        yield _log(_shares(smoothed(probs, self._steps(shape, _SURROUNDINGS))))
 
     def judge(self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]) -> Judgement:
         """Weigh the network's `probs` against the reader's `logits`, in a window of an input of this shape.
 
         It is a weighted geometric mean, so with no trust it gives the network's own probabilities.
         """
-        judges, probs = self._judges, probs.nan_to_num(0.0)
+        judges, probs = self.judges, probs.nan_to_num(0.0)
         labels = probs.max(dim=1, keepdim=True).indices
         trust_in_probe, trust_in_vote = judges.trust.tolist()
         total, weights = _log(probs), [1.0]
@@ -147,7 +165,7 @@ class SelfTaughtModel:
             for picture in pictures.to(self._device).split(1):
                 features = self._encode(picture, patches).flatten(0, 2)
                 ids = torch.full((len(features),), picture_id(picture, patches), device=self._device)
-                logits = self._judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
+                logits = self.judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
                 fields.append(along_edges(F.pixel_shuffle(logits[None], CELLS), picture))
         return torch.cat(fields)
 
