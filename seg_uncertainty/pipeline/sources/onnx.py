@@ -29,8 +29,13 @@ from seg_uncertainty.core.options.sampling import OutputOptions, SamplingOptions
 from seg_uncertainty.core.options.sources import Onnx, OverlapOptions, asks_overlap
 from seg_uncertainty.core.resize_rule import Resize
 from seg_uncertainty.data.classes import load_with_classes
-from seg_uncertainty.inference.onnx import ExportedPredictor, Member, OnnxPredictor
-from seg_uncertainty.inference.onnx_member import ExportedMember, OnnxMember
+from seg_uncertainty.inference.onnx import (
+    AnyMember,
+    ExportedMember,
+    ExportedPredictor,
+    OnnxMember,
+    OnnxPredictor,
+)
 from seg_uncertainty.inference.tiled import AUTO_TILE, for_each_axis
 from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source
@@ -39,7 +44,7 @@ _SETTLED_BY_EXPORT = (*OutputOptions.model_fields, *OverlapOptions.model_fields)
 
 
 class _Loaded(NamedTuple):
-    member: Member
+    member: AnyMember
     spec: InputSpec
     file: CheckpointFile
 
@@ -175,7 +180,7 @@ def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTab
     return load_with_classes(fitting, settings.classes, settings.ignore)
 
 
-def _tile(members: Sequence[Member], asked: tuple[int, ...], resize: Resize | None) -> tuple[int, ...]:
+def _tile(members: Sequence[AnyMember], asked: tuple[int, ...], resize: Resize | None) -> tuple[int, ...]:
     """The tile that fits every member of fixed size, or else the one that was asked for."""
     axes = zip(*(member.session.sides for member in members), strict=True)
     fixed = tuple(min(filter(None, sides), default=None) for sides in axes)
