@@ -120,6 +120,7 @@ def test_the_keyboard_pans_and_the_focus_comes_back(page, report):
     page.locator(".thumb").first.press("Enter")
     press(page, "+", "+", "+")
     x, y = at(page, 0, 0)
+    page.focus("#map")
     press(page, "Shift+ArrowRight", "Shift+ArrowUp")
     assert at(page, 0, 0) == pytest.approx((x - 80, y + 80), abs=1)
     press(page, "?", "Escape", "ArrowRight")
@@ -131,6 +132,22 @@ def test_the_keyboard_pans_and_the_focus_comes_back(page, report):
     expect(page.locator("#target")).to_have_text("Mark region 2")
     page.click("#close")
     expect(page.locator("#top-label-errors button").nth(1)).to_be_focused()
+
+
+def test_the_focus_stays_in_the_side_list_and_a_mark_goes_to_the_entry_that_has_it(page, report):
+    page.goto(report.as_uri() + "#image=b 10")
+    page.focus("#whole button")
+    press(page, "Tab", "2")
+    expect(page.locator("#own [data-kind=doubtful] button:focus .mark")).to_have_text("fix")
+    press(page, "r")
+    expect(page.locator("#own [data-kind=label-error] button")).to_be_focused()
+    press(page, "ArrowRight")
+    expect(page.locator("#whole button")).to_be_focused()
+    press(page, "Escape")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.press("#clear", "Enter")
+    expect(page.locator(".mark")).to_have_count(0)
+    expect(page.locator("#clear")).to_be_focused()
 
 
 def test_a_double_click_on_a_region_keeps_its_zoom(page, report):

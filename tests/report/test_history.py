@@ -18,6 +18,8 @@ def test_back_returns_to_the_gallery_where_it_was_and_forward_to_the_image(page,
     page.select_option("#sort", "name")
     page.click("#direction")
     page.click("#page-on")
+    expect(page.locator("#page-on")).to_be_disabled()
+    expect(page.locator("#page-on")).to_be_focused()
     page.click("nav a[href='#images']")
     scrolled = page.evaluate("scrollY")
     page.locator(".thumb").nth(1).click()
@@ -60,6 +62,24 @@ def test_a_reload_keeps_the_viewer_as_it_was(page, report):
     before = page.evaluate(state), page.inner_text("#top"), page.inner_text("#zoom")
     page.reload()
     assert (page.evaluate(state), page.inner_text("#top"), page.inner_text("#zoom")) == before
+
+
+def test_a_reload_keeps_the_queue_of_a_filter_by_marks(page, report):
+    page.goto(f"{report.as_uri()}#image=b 10")
+    press(page, "1", "Escape")
+    page.select_option("#show", "unmarked")
+    page.locator(".thumb").first.click()
+    press(page, "2", "ArrowRight", "2")
+    page.reload()
+    expect(page.locator("#place")).to_have_text("2 of 2")
+
+
+def test_an_address_is_followed_while_the_filter_has_the_cursor(page, report):
+    page.goto(report.as_uri())
+    page.locator("#filter").press_sequentially("sub")
+    page.goto(f"{report.as_uri()}#image=b%209&filter=b+")
+    expect(page.locator("#name")).to_have_text("b 9")
+    assert "image=b%209" in page.url
 
 
 def test_an_unknown_image_is_named_and_a_bookmark_closes_into_the_gallery(page, report):

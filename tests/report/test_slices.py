@@ -11,7 +11,7 @@ from seg_uncertainty.cli import main
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.drawing.scales import Scale, color_table
 from tests.promises.examples import STORED
-from tests.report.browsing import IN_BROWSER, assert_pictures_load, at, expect, press
+from tests.report.browsing import IN_BROWSER, assert_in_sight, assert_pictures_load, at, expect, press
 from tests.results.folders import complete
 
 nibabel = pytest.importorskip("nibabel")
@@ -74,6 +74,12 @@ def test_slices_come_in_order_with_their_outline_box_and_letters(page, tmp_path,
     press(page, ",")
     page.reload()
     expect(page.locator("#slice")).to_have_value("34")
+
+
+@pytest.mark.parametrize("page", [(390, 800), (800, 390)], indirect=True)
+def test_a_phone_shows_the_slider_under_the_panes(page, tmp_path):
+    page.goto((write_scan(tmp_path, (1, 1, 1)) / "report.html").as_uri() + "#image=scan")
+    assert_in_sight(page, "#map-pane", "#compare-pane", "#slice", "#slice-place")
 
 
 def test_a_volume_of_release_0_1_shows_its_six_slices(page, tmp_path):

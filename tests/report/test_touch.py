@@ -1,5 +1,7 @@
 """The viewer under fingers, on a tablet and on a phone."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -10,16 +12,18 @@ pytestmark = IN_BROWSER
 TABLET, PHONE = (820, 1180), (390, 800)
 
 
-def drag(page, *fingers):
+def drag(page, *fingers, seconds=1):
     """Each finger is its first and last point on the screen."""
-    session = page.context.new_cdp_session(page)
-    for step, points in enumerate(np.linspace(*np.swapaxes(fingers, 0, 1), 6).tolist()):
+    session, start = page.context.new_cdp_session(page), time.time()
+
+    def touch(type, points, share):
         touches = [{"x": x, "y": y, "id": id} for id, (x, y) in enumerate(points)]
-        session.send(
-            "Input.dispatchTouchEvent",
-            {"type": "touchMove" if step else "touchStart", "touchPoints": touches},
-        )
-    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        event = {"type": type, "touchPoints": touches, "timestamp": start + share * seconds}
+        session.send("Input.dispatchTouchEvent", event)
+
+    for step, points in enumerate(np.linspace(*np.swapaxes(fingers, 0, 1), 6).tolist()):
+        touch("touchMove" if step else "touchStart", points, step / 6)
+    touch("touchEnd", [], 1)
 
 
 @pytest.mark.parametrize("page", [TABLET, TABLET[::-1], PHONE], indirect=True)
@@ -48,6 +52,18 @@ def test_a_swipe_steps_a_pinch_zooms_and_a_drag_then_pans(page, report):
     drag(page, [(x, y), (x + 100, y + 50)])
     assert at(page, 0, 0) == pytest.approx((left + 100, top + 50), abs=2)
     expect(page.locator("#name")).to_have_text(NAMES[1])
+
+
+@pytest.mark.parametrize("page", [TABLET], indirect=True)
+def test_a_flick_steps_through_zoomed_rows_and_a_tap_on_a_number_chooses_its_region(page, report):
+    page.goto(f"{report.as_uri()}#image=b 10")
+    page.touchscreen.tap(*at(page, 0.5, 0.2, "#map-pane .box b"))
+    expect(page.locator("#target")).to_have_text("Mark region 1")
+    page.goto(f"{report.as_uri()}#image=b 10&list=top-regions&row=1&region=1")
+    x, y = at(page, 0.5, 0.5, "#map-pane")
+    for seconds, place in ((1, "1 of 3"), (0.2, "2 of 3")):
+        drag(page, [(x + 80, y), (x - 80, y)], seconds=seconds)
+        expect(page.locator("#place")).to_have_text(place)
 
 
 @pytest.mark.parametrize("page", [PHONE], indirect=True)

@@ -25,12 +25,16 @@ function addressNow() {
 }
 
 function remember() {
+  // Opening the viewer takes the cursor from the filter, whose change then comes before the viewer has an image.
+  if (viewer.dialog.open && !viewer.item) return;
   if (!leaving && addressNow() !== location.href) history.replaceState(history.state, "", addressNow());
 }
 
 function enterViewer(item, list, queue) {
   remember();
-  history.pushState({ entered: true }, "");
+  // Marking takes images out of a filter by marks, and they must stay in the queue after a reload.
+  const pictures = list === "gallery" && byId("show").value !== "all" ? queue.map(({ picture }) => picture) : [];
+  history.pushState({ entered: true, pictures }, "");
   openViewer(item, list, queue);
   remember();
 }
@@ -59,7 +63,10 @@ function followAddress() {
   if (!image) return closeViewer();
   const [list, row, region] = [given.get("list"), image.regions[number("row") - 1], image.regions[number("region") - 1]];
   if (tables.get(list)?.includes(row)) openViewer(row, list, tables.get(list));
-  else openViewer(image, "gallery", gallery.order.includes(image) ? gallery.order : images);
+  else {
+    const queued = new Set(history.state?.pictures);
+    openViewer(image, "gallery", arranged((each) => each === image || queued.has(each.picture)));
+  }
   showRegion(KINDS.includes(region?.kind) ? region : null);
   for (const id of VIEWER_CONTROLS) setControl(id, given.get(id) ?? usual[id]);
   showSlice(number("slice") >= 0 ? number("slice") : viewer.slice);

@@ -31,6 +31,18 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+// The focus would fall to the body with the old children, so it goes to the button in the same place.
+function replaceKeepingFocus(parent, children) {
+  const focused = [...parent.querySelectorAll("button")].indexOf(document.activeElement);
+  parent.replaceChildren(...children);
+  if (focused < 0) return;
+  const buttons = parent.querySelectorAll("button");
+  buttons[Math.min(focused, buttons.length - 1)]?.focus({ preventScroll: true });
+}
+
+// A button that is really disabled loses the focus.
+const isOff = (button) => button.ariaDisabled === "true";
+
 function columnWords(column) {
   return { miou: "mIoU", nll: "NLL", ece: "ECE", hd95: "HD95" }[column] ?? column.replaceAll("_", " ").replace("dice", "Dice");
 }

@@ -5,7 +5,8 @@ const RISES_WITH_DOUBT = { predicted_dice: false, predicted_error_rate: true };
 const gallery = { order: images, page: 0, falling: false };
 const alphabet = new Intl.Collator("en", { numeric: true });
 
-function arrangeGallery(page = 0) {
+// The images that the filters let through, and any that are `kept` all the same, in the chosen order.
+function arranged(kept = () => false) {
   const column = byId("sort").value;
   const valueOf = (image) => (column in image.figures ? image.figures[column] : image[column]);
   const compare = (first, second) => {
@@ -17,9 +18,14 @@ function arrangeGallery(page = 0) {
     if (a === null || b === null) return (a === null) - (b === null);
     return (gallery.falling ? -1 : 1) * (typeof a === "string" ? alphabet.compare(a, b) : a - b);
   };
-  gallery.order = images.filter(filterOf(byId("filter").value.trim().toLowerCase(), byId("show").value)).sort(compare);
+  const passes = filterOf(byId("filter").value.trim().toLowerCase(), byId("show").value);
+  return images.filter((image) => passes(image) || kept(image)).sort(compare);
+}
+
+function arrangeGallery(page = 0) {
+  gallery.order = arranged();
   byId("direction").textContent = gallery.falling ? "↓ Descending" : "↑ Ascending";
-  byId("order").textContent = orderInWords(column);
+  byId("order").textContent = orderInWords(byId("sort").value);
   showPage(page);
 }
 
@@ -47,10 +53,10 @@ function showPage(page) {
   const total = gallery.order.length;
   gallery.page = Math.max(0, Math.min(page, Math.ceil(total / PAGE) - 1));
   const [start, stop] = [gallery.page * PAGE, Math.min(total, (gallery.page + 1) * PAGE)];
-  byId("gallery").replaceChildren(...gallery.order.slice(start, stop).map(card));
+  replaceKeepingFocus(byId("gallery"), gallery.order.slice(start, stop).map(card));
   byId("showing").textContent = total ? `${written(start + 1)}–${written(stop)} of ${written(total)}` : "No image matches";
-  byId("page-back").disabled = start === 0;
-  byId("page-on").disabled = stop === total;
+  byId("page-back").ariaDisabled = start === 0;
+  byId("page-on").ariaDisabled = stop === total;
   byId("page-back").hidden = byId("page-on").hidden = total <= PAGE;
 }
 
@@ -100,6 +106,7 @@ byId("direction").addEventListener("click", () => {
 for (const id of ["filter", "show"]) byId(id).addEventListener("input", () => arrangeGallery());
 for (const [id, step] of [["page-back", -1], ["page-on", 1]]) {
   byId(id).addEventListener("click", () => {
+    if (isOff(byId(id))) return;
     showPage(gallery.page + step);
     byId("images").scrollIntoView();
   });

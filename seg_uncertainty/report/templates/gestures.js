@@ -1,7 +1,8 @@
 // The mouse and fingers on the panes.
 
 const [TAP, SWIPE, NOTCH] = [6, 60, 40]; // pixels
-const gesture = { pointers: new Map(), start: null, moved: false, wheeled: 0, beganInViewer: true };
+const FLICK = 400; // milliseconds
+const gesture = { pointers: new Map(), start: null, began: 0, moved: false, wheeled: 0, beganInViewer: true };
 
 function offsetOf({ clientX, clientY, currentTarget }) {
   const { left, top, width, height } = currentTarget.getBoundingClientRect();
@@ -21,7 +22,7 @@ const gestures = {
     gesture.pointers.set(event.pointerId, offsetOf(event));
     // Two fingers are neither a tap nor a swipe.
     const alone = gesture.pointers.size === 1;
-    Object.assign(gesture, { start: alone ? offsetOf(event) : null, moved: !alone });
+    Object.assign(gesture, { start: alone ? offsetOf(event) : null, began: event.timeStamp, moved: !alone });
     pointAt(offsetOf(event));
   },
   pointermove(event) {
@@ -39,12 +40,14 @@ const gestures = {
   pointerup(event) {
     if (!gesture.pointers.delete(event.pointerId) || !gesture.start) return;
     const [across, down] = offsetOf(event).map((at, axis) => at - gesture.start[axis]);
-    const swiped = event.pointerType === "touch" && stage.zoom === 1 && Math.abs(across) > Math.max(SWIPE, 2 * Math.abs(down));
-    if (swiped) stepItem(-Math.sign(across));
+    const swiped = event.pointerType === "touch" && Math.abs(across) > Math.max(SWIPE, 2 * Math.abs(down));
+    // The rows of a table open zoomed. There a slow drag pans, and a flick steps.
+    const steps = stage.zoom === 1 || (viewer.item === viewer.region && event.timeStamp - gesture.began < FLICK);
+    if (swiped && steps) stepItem(-Math.sign(across));
   },
   pointercancel: (event) => gesture.pointers.delete(event.pointerId),
   pointerleave: (event) => event.pointerType !== "touch" && pointAt(null),
-  click: (event) => gesture.moved || chooseRegion(regionAt(stage.placeAt(offsetOf(event)), event.currentTarget)),
+  click: (event) => gesture.moved || chooseRegion(regionAt(event)),
   dblclick: () => showRegion(viewer.region),
   wheel(event) {
     event.preventDefault();

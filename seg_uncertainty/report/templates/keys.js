@@ -45,7 +45,7 @@ document.addEventListener("keydown", (event) => {
   const ownKey =
     event.target.matches("select") ? ["arrowup", "arrowdown"].includes(key)
     : event.target.matches("[type=range]") && key.startsWith("arrow");
-  if (!viewer.dialog.open || !action || shortcut || ownKey) return;
+  if (!viewer.dialog.open || !action || shortcut || (ownKey && !event.shiftKey)) return;
   event.preventDefault();
   // A mark's key also takes it back, so holding it down counts once.
   if (event.repeat && "123".includes(key)) return;

@@ -68,14 +68,16 @@ function countMarks() {
   const count = markedItems().length;
   for (const button of document.querySelectorAll(".download")) {
     button.textContent = count ? `Download ${written(count)} mark${count > 1 ? "s" : ""}` : "No marks yet";
-    button.disabled = !count;
+    button.ariaDisabled = !count;
   }
-  byId("clear").hidden = !count;
+  byId("clear").ariaDisabled = !count;
   for (const warning of document.querySelectorAll(".not-kept")) warning.hidden = marks.kept;
 }
 
-for (const button of document.querySelectorAll(".download")) button.addEventListener("click", downloadMarks);
-byId("clear").addEventListener("click", () => confirm("Remove all marks of this folder?") && changeMarks((given) => given.clear()));
+for (const button of document.querySelectorAll(".download")) button.addEventListener("click", () => isOff(button) || downloadMarks());
+byId("clear").addEventListener("click", ({ target }) => {
+  if (!isOff(target) && confirm("Remove all marks of this folder?")) changeMarks((given) => given.clear());
+});
 addEventListener("marks", countMarks);
 addEventListener("storage", () => {
   loadMarks();

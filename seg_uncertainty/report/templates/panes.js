@@ -1,4 +1,4 @@
-// What the two panes show of the viewer's image and slice: layers, outlines, boxes, and the classes under the pointer.
+// What the two panes show of the viewer's image and slice: layers, outlines, and the classes under the pointer.
 
 const LAYER_WORDS = { labels: "Predicted", suggestions: "Suggested", truth: "Mask" };
 const OPPOSITE = { R: "L", L: "R", A: "P", P: "A", S: "I", I: "S" };
@@ -18,10 +18,9 @@ function drawPanes() {
     const pane = stage.panes[index];
     showLayer(pane.querySelector(".picture"), "image").alt = image.name;
     showLayer(pane.querySelector(".layer"), layer).style.opacity = byId("opacity").value / 100;
-    pane.querySelector(".boxes").hidden = !byId("show-boxes").checked;
-    pane.querySelector(".boxes").replaceChildren(...boxesIn(pane).map(boxOf));
     pane.querySelector(".letters").replaceChildren(...lettersOf(image).map((letter) => element("b", {}, letter)));
   });
+  drawBoxes();
   byId("meaning").textContent = byId("meaning").title = data.meanings[map] ?? "";
   if (map in data.meanings) Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });
   byId("legend").hidden = compare === "errors" || (compare === "image" && !byId("show-outlines").checked);
@@ -53,27 +52,6 @@ function showLayer(picture, layer) {
   }
   const count = image.stack ? Math.min(perStrip, image.shape[2] - strip * perStrip) : 1;
   return place(picture, percent([0, -(slice % perStrip), 1, count]));
-}
-
-// Label errors lie on the classes, and other regions on the map. Where only one kind is listed, it lies on both.
-function boxesIn(pane) {
-  const own = ({ kind }) => (KINDS.length === 1 ? kind === KINDS[0] : (kind === "label-error") === (pane === stage.panes[1]));
-  return viewer.image.regions.filter((region) => onSlice(region) && (own(region) || region === viewer.region));
-}
-
-// The smallest of those that are drawn there.
-function regionAt([x, y], pane) {
-  const holds = ({ box: [left, top, width, height] }) => left <= x && x <= left + width && top <= y && y <= top + height;
-  const area = ({ box }) => box[2] * box[3];
-  const drawn = byId("show-boxes").checked ? boxesIn(pane) : [];
-  return drawn.filter(holds).sort((a, b) => area(a) - area(b))[0] ?? null;
-}
-
-function boxOf(region) {
-  const className = `box ${region.kind} ${region === viewer.region ? "chosen" : ""} ${region.box[1] < 0.04 ? "topmost" : ""}`;
-  const mark = markOf(region);
-  const tag = mark ? element("b", { className: mark }, `${region.number} ${mark}`) : element("b", {}, region.number);
-  return place(element("div", { className }, tag), percent(region.box));
 }
 
 // For the top, right, bottom and left edges.

@@ -62,6 +62,7 @@ class Stage {
       pane.classList.toggle("zoomed", this.zoom > 1);
     }
     byId("zoom").textContent = `${Math.round(100 * this.zoom)}%`;
+    this.onDraw?.();
   }
 }
 

@@ -20,7 +20,7 @@ function drawTables() {
         element("td", {}, written(region.score)),
       );
     const none = element("tr", {}, element("td", { colSpan: 4 }, "None found"));
-    byId(id).replaceChildren(...(regions.length ? regions.map(row) : [none]));
+    replaceKeepingFocus(byId(id), regions.length ? regions.map(row) : [none]);
   }
 }
 

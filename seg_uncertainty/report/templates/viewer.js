@@ -62,22 +62,30 @@ function drawViewer() {
   byId("slice-place").textContent = `Slice ${slice}${image.stack?.axes ? ` (${OPPOSITE[image.stack.axes[2]]} → ${image.stack.axes[2]})` : ""}`;
   byId("target").textContent = region ? `Mark region ${region.number}` : "Mark the image";
   for (const button of byId("marks").querySelectorAll("button")) button.ariaPressed = button.value === markOf(region ?? image);
+  drawSideList();
+  drawPanes();
+}
+
+// While the list has the focus, it is on the chosen entry.
+function drawSideList() {
+  const hasFocus = byId("own").contains(document.activeElement);
   byId("whole").replaceChildren(entryOf(null));
   for (const list of byId("own").querySelectorAll("[data-kind]")) {
-    const entries = image.regions.filter(({ kind }) => kind === list.dataset.kind).map(entryOf);
+    const entries = viewer.image.regions.filter(({ kind }) => kind === list.dataset.kind).map(entryOf);
     list.replaceChildren(...entries);
     list.parentElement.hidden = !entries.length;
   }
-  drawPanes();
+  if (hasFocus) byId("own").querySelector(".chosen").focus({ preventScroll: true });
 }
 
 function entryOf(region) {
   const onclick = () => {
     showRegion(region);
-    viewer.dialog.focus();
     viewer.dialog.scrollTop = 0;
   };
-  const button = element("button", { type: "button", className: region === viewer.region ? "chosen" : "", onclick });
+  // Tab chooses an entry too, or a mark's key would go to another one than that which has the focus.
+  const onfocus = ({ target }) => target.matches(":focus-visible") && region !== viewer.region && showRegion(region);
+  const button = element("button", { type: "button", className: region === viewer.region ? "chosen" : "", onclick, onfocus });
   if (!region) button.append(element("span", {}, "Whole image"), markBadge(viewer.image));
   else {
     const size = `${written(region.pixels)} ${viewer.image.shape.length === 3 ? "vox" : "px"}`;
