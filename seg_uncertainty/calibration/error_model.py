@@ -174,6 +174,23 @@ class ErrorModel:
         return result.sigmoid_()
 
 
+def scaled_doubt(rows: Tensor, wrong: Tensor, num_classes: int) -> ErrorModel:
+    """For too few errors to learn from: the network's own odds of an error, scaled to their number."""
+    expected = (-rows[:, 0]).sigmoid().sum()
+    # Two hidden units pass on the log odds of the confidence, one for each sign.
+    hidden, output = torch.zeros(NUM_FEATURES, _HIDDEN), torch.zeros(_HIDDEN)
+    hidden[0, :2], output[:2] = torch.tensor([1.0, -1.0]), torch.tensor([-1.0, 1.0])
+    return ErrorModel(
+        center=torch.zeros(NUM_FEATURES),
+        spread=torch.ones(NUM_FEATURES),
+        hidden=hidden,
+        hidden_bias=torch.zeros(_HIDDEN),
+        embedding=torch.zeros(2, num_classes, _HIDDEN),
+        output=output,
+        output_bias=((wrong.sum() + 1) / (expected + 1)).log(),
+    )
+
+
 def fit_error_models(
     rows: Tensor,
     classes: Tensor,

@@ -216,13 +216,13 @@ class CalibrationFitter:
 
 
 def _warn_if_one_sided(wrong: Tensor) -> None:
-    """A fit needs pixels of both outcomes. Without, it learns to be sure of everything, or of nothing."""
+    """A fit needs pixels of both outcomes."""
     errors, count = int(wrong.sum()), len(wrong)
     if errors < LEAST_ERRORS:
         warn(
             f"the network is wrong on only {errors} of the {count:,} pixels that the calibration sees, so "
-            "error_probability will be near 0 whatever the image, and cannot be trusted; calibrate on more "
-            "and harder images, which the network was not trained on"
+            "it cannot learn what the errors look like; calibrate on more and harder images, which the "
+            "network was not trained on"
         )
     elif count - errors < max(LEAST_ERRORS, LEAST_RIGHT * count):
         warn(

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seg_uncertainty.calibration.error_model import fit_error_models
+from seg_uncertainty.calibration.error_model import fit_error_models, scaled_doubt
+from seg_uncertainty.calibration.estimates import LEAST_ERRORS
 from seg_uncertainty.calibration.expected import expected_counts, true_class_chances
 from seg_uncertainty.calibration.samples import ImageSamples, pool
 from seg_uncertainty.metrics.detection import average_precision
@@ -51,9 +52,13 @@ class CrossFit:
         seen = torch.tensor([-1, *left_out]) != folds[:, None]
         # A box that holds most of an image tells the fit which image it is, which skews the sums of new ones.
         widest = statistics.median(image.side for image in self._folds) / 2
-        self.model, *self._models = fit_error_models(
-            rows, classes, wrong, seen, self._classes, generator, opinion=opinion, widest=widest
-        )
+        if wrong.sum() < LEAST_ERRORS and not opinion:
+            models = [scaled_doubt(rows[own], wrong[own], self._classes) for own in seen.T]
+        else:
+            models = fit_error_models(
+                rows, classes, wrong, seen, self._classes, generator, opinion=opinion, widest=widest
+            )
+        self.model, *self._models = models
 
     def average_precision(self) -> float | None:
         """At finding the wrong pixels. None if there are none, or no folds."""

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.calibration.estimates import COVERAGE, FIGURES, MOST_UNFAMILIAR, UNNOTICED
+from seg_uncertainty.comparison.same_scene import is_same_scene
 from seg_uncertainty.comparison.scores import Scores, read_scores
-from seg_uncertainty.core.console import counted
+from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import jackknife_margin, without_each_block
 from seg_uncertainty.results.csv_files import plain
@@ -27,7 +28,7 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
     """Every difference is b's figure less a's. docs/formats.md lists the keys."""
     measured, classes = _both_measured(a, b), _shared_classes(a, b)
     sides = [read_scores(each, list(classes), measured=measured) for each in (a, b)]
-    shared = _paired_names(sides[0], sides[1], paired)
+    shared = _paired_names(sides[0], sides[1], paired, measured=measured)
     names = [shared or sorted(side.images, key=_natural) for side in sides]
     counts = [side.counts(own) for side, own in zip(sides, names, strict=True)]
     first, second = (side.figures(own.sum(axis=0)) for side, own in zip(sides, counts, strict=True))
@@ -124,7 +125,7 @@ def _shared_classes(a: Results, b: Results) -> dict[int, str]:
     return {id: second[id] if name == f"class_{id}" else name for id, name in first.items()}
 
 
-def _paired_names(a: Scores, b: Scores, paired: bool | None) -> list[str]:
+def _paired_names(a: Scores, b: Scores, paired: bool | None, *, measured: bool) -> list[str]:
     """In the order of the frames. Empty where the folders hold different images."""
     shared = sorted(a.images.keys() & b.images.keys(), key=_natural)
     if paired and not shared:
@@ -133,12 +134,16 @@ def _paired_names(a: Scores, b: Scores, paired: bool | None) -> list[str]:
         return shared if paired else []
     if 2 * len(shared) < min(len(a.images), len(b.images)):
         return []
+    advice = "add --paired if equal names mean the same scene, or else --no-paired"
     for name in shared:
         if a.images[name].shape != b.images[name].shape:
-            raise InputError(
-                f"both folders have an image {name}, but in different sizes; add --paired if equal names "
-                "mean the same scene, or else --no-paired"
-            )
+            raise InputError(f"both folders have an image {name}, but in different sizes; {advice}")
+    others = [name for name in shared if not is_same_scene(a, b, name, measured=measured)]
+    if 2 * len(others) > len(shared):
+        note(f"equal names, such as {others[0]}, are different pictures, so they are not paired")
+        return []
+    if others:
+        raise InputError(f"both folders have an image {others[0]}, but they look different; {advice}")
     return shared
 
 

@@ -9,7 +9,7 @@ from seg_uncertainty.calibration.estimates import FIGURES, hidden_range
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import class_dice, folder_figures
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.records import ClassSums, Columns
+from seg_uncertainty.results.records import ClassSums, Columns, Inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,7 @@ class ScoredImage:
     shape: tuple[int, ...]
     columns: Columns
     counts: np.ndarray
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def read_scores(results: Results, ids: Sequence[int], *, measured: bool) -> Scor
         for record in results.records():
             counts = _counts(results, record.sums, measured)[:, channels]
             if counts[:3].any():
-                images[record.name] = ScoredImage(record.shape, record.columns, counts)
+                images[record.name] = ScoredImage(record.shape, record.columns, counts, record.inputs)
             else:
                 unscored.append(record.name)
         total = np.sum([image.counts for image in images.values()], axis=0)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seg_uncertainty.core.errors import ModelError, warn
+from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.hardware import without_tf32
 from seg_uncertainty.core.input_spec import OutputKey
 from seg_uncertainty.models.inspection import unwrap
@@ -38,8 +38,9 @@ class PlainLoop:
         self.root, self.seed, self.device = Root(model, key), seed, example.device
         self.names = layer_names(self.root)
         self.probe = find_random_layers(self.root, example)
-        self._random = {module: name for module, name in self.names.items() if name in self.probe.layers}
-        self._unseen = {module: self.names[module] for module in self.probe.unseen}
+        # A dropout layer that the probe did not reach may run for another input.
+        self.sampled_layers = {*self.probe.layers, *(self.names[module] for module in self.probe.unseen)}
+        self._random = {module: name for module, name in self.names.items() if name in self.sampled_layers}
         self.batches = self.holds(self._can_batch, example)
 
     def _can_batch(self, example: Tensor) -> bool:
@@ -72,13 +73,12 @@ class PlainLoop:
         Callers of a dropout function stay in training mode even then, so that the output keeps its form.
         """
         probe = self.probe
-        layers, opaque = (probe.layers, probe.opaque) if samples else ((), ())
+        layers, opaque = (self.sampled_layers, probe.opaque) if samples else ((), ())
         draws = Draws(self.seed, samples or range(1), layers, opaque, self.device, images)
         with (
             preserved(self.root, copy_buffers=True) if probe.writes_buffers else nullcontext(),
             switched(self.names, probe.training if samples else probe.functional),
             watched(self._random, draws.enter, draws.leave),
-            watched(self._unseen, _warn_of_unseen, lambda _: None),
             draws,
         ):
             yield draws
@@ -118,10 +118,6 @@ class PlainLoop:
         forms = ours, ours.softmax(1), ours.log_softmax(1), ours.sigmoid()
         # A network may return labels in eval mode, which say nothing about its logits.
         return ordinary.is_floating_point() and not any(agrees(form, ordinary) for form in forms)
-
-
-def _warn_of_unseen(layer: str) -> None:
-    warn(f"the dropout {layer} runs only for some inputs, and not for the probed one, so it stays off")
 
 
 def agrees(found: Tensor, expected: Tensor) -> bool:

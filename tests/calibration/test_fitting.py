@@ -104,6 +104,17 @@ def test_images_that_are_all_right_or_all_wrong_fit(options, shift):
     assert (result.error_probability - shift).abs().max() < 0.2
 
 
+@pytest.mark.filterwarnings("ignore:the network is wrong on")
+def test_a_calibration_without_errors_ranks_pixels_as_the_confidence_does():
+    faultless = synthetic(images=4)[0]
+    prediction, target, _ = synthetic(seed=1, images=4)
+    errors = apply_calibration(fit(faultless, faultless.labels), prediction).error_probability
+    wrong = (prediction.labels != target).flatten()
+    expected = roc_auc_score(wrong, -prediction.confidence.flatten())
+    assert roc_auc_score(wrong, errors.flatten()) == pytest.approx(expected, abs=1e-3)
+    assert errors.mean() < 0.01
+
+
 def test_blocks_belong_to_their_own_images():
     prediction, target, _ = synthetic(images=3)
     fitter = CalibrationFitter(risk=0.5)

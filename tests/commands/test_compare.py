@@ -125,10 +125,23 @@ def test_a_part_is_paired_and_the_rest_is_named(made, here, capsys):
 
 def test_one_image_gives_figures_but_no_verdict_and_another_of_its_name_is_noticed(made, here, capsys):
     su.evaluate(**data(made, "good", "fit") | {"classes": 2}, image_pattern="8*.png", out="one")
-    found = su.compare("one", "poor", out="out")
+    assert not su.compare("one", "poor", out="out")["paired"]
+    found = su.compare("one", "poor", paired=True, out="out")
     assert (found["verdict"], found["miou"]["low"], found["different_masks"]) == ("unclear", None, 1)
     assert {row["name"] for row in found["classes"]} == {*CLASSES}
     assert "add --no-paired" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_hazy_copy_is_paired_and_another_picture_of_its_name_is_refused(made, here):
+    shutil.copytree(made / "new", "new")
+    options = data(Path(), "good") | {"calibration": made / "good.fit", "overwrite": True}
+    del options["masks"]
+    Image.open(made / "new/images/3.png").point(lambda value: 0.5 * value + 100).save("new/images/3.png")
+    assert su.compare("poor", su.predict(**options, out="hazy"), out="out")["paired"]
+    shutil.copy(made / "fit/images/3.png", "new/images/3.png")
+    with pytest.raises(su.SegUncertaintyError, match=r"image 3, but they look different.*--no-paired"):
+        su.compare("poor", su.predict(**options, out="other"), out="out")
 
 
 @pytest.mark.parametrize("measured", [True, False])

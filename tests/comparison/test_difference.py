@@ -17,6 +17,7 @@ from tests.calibration.test_estimates import counts, estimator, folder_estimate
 @pytest.fixture
 def compare(monkeypatch):
     monkeypatch.setattr(comparison, "read_scores", lambda results, *_, **__: results.scores)
+    monkeypatch.setattr(comparison, "is_same_scene", lambda *_, **__: True)
     return comparison.compare_results
 
 

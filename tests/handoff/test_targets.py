@@ -164,9 +164,9 @@ def test_geojson_lies_in_the_rasters_coordinates_with_class_and_score(flat, tmp_
     np.testing.assert_array_equal(inside[names == "road"].any(axis=0), flat[1]["b.jpg"] == 0)
 
 
-def trained_on(images, masks, class_property=None):
+def trained_on(images, masks, class_property=None, **options):
     """The masks that `train` would take, as channels."""
-    settings = MaskOptions(images=images, masks=masks, class_property=class_property)
+    settings = MaskOptions(images=images, masks=masks, class_property=class_property, **options)
     decoder = decide_masks(items := find_items(settings), settings, CLASSES, 255)
     channels = {id: channel for channel, id in enumerate(CLASSES.ids)} | {-1: -1}
     return {item.name: np.vectorize(channels.get)(user_ids(decoder, item)) for item in items}
@@ -400,8 +400,9 @@ def test_a_polygon_that_was_edited_or_added_wins_over_those_of_the_export(tmp_pa
     path.write_text(json.dumps(layer))
     labels[10:20, 25:35] = 2
     labels[10:15, 25:30] = -1
-    with pytest.warns(su.SegUncertaintyWarning, match="were both edited"):
-        np.testing.assert_equal(trained_on(tmp_path / "in", path), {"map": labels})
+    with pytest.raises(su.SegUncertaintyError, match="were both edited"):
+        trained_on(tmp_path / "in", path)
+    np.testing.assert_equal(trained_on(tmp_path / "in", path, void_overlaps=True), {"map": labels})
     styled = ElementTree.parse(path.with_suffix(".qml")).findall("renderer-v2/categories/category")
     assert [each.get("value") for each in styled] == [*CLASSES, DOUBTFUL, "labelled area"]
 

@@ -140,10 +140,14 @@ def test_compiled_parts_run_eagerly_and_are_compiled_again_afterwards():
 
 
 @pytest.mark.parametrize("plan", [True, False])
-def test_a_dropout_on_a_branch_that_the_probe_did_not_take_warns(plan):
+def test_a_dropout_on_a_branch_that_the_probe_did_not_take_is_sampled(plan):
     branching = Net(lambda net, x: net.dropout(x) if x.shape[2] > 100 else x, dropout=nn.Dropout())
-    with pytest.warns(su.SegUncertaintyWarning, match=r"0\.dropout runs only for some inputs"):
-        evaluator(nn.Sequential(branching, small_net()), plan=plan).predict(images(size=(128, 4)))
+    always = Net(lambda net, x: net.dropout(x), dropout=nn.Dropout())
+    rest, tall = small_net(), images(size=(128, 4))
+    found, expected = (
+        evaluator(nn.Sequential(first, rest), plan=plan).predict(tall) for first in (branching, always)
+    )
+    torch.testing.assert_close(found.variance, expected.variance)
 
 
 def by_mode(in_training, in_eval):

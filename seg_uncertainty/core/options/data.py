@@ -177,6 +177,11 @@ class MaskOptions(ClassOptions, ImageOptions):
     skip_lines: bool = option(
         "Pass over the lines among the shapes of a class. They have no width.", default=False, identity=False
     )
+    void_overlaps: bool = option(
+        "Where two shapes from select were both edited and now overlap, take those pixels as void.",
+        default=False,
+        identity=False,
+    )
 
     _check_mask_pattern = field_validator("mask_pattern")(_checked_pattern)
 

@@ -118,7 +118,7 @@ class DrawingFile(AnnotationFile):
 
         def draw(window: Window) -> Iterator[Layer]:
             ys, xs = centres(image, window)
-            rivals = Rivals(f"{entry} of {self.path}", (len(ys), len(xs)), overlaps.lies_inside)
+            rivals = Rivals((len(ys), len(xs)), overlaps.lies_inside)
             for index in self._orders[entry, size]:
                 if found := areas[index].within(ys, xs):
                     layer = Layer(shapes[index].name, *found)

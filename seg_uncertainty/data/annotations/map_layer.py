@@ -211,7 +211,7 @@ class MapLayer(AnnotationFile):
             smaller = shapes[inner].area < shapes[outer].area
             return smaller and self._share_in(shapes[inner], shapes[outer]) >= INSIDE
 
-        rivals = Rivals(self.path, (len(ys), len(xs)), lies_inside)
+        rivals = Rivals((len(ys), len(xs)), lies_inside)
         for index, shape in shapes.items():
             name = self._names[index]
             points, rings = shapely.get_coordinates(shapely.get_rings(shape), return_index=True)

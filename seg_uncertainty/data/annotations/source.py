@@ -51,13 +51,13 @@ def is_mark(name: str, classes: Iterable[str] = ()) -> bool:
 class Layer(NamedTuple):
     """The pixels that are `inside` something of the class `name`, in the part `at` of a window or in all.
 
-    A `contested` layer is void only because two classes claim it, which is no fault if they may overlap.
+    A layer that is `contested` by two names is void only because edited shapes of both claim it.
     """
 
     name: str
     inside: np.ndarray
     at: Window = ()
-    contested: bool = False
+    contested: tuple[str, ...] = ()
 
 
 # What lies in a window, from the bottom up. A name may come any number of times.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from seg_uncertainty.core.errors import warn
 from seg_uncertainty.data.annotations.source import IGNORE, LABELLED, Layer, is_mark
 
 # The share of a shape that must lie in another, since outlines that are drawn by hand stray a little.
@@ -47,13 +46,11 @@ class Rivals:
     """The shapes in one window that a model made and a person then changed.
 
     No file shows which part of such a shape is new, and their order is only that of the classes. So where two
-    of different classes overlap, the pixels are void, unless the upper one `lies_inside` the lower.
+    of different classes overlap, the pixels are contested, unless the upper one `lies_inside` the lower.
     """
 
-    def __init__(
-        self, where: object, shape: tuple[int, int], lies_inside: Callable[[int, int], bool]
-    ) -> None:
-        self._where, self._shape, self._lies_inside = where, shape, lies_inside
+    def __init__(self, shape: tuple[int, int], lies_inside: Callable[[int, int], bool]) -> None:
+        self._shape, self._lies_inside = shape, lies_inside
         self._names: dict[int, str] = {}
         self._topmost: np.ndarray | None = None
 
@@ -66,11 +63,8 @@ class Rivals:
         under = self._topmost[layer.at]
         for lower in np.unique(under[layer.inside & (under >= 0)]).tolist():
             if self._names[lower] != layer.name and not self._lies_inside(index, lower):
-                warn(
-                    f"in {self._where}, shapes of {self._names[lower]!r:.40} and {layer.name!r:.40} were "
-                    "both edited, so the pixels that they share have no one class; erase them from one"
-                )
-                yield Layer(IGNORE, layer.inside & (under == lower), layer.at, contested=True)
+                shared = layer.inside & (under == lower)
+                yield Layer(IGNORE, shared, layer.at, contested=(self._names[lower], layer.name))
         under[layer.inside] = index
         self._names[index] = layer.name
 

@@ -68,7 +68,7 @@ def _decide_exclusive(
     decoder = MaskDecoder("ids", classes, ignore, label_map=label_map)
     if plain:
         decoder = _decide_pixels(plain, options, classes, ignore, label_map)
-    named = contents.match(classes, decoder.ignore, label_map)
+    named = replace(contents.match(classes, decoder.ignore, label_map), void_overlaps=options.void_overlaps)
     contents.check_outlined(named, classes, label_map, options)
     text = "; other ".join(filter(None, [named.description, decoder.description]))
     return replace(decoder, named=named, class_property=options.class_property, description=text)

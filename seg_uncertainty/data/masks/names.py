@@ -34,11 +34,15 @@ _UNPAINTED = VOID - 1
 
 @dataclass(frozen=True)
 class NamedLabels:
-    """The label of each name that is drawn, or None to pass it over, and that of all `unpainted` pixels."""
+    """The label of each name that is drawn, or None to pass it over, and that of all `unpainted` pixels.
+
+    Pixels that edited shapes of two classes claim are void with `void_overlaps`, and otherwise an error.
+    """
 
     labels: dict[str, int | None]
     unpainted: int
     description: str
+    void_overlaps: bool = False
 
 
 class AnnotationContents:
@@ -130,7 +134,7 @@ class AnnotationContents:
         drawn = {label for name, label in labels.items() if _key(name) != _BACKGROUND}
         if background is None or (assumed and background in drawn):
             own = {label for name, label in labels.items() if not lookup.falls_to_rest(name)}
-            self._check_rest_is_void(NamedLabels(labels, _UNPAINTED, ""), classes, own)
+            self._check_rest_is_void(NamedLabels(labels, _UNPAINTED, "", void_overlaps=True), classes, own)
             background = VOID
         return self._described(labels, classes, background)
 
@@ -260,6 +264,7 @@ class AnnotationReader:
         self, annotation: Annotation, image: ImageSource, named: NamedLabels, classes: ClassTable
     ) -> None:
         self._file, self._shape, self._named, self._classes = annotation.file, image.shape, named, classes
+        self._image = image.path
         dropped = {name for name, label in named.labels.items() if label is None}
         with reading(annotation.path):
             self._layers = self._file.without(dropped).layers(image, annotation.entry)
@@ -268,7 +273,15 @@ class AnnotationReader:
         """int16 labels `(*spatial)`."""
         window, unpainted = self._bounded(window), self._named.unpainted
         labels = np.full([part.stop - part.start for part in window], unpainted, np.int16)
-        for label, (_, inside, at, _) in self._labelled(window):
+        for label, (_, inside, at, contested) in self._labelled(window):
+            if len({self._named.labels[name] for name in contested}) == 1:  # both names are one class
+                continue
+            if contested and not self._named.void_overlaps:
+                raise InputError(
+                    f"in {self._file.path}, shapes of {_quoted(contested)} on {self._image.name} were both "
+                    "edited and now overlap, and the file does not show which is the correction; erase the "
+                    "overlap from one, or add --void-overlaps to leave those pixels out"
+                )
             if not self._file.ordered and label != VOID:
                 under = labels[at][inside]
                 others = under[~np.isin(under, (label, unpainted, VOID))]

@@ -41,7 +41,7 @@ def decide_labels(
         label_map = ",".join(f"{output}={'void' if id is None else id}" for output, id in class_map.rows)
     options = MaskOptions(images=root, masks=root, ignore=ignore, mask_position=position, label_map=label_map)
     # A model's shapes are scored as they are.
-    options = options.replace(fill_boxes=True, skip_lines=True)
+    options = options.replace(fill_boxes=True, skip_lines=True, void_overlaps=True)
     try:
         decoder = decide_masks(labelled, options, table, void, overlap=overlap)
     except InputError as error:

@@ -152,7 +152,7 @@ class _Tracer(fx.Tracer):
             raise fx.proxy.TraceError("it sets its own precision with autocast")
         if kind == "call_function" and target in KINDS:
             values, p, inplace = dropout_arguments(*args, **kwargs)
-            if p == 0 or self._stack[-1] not in self._loop.probe.layers:
+            if p == 0 or self._stack[-1] not in self._loop.sampled_layers:
                 return values
             target, args, kwargs = drop, (values, self._stack[-1], KINDS[target], p, inplace), {}
         if target is torch.nn.functional.batch_norm and args[1] is not None:
@@ -192,7 +192,7 @@ class _Tracer(fx.Tracer):
         return [tensor._version for tensor in tensors_in(self.examples[node]) if not tensor.is_inference()]
 
     def _draws(self, module: nn.Module) -> bool:
-        return any(self._loop.names[inner] in self._loop.probe.layers for inner in methods.modules(module))
+        return any(self._loop.names[inner] in self._loop.sampled_layers for inner in methods.modules(module))
 
     def _recording(self) -> bool:
         return not self._evaluating and threading.get_ident() == self._thread

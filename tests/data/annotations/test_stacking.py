@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from seg_uncertainty.core.errors import SegUncertaintyWarning
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations.coco import write_coco
 from seg_uncertainty.data.annotations.drawings import ExportedImage, ExportedShape
 from seg_uncertainty.data.annotations.label_studio import write_tasks
@@ -93,17 +93,19 @@ def test_in_cvat_what_was_edited_wins(filled, before, after):
     assert (filled(cvat(moved), "a.xml") == painted(OVER_THE_DOG, DOG)).all()
 
 
-def test_in_cvat_two_edited_masks_leave_void_what_they_share(filled):
+def test_in_cvat_two_edited_masks_that_overlap_need_the_flag(filled):
     cat, dog = painted(CAT, ("cat", 0, 0, 30, 10)) > 0, painted(DOG, OVER_THE_CAT) > 0
 
     def exported(more):
         text = cvat(cvat_mask("cat", cat, "manual") + cvat_mask("dog", dog, "manual", more))
         return text.replace("<labels>", "<labels><label><name>doubtful region</name></label>")
 
-    with pytest.warns(SegUncertaintyWarning, match="were both edited"):
-        assert (
-            filled(exported('group_id="1"'), "a.xml") == np.select([cat & dog, cat, dog], [-1, 1, 2])
-        ).all()
+    with pytest.raises(InputError, match=r"'cat', 'dog' on a b.png were both edited.*--void-overlaps"):
+        filled(exported('group_id="1"'), "a.xml")
+    found = filled(exported('group_id="1"'), "a.xml", void_overlaps=True)
+    assert (found == np.select([cat & dog, cat, dog], [-1, 1, 2])).all()
+    merged = filled(exported('group_id="1"'), "a.xml", classes="background,pet", label_map="cat=1,dog=1")
+    assert (merged == cat | dog).all()
     for put_on_top in ('group_id="1" z_order="1"', ""):
         assert (filled(exported(put_on_top), "a.xml") == np.select([dog, cat], [2, 1])).all()
 
