@@ -123,7 +123,7 @@ class CalibrationFitter:
         *,
         keep: bool = False,
     ) -> Calibration:
-        """The second `opinion` is kept if it helps, or with `keep`. For `novelties`, see `fit_familiarity`."""
+        """The `opinion` is kept if it helps, or with `keep`. For `novelties`, see `fit_familiarity`."""
         images = [image for image in self.images if image.labelled.seen]
         if not images:
             raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")

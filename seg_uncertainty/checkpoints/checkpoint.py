@@ -60,6 +60,7 @@ class Checkpoint:
     spec: InputSpec
     sha256: str | None = field(default=None, repr=False)
     trained_on: frozenset[str] = field(default=frozenset(), repr=False)  # see `Metadata`
+    is_assumed: bool = field(default=False, repr=False)  # whether nothing stated the normalisation
 
     @property
     def normalization(self) -> Normalization:
@@ -225,7 +226,7 @@ def load_checkpoint(
     scaling = None if normalization is None else read_scaling(normalization)
     given = InputSpec(normalization=scaling, bgr=bgr, resize=checked_resize(resize), output_key=output_key)
     checkpoint = assemble(file, model, table, optional_integer(ignore_index, "ignore_index"), given)
-    if is_assumed(file, given):
+    if checkpoint.is_assumed:
         message = f"{file.path} stores no normalisation, so preprocess assumes {checkpoint.normalization}"
         warn(f"{message}; give normalization= to set it")
     return checkpoint
@@ -263,6 +264,7 @@ def assemble(
         spec=spec,
         sha256=file.sha256,
         trained_on=file.metadata.trained_on if file.metadata else frozenset(),
+        is_assumed=is_assumed(file, asked),
     )
 
 

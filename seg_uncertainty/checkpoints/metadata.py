@@ -1,6 +1,7 @@
 """What our checkpoints say beside their tensors: one JSON object in the safetensors metadata."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Integral
@@ -60,13 +61,19 @@ class Metadata:
                 ignore_index=optional_integer(stored["ignore_index"], "ignore_index"),
                 spec=InputSpec.from_json(stored),
                 distilled=None if stored["distilled"] is None else HeadRecord.from_json(stored["distilled"]),
-                trained_on=frozenset(map(str, stored["trained_on"])),
+                trained_on=frozenset(map(_content_id, stored["trained_on"])),
             )
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged from error
         if metadata.spec.normalization is None:
             raise damaged
         return metadata
+
+
+def _content_id(value: str) -> str:
+    if not re.fullmatch("[^-]*(-[0-9a-f]+)?", value):
+        raise ValueError("it is no hash of an image")
+    return value
 
 
 def optional_integer(value: object, name: str) -> int | None:

@@ -11,7 +11,6 @@ from torch import nn
 from seg_uncertainty.checkpoints.checkpoint import (
     Checkpoint,
     assemble,
-    is_assumed,
     read_scaling,
     write_checkpoint,
 )
@@ -85,7 +84,7 @@ def load_network(
     classes = classes.overlapping(asks_overlap(options)) if classes else None
     model = _given_network(file, options, classes)
     checkpoint = assemble(file, model, classes, ignore, asked, asks_overlap(options))
-    note_feeding(path, checkpoint.spec, assumed=is_assumed(file, asked))
+    note_feeding(path, checkpoint.spec, assumed=checkpoint.is_assumed)
     if options.add_dropout is not None:
         _set_dropout(checkpoint.model, options.add_dropout, options)
     return checkpoint

@@ -21,6 +21,8 @@ Spacing = tuple[tuple[float, float], ...]
 
 # These two only amend `normalization`, so they are stored inside it.
 _AMENDMENTS = ("max_value", "bgr")
+# These say which pixels are void. They are options of the images too, and are stored only where stated.
+VOID_OPTIONS = ("no_data", "keep_fill_values", "keep_glass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,9 @@ class InputSpec:
         resize: The sides that images are resized to, or a rule for them. Empty leaves them as they are.
         mpp: The µm per pixel that slides are read at. 0 takes their pixels as they are.
         stored_values: Whether it takes the numbers that a TIFF stores, without their scale and offset.
+        no_data: The pixel value that means no data.
+        keep_fill_values: Whether the usual fill values are measurements.
+        keep_glass: Whether a slide's empty glass is mapped.
         orientation: The axis codes, such as `RAS`, in which the network saw its training scans. A scan in
             any other is turned to the first. Empty leaves all scans as they are stored.
         spacing: For each axis that the network sees, the least and greatest mm between voxels in training.
@@ -55,6 +60,9 @@ class InputSpec:
     resize: Resize | None = None
     mpp: float | None = None
     stored_values: bool | None = None
+    no_data: float | None = None
+    keep_fill_values: bool | None = None
+    keep_glass: bool | None = None
     orientation: tuple[str, ...] | None = None
     spacing: Spacing | None = None
     output: str | None = None
@@ -116,6 +124,11 @@ class InputSpec:
         """The options of sampling that say how the network's output is read."""
         return {"output": self.output or "auto", "output_key": self.output_key}
 
+    @property
+    def voids(self) -> dict[str, Any]:
+        """Those of the `VOID_OPTIONS` that it states."""
+        return stated_voids(self)
+
     def differences(self, run: "InputSpec") -> list[str]:
         """How a run is fed otherwise than a calibration with this spec was, as far as both know."""
         pairs: dict[str, tuple[object, object]] = {"resize": (_sides(self.resize), _sides(run.resize))}
@@ -160,19 +173,29 @@ class InputSpec:
         del stored["class_map"]
         if self.class_map:
             stored["class_map"] = self.class_map.to_json()
-        return {name: value for name, value in stored.items() if name not in _AMENDMENTS}
+        left_out = {*_AMENDMENTS, *VOID_OPTIONS} - self.voids.keys()
+        return {name: value for name, value in stored.items() if name not in left_out}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """Keys that are not its own are left to their readers."""
         class_map = stored.get("class_map")
-        stored = {**stored, "class_map": class_map and ClassMap.from_json(class_map)}
+        stored = {
+            **dict.fromkeys(VOID_OPTIONS),
+            **stored,
+            "class_map": class_map and ClassMap.from_json(class_map),
+        }
         values = {field.name: stored[field.name] for field in fields(cls) if field.name not in _AMENDMENTS}
         if values["normalization"] is not None:
             values["bgr"] = Normalization.of(values["normalization"]).bgr
         if isinstance(values["resize"], Mapping):
             values["resize"] = ResizeRule(**values["resize"])
         return cls(**values)
+
+
+def stated_voids(source: object) -> dict[str, Any]:
+    """The `VOID_OPTIONS` that some options, an item or a spec state."""
+    return {name: value for name in VOID_OPTIONS if (value := getattr(source, name)) is not None}
 
 
 def sides_for(resize: Resize, dims: int) -> Resize:
@@ -240,6 +263,9 @@ _CHECKS: dict[str, Any] = {
     "normalization": Normalization.of,
     "bgr": lambda value: _switch("bgr", value),
     "stored_values": lambda value: _switch("stored_values", value),
+    "no_data": lambda value: _number("no_data", value),
+    "keep_fill_values": lambda value: _switch("keep_fill_values", value),
+    "keep_glass": lambda value: _switch("keep_glass", value),
     "peak": lambda value: _number("peak", value),
     "in_channels": lambda value: whole_number("in_channels", value, 1, 2**31),
     "resize": checked_resize,

@@ -1,6 +1,8 @@
 """Refusing pixels that are on another scale than the one that a network's normalisation was made for."""
 
 import math
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -54,6 +56,19 @@ def check_brightness(values: np.ndarray, spec: InputSpec, name: object) -> None:
     too_dark = measured and values.dtype != np.uint8 and peak < expected / _OTHER_UNITS
     if too_dark or np.quantile(magnitudes, 0.99) > expected * _OTHER_UNITS:
         raise InputError(f"{name} has values up to {peak:g}, {_other_units(spec, expected)}")
+
+
+def check_one_depth(peaks: Mapping[Path, int], spec: InputSpec) -> None:
+    """Refuse 16-bit files whose largest values fill either 12 bits or 16, with none in between."""
+    narrow = {path: peak for path, peak in peaks.items() if peak < _FEWER_BITS}
+    if len(narrow) == len(peaks) or max(narrow.values(), default=0).bit_length() != 12:
+        return
+    dim, bright = max(narrow, key=narrow.__getitem__), max(peaks, key=peaks.__getitem__)
+    divisor = spec.scaling.max_value or 2**16 - 1
+    raise InputError(
+        f"{dim} has values up to {peaks[dim]}, as from a 12-bit camera, and {bright} up to {peaks[bright]}; "
+        f"map each kind with its own --max-value, or give --max-value {divisor:g} if they share one scale"
+    )
 
 
 def check_declared_scale(limit: float | None, spec: InputSpec, name: object) -> None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from seg_uncertainty.core.normalization import match_channels
 from seg_uncertainty.core.pixel_scale import (
     check_brightness,
     check_declared_scale,
+    check_one_depth,
     check_pixels,
     has_fixed_scale,
 )
@@ -82,8 +83,7 @@ class OpenItem:
 
     def __init__(self, item: Item, spec: InputSpec, decoder: MaskDecoder | None = None) -> None:
         self._problems = decoder.classes.problems if decoder else []
-        if item.stored_values is None:
-            item = replace(item, stored_values=spec.stored_values)
+        item = item.read_for(spec)
         self.item, self._spec, self._channels = item, spec, spec.in_channels
         self._pixels = self._labels = self._mask = None
         with recording_warnings({}) as self.warnings, ExitStack() as files:
@@ -179,19 +179,24 @@ def _read_turned(source: ImageSource, turn: Turn, window: Window) -> Pixels:
 def check_scale(items: Sequence[Item], spec: InputSpec) -> None:
     """Refuse a set of images whose pixels are on another scale than the network's.
 
-    One dark image proves nothing, so a type of pixel passes as soon as any image of that type fits.
+    One dark image proves nothing, so a type of pixel passes as soon as any image of that type fits. The
+    exception is a set in which some images fill 12 bits and the others 16.
     """
+    items = [item.read_for(spec) for item in items]
     for source in _some_sources(items[:1]):
         check_declared_scale(source.scaled_limit, spec, source.path)
     if not has_fixed_scale(spec):
         return
     faults: dict[str, InputError] = {}
     fitting = {"uint8"} if spec.scaling.max_value is None else set()
+    peaks: dict[Path, int] = {}
     for source in _some_sources(items):
         kind = np.dtype(source.dtype).name
-        values = None if kind in fitting else _some_values(source)
+        values = None if kind in fitting - {"uint16"} else _some_values(source)
         if values is None:
             continue
+        if kind == "uint16":
+            peaks[source.path] = int(values.max())
         try:
             check_pixels(values, None, spec, source.path)
             check_brightness(values, spec, source.path)
@@ -200,6 +205,8 @@ def check_scale(items: Sequence[Item], spec: InputSpec) -> None:
             faults.setdefault(kind, fault)
     for kind in faults.keys() - fitting:
         raise faults[kind]
+    if "uint16" in faults:
+        check_one_depth(peaks, spec)
 
 
 def typical_peak(items: Sequence[Item]) -> float | None:

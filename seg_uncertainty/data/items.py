@@ -1,12 +1,22 @@
 """One input, with all the files that belong to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.input_spec import InputSpec, stated_voids
 from seg_uncertainty.data.annotations import Annotation
 from seg_uncertainty.data.formats import ImageSource, open_channels, open_image
+
+
+def check_tissue(source: ImageSource) -> None:
+    """Very pale tissue could look like glass, and would then be left out whole."""
+    if source.is_all_glass():
+        raise InputError(
+            f"no tissue is found in {source.path}: all of it looks like empty glass; give "
+            "--keep-glass to map pale tissue, or remove the slide"
+        )
 
 
 class SavedFile(NamedTuple):
@@ -69,6 +79,11 @@ class Item:
     def paths(self) -> tuple[Path, ...]:
         """Every file that its results are made from."""
         return (*self.files, *self.mask_files, *self.saved_files)
+
+    def read_for(self, spec: InputSpec) -> Self:
+        """With the network's way of reading files, wherever the user gave none."""
+        stored_values = spec.stored_values if self.stored_values is None else self.stored_values
+        return replace(self, stored_values=stored_values, **spec.voids | stated_voids(self))
 
     def open(self) -> ImageSource:
         source = self._source()

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 
 import numpy as np
 from torch import Tensor
@@ -10,12 +11,14 @@ from torch import Tensor
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.resize_rule import Resize, sides_at
 from seg_uncertainty.core.resizing import check_resizable, resize_images
-from seg_uncertainty.core.windows import Window, part_of, whole
+from seg_uncertainty.core.windows import Window, evenly_spaced, part_of, whole
 from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
 from seg_uncertainty.inference.predictor import fill_missing
 from seg_uncertainty.inference.tiled import for_each_axis
 
 _LOOKS = 256  # the windows of one file that are read, at most
+_IMAGES, _CROPS_OF_EACH = 4, 2
 
 
 class CropReader:
@@ -63,3 +66,14 @@ class CropReader:
 
     def _flat(self, values: Tensor, window: Window) -> Tensor:
         return values[..., 0] if len(window) > len(self.sides) else values
+
+
+def some_crops(
+    items: Sequence[Item], open_item: Callable[[Item], OpenItem], reader: CropReader
+) -> Iterator[Tensor]:
+    """A few that have data, from a few of the items."""
+    for item in evenly_spaced(items, _IMAGES):
+        crops: list[Tensor] = []
+        with suppress(InputError, MemoryError), closing(open_item(item)) as image:
+            crops.extend(itertools.islice(reader.with_data(image, reader.windows(image)), _CROPS_OF_EACH))
+        yield from crops

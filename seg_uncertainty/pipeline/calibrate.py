@@ -16,7 +16,7 @@ from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.run import CalibrateOptions
 from seg_uncertainty.core.options.sources import OverlapOptions
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.data.content import content_ids
+from seg_uncertainty.data.content import are_among
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
@@ -99,8 +99,8 @@ def _held_out(items: list[Item], trained_on: frozenset[str], options: CalibrateO
     """Those that did not train the network. On the others it errs less than it will on new images."""
     if not trained_on:
         return items
-    ids = content_ids(items)
-    held_out = [item for item, content in zip(items, ids, strict=True) if content not in trained_on]
+    copies = are_among(items, trained_on)
+    held_out = [item for item, is_copy in zip(items, copies, strict=True) if not is_copy]
     if not held_out:
         raise InputError(
             f"the network was trained on every image in {options.images}, and errs less on those than on "

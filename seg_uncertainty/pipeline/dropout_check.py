@@ -1,37 +1,28 @@
 """Refusing added dropout that spoils the labels, where there are no masks to show that it does."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import islice
+from collections.abc import Iterable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.prediction import Prediction
-from seg_uncertainty.core.windows import evenly_spaced
-from seg_uncertainty.data.inputs import OpenItem
-from seg_uncertainty.data.items import Item
-from seg_uncertainty.inference.crops import CropReader
 from seg_uncertainty.inference.predictor import Predictor, WithSinglePass
 
-CROP_SIDE = {2: 256, 3: 64}
-_IMAGES, _CROPS_OF_EACH = 4, 2
 # Of IoU, over all classes and for any one. Dropout that does no harm still moves the outlines a little.
 _MOST_LOSS, _MOST_CLASS_LOSS = 0.1, 0.5
 # The IoU of a class with a smaller share of the pixels, or fewer, is mostly chance.
 _LEAST_SHARE, _LEAST_PIXELS = 0.002, 32
 
 
-def check_added_dropout(
-    predictor: Predictor, items: Sequence[Item], open_item: Callable[[Item], OpenItem], reader: CropReader
-) -> None:
+def check_added_dropout(predictor: Predictor, crops: Iterable[Tensor]) -> None:
     """Hold the sampled labels of a few crops against the network's ordinary pass.
 
     Both are scored by the ordinary pass's probabilities, so a change where it is unsure costs little.
     """
     counts = []
-    for crop in _crops(items, open_item, reader):
+    for crop in crops:
         with suppress(InputError):  # that image is named when its turn comes
             counts.append(_expected_counts(WithSinglePass(predictor).predict(crop)))
     if not counts:
@@ -47,16 +38,6 @@ def check_added_dropout(
             "IoU against the network's ordinary pass; lower --add-dropout, let place-dropout choose the "
             "sites and the rate, or leave it out and give --one-pass or --flips"
         )
-
-
-def _crops(
-    items: Sequence[Item], open_item: Callable[[Item], OpenItem], reader: CropReader
-) -> Iterator[Tensor]:
-    for item in evenly_spaced(items, _IMAGES):
-        crops: list[Tensor] = []
-        with suppress(InputError, MemoryError), closing(open_item(item)) as image:
-            crops.extend(islice(reader.with_data(image, reader.windows(image)), _CROPS_OF_EACH))
-        yield from crops
 
 
 def _expected_counts(prediction: Prediction) -> Tensor:

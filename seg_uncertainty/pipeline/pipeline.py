@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from seg_uncertainty.calibration.calibration import (
     AnyCalibration,
@@ -21,6 +22,7 @@ from seg_uncertainty.core.classes import check_outputs
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
+from seg_uncertainty.core.input_spec import stated_voids
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions, RunOptions
 from seg_uncertainty.core.prediction import Block, Prediction
@@ -29,10 +31,10 @@ from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.class_map import offering_class_map
 from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
-from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.items import Item, check_tissue
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.saved.inputs import OpenSaved
-from seg_uncertainty.inference.crops import CropReader
+from seg_uncertainty.inference.crops import CropReader, some_crops
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import (
     AsOneBlock,
@@ -44,7 +46,8 @@ from seg_uncertainty.inference.predictor import (
 )
 from seg_uncertainty.inference.stack import stack
 from seg_uncertainty.inference.tiled import TileLayout
-from seg_uncertainty.pipeline.dropout_check import CROP_SIDE, check_added_dropout
+from seg_uncertainty.pipeline.dropout_check import check_added_dropout
+from seg_uncertainty.pipeline.normalization_check import check_normalization
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import given_source
@@ -53,6 +56,8 @@ from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
+# Of the crops on which a network is checked, by its number of axes.
+_CROP_SIDE = {2: 256, 3: 64}
 # The files that may share a batch. On a CPU it would gain little, and make rounding depend on the neighbours.
 _TOGETHER = {"cpu": 1, "cuda": 16}
 
@@ -70,12 +75,19 @@ class Pipeline:
         self.device, self._options, self._calibration_file = device, options, calibration
         self._layout = TileLayout(options.tile or None, options.overlap or None)
         self.calibration = as_calibration(calibration) if calibration else None
-        asked = replace(given_spec(options), stored_values=options.stored_values)
+        asked = replace(given_spec(options), stored_values=options.stored_values, **stated_voids(options))
         asked = asked.over(self.calibration.binding.spec if self.calibration else None)
         with waiting("loading the model"):
             self.source = (
                 given_source(given, options, asked) if given else load_source(options, device, asked)
             )
+        # Saved outputs have no spec of their own.
+        self.source = replace(self.source, spec=replace(self.source.spec, **asked.voids))
+        voids = self.source.spec.voids
+        if remembered := [
+            f"{name}={value}" for name, value in voids.items() if getattr(options, name) is None
+        ]:
+            note(f"as in training or calibration: {', '.join(remembered)}")
         # `calibrate` must see the maps without the calibration that an exported file holds.
         if self.source.calibration and not calibration and isinstance(options, PredictOptions):
             self._calibration_file = options.checkpoint[0]
@@ -98,6 +110,7 @@ class Pipeline:
         self.identity = (
             self.source.identity
             | options.group(ImageOptions).identity()
+            | voids
             | {
                 "calibration": self.calibration.sha256 if self.calibration else None,
                 "normalization": self.source.spec.scaling.to_json(),
@@ -168,17 +181,13 @@ class Pipeline:
 
     def open(self, item: Item, decoder: MaskDecoder | None = None) -> OpenItem:
         item = self._as_read(item)
-        if self.source.saved:
-            return OpenSaved(item, self.source.saved, decoder)
+        saved = self.source.saved
         with ExitStack() as on_error:
-            image = on_error.enter_context(closing(OpenItem(item, self.source.spec, decoder)))
-            if len(image.shape) < self.source.predictor.dims:
+            image = OpenSaved(item, saved, decoder) if saved else OpenItem(item, self.source.spec, decoder)
+            on_error.callback(image.close)
+            if not saved and len(image.shape) < self.source.predictor.dims:
                 raise InputError(f"{item.image} is a 2D image, and the network takes 3D volumes")
-            if image.source.is_all_glass():
-                raise InputError(
-                    f"no tissue is found in {item.image}: all of it looks like empty glass; give "
-                    "--keep-glass to map pale tissue, or remove the slide"
-                )
+            check_tissue(image.source)
             on_error.pop_all()
         return image
 
@@ -210,22 +219,26 @@ class Pipeline:
         if self.calibration is not None:
             with about(self._calibration_file):
                 check_binding(self.calibration, self.binding(), description.classes)
+        if (network := self.source.assumed_for) is not None:
+            check_normalization(network, self.source.spec.scaling, self._crops(items))
         self._check_added_dropout(items)
         return description
 
     def _check_added_dropout(self, items: Sequence[Item]) -> None:
         """With masks, the scores show its cost. An ensemble has no one ordinary pass to be held against."""
-        options, predictor, resize = self._options, self.source.predictor, self.source.spec.resize or None
+        options = self._options
         if not options.add_dropout or options.one_pass or len(options.checkpoint) > 1 or items[0].mask:
             return
-        sides = options.tile or fixed_sides(resize) or (CROP_SIDE[predictor.dims],)
         with waiting("trying the added dropout"):
-            check_added_dropout(
-                predictor, items, self.open, CropReader(predictor.dims, sides, resize, options.seed)
-            )
+            check_added_dropout(self.source.predictor, self._crops(items))
+
+    def _crops(self, items: Sequence[Item]) -> Iterator[Tensor]:
+        dims, resize = self.source.predictor.dims, self.source.spec.resize or None
+        sides = self._options.tile or fixed_sides(resize) or (_CROP_SIDE[dims],)
+        return some_crops(items, self.open, CropReader(dims, sides, resize, self._options.seed))
 
     def _as_read(self, item: Item) -> Item:
-        return replace(item, bands=self._bands, mpp=self.mpp, stored_values=self.source.spec.stored_values)
+        return replace(item, bands=self._bands, mpp=self.mpp).read_for(self.source.spec)
 
     def _wrapped(self, source: Predictor, *, calibrated: bool = True) -> Predictor:
         added = (self.opinion_models, self.calibration, self.self_taught) if calibrated else ()

@@ -92,7 +92,10 @@ def gather_references(
     """
     fed = pipeline.source.spec
     raw = InputSpec(
-        normalization=PRESETS["none"], orientation=fed.orientation, stored_values=bool(fed.stored_values)
+        normalization=PRESETS["none"],
+        orientation=fed.orientation,
+        stored_values=bool(fed.stored_values),
+        **fed.voids,
     )
 
     def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:

@@ -65,7 +65,7 @@ def upgraded_run(run: Json, folder: "ResultFolder") -> Json:
         "device": run.get("device") or (run.get("sampling") or {}).get("device"),
         "resume_with": {} if run["status"] == "finished" else _options(run),
         "marks_key": _digest({key: value for key, value in run["identity"].items() if value is not None}),
-        "written": dict.fromkeys(summaries),
+        "written": {name: _CHANGED if _was_edited(folder, name) else None for name in summaries},
     }
     if run["status"] != "finished" and _has_scaled_rasters(folder):
         upgraded["identity"]["stored_values"] = upgraded["resume_with"]["stored_values"] = True
@@ -73,6 +73,14 @@ def upgraded_run(run: Json, folder: "ResultFolder") -> Json:
         del upgraded["identity"]["keep_maps"]
         upgraded |= {"inspection": "audit", "subject": "masks", "own_maps": _AUDIT_MAPS}
     return upgraded
+
+
+def _was_edited(folder: "ResultFolder", summary: str) -> bool:
+    """A run wrote its tables, then run.json, and then the page."""
+    path = folder.root / summary
+    if path == folder.page or not path.is_file():
+        return False
+    return path.stat().st_mtime_ns > folder.run.stat().st_mtime_ns + _COPYING_NS
 
 
 def _has_scaled_rasters(folder: "ResultFolder") -> bool:

@@ -12,7 +12,7 @@ from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.core.resolution import alike
 from seg_uncertainty.data.channel_files import join_channels
-from seg_uncertainty.data.content import content_ids
+from seg_uncertainty.data.content import are_among, content_ids
 from seg_uncertainty.data.inputs import typical_peak
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
@@ -69,7 +69,7 @@ def open_dataset(
         held_out = join_channels(find_items(folders), max(len(item.files) for item in items))
     decoder = decide_masks([*items, *held_out], options, classes, ignore)
     note(decoder.description)
-    trained_on = frozenset(filter(None, content_ids(items)))
+    trained_on = content_ids(items)
     held_out = _unseen(held_out, trained_on)
 
     def split(members: list[Item], orientation: tuple[str, ...] | None) -> Split:
@@ -84,8 +84,8 @@ def open_dataset(
 def _unseen(held_out: list[Item], trained_on: frozenset[str]) -> list[Item]:
     """Training images would make the scores too good, under whatever name they come."""
     unseen, seen = [], []
-    for item, content in zip(held_out, content_ids(held_out), strict=True):
-        if content in trained_on:
+    for item, is_copy in zip(held_out, are_among(held_out, trained_on), strict=True):
+        if is_copy:
             seen.append(item)
         else:
             unseen.append(item)

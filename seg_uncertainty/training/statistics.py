@@ -15,7 +15,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import Spacing
 from seg_uncertainty.core.normalization import Normalization, match_channels
 from seg_uncertainty.core.windows import Window
-from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.items import Item, check_tissue
 from seg_uncertainty.data.orientation import Turn, spacing_of
 from seg_uncertainty.data.statistics import ChannelStatistics
 from seg_uncertainty.training.examples import Examples, cover
@@ -52,6 +52,7 @@ def read_layout(items: Sequence[Item], orientation: tuple[str, ...] | None) -> L
     dtypes, slides, codes, spacings = set(), {}, [], []
     for item in progress_bar(items, desc="listing", unit="image", delay=2):
         with item.open() as source:
+            check_tissue(source)
             shapes.append(tuple(source.shape))
             channels[source.channels] += 1
             dtypes.add(np.dtype(source.dtype).name)

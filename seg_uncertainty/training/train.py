@@ -18,6 +18,7 @@ from seg_uncertainty.checkpoints.networks import given_normalization, given_spec
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
+from seg_uncertainty.core.input_spec import stated_voids
 from seg_uncertainty.core.job import as_identity, resumed_options
 from seg_uncertainty.core.normalization import PRESETS, Normalization
 from seg_uncertainty.core.options.training import TrainOptions
@@ -92,6 +93,7 @@ def _set_up(
     if init is not None:
         options = options.replace(resize=fixed_sides(init.resize), output_key=init.output_key)
         options = options.replace(mpp=chosen_mpp(options.mpp, init.mpp) or options.mpp)
+        options = options.replace(**init.spec.voids | stated_voids(options))
         if options.stored_values is None:
             options = options.replace(stored_values=init.spec.stored_values)
     began_on_single_files = earlier is not None and not earlier.channel_files
@@ -118,7 +120,7 @@ def _set_up(
     spec = replace(
         init.spec if init else given_spec(options), normalization=scaling, in_channels=channels, mpp=mpp
     )
-    spec = replace(spec, stored_values=options.stored_values).fitted_to(dims)
+    spec = replace(spec, stored_values=options.stored_values, **stated_voids(options)).fitted_to(dims)
     if earlier is None and (init or given_normalization(options)):  # any other was made for these images
         # A new network learns whichever values it is given.
         reading = spec.stored_values if init or spec.scaling != PRESETS["none"] else bool(spec.stored_values)

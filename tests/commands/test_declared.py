@@ -152,4 +152,14 @@ def test_a_slide_that_is_all_glass_needs_the_flag(tmp_path, capsys):
     with pytest.raises(su.SegUncertaintyError, match="1 of 1 image failed"):
         predict(tmp_path, 3)
     assert "give --keep-glass" in capsys.readouterr().err
+    for folder in ("masks", "probs"):
+        (tmp_path / folder).mkdir()
+    Image.fromarray(np.eye(64, dtype=np.uint8)).save(tmp_path / "masks" / "a.png")
+    np.save(tmp_path / "probs" / "a.npy", np.full((64, 64), 0.7, np.float32))
+    with pytest.raises(su.SegUncertaintyError, match="1 of 1 image failed"):
+        su.predict(probabilities=tmp_path / "probs", images=tmp_path / "images", out=tmp_path / "saved")
+    assert "give --keep-glass" in capsys.readouterr().err
+    data = {"images": tmp_path / "images", "masks": tmp_path / "masks", "classes": 2}
+    with pytest.raises(su.SegUncertaintyError, match="give --keep-glass"):
+        su.train(model=bright(3), **data, out=tmp_path / "run")
     assert (predict(tmp_path, 3, keep_glass=True, overwrite=True).labels("a") == 1).all()

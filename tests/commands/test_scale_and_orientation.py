@@ -55,6 +55,52 @@ def test_one_dark_image_among_bright_ones_is_taken_as_it_is():
     np.testing.assert_array_equal(predict(model=model).labels("a"), own_labels(model, GREY / 65535))
 
 
+def test_a_12_bit_file_among_16_bit_ones_is_refused_unless_others_lie_between():
+    tifffile.imwrite("new/a.tif", np.uint16(GREY * 257))
+    tifffile.imwrite("new/b.tif", np.uint16(GREY * 16))
+    model = network(channels=1, kernel=1)
+    with pytest.raises(su.SegUncertaintyError, match=r"b\.tif has values up to 4\d+, .*--max-value 65535"):
+        predict(model=model)
+    tifffile.imwrite("new/c.tif", np.uint16(GREY * 40))
+    np.testing.assert_array_equal(predict(model=model).labels("b"), own_labels(model, GREY * 16 / 65535))
+
+
+@pytest.mark.parametrize(("trained", "scale"), [("unit", 1 / 255), ("none", 1)])
+def test_an_assumed_normalisation_that_batch_norm_contradicts_is_refused(trained, scale):
+    pixels = np.dstack([GREY] * 3).astype(np.uint8)
+    tifffile.imwrite("new/a.tif", pixels)
+    images = torch.from_numpy(pixels).movedim(-1, 0)[None].float()
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4, momentum=1))
+    model(images * scale)
+    with pytest.raises(su.SegUncertaintyError, match=f"--normalization {trained} fits"):
+        predict(model=model)
+    model((images / 255 - 0.45) / 0.225)
+    tifffile.imwrite("new/a.tif", pixels // 6)
+    assert len(predict(model=model).images) == 1  # darkness is not another normalisation
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::seg_uncertainty.SegUncertaintyWarning")
+def test_checkpoints_and_calibrations_remember_which_pixels_are_void():
+    pixels = np.float32(GREY / 255)
+    pixels[0], pixels[1] = 0, -9999
+    for folder in ("images", "new"):
+        tifffile.imwrite(f"{folder}/a.tif", pixels)
+    tifffile.imwrite("masks/a.tif", np.uint8(GREY % 3))
+    voids = {"no_data": 0, "keep_fill_values": True}
+    fed = {"model": network(channels=1), "normalization": "per-image"}
+    su.train(**fed, **TRAINING, **voids, crop=16, out="run")
+    fitted = su.calibrate(**fed, **voids, one_pass=True, images="images", masks="masks", out="fit")
+    trained = {"checkpoint": "run", "model": network(channels=1)}
+
+    def void_rows(**options):
+        return np.flatnonzero((predict(**options).labels("a") == 255).all(axis=1)).tolist()
+
+    assert void_rows(**trained) == void_rows(model=fed["model"], calibration=fitted) == [0]
+    assert void_rows(**trained, keep_fill_values=False) == [0, 1]
+    assert void_rows(**trained, no_data=-1) == []
+
+
 @pytest.mark.parametrize(
     ("trained", "given", "divisor"),
     [

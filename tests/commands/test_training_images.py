@@ -1,12 +1,15 @@
 """A checkpoint knows the images that trained it by their content, and `calibrate` does not count them."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import seg_uncertainty as su
+from seg_uncertainty.data.content import are_among, content_ids
+from seg_uncertainty.data.items import Item
 from tests.training.toy import factory, write_pairs
 
 NETWORK = {"model_factory": factory("network")}
@@ -48,3 +51,17 @@ def test_a_fine_tuned_network_knows_the_images_of_both_trainings(root, tmp_path)
         with pytest.raises(su.SegUncertaintyError, match="was trained on every image"):
             su.calibrate(checkpoint=tuned, **data(folder), out=tmp_path / "fit")
     assert not (tmp_path / "fit").exists()
+
+
+def test_a_lossy_copy_is_known_by_its_look_and_its_mask_together(tmp_path):
+    coarse = np.random.default_rng(0).integers(0, 256, (2, 6, 6, 3), np.uint8)
+    scene, other = (Image.fromarray(each).resize((64, 48)) for each in coarse)
+    mask, items = np.tri(48, 64, dtype=np.uint8), []
+    pairs = [(scene, mask), (scene, 0 * mask), (scene, 1 - mask), (other, mask)]
+    for number, (picture, labels) in enumerate(pairs):
+        picture.save(tmp_path / f"{number}.jpg")
+        Image.fromarray(labels).save(tmp_path / f"{number}.png")
+        items.append(Item(str(number), tmp_path / f"{number}.jpg", tmp_path / f"{number}.png"))
+    scene.save(tmp_path / "scene.png")
+    trained_on = content_ids([replace(item, image=tmp_path / "scene.png") for item in items[:2]])
+    assert are_among(items, trained_on) == [True, False, False, False]

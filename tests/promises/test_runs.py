@@ -1,6 +1,7 @@
 """Each kind of run gives what each release gave, and finishes what that release began."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -40,6 +41,19 @@ def test_an_interrupted_command_resumes(stored, name, capsys):
     assert {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in done} == done
     assert_same_results(folder, Path("finished", name))
     assert_page_names_each_input(folder)
+
+
+def test_a_table_that_was_edited_after_the_run_is_not_replaced(stored, capsys):
+    folder = Path("finished/ensemble")
+    as_if_made_here(folder)
+    table = folder / "images.csv"
+    table.write_text(edited := table.read_text() + "my notes\n")
+    later = (folder / "run.json").stat().st_mtime + 60
+    os.utime(table, (later, later))
+    assert runs.write_folder("ensemble", folder) == 1
+    assert "images.csv has changed" in capsys.readouterr().err and table.read_text() == edited
+    table.rename("notes.csv")
+    assert runs.write_folder("ensemble", folder) == 0
 
 
 @pytest.mark.parametrize("network", runs.NETWORKS)

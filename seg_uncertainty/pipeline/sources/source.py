@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from seg_uncertainty.calibration.calibration import AnyCalibration
 from seg_uncertainty.core.classes import ClassTable
@@ -40,6 +41,7 @@ class Source:
     labels_only: bool = False
     calibration: AnyCalibration | None = None  # one that its file holds; --calibration takes its place
     trained_on: frozenset[str] = frozenset()  # the `content_ids` of the images known to have trained it
+    assumed_for: nn.Module | None = None  # the network, if its normalisation is only assumed
 
 
 def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> Source:
