@@ -1,1 +1,1 @@
-"""Writing a network, its maps and its calibration as one ONNX file."""
+"""`export`: writing a network, its maps and its calibration as one ONNX file."""

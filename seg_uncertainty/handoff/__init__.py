@@ -1,1 +1,1 @@
-"""Choosing what to label next, and writing it for other programs. It reads `Results`, never a model."""
+"""`select`: choosing what to label next, and writing it for annotation tools. It loads no model."""

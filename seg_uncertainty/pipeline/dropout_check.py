@@ -1,4 +1,7 @@
-"""Refusing added dropout that spoils the labels, where there are no masks to show that it does."""
+"""Refusing added dropout that spoils the labels, where there are no masks to show that it does.
+
+`models/dropout.py` adds the dropout, as `checkpoints/networks.py` loads the network.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
