@@ -23,7 +23,7 @@ from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.findings.order import choose_order
 from seg_uncertainty.handoff.doubt import Doubt, clear
-from seg_uncertainty.handoff.review import FINE, Review
+from seg_uncertainty.handoff.review_marks import FINE, Review
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord
 

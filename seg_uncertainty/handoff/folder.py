@@ -12,8 +12,8 @@ from seg_uncertainty.core.atomic import PARTIAL_PREFIX, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.job import Fingerprint, check_replaceable, locked
 from seg_uncertainty.core.result_folders import SELECTION
+from seg_uncertainty.handoff.annotation_tools import ANNOTATION_TOOLS
 from seg_uncertainty.handoff.pictures import IMAGES, TILES
-from seg_uncertainty.handoff.targets import TARGETS
 
 FORMAT_VERSION = 1
 LIST = "selected.csv"
@@ -44,7 +44,7 @@ class SelectionFolder:
     def __init__(self, root: Path, to: str | None, overwrite: bool) -> None:
         self.root = root
         self.staging = root / f"{PARTIAL_PREFIX}selection"
-        self._names = {LIST, *(TARGETS[to].files if to else ())}
+        self._names = {LIST, *(ANNOTATION_TOOLS[to].files if to else ())}
         self._overwrite = overwrite
 
     @contextmanager

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from seg_uncertainty.core.console import counted, progress_bar, say
 from seg_uncertainty.core.errors import InputError, warn
+from seg_uncertainty.handoff.annotation_tools import ANNOTATION_TOOLS
 from seg_uncertainty.handoff.choice import Candidate, candidates, choose
 from seg_uncertainty.handoff.folder import LIST, SelectionFolder
-from seg_uncertainty.handoff.review import read_reviews
-from seg_uncertainty.handoff.targets import TARGETS
+from seg_uncertainty.handoff.review_marks import read_reviews
 from seg_uncertainty.handoff.task import TaskMaker, input_path
 from seg_uncertainty.results.csv_files import write_csv
 from seg_uncertainty.results.reader import Results, Row
@@ -47,17 +47,17 @@ def select_for_labelling(
     kinds = [counted(n, kind) for kind, n in (("image", len(chosen) - tiles), ("tile", tiles)) if n]
     say(f"Chose {' and '.join(kinds)} from {counted(len(records), 'input')}: {out / LIST}")
     if to:
-        say(f"Their labels for {to} are in {out / TARGETS[to].files[0]}")
+        say(f"Their labels for {to} are in {out / ANNOTATION_TOOLS[to].files[0]}")
     return rows
 
 
 def _taken_by(to: str, found: Sequence[Candidate]) -> list[Candidate]:
     """One folder may hold both pictures and volumes, and no program takes both."""
-    axes = TARGETS[to].axes
+    axes = ANNOTATION_TOOLS[to].axes
     taken = [each for each in found if len(each.record.shape) == axes]
     others = [each for each in found if len(each.record.shape) != axes]
     if others:
-        *first, last = (name for name, target in TARGETS.items() if target.axes != axes)
+        *first, last = (name for name, tool in ANNOTATION_TOOLS.items() if tool.axes != axes)
         names = f"{', '.join(first)} or {last}" if first else last
         cause = f"--to {to} takes no {'volumes' if axes == 2 else '2D images'}, such as {others[0].name}"
         if not taken:
@@ -81,7 +81,7 @@ def _export(results: Results, chosen: Sequence[Candidate], to: str, out: Path) -
         ranks.setdefault(each.name, len(ranks))
     ordered = sorted(chosen, key=lambda each: ranks[each.name])
     maker = TaskMaker(results)
-    TARGETS[to].write(map(maker.task, progress_bar(ordered, desc="exporting")), maker.classes, out)
+    ANNOTATION_TOOLS[to].write(map(maker.task, progress_bar(ordered, desc="exporting")), maker.classes, out)
 
 
 def _write_list(chosen: Sequence[Candidate], path: Path) -> list[Row]:

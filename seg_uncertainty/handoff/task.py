@@ -119,7 +119,7 @@ class TaskMaker:
 
     def __init__(self, results: Results) -> None:
         self._results, self._doubt = results, Doubt(results)
-        self._is_audit = results.run_record.subject == "masks"
+        self._doubts_masks = results.run_record.subject == "masks"
         self._folders = _with_other_classes(results)
         classes = results.classes
         if len(self._folders) > 1:
@@ -127,12 +127,12 @@ class TaskMaker:
         self._background = classes.background()
         self.classes = replace(classes, names=tuple(map(exported_name, classes)))
         self._void = VOID
-        if self._is_audit and self._background is not None:
+        if self._doubts_masks and self._background is not None:
             self._void = len(classes)
             self.classes = _with_void(self.classes)
 
     def task(self, chosen: Candidate) -> Task:
-        if self._is_audit:
+        if self._doubts_masks:
             _check_masks_unchanged(chosen.record)
         layers = []
         for number, folder in enumerate(self._folders):
@@ -144,7 +144,7 @@ class TaskMaker:
         layers[0][layers[0] == VOID] = self._void
         doubt = self._doubt.window(chosen.record, chosen.window)
         marks = list(self._flagged_boxes(chosen, doubt))
-        if not self._is_audit:
+        if not self._doubts_masks:
             marks += self._doubtful_patches(chosen, doubt)
         return Task(
             self._results, chosen, self.classes, self._background, layers, doubt, marks, saved.geometry
@@ -153,7 +153,7 @@ class TaskMaker:
     def _flagged_boxes(self, chosen: Candidate, doubt: np.ndarray) -> Iterator[Mark]:
         """Those that a person or an audit has flagged."""
         boxes = [(box, f"marked '{mark}'") for box, mark in chosen.review.flagged]
-        if self._is_audit:
+        if self._doubts_masks:
             judged = [*chosen.review.fine, *(box for box, _ in boxes)]
             names = self._results.classes.names
             boxes += [

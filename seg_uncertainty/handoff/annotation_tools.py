@@ -25,7 +25,7 @@ _MARK_COLOR, _LABELLED_COLOR = (255, 0, 255), (128, 128, 128)
 
 
 @dataclass(frozen=True)
-class Target:
+class AnnotationTool:
     """How to hand tasks to one program.
 
     Attributes:
@@ -104,13 +104,13 @@ def _to_slicer(tasks: Iterable[Task], classes: ClassTable, out: Path) -> None:
         write_markups(Path(f"{stem}.mrk.json"), points, affine)
 
 
-TARGETS = {
-    "cvat": Target(_to_cvat, ("cvat.zip", "cvat-labels.json", IMAGES, TILES)),
-    "label-studio": Target(_to_label_studio, ("tasks.json", "config.xml", IMAGES, TILES)),
-    "coco": Target(_to_coco, ("coco.json", IMAGES, TILES)),
-    "yolo": Target(_to_yolo, ("data.yaml", "labels", IMAGES, TILES)),
-    "geojson": Target(_to_geojson, ("geojson",)),
-    "slicer": Target(_to_slicer, ("slicer",), axes=3),
+ANNOTATION_TOOLS = {
+    "cvat": AnnotationTool(_to_cvat, ("cvat.zip", "cvat-labels.json", IMAGES, TILES)),
+    "label-studio": AnnotationTool(_to_label_studio, ("tasks.json", "config.xml", IMAGES, TILES)),
+    "coco": AnnotationTool(_to_coco, ("coco.json", IMAGES, TILES)),
+    "yolo": AnnotationTool(_to_yolo, ("data.yaml", "labels", IMAGES, TILES)),
+    "geojson": AnnotationTool(_to_geojson, ("geojson",)),
+    "slicer": AnnotationTool(_to_slicer, ("slicer",), axes=3),
 }
 
 

@@ -23,7 +23,7 @@ from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.handoff.targets import TARGETS
+from seg_uncertainty.handoff.annotation_tools import ANNOTATION_TOOLS
 from seg_uncertainty.results.by_class import list_classes
 from tests.data.reading import decide, mask_of, noise, read, user_ids, write_raster
 from tests.data.slides import section, write_svs
@@ -216,12 +216,12 @@ def namesakes(folder, to, endings):
 
 @pytest.mark.filterwarnings("ignore:images left out for want of a mask")
 @pytest.mark.parametrize("left_out", [0, 1])
-@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("to", ANNOTATION_TOOLS)
 def test_inputs_that_differ_only_in_their_extension_each_get_their_own_labels_back(tmp_path, to, left_out):
     endings = (".nii", ".nii.gz") if to == "slicer" else (".tif", ".jpg", ".jpeg", ".png")
     results, labels = namesakes(tmp_path, to, endings)
     chosen = su.select(results, count=len(labels) - left_out, to=to, out=tmp_path / "out")
-    file = tmp_path / "out" / TARGETS[to].files[0]
+    file = tmp_path / "out" / ANNOTATION_TOOLS[to].files[0]
     if to == "label-studio":
         file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
     found = trained_on(tmp_path / "in", file)
@@ -362,7 +362,7 @@ def test_classes_with_the_names_that_marks_have_come_back(tmp_path, to, given):
     )
     inputs = [(item, doubt(labels.shape, *np.s_[5:20, 10:30]), labels)]
     su.select(results_of(tmp_path / "results", inputs, classes=classes), count=1, to=to, out=tmp_path / "out")
-    file = tmp_path / "out" / TARGETS[to].files[0]
+    file = tmp_path / "out" / ANNOTATION_TOOLS[to].files[0]
     if to == "label-studio":
         file.write_text(file.read_text().replace('"predictions"', '"annotations"'))
     options = MaskOptions(images=tmp_path / "in", masks=file, classes=",".join(classes) if given else None)
