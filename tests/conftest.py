@@ -31,6 +31,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs chromium on the PATH")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A network's first weights do not depend on which tests ran before."""
+    if torch:
+        torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data sets, for tests marked `realdata`."""

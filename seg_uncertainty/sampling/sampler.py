@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from seg_uncertainty.core.class_map import ClassMap
@@ -99,17 +100,17 @@ class Flips:
         return self.inner.count * len(self.views)
 
     def chunks(self, images: Tensor, samples: range) -> Iterator[Chunk]:
-        unflipped: Tensor | None = None
+        labels: dict[int, Tensor] = {}  # of each view's first sample
         for index, own in _share_out(samples, [self.inner.count] * len(self.views)):
-            axes = self.views[index]
-            for number, chunk in enumerate(self._mirrored_back(images, axes, own)):
-                if number == 0 and len(self.views) > 1:
-                    labels = chunk.logits[: len(images)].max(dim=1).indices
-                    if not axes:
-                        unflipped = labels
-                    elif unflipped is not None:
-                        _refuse_swapped_classes(unflipped, labels)
+            for chunk in self._mirrored_back(images, self.views[index], own):
+                if index not in labels and len(self.views) > 1:
+                    labels[index] = chunk.logits[: len(images)].max(dim=1).indices.int()
                 yield chunk
+        # Only now, and in one copy, so that a GPU is not stopped between the views.
+        if 0 in labels and len(labels) > 1:
+            unflipped, *mirrored = torch.stack(list(labels.values())).cpu()
+            for flipped in mirrored:
+                _refuse_swapped_classes(unflipped, flipped)
 
     def _mirrored_back(self, images: Tensor, axes: tuple[int, ...], samples: range) -> Iterator[Chunk]:
         if not axes:
@@ -124,7 +125,7 @@ def _refuse_swapped_classes(unflipped: Tensor, flipped: Tensor) -> None:
 
     Both are labels `(B, *spatial)` in the images' own orientation.
     """
-    for before, after in zip(unflipped.cpu().flatten(1), flipped.cpu().flatten(1), strict=True):
+    for before, after in zip(unflipped.flatten(1), flipped.flatten(1), strict=True):
         sizes = before.bincount()
         least = max(_SWAPPED_PIXELS, _SWAPPED_AREA * len(before))
         became = {}

@@ -160,6 +160,8 @@ def test_the_record_has_the_documented_fields(path):
         ),
         "classes": {"names": ["a", "b", "c"], "ids": [0, 1, 2], "colors": None, "void_colors": []},
         "ignore_index": 255,
+        "stored_values": None,
+        "trained_on": [],
     }
 
 

@@ -45,6 +45,8 @@ def test_evaluate_writes_the_folder_that_the_command_writes(scene):
     scene.assert_same("function", "command")
     expected = scene.json("command/run.json")
     expected["settings"]["out"] = str(scene.root / "function")
+    assert results.run["written"].keys() == expected["written"].keys()
+    expected["written"] = results.run["written"]  # which holds the files' times
     assert (results.run, results.metrics) == (expected, scene.json("command/metrics.json"))
 
 

@@ -24,8 +24,8 @@ def scene(tmp_path):
 def after(monkeypatch, module, name, action):
     function = getattr(module, name)
 
-    def call(*arguments):
-        result = function(*arguments)
+    def call(*arguments, **keywords):
+        result = function(*arguments, **keywords)
         action()
         return result
 

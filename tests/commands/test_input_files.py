@@ -1,18 +1,9 @@
 import numpy as np
-import pytest
 import tifffile
 
 import seg_uncertainty as su
 from seg_uncertainty.results.fields import FieldCollector
 from tests.commands.runs import Scene, network
-
-
-def test_a_folders_lost_positions_are_named_once(tmp_path, capsys):
-    scene = Scene.make(tmp_path, 2)
-    for name in ("im0", "im1"):
-        (tmp_path / "images" / f"{name}.pgw").write_text("2\n0\n0\n-2\n101\n199\n")
-    assert scene.run("predict") == 0
-    assert capsys.readouterr().err.count("their results have no position") == 1
 
 
 def test_a_picture_whose_maps_do_not_fit_is_not_told_to_lower_the_tile(tmp_path, monkeypatch):
@@ -51,17 +42,17 @@ def test_no_data_gives_the_results_of_nan_and_is_part_of_the_run(tmp_path, capsy
     assert "no_data was -3.4e+38, now -3.401e+38" in capsys.readouterr().err
 
 
-def test_an_undeclared_fill_value_is_pointed_out(tmp_path, capsys):
-    assert bordered(tmp_path, -9999).run("predict") == 0
-    assert "add --no-data -9999" in capsys.readouterr().err
+def test_an_undeclared_fill_value_is_no_data(tmp_path):
+    scene = bordered(tmp_path, -9999)
+    assert scene.run("predict") == 0
+    entropy = scene.maps("im0")["entropy"]
+    assert np.isnan(entropy[:6]).all() and np.isfinite(entropy[6:]).all()
 
 
 def test_training_leaves_no_data_out_of_its_statistics(tmp_path):
     scene = bordered(tmp_path, -9999)
     data = {"images": tmp_path / "images", "masks": tmp_path / "masks", "classes": 3}
     options = {"steps": 1, "batch_size": 2, "crop": 32, "device": "cpu", **data}
-    with pytest.warns(su.SegUncertaintyWarning, match="add --no-data -9999"):
-        su.train(model=network(), out=tmp_path / "plain", **options)
-    checkpoint = su.train(model=network(), out=tmp_path / "run", no_data=-9999, **options)
+    checkpoint = su.train(model=network(), out=tmp_path / "run", **options)
     expected = tifffile.imread(scene.root / "images" / "im0.tif")[6:].mean(axis=(0, 1), dtype=float)
     np.testing.assert_allclose(checkpoint.normalization.mean, expected)

@@ -101,13 +101,13 @@ def test_a_network_without_dropout_leaves_no_folder_in_the_way(tmp_path, capsys)
     assert scene.maps("im0")["variance"].max() > 0
 
 
-def test_floats_on_the_scale_of_bytes_are_pointed_out(scene, capsys):
+def test_floats_on_the_scale_of_bytes_need_their_range(scene, capsys):
     assert scene.run("predict", "bytes") == 0
     path = scene.root / "images" / "im0.png"
     tifffile.imwrite(path, np.array(Image.open(path), np.float32), photometric="rgb")
     assert "warning" not in capsys.readouterr().err
-    assert scene.run("predict", "unscaled") == 0
-    assert "warning: float32 images hold values above 10" in capsys.readouterr().err
+    assert scene.run("predict", "unscaled") == 1
+    assert "--max-value" in capsys.readouterr().err
     assert scene.run("predict", "scaled", "--max-value", 255) == 0
     assert "warning" not in capsys.readouterr().err
     assert_maps_close(scene.maps("im0", "scaled"), scene.maps("im0", "bytes"))

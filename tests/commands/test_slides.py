@@ -85,8 +85,8 @@ def test_annotations_come_back_from_qupath_with_our_boxes_among_them(data):
     (path := data["masks"] / "a.geojson").write_text(json.dumps(features))
     scored = evaluate(data, masks=path, class_property="classification", mpp=4, overwrite=True)
     assert scored.metrics["miou"] == 1
-    with pytest.warns(SegUncertaintyWarning, match="all shapes are one class"):
-        np.testing.assert_array_equal(mask_of(data["images"], path), MASK > 0)
+    with pytest.raises(InputError, match="has shapes of 'blue', 'red'"):
+        mask_of(data["images"], path)
 
 
 @pytest.mark.filterwarnings("error::seg_uncertainty.SegUncertaintyWarning")

@@ -50,7 +50,7 @@ def test_init_takes_a_bare_state_dict_and_notices_another(folder):
     train_network(run)
     assert added_dropout(su.load_checkpoint(folder / "run", toy.network(3, 3)).model)[0]["p"] == 0.1
     torch.save(toy.network(3, 3).state_dict(), path)
-    with pytest.raises(InputError, match="init checksum differs"):
+    with pytest.raises(InputError, match="init_checksum changed"):
         train_network(run)
 
 
