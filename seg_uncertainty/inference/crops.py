@@ -17,6 +17,8 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.inference.predictor import fill_missing
 from seg_uncertainty.inference.tiled import for_each_axis
 
+# Of the crops on which a network is checked, by its number of axes.
+CROP_SIDE = {2: 256, 3: 64}
 _LOOKS = 256  # the windows of one file that are read, at most
 _IMAGES, _CROPS_OF_EACH = 4, 2
 

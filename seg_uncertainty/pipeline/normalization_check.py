@@ -6,13 +6,19 @@ little but the pixels and their scaling.
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
+from seg_uncertainty.data.inputs import OpenItem
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.inference.crops import CROP_SIDE, CropReader, some_crops
 from seg_uncertainty.models import methods
+from seg_uncertainty.models.inspection import spatial_dims
 from seg_uncertainty.sampling.switch import isolated, preserved, switched
 
 # Each preset's factor on values from 0 to 1.
@@ -23,6 +29,15 @@ _FAR, _NEAR, _TIMES_NEARER = 1.0, 0.5, 3
 
 class _Reached(Exception):
     """Ends a pass at its first batch norm. Its arguments are that layer and its input."""
+
+
+def check_assumed(checkpoint: Checkpoint, items: Sequence[Item]) -> None:
+    """For a command that would store the assumed normalisation in a new checkpoint."""
+    if checkpoint.is_assumed:
+        spec, dims = checkpoint.spec, spatial_dims(checkpoint.model)
+        reader = CropReader(dims, (CROP_SIDE[dims],), spec.resize or None, seed=0)
+        crops = some_crops(items, partial(OpenItem, spec=spec), reader)
+        check_normalization(checkpoint.model, spec.scaling, crops)
 
 
 def check_normalization(network: nn.Module, assumed: Normalization, crops: Iterable[Tensor]) -> None:

@@ -28,6 +28,7 @@ from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import mark_sigmoids, spatial_dims
+from seg_uncertainty.pipeline.normalization_check import check_assumed
 from seg_uncertainty.sampling.boundary import Boundary
 from seg_uncertainty.training.class_bias import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
@@ -125,6 +126,8 @@ def _set_up(
         # A new network learns whichever values it is given.
         reading = spec.stored_values if init or spec.scaling != PRESETS["none"] else bool(spec.stored_values)
         check_scale(data.train.examples.items, replace(spec, stored_values=reading))
+    if earlier is None and init is not None:
+        check_assumed(init, data.train.examples.items)
     if init is None:
         note(f"normalisation: {scaling}")
 

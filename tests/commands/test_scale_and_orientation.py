@@ -1,5 +1,6 @@
 """Pixels on another scale are refused, and scans are brought to training's orientation and spacing."""
 
+from functools import partial
 from pathlib import Path
 
 import nibabel
@@ -65,6 +66,7 @@ def test_a_12_bit_file_among_16_bit_ones_is_refused_unless_others_lie_between():
     np.testing.assert_array_equal(predict(model=model).labels("b"), own_labels(model, GREY * 16 / 65535))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trained", "scale"), [("unit", 1 / 255), ("none", 1)])
 def test_an_assumed_normalisation_that_batch_norm_contradicts_is_refused(trained, scale):
     pixels = np.dstack([GREY] * 3).astype(np.uint8)
@@ -74,6 +76,16 @@ def test_an_assumed_normalisation_that_batch_norm_contradicts_is_refused(trained
     model(images * scale)
     with pytest.raises(su.SegUncertaintyError, match=f"--normalization {trained} fits"):
         predict(model=model)
+    tifffile.imwrite("masks/a.tif", np.uint8(GREY % 4))
+    torch.save(model.state_dict(), "weights.pt")
+    data = {"images": "new", "masks": "masks"}
+    for command in (
+        partial(su.distill, images="new"),
+        partial(su.place_dropout, **data),
+        partial(su.train, init="weights.pt", classes=4, **data),
+    ):
+        with pytest.raises(su.SegUncertaintyError, match=f"--normalization {trained} fits"):
+            command(model=model, out="copy")
     model((images / 255 - 0.45) / 0.225)
     tifffile.imwrite("new/a.tif", pixels // 6)
     assert len(predict(model=model).images) == 1  # darkness is not another normalisation

@@ -37,6 +37,7 @@ from seg_uncertainty.inference.distilled import DistilledPredictor
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, DistilledHead, HeadRecord, head_of, set_head
 from seg_uncertainty.models.inspection import refuse_sigmoids, spatial_dims, weights_sha256
+from seg_uncertainty.pipeline.normalization_check import check_assumed
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources.sampled import load_members
 from seg_uncertainty.training.distillation.fit import BATCH_PIXELS, HeadFit
@@ -70,6 +71,7 @@ def distill_network(
     sides = options.tile or fixed_sides(first.resize) or (_SIDE[dims],)
     reader = CropReader(dims, sides, first.resize, options.seed)
     check_scale(items, first.spec)
+    check_assumed(first, items)
     opening = partial(OpenItem, spec=first.spec)
     sampling = options.replace(device=str(device), **first.spec.reading)
     with closing(progress), working(out, _identity(sampling, members)) as work:

@@ -23,6 +23,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import refuse_sigmoids, spatial_dims
+from seg_uncertainty.pipeline.normalization_check import check_assumed
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.training.placement.search import SearchRound, described, search, table
 from seg_uncertainty.training.placement.trials import LabelledCrop, LabelledCropReader
@@ -70,6 +71,7 @@ def _crops(
     decoder = decide_masks(items, data, loaded.classes, loaded.ignore_index)
     note(decoder.description)
     check_scale(items, loaded.spec)
+    check_assumed(loaded, items)
     crops: list[LabelledCrop] = []
     items = evenly_spaced(items, reader.count)
     with closing(Progress("reading", len(items), shown=False)) as progress:
