@@ -24,6 +24,8 @@ def move_inputs(record, to):
 def make_portable(results):
     """Take this machine's paths out of the records."""
     edit_records(results, lambda record: move_inputs(record, os.path.relpath))
+    listing = results / "records.jsonl"
+    listing.write_text(listing.read_text("utf-8").replace(f"{Path.cwd()}/", ""), "utf-8")
 
 
 def remove_drawings(results):

@@ -17,6 +17,7 @@ DIGESTS = {
     "0.2.0": "9734a8523206bd3550693b8396f4f69f58be077f4e4d0f98285ca04402f8f8fa",
     "0.2.0-runs": "61df11adbebc6f6f3bc6d19576e475a5f9a9de9bda496cec3ce510e32e84e039",
     "0.2.0-features": "b20a180200dad88a787b1d3d1e2ec09bdff62baf15e131e74c89d134556fb2c7",
+    "0.3.0.dev0": "963b3a2e61fcd2132e2e1f41aabe2dd9b1aebf5a75400cfebf6c48fb5ec180df",
 }
 
 
