@@ -3,8 +3,10 @@
 The classes' names stand in a file of their own, and there is no class for the background.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self
@@ -22,8 +24,9 @@ from seg_uncertainty.data.annotations.source import AnnotationFile, Candidate, L
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.tables import integer, read_text
 
-# The first of these in the nearest folder names the classes.
+# The first of these in the nearest folder names the classes. Failing them, any YAML file with `names` does.
 _NAMES_FILES = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names")
+_NAMES_KEY = re.compile(r"^names\s*:", re.MULTILINE)
 _FOLDERS_ABOVE = 3
 _FIRST_ROW = re.compile(r"\s*\d[\d.e+]*([ \t]+[-+\d.e]++){4,}+[ \t]*([\r\n]|$)")
 # Outlines may stray past the picture's edge by this share of its side.
@@ -37,9 +40,9 @@ class Yolo(AnnotationFile):
     def open(cls, file: Candidate) -> Self | None:
         with file.path.open("rb") as opened:
             text = read_limited(opened, file.path).decode("utf-8-sig", "replace")
-        if file.path.name in _NAMES_FILES or (text.strip() and not _FIRST_ROW.match(text)):
+        if file.path.name.lower() in _NAMES_FILES or (text.strip() and not _FIRST_ROW.match(text)):
             return None
-        names_file = _find_names(file.path)
+        names_file = _find_names(file.path.parent)
         if names_file is None and not text.strip():
             return None
         if names_file is None:
@@ -52,8 +55,7 @@ class Yolo(AnnotationFile):
     def __init__(self, path: Path, names_file: Path, text: str = "") -> None:
         super().__init__(path)
         self.sidecars = (names_file,)
-        with about(names_file):
-            self.names = _parse_names(read_text(names_file), names_file.suffix in (".yaml", ".yml"))
+        self.names = _read_names(names_file)
         rows = [(number, line.split()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
         self._outlines = [self._outline(f"line {number} of {path}", cells) for number, cells in rows]
 
@@ -96,22 +98,64 @@ class NoObjects(AnnotationFile):
 
 def labels_folder(given: Path) -> Path:
     """Where the text files lie, if what was `given` is the data set's YAML file. Otherwise itself."""
-    if given.name not in _NAMES_FILES or given.suffix == ".txt" or not given.is_file():
+    if not _is_yaml(given) or not given.is_file():
         return given
+    names = _read_names(given)
     labels = given.with_name("labels")
-    return labels if labels.is_dir() else given.parent
+    folder = labels if labels.is_dir() else given.parent
+    nearest = _find_names(folder)
+    if nearest and _read_names(nearest) != names:
+        raise InputError(f"{given} and {nearest} name the same files' classes differently; remove one")
+    return folder
 
 
-def _find_names(path: Path) -> Path | None:
-    for folder in path.absolute().parents[: _FOLDERS_ABOVE + 1]:
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def _find_names(folder: Path) -> Path | None:
+    """The file that names the classes of the text files in a folder."""
+    folder = folder.absolute()
+    for each in (folder, *folder.parents[:_FOLDERS_ABOVE]):
+        files = _possible_names_files(each, each.stat().st_mtime_ns)
         for name in _NAMES_FILES:
-            if (folder / name).is_file():
-                return folder / name
+            if name in files:
+                return files[name]
+        others = list(filter(_has_names, files.values()))
+        if len(set(map(_read_names, others))) > 1:
+            raise InputError(
+                f"several files in {each} name classes as YOLO does, such as {others[0].name} and "
+                f"{others[1].name}; copy the right one to data.yaml"
+            )
+        if others:
+            return others[0]
     return None
+
+
+@lru_cache(64)
+def _possible_names_files(folder: Path, modified: int) -> dict[str, Path]:
+    """By their names in lower case. Each of a folder's many files asks, so it is listed once."""
+    with suppress(OSError):  # a folder above may be another user's
+        paths = (folder / name for name in sorted(os.listdir(folder)))
+        likely = (path for path in paths if _is_yaml(path) or path.name.lower() in _NAMES_FILES)
+        return {path.name.lower(): path for path in likely if path.is_file() and path.name[0] != "."}
+    return {name: folder / name for name in _NAMES_FILES if os.path.isfile(folder / name)}
+
+
+def _has_names(path: Path) -> bool:
+    with suppress(InputError):
+        return bool(_NAMES_KEY.search(read_text(path)))
+    return False
+
+
+def _read_names(path: Path) -> tuple[str, ...]:
+    with about(path):
+        return _parse_names(read_text(path), _is_yaml(path))
 
 
 @lru_cache(8)
 def _parse_names(text: str, is_yaml: bool) -> tuple[str, ...]:
+    text = text.replace("\xa0", " ")  # as copied from a web page
     names = _names_in_yaml(text) if is_yaml else [line.strip() for line in text.strip().splitlines()]
     if not 0 < len(names) <= MAX_CLASSES or not all(isinstance(name, str) and name for name in names):
         raise InputError(f"it must list the names of 1 to {MAX_CLASSES} classes, with no blank among them")
@@ -123,12 +167,14 @@ def _names_in_yaml(text: str) -> list[str]:
     try:
         document = yaml.load(text, yaml.BaseLoader)  # every value as text, so that `no` is a name
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError("it is not valid YAML") from error
-    if not isinstance(document, dict):
-        return []
+        mark = getattr(error, "problem_mark", None)
+        where = f"line {mark.line + 1}" if mark else "it"
+        raise InputError(f"{where} is not valid YAML; indent with spaces, and close each bracket") from error
+    if not isinstance(document, dict) or "names" not in document:
+        raise InputError("it has no key `names` that lists the classes, as YOLO's data.yaml has")
     if "kpt_shape" in document:
         raise InputError("it describes key points, which are no masks")
-    names = document.get("names")
+    names = document["names"]
     if isinstance(names, dict):
         return [names.get(str(index), "") for index in range(len(names))]
     return names if isinstance(names, list) else []

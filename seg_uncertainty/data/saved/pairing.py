@@ -9,6 +9,7 @@ from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.annotations import annotation_extensions, is_claimed
 from seg_uncertainty.data.annotations.pairing import pair_annotations, pair_class_files
+from seg_uncertainty.data.annotations.yolo import labels_folder
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.items import Item, SavedFile
 from seg_uncertainty.data.listing import FoundFile, list_files, relative_name, some, without_extension
@@ -59,6 +60,7 @@ def _saved_files(
     items: dict[FoundFile, Item], root: Path, what: str, options: ImageOptions
 ) -> dict[FoundFile, SavedFile]:
     """Labels may also be a file for each class, or annotations."""
+    root = labels_folder(root) if what == "label" else root
     position = options.group(MaskOptions).mask_position
     search = MaskSearch(options.images, root, position=position, predicted=True)
     files = _files(root, what, options, list(items.values()))

@@ -47,6 +47,8 @@ def masks(root, images="images", folder="labels", **options):
         {"labels/classes.txt": "\ufeffsheep \r\ngoat\r\n\r\n"},
         {"data.yaml": "nc: 2\nnames: [sheep, goat]", "classes.txt": "goat\nsheep"},
         {"data.yaml": "names:\n  1: goat\n  0: sheep\n"},
+        {"farm-seg.YAML": "names:\xa0[sheep, goat]", "args.yaml": "epochs: 3"},
+        {"Classes.TXT": "sheep\ngoat"},
     ],
 )
 def test_classes_go_by_their_names_and_a_small_shape_stays_on_top(tmp_path, write, names):
@@ -86,6 +88,16 @@ def test_a_whole_data_set_is_both_images_and_masks(tmp_path, write):
     images = ["images/train/a.png", "images/val/a.png"]
     write({"labels/train/a.txt": ROWS, "labels/val/a.txt": SHEEP, "train.txt": images[0], **NAMES}, images)
     np.testing.assert_equal(masks(tmp_path, "", ""), {"images/train/a": IDS, "images/val/a": IDS > 0})
+
+
+def test_the_yaml_file_stands_for_its_labels(tmp_path, write):
+    write({"labels/a.txt": ROWS, "farm.yaml": "names: [sheep, goat]"})
+    assert np.array_equal(masks(tmp_path, folder="farm.yaml")["a"], IDS)
+    [item] = paired_items(ImageOptions(images=tmp_path / "images"), [tmp_path / "farm.yaml"], "label")
+    assert item.saved[0].path == tmp_path / "labels/a.txt"
+    write({"labels/classes.txt": "goat\nsheep"})
+    with pytest.raises(InputError, match=r"farm\.yaml and .*classes\.txt name .* differently"):
+        masks(tmp_path, folder="farm.yaml")
 
 
 def test_an_image_without_a_file_is_background_only_where_yolo_takes_it_so(tmp_path, write):
@@ -128,7 +140,9 @@ def test_a_change_of_the_names_is_noticed(tmp_path, write):
         ({"labels/a.txt": "0 2 2 10 2 10 8", **NAMES}, "as shares of the image"),
         ({"labels/a.txt": ROWS, "classes.txt": "sheep\n\ngoat"}, "no blank"),
         ({"labels/a.txt": ROWS, "data.yaml": "names: {0: a, 2: b}"}, "no blank"),
-        ({"labels/a.txt": ROWS, "data.yaml": "names: [a"}, "not valid YAML"),
+        ({"labels/a.txt": ROWS, "data.yaml": "names: [a"}, "line 1 is not valid YAML"),
+        ({"labels/a.txt": ROWS, "data.yaml": "nc: 2"}, "no key `names`"),
+        ({"labels/a.txt": ROWS, "a.yaml": "names: [a, b]", "b.yaml": "names: [b, a]"}, "a.yaml and b.yaml"),
         ({"labels/a.txt": ROWS, "data.yaml": "names: [a, b]\nkpt_shape: [2, 2]"}, "key points"),
     ],
 )
