@@ -31,8 +31,8 @@ def on_disk(path: Path) -> Path:
     for weights in _WEIGHTS:
         with suppress(OSError, InputError):
             folder = _snapshot(name, [*_CONFIGS, *weights], local_files_only=True)
-            weights_file(folder)
-            return folder
+            if _is_whole(folder):
+                return folder
     note(f"there is no file or folder {path}, so it is sought on the Hugging Face hub")
     _check_kind(_download(name, _CONFIGS), name)
     for weights in _WEIGHTS:
@@ -47,6 +47,12 @@ def _is_hub_name(path: Path) -> bool:
     if not _NAME.fullmatch(path.as_posix()) or _FILE_ENDINGS.fullmatch(path.suffix):
         return False
     return not os.path.lexists(path.parent)
+
+
+def _is_whole(folder: Path) -> bool:
+    """A program that loaded only the model has cached no processor, which says how the model is fed."""
+    architecture = saved_architecture(weights_file(folder))
+    return bool(architecture and (architecture.name != HUGGING_FACE or (folder / PREPROCESSOR).is_file()))
 
 
 def _snapshot(name: str, files: list[str], *, local_files_only: bool = False) -> Path:

@@ -307,6 +307,21 @@ def test_a_hub_name_is_fetched_once_without_code_or_pickles(downloads):
     assert all(file.endswith((".json", ".safetensors")) for _, files in downloads for file in files)
 
 
+def test_a_processor_that_the_cache_lacks_is_fetched(monkeypatch):
+    Path("net").mkdir()
+    Path("net/model.safetensors").touch()
+    Path("net/config.json").write_text('{"model_type": "segformer"}')
+
+    def snapshot_download(name, allow_patterns, local_files_only):
+        if not local_files_only:
+            Path("net/preprocessor_config.json").write_text("{}")
+        return "net"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr(hub, "checked_config", dict)  # which would import the library
+    assert (hub.on_disk(Path("owner/model")) / "preprocessor_config.json").is_file()
+
+
 @pytest.mark.parametrize("path", ["run", "images/run", "runs/unet.pt", "runs/a/b", "../run", "/no/run"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(path, downloads):
     with pytest.raises(su.SegUncertaintyError, match="No such file"):
