@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import math
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +30,7 @@ class _Program(NamedTuple):
     call: Callable[[Tensor], Any]
     shape: Sequence[object]
     dtype: torch.dtype
+    longest_side: int | None = None
 
 
 class ProgramSession(Session):
@@ -64,6 +67,7 @@ class ProgramSession(Session):
                 "with a batch axis, a channel axis and two or three others"
             )
         super().__init__(shape, dtype, in_channels)
+        self.longest_side = self._program.longest_side
 
     @torch.no_grad()
     def _execute(self, fed: Tensor, names: Sequence[str]) -> dict[str, Any]:
@@ -118,7 +122,11 @@ def _load_exported(content: bytes, device: torch.device) -> _Program:
         arguments, keywords = program.call_spec.in_spec.unflatten([images])
         return module(*arguments, **keywords)
 
-    return _Program(module, call, inputs[0].shape, inputs[0].dtype)
+    shape = inputs[0].shape
+    free = [length.node.expr for length in shape[1:] if isinstance(length, torch.SymInt)]
+    limits = [float(bounds.upper) for side, bounds in program.range_constraints.items() if side in free]
+    longest = min(filter(math.isfinite, limits), default=None)
+    return _Program(module, call, shape, inputs[0].dtype, None if longest is None else int(longest))
 
 
 def _load_script(content: bytes, device: torch.device, in_channels: int | None) -> _Program:
@@ -146,6 +154,10 @@ def _load_script(content: bytes, device: torch.device, in_channels: int | None) 
 
 def _traced_example(content: bytes, device: torch.device) -> Tensor | None:
     """A blank input like the one that the module was traced with, if its file remembers that."""
+    # Asked for the shapes of any other file, torch would print a warning that no filter catches.
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if not any(name.endswith("/traced_inputs.pkl") for name in archive.namelist()):
+            return None
     with suppress(RuntimeError):
         restored = torch.jit.load(io.BytesIO(content), "cpu", _restore_shapes=True)
         kinds = [value.type() for value in restored.graph.inputs()][1:]

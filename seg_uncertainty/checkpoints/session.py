@@ -23,6 +23,7 @@ class Session:
         endings: How each output was made: by "softmax", "sigmoid" or "clamp", as "labels", or None.
         statistic: What it takes from the whole image. This and `endings` are known after the first run.
         batch, sides: Each is None where it is free.
+        longest_side: The most that a free side may be, if the model sets a limit.
     """
 
     sha256: str
@@ -30,6 +31,7 @@ class Session:
     device: torch.device
     endings: dict[str, str | None]
     statistic: Statistic
+    longest_side: int | None = None
 
     def __init__(self, shape: Sequence[object], dtype: torch.dtype, in_channels: int | None) -> None:
         """`shape` is that of its input, with anything but a length where an axis is free."""

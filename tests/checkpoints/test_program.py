@@ -78,7 +78,7 @@ def assert_confidence(results, probs):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_a_program_gives_its_networks_maps_at_any_size(kind, capsys):
+def test_a_program_gives_its_networks_maps_at_any_size(kind, capfd):
     WRITERS[kind]()
     results = predict(trust_code=True, one_pass=True)
     assert_confidence(results, (torch.tensor(PIXELS) * (4 / 255)).softmax(dim=-1))
@@ -86,7 +86,9 @@ def test_a_program_gives_its_networks_maps_at_any_size(kind, capsys):
     clear = ordered[..., 2] > ordered[..., 1]
     np.testing.assert_array_equal(results.labels("a")[clear], PIXELS.argmax(axis=-1)[clear])
     is_fixed = kind in ("exported", "exported for a batch", "traced for one size")
-    assert ("fixed at 32 by 48" in capsys.readouterr().err) == is_fixed
+    said = capfd.readouterr().err
+    assert ("fixed at 32 by 48" in said) == is_fixed
+    assert "Warning" not in said
 
 
 @pytest.mark.parametrize(("kind", "name"), [("exported", "torch.export"), ("scripted", "TorchScript")])
@@ -98,6 +100,15 @@ def test_nothing_is_loaded_without_trust(kind, name, monkeypatch):
         predict()
     with pytest.raises(su.SegUncertaintyError, match=f"{name} program.*--trust-code"):
         su.load_checkpoint("net")
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_an_image_past_the_limit_of_a_free_side_is_tiled(step):
+    height, width = (torch.export.Dim(name, min=16 // step, max=120 // step) for name in "hw")
+    export(Colours(), (EXAMPLE,), dynamic_shapes=[{2: step * height, 3: step * width}])
+    wide = np.tile(PIXELS, (1, 2, 1))
+    Image.fromarray(wide).save("a.png")
+    assert_confidence(predict(trust_code=True), (torch.tensor(wide) * (4 / 255)).softmax(dim=-1))
 
 
 def test_an_input_by_keyword_and_outputs_by_name():

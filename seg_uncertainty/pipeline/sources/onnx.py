@@ -23,9 +23,10 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, ModelError, about, warn
 from seg_uncertainty.core.input_spec import InputSpec
+from seg_uncertainty.core.limits import AUTO_TILE_PIXELS
 from seg_uncertainty.core.normalization import PRESETS, usual_normalization
 from seg_uncertainty.core.options.base import flag_of
-from seg_uncertainty.core.options.sampling import OutputOptions, SamplingOptions
+from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, OutputOptions, SamplingOptions
 from seg_uncertainty.core.options.sources import Onnx, OverlapOptions, asks_overlap
 from seg_uncertainty.core.resize_rule import Resize
 from seg_uncertainty.data.classes import load_with_classes
@@ -94,7 +95,7 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
         *_classes(file, first.boundary.outputs, settings),
         spec,
         identity,
-        tile=_tile(members, settings.tile, spec.resize),
+        tile=_tile(members, settings.tile, spec.resize) or _limited_tile(members, settings.size_multiple),
         device=first.session.device,
         sampled=False,
         calibration=calibration,
@@ -197,3 +198,15 @@ def _tile(members: Sequence[AnyMember], asked: tuple[int, ...], resize: Resize |
     ):
         raise InputError(f"--tile is larger than the model's fixed size, {size}; leave it out")
     return asked
+
+
+def _limited_tile(members: Sequence[AnyMember], multiple: int | None) -> tuple[int, ...]:
+    """For models whose sides are free up to a limit. A padded tile must stay within it."""
+    longest = min(filter(None, (member.session.longest_side for member in members)), default=None)
+    if longest is None:
+        return ()
+    dims = len(members[0].session.sides)
+    side = min(longest, round(AUTO_TILE_PIXELS ** (1 / dims)))
+    side = side - side % (multiple or USUAL_SIZE_MULTIPLE) or side
+    note(f"the model takes sides of up to {longest}, so images with one above {side} are tiled")
+    return (side,) * dims
