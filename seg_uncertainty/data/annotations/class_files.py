@@ -77,6 +77,7 @@ class JoinedFiles(AnnotationFile):
         super().__init__(files[0].path)
         self.title = " and ".join(sorted({file.title for file in files}))
         self.names = tuple(dict.fromkeys(name for file in files for name in file.names))
+        self.of_segments = any(file.of_segments for file in files)
         self.remarks = {remark for file in files for remark in file.remarks}
         self._files, self._dropped = files, dropped
 

@@ -25,6 +25,7 @@ class Segments(AnnotationFile):
     """A format adds `pieces`, and leaves out of them the names that are `dropped`."""
 
     ordered = False
+    of_segments = True
     dropped: Collection[str] = ()
 
     def without(self, names: Collection[str]) -> Self:

@@ -96,6 +96,7 @@ class AnnotationFile:
         refers: Whether it names the image that it `covers`. It is then asked though other files pair by name.
         renames: Whether its tool turns the spaces in an image's name into _, and drops brackets and the like.
         ordered: Whether a layer hides those before it. If not, two classes on one pixel are a fault.
+        of_segments: Whether it holds a scan's segments, around which the first class is the background.
         maybe_unfinished: The entries without shapes, if its tool also lists images that nobody has opened.
         sidecars: The other files that its meaning depends on.
         boxes: The names of objects that have only a box, which is filled.
@@ -109,6 +110,7 @@ class AnnotationFile:
     entries: Collection[str] | None = None
     placed = refers = renames = False
     ordered = True
+    of_segments = False
     maybe_unfinished: Collection[str] = ()
     sidecars: tuple[Path, ...] = ()
 

@@ -72,7 +72,7 @@ class AnnotationContents:
         for annotation in progress_bar(sorted(annotations), desc="reading masks", unit="mask", delay=2):
             file = annotation.file
             self.titles.add(file.title)
-            self.segments |= not file.ordered
+            self.segments |= file.of_segments
             self.orders.add(file.names)
             self.boxes = dict.fromkeys(file.boxes, file.path) | self.boxes
             self.lines = dict.fromkeys(file.lines, file.path) | self.lines

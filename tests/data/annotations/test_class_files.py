@@ -87,6 +87,15 @@ def test_pictures_and_maps(tmp_path, extension, form):
     np.testing.assert_equal(masks(tmp_path / "images", tmp_path / "masks"), [FLAT])
 
 
+def test_what_no_file_covers_is_not_given_to_a_class_that_merely_comes_first(tmp_path):
+    save(tmp_path / "images" / "a.png", FLAT)
+    save_classes(tmp_path / "masks" / "a", FLAT, ".png")
+    given = tmp_path / "images", tmp_path / "masks", "liver,spleen,kidney_left"
+    with pytest.raises(InputError, match=r"no class is named background.*background=0"):
+        masks(*given)
+    np.testing.assert_equal(masks(*given, label_map="background=0"), [FLAT])
+
+
 def test_a_file_is_placed_by_its_header_and_one_that_is_dropped_is_not_read(tmp_path):
     save(tmp_path / "a.nii.gz", IDS)
     save_classes(folder := tmp_path / "masks", IDS)
