@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -38,8 +39,6 @@ class ClassMap:
         used = {id for _, id in self.rows if id is not None}
         if unknown := used - {*self.classes.ids}:
             raise InputError(f"the class map gives the id {min(unknown)}, which --classes lacks")
-        if len(used) < 2:
-            raise InputError("the class map must give outputs to two classes or more")
 
     def for_outputs(self, outputs: ClassTable) -> Self:
         """With one row for each of a network's outputs, in their order. Only then can it be applied."""
@@ -58,6 +57,8 @@ class ClassMap:
                 f"class, or none to drop it. A row for the output {REST} stands for all the rest"
             )
         found |= dict.fromkeys(missing, named.get(REST))
+        if len({*found.values()} - {None}) < 2:
+            raise InputError("the class map must give outputs to two classes or more")
         return replace(self, rows=tuple((str(index), found[index]) for index in range(len(outputs))))
 
     @property
@@ -120,7 +121,7 @@ def place_of(name: str, names: Sequence[str]) -> int | None:
 
 def offered_map(outputs: ClassTable, classes: ClassTable) -> str:
     """A sentence with a class map to start from, in which the names that match are filled in."""
-    has_names = outputs.names != ClassTable.of(len(outputs)).names
+    has_names = _has_names(outputs)
     matched, open_rows = [], []
     for index, name in enumerate(outputs):
         output = name if has_names and _fits_a_pair(name) else index
@@ -142,12 +143,18 @@ def offered_map(outputs: ClassTable, classes: ClassTable) -> str:
 def _index_of(output: str, outputs: ClassTable) -> int:
     is_number = output.isdecimal() and len(output) < 10
     index = int(output) if is_number else place_of(output, outputs.names)
-    if index is None or index >= len(outputs):
-        raise InputError(
-            f"the class map names the output {output[:60]!r}, which the source lacks; give an index from 0 "
-            f"to {len(outputs) - 1}, or a name that it has, such as {outputs[1]}"
-        )
-    return index
+    if index is not None and index < len(outputs):
+        return index
+    advice = f"give an index from 0 to {len(outputs) - 1}"
+    if _has_names(outputs):
+        advice += f", or one of its names ({', '.join(outputs):.300})"
+    elif not is_number:
+        advice = f"its outputs have no names, so {advice}"
+    raise InputError(f"the class map names the output {output[:60]!r}, which the model lacks; {advice}")
+
+
+def _has_names(outputs: ClassTable) -> bool:
+    return outputs.names != ClassTable.of(len(outputs)).names
 
 
 def _both(index: int, outputs: ClassTable) -> str:
@@ -155,7 +162,7 @@ def _both(index: int, outputs: ClassTable) -> str:
 
 
 def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _fits_a_pair(name: str) -> bool:

@@ -96,6 +96,8 @@ def test_saved_probabilities():
     np.testing.assert_array_equal(audited.labels("a"), summed(folds[0]).argmax(axis=0))
     with pytest.raises(InputError, match=re.escape("--class-map '0=?,1=?,2=?,3=?,4=?'")):
         predict("refused", probabilities="a", classes=CLASSES)
+    with pytest.raises(InputError, match="outputs have no names, so give an index from 0 to 4"):
+        predict("refused", probabilities="a", **MAPPED)
 
 
 def test_saved_labels():
@@ -105,6 +107,8 @@ def test_saved_labels():
         labels="vendor", class_map="7=Road,23=Sky,*=Vehicle", classes=CLASSES, **DATA, out="out"
     )
     assert results.metrics["miou"] == 1
+    with pytest.raises(InputError, match="vendor hold only ids"):
+        predict("refused", labels="vendor", **MAPPED)
 
 
 @pytest.mark.filterwarnings("ignore::seg_uncertainty.SegUncertaintyWarning")

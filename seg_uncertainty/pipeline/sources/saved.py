@@ -9,7 +9,7 @@ import torch
 
 from seg_uncertainty.calibration.calibration import as_calibration, class_count
 from seg_uncertainty.core.binding import SAVED_LABELS, SAVED_PROBABILITIES
-from seg_uncertainty.core.class_map import ClassMap
+from seg_uncertainty.core.class_map import REST, ClassMap
 from seg_uncertainty.core.classes import ClassTable, check_outputs
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, warn
@@ -67,6 +67,8 @@ def labels_source(
     if isinstance(images, MaskOptions) and images.label_map and not class_map:
         warn("--label-map turns the ids of the masks alone; --class-map turns those of --labels")
     items = paired_items(images, [root], "label")
+    if class_map and not any(item.saved[0].annotation for item in items):
+        _refuse_names(class_map, root)
     # No file need hold the last class that the calibration knows.
     calibration = images.calibration if isinstance(images, PredictOptions) else None
     count = class_count(as_calibration(calibration)) if calibration else None
@@ -82,7 +84,8 @@ def labels_source(
         overlap=asks_overlap(settings),
     )
     problems = settings.as_flagged(decoder.classes).problems
-    note(f"{len(decoder.classes)} classes in {root}: {decoder.description.replace('masks', 'labels', 1)}")
+    description = decoder.description.replace("masks", "labels", 1).replace("--label-map", "--class-map")
+    note(f"{len(decoder.classes)} classes in {root}: {description}")
     predictor = SavedPredictor(SAVED_LABELS, 1, len(problems[0].classes), device, problems=len(problems))
     identity = {"labels": _places([root]), "label_encoding": decoder.to_json()}
     saved = SavedOutputs(items, decoder.classes, decoder)
@@ -96,6 +99,15 @@ def labels_source(
         saved=saved,
         labels_only=True,
     )
+
+
+def _refuse_names(class_map: ClassMap, root: Path) -> None:
+    names = [output for output, _ in class_map.rows if output != REST and not output[0].isdecimal()]
+    if names:
+        raise InputError(
+            f"the class map names the output {names[0][:60]!r}, and the labels in {root} hold only ids; "
+            "give each output as its id in those files"
+        )
 
 
 def _classes(settings: Probabilities, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
