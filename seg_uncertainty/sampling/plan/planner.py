@@ -247,7 +247,8 @@ class Planner:
         self._channels_last = False
         warn(
             f"the network cannot be captured as a graph ({reason}), so it runs in the plain loop: "
-            "the results are the same, but slower; plan=False asks for that without this warning"
+            "the results are the same, but slower; --no-plan (plan=False in Python) asks for that without "
+            "this warning"
         )
 
 
