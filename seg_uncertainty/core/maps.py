@@ -94,7 +94,7 @@ MAPS = {
         guess=lambda classes: 1 - 1 / classes,
         bounds=lambda _: (0, 1),
         floor=0.2,
-        needs="a --calibration",
+        needs="a --calibration, or --answers",
     ),
     "disagreement": Map(
         "disagreement",

@@ -90,11 +90,11 @@ class OpenItem:
             self.source = source = files.enter_context(item.open())
             if item.stored_values is None:
                 check_declared_scale(source.scaled_limit, spec, item.image)
-            self._turn = Turn.of(
+            self.turn = Turn.of(
                 source.shape, source.axis_codes if spec.orientation else None, spec.orientation
             )
-            self.shape, self.picture = self._turn.shape, Picture(source, self._turn)
-            self.resampled = None if spec.resize else resampled_shape(source, self._turn, spec.spacing)
+            self.shape, self.picture = self.turn.shape, Picture(source, self.turn)
+            self.resampled = None if spec.resize else resampled_shape(source, self.turn, spec.spacing)
             self._normalization = normalization_for(source, spec.scaling, self._channels)
             if decoder is not None and item.mask is not None:
                 self._mask = files.enter_context(decoder.open_for(item, source))
@@ -126,7 +126,7 @@ class OpenItem:
 
     def as_stored(self, block: Block) -> Block:
         """A block of results, with the axes of the file."""
-        turn = self._turn
+        turn = self.turn
         if not turn.order:
             return block
         target = None if block.target is None else turn.undo(block.target)
@@ -134,13 +134,13 @@ class OpenItem:
 
     def seen(self, stored: Window) -> Tensor:
         """`fed`, for the window of a block that is `as_stored`."""
-        return self.fed(self._turn.turned_window(stored))
+        return self.fed(self.turn.turned_window(stored))
 
     def _open_more(self, files: ExitStack) -> None:
         """For a subclass, whose `_read` needs other files."""
 
     def _read(self, window: Window) -> Tensor:
-        pixels, valid = _read_turned(self.source, self._turn, window)
+        pixels, valid = _read_turned(self.source, self.turn, window)
         check_pixels(pixels, valid, self._spec, self.item.image)
         if self._channels is not None:
             pixels = match_channels(pixels, self._channels, str(self.item.image))
@@ -155,8 +155,8 @@ class OpenItem:
             return part_of(self._labels, window)
         if self._mask is None:
             return None
-        stored = self._mask.read(self._turn.stored_window(window))
-        labels = self._turn.apply(stored).astype(np.int64, order="C")
+        stored = self._mask.read(self.turn.stored_window(window))
+        labels = self.turn.apply(stored).astype(np.int64, order="C")
         if (glass := self.source.glass(window)) is not None:
             np.copyto(labels, VOID, where=glass)
         mask = torch.from_numpy(labels)[None]

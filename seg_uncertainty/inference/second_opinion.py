@@ -9,11 +9,11 @@ from torch import Tensor
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.normalization import Normalization
-from seg_uncertainty.core.prediction import Block, map_tensors
+from seg_uncertainty.core.prediction import Block, Prediction, map_tensors, mark_void
 from seg_uncertainty.core.windows import Window, crop, whole, widened
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
+from seg_uncertainty.second_opinion.judging import Judgement, SelfTaughtModel
 from seg_uncertainty.second_opinion.opinion import OpinionModel, ReadWindow
-from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 
 class WithSecondOpinion(Wrapper):
@@ -60,14 +60,17 @@ class WithSecondOpinion(Wrapper):
 
 
 class WithDisagreement(Wrapper):
-    """Gives each block the `disagreement` map and the suggested labels of a self-taught second opinion."""
+    """Gives each block the `disagreement` map and the suggested labels of a self-taught second opinion.
+
+    One that answers have taught gives `error_probability` too.
+    """
 
     def __init__(self, inner: Predictor, model: SelfTaughtModel) -> None:
         super().__init__(inner)
         self._model = model
 
     def describe(self, example: Images) -> Description:
-        return self.inner.describe(example).with_maps("disagreement")
+        return self.inner.describe(example).with_maps(*self._model.maps)
 
     def stream(self, images: Images, context: int = 0) -> Iterator[Block]:
         picture = images.picture
@@ -79,18 +82,27 @@ class WithDisagreement(Wrapper):
         def judged(block: Block) -> Block:
             covered, wanted = (widened(block.window, context + more, shape) for more in (reach, 0))
             found, void = block.prediction, block.prediction.labels == VOID
-            probs, suggested = found.probs, found.labels
+            judgement = Judgement(found.probs, found.labels, found.probs if self._model.answered else None)
             if not void.all():
-                seen = picture(covered).to(probs.device)
-                probs, suggested = self._model.judge(probs, read(covered), seen, shape)
-            agreement = probs.gather(1, found.labels.clamp_min(0)[:, None])[:, 0]
-            maps = {**(found.extra_maps or {}), "disagreement": (1 - agreement).masked_fill_(void, torch.nan)}
-            found = replace(found, extra_maps=maps, suggested_labels=suggested.masked_fill(void, VOID))
-            # A calibration's estimates must rest only on what it was fitted with.
-            if found.error_probability is None:
-                found = replace(found, opinion_probs=probs.masked_fill(void[:, None], torch.nan))
+                seen = picture(covered).to(found.probs.device)
+                judgement = self._model.judge(found.probs, read(covered), seen, shape)
+            found = mark_void(_with_judgement(found, judgement), void if void.any() else None)
             if covered != wanted:
                 found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())
             return Block(block.window, found, block.target)
 
         return map(judged, self.inner.stream(images, context + reach))
+
+
+def _with_judgement(found: Prediction, judgement: Judgement) -> Prediction:
+    def doubt(probs: Tensor) -> Tensor:
+        return 1 - probs.gather(1, found.labels.clamp_min(0)[:, None])[:, 0]
+
+    maps = {**(found.extra_maps or {}), "disagreement": doubt(judgement.probs)}
+    found = replace(found, extra_maps=maps, suggested_labels=judgement.suggested)
+    # A calibration's estimates must rest only on what it was fitted with.
+    if found.error_probability is not None:
+        return found
+    if (chances := judgement.calibrated_probs) is None:
+        return replace(found, opinion_probs=judgement.probs)
+    return replace(found, opinion_probs=chances, calibrated_probs=chances, error_probability=doubt(chances))

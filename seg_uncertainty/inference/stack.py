@@ -24,8 +24,8 @@ from seg_uncertainty.inference.overlapping import EachClass
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper, fill_missing
 from seg_uncertainty.inference.second_opinion import WithDisagreement, WithSecondOpinion
 from seg_uncertainty.inference.tiled import AUTO_TILE, FieldStack, Tiled, TileLayout
+from seg_uncertainty.second_opinion.judging import SelfTaughtModel
 from seg_uncertainty.second_opinion.opinion import OpinionModel
-from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 
 def stack(

@@ -23,8 +23,9 @@ class ProbabilityQuality(Metric):
 
     def update(self, batch: ScoredBatch) -> None:
         probs = getattr(batch.prediction, self.field)
-        top = batch.prediction.confidence if self.field == "probs" else probs.amax(dim=1)
-        confidence = batch.pick(top).double()
+        # A second opinion may favour another class than the label, and it is the label that is judged.
+        of_label = probs.gather(1, batch.prediction.labels.clamp_min(0)[:, None])
+        confidence = batch.pick(of_label).double()
         bins = (confidence * _BINS).ceil_().long().sub_(1).clamp_(0, _BINS - 1)
         self.add("outcomes", tally(2 * bins + batch.wrong, 2 * _BINS).view(_BINS, 2))
         self.add("confidence", tally(bins, _BINS, confidence))

@@ -81,31 +81,34 @@ def map_folder(job: FolderJob) -> Results:
     ranks = job.ranks
     classes = job.pipeline.source.classes
     out = options.out
+    teaching = job.teaching if job.description else None
     runs = _result_runs(job, problem_folders(out, classes))
     with ExitStack() as locks:
         if ranks.first:
             list_classes(out, classes, options.overwrite)
             for run in runs:
                 locks.enter_context(run.checked(job.items))
-            if job.teaching:
-                job.teaching.check()
+            if teaching:
+                teaching.fit(job.items, resumes=any(run.resumes for run in runs))
             for run in runs:
                 run.start()
             (out / PAGE).unlink(missing_ok=True)
-            if options.overwrite:
+            if teaching:
+                teaching.save()
+            elif options.overwrite:
                 forget_second_opinion(out)
-            if job.teaching and job.description:
-                job.teaching.fit(job.items)
         try:
             pending = ranks.from_first(_pending(job.items, runs) if ranks.first else None)
             if not (out / "run.json").exists():
                 raise InputError(f"process {ranks.index} cannot see {out}; all nodes must share it")
-            if job.teaching and job.description:
-                job.teaching.attach()
+            if teaching:
+                teaching.attach()
             shares = ranks.gather(_map_images(job, ranks.share(pending), runs))
             if not ranks.first:
                 return open_results(out)
             _sum_up(job, runs, {name: reason for share in shares for name, reason in share.items()})
+            if teaching:
+                teaching.finish()
             results = open_results(out)
             if results.by_class:
                 write_index(results)

@@ -51,8 +51,8 @@ from seg_uncertainty.pipeline.normalization_check import check_normalization
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.sources import load_source
 from seg_uncertainty.pipeline.sources.source import given_source
+from seg_uncertainty.second_opinion.judging import SelfTaughtModel
 from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
-from seg_uncertainty.second_opinion.self_taught import SelfTaughtModel
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
@@ -194,6 +194,10 @@ class Pipeline:
     def one_pass(self) -> Predictor:
         """The source's plain prediction for inputs of any size, with no sampling and nothing added."""
         return self._wrapped(OnlySinglePass(self.source.predictor), calibrated=False)
+
+    def uncalibrated(self) -> Predictor:
+        """The source's prediction for inputs of any size, with nothing added."""
+        return self._wrapped(self.source.predictor, calibrated=False)
 
     def binding(self) -> Binding:
         """What a calibration of these maps is bound to. Valid after the first prediction."""

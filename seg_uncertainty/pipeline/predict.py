@@ -28,6 +28,10 @@ def predict_folder(options: PredictOptions) -> Results:
             pipeline = Pipeline(options, ranks.device(options.device), None, options.calibration)
         if not pipeline.calibration:
             options.check_uncalibrated()
+        elif options.answers:
+            raise InputError(
+                "--answers and a calibration each give error_probability; leave out one of the two"
+            )
         items = pipeline.inputs(items)
         items, decoder = ranks.from_first((items, pipeline.decide_masks(items)))
         description = pipeline.try_out(items)
@@ -36,7 +40,7 @@ def predict_folder(options: PredictOptions) -> Results:
         teaching = SelfTeaching(options, pipeline, ranks) if is_self_taught else None
         if description:
             if teaching:
-                description = description.with_maps("disagreement")
+                description = description.with_maps(*teaching.maps)
             options, description = _with_maps(options, description, pipeline)
         _check_figures(options, pipeline, (decoder or pipeline.source).classes)
         job = FolderJob(

@@ -123,10 +123,19 @@ class ResultRun:
         resuming.refuse_inputs_inside(folder, (path for item in items for path in item.paths))
         with folder.locked():
             self._earlier = None if self._options.overwrite else resuming.earlier_run(folder)
+            if self._earlier and resuming.has_new_answers(self._earlier, self._run):
+                resuming.check_taught_again(folder, self._earlier, self._run, items)
+                self._check_replaced(self._earlier, items)
+                self._earlier = None
             if self._earlier:
                 self._go_on_from(self._earlier)
-                self._check_replaced(self._earlier, items)
+                self._check_replaced(self._earlier, self.pending(items))
             yield
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it keeps the folder's results. Only inside `checked`."""
+        return self._earlier is not None
 
     def start(self) -> None:
         """Remove what is out of date, and record the run. Only inside `checked`."""
@@ -242,12 +251,12 @@ class ResultRun:
             written=dict.fromkeys(earlier.written) | self._run.written,
         )
 
-    def _check_replaced(self, earlier: RunRecord, items: Sequence[Item]) -> None:
+    def _check_replaced(self, earlier: RunRecord, redone: Sequence[Item]) -> None:
         """Refuse to replace the results of other pictures, or a file that was changed since we wrote it."""
         folder = self._folder
         resuming.check_unchanged(folder, earlier.written)
         replaced = {record.name: record for record in resuming.stateless_records(folder, earlier)}
-        for item in self.pending(items):
+        for item in redone:
             record = replaced.get(item.name) or folder.read_record(item.name)
             # An input that is out of reach fails, and keeps its results.
             if record and (now := self._fingerprints.of(item, record.inputs)):

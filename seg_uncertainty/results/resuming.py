@@ -14,6 +14,8 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.results.folder import SUMMARIES, ByClassError, ResultFolder, content_of
 from seg_uncertainty.results.records import ImageRecord, InputFile, Inputs, RunRecord
 
+# The entry of a run's identity that tells which answers taught its second opinion.
+ANSWERS = "answers_checksum"
 _KEEP_IT = "move it elsewhere to keep it, or add --overwrite"
 
 
@@ -126,6 +128,23 @@ def check_same_run(folder: ResultFolder, earlier: RunRecord, run: RunRecord) -> 
         raise InputError(
             f"{folder.root} holds results made with other settings or weights ({'; '.join(changes)}); "
             "choose another --out, or add --overwrite to replace them"
+        )
+
+
+def has_new_answers(earlier: RunRecord, run: RunRecord) -> bool:
+    return run.identity.get(ANSWERS) not in (None, earlier.identity.get(ANSWERS))
+
+
+def check_taught_again(
+    folder: ResultFolder, earlier: RunRecord, run: RunRecord, items: Iterable[Item]
+) -> None:
+    """New answers replace the maps of the same run on the same inputs, and nothing else."""
+    changed = {name: run.identity.get(name) for name in (ANSWERS, "keep_maps")}
+    check_same_run(folder, earlier.replace(identity=earlier.identity | changed), run)
+    if others := sorted({*folder.names(done=True)} - {item.name for item in items}):
+        raise InputError(
+            f"{folder.root} also holds results of other inputs, such as {others[0]}, which these answers "
+            f"would leave out of date; {REMEDY}"
         )
 
 

@@ -1,6 +1,7 @@
 """The encoder's features, kept on disk at 8 bits, so that no picture is encoded twice."""
 
 import hashlib
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
 
 # With the default encoder, this holds about 1,500 pictures of 480×360.
 MAX_KEPT_BYTES = 2**31
+_SET_ASIDE = "earlier"
 
 Encode = Callable[[Tensor, tuple[int, int]], Tensor]
 
@@ -45,6 +47,8 @@ class KeptFeatures:
         """Each feature as 256 `levels`, from its `low` in this picture, in its own `step`."""
         name = hashlib.sha256(self._encoder.encode() + digest_of(picture, patches)).hexdigest()[:32]
         path = self._folder / f"{name}.safetensors"
+        with suppress(OSError):
+            self._take_back(path)
         with suppress(OSError, ValueError):  # one that is missing or damaged is worked out again
             return parse_safetensors(path.read_bytes())[0]
         features = self._encode(picture, patches)[0].cpu()
@@ -56,3 +60,20 @@ class KeptFeatures:
             write_bytes(path, content)
             self._room -= len(content)
         return parts
+
+    def _take_back(self, path: Path) -> None:
+        earlier = self._folder / _SET_ASIDE / path.name
+        if (size := earlier.stat().st_size) <= self._room:
+            earlier.replace(path)
+            self._room -= size
+
+
+def set_aside(folder: Path) -> None:
+    """Free the room of the features in a folder. Until `drop_set_aside`, any that is needed comes back."""
+    for path in list(folder.glob("[!.]*.safetensors")):
+        (folder / _SET_ASIDE).mkdir(exist_ok=True)
+        path.replace(folder / _SET_ASIDE / path.name)
+
+
+def drop_set_aside(folder: Path) -> None:
+    shutil.rmtree(folder / _SET_ASIDE, ignore_errors=True)

@@ -6,21 +6,17 @@ the most similar patches in other pictures. The folder itself shows how far each
 """
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.second_opinion.encoder import PatchScale
-from seg_uncertainty.second_opinion.features import Encode
-from seg_uncertainty.second_opinion.opinion import ReadWindow, tile_reader
 from seg_uncertainty.second_opinion.probe import CELLS
-from seg_uncertainty.second_opinion.references import Example, picture_id
-from seg_uncertainty.second_opinion.smoothing import along_edges, smoothed, steps_up_to
+from seg_uncertainty.second_opinion.references import Example
+from seg_uncertainty.second_opinion.smoothing import smoothed, steps_up_to
 
 # The patches that teach, and the directions of their features that are kept.
 _TEACHING, _DIRECTIONS = 2**13, 256
@@ -30,15 +26,11 @@ _PENALTY = 0.05
 # So many patches vote. One whose cosine is lower by the temperature counts e times less.
 _VOTERS, _TEMPERATURE, _AT_ONCE = 20, 0.1, 2**10
 # Added to each probability under a logarithm, so that no one opinion can rule a class out.
-_FLOOR = 0.02
-# The longest steps, in patches, of a pixel's surroundings and of the average within the picture's edges.
-_SURROUNDINGS, _WITHIN_EDGES = 2.3, 0.4
-# For that average, a colour difference of this many of a typical picture's standard deviations is an edge.
-_EDGE = 0.3
+FLOOR = 0.02
+# The longest step, in patches, of the average over a pixel's surroundings.
+SURROUNDINGS = 2.3
 # Trust rises from 0 to 1 over these ranges of a judge's Brier skill, and of the vote's backing.
 _SKILL, _BACKING = (0.15, 0.5), (0.36, 0.5)
-# Each opinion's weight at full trust, beside 1 for the network's.
-_WEIGHTS = {"probe": 0.55, "surroundings": 0.4, "vote": 1.4, "within_edges": 0.4}
 # A judge's recall of a class counts as at least this.
 _LEAST_RECALL = 0.05
 
@@ -64,13 +56,17 @@ class SelfTaught:
     def to(self, device: torch.device) -> "SelfTaught":
         return SelfTaught(**{name: value.to(device) for name, value in vars(self).items()})
 
+    def looks(self, features: Tensor) -> Tensor:
+        """`(..., F)` features as the `(..., D)` unit vectors by which patches are compared."""
+        return F.normalize((features - self.center) @ self.directions * self.whitening, dim=-1)
+
     def logits(self, features: Tensor, pictures: Tensor) -> Tensor:
         """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features of these `pictures`."""
         rows = (features - self.center) @ self.directions
         probe = (rows @ self.weights).unflatten(1, (-1, CELLS**2)) + self.biases[:, None]
         unit_rows = F.normalize(rows * self.whitening, dim=1)
         votes = torch.cat(list(map(self._votes, unit_rows.split(_AT_ONCE), pictures.split(_AT_ONCE))))
-        logits = torch.stack([probe, _log(votes)], dim=1)
+        logits = torch.stack([probe, floored_log(votes)], dim=1)
         return logits * self.gains[:, None, None] + self.offsets[..., None]
 
     def _votes(self, rows: Tensor, pictures: Tensor) -> Tensor:
@@ -84,90 +80,6 @@ class SelfTaught:
             own = labels[:, rank, None]
             votes.scatter_add_(1, own.clamp_min(0), say[:, rank, None, None] * (own != VOID))
         return votes
-
-
-class Judgement(NamedTuple):
-    """`probs` `(B, K, *spatial)` are those of all opinions together, and `suggested` their labels."""
-
-    probs: Tensor
-    suggested: Tensor
-
-
-class SelfTaughtModel:
-    """A self-taught second opinion that is ready to run on a device."""
-
-    def __init__(self, judges: SelfTaught, scale: PatchScale, encode: Encode, device: torch.device) -> None:
-        self.judges, self._scale, self._encode, self._device = judges.to(device), scale, encode, device
-
-    def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
-        """Reads `(B, 2 × K, *window)`: the probe's logits, and then the vote's."""
-        return tile_reader(shape, picture, self._scale, self._fields, 2 * len(self.judges.biases))
-
-    def reach(self, shape: tuple[int, ...]) -> int:
-        """The pixels of context that `judge` needs on each side."""
-        return sum(self._steps(shape, _SURROUNDINGS))
-
-    def opinions(
-        self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]
-    ) -> Iterator[Tensor]:
-        """The log probabilities of each opinion in turn, in a window of an input of this shape.
-
-        They are the network's, the probe's, the vote's, and the network's as averaged within the picture's
-        edges and over the surroundings. `logits` are the reader's.
-        """
-        probs = probs.nan_to_num(0.0)
-        labels = probs.max(dim=1, keepdim=True).indices
-        yield _log(probs)
-        # A judge that seldom recognises a class, such as a thin or a rare one, is lenient with that label.
-        for own, recall in zip(logits.split(probs.shape[1], dim=1), self.judges.recall, strict=False):
-            yield _log(own.softmax(dim=1)).scatter_add_(1, labels, -recall.log()[labels])
-        guide = picture / (_EDGE * float(self.judges.contrast) + 1e-6)
-        yield _log(_shares(smoothed(probs, self._steps(shape, _WITHIN_EDGES), guide)))
-        yield _log(_shares(smoothed(probs, self._steps(shape, _SURROUNDINGS))))
-
-    def judge(self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]) -> Judgement:
-        """Weigh the network's `probs` against the reader's `logits`, in a window of an input of this shape.
-
-        It is a weighted geometric mean, so with no trust it gives the network's own probabilities.
-        """
-        judges, probs = self.judges, probs.nan_to_num(0.0)
-        labels = probs.max(dim=1, keepdim=True).indices
-        trust_in_probe, trust_in_vote = judges.trust.tolist()
-        total, weights = _log(probs), [1.0]
-
-        def add(logs: Tensor, weight: float) -> None:
-            total.add_(logs, alpha=weight)
-            weights.append(weight)
-
-        # A judge that seldom recognises a class, such as a thin or a rare one, is lenient with that label.
-        probe, vote = (
-            _log(own.softmax(dim=1)).scatter_add_(1, labels, -recall.log()[labels])
-            for own, recall in zip(logits.chunk(2, dim=1), judges.recall, strict=True)
-        )
-        add(probe, _WEIGHTS["probe"] * trust_in_probe)
-        add(vote, _WEIGHTS["vote"] * trust_in_vote)
-        guide = picture / (_EDGE * float(judges.contrast) + 1e-6)
-        within_edges = _shares(smoothed(probs, self._steps(shape, _WITHIN_EDGES), guide))
-        add(_log(within_edges), _WEIGHTS["within_edges"] * trust_in_vote)
-        # The surroundings would wear thin objects away, so they raise doubt and suggest nothing.
-        suggested = total.max(dim=1).indices
-        surroundings = _shares(smoothed(probs, self._steps(shape, _SURROUNDINGS)))
-        add(_log(surroundings), _WEIGHTS["surroundings"] * trust_in_probe)
-        mean = total.div_(sum(weights)).exp_()
-        return Judgement(_shares(mean.sub_(_FLOOR).clamp_min_(0)), suggested)
-
-    def _steps(self, shape: tuple[int, ...], patches: float) -> list[int]:
-        return steps_up_to(patches * self._scale.side_in(shape[:2]))
-
-    def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-        fields = []
-        with torch.autocast(self._device.type, enabled=False):
-            for picture in pictures.to(self._device).split(1):
-                features = self._encode(picture, patches).flatten(0, 2)
-                ids = torch.full((len(features),), picture_id(picture, patches), device=self._device)
-                logits = self.judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
-                fields.append(along_edges(F.pixel_shuffle(logits[None], CELLS), picture))
-        return torch.cat(fields)
 
 
 class _Patches:
@@ -285,7 +197,7 @@ def _fit_linear(rows: Tensor, labels: Tensor, shares: Tensor, classes: int) -> t
         misfit = (F.cross_entropy(logits, labels, reduction="none") * shares).sum()
         return misfit + _PENALTY * weights().square().sum() / CELLS**2
 
-    _minimise(loss, [shared, own, biases])
+    minimise(loss, [shared, own, biases])
     return weights(), biases
 
 
@@ -299,11 +211,11 @@ def _fit_scale(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         # The penalty keeps them finite where the judge is never wrong.
         return 100 * misfit + 1e-3 * (offsets.square().sum() + log_gain.square())
 
-    _minimise(loss, [log_gain, offsets])
+    minimise(loss, [log_gain, offsets])
     return log_gain.exp(), offsets
 
 
-def _minimise(loss: Callable[[], Tensor], values: Sequence[Tensor]) -> None:
+def minimise(loss: Callable[[], Tensor], values: Sequence[Tensor]) -> None:
     """Change the values in place."""
     optimizer = torch.optim.LBFGS(values, max_iter=30, line_search_fn="strong_wolfe")
 
@@ -346,15 +258,15 @@ def _drawn(chances: Tensor, most: int, generator: torch.Generator) -> Tensor:
 
 def _dissent(labels: Tensor, classes: int) -> Tensor:
     one_hot = (labels == torch.arange(classes)[:, None, None]).float()
-    surroundings = _shares(smoothed(one_hot[None], steps_up_to(_SURROUNDINGS * CELLS)))[0]
+    surroundings = shares_of(smoothed(one_hot[None], steps_up_to(SURROUNDINGS * CELLS)))[0]
     return 1 - (surroundings * one_hot).sum(dim=0)
 
 
-def _log(probs: Tensor) -> Tensor:
-    return (probs + _FLOOR).log_()
+def floored_log(probs: Tensor) -> Tensor:
+    return (probs + FLOOR).log_()
 
 
-def _shares(values: Tensor) -> Tensor:
+def shares_of(values: Tensor) -> Tensor:
     """Scaled to sum to 1 over the classes, unless they are all 0."""
     return values / values.sum(dim=1, keepdim=True).clamp_min(1e-30)
 

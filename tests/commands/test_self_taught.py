@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import nibabel
 import numpy as np
@@ -185,14 +186,18 @@ def test_one_large_scene_with_gaps_teaches_itself_whatever_the_tiles(opinion, tm
         ) as file:
             file.write(values)
     data = {"images": tmp_path / "images", "probabilities": tmp_path / "probabilities", **opinion}
-    whole = su.predict(**data, out=tmp_path / "whole").map("a", "disagreement")
+    data["answers"] = answers_file(tmp_path / "answers.csv", {"a": truth}, 80)
+    maps = ("disagreement", "error_probability")
+    results = su.predict(**data, out=tmp_path / "whole")
+    whole = np.stack([results.map("a", name) for name in maps])
     known = pixels.any(axis=0)
-    assert np.array_equal(np.isnan(whole), ~known)
-    assert average_precision_score((truth != labels)[known], whole[known]) > 0.8
+    for values in whole:
+        assert np.array_equal(np.isnan(values), ~known)
+        assert average_precision_score((truth != labels)[known], values[known]) > 0.8
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("seg_uncertainty.inference.tiled._BLOCK_VALUES", 1)
-        tiled = su.predict(**data, tile=64, out=tmp_path / "tiled").map("a", "disagreement")
-    np.testing.assert_allclose(tiled, whole, atol=2e-3)
+        tiled = su.predict(**data, tile=64, out=tmp_path / "tiled")
+    np.testing.assert_allclose([tiled.map("a", name) for name in maps], whole, atol=5e-3)
 
 
 @pytest.mark.parametrize("layer", [nn.Conv2d, nn.Conv3d])
@@ -206,8 +211,10 @@ def test_volumes_are_judged_slice_by_slice(opinion, tmp_path, layer):
     network.weight.data = torch.tensor([[0.0, 0], [0, 8]]).view_as(network.weight)
     network.bias.data = torch.tensor([4.0, 0])
     source = {"model": network, "normalization": "none", "one_pass": True, "classes": 2}
+    source["answers"] = answers_file(tmp_path / "answers.csv", {"scan": (truth == 1).astype(int)})
     results = su.predict(**source, images=tmp_path / "scan.nii.gz", **opinion, out=tmp_path / "out")
-    assert average_precision_score(wrong.ravel(), results.map("scan", "disagreement").ravel()) > 0.7
+    for name in ("disagreement", "error_probability"):
+        assert average_precision_score(wrong.ravel(), results.map("scan", name).ravel()) > 0.7
 
 
 def test_each_overlapping_class_gets_its_own(root, opinion, tmp_path):
@@ -220,3 +227,65 @@ def test_each_overlapping_class_gets_its_own(root, opinion, tmp_path):
     for index, own in enumerate(results.by_class.values()):
         wrong = (truth == index) != (labels == index)
         assert average_precision_score(wrong.ravel(), maps_of(own).ravel()) > 0.8
+
+
+def answers_file(path, truths, count=200):
+    """Points of class 0 are drawn four times as often as the others."""
+    truth = np.stack(list(truths.values()))
+    chances = np.where(truth == 0, 4.0, 1.0)
+    chances *= count / chances.sum()
+    generator = np.random.default_rng(0)
+    drawn = generator.permutation(np.argwhere(generator.random(truth.shape) < chances))
+    axes = "y,x" if truth.ndim == 3 else "x,y,z"
+    rows = [
+        [f"c-{number}", list(truths)[at[0]], *at[1:], chances[*at], truth[*at]]
+        for number, at in enumerate(drawn, 1)
+    ]
+    path.write_text("\n".join([f"id,name,{axes},chance,answer", *(",".join(map(str, row)) for row in rows)]))
+    return path
+
+
+def test_answers_find_an_error_that_the_network_makes_everywhere(results, saved, tmp_path, encoded):
+    """All that is blue is really of class 0. The folder is mapped already, and holds the features."""
+    truth, labels = map(np.stack, zip(*(truth_and_labels(int(name)) for name in NAMES), strict=True))
+    truth[truth == 2] = 0
+    wrong = truth != labels
+    out = shutil.copytree(results.path, tmp_path / "out")
+    answers = answers_file(tmp_path / "answers.csv", dict(zip(NAMES, truth, strict=True)))
+    run = partial(su.evaluate, **saved, masks=saved["images"].with_name("masks"), out=out)
+    taught = run(answers=answers)
+    chances = np.stack([taught.map(name, "error_probability") for name in NAMES])
+    assert average_precision_score(wrong.ravel(), chances.ravel()) > 0.95
+    assert average_precision_score(wrong.ravel(), maps_of(results).ravel()) < 0.7
+    assert chances.mean() == pytest.approx(wrong.mean(), rel=0.1)
+    suggested = np.stack([Image.open(out / f"suggestions/{name}.png") for name in NAMES])
+    assert (suggested == truth).mean() > 0.95 and taught.run_record.style.map == "error_probability"
+    np.testing.assert_allclose(maps_of(taught), maps_of(results), atol=1e-5)
+
+    (out / "maps/03.npz").unlink()
+    np.testing.assert_array_equal(run(answers=answers).map("03", "error_probability"), chances[3])
+    with pytest.raises(InputError, match="other settings"):
+        run()
+    stale = out / ".second-opinion/features/of-another-image.safetensors"
+    stale.write_bytes(b"")
+    run(overwrite=True)
+    assert not encoded and len(list(stale.parent.rglob("*"))) == len(NAMES)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("c-1,other,1,1,0.5,0", "about other images"),
+        ("c-1,00,1,1,0.5,unsure", "names no class"),
+        ("c-1,00,1,99,0.5,0", "c-1 lies outside"),
+        ("c-1,00,1,1,0.5,0", "has changed since it was written"),
+    ],
+)
+def test_answers_that_do_not_fit_leave_the_results_alone(results, saved, root, tmp_path, row, message):
+    out = shutil.copytree(results.path, tmp_path / "out")
+    if "changed" in message:
+        Image.new("L", (70, 56)).save(out / "labels/03.png")
+    (tmp_path / "answers.csv").write_text(f"id,name,x,y,chance,answer\n{row}")
+    with pytest.raises(InputError, match=message):
+        su.evaluate(**saved, masks=root / "masks", answers=tmp_path / "answers.csv", out=out)
+    np.testing.assert_array_equal(maps_of(su.open_results(out)), maps_of(results))

@@ -37,6 +37,12 @@ class PredictOptions(ResultOptions, RunOptions):
         "these images. It needs no masks, and finds many errors that the network is sure of.",
         default=False,
     )
+    answers: OptionalFile = option(
+        "Answers to the questions of `ask`. They teach the second opinion, which then gives "
+        "error_probability and better suggestions.",
+        default=None,
+        identity=False,
+    )
     require: Names = option(
         "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks it "
         "must hold at the cautious end of a trusted estimate's interval.",
@@ -61,6 +67,8 @@ class PredictOptions(ResultOptions, RunOptions):
                     f"--require {requirement.figure} needs masks; use evaluate, or require one of "
                     f"{', '.join(ESTIMATED)}"
                 )
+        if self.answers and not self.second_opinion:
+            raise InputError("--answers teach the second opinion; add --second-opinion")
         # An exported file may hold a calibration, which shows only once it is read.
         if self.calibration is None and not any(path.suffix.lower() == ".onnx" for path in self.checkpoint):
             self.check_uncalibrated()
@@ -75,7 +83,7 @@ class PredictOptions(ResultOptions, RunOptions):
         if self.require and not self.has_masks:
             figure = self.requirements[0].figure
             raise InputError(f"--require {figure} needs --calibration FILE, or evaluate with masks")
-        for name in ("error_probability", "set_size", "novelty", BY_DICE):
+        for name in (*(() if self.answers else ("error_probability",)), "set_size", "novelty", BY_DICE):
             if name in (self.map, self.rank_by, *self.keep_maps):
                 raise InputError(f"{name} needs --calibration FILE, which `calibrate` writes")
 
