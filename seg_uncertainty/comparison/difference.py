@@ -68,7 +68,7 @@ def compare_results(a: Results, b: Results, paired: bool | None = None) -> Row:
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "verdict": _verdict(figures["miou"]),
+        "verdict": verdict_of(figures["miou"]),
         "trusted": not reason,
         **({"reason": reason} if reason else {}),
         "basis": "measured" if measured else "estimated",
@@ -185,7 +185,8 @@ def _difference(a: float, b: float, below: float, above: float) -> Row:
     return {**_change(a, b), "low": plain(low), "high": plain(high)}
 
 
-def _verdict(miou: Row) -> str:
+def verdict_of(miou: Row) -> str:
+    """Which is better, "a" or "b"; or else "same" or "unclear"."""
     difference, low, high = (miou[key] for key in ("difference", "low", "high"))
     if low is None:
         return "unclear"

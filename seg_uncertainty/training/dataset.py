@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.checkpoints.networks import given_normalization
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, warn
@@ -16,10 +17,22 @@ from seg_uncertainty.data.content import are_among, content_ids
 from seg_uncertainty.data.inputs import typical_peak
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
-from seg_uncertainty.data.masks import MaskDecoder, decide_masks
+from seg_uncertainty.data.masks import decide_masks
 from seg_uncertainty.data.pairing import find_items
-from seg_uncertainty.training.examples import Examples
+from seg_uncertainty.training.examples import Decoder, Examples
 from seg_uncertainty.training.statistics import Layout, SplitStatistics, read_layout
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Images whose labels lie in no folder of masks.
+
+    With a `class_map`, the network keeps its own outputs, and the loss is taken of their sums.
+    """
+
+    items: list[Item]
+    decoder: Decoder
+    class_map: ClassMap | None = None
 
 
 @dataclass(frozen=True)
@@ -27,13 +40,24 @@ class Split:
     examples: Examples
     layout: Layout
 
+    @classmethod
+    def of(cls, items: list[Item], decoder: Decoder, orientation: tuple[str, ...] | None) -> "Split":
+        layout = read_layout(items, orientation)
+        return cls(Examples(items, decoder, layout.turns), layout)
+
 
 @dataclass(frozen=True)
 class Dataset:
     train: Split
     validation: Split | None
-    decoder: MaskDecoder
+    decoder: Decoder
     trained_on: frozenset[str]  # the `content_ids` of the training images
+    class_map: ClassMap | None = None  # see `Labelled`
+
+    @classmethod
+    def of(cls, given: Labelled, orientation: tuple[str, ...] | None) -> "Dataset":
+        train = Split.of(given.items, given.decoder, orientation)
+        return cls(train, None, given.decoder, content_ids(given.items), given.class_map)
 
     @property
     def has_channel_files(self) -> bool:
@@ -71,13 +95,8 @@ def open_dataset(
     note(decoder.description)
     trained_on = content_ids(items)
     held_out = _unseen(held_out, trained_on)
-
-    def split(members: list[Item], orientation: tuple[str, ...] | None) -> Split:
-        layout = read_layout(members, orientation)
-        return Split(Examples(members, decoder, layout.turns), layout)
-
-    train = split(items, orientation)
-    validation = split(held_out, train.layout.orientation) if held_out else None
+    train = Split.of(items, decoder, orientation)
+    validation = Split.of(held_out, decoder, train.layout.orientation) if held_out else None
     return Dataset(train, validation, decoder, trained_on)
 
 

@@ -9,18 +9,18 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO
+from typing import IO, Protocol
 
 import numpy as np
 
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.windows import Window, whole
+from seg_uncertainty.data.formats import ImageSource
 from seg_uncertainty.data.items import Item
-from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.data.orientation import Turn
 
 # Of the temporary folder's free space. The rest is left to checkpoints and other programs.
@@ -101,13 +101,29 @@ class Patch:
         return Patch(self.pixels[window], valid, self.labels[window])
 
 
+class LabelReader(Protocol):
+    def read(self, window: Window | None = None) -> np.ndarray: ...
+
+
+class Decoder(Protocol):
+    """Where the labels of training come from: a `MaskDecoder`, or a teacher."""
+
+    @property
+    def classes(self) -> ClassTable: ...
+
+    @property
+    def ignore(self) -> int | None: ...
+
+    def open_for(self, item: Item, image: ImageSource) -> AbstractContextManager[LabelReader]: ...
+
+
 class Examples:
     """The pairs of a data set. `read` may be called from several threads, and its arrays are shared.
 
     A pair is decoded once, unless both the cache and its share of the disk are full.
     """
 
-    def __init__(self, items: Sequence[Item], decoder: MaskDecoder, turns: Sequence[Turn]) -> None:
+    def __init__(self, items: Sequence[Item], decoder: Decoder, turns: Sequence[Turn]) -> None:
         self.items = items
         self._decoder, self._turns = decoder, turns
         self._cache: OrderedDict[int, Patch] = OrderedDict()

@@ -56,6 +56,7 @@ class TrainingFolder:
         self._results = (self.model, self.table, self.curve)
         self._record_file = path / "train.json"
         self._state = path / "state.safetensors"
+        self.files = (*self._results, self._record_file, self._state)
         self._holds_this_run = False
 
     def locked(self) -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.hardware import is_out_of_memory, may_be_out_of_memory
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.models import methods
+from seg_uncertainty.models.batch_norm import batch_norms
 from seg_uncertainty.models.bayesian import variational_parameters
 from seg_uncertainty.training.crops import CropBatch, RandomCrops
 from seg_uncertainty.training.folder import TrainingFolder
@@ -125,7 +126,7 @@ class Loop:
         steps = range(self.saved, options.steps)
         if not self.saved:
             self.history.record(0, self._objective.median_sigma())
-        methods.call(self._model, "train")
+        self._set_training()
         with (
             self._explaining_failures(),
             closing(crops.batches(steps, workers)) as batches,
@@ -173,7 +174,13 @@ class Loop:
                 folder.write_state({**state, "history": torch.from_numpy(self.history.values[:done])})
         note(f"step {done}/{self._options.steps}: {self.history.summary(self.saved, done)}")
         self.saved = done
+        self._set_training()
+
+    def _set_training(self) -> None:
         methods.call(self._model, "train")
+        if self._options.freeze_batch_norm:
+            for layer in batch_norms(self._model).values():
+                layer.eval()
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import VOID, labels_of_class
 from seg_uncertainty.core.errors import ModelError, SegUncertaintyError
 from seg_uncertainty.core.hardware import is_out_of_memory
@@ -104,10 +105,12 @@ class Forward:
         device: torch.device,
         dtype: torch.dtype,
         key: OutputKey = None,
+        class_map: ClassMap | None = None,
     ) -> None:
         self.model = methods.call(model, "to", device)
         self.device, self._boundary, self._dtype = device, boundary, dtype
         self._key, self._in_doubt = key, key is None
+        self._class_map = class_map
         for parameter in methods.parameters(model):
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
@@ -132,7 +135,8 @@ class Forward:
         logits, log_variance = main_output(output)
         if log_variance is not None:
             log_variance = crop_to(resize_to(log_variance.float(), size), spatial)
-        return self._boundary.read(logits, size, spatial).logits, log_variance
+        logits = self._boundary.read(logits, size, spatial).logits
+        return self._class_map.add_up(logits) if self._class_map else logits, log_variance
 
 
 class Objective:

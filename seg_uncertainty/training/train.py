@@ -34,6 +34,7 @@ from seg_uncertainty.training.class_bias import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import (
     Dataset,
+    Labelled,
     choose_normalization,
     in_channel_order,
     measure_split,
@@ -66,8 +67,11 @@ class _Setup:
     record: TrainingRecord
 
 
-def train_network(options: TrainOptions) -> None:
-    """Train into `options.out`, or resume the same run there. The global random state is left as it was."""
+def train_network(options: TrainOptions, given: Labelled | None = None) -> None:
+    """Train into `options.out`, or resume the same run there. The global random state is left as it was.
+
+    What is `given` takes the place of the options' images and masks.
+    """
     device, folder = resolve_device(options.device), TrainingFolder(options.out)
     if options.init and folder.model.exists() and folder.model.samefile(weights_file(on_disk(options.init))):
         raise InputError(f"training would replace {folder.model}, which it starts from; choose another --out")
@@ -78,7 +82,7 @@ def train_network(options: TrainOptions) -> None:
                 options, earlier.identity, finished=earlier.finished, given=earlier.given
             )
         torch.default_generator.manual_seed(options.seed)
-        setup = _set_up(options, folder, earlier, device)
+        setup = _set_up(options, given, folder, earlier, device)
         state = folder.begin(setup.record, earlier)
         if state == "finished":
             note(f"{folder.model} is already trained; add --overwrite to train it again")
@@ -87,7 +91,11 @@ def train_network(options: TrainOptions) -> None:
 
 
 def _set_up(
-    options: TrainOptions, folder: TrainingFolder, earlier: TrainingRecord | None, device: torch.device
+    options: TrainOptions,
+    given: Labelled | None,
+    folder: TrainingFolder,
+    earlier: TrainingRecord | None,
+    device: torch.device,
 ) -> _Setup:
     """Read the data once, build the network, and decide how it is fed."""
     init, classes, ignore = read_init_and_classes(options)
@@ -99,14 +107,19 @@ def _set_up(
             options = options.replace(stored_values=init.spec.stored_values)
     began_on_single_files = earlier is not None and not earlier.channel_files
     orientation = _orientation(folder, earlier, init)
-    data = open_dataset(options, classes, ignore, 1 if began_on_single_files else None, orientation)
+    if given is None:
+        data = open_dataset(options, classes, ignore, 1 if began_on_single_files else None, orientation)
+    else:
+        data = Dataset.of(given, orientation)
+    outputs = init.classes if init and data.class_map else data.decoder.classes
     with waiting("building the network"):
-        start = starting_network(options, init, data.decoder.classes, data.train.layout.channels)
+        start = starting_network(options, init, outputs, data.train.layout.channels)
         set_head(start.model, None)  # training changes what it reads
     model, channels, dims = start.model, start.channels, spatial_dims(start.model)
-    if data.has_channel_files and channels != data.train.layout.channels:
+    if given is None and data.has_channel_files and channels != data.train.layout.channels:
         data = open_dataset(options, classes, ignore, channels, orientation)
-    classes, ignore = data.decoder.classes, data.decoder.ignore
+    classes = data.decoder.classes
+    ignore = init.ignore_index if init and data.class_map else data.decoder.ignore
 
     mpp = data.scanned_mpp() if options.mpp is None else options.mpp
     anchored_share = 1 if data.train.layout.slides else options.balanced_crops
@@ -149,7 +162,7 @@ def _set_up(
     )
     trained_on = data.trained_on if init is None else data.trained_on | init.trained_on
     checkpoint = Checkpoint(
-        model=model, classes=classes, ignore_index=ignore, spec=spec, trained_on=trained_on
+        model=model, classes=outputs, ignore_index=ignore, spec=spec, trained_on=trained_on
     )
     return _Setup(options, data, statistics, checkpoint, channels, record)
 
@@ -170,12 +183,12 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
     mark_sigmoids(model, classes.overlap)
     make_random(model, options, is_random=bool(probe.layers))
     dtype = training_dtype(options.precision, device)
-    forward = Forward(model, boundary, device, dtype, spec.output_key)
+    forward = Forward(model, boundary, device, dtype, spec.output_key, data.class_map)
     objective = Objective(forward, size, statistics, options)
 
     finish = None
     if options.match_areas and objective.weights.max() > objective.weights.min():
-        exact = Forward(model, boundary, device, torch.float32, spec.output_key)
+        exact = Forward(model, boundary, device, torch.float32, spec.output_key, data.class_map)
         bias = find_class_bias(exact, (setup.channels, *size))
         if bias is None:
             objective.keep_weights_out_of_logits()

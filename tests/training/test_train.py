@@ -209,3 +209,10 @@ def test_masks_of_pixels_without_classes_are_a_usage_error(tmp_path):
     toy.write_pairs(tmp_path, count=1)
     words = ["--images", tmp_path / "images", "--masks", tmp_path / "masks", "--out", tmp_path / "run"]
     assert main(["train", *words]) == 2
+
+
+def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale(folder):
+    train_network(toy.settings(folder, freeze_batch_norm=True, save_every=2, match_areas=False))
+    layer = su.load_checkpoint(folder / "run", toy.network(3, 3)).model[1]
+    assert not layer.running_mean.any() and (layer.running_var == 1).all()
+    assert (layer.weight != 1).any()

@@ -128,11 +128,9 @@ class ClassMapOptions(ClassOptions):
         return _between_commas((output, "" if to is None else to) for output, to in class_map.items())
 
 
-class MaskOptions(ClassOptions, ImageOptions):
-    masks: File = option(
-        "The folder of masks or annotations, the mask of a single image, or one file of annotations.",
-        identity=False,
-    )
+class MaskFormatOptions(Options):
+    """How masks are paired and read, wherever they lie."""
+
     mask_pattern: str | None = option(
         "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. Where names "
         "do not pair, what * stands for does.",
@@ -195,6 +193,17 @@ class MaskOptions(ClassOptions, ImageOptions):
         if self.label_map and self.mask_encoding not in ("auto", "ids"):
             raise InputError(f"--label-map works on ids; leave out --mask-encoding {self.mask_encoding}")
         return self
+
+
+class _MaskFolder(Options):
+    masks: File = option(
+        "The folder of masks or annotations, the mask of a single image, or one file of annotations.",
+        identity=False,
+    )
+
+
+class MaskOptions(MaskFormatOptions, _MaskFolder, ClassOptions, ImageOptions):
+    """Images, and their masks."""
 
 
 class OpinionOptions(Options):

@@ -110,6 +110,9 @@ class OptimizerOptions(Options):
     class_weights: Literal["sqrt-median-frequency", "median-frequency", "none"] = option(
         "How the loss favours rare classes.", default="sqrt-median-frequency"
     )
+    freeze_batch_norm: bool | None = option(
+        "Keep the statistics of batch norm as they are, for fine-tuning with small batches.", default=None
+    )
     match_areas: bool = option(
         "Class weights make a network draw rare classes too large. Correct that after the last step, so that "
         "each class has the area that it has in the training masks.",

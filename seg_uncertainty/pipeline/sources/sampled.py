@@ -44,6 +44,7 @@ def sampled_source(settings: Network, device: torch.device, asked: InputSpec) ->
         code=factory_code(first.model, settings.model_factory),
         trained_on=frozenset().union(*(member.trained_on for member in members)),
         assumed_for=networks[0] if first.is_assumed else None,
+        members=members,
     )
 
 

@@ -1,5 +1,6 @@
 """What a command needs to know of the source of its predictions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from seg_uncertainty.calibration.calibration import AnyCalibration
+from seg_uncertainty.checkpoints.checkpoint import Checkpoint
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.input_spec import InputSpec
@@ -42,6 +44,7 @@ class Source:
     calibration: AnyCalibration | None = None  # one that its file holds; --calibration takes its place
     trained_on: frozenset[str] = frozenset()  # the `content_ids` of the images known to have trained it
     assumed_for: nn.Module | None = None  # the network, if its normalisation is only assumed
+    members: Sequence[Checkpoint] = ()  # the PyTorch networks, before any class map
 
 
 def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> Source:
