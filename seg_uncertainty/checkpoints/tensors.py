@@ -99,8 +99,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
     Content tells the kind. The file is read once, since training may replace it at any moment.
     """
     content = read_weights(path)
-    # A safetensors file starts with the length of its JSON header, in 8 bytes.
-    if content[8:9] == b"{":
+    if _starts_as_safetensors(content):
         try:
             tensors, metadata = parse_safetensors(content)
         except ValueError as error:
@@ -110,6 +109,39 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str], str]:
     if not tensors:
         raise InputError(f"{path} holds no named tensors; save the network's state_dict()")
     return tensors, metadata, hashlib.sha256(content).hexdigest()
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _starts_as_safetensors(file.read(9))
+
+
+def _starts_as_safetensors(content: bytes) -> bool:
+    """With the length of its JSON header, in 8 bytes."""
+    return content[8:9] == b"{"
+
+
+def read_pickle(path: Path) -> tuple[object, dict[str, Tensor], list[str]]:
+    """What a pickle of weights holds, those same tensors by dotted name, and the entries that are left out.
+
+    Those held Python objects, which are never built.
+    """
+    stored = _unpickle(read_weights(path))
+    assert isinstance(stored, dict)
+    tensors: dict[str, Tensor] = {}
+    _flatten(stored, (), tensors, set())
+    left_out = [key for key, value in stored.items() if _has_stand_in(value, set())]
+    for key in left_out:
+        del stored[key]
+    return stored, tensors, list(map(str, left_out))
+
+
+def _has_stand_in(value: object, seen: set[int]) -> bool:
+    if not isinstance(value, dict | list | tuple | set) or id(value) in seen:
+        return isinstance(value, _Value) or value is _Value or value is _Mapping
+    seen.add(id(value))
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return any(_has_stand_in(part, seen) for part in parts)
 
 
 def write_tensors(path: Path, state: Mapping[str, object], metadata: dict[str, str]) -> None:
