@@ -136,7 +136,7 @@ class Metric(ABC):
 def mask_labels(given: Any, shape: torch.Size, what: str) -> Tensor:
     """A caller's masks as int64 of the shape `(B, *spatial)`. `what` names them in an error."""
     try:
-        masks = given.as_subclass(Tensor) if isinstance(given, Tensor) else torch.as_tensor(given)
+        masks = given.as_subclass(Tensor) if isinstance(given, Tensor) else torch.tensor(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} are not a tensor: {error}") from error
     if masks.shape not in (shape, (shape[0], 1, *shape[1:])):

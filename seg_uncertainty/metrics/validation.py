@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from operator import itemgetter
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.prediction import Prediction, map_tensors
@@ -34,7 +34,8 @@ class UncertaintyMetrics(TorchMetric):
     as many, are counted once.
 
     Args:
-        classes: Their number, or their names.
+        classes: Their number, or their names. If the masks do not count them from 0, give a dict from id to
+            name, in the order of the channels, or a segmenter's `classes`.
         ignore_index: The void label of the masks.
         **options: Those of every `torchmetrics.Metric`, such as `process_group`.
 
@@ -53,7 +54,9 @@ class UncertaintyMetrics(TorchMetric):
     last_image: Tensor
     signatures: Tensor
 
-    def __init__(self, classes: int | Sequence[str], ignore_index: int | None = 255, **options: Any) -> None:
+    def __init__(
+        self, classes: int | Sequence[str] | Mapping[int, str], ignore_index: int | None = 255, **options: Any
+    ) -> None:
         import_extra("torchmetrics", "metrics")
         super().__init__(**options)
         if ignore_index is not None and not isinstance(ignore_index, Integral):
@@ -70,12 +73,12 @@ class UncertaintyMetrics(TorchMetric):
 
         Args:
             prediction: A `Prediction`, or probabilities `(B, K, *spatial)`.
-            target: Class indices, `(B, *spatial)` or `(B, 1, *spatial)`.
+            target: The classes' ids, `(B, *spatial)` or `(B, 1, *spatial)`.
         """
         if not isinstance(prediction, Prediction):
             prediction = Prediction.from_probs(prediction)
         masks = mask_labels(target, prediction.labels.shape, "the masks of a batch")
-        target = channel_target(masks, len(self._classes), self._ignore_index, "the masks of a batch")
+        target = self._channels_of(masks)
         is_first = not self.totals[self._places["images"]].any()
 
         self._count(prediction, target, self.totals)
@@ -108,6 +111,19 @@ class UncertaintyMetrics(TorchMetric):
             name: torch.tensor(math.nan if value is None else float(value), device=self.device)
             for name, value in _flat(figures).items()
         }
+
+    def _channels_of(self, masks: Tensor) -> Tensor:
+        count, ignore = len(self._classes), self._ignore_index
+        if self._classes.ids == tuple(range(count)):
+            return channel_target(masks, count, ignore, "the masks of a batch")
+        values, places = masks.unique(return_inverse=True)
+        channels = {id: channel for channel, id in enumerate(self._classes.ids)} | {ignore: VOID}
+        if stray := [value for value in values.tolist() if value not in channels]:
+            raise InputError(
+                f"the masks of a batch hold {stray[0]}, which is no class's id, and ignore_index is "
+                f"{ignore}; remap the labels, or pass the void label as ignore_index"
+            )
+        return masks.new_tensor([channels[value] for value in values.tolist()])[places]
 
     def _count(self, prediction: Prediction, target: Tensor, into: Tensor) -> None:
         suite = MetricSuite(len(self._classes))

@@ -38,6 +38,16 @@ def test_it_pools_its_batches_as_scikit_learn_does():
     assert metrics(probs[:1], target[:1])["images"] == metrics.compute()["images"] == 1
 
 
+def test_masks_hold_the_ids_that_the_classes_have():
+    probs, target = scenes(2)
+    counted = su.UncertaintyMetrics(classes=["sky", "road", "car"])
+    with_ids = su.UncertaintyMetrics(classes={1: "sky", 2: "road", 7: "car"}, ignore_index=0)
+    ids = torch.tensor([1, 2, 7, 0])[target.clamp(max=3)]
+    torch.testing.assert_close(with_ids(probs, ids.numpy()), counted(probs, target), equal_nan=True)
+    with pytest.raises(su.SegUncertaintyError, match="hold 255, which is no class's id"):
+        with_ids(probs, target)
+
+
 def test_only_the_maps_that_every_batch_had_are_judged():
     prediction, target, _ = synthetic(images=2)
     metrics = su.UncertaintyMetrics(classes=4, ignore_index=-1)
