@@ -122,7 +122,7 @@ def _load_exported(content: bytes, device: torch.device) -> _Program:
         arguments, keywords = program.call_spec.in_spec.unflatten([images])
         return module(*arguments, **keywords)
 
-    shape = inputs[0].shape
+    shape: Sequence[Any] = inputs[0].shape
     free = [length.node.expr for length in shape[1:] if isinstance(length, torch.SymInt)]
     limits = [float(bounds.upper) for side, bounds in program.range_constraints.items() if side in free]
     longest = min(filter(math.isfinite, limits), default=None)

@@ -51,6 +51,12 @@ class Session:
         order = "last" if self.channels_last else "first"
         return f"{str(self.dtype).removeprefix('torch.')} of {shape}, channels {order}"
 
+    def within_limit(self, side: int, multiple: int) -> int:
+        """`side`, or less if the model could not take it once it is padded to a multiple."""
+        if self.longest_side is None:
+            return side
+        return min(side, self.longest_side - self.longest_side % multiple or self.longest_side)
+
     def run(self, images: Tensor, names: Sequence[str] = ()) -> dict[str, Any]:
         """These outputs, or else all, as the model lays them out, for up to `batch` images."""
         count = len(images)

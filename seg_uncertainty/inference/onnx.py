@@ -120,7 +120,9 @@ class OnnxMember:
             example = torch.from_numpy(scaled).movedim(-1, 0)[None]
             return example, session.run(example)
 
-        sizes = self._sizes(_TRIAL[len(session.sides)])
+        sizes = self._sizes(
+            [session.within_limit(side, self._multiple) for side in _TRIAL[len(session.sides)]]
+        )
         try:
             return first_accepted(attempt, sizes, sizes[0], torch.empty(1, session.channels))
         except ModelError as error:

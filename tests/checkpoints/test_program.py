@@ -102,10 +102,10 @@ def test_nothing_is_loaded_without_trust(kind, name, monkeypatch):
         su.load_checkpoint("net")
 
 
-@pytest.mark.parametrize("step", [1, 2])
-def test_an_image_past_the_limit_of_a_free_side_is_tiled(step):
-    height, width = (torch.export.Dim(name, min=16 // step, max=120 // step) for name in "hw")
-    export(Colours(), (EXAMPLE,), dynamic_shapes=[{2: step * height, 3: step * width}])
+@pytest.mark.parametrize(("step", "least", "most"), [(1, 16, 80), (2, 128, 130)])
+def test_an_image_past_the_limit_of_a_free_side_is_tiled(step, least, most):
+    height, width = (torch.export.Dim(name, min=least // step, max=most // step) for name in "hw")
+    export(Colours(), (torch.zeros(1, 3, least, most),), dynamic_shapes=[{2: step * height, 3: step * width}])
     wide = np.tile(PIXELS, (1, 2, 1))
     Image.fromarray(wide).save("a.png")
     assert_confidence(predict(trust_code=True), (torch.tensor(wide) * (4 / 255)).softmax(dim=-1))

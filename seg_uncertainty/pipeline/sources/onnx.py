@@ -201,12 +201,12 @@ def _tile(members: Sequence[AnyMember], asked: tuple[int, ...], resize: Resize |
 
 
 def _limited_tile(members: Sequence[AnyMember], multiple: int | None) -> tuple[int, ...]:
-    """For models whose sides are free up to a limit. A padded tile must stay within it."""
-    longest = min(filter(None, (member.session.longest_side for member in members)), default=None)
-    if longest is None:
+    """For models whose sides are free up to a limit."""
+    limited = [member.session for member in members if member.session.longest_side]
+    if not limited:
         return ()
-    dims = len(members[0].session.sides)
-    side = min(longest, round(AUTO_TILE_PIXELS ** (1 / dims)))
-    side = side - side % (multiple or USUAL_SIZE_MULTIPLE) or side
-    note(f"the model takes sides of up to {longest}, so images with one above {side} are tiled")
+    dims = len(limited[0].sides)
+    largest = round(AUTO_TILE_PIXELS ** (1 / dims))
+    side = min(session.within_limit(largest, multiple or USUAL_SIZE_MULTIPLE) for session in limited)
+    note(f"the model limits the size of its input, so images with a side above {side} are tiled")
     return (side,) * dims
