@@ -16,23 +16,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import ndimage, stats
 
 import seg_uncertainty as su
 from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.hardware import computes_natively
 from tools import table
 from tools.studies.data import CAMVID_CLASSES, CAMVID_VOID, frames, linked, read
-from tools.studies.other_fields import FieldStudy
+from tools.studies.other_fields import SAMPLES, FieldStudy
 from tools.studies.runs import remembered_features
 
 SAVED = ("camvid", "wounds", "cells", "ultrasound")
 ANOMALIES = ("road_anomaly_more", "road_anomaly21")
 # For each size of a small folder, how many are tried.
 SMALL_FOLDERS = {1: 10, 3: 5, 10: 3}
+PARTS_OF_SET = ("first half", "second half", "whole")
+ANSWERS = 300
 MAPS = ("confidence", "entropy", "variance", "disagreement", "error_probability")
 
 Row = dict[str, Any]
@@ -40,13 +45,17 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class DataSet:
-    """Images, in the order of their names, and the `source` options that predict them."""
+    """Images, in the order of their names, and the `source` options that predict them.
+
+    `agreement` works out each image's pairwise Dice between samples.
+    """
 
     work: Path
     images: Sequence[Path]
     masks: Path
     source: dict[str, Any]
     void: int | None = None
+    agreement: Callable[[], dict[str, float]] = dict
 
     @property
     def halves(self) -> tuple[Sequence[Path], Sequence[Path]]:
@@ -75,6 +84,10 @@ def name_of(path: Path) -> str:
     return path.name.partition(".")[0]
 
 
+def quick_arithmetic() -> dict[str, str]:
+    return {"precision": "bf16"} if computes_natively(torch.device("cpu"), torch.bfloat16) else {}
+
+
 def load_set(name: str, options: argparse.Namespace) -> DataSet:
     data, work = options.data, options.work / name
     camvid, masks = data / "camvid", data / "camvid" / "testannot"
@@ -88,10 +101,11 @@ def load_set(name: str, options: argparse.Namespace) -> DataSet:
         study = FieldStudy(data / name, work / "network")
         study.train()
         images, masks = study.data("test").values()
-        return DataSet(work, sorted(images.iterdir()), masks, study.model | {"samples": 8})
+        source = study.model | {"samples": SAMPLES}
+        return DataSet(work, sorted(images.iterdir()), masks, source, None, partial(study.agreement, "test"))
     if options.unet is None:
         raise SystemExit(f"{name} needs a network that was trained on CamVid; give it as --unet")
-    source = {"checkpoint": options.unet, "samples": 8}
+    source = {"checkpoint": options.unet, "samples": SAMPLES, **quick_arithmetic()}
     return DataSet(work, frames(camvid, "test")[::3], masks, source, CAMVID_VOID)
 
 
@@ -104,6 +118,12 @@ class Precision:
     def add(self, scores: np.ndarray, wanted: np.ndarray) -> None:
         bins = np.abs(scores.clip(0)).astype(np.float16).view(np.uint16).astype(np.int64)
         self._counts += np.bincount((2 * bins + wanted).ravel(), minlength=2**16).reshape(-1, 2)
+
+    def mean(self) -> float:
+        """Of the scores."""
+        [bins] = self._counts.any(axis=1).nonzero()
+        scores = bins.astype(np.uint16).view(np.float16).astype(float)
+        return float(np.average(scores, weights=self._counts[bins].sum(axis=1)))
 
     def average(self) -> float:
         others, wanted = self._counts[::-1].T
@@ -145,6 +165,7 @@ class Tally:
 def tallied(data: DataSet, results: su.Results, *groups: Sequence[Path]) -> list[Tally]:
     """One for each group of the results' images."""
     tallies, classes = [Tally() for _ in groups], len(results.classes)
+    ranks = {row["name"]: row["rank"] for row in results.images}
     for image in sorted({image for group in groups for image in group}):
         name = name_of(image)
         truth, labels = read(next(data.masks.glob(f"{name}.*"))).astype(int), results.labels(name)
@@ -167,10 +188,14 @@ def tallied(data: DataSet, results: su.Results, *groups: Sequence[Path]) -> list
             "error rate": (truth != labels)[known].mean(),
             "Dice lost": 0.0 if np.isnan(overlaps).all() else 1 - np.nanmean(2 * overlaps / (1 + overlaps)),
             **{f"mean {map}": doubt.mean() for map, doubt in doubts.items()},
+            "images.csv": -ranks[name],
         }
         for map in ("confidence", "disagreement"):
             if has_background and map in doubts:
                 figures[f"soft Dice of {map}"] = 1 - soft_dice(doubts[map], labels)
+        if has_background and {"confidence", "disagreement"} <= doubts.keys():
+            both = (doubts["confidence"] + doubts["disagreement"]) / 2
+            figures["soft Dice of both"] = 1 - soft_dice(both, labels)
         for tally in (tally for tally, group in zip(tallies, groups, strict=True) if image in group):
             for map, doubt in doubts.items():
                 tally.pixels[map].add(doubt[known], (truth != labels)[known])
@@ -188,14 +213,17 @@ def precisions(tally: Tally) -> Row:
 def pixels(data: DataSet) -> Iterator[Row]:
     """AP at finding wrong pixels with no labels, and the suggestions' gain in points of mIoU."""
     tallies = tallied(data, data.self_taught(), *data.halves, data.images)
-    for part, tally in zip(("first half", "second half", "whole"), tallies, strict=True):
+    for part, tally in zip(PARTS_OF_SET, tallies, strict=True):
         yield {"images": part, **precisions(tally), "suggestions": tally.gain()}
 
 
 def images(data: DataSet) -> Iterator[Row]:
     """Spearman correlation of each order of the images with their true error rate, and with their Dice."""
     tallies = tallied(data, data.self_taught(), *data.halves, data.images)
-    for part, tally in zip(("first half", "second half", "whole"), tallies, strict=True):
+    agreement = data.agreement()
+    for part, tally, group in zip(PARTS_OF_SET, tallies, (*data.halves, data.images), strict=True):
+        if agreement:
+            tally.images["pairwise Dice"] = [1 - agreement[name_of(image)] for image in group]
         truths = {name: tally.images.pop(name) for name in ("error rate", "Dice lost")}
         for name, truth in truths.items():
             orders = {key: stats.spearmanr(scores, truth).statistic for key, scores in tally.images.items()}
@@ -227,10 +255,27 @@ def labels_alone(data: DataSet) -> Iterator[Row]:
     yield {**precisions(tally), "suggestions": tally.gain()}
 
 
+def answered(data: DataSet) -> Iterator[Row]:
+    """AP on the whole set once the masks have answered a spot check, and its mean beside the error rate."""
+    check = data.work / "check"
+    if not (check / "answers.csv").exists():
+        su.ask(data.self_taught().path, count=ANSWERS, out=check)
+        su.assess(check, masks=data.masks)
+    results = data.evaluate("answers", data.images, second_opinion=True, answers=check / "answers.csv")
+    [tally] = tallied(data, results, data.images)
+    found = precisions(tally)
+    yield {
+        **{map: found[map] for map in ("disagreement", "error_probability")},
+        "its mean": tally.pixels["error_probability"].mean(),
+        "error rate": 1 - results.metrics["pixel_accuracy"],
+        "suggestions": tally.gain(),
+    }
+
+
 def calibrated(data: DataSet) -> Iterator[Row]:
     """AP on the second half, of a calibration with the masks of the first."""
     first, second = data.halves
-    row = {"no masks": precisions(*tallied(data, data.self_taught(), second))["disagreement"]}
+    row = {}
     for name, opinion in (("calibrate", False), ("calibrate --second-opinion", True)):
         path = data.work / f"{'opinion' if opinion else 'alone'}.safetensors"
         if not path.exists():
@@ -242,17 +287,20 @@ def calibrated(data: DataSet) -> Iterator[Row]:
 
 def unknown_objects(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     """AP at finding the pixels of unknown objects. These sets only score: never tune on them."""
-    camvid, source = options.data / "camvid", {"checkpoint": options.unet, "one_pass": True}
+    camvid = options.data / "camvid"
+    source = {"checkpoint": options.unet, "one_pass": True, **quick_arithmetic()}
     if not (calibration := options.work / "roads.safetensors").exists():
         references = {"reference_images": camvid / "train", "reference_masks": camvid / "trainannot"}
-        data = {"images": camvid / "val", "masks": camvid / "valannot"}
+        # Novelty rests on the references alone, so a few frames do for the rest of the calibration.
+        some = linked(options.work / "roads", frames(camvid, "val")[::5])
+        data = {"images": some, "masks": camvid / "valannot"}
         su.calibrate(**source, **data, **references, second_opinion=True, out=calibration)
     out = options.work / folder.name / "results"
     results = su.predict(**source, calibration=calibration, images=folder / "images", out=out)
     tally = Tally()
     for name in (row["name"] for row in results.images):
         mask = read(folder / "masks" / f"{name}.png")
-        for map in ("entropy", "error_probability", "novelty"):
+        for map in ("entropy", "novelty"):
             tally.pixels[map].add(results.map(name, map)[mask != 255], mask[mask != 255] == 1)
     yield precisions(tally)
 
@@ -262,6 +310,7 @@ PARTS: dict[str, Callable[[DataSet], Iterator[Row]]] = {
     "images": images,
     "small-folders": small_folders,
     "labels-alone": labels_alone,
+    "answers": answered,
     "calibrate": calibrated,
 }
 
