@@ -68,7 +68,7 @@ class MapsGraph(nn.Module):
         reading = self.head.reading(self.root.model) if self.head else nullcontext(list[Tensor]())
         with self._network.loop.drawing(None), reading as projected:
             output = self.root(padded.to(self._network.dtype))
-        logits, noise = self._network.boundary.read(output, padded.shape[2:], spatial)
+        logits, noise = self._network.output_reader.read(output, padded.shape[2:], spatial)
         if self._class_map:
             logits = self._class_map.add_up(logits)
         maps = self.head.maps(logits, projected) if self.head else {}

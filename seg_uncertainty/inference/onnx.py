@@ -27,15 +27,15 @@ from seg_uncertainty.inference.predictor import Description, Predictor
 from seg_uncertainty.inference.sampled import maps_of, reduce_samples
 from seg_uncertainty.models.distilled import DISTILLED_MAPS
 from seg_uncertainty.models.outputs import OutputKey, chosen_output
-from seg_uncertainty.sampling.boundary import Boundary, pad_to, padded_sizes, refuse_misreading
 from seg_uncertainty.sampling.network import first_accepted
+from seg_uncertainty.sampling.output_reader import OutputReader, refuse_misreading
 from seg_uncertainty.sampling.output_shape import (
     has_classes_last,
     is_pyramid,
     refuse_instances,
     refuse_queries,
 )
-from seg_uncertainty.sampling.padding import STEPS, warn_of_padding
+from seg_uncertainty.sampling.padding import STEPS, pad_to, padded_sizes, warn_of_padding
 from seg_uncertainty.sampling.plain import agrees
 from seg_uncertainty.sampling.provenance import Statistic
 from seg_uncertainty.sampling.sampler import AddedUp, Chunk, Ensemble, Flips, Sampler, flip_axes
@@ -69,10 +69,10 @@ class OnnxMember:
         _refuse_labels(values, ending, len(spatial), options.output)
         # A softmax in half precision or 8 bits sums to 1 only roughly, whatever type it is handed over in.
         rounded = values.half() if ending == "softmax" else values
-        self.boundary = Boundary.of(rounded, ending, spatial, options.output, sigmoids)
+        self.output_reader = OutputReader.of(rounded, ending, spatial, options.output, sigmoids)
         if not agrees(self._run(example)["out"], values):
             raise ModelError(f"the model is random: two passes on one input differ; {TRAINING_MODE}")
-        guessed = options.output == "auto" and not self.boundary.probabilities
+        guessed = options.output == "auto" and not self.output_reader.probabilities
         refuse_misreading(lambda images: self._run(images)["out"], example, values, guessed_logits=guessed)
         # Padding would move a statistic of the whole image, so such a model gets the least that it takes.
         is_free = options.size_multiple is None and not any(session.sides)
@@ -97,7 +97,7 @@ class OnnxMember:
         outputs, size = first_accepted(attempt, sizes, sizes[0], images)
         if warn_of_padding(self._statistic, spatial, size):
             self._statistic = Statistic.NONE
-        return self.boundary.read(outputs, size, spatial)
+        return self.output_reader.read(outputs, size, spatial)
 
     def _run(self, images: Tensor) -> dict[str, Tensor]:
         outputs = self.session.run(images, [self.output, *[_NOISE] * self.has_noise])
@@ -180,7 +180,7 @@ class ExportedMember:
 
     def __init__(self, session: Session, exported: Exported) -> None:
         self.session, self.exported = session, exported
-        self.boundary = Boundary(False, len(exported.metadata.classes))
+        self.output_reader = OutputReader(False, len(exported.metadata.classes))
         self.has_noise = INNER + "aleatoric" in session.endings
 
     def run(self, images: Tensor) -> dict[str, Tensor]:
@@ -205,7 +205,7 @@ class OnnxPredictor(Predictor):
         self.dims = len(members[0].session.sides)
         self._sampler = Flips(Ensemble(members), flip_axes(options.flips, self.dims))
         self._first: Sampler = members[0]
-        self._classes = members[0].boundary.classes
+        self._classes = members[0].output_reader.classes
 
     def with_class_map(self, class_map: ClassMap) -> "OnnxPredictor":
         self._sampler = replace(self._sampler, inner=AddedUp(self._sampler.inner, class_map))
@@ -232,7 +232,7 @@ class OnnxPredictor(Predictor):
             {
                 "input": str(member.session),
                 "output_name": member.output,
-                "output": "probabilities" if member.boundary.probabilities else "logits",
+                "output": "probabilities" if member.output_reader.probabilities else "logits",
                 "runs_in": member.session.runtime,
             }
             for member in self._members
@@ -242,12 +242,12 @@ class OnnxPredictor(Predictor):
     def _describe(self, image: Tensor) -> Description:
         first = self._members[0]
         return Description(
-            self._classes, maps_of(self._sampler.count > 1, first.has_noise), first.boundary.problems
+            self._classes, maps_of(self._sampler.count > 1, first.has_noise), first.output_reader.problems
         )
 
     def _reduce(self, sampler: Sampler, images: Tensor) -> Prediction:
         prediction, finite = reduce_samples(
-            sampler, images.to(self._device), self._options.backend, self._members[0].boundary.problems
+            sampler, images.to(self._device), self._options.backend, self._members[0].output_reader.problems
         )
         if not finite.all():
             raise InputError(NOT_FINITE)

@@ -71,11 +71,11 @@ class SampledPredictor(Predictor):
 
     @property
     def _problems(self) -> int:
-        return self.networks[0].boundary.problems
+        return self.networks[0].output_reader.problems
 
     @property
     def _classes(self) -> int:
-        return len(self._class_map.classes) if self._class_map else self.networks[0].boundary.classes
+        return len(self._class_map.classes) if self._class_map else self.networks[0].output_reader.classes
 
     def with_class_map(self, class_map: ClassMap) -> "SampledPredictor":
         self._class_map = class_map
@@ -165,7 +165,7 @@ class SampledPredictor(Predictor):
         members = [
             {
                 "random_layers": self._sampled(network),
-                "output": "probabilities" if network.boundary.probabilities else "logits",
+                "output": "probabilities" if network.output_reader.probabilities else "logits",
                 "runs_in": "graph plan" if network.planner.plan else "plain loop",
                 "not_captured_because": network.planner.reason,
             }
@@ -194,7 +194,7 @@ class SampledPredictor(Predictor):
                 "the ensemble mixes random members with fixed ones, which would weigh them unequally: "
                 "use add_dropout on all members or on none"
             )
-        if len(classes := {network.boundary.outputs for network in networks}) > 1:
+        if len(classes := {network.output_reader.outputs for network in networks}) > 1:
             raise ModelError(f"the ensemble's members have different numbers of classes: {sorted(classes)}")
         if len({network.loop.probe.has_noise for network in networks}) > 1:
             raise ModelError("only some of the ensemble's members have a data-noise head; all or none must")

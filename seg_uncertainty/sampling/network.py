@@ -15,10 +15,10 @@ from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE, SamplingO
 from seg_uncertainty.models.hugging_face import HuggingFaceNetwork
 from seg_uncertainty.models.inspection import has_sigmoids
 from seg_uncertainty.models.outputs import main_output
-from seg_uncertainty.sampling.boundary import Boundary, crop_to, pad_to, padded_sizes, refuse_misreading
 from seg_uncertainty.sampling.chunk_sizes import ChunkSizes
 from seg_uncertainty.sampling.draws import Seed
-from seg_uncertainty.sampling.padding import Padding
+from seg_uncertainty.sampling.output_reader import OutputReader, refuse_misreading
+from seg_uncertainty.sampling.padding import Padding, crop_to, pad_to, padded_sizes
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.planner import Planner
 from seg_uncertainty.sampling.sampler import Chunk
@@ -67,7 +67,7 @@ class NetworkSampler:
             sizes = sorted([whole, *padded_sizes(corner, multiple)], key=math.prod)
             self.loop, example = first_accepted(probe, list(dict.fromkeys(sizes)), whole, image)
             found = self.loop.probe
-            self.boundary = Boundary.of(
+            self.output_reader = OutputReader.of(
                 found.output, found.activation, example.shape[2:], options.output, has_sigmoids(model)
             )
             self._refuse_misreading(example)
@@ -76,7 +76,7 @@ class NetworkSampler:
             if options.plan and options.one_pass:
                 self.planner.try_channels_last()
         self._padding = Padding(self.loop, example, options.size_multiple)
-        classes, channels = self.boundary.classes * self.boundary.problems, image.shape[1]
+        classes, channels = self.output_reader.classes * self.output_reader.problems, image.shape[1]
         self._chunk_sizes = ChunkSizes(
             self.loop.probe, channels, classes, options.memory_budget, self._device
         )
@@ -86,7 +86,7 @@ class NetworkSampler:
             with preserved(self.loop.root):
                 return main_output(self.loop.run(images, None))[0]
 
-        guessed = self._options.output == "auto" and not self.boundary.probabilities
+        guessed = self._options.output == "auto" and not self.output_reader.probabilities
         refuse_misreading(run, example, self.loop.probe.output, guessed_logits=guessed)
         if self.loop.depends_on_mode(example):
             raise ModelError(_DEPENDS_ON_MODE)
@@ -124,7 +124,7 @@ class NetworkSampler:
         def run(size: Sequence[int]) -> Chunk:
             with isolated(self._device, self._precision):
                 output = self.loop.run(self.planner.lay_out(pad_to(images, size).to(self.dtype)), None)
-                return self.boundary.read(output, size, images.shape[2:])
+                return self.output_reader.read(output, size, images.shape[2:])
 
         return self._at_an_accepted_size(run, images)
 
@@ -167,7 +167,7 @@ class NetworkSampler:
         """One chunk; or None if the device ran out of memory, and fewer samples might fit."""
         try:
             with isolated(self._device, self._precision):
-                return self.boundary.read(run(), size, images.shape[2:])
+                return self.output_reader.read(run(), size, images.shape[2:])
         except Exception as error:
             if may_be_out_of_memory(error) and count * len(images) > 1:
                 self._chunk_sizes.ran_out(count * len(images) * math.prod(size))

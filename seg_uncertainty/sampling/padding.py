@@ -1,22 +1,44 @@
-"""Choosing the size at which a network sees an image."""
+"""Choosing the size at which a network sees an image, padding to it, and cropping back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.options.sampling import USUAL_SIZE_MULTIPLE
 from seg_uncertainty.models.outputs import main_output
-from seg_uncertainty.sampling.boundary import pad_to, padded_sizes
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.provenance import Statistic
 from seg_uncertainty.sampling.switch import isolated, preserved
 
+# The sides that a small image is padded to, in turn, until the network accepts it.
+_MINIMUM_SIDES = {3: (32, 64, 128)}
+_MINIMUM_SIDES_2D = (64, 128, 256, 512)
 STEPS = (1, 2, 4, 8, 16, 32)
 # The share of padding above which the user is told.
 _NOTABLE = {Statistic.NORMALISATION: 0.1, Statistic.POOLING: 0.25}
+
+
+def padded_sizes(spatial: Sequence[int], multiple: int) -> Iterator[tuple[int, ...]]:
+    """The sizes to try: the next multiple, then larger ones for a network with a minimum."""
+    sides = (1, *_MINIMUM_SIDES.get(len(spatial), _MINIMUM_SIDES_2D))
+    sizes = (tuple(-(-max(size, side) // multiple) * multiple for size in spatial) for side in sides)
+    return iter(dict.fromkeys(sizes))
+
+
+def pad_to(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Repeat the last row and column of `(B, C, *spatial)` up to `size`."""
+    extra = [wanted - found for wanted, found in zip(size, image.shape[2:], strict=True)]
+    if not any(extra):
+        return image
+    return F.pad(image, [amount for end in reversed(extra) for amount in (0, end)], mode="replicate")
+
+
+def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
+    return tensor[(slice(None), slice(None), *(slice(size) for size in spatial))]
 
 
 def warn_of_padding(statistic: Statistic, spatial: Sequence[int], size: Sequence[int]) -> bool:

@@ -23,15 +23,9 @@ from seg_uncertainty.models.losses import cross_entropy, median_frequency_weight
 from seg_uncertainty.models.noise import sampled_noise_loss
 from seg_uncertainty.models.outputs import chosen_output, main_output, resize_to
 from seg_uncertainty.models.spectral import spectral_convolutions
-from seg_uncertainty.sampling.boundary import (
-    Boundary,
-    crop_to,
-    pad_to,
-    padded_sizes,
-    refuse_misreading,
-    stays_bounded,
-)
+from seg_uncertainty.sampling.output_reader import OutputReader, refuse_misreading, stays_bounded
 from seg_uncertainty.sampling.output_shape import refuse_several
+from seg_uncertainty.sampling.padding import crop_to, pad_to, padded_sizes
 from seg_uncertainty.sampling.probe import ProbeResult, find_random_layers
 from seg_uncertainty.sampling.switch import Root
 from seg_uncertainty.training.examples import cover
@@ -101,14 +95,14 @@ class Forward:
     def __init__(
         self,
         model: nn.Module,
-        boundary: Boundary,
+        output_reader: OutputReader,
         device: torch.device,
         dtype: torch.dtype,
         key: OutputKey = None,
         class_map: ClassMap | None = None,
     ) -> None:
         self.model = methods.call(model, "to", device)
-        self.device, self._boundary, self._dtype = device, boundary, dtype
+        self.device, self._output_reader, self._dtype = device, output_reader, dtype
         self._key, self._in_doubt = key, key is None
         self._class_map = class_map
         for parameter in methods.parameters(model):
@@ -135,7 +129,7 @@ class Forward:
         logits, log_variance = main_output(output)
         if log_variance is not None:
             log_variance = crop_to(resize_to(log_variance.float(), size), spatial)
-        logits = self._boundary.read(logits, size, spatial).logits
+        logits = self._output_reader.read(logits, size, spatial).logits
         return self._class_map.add_up(logits) if self._class_map else logits, log_variance
 
 

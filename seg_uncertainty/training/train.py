@@ -29,7 +29,7 @@ from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
 from seg_uncertainty.models.inspection import mark_sigmoids, spatial_dims
 from seg_uncertainty.pipeline.normalization_check import check_assumed
-from seg_uncertainty.sampling.boundary import Boundary
+from seg_uncertainty.sampling.output_reader import OutputReader
 from seg_uncertainty.training.class_bias import find_class_bias, match_areas
 from seg_uncertainty.training.crops import RandomCrops
 from seg_uncertainty.training.dataset import (
@@ -178,17 +178,19 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
     crops = RandomCrops(inputs, anchors, options, statistics.pixels if layout.slides else None)
 
     probe, size, spec = probe_network(model, start.spec, crops.size)
-    boundary = Boundary.of(probe.output, probe.activation, size, spec.output or "auto", classes.overlap)
-    check_outputs(boundary.outputs, classes, start.ignore_index)
+    output_reader = OutputReader.of(
+        probe.output, probe.activation, size, spec.output or "auto", classes.overlap
+    )
+    check_outputs(output_reader.outputs, classes, start.ignore_index)
     mark_sigmoids(model, classes.overlap)
     make_random(model, options, is_random=bool(probe.layers))
     dtype = training_dtype(options.precision, device)
-    forward = Forward(model, boundary, device, dtype, spec.output_key, data.class_map)
+    forward = Forward(model, output_reader, device, dtype, spec.output_key, data.class_map)
     objective = Objective(forward, size, statistics, options)
 
     finish = None
     if options.match_areas and objective.weights.max() > objective.weights.min():
-        exact = Forward(model, boundary, device, torch.float32, spec.output_key, data.class_map)
+        exact = Forward(model, output_reader, device, torch.float32, spec.output_key, data.class_map)
         bias = find_class_bias(exact, (setup.channels, *size))
         if bias is None:
             objective.keep_weights_out_of_logits()

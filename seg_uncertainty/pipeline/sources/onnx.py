@@ -92,7 +92,7 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
     }
     return Source(
         predictor,
-        *_classes(file, first.boundary.outputs, settings),
+        *_classes(file, first.output_reader.outputs, settings),
         spec,
         identity,
         tile=_tile(members, settings.tile, spec.resize) or _limited_tile(members, settings.size_multiple),
@@ -151,7 +151,7 @@ def _raw_bytes(asked: InputSpec) -> InputSpec:
 def _interface(loaded: _Loaded) -> dict[str, object]:
     member, metadata = loaded.member, loaded.file.metadata
     return {
-        "classes": member.boundary.outputs,
+        "classes": member.output_reader.outputs,
         "stored classes": metadata and list(zip(metadata.classes.ids, metadata.classes.names, strict=True)),
         **loaded.spec.shared_by_members(),
         "spatial dimensions": len(member.session.sides),

@@ -16,8 +16,8 @@ from seg_uncertainty.core.prediction import entropy_of
 from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models.distilled import DISTILLED_MAPS, STRIDES, HeadRecord, Tap, named_layers, tapped
 from seg_uncertainty.models.inspection import weights_sha256
-from seg_uncertainty.sampling.boundary import pad_to
 from seg_uncertainty.sampling.network import NetworkSampler
+from seg_uncertainty.sampling.padding import pad_to
 
 # That the head reads of a layer, for each pixel of the image. More would leave room for fewer crops.
 _MOST_VALUES = 16
@@ -45,7 +45,7 @@ class Teacher(SampledPredictor):
         student = self.networks[0]
         weights = weights_sha256([self._members[0].model])
         taps = choose_taps(student, self._placed(image))
-        return HeadRecord(taps, student.boundary.classes, image.ndim - 2, weights)
+        return HeadRecord(taps, student.output_reader.classes, image.ndim - 2, weights)
 
     def maps(self, image: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         """The maps `(1, 2, *spatial)` and the mean probabilities, from draws of this seed alone.

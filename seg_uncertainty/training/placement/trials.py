@@ -136,7 +136,7 @@ class Trials:
         self._void = void
         self.crops = [LabelledCrop(*(part.to(options.device) for part in crop)) for crop in crops]
         network = NetworkSampler(model, 0, options.replace(plan=False), self.crops[0].image)
-        if (found := network.boundary.classes) != classes:
+        if (found := network.output_reader.classes) != classes:
             raise InputError(f"the network predicts {found} classes, and {classes} are listed; see --classes")
         self.classes, self._own_layers = classes, tuple(network.loop.probe.layers)
         self.trace = Trace(network, self.crops[0].image)

@@ -1,47 +1,24 @@
-"""Bringing any network to one form: an image of any size in, logits of that size out."""
+"""Reading any network's output as logits of the image's size."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.models.outputs import check_log_variance, main_output, resize_to
 from seg_uncertainty.sampling.output_shape import check_shape, refuse_cropping
+from seg_uncertainty.sampling.padding import crop_to, pad_to
 from seg_uncertainty.sampling.sampler import Chunk
-
-# The sides that a small image is padded to, in turn, until the network accepts it.
-_MINIMUM_SIDES = {3: (32, 64, 128)}
-_MINIMUM_SIDES_2D = (64, 128, 256, 512)
-
-
-def padded_sizes(spatial: Sequence[int], multiple: int) -> Iterator[tuple[int, ...]]:
-    """The sizes to try: the next multiple, then larger ones for a network with a minimum."""
-    sides = (1, *_MINIMUM_SIDES.get(len(spatial), _MINIMUM_SIDES_2D))
-    sizes = (tuple(-(-max(size, side) // multiple) * multiple for size in spatial) for side in sides)
-    return iter(dict.fromkeys(sizes))
-
-
-def pad_to(image: Tensor, size: Sequence[int]) -> Tensor:
-    """Repeat the last row and column of `(B, C, *spatial)` up to `size`."""
-    extra = [wanted - found for wanted, found in zip(size, image.shape[2:], strict=True)]
-    if not any(extra):
-        return image
-    return F.pad(image, [amount for end in reversed(extra) for amount in (0, end)], mode="replicate")
-
-
-def crop_to(tensor: Tensor, spatial: Sequence[int]) -> Tensor:
-    return tensor[(slice(None), slice(None), *(slice(size) for size in spatial))]
 
 
 @dataclass(frozen=True)
-class Boundary:
+class OutputReader:
     """How to read one network's output. Overlapping classes give an image a two-class row for each."""
 
     probabilities: bool
@@ -61,7 +38,7 @@ class Boundary:
         spatial: Sequence[int],
         output: str,
         sigmoids: bool = False,
-    ) -> "Boundary":
+    ) -> "OutputReader":
         """From its output for one image of the size `spatial`, and the `activation` that made that.
 
         `output` is "logits", "probabilities", or "auto" to find out.
