@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from seg_uncertainty import regression
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+    from seg_uncertainty.commands.ask import ask
+    from seg_uncertainty.commands.assess import assess
     from seg_uncertainty.commands.audit import audit
     from seg_uncertainty.commands.calibrate import calibrate
     from seg_uncertainty.commands.compare import compare
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
+    "commands.ask": ("ask",),
+    "commands.assess": ("assess",),
     "commands.audit": ("audit",),
     "commands.calibrate": ("calibrate",),
     "commands.compare": ("compare",),
@@ -78,6 +82,8 @@ __all__ = [
     "__version__",
     "add_dropout",
     "add_noise_head",
+    "ask",
+    "assess",
     "audit",
     "calibrate",
     "compare",

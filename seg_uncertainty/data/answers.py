@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +13,7 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.data.classes import means_void
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header, write_csv
-
-# The label of a point at which the person could not tell the class.
-UNSURE = -2
+from seg_uncertainty.metrics.survey import UNSURE
 
 Cells = dict[str, str]
 
@@ -70,27 +68,34 @@ def read_answers(path: Path, classes: ClassTable, void: int | None = None) -> li
 
 def with_names(answers: Sequence[Answer], names: Iterable[str]) -> list[Answer]:
     """The answers under the inputs' own `names`, where a spreadsheet has turned one such as 007 into 7."""
+    find = name_finder(names)
+    return [replace(answer, name=find(answer.name) or answer.name) for answer in answers]
+
+
+def name_finder(names: Iterable[str]) -> Callable[[str], str | None]:
+    """Gives the name that a cell holds, or else the only one that is the same number."""
     known = set(names)
     by_number: dict[float | None, list[str]] = defaultdict(list)
     for name in known:
         by_number[number_of(name)].append(name)
 
-    def restored(answer: Answer) -> Answer:
-        if answer.name in known or (number := number_of(answer.name)) is None:
-            return answer
-        alike = by_number[number]
-        return replace(answer, name=alike[0]) if len(alike) == 1 else answer
+    def find(cell: str) -> str | None:
+        if cell in known:
+            return cell
+        number = number_of(cell)
+        return by_number[number][0] if number is not None and len(by_number[number]) == 1 else None
 
-    return [restored(answer) for answer in answers]
+    return find
 
 
-def write_questions(path: Path, questions: Sequence[Question]) -> None:
-    write_csv(path, columns_of(questions), (question.row() for question in questions))
+def write_questions(path: Path, questions: Sequence[Question], answers: Mapping[str, str]) -> None:
+    """With any `answers`, by id, they are a further column."""
+    rows = (question.row() | {"answer": answers.get(question.id)} for question in questions)
+    write_csv(path, [*columns_of(questions), *(["answer"] if answers else [])], rows)
 
 
 def write_answers(path: Path, answers: Sequence[Answer], classes: ClassTable) -> None:
-    rows = (answer.row() | {"answer": word_for(answer.label, classes)} for answer in answers)
-    write_csv(path, [*columns_of(answers), "answer"], rows)
+    write_questions(path, answers, {answer.id: word_for(answer.label, classes) for answer in answers})
 
 
 def columns_of(questions: Sequence[Question]) -> list[str]:

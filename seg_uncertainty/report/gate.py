@@ -1,7 +1,8 @@
 """Holding a finished run to its requirements."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.core.errors import LeftOut
@@ -9,6 +10,8 @@ from seg_uncertainty.core.requirements import Requirement
 from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import RequirementRecord
+
+_NO_ESTIMATE = "these images give no estimate of it"
 
 
 def check_requirements(
@@ -45,15 +48,24 @@ def _measured(requirement: Requirement, results: Results) -> tuple[bool, str]:
 
 
 def _estimated(requirement: Requirement, results: Results) -> tuple[bool, str]:
-    estimate, end = results.estimate, "low" if requirement.sign.startswith(">") else "high"
-    if estimate and not estimate["trusted"]:
+    estimate = results.estimate
+    if not estimate:
+        return False, _NO_ESTIMATE
+    if not estimate["trusted"]:
         return False, f"the estimate cannot be trusted, because {estimate['reason']}"
-    if not estimate or (value := estimate[requirement.figure][end]) is None:
-        return False, "these images give no estimate of it"
-    estimated = FIGURES[requirement.figure].written(estimate[requirement.figure]["value"])
+    return at_cautious_end(requirement, estimate)
+
+
+def at_cautious_end(requirement: Requirement, estimate: Mapping[str, Any]) -> tuple[bool, str]:
+    """Whether all of the figure's interval meets it, and why. `estimate` may also be an assessment."""
+    end = "low" if requirement.sign.startswith(">") else "high"
+    figure = estimate.get(requirement.figure, {})
+    if (value := figure.get(end)) is None:
+        return False, _NO_ESTIMATE
+    estimated = FIGURES[requirement.figure].written(figure["value"])
     return requirement.allows(value), (
         f"it is estimated at {estimated}, and the {end} end of its "
-        f"{estimate['coverage']:.0%} interval is {_spelt(value, requirement)}"
+        f"{100 * estimate['coverage']:g}% interval is {_spelt(value, requirement)}"
     )
 
 

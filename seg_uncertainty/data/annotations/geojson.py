@@ -39,8 +39,7 @@ class GeoJson(MapLayer):
     def __init__(self, file: Candidate) -> None:
         super().__init__(file)
         document: _Json = {"features": file.json} if isinstance(file.json, list) else file.json
-        if document.get("crs"):
-            self.crs = self._crs_named(str(document["crs"]["properties"].get("name"))[:200])
+        self.crs = stated_crs(document, self.path)
         features = []
         names: dict[str, None] = {}
         for listed in document.get("features", [document]):
@@ -50,18 +49,22 @@ class GeoJson(MapLayer):
             features.append(Feature(self._geometry(listed), *values))
         self.keep(features, list(names))
 
-    def _crs_named(self, name: str) -> str:
-        if code := _CODE.search(name):
-            return f"{code[1].upper()}:{code[2]}"
-        if name.endswith("CRS84"):
-            return LONGITUDE_AND_LATITUDE
-        raise InputError(f"{self.path} gives its CRS without an EPSG code; save it as a GeoPackage")
-
     def _geometry(self, feature: _Json) -> Any:
         """A file may hold bare geometries, and features without one."""
         bare = feature.get("type") != "Feature" and "geometry" not in feature
         geometry = feature if bare else feature.get("geometry")
         return self._shapely.geometry.shape(geometry) if geometry else None
+
+
+def stated_crs(document: _Json, path: Path) -> str | None:
+    if not document.get("crs"):
+        return None
+    name = str(document["crs"]["properties"].get("name"))[:200]
+    if code := _CODE.search(name):
+        return f"{code[1].upper()}:{code[2]}"
+    if name.endswith("CRS84"):
+        return LONGITUDE_AND_LATITUDE
+    raise InputError(f"{path} gives its CRS without an EPSG code; save it as a GeoPackage")
 
 
 def _properties(feature: _Json) -> _Json:
