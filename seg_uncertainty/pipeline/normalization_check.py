@@ -52,7 +52,7 @@ def check_normalization(network: nn.Module, assumed: Normalization, crops: Itera
 
     shape = -1, *[1] * (crops[0].ndim - 2)
     mean, std = (crops[0].new_tensor(values).view(shape) for values in (assumed.mean, assumed.std))
-    with isolated(layers[0].running_mean.device), preserved(network), switched(modules, ()):
+    with isolated(layers[0].get_buffer("running_mean").device), preserved(network), switched(modules, ()):
         own = distance(crops)
         if not own > _FAR:
             return
@@ -66,8 +66,9 @@ def check_normalization(network: nn.Module, assumed: Normalization, crops: Itera
 
 
 def _is_trained_batch_norm(module: nn.Module) -> bool:
-    is_batch_norm = isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm)
-    return is_batch_norm and module.running_mean is not None and bool(module.running_mean.any())
+    if not isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
+        return False
+    return module.running_mean is not None and bool(module.running_mean.any())
 
 
 def _first_reached(network: nn.Module, layers: Sequence[nn.Module], images: Tensor) -> _Reached | None:
@@ -78,7 +79,7 @@ def _first_reached(network: nn.Module, layers: Sequence[nn.Module], images: Tens
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(stop))
         try:
-            network(images.to(layers[0].running_mean, copy=True))
+            network(images.to(layers[0].get_buffer("running_mean"), copy=True))
         except _Reached as reached:
             return reached
     return None

@@ -34,7 +34,7 @@ from seg_uncertainty.data.inputs import OpenItem, check_scale, read_ahead
 from seg_uncertainty.data.items import Item, check_tissue
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.saved.inputs import OpenSaved
-from seg_uncertainty.inference.crops import CropReader, some_crops
+from seg_uncertainty.inference.crops import CROP_SIDE, CropReader, some_crops
 from seg_uncertainty.inference.loop import predict_each
 from seg_uncertainty.inference.predictor import (
     AsOneBlock,
@@ -56,8 +56,6 @@ from seg_uncertainty.second_opinion.opinion import OpinionModel, opinion_models
 
 # A network that fails on this many images in a row is at fault itself.
 _TRIES = 10
-# Of the crops on which a network is checked, by its number of axes.
-_CROP_SIDE = {2: 256, 3: 64}
 # The files that may share a batch. On a CPU it would gain little, and make rounding depend on the neighbours.
 _TOGETHER = {"cpu": 1, "cuda": 16}
 
@@ -238,7 +236,7 @@ class Pipeline:
 
     def _crops(self, items: Sequence[Item]) -> Iterator[Tensor]:
         dims, resize = self.source.predictor.dims, self.source.spec.resize or None
-        sides = self._options.tile or fixed_sides(resize) or (_CROP_SIDE[dims],)
+        sides = self._options.tile or fixed_sides(resize) or (CROP_SIDE[dims],)
         return some_crops(items, self.open, CropReader(dims, sides, resize, self._options.seed))
 
     def _as_read(self, item: Item) -> Item:
