@@ -71,7 +71,7 @@ class Metadata:
 
 
 def _content_id(value: str) -> str:
-    if not re.fullmatch("[^-]*(-[0-9a-f]+)?", value):
+    if not re.fullmatch("[0-9a-f]{16}(-[0-9a-f]{16})?", value):
         raise ValueError("it is no hash of an image")
     return value
 
