@@ -17,7 +17,7 @@ from seg_uncertainty.data.annotations.geopackage import GeoPackage
 from seg_uncertainty.data.annotations.label_studio import LabelStudio
 from seg_uncertainty.data.annotations.labelme import Labelme
 from seg_uncertainty.data.annotations.seg_nrrd import SegNrrd
-from seg_uncertainty.data.annotations.source import AnnotationFile, Candidate
+from seg_uncertainty.data.annotations.source import AnnotationFile, UnidentifiedFile
 from seg_uncertainty.data.annotations.yolo import NoObjects, Yolo
 from seg_uncertainty.data.formats.placing import MaskPosition
 from seg_uncertainty.data.formats.source import reading
@@ -124,7 +124,7 @@ class _Cache:
                 # A larger one is an archive, most of which is pictures.
                 size = min(max(stored, _LEAST_BYTES), MAX_ANNOTATION_BYTES)
                 before = _version(path)
-                file = _read(Candidate(path, class_property))
+                file = _read(UnidentifiedFile(path, class_property))
                 self._opened[key] = _Opened([before, *_versions(path, file)[1:]], size, file)
                 self._size += size
             self._opened.move_to_end(key)
@@ -144,9 +144,9 @@ def _version(path: Path) -> tuple[int, ...] | None:
     return None
 
 
-def _read(candidate: Candidate) -> AnnotationFile | None:
+def _read(unidentified: UnidentifiedFile) -> AnnotationFile | None:
     for format in ANNOTATIONS:
-        if format.claims(candidate.path) and (file := format.open(candidate)):
+        if format.claims(unidentified.path) and (file := format.open(unidentified)):
             return file
     return None
 

@@ -86,21 +86,21 @@ class JoinedFiles(AnnotationFile):
 
     def layers(self, image: ImageSource, entry: str) -> Layers:
         files = [file for file in self._files if not set(file.names) <= set(self._dropped)]
-        parts = [(file.path, file.layers(image, entry)) for file in files]
+        by_file = [(file.path, file.layers(image, entry)) for file in files]
         counts = Counter(name for file in files for name in file.names)
 
         def draw(window: Window) -> Iterator[Layer]:
             shape = [part.stop - part.start for part in window]
             # For each name of several files, the number from 1 of the file that draws a pixel.
             owners = {name: np.zeros(shape, np.uint16) for name, count in counts.items() if count > 1}
-            for number, (path, layers) in enumerate(parts, 1):
+            for number, (path, layers) in enumerate(by_file, 1):
                 for layer in layers(window):
                     if layer.name in owners:
                         owner = owners[layer.name][layer.at]
-                        rivals = np.setdiff1d(owner[layer.inside], [0, number])
-                        if rivals.size:
+                        others = np.setdiff1d(owner[layer.inside], [0, number])
+                        if others.size:
                             raise InputError(
-                                f"{parts[rivals[0] - 1][0]} and {path} both draw {layer.name!r:.40} in one "
+                                f"{by_file[others[0] - 1][0]} and {path} both draw {layer.name!r:.40} in one "
                                 "place, as two readers or versions would; choose with --mask-pattern"
                             )
                         owner[layer.inside] = number

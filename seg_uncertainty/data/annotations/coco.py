@@ -23,7 +23,7 @@ from seg_uncertainty.data.annotations.areas import (
     transposed,
 )
 from seg_uncertainty.data.annotations.drawings import DrawingFile, ExportedImage, ExportedShape, Shape
-from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate, is_mark
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, UnidentifiedFile, is_mark
 
 # Each number takes at most twelve characters, of which only the last is below "P".
 _COMPRESSED = re.compile(r"(?:[P-o]{0,11}+[0-O])++")
@@ -33,7 +33,7 @@ class Coco(DrawingFile):
     title, extensions = "COCO", (".json",)
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         return cls(file.path, file.json) if file.has_keys("images", "annotations", "categories") else None
 
     def __init__(self, path: Path, document: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ from seg_uncertainty.data.annotations.areas import (
     runs,
 )
 from seg_uncertainty.data.annotations.drawings import DrawingFile, ExportedImage, ExportedShape, Shape
-from seg_uncertainty.data.annotations.source import Candidate, is_mark, read_limited
+from seg_uncertainty.data.annotations.source import UnidentifiedFile, is_mark, read_limited
 
 _MEMBER = "annotations.xml"
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
@@ -41,7 +41,7 @@ class Cvat(DrawingFile):
     title, extensions = "CVAT", (".xml", ".zip")
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         text = _read_xml(file.path)
         if text is None or b"<annotations" not in text[: 2**12]:
             return None

@@ -12,7 +12,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.annotations.areas import Area, centres, drawn_shape
 from seg_uncertainty.data.annotations.source import AnnotationFile, Layer, Layers, is_mark
-from seg_uncertainty.data.annotations.stacking import INSIDE, Rivals, stacking_order
+from seg_uncertainty.data.annotations.stacking import INSIDE, RepaintedShapes, stacking_order
 from seg_uncertainty.data.formats.source import ImageSource, format_shape
 
 # A shape is compared with others at so many of its rows and columns at most.
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
         area: Makes it, once the image's size is checked.
         edited: False if it is still as a model made it.
         brushed: Whether it is a mask of pixels. An outline cannot leave out what lies inside it.
-        repainted: Whether it is a model's mask that a person painted on, and so one of the `Rivals`.
+        repainted: Whether it is a model's mask that a person painted on, and so one of the `RepaintedShapes`.
     """
 
     name: str
@@ -118,13 +118,13 @@ class DrawingFile(AnnotationFile):
 
         def draw(window: Window) -> Iterator[Layer]:
             ys, xs = centres(image, window)
-            rivals = Rivals((len(ys), len(xs)), overlaps.lies_inside)
+            repaints = RepaintedShapes((len(ys), len(xs)), overlaps.lies_inside)
             for index in self._orders[entry, size]:
                 if found := areas[index].within(ys, xs):
                     layer = Layer(shapes[index].name, *found)
                     yield layer
                     if shapes[index].repainted:
-                        yield from rivals.add(index, layer)
+                        yield from repaints.add(index, layer)
 
         return draw
 

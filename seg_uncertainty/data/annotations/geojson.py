@@ -13,7 +13,7 @@ from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import Color
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.data.annotations.map_layer import LONGITUDE_AND_LATITUDE, Feature, MapLayer, stamp
-from seg_uncertainty.data.annotations.source import AS_EXPORTED, LABELLED, Candidate, is_mark
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, LABELLED, UnidentifiedFile, is_mark
 from seg_uncertainty.data.formats.raster import RasterGeometry
 
 _Json = dict[str, Any]
@@ -30,13 +30,13 @@ class GeoJson(MapLayer):
     title, extensions = "GeoJSON", (".geojson", ".json")
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         if file.json == [] and file.path.suffix.lower() == ".geojson":  # QuPath's, with nothing drawn
             return cls(file)
         first = file.json[0] if file.json and isinstance(file.json, list) else file.json
         return cls(file) if isinstance(first, dict) and first.get("type") in _TYPES else None
 
-    def __init__(self, file: Candidate) -> None:
+    def __init__(self, file: UnidentifiedFile) -> None:
         super().__init__(file)
         document: _Json = {"features": file.json} if isinstance(file.json, list) else file.json
         self.crs = stated_crs(document, self.path)

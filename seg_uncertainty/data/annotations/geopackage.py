@@ -5,7 +5,7 @@ from typing import Self
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.data.annotations.map_layer import Feature, MapLayer
-from seg_uncertainty.data.annotations.source import AS_EXPORTED, Candidate, check_size
+from seg_uncertainty.data.annotations.source import AS_EXPORTED, UnidentifiedFile, check_size
 from seg_uncertainty.data.listing import some
 
 
@@ -13,12 +13,12 @@ class GeoPackage(MapLayer):
     title, extensions = "GeoPackage", (".gpkg",)
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         # GDAL goes by a file's content, and some formats that it knows refer to other files.
         with file.path.open("rb") as stream:
             return cls(file) if stream.read(16) == b"SQLite format 3\0" else None
 
-    def __init__(self, file: Candidate) -> None:
+    def __init__(self, file: UnidentifiedFile) -> None:
         super().__init__(file)
         pyogrio = self.need("pyogrio")
         path = self.path.absolute()

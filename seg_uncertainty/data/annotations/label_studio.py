@@ -27,7 +27,7 @@ from seg_uncertainty.data.annotations.areas import (
     run_lengths,
 )
 from seg_uncertainty.data.annotations.drawings import DrawingFile, ExportedImage, ExportedShape, Shape
-from seg_uncertainty.data.annotations.source import IGNORE, Candidate
+from seg_uncertainty.data.annotations.source import IGNORE, UnidentifiedFile
 from seg_uncertainty.data.formats import extensions
 
 _Json = dict[str, Any]
@@ -45,7 +45,7 @@ class LabelStudio(DrawingFile):
     renames = True
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         tasks = file.json if isinstance(file.json, list) else [file.json]
         first = tasks[0] if tasks and isinstance(tasks[0], dict) else {}
         if "data" in first and ("annotations" in first or "predictions" in first):

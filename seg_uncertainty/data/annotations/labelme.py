@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from seg_uncertainty.core.limits import MAX_PIXELS
 from seg_uncertainty.data.annotations.areas import Area, as_points, bitmap
 from seg_uncertainty.data.annotations.drawings import DrawingFile, Shape
-from seg_uncertainty.data.annotations.source import Candidate
+from seg_uncertainty.data.annotations.source import UnidentifiedFile
 
 _LINE_WIDTH, _POINT_RADIUS = 10, 5
 _KINDS = ("polygon", "oriented_rectangle", "rectangle", "circle", "point", "line", "linestrip")
@@ -23,7 +23,7 @@ class Labelme(DrawingFile):
     title, extensions = "labelme", (".json",)
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         return cls(file.path, file.json) if file.has_keys("shapes", "imagePath") else None
 
     def __init__(self, path: Path, document: dict[str, Any]) -> None:

@@ -18,12 +18,12 @@ from seg_uncertainty.data.annotations.source import (
     LABELLED,
     QUPATH_NAMES,
     AnnotationFile,
-    Candidate,
     Layer,
     Layers,
+    UnidentifiedFile,
     is_mark,
 )
-from seg_uncertainty.data.annotations.stacking import INSIDE, Rivals, stacking_order
+from seg_uncertainty.data.annotations.stacking import INSIDE, RepaintedShapes, stacking_order
 from seg_uncertainty.data.formats.raster import RasterGeometry
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.listing import some
@@ -68,7 +68,7 @@ class MapLayer(AnnotationFile):
     placed = True
     bounds: np.ndarray
 
-    def __init__(self, file: Candidate) -> None:
+    def __init__(self, file: UnidentifiedFile) -> None:
         super().__init__(file.path)
         self.crs: str | None = None
         self._one_class = (file.class_property or "").casefold() == _ONE_CLASS
@@ -211,7 +211,7 @@ class MapLayer(AnnotationFile):
             smaller = shapes[inner].area < shapes[outer].area
             return smaller and self._share_in(shapes[inner], shapes[outer]) >= INSIDE
 
-        rivals = Rivals((len(ys), len(xs)), lies_inside)
+        repaints = RepaintedShapes((len(ys), len(xs)), lies_inside)
         for index, shape in shapes.items():
             name = self._names[index]
             points, rings = shapely.get_coordinates(shapely.get_rings(shape), return_index=True)
@@ -224,7 +224,7 @@ class MapLayer(AnnotationFile):
                 layer = Layer(name, *found)
                 yield layer
                 if self._reshaped[index]:
-                    yield from rivals.add(index, layer)
+                    yield from repaints.add(index, layer)
         if self._partly_labelled:
             yield Layer(IGNORE, outside)
 

@@ -65,7 +65,7 @@ Layers = Callable[[Window], Iterable[Layer]]
 
 
 @dataclass(frozen=True)
-class Candidate:
+class UnidentifiedFile:
     """A file that each format is asked about in turn. They share one reading of its JSON."""
 
     path: Path
@@ -126,7 +126,7 @@ class AnnotationFile:
         return path.name.lower().endswith(cls.extensions)
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         """None for a file of another format."""
         return cls(file.path)
 

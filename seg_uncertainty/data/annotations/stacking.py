@@ -42,7 +42,7 @@ def stacking_order(
     return sorted(range(len(names)), key=height)
 
 
-class Rivals:
+class RepaintedShapes:
     """The shapes in one window that a model made and a person then changed.
 
     No file shows which part of such a shape is new, and their order is only that of the classes. So where two

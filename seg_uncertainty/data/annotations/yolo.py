@@ -20,7 +20,7 @@ from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.limits import MAX_CLASSES
 from seg_uncertainty.data.annotations.areas import drawn_shape, polygon
 from seg_uncertainty.data.annotations.drawings import DrawingFile, ExportedImage, Shape
-from seg_uncertainty.data.annotations.source import AnnotationFile, Candidate, Layers, read_limited
+from seg_uncertainty.data.annotations.source import AnnotationFile, Layers, UnidentifiedFile, read_limited
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.tables import integer, read_text
 
@@ -37,7 +37,7 @@ class Yolo(AnnotationFile):
     title, extensions = "YOLO", (".txt",)
 
     @classmethod
-    def open(cls, file: Candidate) -> Self | None:
+    def open(cls, file: UnidentifiedFile) -> Self | None:
         with file.path.open("rb") as opened:
             text = read_limited(opened, file.path).decode("utf-8-sig", "replace")
         if file.path.name.lower() in _NAMES_FILES or (text.strip() and not _FIRST_ROW.match(text)):
