@@ -44,6 +44,7 @@ nav:
       - calibration.md
       - second-opinion.md
       - estimates.md
+      - objects.md
       - audit.md
   - Acting on them:
       - report.md

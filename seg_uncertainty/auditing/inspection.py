@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from seg_uncertainty.auditing.disputes import LABEL_DOUBT, disputes_of, shift_of, with_label_doubt
-from seg_uncertainty.auditing.suspicion import FEWEST_MASKS, STANDS_OUT, Suspicion, is_shifted
+from seg_uncertainty.auditing.disputes import LABEL_DOUBT, disputed_patches, disputes_of, with_label_doubt
+from seg_uncertainty.auditing.shifts import is_shifted, shift_in_words, shift_of
+from seg_uncertainty.auditing.suspicion import FEWEST_MASKS, STANDS_OUT, Suspicion
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.findings.order import Order
 from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions
 from seg_uncertainty.pipeline.inspection import Findings, Inspection
 from seg_uncertainty.report.page import PageParts, RegionList
-from seg_uncertainty.results.fields import Fields
 from seg_uncertainty.results.folder import PAGE
+from seg_uncertainty.results.full_fields import FullFields
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord, OwnMap
 
@@ -42,9 +43,13 @@ class Audit(Inspection):
     def extended(self, block: "Block") -> "Block":
         return with_label_doubt(block)
 
-    def find(self, fields: Fields, search: RegionSearch) -> Findings:
-        disputes, errors = disputes_of(fields, search.limit)
-        return Findings(doubtful_regions(fields, search), errors, shift_of(fields), {"disputes": disputes})
+    def find(self, fields: FullFields, search: RegionSearch) -> Findings:
+        return Findings(
+            doubtful_regions(fields, search),
+            label_errors=disputed_patches(fields, search.limit),
+            columns=shift_of(fields),
+            notes={"disputes": disputes_of(fields)},
+        )
 
     def scored(self, records: Callable[[], Iterator[ImageRecord]]) -> Iterator[ImageRecord]:
         return map(Suspicion(records()).scored, records())
@@ -66,12 +71,13 @@ def _verdict(results: Results) -> list[str]:
     metrics = results.metrics
     if not (metrics and metrics["pixels"]):
         return ["No pixel is labelled, so there is nothing to audit.", "Check the masks and the void label."]
-    names, high, shifted = [], 0, 0
+    names, high, shifts = [], 0, []
     for record in results.records():
         if record.columns.score is not None:
             names.append(record.name)
             high += record.columns.score >= STANDS_OUT
-            shifted += is_shifted(record)
+            if is_shifted(record):
+                shifts.append(f"The mask of {record.name} seems shifted by {shift_in_words(record)}.")
     masks = counted(len(names), "mask")
     if len(names) < FEWEST_MASKS:
         sentences = [
@@ -79,15 +85,14 @@ def _verdict(results: Results) -> list[str]:
             f"Give {FEWEST_MASKS} or more, and better dozens. The disputed places are in label_errors.csv.",
         ]
     else:
+        advice = f" Look first at {', '.join(names[: min(high, _NAMED)])}." if high else ""
         sentences = [
             f"{high:,} of {masks} {'stands' if high == 1 else 'stand'} out from the others.",
-            f"That is a suspicion of {STANDS_OUT} or more, where a typical mask has about 1. "
-            f"Look first at {', '.join(names[:_NAMED])}.",
+            f"That takes a suspicion of {STANDS_OUT} or more, where a typical mask has about 1.{advice}",
         ]
-    if shifted:
-        sentences.append(
-            f"{counted(shifted, 'mask')} would fit far better if moved; images.csv says how far."
-        )
+    sentences += shifts[:_NAMED]
+    if len(shifts) > _NAMED:
+        sentences.append(f"In all, {len(shifts):,} masks seem shifted; images.csv says how far.")
     if "probabilities" in results.run_record.identity:
         sentences.append(
             "The judge is the given probabilities, which must not have been fitted to these masks."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.auditing.disputes import Dispute
+from seg_uncertainty.auditing.shifts import is_shifted, shift_gain
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.records import ImageRecord
 
@@ -19,8 +20,6 @@ FEWEST_MASKS = 3
 _QUANTILE, _SHARE = 0.9, 0.1
 # A shift that explains this share of the disagreement doubles the score.
 _DOUBLING = 0.1
-# A lesser gain often comes by chance, with an error of another kind.
-_SHIFTED = 0.3
 # Among masks that all agree with the judge, one stray pixel is infinitely odd, and still no finding.
 _MOST_WITHOUT_FINDING = 4
 
@@ -68,17 +67,9 @@ class Suspicion:
         disputes = _disputes(record)
         whole = sum(evidence for *_, evidence in disputes) / self._typical
         oddest = max((evidence / self._usual[given, other] for given, other, evidence in disputes), default=0)
-        score = math.sqrt(whole * oddest) * 2 ** (_shift_gain(record) / _DOUBLING)
+        score = math.sqrt(whole * oddest) * 2 ** (shift_gain(record) / _DOUBLING)
         has_finding = bool(record.label_errors) or is_shifted(record)
         return score if has_finding else min(score, _MOST_WITHOUT_FINDING)
-
-
-def is_shifted(record: ImageRecord) -> bool:
-    return _shift_gain(record) >= _SHIFTED
-
-
-def _shift_gain(record: ImageRecord) -> float:
-    return record.columns.get("shift_gain") or 0
 
 
 def _disputes(record: ImageRecord) -> list[Dispute]:

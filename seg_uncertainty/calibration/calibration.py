@@ -23,6 +23,7 @@ from seg_uncertainty.calibration.expected import chances_of
 from seg_uncertainty.calibration.familiarity import Familiarity, ImageSummary
 from seg_uncertainty.calibration.held_out import HeldOut
 from seg_uncertainty.calibration.migrations import Record, Tensors
+from seg_uncertainty.calibration.objects import ObjectModel
 from seg_uncertainty.calibration.probabilities import apply_temperature, label_sets
 from seg_uncertainty.core.atomic import check_writable, parse_safetensors, write_bytes
 from seg_uncertainty.core.binding import Binding
@@ -79,6 +80,7 @@ class Calibration(_Stored):
     familiarity: Familiarity
     held_out: HeldOut | None = None  # without it, there are no estimates
     second_opinion: SecondOpinion | None = None
+    objects: ObjectModel | None = None  # without it, the doubts of objects are no probabilities
 
     @property
     def by_class(self) -> tuple["Calibration", ...]:
@@ -210,6 +212,8 @@ def _to_contents(calibration: Calibration) -> tuple[Record, Tensors]:
     groups = {"error_model": vars(calibration.error_model), "familiarity": vars(calibration.familiarity)}
     if calibration.held_out:
         groups["held_out"] = vars(calibration.held_out)
+    if calibration.objects:
+        groups["objects"] = vars(calibration.objects)
     if opinion := calibration.second_opinion:
         record["second_opinion"] = opinion.to_json()
         groups |= {"probe": vars(opinion.probe), "bank": {"patches": opinion.bank}}
@@ -234,6 +238,7 @@ def _from_contents(record: Record, tensors: Tensors) -> Calibration:
         familiarity=Familiarity(**groups["familiarity"]),
         held_out=HeldOut(**groups["held_out"]) if "held_out" in groups else None,
         second_opinion=opinion,
+        objects=ObjectModel(**groups["objects"]) if "objects" in groups else None,
     )
 
 

@@ -39,10 +39,15 @@ def part_of(values: Any, window: Window) -> Any:
     return values[(..., *window)]
 
 
+def relative(wanted: Window, covered: Window) -> Window:
+    """The window `wanted`, counted from the corner of `covered`."""
+    pairs = zip(covered, wanted, strict=True)
+    return tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs)
+
+
 def crop(values: Any, covered: Window, wanted: Window) -> Any:
     """The part of an array or tensor, whose last axes cover `covered`, that lies in `wanted`."""
-    pairs = zip(covered, wanted, strict=True)
-    return part_of(values, tuple(slice(want.start - has.start, want.stop - has.start) for has, want in pairs))
+    return part_of(values, relative(wanted, covered))
 
 
 def nearest_pixels(old: int, new: int, part: slice = slice(None)) -> np.ndarray:

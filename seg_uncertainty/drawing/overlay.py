@@ -103,11 +103,17 @@ def _channels_last(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     )
 
 
-def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bool = False) -> np.ndarray:
+def backdrop(
+    pixels: np.ndarray,
+    valid: np.ndarray | None = None,
+    *,
+    stretch: bool = False,
+    limits: Sequence[Any] | None = None,
+) -> np.ndarray:
     """`(*spatial, C)` of any dtype to `(*spatial, 3)` uint8, from the first three channels or the first.
 
-    8-bit pixels are kept unless `stretch` is set. Others are stretched between their 1st and 99th
-    percentiles, to which no-data does not count.
+    8-bit pixels are kept unless `stretch` is set. Others are stretched between the `limits`, or else their
+    1st and 99th percentiles, to which no-data does not count.
     """
     shown = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1]
     if stretch or shown.dtype != np.uint8:
@@ -117,7 +123,7 @@ def backdrop(pixels: np.ndarray, valid: np.ndarray | None = None, *, stretch: bo
         if stretch:
             _fill_padding(shown, valid)
         # Red, green and blue share one range, which keeps their balance. Other bands have unrelated units.
-        low, high = display_range(shown, valid, joint=pixels.shape[-1] == 3)
+        low, high = limits or display_range(shown, valid, joint=pixels.shape[-1] == 3)
         np.copyto(shown, 0, where=~valid[..., None])
         np.clip(shown, low, high, out=shown)
         shown -= low

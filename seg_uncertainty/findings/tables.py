@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,27 +41,32 @@ def write_tables(
         )
         columns: Row = {"score": None}
         area_columns: Row = dict.fromkeys(("name", "class_id", "class", "pixels", "area", "unit"))
+        coordinates: Row = {}
         axes, masked, advised, slides = 2, False, False, []
         for record, area_rows in scored:
             place = record.columns.score, unfamiliar_first and record.columns.unfamiliar
             figures = record.columns.row() | {"regions": len(record.regions)}
-            size = _box([0] * len(record.shape), record.shape)
-            images.add({"name": record.name, **figures, **size, "file": record.file}, *place)
+            unlisted = _unlisted(record)
+            size = box_columns([0] * len(record.shape), record.shape)
+            images.add({"name": record.name, **figures, **unlisted, **size, "file": record.file}, *place)
             listing.add(record.replace(columns=record.columns.updated(figures)).to_json(), *place)
             for row in area_rows:
                 areas.add(row, *place)
                 area_columns |= row
             for number, region in record.findings.items():
+                if region.object is not None:
+                    continue
                 table = regions if region.labelled is None else errors
+                coordinates |= region.coordinates
                 table.add({"name": record.name, "region": number, **_row(region, classes)}, region.score)
             if record.full_shape:
                 slides.append(_write_for_qupath(folder, record, classes))
-            columns |= figures
+            columns |= figures | unlisted
             axes = max(axes, len(record.shape))
             masked |= record.label_errors is not None
             advised |= record.has_second_opinion
 
-        box = [*_CORNER[:axes], *_EXTENT[:axes]]
+        box = [*place_columns(axes), *coordinates]
         first = ["rank", "name", "region", "score", "pixels", "class_id", "class"]
         advice = ["kind", "suggested_id", "suggested"] if advised else []
         write_csv(folder.root / "images.csv", ["rank", "name", *columns, *_EXTENT[:axes], "file"], images)
@@ -72,7 +78,20 @@ def write_tables(
         return slides
 
 
-def _box(start: Sequence[int], stop: Sequence[int]) -> dict[str, int]:
+def _unlisted(record: ImageRecord) -> Row:
+    """Columns of images.csv: how many were found and cut from each table."""
+    cut = Counter(record.unlisted)
+    columns = {"regions_unlisted": cut["doubtful"] + cut["unknown"]}
+    if record.label_errors is not None:
+        columns["label_errors_unlisted"] = cut["label-error"]
+    return columns
+
+
+def place_columns(axes: int) -> list[str]:
+    return [*_CORNER[:axes], *_EXTENT[:axes], *(["slice"] if axes == 3 else [])]
+
+
+def box_columns(start: Sequence[int], stop: Sequence[int]) -> dict[str, int]:
     """In a picture x is the column and y the row. In a volume x, y and z are the voxel's indices."""
     order = (1, 0) if len(start) == 2 else (0, 1, 2)
     box: dict[str, int] = {}
@@ -87,7 +106,7 @@ def _row(region: Region, classes: ClassTable) -> Row:
     for column, channel in channels.items():
         if channel is not None:
             row |= {f"{column}_id": classes.ids[channel], column: classes.names[channel]}
-    return row | _box(region.start, region.stop)
+    return row | box_columns(region.start, region.stop) | {"slice": region.slice, **region.coordinates}
 
 
 def _write_for_qupath(folder: ResultFolder, record: ImageRecord, classes: ClassTable) -> Path:
@@ -110,6 +129,8 @@ def _feature(number: int, region: Region, record: ImageRecord, classes: ClassTab
         text += f", labelled {classes.names[region.labelled]}"
     elif region.kind == "unknown":
         text = "unknown object"
+    elif region.object is not None:
+        text += ", perhaps missed" if region.kind == "missed" else ", perhaps false"
     ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
     return {
         "type": "Feature",

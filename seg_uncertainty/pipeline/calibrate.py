@@ -21,6 +21,7 @@ from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.inference.overlapping import share_blocks
+from seg_uncertainty.pipeline.objects import ObjectFitter
 from seg_uncertainty.pipeline.pipeline import Pipeline
 from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.second_opinion import OpinionFit
@@ -34,11 +35,15 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
     items = _held_out(pipeline.inputs(items), pipeline.source.trained_on, options)
     decoder, problems = pipeline.decide_masks(items), pipeline.problems
     fitters = [CalibrationFitter(options.risk, options.seed) for _ in problems]
+    object_fitters = [
+        ObjectFitter(fitter, len(problem.classes), options.out.parent)
+        for fitter, problem in zip(fitters, problems, strict=True)
+    ]
     pipeline.try_out(items)
 
     def add(image: OpenItem, blocks: Iterator[Block]) -> None:
         with closing(image):
-            share_blocks(blocks, [fitter.adding(image.shape, image.fed) for fitter in fitters])
+            share_blocks(blocks, [each.adding(image) for each in object_fitters])
 
     second = OpinionFit(options, pipeline, items, decoder) if options.second_opinion and decoder else None
     with closing(Progress("sampling", len(items))) as progress:
@@ -53,6 +58,7 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
         raise InputError(f"no image in {options.images} could be used, so nothing was written")
     with waiting("fitting the calibration"):
         by_class = _fitted(fitters, pipeline.binding(), second)
+        by_class = [objects.added_to(each) for objects, each in zip(object_fitters, by_class, strict=True)]
     calibration = combine(by_class)
     calibration.save(options.out)
     sets = "" if options.risk is None else f", label sets at a risk of {options.risk:g}"

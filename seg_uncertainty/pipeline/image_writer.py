@@ -21,15 +21,19 @@ from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.result_formats import format_of
 from seg_uncertainty.drawing.flat_view import FlatView
+from seg_uncertainty.findings.objects import object_layers
 from seg_uncertainty.findings.order import Order
 from seg_uncertainty.findings.regions import RegionSearch, region_limit
 from seg_uncertainty.metrics.overlap import hd95
 from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.pipeline.evidence import with_evidence
 from seg_uncertainty.pipeline.inspection import Inspection
+from seg_uncertainty.pipeline.objects import with_objects
 from seg_uncertainty.report.previews import draw_input
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.fields import FieldCollector, Fields, step_for
 from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.full_fields import LayerStore
 from seg_uncertainty.results.outputs import OutputFiles, Step
 from seg_uncertainty.results.records import ClassSums, Columns, Figure, ImageRecord, Inputs, RunRecord
 from seg_uncertainty.results.resuming import picture_key, refuse_existing
@@ -60,7 +64,9 @@ class ImageWriter:
         self._format, self._classes = format_of(source.kind), len(to.code.classes)
         self._files = OutputFiles(to.folder, item.name, source, to.run.maps, to.code, to.options)
         self._outputs = to.folder.outputs(item.name, source.kind, to.run.maps, folders_for(to.run.identity))
-        self._collector = FieldCollector(source.shape, step_for(self._format, source.shape))
+        step = step_for(self._format, source.shape)
+        self._collector, self._is_reduced = FieldCollector(source.shape, step), step > 1
+        self._full = LayerStore(source.shape, to.folder.private if self._is_reduced else None)
         self._map_sums: dict[str, float] = defaultdict(float)
         self._covered = self._pixels = self._labelled = self._wrong = 0
         self._finished = False
@@ -89,19 +95,18 @@ class ImageWriter:
             truth = None if target is None else _array(target)
             suggested = None if stored.suggested_labels is None else _array(stored.suggested_labels)
             later(partial(self.add, window, _array(stored.labels), maps, truth, suggested))
+            if self._to.run.counts_objects:
+                later(partial(self._full.add, window, object_layers(prediction)))
             if self._to.options.save_probabilities:
                 later(partial(self._files.add_probabilities, window, _array(stored.probs)))
 
         later(self.start)
         yield take
         columns: dict[str, Figure] = {}
-        unknown_above = None
         if calibration is not None:
             columns["image_score"], columns["unfamiliar"] = image_score(calibration, summary)
-            if calibration.second_opinion:
-                unknown_above = calibration.second_opinion.unknown_above
         later(
-            partial(self.finish, suite.state() if suite.images else None, columns, sums.sums(), unknown_above)
+            partial(self.finish, suite.state() if suite.images else None, columns, sums.sums(), calibration)
         )
 
     def start(self) -> None:
@@ -122,6 +127,8 @@ class ImageWriter:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
         self._files.add(window, labels, maps, suggested)
         self._collector.add(window, maps, labels, target, suggested)
+        if self._is_reduced:
+            self._full.add(window, self._searched_layers(labels, maps, target, suggested))
         valid = labels != VOID
         pixels = int(np.count_nonzero(valid))
         self._covered += labels.size
@@ -139,12 +146,16 @@ class ImageWriter:
         metric_state: Mapping[str, np.ndarray] | None = None,
         more_columns: Mapping[str, Figure] | None = None,
         sums: ClassSums | None = None,
-        unknown_above: float | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         folder, run, name, source = self._to.folder, self._to.run, self._item.name, self._source
         assert self._covered == np.prod(source.shape), "the blocks must cover the input once"
         fields = self._collector.fields()
         self._files.finish(fields)
+        if not self._is_reduced:
+            self._full.layers |= self._searched_layers(
+                fields.labels, fields.maps, fields.target, fields.suggested
+            )
         if run.subject == "masks":
             fields = replace(fields, suggested=None)  # they are only the mask again
         if sums and fields.target is not None and len(source.shape) == 3:
@@ -152,11 +163,14 @@ class ImageWriter:
             sums = sums.replace(hd95=hd95(labelled, fields.target, self._classes, source.spacing))
 
         map = self._to.order.regions
+        opinion = calibration.second_opinion if calibration else None
+        unknown_above = opinion.unknown_above if opinion else None
         search = RegionSearch(map, run.map_kind(map), region_limit(self._format), unknown_above)
         interest = search.kind.doubt(fields.maps[map]) if run.maps else _errors_or_objects(fields)
         view = FlatView.of(interest, source.aspect, source.axis_codes)
         overlay = draw_input(folder, name, view, source, fields, run)
-        found = self._to.inspection.find(fields, search)
+        full = self._full.fields()
+        found = self._to.inspection.find(full, search)
         columns = {"pixels": self._pixels, **(more_columns or {}), **found.columns}
         if run.maps:
             columns |= {f"mean_{map}": _share(total, self._pixels) for map, total in self._map_sums.items()}
@@ -177,20 +191,39 @@ class ImageWriter:
             columns=Columns.model_validate({key: plain(value) for key, value in columns.items()}),
             sums=sums or ClassSums(),
             regions_by=map,
-            regions=found.regions,
-            label_errors=found.label_errors,
-            notes=dict(found.notes),
             warnings=list(self.warnings),
             incomplete=any(isinstance(text, LeftOut) for text in self.warnings),
         )
-        folder.write_record(record, metric_state)
+        record, objects = found.added_to(record), None
+        if run.counts_objects:
+            record, objects = with_objects(
+                record, run, source, full, calibration.objects if calibration else None
+            )
+        folder.write_record(with_evidence(record, folder, run, source, full), metric_state, objects)
         self._finished = True
 
     def close(self) -> None:
+        self._full.close()
         if not self._finished:
             self._files.abandon()
             with suppress(OSError):
                 self._to.folder.remove(self._item.name, self._to.run.own_maps)
+
+    def _searched_layers(
+        self,
+        labels: np.ndarray,
+        maps: Mapping[str, np.ndarray],
+        target: np.ndarray | None,
+        suggested: np.ndarray | None,
+    ) -> dict[str, np.ndarray]:
+        """Those in which findings are sought."""
+        layers = {name: maps[name] for name in {self._to.order.regions, "novelty"} & maps.keys()}
+        layers["labels"] = labels
+        if target is not None:
+            layers |= {"target": target, "confidence": maps["confidence"]}
+        if suggested is not None and self._to.run.subject == "labels":
+            layers["suggested"] = suggested
+        return layers
 
 
 def _errors_or_objects(fields: Fields) -> np.ndarray:

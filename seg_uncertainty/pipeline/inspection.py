@@ -7,12 +7,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.findings.order import Order, choose_order
-from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions, label_errors, unknown_objects
+from seg_uncertainty.findings.regions import (
+    Listed,
+    RegionSearch,
+    doubtful_regions,
+    label_errors,
+    unknown_objects,
+)
 from seg_uncertainty.report.page import PageParts, usual_parts, write_report
 from seg_uncertainty.report.summary import print_summary
-from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.full_fields import FullFields
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.records import Figure, ImageRecord, OwnMap, Region
+from seg_uncertainty.results.records import Figure, ImageRecord, OwnMap
 
 if TYPE_CHECKING:  # `heatmaps` needs no torch
     from seg_uncertainty.core.prediction import Block
@@ -22,10 +28,20 @@ if TYPE_CHECKING:  # `heatmaps` needs no torch
 class Findings:
     """What was found in one input. `columns` join images.csv, and `notes` are JSON for `scored`."""
 
-    regions: list[Region]
-    label_errors: list[Region] | None
+    doubtful: Listed
+    unknown: Listed = Listed([])  # noqa: RUF009
+    label_errors: Listed | None = None
     columns: Mapping[str, Figure] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
+
+    def added_to(self, record: ImageRecord) -> ImageRecord:
+        lists = {"doubtful": self.doubtful, "unknown": self.unknown, "label-error": self.label_errors}
+        return record.replace(
+            regions=[*self.doubtful.regions, *self.unknown.regions],
+            label_errors=self.label_errors.regions if self.label_errors else None,
+            unlisted={kind: found.unlisted for kind, found in lists.items() if found and found.unlisted},
+            notes=dict(self.notes),
+        )
 
 
 class Inspection:
@@ -48,11 +64,12 @@ class Inspection:
         """The block as it is stored. The metrics have seen it by now."""
         return block
 
-    def find(self, fields: Fields, search: RegionSearch) -> Findings:
-        regions = doubtful_regions(fields, search)
-        if search.unknown_above is not None:
-            regions += unknown_objects(fields, search.unknown_above, search.limit)
-        return Findings(regions, None if fields.target is None else label_errors(fields, search.limit))
+    def find(self, fields: FullFields, search: RegionSearch) -> Findings:
+        return Findings(
+            doubtful_regions(fields, search),
+            unknown_objects(fields, search),
+            None if fields.target is None else label_errors(fields, search.limit),
+        )
 
     def scored(self, records: Callable[[], Iterator[ImageRecord]]) -> Iterator[ImageRecord]:
         """The records with any figures that depend on all of them, which may replace the score."""

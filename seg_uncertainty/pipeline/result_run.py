@@ -23,10 +23,12 @@ from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.result_formats import format_of
+from seg_uncertainty.findings.object_tables import object_metrics, write_object_tables
 from seg_uncertainty.findings.order import score_of
-from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions, region_limit
+from seg_uncertainty.findings.regions import RegionSearch, region_limit
 from seg_uncertainty.findings.tables import write_tables
 from seg_uncertainty.metrics.suite import MetricSuite
+from seg_uncertainty.pipeline.evidence import with_new_regions
 from seg_uncertainty.pipeline.image_writer import Destination, ImageWriter
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.gate import check_requirements
@@ -86,6 +88,8 @@ class ResultRun:
         background = classes.background(result.background)
         self._quality = Quality(classes, background, void, held_out)
         storage = result.identity() | {"keep_maps": sorted(set(result.keep_maps))}
+        if result.objects:
+            storage["objects"] = {"background": None if background is None else classes.ids[background]}
         identity = as_identity({**identity, **{name: value for name, value in storage.items() if value}})
         colors = ["#" + bytes(color).hex() for color in classes.palette]
         self._run = RunRecord.model_validate(
@@ -194,6 +198,9 @@ class ResultRun:
             self._code.classes,
             unfamiliar_first=self._quality.estimator is not None,
         )
+        if run.counts_objects:
+            write_object_tables(folder, run)
+            metrics = metrics and {**metrics, "objects": object_metrics(folder, run)}
         if metrics is not None:
             write_json(folder.root / "metrics.json", {**metrics, **self._quality.metrics()})
         if estimate:
@@ -331,9 +338,7 @@ class ResultRun:
             return record
         # A volume goes on showing the same slices.
         search = RegionSearch(map, self._run.map_kind(map), region_limit(format_of(record.kind)))
-        regions = doubtful_regions(results.fields(record, [map], labels=True), search)
-        regions += [region for region in record.regions if region.kind == "unknown"]
-        return record.replace(regions=regions, regions_by=map)
+        return with_new_regions(results, record, search)
 
     def _scored_record(self, name: str) -> ImageRecord:
         record = self._folder.read_record(name)

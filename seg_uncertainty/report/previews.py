@@ -167,7 +167,7 @@ def _draw_classes(
             _write_class_pictures(tall, classes, partial(folder.strip, name, number))
     else:
         grids = {layer: labels[None] for layer, labels in flat.items()}
-    _write_class_grids(folder.class_grids(name), grids, classes)
+    write_class_grids(folder.class_grids(name), grids, classes)
 
 
 def _write_class_pictures(
@@ -187,7 +187,7 @@ def _write_class_pictures(
         write_paletted(path_of("errors"), wrong.view(np.uint8), _WRONG)
 
 
-def _write_class_grids(path: Path, layers: Mapping[str, np.ndarray], classes: ClassTable) -> None:
+def write_class_grids(path: Path, layers: Mapping[str, np.ndarray], classes: ClassTable) -> None:
     """`(slices, height, width)` layers as a script, from which `templates/grids.js` draws the outlines.
 
     A page on a disk may neither fetch a file nor read a picture's pixels, but may run a script.

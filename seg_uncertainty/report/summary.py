@@ -34,6 +34,8 @@ def print_summary(results: Results, out: Path) -> None:
             say(sentence)
         if advice := better_ranking(metrics, run.ranked_by):
             note(advice)
+    if run.counts_objects:
+        _print_objects(results)
     first, unfamiliar = list[str](), 0
     for record in results.records():
         if len(first) < _NAMED:
@@ -60,6 +62,25 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
         say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
     if "single_pass" in metrics:
         say(f"One ordinary pass has an mIoU of {_figure(metrics['single_pass']['miou'])}")
+
+
+def _print_objects(results: Results) -> None:
+    predicted, estimated, with_intervals = 0, 0, False
+    for count in (count for record in results.records() for count in record.counts or ()):
+        predicted += count.count
+        estimated += count.estimate
+        with_intervals |= count.low is not None
+    say(
+        f"The labels hold {counted(predicted, 'object')}, and the corrected count is {estimated:,}; see "
+        "counts.csv and objects.csv. Objects that touch count as one"
+    )
+    if figures := (results.metrics or {}).get("objects"):
+        shares = ", ".join(
+            f"{name} {_figure(figures[name.lower()])}" for name in ("precision", "recall", "F1")
+        )
+        say(f"The masks hold {counted(figures['true'], 'object')}: {shares}")
+    if results.run_record.identity.get("calibration") and not with_intervals:
+        note("the counts have no intervals; calibrate again, on 20 or more images that are like these")
 
 
 def _largest_confusions(metrics: Mapping[str, Any]) -> list[str]:

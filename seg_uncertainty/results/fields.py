@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -94,18 +94,6 @@ class FieldCollector:
             starts = np.arange(-(span.start % self._step), len(span), self._step).clip(0)
             values = np.add.reduceat(values, starts, axis=axis)
         return values
-
-
-def reduce_fields(fields: Fields, factor: int, names: Sequence[str]) -> Fields:
-    """A coarser copy, with only the named maps."""
-    if factor == 1:
-        return fields
-    collector = FieldCollector(fields.labels.shape, factor)
-    whole = tuple(slice(None) for _ in fields.shape)
-    collector.add(
-        whole, {name: fields.maps[name] for name in names}, fields.labels, fields.target, fields.suggested
-    )
-    return replace(collector.fields(), shape=fields.shape, step=fields.step * factor)
 
 
 def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:

@@ -20,7 +20,7 @@ from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.core.result_folders import BY_CLASS, FORMAT, OPTIONAL_FOLDERS, our_folders
 from seg_uncertainty.data.result_formats import RESULT_FORMATS, format_of
 from seg_uncertainty.results import migrations
-from seg_uncertainty.results.records import FORMAT_VERSION, ImageRecord, RunRecord
+from seg_uncertainty.results.records import FORMAT_VERSION, ImageRecord, ObjectColumns, RunRecord
 
 PAGE, LISTING = "report.html", "records.jsonl"
 SUMMARIES = (
@@ -30,12 +30,14 @@ SUMMARIES = (
     "regions.csv",
     "label_errors.csv",
     "areas.csv",
+    "objects.csv",
+    "counts.csv",
     "metrics.json",
     "estimate.json",
 )
 
 _CLASS_LAYERS = ("labels", "truth", "errors", "suggestions")
-_METRIC = "metric."
+_METRIC, _OBJECTS = "metric.", "objects."
 # What NumPy raises for an archive that is missing, cut short or not ours.
 _ARCHIVE_ERRORS = (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -109,6 +111,18 @@ class ResultFolder:
     def class_grids(self, name: str) -> Path:
         return self.root / "previews" / "grids" / f"{name}.js"
 
+    def crop_picture(self, name: str, number: int) -> Path:
+        """The input around one of its findings."""
+        return self.root / "previews" / "crops" / str(number) / f"{name}.jpg"
+
+    def crop_grids(self, name: str, number: int) -> Path:
+        return self.root / "previews" / "crops" / str(number) / f"{name}.js"
+
+    def crops(self, name: str) -> dict[int, tuple[Path, Path]]:
+        """By number, the two files of each crop that an input may have."""
+        numbers = [int(each.name) for each in self.root.glob("previews/crops/*") if each.name.isdecimal()]
+        return {each: (self.crop_picture(name, each), self.crop_grids(name, each)) for each in numbers}
+
     def color_bar(self, map: str) -> Path:
         return self.root / "previews" / "scales" / f"{map}.png"
 
@@ -166,17 +180,29 @@ class ResultFolder:
             return None
 
     def read_metric_state(self, name: str) -> dict[str, np.ndarray]:
-        with np.load(self.state(name)) as archive:
-            return {key.removeprefix(_METRIC): archive[key] for key in archive if key.startswith(_METRIC)}
+        return self._arrays(name, _METRIC)
 
-    def write_record(self, record: ImageRecord, metric_state: Mapping[str, np.ndarray] | None) -> None:
+    def read_objects(self, name: str) -> ObjectColumns:
+        return self._arrays(name, _OBJECTS)
+
+    def _arrays(self, name: str, prefix: str) -> dict[str, np.ndarray]:
+        with np.load(self.state(name)) as archive:
+            return {key.removeprefix(prefix): archive[key] for key in archive if key.startswith(prefix)}
+
+    def write_record(
+        self,
+        record: ImageRecord,
+        metric_state: Mapping[str, np.ndarray] | None,
+        objects: ObjectColumns | None = None,
+    ) -> None:
         arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
+        arrays |= {_OBJECTS + key: values for key, values in (objects or {}).items()}
         arrays["record"] = np.frombuffer(json.dumps(record.to_json()).encode(), np.uint8)
         with atomic_path(self.state(record.name)) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
 
     def update_record(self, record: ImageRecord) -> None:
-        self.write_record(record, self.read_metric_state(record.name))
+        self.write_record(record, self.read_metric_state(record.name), self.read_objects(record.name))
 
     def read_listing(self, run: RunRecord) -> Iterator[ImageRecord]:
         """The records of a finished run, most doubtful first."""
@@ -241,6 +267,7 @@ class ResultFolder:
             paths += [self.preview(name, layer) for layer in layers]
             for number in range(len(list(self.root.glob("previews/slices/*")))):
                 paths += [self.strip(name, number, layer) for layer in layers]
+            paths += [path for files in self.crops(name).values() for path in files]
             if kind == "slide":
                 paths.append(self.shapes(name))
             for path in (*paths, self.marker(name, kind)):

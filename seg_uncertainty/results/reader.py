@@ -4,7 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,7 @@ from seg_uncertainty.results.by_class import class_folders, listed_classes
 from seg_uncertainty.results.csv_files import read_csv
 from seg_uncertainty.results.fields import FieldCollector, Fields, flat_backdrop, step_for
 from seg_uncertainty.results.folder import ResultFolder
+from seg_uncertainty.results.full_fields import FullFields, LayerStore
 from seg_uncertainty.results.records import ImageRecord, InputFile, RunRecord
 
 Row = dict[str, Any]
@@ -96,6 +97,16 @@ class Results:
     def areas(self) -> list[Row]:
         """The rows of `areas.csv`, one for each input and class. Empty if the folder has no such table."""
         return self._summary("areas.csv", read_csv) or []
+
+    @cached_property
+    def objects(self) -> list[Row]:
+        """The rows of `objects.csv`, one for each object. Empty without `objects=True`."""
+        return self._summary("objects.csv", read_csv) or []
+
+    @cached_property
+    def counts(self) -> list[Row]:
+        """The rows of `counts.csv`, one for each input and class. Empty without `objects=True`."""
+        return self._summary("counts.csv", read_csv) or []
 
     def labels(self, name: str) -> np.ndarray:
         """An input's class ids, with `run["void"]` where it has no data."""
@@ -186,18 +197,18 @@ class Results:
     def fields(self, record: ImageRecord, maps: Sequence[str], *, labels: bool = False) -> Fields:
         """These maps at the size that they are drawn at. `labels` adds those and any suggestions."""
         collector = FieldCollector(record.shape, step_for(format_of(record.kind), record.shape))
-        with ExitStack() as stack:
-            files = {}
-            if labels:
-                files["labels"] = stack.enter_context(self.open_labels(record))
-            if labels and record.has_second_opinion:
-                files["suggested"] = stack.enter_context(self.open_labels(record, suggested=True))
-            code = LabelCode(self.classes, None)
-            blocks = self.map_blocks(record, maps) if maps else ((at, {}) for at in files["labels"].blocks())
-            for window, block in blocks:
-                layers = {name: code.decode(file.read(window)[0][..., 0]) for name, file in files.items()}
-                collector.add(window, block, **layers)
+        for window, block, layers in self._blocks(record, maps, labels):
+            collector.add(window, block, **layers)
         return collector.fields()
+
+    @contextmanager
+    def full_fields(self, record: ImageRecord, maps: Sequence[str]) -> Iterator[FullFields]:
+        """These maps, the labels and any suggestions, at full resolution."""
+        is_large = step_for(format_of(record.kind), record.shape) > 1
+        with closing(LayerStore(record.shape, self.folder.private if is_large else None)) as store:
+            for window, block, layers in self._blocks(record, maps, labels=True):
+                store.add(window, block | layers)
+            yield store.fields()
 
     def find_input(self, record: ImageRecord, *, trusting: bool = False) -> Item | None:
         """The input as the run read it. None if it has changed, or is neither where it lay nor at `file`.
@@ -254,6 +265,25 @@ class Results:
                 f"the records and figures in {self.path} are damaged or do not agree; delete any that were "
                 "edited, and repeat the run to write them afresh"
             ) from error
+
+    def _blocks(
+        self, record: ImageRecord, maps: Sequence[str], labels: bool
+    ) -> Iterator[tuple[Window, dict[str, np.ndarray], dict[str, np.ndarray]]]:
+        """As `map_blocks`, and with `labels` also each window's labels and any suggestions."""
+        with ExitStack() as stack:
+            files = {}
+            if labels:
+                files["labels"] = stack.enter_context(self.open_labels(record))
+            if labels and record.has_second_opinion:
+                files["suggested"] = stack.enter_context(self.open_labels(record, suggested=True))
+            code = LabelCode(self.classes, None)
+            blocks = self.map_blocks(record, maps) if maps else ((at, {}) for at in files["labels"].blocks())
+            for window, block in blocks:
+                yield (
+                    window,
+                    block,
+                    {name: code.decode(file.read(window)[0][..., 0]) for name, file in files.items()},
+                )
 
     @cached_property
     def _listed(self) -> dict[str, ImageRecord]:

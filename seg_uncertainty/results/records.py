@@ -1,8 +1,9 @@
 """What a result folder records of its run and of each input. Its tables and page are made from these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
 
 from seg_uncertainty.core.classes import ClassTable
@@ -17,6 +18,9 @@ from seg_uncertainty.drawing.style import Style
 
 FORMAT_VERSION = 2
 
+# All the objects of one input, with a row for each: `channel`, `missed`, `pixels`, `area`, `start`, `stop`,
+# `point`, `doubt` and `false`, of which the last two are NaN where unknown, and any coordinates.
+ObjectColumns = dict[str, np.ndarray]
 Figure = bool | int | float | None
 # It becomes part of a path.
 MapName = Annotated[str, StringConstraints(pattern=r"^\w{1,99}$")]
@@ -29,12 +33,30 @@ class _Record(BaseModel):
         return self.model_copy(update=changes)
 
 
+class Crop(_Record):
+    """A window of a 2D input around a finding, drawn at full resolution. Its files go by its `number`."""
+
+    number: int
+    start: list[int]
+    stop: list[int]
+
+
+def _middle_of_box(region: dict[str, Any]) -> list[int]:
+    return [sum(ends) // 2 for ends in zip(region.get("start", ()), region.get("stop", ()), strict=False)]
+
+
 class Region(_Record):
     """A place to look at. Its classes are channel indices, and its box runs along each axis of the input.
 
     Attributes:
+        predicted: For an object, its class, also where the network missed it.
         labelled: For a label error, the class that the mask gives.
         suggested: With a second opinion, the class that both opinions favour.
+        kind: An object is `predicted` or `missed`.
+        point: The pixel to look at. In a volume it lies on the slice where the region is widest.
+        coordinates: Where that pixel lies in the world, by the names of the tables' columns.
+        crop: None where the preview shows as much.
+        object: An object's number in objects.csv.
     """
 
     score: float
@@ -44,11 +66,40 @@ class Region(_Record):
     predicted: int
     labelled: int | None = None
     suggested: int | None = None
-    kind: Literal["doubtful", "unknown"] = "doubtful"
+    kind: Literal["doubtful", "unknown", "predicted", "missed"] = "doubtful"
+    point: list[int] = Field(default_factory=_middle_of_box)
+    coordinates: dict[str, int | float] = {}
+    crop: Crop | None = None
+    object: int | None = None
 
     @property
     def window(self) -> Window:
         return tuple(map(slice, self.start, self.stop))
+
+    @property
+    def slice(self) -> int | None:
+        return self.point[2] if len(self.point) == 3 else None
+
+
+class Count(_Record):
+    """The objects of one class in one input.
+
+    Attributes:
+        count: The network's connected pieces.
+        estimate: How many there are thought to be. A calibration adds a 90% interval, from `low` to `high`.
+        true_count: With a mask, its pieces. Of those the network `found` so many, and so many of its own
+            are `false`. `judged` are those of its own that do not lie wholly in the mask's void.
+    """
+
+    channel: int
+    count: int
+    estimate: int
+    low: int | None = None
+    high: int | None = None
+    true_count: int | None = None
+    found: int | None = None
+    judged: int | None = None
+    false: int | None = None
 
 
 class ClassSums(_Record):
@@ -158,6 +209,9 @@ class ImageRecord(_Record):
         maps: Those that are stored.
         regions_by: The map in which its regions were found.
         label_errors: None without a mask.
+        objects: With `--objects`, those that are likeliest to be mistakes. Its state holds them all.
+        unlisted: By the kind of list, how many more were found. Of `doubtful` ones there may be yet more.
+        counts: With `--objects`, one for each class but the background.
         notes: Whatever the run's `Inspection` keeps of it.
         incomplete: Whether its figures leave out pixels that have data, as one of its `warnings` says.
     """
@@ -179,14 +233,26 @@ class ImageRecord(_Record):
     regions_by: MapName
     regions: list[Region] = []
     label_errors: list[Region] | None = None
+    objects: list[Region] = []
+    unlisted: dict[str, int] = {}
+    counts: list[Count] | None = None
     notes: dict[str, Any] = {}
     warnings: list[str] = []
     incomplete: bool = False
 
     @property
     def findings(self) -> dict[int, Region]:
-        """The regions and then the label errors, by the number that the tables and the marks give each."""
-        return dict(enumerate([*self.regions, *(self.label_errors or [])], start=1))
+        """The regions, label errors and objects, by the number that the tables and the marks give each."""
+        return dict(enumerate([*self.regions, *(self.label_errors or []), *self.objects], start=1))
+
+    def with_findings(self, findings: Sequence[Region]) -> Self:
+        """With each of the `findings` replaced by its counterpart."""
+        regions, objects = len(self.regions), len(findings) - len(self.objects)
+        return self.replace(
+            regions=list(findings[:regions]),
+            label_errors=None if self.label_errors is None else list(findings[regions:objects]),
+            objects=list(findings[objects:]),
+        )
 
     @property
     def has_second_opinion(self) -> bool:
@@ -288,6 +354,10 @@ class RunRecord(_Record):
     @property
     def finished(self) -> bool:
         return self.status == "finished"
+
+    @property
+    def counts_objects(self) -> bool:
+        return "objects" in self.identity
 
     @property
     def class_table(self) -> ClassTable:

@@ -1,22 +1,24 @@
 import numpy as np
 import pytest
 
-from seg_uncertainty.auditing.disputes import disputes_of, shift_of
+from seg_uncertainty.auditing import shifts
+from seg_uncertainty.auditing.disputes import disputed_patches, disputes_of
+from seg_uncertainty.auditing.shifts import shift_of
 from seg_uncertainty.auditing.suspicion import STANDS_OUT, Suspicion
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.full_fields import FullFields
 from seg_uncertainty.results.records import Columns, ImageRecord
 
 
-def fields(labels, target, doubt=2.0, step=1):
+def fields(labels, target, doubt=2.0):
     maps = {"label_doubt": np.where((labels != target) & (target != VOID), doubt, 0).astype(np.float32)}
-    return Fields(tuple(step * size for size in labels.shape), step, maps, labels, target)
+    return FullFields(labels, maps, target)
 
 
 def test_each_patch_is_of_one_pair_and_a_thin_one_needs_more_doubt():
     labels, target = np.zeros((2, 100, 100), np.int16)
     target[10:20, 10:40], labels[10:20, 30:40], target[50, :40], target[90:] = 1, 2, 2, VOID
-    disputes, patches = disputes_of(fields(labels, target), 10)
+    disputes, (patches, _) = disputes_of(fields(labels, target)), disputed_patches(fields(labels, target), 10)
     assert [pair[:2] for pair in disputes] == [(1, 0), (1, 2), (2, 0)]
     assert [
         [each.score, each.pixels, each.predicted, each.start, each.stop, each.labelled] for each in patches
@@ -24,12 +26,12 @@ def test_each_patch_is_of_one_pair_and_a_thin_one_needs_more_doubt():
         [800, 200, 0, [10, 10], [20, 30], 1],
         [400, 100, 2, [10, 30], [20, 40], 1],
     ]
-    assert disputes_of(fields(labels, target, 5), 10)[1][-1].start == [50, 0]
-    assert disputes_of(fields(labels, labels), 10) == ([], [])
+    assert disputed_patches(fields(labels, target, 5), 10).regions[-1].start == [50, 0]
+    assert disputes_of(fields(labels, labels)) == disputed_patches(fields(labels, labels), 10).regions == []
 
 
 def evidence(labels, target):
-    [(*_, found)] = disputes_of(fields(labels, target), 10)[0]
+    [(*_, found)] = disputes_of(fields(labels, target))
     return found * labels.size**0.5
 
 
@@ -53,13 +55,16 @@ def test_of_a_pair_only_the_strongest_patch_counts_and_a_thin_one_little():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_shift_is_found_to_the_cell(seed):
+def test_a_shift_is_found_to_the_pixel_also_from_some_windows(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(shifts, "_PIXELS", 2 * 64**2)
+        monkeypatch.setitem(shifts._WINDOW_SIDES, 2, (64, 64))
     generator = np.random.default_rng(seed)
     labels = np.pad(generator.integers(0, 3, (4, 5)).repeat(20, 0).repeat(20, 1), 15)
     down, right = generator.integers(2, 10, 2) * generator.choice([-1, 1], 2)
     target = np.where(generator.random(labels.shape) < 0.1, VOID, np.roll(labels, (down, right), (0, 1)))
-    found = shift_of(fields(labels, target, step=3))
-    assert (found["shift_x"], found["shift_y"]) == (3 * right, 3 * down) and found["shift_gain"] > 0.9
+    found = shift_of(fields(labels, target))
+    assert (found["shift_x"], found["shift_y"]) == (right, down) and found["shift_gain"] > 0.9
 
 
 def test_neither_one_pixel_nor_an_object_that_can_be_pushed_out_of_sight_is_a_shift():

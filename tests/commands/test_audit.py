@@ -1,5 +1,6 @@
 """Coloured squares with spoilt masks, judged by a tiny random encoder or by saved probabilities."""
 
+import copy
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import rasterio
 from PIL import Image
 
 import seg_uncertainty as su
+from seg_uncertainty.auditing.inspection import Audit
 from seg_uncertainty.cli import main
 from seg_uncertainty.second_opinion import probe, references
 from seg_uncertainty.second_opinion.encoder import Encoder
@@ -172,6 +174,22 @@ def test_all_five_kinds_come_first_in_scans_with_small_structures(scans):
         row["name"]: [row[f"shift_{axis}"] for axis in "xyz"] for row in scans.images if row["shift_gain"]
     }
     assert shifts["shifted"] == [2, 0, -1] and shifts.keys() <= {"shifted", "other"}
+
+
+def test_the_verdict_advises_only_masks_that_stand_out_and_names_a_shift(scans):
+    def said(scores):
+        records = [
+            each.replace(columns=each.columns.updated({"score": score}))
+            for each, score in zip(scans.records(), scores, strict=False)
+        ]
+        results = copy.copy(scans)
+        results.records = lambda: iter(records)
+        return " ".join(Audit().page_parts(results).verdict)
+
+    first, second = (row["name"] for row in scans.images[:2])
+    assert f"Look first at {first}, {second}." in said([9, 6, 4, 1, 1])
+    assert "Look first" not in said([4, 3, 2, 1, 1])
+    assert "The mask of shifted seems shifted by +2 along x and -1 along z" in said([9] * 5)
 
 
 def test_the_map_is_the_log_of_the_odds_and_is_not_scored_against_its_own_mask(scans):

@@ -178,6 +178,7 @@ def test_a_volume_keeps_its_affine_and_shows_its_most_uncertain_slices(tmp_path,
     made = scene((20, 16, 12))
     made["variance"] *= 1e-3
     made["variance"][8:14, 9:14, 7:10] = [0.1, 0.12, 0.11]
+    made["labels"][7:15, 8:15, 7:10] = 1
     complete(
         out := tmp_path / "out",
         [Item("scan", tmp_path / "scan.nii")],

@@ -7,7 +7,6 @@ MASKS holds class ids, with 0 for the background, in files named like the images
 
 import argparse
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -15,24 +14,17 @@ import numpy as np
 import seg_uncertainty as su
 from seg_uncertainty.core.maps import MAPS
 from seg_uncertainty.findings import regions
-from seg_uncertainty.results.fields import Fields
+from seg_uncertainty.results.full_fields import FullFields
 from tools.studies.data import read
 
 
-def first_region(fields: Fields, map: str, mask: np.ndarray) -> list[float]:
-    """The share of the structure in its box, and the wrong share of its own pixels and of its box."""
-    with mock.patch.object(
-        regions, "region_in", lambda _, box, inside, total: SimpleNamespace(score=total, at=(box, inside))
-    ):
-        found = regions.doubtful_regions(fields, regions.RegionSearch(map, MAPS[map], 10))
+def first_region(fields: FullFields, map: str, mask: np.ndarray) -> list[float]:
+    """The share of the structure that lies in its box, and the share of its box that is wrong."""
+    found = regions.doubtful_regions(fields, regions.RegionSearch(map, MAPS[map], 10)).regions
     if not found:
-        return [np.nan] * 3
-    (box, inside), wrong = found[0].at, fields.labels != mask
-    return [
-        np.count_nonzero(mask[box]) / np.count_nonzero(mask),
-        wrong[box][inside].mean(),
-        wrong[box].mean(),
-    ]
+        return [np.nan] * 2
+    box = found[0].window
+    return [np.count_nonzero(mask[box]) / np.count_nonzero(mask), (fields.labels[box] != mask[box]).mean()]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +40,10 @@ def run(options: argparse.Namespace) -> None:
         for row in results.images:
             mask = read(options.masks / Path(row["file"]).name)
             labels = results.labels(row["name"]).astype(np.int16)
-            fields = Fields(labels.shape, 1, {map: results.map(row["name"], map)}, labels, None)
+            fields = FullFields(labels, {map: results.map(row["name"], map)})
             figures["in pieces"].append(first_region(fields, map, mask))
             with mock.patch.object(regions, "_BACKGROUND", np.inf):
                 figures["whole"].append(first_region(fields, map, mask))
         for way, rows in figures.items():
-            covered, own, boxed = np.nanmean(rows, axis=0)
-            print(f"{map}, {way}: covers {covered:.0%}; wrong {own:.0%}, in its box {boxed:.0%}")
+            covered, wrong = np.nanmean(rows, axis=0)
+            print(f"{map}, {way}: covers {covered:.0%}; wrong in its box {wrong:.0%}")

@@ -86,6 +86,11 @@ class StorageOptions(Options):
         "Also store the mean probability of each class, before any temperature, in probabilities/.",
         default=False,
     )
+    objects: bool = option(
+        "Also list each connected piece of a class in objects.csv, with its doubt, and count them in "
+        "counts.csv. Objects that touch are one piece.",
+        default=False,
+    )
     dicom_seg: bool | None = option(
         "Also write the labels of each DICOM series as a SEG. It holds the patient's name and other tags.",
         default=None,

@@ -21,7 +21,7 @@ _XML_START = 2**16
 _DISTORTION = 0.005
 # A smooth function is computed at so many points along each side of a window, and interpolated between them.
 _POINTS = 17
-_EARTH_CENTRED = "EPSG:4978"
+_EARTH_CENTRED, _DEGREES = "EPSG:4978", "EPSG:4326"
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,17 @@ class OnTheMap(ImageSource):
         if self._ground is None:
             return 1.0
         return self._ground.stated or interpolated(self._ground.areas, window)
+
+    def coordinates(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """In the raster's own system, and where that lies on the Earth also in degrees of WGS 84."""
+        if not self.geometry.placed:
+            return {}
+        xs, ys, _ = self.geometry.matrix @ np.c_[points[:, ::-1] + 0.5, np.ones(len(points))].T
+        places = {"map_x": xs, "map_y": ys}
+        if self._ground:
+            degrees = import_extra("rasterio.warp", "geo").transform(self.geometry.crs, _DEGREES, xs, ys)
+            places |= {"longitude": np.array(degrees[0]), "latitude": np.array(degrees[1])}
+        return {name: values.round(7) for name, values in places.items()}
 
     @cached_property
     def _ground(self) -> "Ground | None":

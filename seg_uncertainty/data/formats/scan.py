@@ -98,6 +98,13 @@ class Scan(ImageSource):
     def pixel_size(self, window: Window) -> float:
         return self._millilitres or 1.0
 
+    def coordinates(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Towards the patient's right, front and head, as 3D Slicer shows them."""
+        if not self.geometry.oriented:
+            return {}
+        places = self.geometry.placement[:3] @ np.c_[points, np.ones(len(points))].T
+        return dict(zip(("ras_x", "ras_y", "ras_z"), places.round(3), strict=True))
+
     @property
     def axis_codes(self) -> str | None:
         if not self.geometry.oriented or not np.isfinite(self.geometry.affine).all():

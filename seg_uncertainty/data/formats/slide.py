@@ -72,6 +72,11 @@ class SlideSource(ImageSource):
     def pixel_size(self, window: Window) -> float:
         return math.prod(self.sides) / 1e6 if self.sides else 1.0
 
+    def coordinates(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """In pixels of the full resolution, as QuPath counts them."""
+        rows, columns = ((points + 0.5) * np.divide(self.full_shape, self.shape)).astype(int).T
+        return {"slide_x": columns, "slide_y": rows}
+
     def read(self, window: Window | None = None) -> Pixels:
         return self._read(self.shape, window or whole(self.shape))
 

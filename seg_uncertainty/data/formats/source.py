@@ -113,6 +113,10 @@ class ImageSource:
         """The area or volume of a pixel: one number, or one for each pixel of the window."""
         return 1.0
 
+    def coordinates(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Where the pixels at these `(N, axes)` indices lie in the world, as columns of a table."""
+        return {}
+
     def read_as_image(
         self, no_data: float | None = None, *, finds_fills: bool = True, scaled: bool = True
     ) -> None:

@@ -1,0 +1,174 @@
+"""The chance that an object is not real, and the number of real ones.
+
+The chance is a logistic function of the object's size and of its mean probabilities. A calibration fits it
+for each class. It then holds its counts against the true ones, on images that the fit did not see, and a
+quantile of those errors gives the interval (Barber et al., arXiv 1905.02928).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from seg_uncertainty.second_opinion.references import fold_of
+
+COVERAGE = 0.9
+# With fewer images, an interval would rest on their one worst error.
+FEWEST_IMAGES = 20
+# Of the `Evidence.features`, for the log-odds that a predicted object is real, and that a missed one is.
+# They were chosen on the first halves of the scoreboard's sets.
+_WITH_OPINION = np.array([[1.3, 2.1, 0, 0, 0.55], [0, 2.1, 0, 0.5, 0.55]])
+_WITHOUT_OPINION = np.array([[-2.0, 0, 2.9, 0, 0.15], [0, 0, 0, 0, 0]])
+# Objects that touch or go unseen show no doubt, and lower a count by about this share.
+_UNSEEN = 0.05
+# A probability counts as no nearer to 0 or 1 than this.
+_SUREST = 0.01
+_USUAL_PIXELS, _MOST_PIXELS = 100, 1000
+
+
+class Evidence(NamedTuple):
+    """For each object of one image: its class, whether the network missed it, and what speaks for it.
+
+    Attributes:
+        support: The mean probability of its class by a second opinion, or else the same as `confidence`.
+        confidence: The network's mean confidence on its pixels.
+    """
+
+    channel: np.ndarray
+    missed: np.ndarray
+    pixels: np.ndarray
+    support: np.ndarray
+    confidence: np.ndarray
+
+    def features(self) -> np.ndarray:
+        """`(N, 5)`: 1, the log-odds of both means, its size, and how far that lies below its class's."""
+        odds = [logit(mean.clip(_SUREST, 1 - _SUREST)) for mean in (self.support, self.confidence)]
+        size = np.log(self.pixels / _USUAL_PIXELS)
+        sizes, areas = (np.bincount(self.channel, self.pixels * each)[self.channel] for each in (size, 1))
+        bounded = np.minimum(size, math.log(_MOST_PIXELS / _USUAL_PIXELS))
+        return np.stack([np.ones_like(size), *odds, bounded, np.minimum(size - sizes / areas, 0)], axis=1)
+
+
+class Example(NamedTuple):
+    """A calibration's image. `false` is NaN for an object in the mask's void; `true` counts each class."""
+
+    evidence: Evidence
+    false: np.ndarray
+    true: np.ndarray
+
+
+class Estimate(NamedTuple):
+    count: int
+    interval: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class UsualObjects:
+    """Judges objects without a calibration, with a second `opinion` or without. Its doubts are a ranking."""
+
+    opinion: bool
+
+    @property
+    def weights(self) -> np.ndarray:
+        return _WITH_OPINION if self.opinion else _WITHOUT_OPINION
+
+    def doubts(self, evidence: Evidence) -> np.ndarray:
+        return _doubts(self.weights[evidence.missed.astype(int)], evidence)
+
+    def estimate(self, channel: int, doubts: np.ndarray, missed: np.ndarray) -> Estimate:
+        """The likely objects. In a crowd, a few doubtful ones stay, for those that go unseen."""
+        likely, dropped = np.count_nonzero(doubts < 0.5), np.count_nonzero(doubts[~missed] >= 0.5)
+        return Estimate(int(likely + min(dropped, round(_UNSEEN * likely))))
+
+
+@dataclass(frozen=True, eq=False)
+class ObjectModel:
+    """Judges objects as a calibration has learnt to.
+
+    Attributes:
+        weights: `(K, 2, features)`: for each class, as in `UsualObjects`.
+        factor: `(K,)`: the true objects for each real one among the pieces.
+        reach: `(K,)`: how many spreads the true count may lie from the estimate. NaN gives no interval.
+    """
+
+    weights: Tensor
+    factor: Tensor
+    reach: Tensor
+
+    def doubts(self, evidence: Evidence) -> np.ndarray:
+        return _doubts(self.weights.numpy()[evidence.channel, evidence.missed.astype(int)], evidence)
+
+    def estimate(self, channel: int, doubts: np.ndarray, missed: np.ndarray) -> Estimate:
+        expected, spread = self.expected(channel, doubts)
+        count, margin = round(expected), float(self.reach[channel]) * spread
+        if math.isnan(margin):
+            return Estimate(count)
+        low, high = max(0, math.ceil(expected - margin)), math.floor(expected + margin)
+        return Estimate(count, (min(low, count), max(high, count)))
+
+    def expected(self, channel: int, doubts: np.ndarray) -> tuple[float, float]:
+        """The count, and its spread: from the doubts, from objects that touch, and from unseen ones."""
+        count = float(self.factor[channel]) * float((1 - doubts).sum())
+        return count, math.sqrt((doubts * (1 - doubts)).sum() + (0.1 * count) ** 2 + 0.1)
+
+
+def fit_object_model(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
+    """No two of the images may be near copies."""
+    model, count = _fitted(examples, usual), len(examples)
+    if count < FEWEST_IMAGES:
+        return model
+    folds, errors = np.array([fold_of(index, count) for index in range(count)]), []
+    for fold in np.unique(folds):
+        others = _fitted([examples[index] for index in np.flatnonzero(folds != fold)], usual)
+        errors += [_errors(others, examples[index]) for index in np.flatnonzero(folds == fold)]
+    reach = np.sort(errors, axis=0)[math.ceil(COVERAGE * (count + 1)) - 1]
+    return ObjectModel(model.weights, model.factor, torch.from_numpy(reach))
+
+
+def _doubts(weights: np.ndarray, evidence: Evidence) -> np.ndarray:
+    return expit(-(weights * evidence.features()).sum(axis=1))
+
+
+def _errors(model: ObjectModel, example: Example) -> list[float]:
+    """For each class, by how many spreads the estimate misses the true count."""
+    doubts, errors = model.doubts(example.evidence), []
+    for channel, true in enumerate(example.true):
+        expected, spread = model.expected(channel, doubts[example.evidence.channel == channel])
+        errors.append(abs(true - expected) / spread)
+    return errors
+
+
+def _fitted(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
+    """With no intervals."""
+    rows = [
+        (each.evidence.channel, each.evidence.missed, each.evidence.features(), each.false)
+        for each in examples
+    ]
+    channels, missed, features, false = map(np.concatenate, zip(*rows, strict=True))
+    true = np.sum([each.true for each in examples], axis=0)
+    weights, expected = np.tile(usual.weights, (len(true), 1, 1)), np.zeros(len(true))
+    for channel, kind in np.ndindex(weights.shape[:2]):
+        own = (channels == channel) & (missed == kind) & ~np.isnan(false)
+        if own.any():
+            weights[channel, kind] = _logistic(features[own], 1 - false[own], usual.weights[kind])
+            expected[channel] += expit(features[own] @ weights[channel, kind]).sum()
+    return ObjectModel(
+        *map(torch.from_numpy, (weights, (true + 1) / (expected + 1), np.full(len(true), np.nan)))
+    )
+
+
+def _logistic(features: np.ndarray, real: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """The likeliest weights, under a normal prior with unit variance around the `usual` ones."""
+    from scipy.optimize import minimize
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        odds, change = features @ weights, weights - usual
+        value = (np.logaddexp(0, odds) - real * odds).sum() + change @ change / 2
+        return value, features.T @ (expit(odds) - real) + change
+
+    return minimize(loss, usual, jac=True, method="L-BFGS-B").x
