@@ -13,6 +13,7 @@ from seg_uncertainty.core.limits import MAX_PIXELS, MAX_RASTER_PIXELS, MAX_VALUE
 from seg_uncertainty.core.resolution import TOLERANCE, alike
 from seg_uncertainty.core.windows import Window, crop, grid, nearest_pixels, whole, widened
 from seg_uncertainty.data.formats.no_data import find_valid, is_transparency
+from seg_uncertainty.data.formats.resampling import resampled
 from seg_uncertainty.data.formats.slide_levels import Level, check_layout, levels_of, plane_of, stated_mpp
 from seg_uncertainty.data.formats.source import (
     ImageSource,
@@ -24,7 +25,6 @@ from seg_uncertainty.data.formats.source import (
     shown_bands,
 )
 from seg_uncertainty.data.formats.tiff_checks import declared_nodata, declared_scaling, is_tiff
-from seg_uncertainty.data.resampling import resampled
 
 # For finding the glass of a slide that states no resolution: that of a 20× scan.
 _USUAL_MPP = 0.5

@@ -18,9 +18,9 @@ import tifffile
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.resampling import is_reduction
 from seg_uncertainty.data.formats.source import Pixels
 from seg_uncertainty.data.formats.tiff_checks import check_whole, raising_logged_errors
-from seg_uncertainty.data.resampling import is_reduction
 
 _OTHER_PICTURE = re.compile(r"^(label|macro|overview|thumbnail)\b", re.IGNORECASE | re.MULTILINE)
 _APERIO_MPP = re.compile(r"\|\s*MPP\s*=\s*([^|]+)")

@@ -13,6 +13,7 @@ from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats.placing import MaskPosition, on_grid_of
+from seg_uncertainty.data.formats.resampling import is_reduction, resampled
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.label_map import LabelMap
@@ -28,7 +29,6 @@ from seg_uncertainty.data.masks.contents import (
     read_runs,
 )
 from seg_uncertainty.data.masks.names import AnnotationReader, NamedLabels
-from seg_uncertainty.data.resampling import is_reduction, resampled
 
 Encoding = Literal["ids", "colors", "binary"]
 

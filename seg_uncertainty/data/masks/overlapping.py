@@ -15,12 +15,12 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.data import MaskOptions
 from seg_uncertainty.core.windows import Window, grid, whole
 from seg_uncertainty.data.formats.picture import PictureSource
+from seg_uncertainty.data.formats.resampling import is_reduction, resampled
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.data.masks.decoder import Encoding, MaskDecoder
 from seg_uncertainty.data.masks.names import AnnotationReader
-from seg_uncertainty.data.resampling import is_reduction, resampled
 from seg_uncertainty.data.saved.arrays import ORDERS, SavedArray, channels_in, distinct_orders, open_saved
 
 Decide = Callable[[Sequence[Item], MaskOptions, ClassTable | None, int | None], MaskDecoder]

@@ -15,8 +15,8 @@ from seg_uncertainty.core.classes import VOID, ClassTable, LabelCode
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import grid, whole
 from seg_uncertainty.data.formats import open_image, tiff
+from seg_uncertainty.data.formats.resampling import resampled
 from seg_uncertainty.data.formats.slide import SlideSource
-from seg_uncertainty.data.resampling import resampled
 from seg_uncertainty.data.result_formats import ResultFiles, format_of
 from tests.data.reading import noise, read
 from tests.data.slides import GLASS, halved, section, write_pyramid, write_svs

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from seg_uncertainty.core.windows import Window, grid, nearest_pixels
+from seg_uncertainty.data.formats.source import Pixels
 
-Pixels = tuple[np.ndarray, np.ndarray | None]
 # For each new pixel along an axis, the old ones that it covers and their shares: `(taps, pixels)` each.
 Taps = tuple[np.ndarray, np.ndarray]
 
