@@ -13,6 +13,11 @@ from seg_uncertainty.results.by_class import record_classes
 from seg_uncertainty.results.reader import Results
 
 
+def overlapping_class(results: Results) -> str | None:
+    """The name of the class, if these are the results of one among several that overlap."""
+    return results.classes.names[1] if "output_index" in results.run_record.identity else None
+
+
 def write_index(results: Results) -> None:
     rows = [_row(name, own) for name, own in results.by_class.items()]
     page = template("classes.html").render(title=results.path.resolve().name, rows=rows)
@@ -24,7 +29,7 @@ def print_index(results: Results, out: Path) -> None:
     rows = [_row(name, own) for name, own in results.by_class.items()]
     say(f"{counted(min(row['images'] for row in rows), 'image')} mapped into {out}, class by class")
     for row in rows:
-        parts = [] if row["dice"] is None else [f"Dice {row['dice']:.3f}"]
+        parts = [] if row["dice"] is None else [f"foreground Dice {row['dice']:.3f}"]
         if estimate := row["estimate"]:
             parts += [f"mIoU {estimate}"]
         if row["images"] > 1 and row["order"]:
@@ -43,6 +48,7 @@ def _row(name: str, results: Results) -> dict[str, Any]:
         "link": f"{folder}/report.html",
         "images": results.run_record.images,
         "failed": len(results.run_record.failed),
+        "unmet": sum(not each.met for each in results.run_record.requirements),
         "dice": metrics.get("foreground_dice"),
         "miou": metrics.get("miou"),
         "estimate": _estimate(results.estimate),

@@ -18,7 +18,7 @@ class FigureKind:
     def written(self, value: float | None, digits: int = 3) -> str:
         if value is None:
             return "–"
-        return f"{value:.{digits - 2}%}" if self.in_percent else f"{value:.{digits}f}"
+        return f"{value:z.{digits - 2}%}" if self.in_percent else f"{value:z.{digits}f}"
 
 
 _RANGE = "from 0 for none to 1 for a perfect match"

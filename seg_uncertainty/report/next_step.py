@@ -12,6 +12,7 @@ from seg_uncertainty.core.options.base import Options, flag_of
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
 from seg_uncertainty.core.options.run import EvaluateOptions
 from seg_uncertainty.core.options.sources import SourceOptions
+from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.scorecard import Scorecard
 from seg_uncertainty.results.reader import Results
 
@@ -51,7 +52,7 @@ def correct_by_hand(results: Results) -> NextStep:
     return NextStep(
         "Which images are worth correcting?",
         "Choose those that would gain most. Add --to for the format of your annotation tool.",
-        [_command("select", out, "--count", _TO_CORRECT, "--out", f"{out}-to-fix")],
+        [_command("select", _own_folder(results), "--count", _TO_CORRECT, "--out", f"{out}-to-fix")],
     )
 
 
@@ -74,12 +75,17 @@ def _calibrate(settings: Mapping[str, Any]) -> NextStep:
     )
 
 
+def _own_folder(results: Results) -> str:
+    out = _out(results.run_record.settings)
+    return out if overlapping_class(results) is None else f"{out}/{results.path.name}"
+
+
 def _out(settings: Mapping[str, Any]) -> str:
     """The result folder as it was given, in a form that can have an ending added and is never a flag."""
     path = PurePath(settings.get("out") or f"{UNKNOWN_FOLDER}/results")
     if path.name in ("", ".."):
         return f"{UNKNOWN_FOLDER}/results"
-    return f"./{path}" if str(path).startswith("-") else str(path)
+    return f"./{path}" if str(path).startswith("-") else _word(path)
 
 
 def _flags(settings: Mapping[str, Any], *groups: type[Options], without: Sequence[str] = ()) -> list[str]:

@@ -17,6 +17,7 @@ from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
 from seg_uncertainty.drawing.flat_view import SliceStack
+from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.next_step import NextStep, next_step
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
@@ -166,7 +167,8 @@ def write_report(results: Results, parts: PageParts) -> Path:
     details = run.to_json()
     del details["written"]
     page = template("report.html").stream(
-        title=folder.root.resolve().name,
+        title=overlapping_class(results) or folder.root.resolve().name,
+        has_index=overlapping_class(results) is not None,
         run=run,
         parts=parts,
         failed=hide(details["failed"]),
