@@ -22,7 +22,7 @@ def compare_folders(
     _check_destination(out, overwrite)
     a, b = Results(first), Results(second)
     comparison = compare_results(a, b, paired)
-    page = comparison_page(comparison, (a, b)).encode("utf-8", errors="backslashreplace")
+    page = comparison_page(comparison, (a, b), out).encode("utf-8", errors="backslashreplace")
     comparison["checksums"] = {RECORD: _figures_checksum(comparison), PAGE: _checksum(page)}
     # An earlier page must never stand beside the new figures.
     (out / PAGE).unlink(missing_ok=True)

@@ -1,10 +1,13 @@
 """A comparison in plain words, and its page, which loads nothing."""
 
 import base64
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from seg_uncertainty.comparison.changes import A_IS_RIGHT, B_IS_RIGHT, DIFFERENT, change_in
 from seg_uncertainty.comparison.difference import image_gain
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.report.templating import template
@@ -60,23 +63,53 @@ def comparison_notes(comparison: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def comparison_page(comparison: Mapping[str, Any], folders: Sequence[Results]) -> str:
+def comparison_page(comparison: Mapping[str, Any], folders: Sequence[Results], out: Path) -> str:
+    """`out` is the folder that the page will lie in."""
+    pages = [_link(each.folder.page, out) for each in folders]
+
     def shown(sign: int) -> list[dict[str, Any]]:
         rows = [row for row in comparison["images"] if sign * image_gain(row, comparison["image_figure"]) > 0]
-        return [
-            {**row, "pictures": [_thumbnail(each, row["name"]) for each in folders]} for row in rows[:_SHOWN]
-        ]
+        return [_illustrated(row, folders, pages) for row in rows[:_SHOWN]]
 
+    changed = {"Better in B": shown(1), "Better in A": shown(-1)}
     return template("comparison.html").render(
         comparison=comparison,
         sentence=comparison_sentence(comparison),
         notes=list(comparison_notes(comparison)),
         names=[each.path.resolve().name for each in folders],
         folders=_distinct_ends(*(each.path.resolve() for each in folders)),
-        maps=[each.run_record.style.map for each in folders],
+        pages=pages,
+        change_colors={"b": B_IS_RIGHT, "a": A_IS_RIGHT, "neither": DIFFERENT},
         colors={each.id: each.color for each in folders[0].run_record.classes},
-        changed={"Better in B": shown(1), "Better in A": shown(-1)},
+        changed=dict(reversed(changed.items())) if comparison["verdict"] == "a" else changed,
     )
+
+
+def _illustrated(
+    row: Mapping[str, Any], folders: Sequence[Results], pages: Sequence[str | None]
+) -> dict[str, Any]:
+    """An image's row with its pictures, and with links that open it in each run's page."""
+    name = row["name"]
+    change = change_in(name, *folders)
+    place = f"#image={quote(os.fsencode(name))}&compare=labels"
+    if change and change.slice is not None:
+        place += f"&slice={change.slice}"
+    if change:
+        pictures: Mapping[str, str | None] = change.pictures
+    else:
+        pictures = {key: _thumbnail(each, name) for key, each in zip("ab", folders, strict=True)}
+    return {**row, "change": change, "pictures": pictures, "links": [page and page + place for page in pages]}
+
+
+def _link(page: Path, out: Path) -> str | None:
+    """A relative address. None where it would spell out the whole path, or the name of the user's home."""
+    page, out = page.resolve(), out.resolve()
+    shared = next((parent for parent in page.parents if out.is_relative_to(parent)), None)
+    if not page.is_file() or shared is None or shared == shared.parent:
+        return None
+    if page.is_relative_to(home := Path.home().resolve()) and not shared.is_relative_to(home):
+        return None
+    return quote(os.fsencode(Path(os.path.relpath(page, out)).as_posix()))
 
 
 def _distinct_ends(first: Path, second: Path) -> list[str]:

@@ -218,7 +218,7 @@ def test_the_page_loads_nothing_and_keeps_text_as_text(here):
     )
     parser.feed(Path("out/comparison.html").read_text("utf-8"))
     sources = [attributes.get("src", "") for tag, attributes in tags if tag in ("img", "script")]
-    assert len(sources) == 16 and all(source.startswith("data:image/jpeg") for source in sources)
+    assert len(sources) == 4 * 8 and all(source.startswith("data:image/jpeg") for source in sources)
     assert CLASSES[1] in text and MARKUP in text and str(here) not in "".join(text)
 
 

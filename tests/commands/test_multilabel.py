@@ -206,6 +206,9 @@ def test_the_folder_above_the_classes(tmp_path, capsys):
     assert results.run["classes"] == folders and results.by_class["a/b"].run["classes"][1]["name"] == "a/b"
     index = (tmp_path / "all/report.html").read_text()
     assert "&lt;b&gt;up" in index and "<b>" not in index and 'href="a_b.2/report.html"' in index
+    own = (tmp_path / "all/a_b.2/report.html").read_text()
+    assert any(f"<title>{name} ·" in own for name in folders if folders[name] == "a_b.2")
+    assert 'href="../report.html"' in own
 
     (tmp_path / "all/a_b.2/maps/a.npz").unlink()
     assert [len(own.images) for own in su.evaluate(**options, masks="masks").by_class.values()] == [2] * 3
