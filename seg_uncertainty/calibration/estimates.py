@@ -15,6 +15,7 @@ from seg_uncertainty.metrics.counts import class_dice, error_rate, folder_figure
 if TYPE_CHECKING:  # `compare` needs no torch
     from seg_uncertainty.calibration.held_out import HeldOut
 
+# Where there is a background, an estimate also has the foreground's Dice, after these.
 FIGURES = ("pixel_accuracy", "miou", "mean_dice")
 COVERAGE = 0.9
 # Fewer residuals than this bound nothing at that coverage.
@@ -143,12 +144,13 @@ class Estimator:
 
     def folder(self, folder: FolderCounts) -> dict[str, Any]:
         """The contents of estimate.json. An untrusted estimate has no value, and spans 0 to 1."""
+        names = FIGURES if self._background is None else (*FIGURES, "foreground_dice")
         reason = self.reason_to_distrust()
         if not reason and folder.unfamiliar_images > MOST_UNFAMILIAR * folder.images:
             share = f"{folder.unfamiliar_images:,} of {folder.images:,}"
             reason = f"too many images are unlike the calibration's ({share})"
-        value, change = np.full((2, len(FIGURES)), np.nan)
-        low, high = np.zeros(len(FIGURES)), np.ones(len(FIGURES))
+        value, change = np.full((2, len(names)), np.nan)
+        low, high = np.zeros(len(names)), np.ones(len(names))
         if not reason:
             residuals = self._residuals(folder)
             if residuals.excess > _MOST_EXCESS:
@@ -157,7 +159,7 @@ class Estimator:
                 value, low, high, change = self._folder_figures(folder, residuals)
         estimate: dict[str, Any] = {
             name: {"value": _rounded(value[at]), "low": _rounded(low[at]), "high": _rounded(high[at])}
-            for at, name in enumerate(FIGURES)
+            for at, name in enumerate(names)
         }
         estimate["trusted"] = reason is None
         if reason:
@@ -167,7 +169,7 @@ class Estimator:
             "images": folder.images,
             "unfamiliar": folder.unfamiliar_images,
             "calibration_images": len(self._true),
-            "change_from_calibration": dict(zip(FIGURES, map(_rounded, change), strict=True)),
+            "change_from_calibration": dict(zip(names, map(_rounded, change), strict=True)),
         }
 
     def prefers_dice(self) -> bool:
@@ -210,7 +212,7 @@ class Estimator:
     def _folder_figures(self, folder: FolderCounts, residuals: _Residuals) -> tuple[np.ndarray, ...]:
         """The FIGURES, their low and high ends, and their change from the calibration's."""
         familiar = folder.familiar * folder.present
-        uncorrected = _expected_figures(familiar, self._void)
+        uncorrected = _expected_figures(familiar, self._void, self._background)
         # A bootstrap that understates how far the mix of classes moves does so for the residual too.
         allowance = np.hypot(
             UNNOTICED * (uncorrected - residuals.calibration), residuals.excess * residuals.margin
@@ -220,11 +222,13 @@ class Estimator:
         low, high = (value - margin).clip(0, 1), (value + margin).clip(0, 1)
         if folder.unfamiliar_images:
             # They take the same share of what is right, or of what is wrong, from each end.
-            worst, best = hidden_range(familiar, folder.unfamiliar[0], self._void)
+            worst, best = hidden_range(familiar, folder.unfamiliar[0], self._void, self._background)
             low = low * worst / uncorrected.clip(1e-9)
             high = 1 - (1 - high) * (1 - best) / (1 - uncorrected).clip(1e-9)
             present = folder.present | (folder.unfamiliar[0] > 0)
-            uncorrected = _expected_figures((folder.familiar + folder.unfamiliar) * present, self._void)
+            uncorrected = _expected_figures(
+                (folder.familiar + folder.unfamiliar) * present, self._void, self._background
+            )
             value = (uncorrected + residuals.shift).clip(low, high)
         return value, low, high, uncorrected - residuals.calibration
 
@@ -236,10 +240,14 @@ class Estimator:
 
         def figures(weights: np.ndarray) -> np.ndarray:
             counts = np.tensordot(weights, self._expected, 1)
-            return _expected_figures(counts * (weights @ present > 0)[..., None, :], self._void)
+            return _expected_figures(
+                counts * (weights @ present > 0)[..., None, :], self._void, self._background
+            )
 
         def residual(weights: np.ndarray) -> np.ndarray:
-            return folder_figures(np.tensordot(weights, self._true, 1), self._void) - figures(weights)
+            return folder_figures(
+                np.tensordot(weights, self._true, 1), self._void, self._background
+            ) - figures(weights)
 
         # Each row of weights is one resample: of the calibration itself, or of a folder like it. Neighbours
         # are drawn together, since frames of one clip say less than as many separate ones.
@@ -258,21 +266,21 @@ class Estimator:
         return _Residuals(figures(np.ones(known)), residual(np.ones(known)), margin, float(excess))
 
 
-def _expected_figures(counts: np.ndarray, void: int | None) -> np.ndarray:
+def _expected_figures(counts: np.ndarray, void: int | None, background: int | None) -> np.ndarray:
     """The FIGURES of counts without their absent classes. What was expected of those is still wrong."""
-    figures = folder_figures(counts, void)
+    figures = folder_figures(counts, void, background)
     figures[..., 0] = counts[..., 1, :].sum(axis=-1) / counts[..., 0, :].sum(axis=-1).clip(1e-9)
     return figures
 
 
 def hidden_range(
-    known: np.ndarray, predicted: np.ndarray, void: int | None = None
+    known: np.ndarray, predicted: np.ndarray, void: int | None = None, background: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The worst and the best FIGURES of `known` counts, joined by `(K,)` `predicted` pixels of any truth.
 
     At best those are all right. At worst they are all wrong, and truly of the classes that this hurts most.
     """
-    best = _expected_figures(known + predicted, void)
+    best = _expected_figures(known + predicted, void, background)
     hits = known[1]
     sizes = known[0] + predicted + known[2]
     # A pixel that is wrong can be of any class but the one that was predicted.
@@ -283,7 +291,11 @@ def hidden_range(
     accuracy = hits.sum() / (known[0] + predicted).sum()
     miou = _least_mean_ratio(hits[scored], (sizes - hits)[scored], room[scored], predicted.sum())
     dice = _least_mean_ratio(2 * hits[scored], sizes[scored], room[scored], predicted.sum())
-    return np.array([accuracy, miou, dice]), best
+    worst = [accuracy, miou, dice]
+    if background is not None:
+        scored[background] = False
+        worst.append(_least_mean_ratio(2 * hits[scored], sizes[scored], room[scored], predicted.sum()))
+    return np.array(worst), best
 
 
 def _least_mean_ratio(
@@ -345,7 +357,7 @@ def _mix_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _root_mean_square(values: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.nanmean(values**2, axis=0))
+    return np.sqrt(np.ma.filled(np.ma.masked_invalid(values**2).mean(axis=0), np.nan))
 
 
 def _shares(areas: np.ndarray, counts: np.ndarray) -> np.ndarray:

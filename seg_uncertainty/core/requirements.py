@@ -10,9 +10,9 @@ from decimal import Decimal
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.options.values import fold
 
-ESTIMATED = ("miou", "mean_dice", "pixel_accuracy")
+ESTIMATED = ("miou", "mean_dice", "pixel_accuracy", "foreground_dice")
 # The figures at the top of metrics.json, and the highest value of each.
-_HIGHEST = dict.fromkeys((*ESTIMATED, "foreground_dice", "class_accuracy", "ece"), 1.0)
+_HIGHEST = dict.fromkeys((*ESTIMATED, "class_accuracy", "ece"), 1.0)
 _HIGHEST |= {"brier": 2.0, "nll": math.inf}
 _SIGNS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _OTHER_SIGNS = str.maketrans({"≥": ">=", "⩾": ">=", "≧": ">=", "≤": "<=", "⩽": "<=", "≦": "<="})

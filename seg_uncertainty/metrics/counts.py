@@ -25,10 +25,17 @@ def mean_dice(counts: np.ndarray, left_out: Sequence[int] = ()) -> np.ndarray:
     return _mean(np.delete(class_dice(counts), list(left_out), axis=-1))
 
 
-def folder_figures(counts: np.ndarray, void: int | None = None) -> np.ndarray:
-    """`(..., 3)`: the pixel accuracy, the mIoU and the mean Dice. The channel `void` is no class."""
-    dice = np.delete(class_dice(counts), [] if void is None else [void], axis=-1)
-    return np.stack([1 - error_rate(counts), _mean(dice / (2 - dice)), _mean(dice)], axis=-1)
+def folder_figures(counts: np.ndarray, void: int | None = None, background: int | None = None) -> np.ndarray:
+    """`(..., 3)`: the pixel accuracy, the mIoU and the mean Dice. The channel `void` is no class.
+
+    With a `background`, a fourth is the mean Dice of the other classes.
+    """
+    left_out = [] if void is None else [void]
+    dice = np.delete(class_dice(counts), left_out, axis=-1)
+    figures = [1 - error_rate(counts), _mean(dice / (2 - dice)), _mean(dice)]
+    if background is not None:
+        figures.append(mean_dice(counts, [*left_out, background]))
+    return np.stack(figures, axis=-1)
 
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:

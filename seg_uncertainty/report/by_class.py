@@ -8,6 +8,7 @@ from urllib.parse import quote
 from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.console import counted, say
 from seg_uncertainty.report.estimate import spelt
+from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.report.templating import template
 from seg_uncertainty.results.by_class import record_classes
 from seg_uncertainty.results.reader import Results
@@ -31,7 +32,7 @@ def print_index(results: Results, out: Path) -> None:
     for row in rows:
         parts = [] if row["dice"] is None else [f"foreground Dice {row['dice']:.3f}"]
         if estimate := row["estimate"]:
-            parts += [f"mIoU {estimate}"]
+            parts += [estimate]
         if row["images"] > 1 and row["order"]:
             parts += [f"{row['order']} in {row['worst']}"]
         say(f"  {row['name']}: {', '.join(parts) or out / row['folder']}")
@@ -68,8 +69,7 @@ def _order(results: Results) -> str | None:
 def _estimate(estimate: dict[str, Any] | None) -> str | None:
     if not estimate:
         return None
-    return (
-        f"estimated at {spelt(estimate['miou'], '.2f')}"
-        if estimate["trusted"]
-        else "not estimated with any trust"
-    )
+    if not estimate["trusted"]:
+        return "no estimate can be trusted"
+    key = "foreground_dice" if estimate.get("foreground_dice", {}).get("value") is not None else "miou"
+    return f"estimated {FIGURES[key].title} {spelt(estimate[key], key)}"

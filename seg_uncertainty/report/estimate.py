@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from seg_uncertainty.report.figures import FIGURES
+
+_SAID = ("foreground_dice", "miou", "mean_dice", "pixel_accuracy")
+
 
 def estimate_sentence(estimate: Mapping[str, Any] | None) -> str | None:
     """From the contents of estimate.json."""
@@ -12,16 +16,13 @@ def estimate_sentence(estimate: Mapping[str, Any] | None) -> str | None:
         return (
             f"The quality of these labels cannot be estimated with any trust, because {estimate['reason']}."
         )
-    right, miou, dice = (estimate[name] for name in ("pixel_accuracy", "miou", "mean_dice"))
+    known = [key for key in _SAID if estimate.get(key, {}).get("value") is not None]
+    figures = ", ".join(f"{FIGURES[key].title} {spelt(estimate[key], key)}" for key in known)
     return (
-        f"If these images are like the calibration's, about {spelt(right, '.1%')} of the pixels are "
-        f"right, the mIoU is {spelt(miou, '.2f')} and the mean Dice {spelt(dice, '.2f')}, with "
-        f"{estimate['coverage']:.0%} intervals."
+        f"If these images are like the calibration's: {figures}, with {estimate['coverage']:.0%} intervals."
     )
 
 
-def spelt(figure: Mapping[str, float | None], spec: str) -> str:
-    value, low, high = (
-        "?" if figure[key] is None else format(figure[key], spec) for key in ("value", "low", "high")
-    )
+def spelt(figure: Mapping[str, float | None], key: str) -> str:
+    value, low, high = (FIGURES[key].written(figure[end]) for end in ("value", "low", "high"))
     return f"{value} ({low} to {high})"

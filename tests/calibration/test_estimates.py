@@ -176,8 +176,8 @@ def test_the_hidden_range_is_that_of_every_truth_that_a_few_pixels_could_have(vo
     figures = []
     for truth in map(np.array, product(range(3), repeat=len(labels))):
         more = [np.bincount(each, minlength=3) for each in (labels, truth[truth == labels], truth)]
-        figures.append(folder_figures(known + more, void))
-    worst, best = hidden_range(known, np.bincount(labels, minlength=3), void)
+        figures.append(folder_figures(known + more, void, background=0))
+    worst, best = hidden_range(known, np.bincount(labels, minlength=3), void, background=0)
     np.testing.assert_allclose(best, np.max(figures, axis=0))
     # The bound may share one pixel out among several classes.
     assert (worst <= np.min(figures, axis=0) + 1e-9).all()
@@ -194,6 +194,18 @@ def test_a_folders_interval_holds_whatever_its_unfamiliar_images_hide(wrong, siz
     for name, value in zip(("pixel_accuracy", "miou", "mean_dice"), folder_figures(true.sum(0)), strict=True):
         assert found["trusted"] and found[name]["low"] <= value <= found[name]["high"]
     assert clear["high"] - clear["low"] < 0.1
+
+
+def test_the_foregrounds_dice_is_estimated_where_there_is_a_background_and_a_foreground():
+    calibration, (expected, true) = images(40, 0, 1.4), images(20, 1, 1.4)
+    assert "foreground_dice" not in folder_estimate(estimator(*calibration), expected)
+    fitted = estimator(*calibration, background=0)
+    predicted, right, labelled = true.sum(axis=0)[:, 1]
+    dice = folder_estimate(fitted, expected)["foreground_dice"]
+    assert dice["low"] < 2 * right / (predicted + labelled) < dice["high"] < dice["low"] + 0.1
+    blank = counts(np.tile([1000, 0], (20, 1)), 0.0)
+    mostly_blank = [np.concatenate([each[:10], blank]) for each in calibration]
+    assert folder_estimate(estimator(*mostly_blank, background=0), blank)["foreground_dice"]["value"] is None
 
 
 def test_errors_that_are_expected_of_an_absent_class_count_in_the_error_rate():

@@ -65,11 +65,11 @@ def test_the_estimates_are_near_the_truth_that_stands_beside_them(new, capsys):
     )
     assert judged["areas"]["corrected_error"] < judged["areas"]["counted_error"]
     assert results.metrics["foreground_dice"] == pytest.approx(results.metrics["dice"]["1"])
-    for name in ("pixel_accuracy", "miou", "mean_dice"):
+    for name in ("pixel_accuracy", "miou", "mean_dice", "foreground_dice"):
         assert (
             estimate[name]["value"] == pytest.approx(results.metrics[name], abs=0.02) and estimate["trusted"]
         )
-    sentence = f"the mIoU is {estimate['miou']['value']:.2f}"
+    sentence = f"foreground Dice {estimate['foreground_dice']['value']:.3f} ("
     assert sentence in capsys.readouterr().out
     assert f"{estimate['miou']['value']:.3f} (" in (results.path / "report.html").read_text("utf-8")
 

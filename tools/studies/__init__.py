@@ -5,6 +5,7 @@ TOOLS = {
     "camvid": "train the CamVid networks and score every method",
     "calibration": "the error map, the label sets and the image score",
     "second-opinion": "the second opinion and the estimates",
+    "foreground-dice": "how often the interval of the estimated foreground Dice holds",
     "other-fields": "the same on scans, defects and aerial images",
     "hippocampus": "train and score a 3D network",
     "audit": "find errors that were planted in masks",
