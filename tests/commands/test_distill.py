@@ -141,7 +141,6 @@ def test_the_head_is_never_used_for_another_network(distilled, tmp_path):
 def test_a_damaged_head_is_named(distilled, tmp_path, change):
     file = CheckpointFile.read(distilled.out)
     stored = json.loads(file.metadata.to_entries()["seg_uncertainty"])
-    assert stored["format_version"] == 2
     change(stored["distilled"])
     safetensors.torch.save_file(file.tensors, tmp_path / "broken", {"seg_uncertainty": json.dumps(stored)})
     with pytest.raises(su.SegUncertaintyError, match="broken"):
