@@ -55,8 +55,8 @@ def is_finished_model(path: Path) -> bool:
     return is_onnx(path) or program_kind(path) is not None
 
 
-def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Source:
-    paths = settings.checkpoint
+def onnx_source(options: Onnx, device: torch.device, asked: InputSpec) -> Source:
+    paths = options.checkpoint
     kinds = [is_finished_model(path) for path in paths]
     if not all(kinds):
         raise InputError(
@@ -64,16 +64,16 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
             "not; an ensemble cannot mix the two, so export all members or none"
         )
     uses_runtime = not all(map(program_kind, paths))
-    gpu = (device.index or 0) if uses_runtime and settings.device != "cpu" and has_cuda() else None
-    loaded = [_load_member(path, settings, device, gpu, asked) for path in paths]
+    gpu = (device.index or 0) if uses_runtime and options.device != "cpu" and has_cuda() else None
+    loaded = [_load_member(path, options, device, gpu, asked) for path in paths]
     check_agreement(paths, list(map(_interface, loaded)))
     members = [each.member for each in loaded]
     first, spec, file = loaded[0]
     if first.session.device.type == "cpu":
-        _explain_cpu(settings.device, device, tried=gpu is not None)
+        _explain_cpu(options.device, device, tried=gpu is not None)
         device = first.session.device
-    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    sampling, calibration = settings.group(SamplingOptions).replace(**asked.reading), None
+    fused_kernels(options.backend, device, 0)  # refuses a backend that cannot run here
+    sampling, calibration = options.group(SamplingOptions).replace(**asked.reading), None
     if isinstance(first, ExportedMember) and len(members) == 1:
         predictor: OnnxPredictor = ExportedPredictor(first, sampling, device)
         if head := first.exported.metadata.distilled:
@@ -86,16 +86,16 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
             note("the files are an ensemble, so no distilled head or calibration in them is used")
     identity = {
         "checkpoint": [member.session.sha256 for member in members],
-        "flips": settings.flips,
-        "size_multiple": settings.size_multiple,
+        "flips": options.flips,
+        "size_multiple": options.size_multiple,
         **asked.reading,
     }
     return Source(
         predictor,
-        *_classes(file, first.output_reader.outputs, settings),
+        *_classes(file, first.output_reader.outputs, options),
         spec,
         identity,
-        tile=_tile(members, settings.tile, spec.resize) or _limited_tile(members, settings.size_multiple),
+        tile=_tile(members, options.tile, spec.resize) or _limited_tile(members, options.size_multiple),
         device=first.session.device,
         sampled=False,
         calibration=calibration,
@@ -105,15 +105,15 @@ def onnx_source(settings: Onnx, device: torch.device, asked: InputSpec) -> Sourc
     )
 
 
-def _refuse_settled(settings: Onnx) -> None:
-    for name in filter(settings.changed, _SETTLED_BY_EXPORT):
+def _refuse_settled(options: Onnx) -> None:
+    for name in filter(options.changed, _SETTLED_BY_EXPORT):
         raise InputError(
             f"{flag_of(name)} does not apply to this ONNX model: that was settled when it was exported"
         )
 
 
 def _load_member(
-    path: Path, settings: Onnx, device: torch.device, gpu: int | None, asked: InputSpec
+    path: Path, options: Onnx, device: torch.device, gpu: int | None, asked: InputSpec
 ) -> _Loaded:
     model = None if program_kind(path) else OnnxFile.read(path)
     exported = model.exported if model else None
@@ -122,7 +122,7 @@ def _load_member(
         if model:
             session: Session = OnnxSession(model, gpu, asked.in_channels)
         else:
-            session = ProgramSession(path, device, asked.in_channels, trusted=settings.trust_code)
+            session = ProgramSession(path, device, asked.in_channels, trusted=options.trust_code)
         note(f"{path}: takes {session}")
         takes_bytes, dims = session.dtype == torch.uint8, len(session.sides)
         stored = _raw_bytes(asked) if takes_bytes else file.stored_spec(asked)
@@ -130,13 +130,13 @@ def _load_member(
         spec = replace(asked.over(stored, assumed), in_channels=session.channels).fitted_to(dims)
         note_feeding(path, spec, assumed=not takes_bytes and is_assumed(file, asked))
         if exported and exported.intact:
-            _refuse_settled(settings)
+            _refuse_settled(options)
             return _Loaded(ExportedMember(session, exported), spec, file)
         if exported:
             warn(f"{path} was changed after its export, so only its probs are read, with no calibration")
             spec = replace(spec, **asked.reading)  # the file's own are those of the network inside it
-        sampling = settings.group(SamplingOptions).replace(**spec.reading)
-        return _Loaded(OnnxMember(session, sampling, spec.scaling, asks_overlap(settings)), spec, file)
+        sampling = options.group(SamplingOptions).replace(**spec.reading)
+        return _Loaded(OnnxMember(session, sampling, spec.scaling, asks_overlap(options)), spec, file)
 
 
 def _raw_bytes(asked: InputSpec) -> InputSpec:
@@ -173,12 +173,12 @@ def _explain_cpu(asked: str, device: torch.device, *, tried: bool) -> None:
     warn(f"the model runs on the CPU: {cause}, or confirm it with --device cpu")
 
 
-def _classes(file: CheckpointFile, count: int, settings: Onnx) -> tuple[ClassTable, int | None]:
+def _classes(file: CheckpointFile, count: int, options: Onnx) -> tuple[ClassTable, int | None]:
     def fitting(given: ClassTable | None, ignore: int | None) -> tuple[ClassTable, int | None]:
-        flagged = settings.as_flagged(given) if given else None
-        return file.classes_and_void(count, flagged, ignore, asks_overlap(settings))
+        flagged = options.as_flagged(given) if given else None
+        return file.classes_and_void(count, flagged, ignore, asks_overlap(options))
 
-    return load_with_classes(fitting, settings.classes, settings.ignore)
+    return load_with_classes(fitting, options.classes, options.ignore)
 
 
 def _tile(members: Sequence[AnyMember], asked: tuple[int, ...], resize: Resize | None) -> tuple[int, ...]:

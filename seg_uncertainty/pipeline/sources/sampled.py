@@ -19,21 +19,21 @@ from seg_uncertainty.moments.backends import fused_kernels
 from seg_uncertainty.pipeline.sources.source import Source
 
 
-def sampled_source(settings: Network, device: torch.device, asked: InputSpec) -> Source:
-    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    members = load_members(settings, asked)
+def sampled_source(options: Network, device: torch.device, asked: InputSpec) -> Source:
+    fused_kernels(options.backend, device, 0)  # refuses a backend that cannot run here
+    members = load_members(options, asked)
     first = members[0]
-    settings = settings.replace(**first.spec.reading)
-    identity = settings.identity() | {
+    options = options.replace(**first.spec.reading)
+    identity = options.identity() | {
         "checkpoint": [member.sha256 for member in members if member.sha256],
         # The user's code can change between runs, and with it a dropout rate, while the weights stay.
-        "layers": digest_layers(first.model) if settings.model_factory else None,
+        "layers": digest_layers(first.model) if options.model_factory else None,
     }
     if head := head_of(first.model) if len(members) == 1 else None:
         note(head.record.notice)
         identity["distilled"] = weights_sha256([head])
     networks = [methods.call(member.model, "to", device) for member in members]
-    predictor = network_predictor(networks, settings.replace(device=str(device)))
+    predictor = network_predictor(networks, options.replace(device=str(device)))
     return Source(
         predictor,
         first.classes,
@@ -41,12 +41,12 @@ def sampled_source(settings: Network, device: torch.device, asked: InputSpec) ->
         first.spec,
         identity,
         sampled=head is None,
-        code=factory_code(first.model, settings.model_factory),
+        code=factory_code(first.model, options.model_factory),
         trained_on=frozenset().union(*(member.trained_on for member in members)),
         assumed_for=networks[0] if first.is_assumed else None,
         members=members,
     )
 
 
-def load_members(settings: Network, asked: InputSpec | None = None) -> list[Checkpoint]:
-    return load_with_classes(partial(load_networks, settings, asked=asked), settings.classes, settings.ignore)
+def load_members(options: Network, asked: InputSpec | None = None) -> list[Checkpoint]:
+    return load_with_classes(partial(load_networks, options, asked=asked), options.classes, options.ignore)

@@ -32,37 +32,37 @@ from seg_uncertainty.pipeline.sources.source import Source
 _TILE_VALUES = 2**26
 
 
-def probabilities_source(settings: Probabilities, images: ImageOptions, device: torch.device) -> Source:
-    roots = settings.probabilities
-    fused_kernels(settings.backend, device, 0)  # refuses a backend that cannot run here
-    table = read_classes(settings.classes, ignore=settings.ignore)[0] if settings.classes else None
-    listed = len(settings.as_flagged(table)) if table else None
+def probabilities_source(options: Probabilities, images: ImageOptions, device: torch.device) -> Source:
+    roots = options.probabilities
+    fused_kernels(options.backend, device, 0)  # refuses a backend that cannot run here
+    table = read_classes(options.classes, ignore=options.ignore)[0] if options.classes else None
+    listed = len(options.as_flagged(table)) if table else None
     items = paired_items(images, roots, "probability")
-    items, count = read_folders(items, settings, listed)
-    classes, void = _classes(settings, count, listed)
+    items, count = read_folders(items, options, listed)
+    classes, void = _classes(options, count, listed)
     for index, root in enumerate(roots):
         files = [item.saved[index] for item in items if not item.saved[index].fault]
         kinds = " and ".join(sorted({file.values for file in files}))
         axes = " and ".join(sorted({file.axes for file in files}))
         note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
     each, problems = len(classes.problems[0].classes), len(classes.problems)
-    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, settings.backend, problems)
+    predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, options.backend, problems)
     identity: dict[str, Any] = {
         "probabilities": _places(roots),
-        "output": settings.output,
-        "axes": settings.axes,
+        "output": options.output,
+        "axes": options.axes,
     }
-    if settings.probability_max:
-        identity["probability_max"] = settings.probability_max
-    saved = SavedOutputs(items, classes, stated=settings.output != "auto")
-    tile = settings.tile or _tile(len(roots), each * problems)
+    if options.probability_max:
+        identity["probability_max"] = options.probability_max
+    saved = SavedOutputs(items, classes, stated=options.output != "auto")
+    tile = options.tile or _tile(len(roots), each * problems)
     return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
 
 
 def labels_source(
-    settings: Labels, images: ImageOptions, device: torch.device, class_map: ClassMap | None = None
+    options: Labels, images: ImageOptions, device: torch.device, class_map: ClassMap | None = None
 ) -> Source:
-    root = settings.labels
+    root = options.labels
     assert root is not None
     if isinstance(images, MaskOptions) and images.label_map and not class_map:
         warn("--label-map turns the ids of the masks alone; --class-map turns those of --labels")
@@ -76,14 +76,14 @@ def labels_source(
     decoder = decide_labels(
         items,
         root,
-        class_map.classes if class_map else settings.classes,
-        class_map.ignore if class_map else settings.ignore,
+        class_map.classes if class_map else options.classes,
+        class_map.ignore if class_map else options.ignore,
         class_map=class_map,
         count=count,
         position=position,
-        overlap=asks_overlap(settings),
+        overlap=asks_overlap(options),
     )
-    problems = settings.as_flagged(decoder.classes).problems
+    problems = options.as_flagged(decoder.classes).problems
     description = decoder.description.replace("masks", "labels", 1).replace("--label-map", "--class-map")
     note(f"{len(decoder.classes)} classes in {root}: {description}")
     predictor = SavedPredictor(SAVED_LABELS, 1, len(problems[0].classes), device, problems=len(problems))
@@ -110,17 +110,17 @@ def _refuse_names(class_map: ClassMap, root: Path) -> None:
         )
 
 
-def _classes(settings: Probabilities, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
+def _classes(options: Probabilities, count: int, listed: int | None) -> tuple[ClassTable, int | None]:
     outputs = None if listed == count else count  # some networks have an output for the void row too
-    classes, void = read_classes(settings.classes or str(count), ignore=settings.ignore, outputs=outputs)
-    if integer(settings.classes) == count and classes.ids[-1] == count:
+    classes, void = read_classes(options.classes or str(count), ignore=options.ignore, outputs=outputs)
+    if integer(options.classes) == count and classes.ids[-1] == count:
         raise InputError(
             f"--classes {count} --ignore {void} does not say whether the files have a channel for {void}; if "
             f"so, leave out --classes or give it a name for each channel, and if not, a table whose ids "
             f"leave out {void}"
         )
-    classes = settings.as_flagged(classes)
-    check_outputs(count, classes, void, f"the model behind {settings.probabilities[0]}")
+    classes = options.as_flagged(classes)
+    check_outputs(count, classes, void, f"the model behind {options.probabilities[0]}")
     return classes, void
 
 

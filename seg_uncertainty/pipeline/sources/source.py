@@ -47,11 +47,11 @@ class Source:
     members: Sequence[Checkpoint] = ()  # the PyTorch networks, before any class map
 
 
-def given_source(predictor: Predictor, settings: Settings, asked: InputSpec) -> Source:
-    """For a predictor that is already made. The settings say what a checkpoint would."""
-    if settings.classes is None:
+def given_source(predictor: Predictor, options: Settings, asked: InputSpec) -> Source:
+    """For a predictor that is already made. The options say what a checkpoint would."""
+    if options.classes is None:
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
-    classes, void = read_classes(settings.classes, ignore=settings.ignore)
-    classes = settings.as_flagged(classes)
+    classes, void = read_classes(options.classes, ignore=options.ignore)
+    classes = options.as_flagged(classes)
     spec = asked.over(InputSpec(normalization=PRESETS["unit"]))
     return Source(predictor, classes, void, spec, {"predictor": type(predictor).__qualname__})
