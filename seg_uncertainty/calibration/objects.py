@@ -24,8 +24,10 @@ FEWEST_IMAGES = 20
 # They were chosen on the first halves of the scoreboard's sets.
 _WITH_OPINION = np.array([[1.3, 2.1, 0, 0, 0.55], [0, 2.1, 0, 0.5, 0.55]])
 _WITHOUT_OPINION = np.array([[-2.0, 0, 2.9, 0, 0.15], [0, 0, 0, 0, 0]])
-# Objects that touch or go unseen show no doubt, and lower a count by about this share.
-_UNSEEN = 0.05
+# Objects that touch or go unseen show no doubt, and may lower a count by this share.
+_UNSEEN = 0.1
+# Among so many objects or more, one of twice the median size may well be two that touch.
+_CROWD = 10
 # A probability counts as no nearer to 0 or 1 than this.
 _SUREST = 0.01
 _USUAL_PIXELS, _MOST_PIXELS = 100, 1000
@@ -80,10 +82,13 @@ class UsualObjects:
     def doubts(self, evidence: Evidence) -> np.ndarray:
         return _doubts(self.weights[evidence.missed.astype(int)], evidence)
 
-    def estimate(self, channel: int, doubts: np.ndarray, missed: np.ndarray) -> Estimate:
-        """The likely objects. In a crowd, a few doubtful ones stay, for those that go unseen."""
-        likely, dropped = np.count_nonzero(doubts < 0.5), np.count_nonzero(doubts[~missed] >= 0.5)
-        return Estimate(int(likely + min(dropped, round(_UNSEEN * likely))))
+    def estimate(self, evidence: Evidence, doubts: np.ndarray, channel: int) -> Estimate:
+        """The likely objects of a class. In a crowd, doubtful ones stay for those that are not told apart."""
+        own = evidence.channel == channel
+        sizes = evidence.pixels[own & (doubts < 0.5)]
+        dropped = np.count_nonzero(own & (doubts >= 0.5) & ~evidence.missed)
+        touching = (sizes // (2 * np.median(sizes))).sum() if len(sizes) >= _CROWD else 0
+        return Estimate(len(sizes) + int(min(dropped, max(touching, round(_UNSEEN * len(sizes))))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +108,8 @@ class ObjectModel:
     def doubts(self, evidence: Evidence) -> np.ndarray:
         return _doubts(self.weights.numpy()[evidence.channel, evidence.missed.astype(int)], evidence)
 
-    def estimate(self, channel: int, doubts: np.ndarray, missed: np.ndarray) -> Estimate:
-        expected, spread = self.expected(channel, doubts)
+    def estimate(self, evidence: Evidence, doubts: np.ndarray, channel: int) -> Estimate:
+        expected, spread = self.expected(channel, doubts[evidence.channel == channel])
         count, margin = round(expected), float(self.reach[channel]) * spread
         if math.isnan(margin):
             return Estimate(count)

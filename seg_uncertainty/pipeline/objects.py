@@ -10,7 +10,14 @@ import numpy as np
 from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.near_copies import group_near_copies
-from seg_uncertainty.calibration.objects import Evidence, Example, ObjectModel, UsualObjects, fit_object_model
+from seg_uncertainty.calibration.objects import (
+    Estimate,
+    Evidence,
+    Example,
+    ObjectModel,
+    UsualObjects,
+    fit_object_model,
+)
 from seg_uncertainty.calibration.samples import ImageSamples
 from seg_uncertainty.core.prediction import Block, Take
 from seg_uncertainty.data.formats.source import ImageSource
@@ -45,19 +52,23 @@ def with_objects(
     judge = model or UsualObjects(opinion="seen" in fields.maps)
     pieces = predicted_and_missed(fields, left_out, source.pixel_size)
     pieces = pieces[np.lexsort([*pieces["start"].T[::-1], is_missed(pieces)])]
+    evidence = _evidence(pieces)
     objects = {name: pieces[name] for name in ("pixels", "area", "start", "stop")} | {
-        "channel": pieces["key"] - 1,
-        "missed": is_missed(pieces),
+        "channel": evidence.channel,
+        "missed": evidence.missed,
         "false": is_false(pieces),
         "point": point_in(pieces),
         # Labels alone show no doubt.
-        "doubt": judge.doubts(_evidence(pieces)) if run.maps else np.full(len(pieces), np.nan),
+        "doubt": judge.doubts(evidence) if run.maps else np.full(len(pieces), np.nan),
     }
     if len(pieces):
         objects |= source.coordinates(objects["point"])
     true = None if fields.target is None else true_counts(fields, left_out, len(run.classes))
     counted = [channel for channel in range(len(run.classes)) if channel not in left_out]
-    counts = [_count(objects, channel, judge, true) for channel in counted]
+    doubts = np.nan_to_num(objects["doubt"])
+    counts = [
+        _count(objects, channel, judge.estimate(evidence, doubts, channel), true) for channel in counted
+    ]
     if record.columns.unfamiliar:
         counts = [count.replace(low=None, high=None) for count in counts]
     listed, unlisted = _likely_mistakes(objects, region_limit(format_of(source.kind)))
@@ -65,18 +76,13 @@ def with_objects(
     return record.replace(counts=counts, objects=listed, unlisted=cut), objects
 
 
-def _count(
-    objects: ObjectColumns, channel: int, judge: ObjectModel | UsualObjects, true: np.ndarray | None
-) -> Count:
-    doubts, missed, false = (
-        objects[name][objects["channel"] == channel] for name in ("doubt", "missed", "false")
-    )
-    estimate = judge.estimate(channel, np.nan_to_num(doubts), missed)
+def _count(objects: ObjectColumns, channel: int, estimate: Estimate, true: np.ndarray | None) -> Count:
+    false = objects["false"][(objects["channel"] == channel) & ~objects["missed"]]
     low, high = estimate.interval or (None, None)
-    count = Count(channel=channel, count=int(np.sum(~missed)), estimate=estimate.count, low=low, high=high)
+    count = Count(channel=channel, count=len(false), estimate=estimate.count, low=low, high=high)
     if true is None:
         return count
-    judged = false[~missed & ~np.isnan(false)]
+    judged = false[~np.isnan(false)]
     true_count, found = true[:, channel].tolist()
     return count.replace(true_count=true_count, found=found, judged=len(judged), false=int(judged.sum()))
 

@@ -49,7 +49,7 @@ def test_a_calibration_gives_the_true_chance_and_intervals_that_hold_nine_times_
     for evidence, _, [true] in (example(rng) for _ in range(1000)):
         doubts = model.doubts(evidence)
         errors += [*(doubts - expit(3 - 2 * logit(evidence.confidence)))]
-        low, high = model.estimate(0, doubts, evidence.missed).interval
+        low, high = model.estimate(evidence, doubts, 0).interval
         covered.append(low <= true <= high)
     assert np.abs(errors).mean() < 0.03 and 0.86 < np.mean(covered) < 0.95
 
@@ -57,4 +57,23 @@ def test_a_calibration_gives_the_true_chance_and_intervals_that_hold_nine_times_
 def test_a_few_images_give_no_interval():
     rng = np.random.default_rng(0)
     model = fit_object_model([example(rng) for _ in range(19)], UsualObjects(opinion=False))
-    assert model.estimate(0, np.zeros(3), np.zeros(3, bool)).interval is None
+    evidence = example(rng).evidence
+    assert model.estimate(evidence, model.doubts(evidence), 0).interval is None
+
+
+@pytest.mark.parametrize(
+    ("sure", "doubtful", "expected"),
+    [
+        ([90], 20, 1),
+        ([90] * 4, 3, 4),
+        ([90] * 20, 9, 22),
+        ([90] * 20, 1, 21),
+        ([90] * 9 + [400], 9, 12),
+        ([], 2, 0),
+    ],
+)
+def test_doubtful_objects_count_only_in_place_of_those_that_may_touch(sure, doubtful, expected):
+    pixels, confidence = np.array(sure + [30] * doubtful), np.array([0.95] * len(sure) + [0.55] * doubtful)
+    evidence = Evidence(np.ones_like(pixels), np.zeros(len(pixels), bool), pixels, confidence, confidence)
+    judge = UsualObjects(opinion=False)
+    assert judge.estimate(evidence, judge.doubts(evidence), 1) == (expected, None)

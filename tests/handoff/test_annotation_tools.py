@@ -326,13 +326,16 @@ def test_slicer_gets_the_labels_and_a_point_in_each_mark_where_the_patient_is(sc
     np.testing.assert_equal(found, {"head": labels})
 
 
-@pytest.mark.parametrize(("mark", "pixels"), [("fine", 0), ("fix", 16 * 20)])
-def test_a_reviewed_region_is_unmarked_or_marked_whole(flat, tmp_path, mark, pixels):
-    region = next(row for row in flat[0].regions if row["name"] == "b")
-    (marks := tmp_path / "marks.csv").write_text(f"name,region,mark\nb,{region['region']},{mark}\nb,,fix")
+@pytest.mark.parametrize("mark", ["fine", "fix"])
+def test_a_reviewed_region_is_unmarked_or_marked_whole(flat, tmp_path, mark):
+    regions = [row for row in flat[0].regions if row["name"] == "b"]
+    rows = "".join(f"b,{row['region']},{mark}\n" for row in regions)
+    (marks := tmp_path / "marks.csv").write_text(f"name,region,mark\n{rows}b,,fix")
     su.select(flat[0], count=1, marks=marks, to="coco", out=tmp_path)
     shapes = json.loads((tmp_path / "coco.json").read_text())["annotations"]
-    assert max((shape["area"] for shape in shapes if "score" in shape), default=0) == pixels
+    areas = {shape["area"] for shape in shapes if "score" in shape}
+    assert regions
+    assert areas >= {row["width"] * row["height"] for row in regions} if mark == "fix" else not areas
 
 
 def test_a_refusal_leaves_nothing_half_written(flat, scan, tmp_path, capsys):
