@@ -48,6 +48,7 @@ nav:
       - audit.md
   - Acting on them:
       - report.md
+      - adapt.md
       - select.md
       - compare.md
   - At scale:

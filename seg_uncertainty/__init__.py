@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from seg_uncertainty import regression
     from seg_uncertainty.calibration.calibration import Calibration, load_calibration
     from seg_uncertainty.checkpoints.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+    from seg_uncertainty.commands.adapt import adapt
     from seg_uncertainty.commands.ask import ask
     from seg_uncertainty.commands.assess import assess
     from seg_uncertainty.commands.audit import audit
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results, open_results
 
 _HOMES = {
+    "commands.adapt": ("adapt",),
     "commands.ask": ("ask",),
     "commands.assess": ("assess",),
     "commands.audit": ("audit",),
@@ -80,6 +82,7 @@ __all__ = [
     "Segmenter",
     "UncertaintyMetrics",
     "__version__",
+    "adapt",
     "add_dropout",
     "add_noise_head",
     "ask",

@@ -1,7 +1,8 @@
 """Each public name has an example in its docstring, and the example is true.
 
 An example may assume `su`, `torch`, a tiny two-class `network` with dropout, and a current folder with
-`images/`, `masks/` and a checkpoint folder `run` of the classes sky and road.
+`images/`, `masks/` and a checkpoint folder `run` of the classes sky and road. That of `adapt` also
+has a tiny `encoder`.
 """
 
 import doctest
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 import seg_uncertainty as su
+from tests.second_opinion.encoders import tiny_encoder
 from tests.training.toy import write_pairs
 
 
@@ -32,12 +34,15 @@ class Checker(doctest.OutputChecker):
         return not want or super().check_output(want, got.splitlines(keepends=True)[-1] if got else "", flags)
 
 
-NAMES = [name for name in su.__all__ if name not in ("__version__", "export")]
+SLOW = ("adapt", "export")
+NAMES = [name for name in su.__all__ if name not in ("__version__", *SLOW)]
 
 
-@pytest.mark.parametrize("name", [*NAMES, pytest.param("export", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*NAMES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_the_examples_of_a_public_name_run(name, users_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "here"))
+    if name == "adapt":
+        tiny_encoder("encoder")
     tests = {test.name: test for test in doctest.DocTestFinder().find(getattr(su, name), name, globs={})}
     assert name in tests and tests[name].examples, f"the docstring of {name} needs an example"
     for test in tests.values():

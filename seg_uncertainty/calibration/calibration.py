@@ -80,6 +80,7 @@ class Calibration(_Stored):
     familiarity: Familiarity
     held_out: HeldOut | None = None  # without it, there are no estimates
     second_opinion: SecondOpinion | None = None
+    fitted_on: frozenset[str] = frozenset()  # the `content_ids` of the images behind a second opinion
     objects: ObjectModel | None = None  # without it, the doubts of objects are no probabilities
 
     @property
@@ -209,6 +210,8 @@ def _to_contents(calibration: Calibration) -> tuple[Record, Tensors]:
         "risk": calibration.risk,
         "threshold": calibration.threshold,
     }
+    if calibration.fitted_on:
+        record["fitted_on"] = sorted(calibration.fitted_on)
     groups = {"error_model": vars(calibration.error_model), "familiarity": vars(calibration.familiarity)}
     if calibration.held_out:
         groups["held_out"] = vars(calibration.held_out)
@@ -238,6 +241,7 @@ def _from_contents(record: Record, tensors: Tensors) -> Calibration:
         familiarity=Familiarity(**groups["familiarity"]),
         held_out=HeldOut(**groups["held_out"]) if "held_out" in groups else None,
         second_opinion=opinion,
+        fitted_on=frozenset(map(str, record.get("fitted_on", ()))),
         objects=ObjectModel(**groups["objects"]) if "objects" in groups else None,
     )
 

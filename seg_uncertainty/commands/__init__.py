@@ -10,7 +10,7 @@ from seg_uncertainty.commands.command import Command
 # In the order of `--help`.
 _NAMES = (
     *("demo", "train", "predict", "evaluate", "calibrate", "place_dropout", "distill", "export"),
-    *("heatmaps", "ask", "assess", "compare", "audit", "select"),
+    *("heatmaps", "ask", "assess", "adapt", "compare", "audit", "select"),
 )
 
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
 from seg_uncertainty.calibration.calibration import AnyCalibration, Calibration, check_destination, combine
 from seg_uncertainty.calibration.estimates import Estimator
@@ -16,7 +17,7 @@ from seg_uncertainty.core.options.base import flag_of
 from seg_uncertainty.core.options.run import CalibrateOptions
 from seg_uncertainty.core.options.sources import OverlapOptions
 from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.data.content import are_among
+from seg_uncertainty.data.content import are_among, content_ids
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.pairing import find_items
@@ -59,6 +60,9 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
     with waiting("fitting the calibration"):
         by_class = _fitted(fitters, pipeline.binding(), second)
         by_class = [objects.added_to(each) for objects, each in zip(object_fitters, by_class, strict=True)]
+    if second:
+        fitted_on = content_ids([*items, *second.reference_items])
+        by_class = [replace(each, fitted_on=fitted_on) for each in by_class]
     calibration = combine(by_class)
     calibration.save(options.out)
     sets = "" if options.risk is None else f", label sets at a risk of {options.risk:g}"

@@ -44,7 +44,7 @@ class OpinionFit:
         self._settings, self._items = settings, items
         source = pipeline.source
         others = _other_images(settings, pipeline, items)
-        self._learns_from_items = not others
+        self.reference_items = others
         if others:
             decoder = decide_masks(others, settings, decoder.classes, source.ignore)
         self._encoder = load_encoder(settings, pipeline.device)
@@ -58,7 +58,7 @@ class OpinionFit:
 
     def folds(self) -> Iterator[tuple[list[OpinionModel], list[Item]]]:
         """The calibration's images in folds, each with a second opinion that has not seen them."""
-        if not self._learns_from_items:
+        if self.reference_items:
             yield opinion_models(self.opinions, self._encoder), self._items
             return
         count = len(self._items)

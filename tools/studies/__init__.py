@@ -9,6 +9,7 @@ TOOLS = {
     "other-fields": "the same on scans, defects and aerial images",
     "hippocampus": "train and score a 3D network",
     "audit": "find errors that were planted in masks",
+    "adaptation": "what `adapt` gains, beside its baselines",
     "selection": "what `select` picks, and what labelling that gains",
     "regions": "how local and how wrong the listed regions are",
     "placement": "chosen dropout sites against the default ones",

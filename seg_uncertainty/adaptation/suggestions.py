@@ -1,0 +1,92 @@
+"""A teacher's suggestions as the labels of training, beside the true masks of any references."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from seg_uncertainty.core.class_map import ClassMap
+from seg_uncertainty.core.classes import VOID, LabelCode
+from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.windows import Window, evenly_spaced
+from seg_uncertainty.data.formats import ImageSource
+from seg_uncertainty.data.items import Item
+from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.results.reader import Results
+from seg_uncertainty.training.dataset import Labelled
+from seg_uncertainty.training.examples import LabelReader
+
+
+@dataclass(frozen=True)
+class References:
+    """Labelled images that the network should go on getting right."""
+
+    items: list[Item]
+    decoder: MaskDecoder
+
+
+def training_set(
+    teacher: Results,
+    names: Collection[str],
+    ignore: int | None,
+    references: References | None = None,
+    class_map: ClassMap | None = None,
+) -> Labelled:
+    """The teacher's inputs of these names, and at most as many references."""
+    items = []
+    for record in sorted(teacher.records(), key=lambda record: record.name):
+        if record.name in names:
+            if (item := teacher.find_input(record)) is None:
+                raise InputError(f"{record.file} changed while it was in use; add --overwrite to start again")
+            items.append(item)
+    if not items:
+        raise InputError(
+            f"no image is left to learn from; {teacher.path / 'run.json'} lists those that failed"
+        )
+    if references:
+        items += evenly_spaced(references.items, len(items))
+    return Labelled(items, _Suggestions(teacher, ignore, references, class_map), class_map)
+
+
+class _Suggestions:
+    """A `Decoder` for which an item with no mask has the teacher's labels."""
+
+    def __init__(
+        self, teacher: Results, ignore: int | None, references: References | None, class_map: ClassMap | None
+    ) -> None:
+        self._teacher, self._references = teacher, references
+        self.classes = teacher.classes
+        self.ignore = ignore
+        self._code = LabelCode(self.classes, None)
+        # A class that no output goes into cannot be learnt.
+        groups = class_map.groups if class_map else []
+        self._unlearnable = [label for label, outputs in enumerate(groups) if not outputs]
+
+    @contextmanager
+    def open_for(self, item: Item, image: ImageSource) -> Iterator[LabelReader]:
+        if self._references and item.mask:
+            with self._references.decoder.open_for(item, image) as mask:
+                yield _Learnable(mask, self._unlearnable)
+        else:
+            with self._teacher.open_labels(self._teacher.record(item.name), suggested=True) as saved:
+                yield _Learnable(_Saved(saved, self._code), self._unlearnable)
+
+
+@dataclass(frozen=True)
+class _Saved:
+    source: ImageSource
+    code: LabelCode
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        return self.code.decode(self.source.read(window)[0][..., 0])
+
+
+@dataclass(frozen=True)
+class _Learnable:
+    inner: LabelReader
+    left_out: list[int]
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        labels = self.inner.read(window)
+        return np.where(np.isin(labels, self.left_out), VOID, labels)
