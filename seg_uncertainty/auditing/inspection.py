@@ -12,6 +12,7 @@ from seg_uncertainty.data.listing import some
 from seg_uncertainty.findings.order import Order
 from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions
 from seg_uncertainty.pipeline.inspection import Findings, Inspection
+from seg_uncertainty.report.next_step import step_after_audit
 from seg_uncertainty.report.page import PageParts, RegionList
 from seg_uncertainty.results.folder import PAGE
 from seg_uncertainty.results.full_fields import FullFields
@@ -59,7 +60,14 @@ class Audit(Inspection):
             "Patches that look like another class than the mask gives, scored by their squared doubt, summed."
         )
         errors = RegionList("label-error", "Likely label errors", note, "label_errors.csv")
-        return PageParts(_verdict(results), "suspicion", [errors], judges_maps=False, beside="truth")
+        return PageParts(
+            _verdict(results),
+            "suspicion",
+            [errors],
+            judges_maps=False,
+            beside="truth",
+            next_step=step_after_audit(results),
+        )
 
     def print_summary(self, results: Results, out: Path) -> None:
         for line in (*_verdict(results), f"Review them in {out / PAGE}"):

@@ -67,9 +67,9 @@ def comparison_page(comparison: Mapping[str, Any], folders: Sequence[Results], o
     """`out` is the folder that the page will lie in."""
     pages = [_link(each.folder.page, out) for each in folders]
 
-    def shown(sign: int) -> list[dict[str, Any]]:
+    def shown(sign: int) -> tuple[list[dict[str, Any]], int]:
         rows = [row for row in comparison["images"] if sign * image_gain(row, comparison["image_figure"]) > 0]
-        return [_illustrated(row, folders, pages) for row in rows[:_SHOWN]]
+        return [_illustrated(row, folders, pages) for row in rows[:_SHOWN]], len(rows)
 
     changed = {"Better in B": shown(1), "Better in A": shown(-1)}
     return template("comparison.html").render(

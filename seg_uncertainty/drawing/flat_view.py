@@ -28,23 +28,39 @@ class FlatView:
             the right and the second upwards, unless it is `flipped`.
         aspect: A voxel's height over its width, as drawn.
         axes: Where each axis of a scan runs to, such as `RAS`.
+        window: For a CT, the level and the width of the Hounsfield units that its pictures show.
     """
 
     grid: Sequence[int]
     slices: Sequence[int] = ()
     aspect: float = 1.0
     axes: str | None = None
+    window: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, doubt: np.ndarray, aspect: float = 1.0, axes: str | None = None) -> "FlatView":
+    def of(
+        cls,
+        doubt: np.ndarray,
+        aspect: float = 1.0,
+        axes: str | None = None,
+        window: tuple[float, float] | None = None,
+    ) -> "FlatView":
         """A volume's slices come in falling order of their total doubt."""
         if doubt.ndim == 2:
             return cls(doubt.shape)
         totals = doubt.sum(axis=(0, 1), dtype=np.float64, where=~np.isnan(doubt))
-        return cls(doubt.shape, np.argsort(-totals, kind="stable")[:_SLICES].tolist(), aspect, axes)
+        return cls(doubt.shape, np.argsort(-totals, kind="stable")[:_SLICES].tolist(), aspect, axes, window)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        """The values that a CT's window shows as black and as white."""
+        if self.window is None:
+            return None
+        level, width = self.window
+        return level - width / 2, level + width / 2
 
     @property
     def flipped(self) -> bool:

@@ -13,7 +13,7 @@ from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.drawing.flat_view import PREVIEW_SIDE
 from seg_uncertainty.drawing.overlay import backdrop
 from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions
-from seg_uncertainty.report.previews import write_class_grids
+from seg_uncertainty.report.grids import write_class_grids
 from seg_uncertainty.results.fields import RASTER_SIDE
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.full_fields import FullFields

@@ -167,7 +167,7 @@ class ImageWriter:
         unknown_above = opinion.unknown_above if opinion else None
         search = RegionSearch(map, run.map_kind(map), region_limit(self._format), unknown_above)
         interest = search.kind.doubt(fields.maps[map]) if run.maps else _errors_or_objects(fields)
-        view = FlatView.of(interest, source.aspect, source.axis_codes)
+        view = FlatView.of(interest, source.aspect, source.axis_codes, source.ct_window())
         overlay = draw_input(folder, name, view, source, fields, run)
         full = self._full.fields()
         found = self._to.inspection.find(full, search)

@@ -18,7 +18,7 @@ from seg_uncertainty.results.reader import Results
 
 # Stands for the folders of an absolute path, which a page never holds.
 UNKNOWN_FOLDER = "PATH/TO"
-_TO_CORRECT = 20
+_QUESTIONS, _TO_CORRECT = 300, 20
 # How run.json spells a network, a class table or a calibration that was given from Python.
 _PYTHON_OBJECT = re.compile(r"<\w+[ .].*>$|\w+\(.*\)$", re.DOTALL)
 
@@ -42,18 +42,47 @@ def next_step(results: Results, scorecard: Scorecard | None) -> NextStep:
     is_calibrated = "error_probability" in (first.columns.maps if first else ())
     if results.metrics and not is_calibrated:
         return _calibrate(run.settings)
-    if scorecard or is_calibrated or (first and first.has_second_opinion):
-        return correct_by_hand(results)
-    return _second_opinion(run.settings)
+    if not (is_calibrated or (first and first.has_second_opinion)):
+        return _second_opinion(run.settings)
+    if scorecard is None or scorecard.basis == "estimated":
+        return _spot_check(results)
+    return _correct_by_hand(results)
 
 
-def correct_by_hand(results: Results) -> NextStep:
-    out = _out(results.run_record.settings)
+def step_after_audit(results: Results) -> NextStep:
     return NextStep(
-        "Which images are worth correcting?",
-        "Choose those that would gain most. Add --to for the format of your annotation tool.",
-        [_command("select", _own_folder(results), "--count", _TO_CORRECT, "--out", f"{out}-to-fix")],
+        "Which masks need mending?",
+        "Open the first images below, press 3 where the mask is wrong, and download the marks.",
+        [_select(results, "--marks", "marks.csv")],
     )
+
+
+def _spot_check(results: Results) -> NextStep:
+    folder = _own_folder(results)
+    check = f"{_out(results.run_record.settings)}-check"
+    if overlapping_class(results) is not None:
+        check += f"-{results.path.name}"
+    return NextStep(
+        "How good is it, for certain?",
+        f"Name the class at {_QUESTIONS} points, on a page that ask writes. Give its download to assess.",
+        [
+            _command("ask", folder, "--count", _QUESTIONS, "--out", check),
+            _command("assess", check, "--answers", "answers.csv"),
+        ],
+    )
+
+
+def _correct_by_hand(results: Results) -> NextStep:
+    return NextStep(
+        "Can it be made better?",
+        "Choose the images most worth correcting and training on. Add --to for your annotation tool.",
+        [_select(results)],
+    )
+
+
+def _select(results: Results, *flags: str) -> str:
+    out = f"{_out(results.run_record.settings)}-to-fix"
+    return _command("select", _own_folder(results), *flags, "--count", _TO_CORRECT, "--out", out)
 
 
 def _second_opinion(settings: Mapping[str, Any]) -> NextStep:

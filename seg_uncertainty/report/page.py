@@ -2,26 +2,22 @@
 
 import base64
 import json
-import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import quote
-
-import jinja2
+from typing import Literal
 
 from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
-from seg_uncertainty.drawing.flat_view import SliceStack
 from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.next_step import NextStep, next_step
 from seg_uncertainty.report.plots import reliability_plot, risk_coverage_plot
 from seg_uncertainty.report.privacy import PathHider, paths_in
+from seg_uncertainty.report.rows import Rows
 from seg_uncertainty.report.scorecard import Score, Scorecard, estimated_scorecard, measured_scorecard
 from seg_uncertainty.report.templating import template
 from seg_uncertainty.report.verdict import (
@@ -34,9 +30,7 @@ from seg_uncertainty.report.verdict import (
     verdict,
 )
 from seg_uncertainty.results.folder import PAGE, content_of
-from seg_uncertainty.results.quality import ESTIMATED_COLUMNS
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.results.records import ImageRecord, Region
 
 _NAMED_CLASSES = 3
 
@@ -45,7 +39,7 @@ _NAMED_CLASSES = 3
 class RegionList:
     """A table of regions on the page, and their list in the viewer. `file` has them all."""
 
-    kind: Literal["doubtful", "unknown", "label-error"]
+    kind: Literal["doubtful", "unknown", "label-error", "object"]
     heading: str
     note: str
     file: str
@@ -86,7 +80,7 @@ def usual_parts(results: Results, checked: Scorecard | None = None) -> PageParts
     return PageParts(
         verdict=[" ".join(mixed_up)] * bool(mixed_up) if scorecards else _why_no_figure(results),
         ranked_column=column,
-        lists=_region_lists(results) if run.maps else _disagreements(results),
+        lists=[*_object_lists(results), *(_region_lists(results) if run.maps else _disagreements(results))],
         judges_maps=bool(run.maps),
         beside="labels" if run.maps else "truth",
         scorecards=scorecards,
@@ -96,11 +90,11 @@ def usual_parts(results: Results, checked: Scorecard | None = None) -> PageParts
 
 def _estimated(results: Results) -> Scorecard | None:
     try:
-        estimate_sentence(results.estimate)
+        estimate_sentence(results.estimate)  # it reads all that the page takes from an untrusted one
         return estimated_scorecard(results)
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{results.path / 'estimate.json'} is damaged; delete it, and run predict again"
         ) from error
@@ -118,6 +112,11 @@ def _why_no_figure(results: Results) -> list[str]:
             "There are no masks, and labels alone show no doubt. They are only counted and shown.",
         ]
     return [headline, "There are no masks. The maps below show where errors are likely, but not how many."]
+
+
+def _object_lists(results: Results) -> list[RegionList]:
+    note = "Objects that may be false or missed. The nearer the score is to 1, the likelier the mistake."
+    return [RegionList("object", "Doubtful objects", note, "objects.csv")] * results.run_record.counts_objects
 
 
 def _region_lists(results: Results) -> list[RegionList]:
@@ -155,7 +154,7 @@ def write_report(results: Results, parts: PageParts) -> Path:
     scorecard = parts.scorecards[0] if parts.scorecards else None
     is_untrusted = results.estimate is not None and not results.estimate["trusted"]
     hide = _path_hider(results)
-    images = _Images(results, hide)
+    images = Rows(results, hide)
     scores = ranked_scores(metrics) if parts.judges_maps else []
     plots = {}
     scored = bool(metrics and metrics["pixels"])
@@ -185,7 +184,9 @@ def write_report(results: Results, parts: PageParts) -> Path:
             for each in (*(scorecard.requirements if scorecard else ()), *run.requirements)
         ],
         worst_classes=_worst_classes(scorecard, run.background) if scorecard else [],
-        doubted_classes=images.doubted_classes(parts.lists[0].kind) if parts.lists else [],
+        doubted_classes=_doubted_classes(images.scores[parts.lists[0].kind], results.classes)
+        if parts.lists
+        else [],
         maps_verdict=verdict(metrics, explained=True) if parts.judges_maps and scored else [],
         meanings={name: kind.meaning for name, kind in kinds.items()},
         low_is_doubtful=[name for name, kind in kinds.items() if kind.low_is_doubtful],
@@ -223,66 +224,10 @@ def _path_hider(results: Results) -> PathHider:
     return PathHider(known)
 
 
-class _Images:
-    """The records as short rows of JSON, which take far less memory and page. `data.js` names the cells."""
-
-    def __init__(self, results: Results, hide: PathHider) -> None:
-        self._results, self._hide = results, hide
-        self.columns: dict[str, None] = {}
-        self.masked = self.volumes = self.advised = False
-        self.unfamiliar = 0
-        self._doubt: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        untrusted = results.estimate is not None and not results.estimate["trusted"]
-        self._left_out = {"score", *ESTIMATED_COLUMNS} if untrusted else {"score"}
-        self.rows = [self._row(rank, record) for rank, record in enumerate(results.records(), start=1)]
-
-    def doubted_classes(self, kind: str) -> list[tuple[int, float]]:
-        """The ids of the classes in which regions of this kind score most, each with its share."""
-        doubt, classes = self._doubt[kind], self._results.classes
-        total = sum(doubt.values())
-        if len(classes) <= 2 or not total:
-            return []
-        most = sorted(doubt, key=lambda channel: -doubt[channel])[:_NAMED_CLASSES]
-        return [(classes.ids[channel], doubt[channel] / total) for channel in most]
-
-    def _row(self, rank: int, record: ImageRecord) -> str:
-        view, figures = record.view, record.columns.row()
-        masked = record.label_errors is not None
-        self.columns |= dict.fromkeys(name for name in figures if name not in self._left_out)
-        self.masked |= masked
-        self.advised |= record.has_second_opinion
-        self.unfamiliar += record.columns.unfamiliar
-        # Without its grids, a volume has only the one picture of its most doubtful slices.
-        has_grids = self._results.folder.class_grids(record.name).is_file()
-        size: Sequence[float] = view.preview_size
-        stack = None
-        if has_grids and len(record.shape) == 3:
-            self.volumes = True
-            size = [record.shape[0], record.shape[1] * view.aspect]
-            stack = {"perStrip": SliceStack(view).per_strip, "axes": view.axes, "flipped": view.flipped}
-        cells = [
-            *(record.name, quote(os.fsencode(record.name)), self._hide(record.file), record.picture),
-            *(rank, record.shape, view.slices, masked, size, has_grids, stack),
-            [_short(figures.get(name)) for name in self.columns],
-            [self._region(record, region, in_voxels=bool(stack)) for region in record.findings.values()],
-        ]
-        return jinja2.utils.htmlsafe_json_dumps(cells, separators=(",", ":"))
-
-    def _region(self, record: ImageRecord, region: Region, *, in_voxels: bool) -> list[Any]:
-        names = self._results.classes.names
-        box: object = [*region.start, *region.stop]
-        if not in_voxels:
-            box = record.view.box(region.start, region.stop, record.shape)
-        if region.labelled is None:
-            self._doubt[region.kind][region.predicted] += region.score
-        else:
-            self._doubt["label-error"][region.labelled] += region.score
-        labelled = None if region.labelled is None else names[region.labelled]
-        cells = [_short(region.score), region.pixels, names[region.predicted], labelled, box]
-        if region.suggested is not None:
-            cells += [names[region.suggested], region.kind == "unknown"]
-        return cells
-
-
-def _short(value: Any) -> Any:
-    return float(f"{value:.5g}") if isinstance(value, float) else value
+def _doubted_classes(scores: Mapping[int, float], classes: ClassTable) -> list[tuple[int, float]]:
+    """The ids of the channels whose regions score most, each with its share of all the scores."""
+    total = sum(scores.values())
+    if len(classes) <= 2 or not total:
+        return []
+    most = sorted(scores, key=lambda channel: -scores[channel])[:_NAMED_CLASSES]
+    return [(classes.ids[channel], scores[channel] / total) for channel in most]

@@ -1,8 +1,5 @@
 """The pictures of a result folder: each input's overlay, and the layers that the page stacks."""
 
-import base64
-import json
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import VOID, ClassTable
 from seg_uncertainty.core.console import note, progress_bar
 from seg_uncertainty.core.errors import InputError
@@ -23,6 +19,7 @@ from seg_uncertainty.data.formats.source import ImageSource, shown_bands
 from seg_uncertainty.drawing.flat_view import THUMBNAIL_SIDE, FlatView, SliceStack, fit, resize
 from seg_uncertainty.drawing.overlay import backdrop, paint
 from seg_uncertainty.drawing.scales import Scale, color_bar, color_table, fitted_scale
+from seg_uncertainty.report.grids import write_class_grids, write_unit_grids
 from seg_uncertainty.results.fields import Fields, flat_backdrop
 from seg_uncertainty.results.folder import ResultFolder, content_of
 from seg_uncertainty.results.reader import Results
@@ -139,13 +136,17 @@ def _draw_maps(
 
 
 def _draw_slices(folder: ResultFolder, name: str, view: FlatView, source: ImageSource) -> None:
-    """A volume's own slices, all on one grey scale."""
+    """A volume's own slices, all on one grey scale. A CT also keeps its values, for other windows."""
     voxels, valid = source.read()
     stack = SliceStack(view)
     shown = stack.slices(voxels)[..., shown_bands(source)]
-    picture = backdrop(shown, None if valid is None else stack.slices(valid), stretch=True)
+    known = None if valid is None else stack.slices(valid)
+    picture = backdrop(shown, known, stretch=True, limits=view.limits)
     for number, strip in enumerate(stack.strips(picture if shown.shape[-1] > 1 else picture[..., 0])):
         write_image(folder.strip(name, number, "image"), np.concatenate(strip))
+    if view.window:
+        for number, strip in enumerate(stack.strips(shown[..., 0])):
+            write_unit_grids(folder.strip_units(name, number), strip)
 
 
 def _draw_classes(
@@ -185,19 +186,3 @@ def _write_class_pictures(
         labels, truth = layers["labels"], layers["truth"]
         wrong = (labels != truth) & (labels != VOID) & (truth != VOID)
         write_paletted(path_of("errors"), wrong.view(np.uint8), _WRONG)
-
-
-def write_class_grids(path: Path, layers: Mapping[str, np.ndarray], classes: ClassTable) -> None:
-    """`(slices, height, width)` layers as a script, from which `templates/grids.js` draws the outlines.
-
-    A page on a disk may neither fetch a file nor read a picture's pixels, but may run a script.
-    """
-    dtype = "u1" if len(classes) < 256 else "<u2"
-
-    def packed(labels: np.ndarray) -> str:
-        return base64.b64encode(zlib.compress((labels - VOID).astype(dtype).tobytes(), 1)).decode()
-
-    height, width = layers["labels"].shape[1:]
-    slices = {layer: [packed(each) for each in grids] for layer, grids in layers.items()}
-    content = json.dumps({"width": width, "height": height, "layers": slices})
-    write_text(path, f"document.currentScript.grids = {content};\n")

@@ -104,4 +104,4 @@ def flat_backdrop(source: ImageSource, view: FlatView) -> np.ndarray:
     if not view.slices:
         return resize(backdrop(pixels, valid), view.flat_size)
     known = view.flatten(np.broadcast_to(True, source.shape) if valid is None else valid, False)
-    return backdrop(view.flatten(pixels, 0), known, stretch=True)
+    return backdrop(view.flatten(pixels, 0), known, stretch=True, limits=view.limits)

@@ -108,6 +108,10 @@ class ResultFolder:
         """One picture of a volume's `SliceStack`."""
         return self.root / "previews" / "slices" / str(number) / layer / f"{name}.png"
 
+    def strip_units(self, name: str, number: int) -> Path:
+        """The Hounsfield units of one of a CT's strips."""
+        return self.root / "previews" / "slices" / str(number) / "units" / f"{name}.js"
+
     def class_grids(self, name: str) -> Path:
         return self.root / "previews" / "grids" / f"{name}.js"
 
@@ -267,6 +271,7 @@ class ResultFolder:
             paths += [self.preview(name, layer) for layer in layers]
             for number in range(len(list(self.root.glob("previews/slices/*")))):
                 paths += [self.strip(name, number, layer) for layer in layers]
+                paths.append(self.strip_units(name, number))
             paths += [path for files in self.crops(name).values() for path in files]
             if kind == "slide":
                 paths.append(self.shapes(name))

@@ -1,6 +1,9 @@
 """What the browser tests do with a page."""
 
+import io
+
 import pytest
+from PIL import Image
 
 expect = pytest.importorskip("playwright.sync_api").expect
 IN_BROWSER = [pytest.mark.browser, pytest.mark.slow]
@@ -19,6 +22,12 @@ def at(page, across, down, part="#map-pane .sheet"):
     """The point on the screen at those shares of an element."""
     box = page.locator(part).bounding_box()
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def color_at(page, point):
+    assert_pictures_load(page)
+    shot = page.screenshot(clip={"x": point[0], "y": point[1], "width": 1, "height": 1})
+    return Image.open(io.BytesIO(shot)).convert("RGB").getpixel((0, 0))
 
 
 def assert_in_sight(page, *parts):

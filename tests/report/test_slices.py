@@ -1,6 +1,5 @@
 """Stepping through a volume."""
 
-import io
 import shutil
 
 import numpy as np
@@ -11,7 +10,15 @@ from seg_uncertainty.cli import main
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.drawing.scales import Scale, color_table
 from tests.promises.examples import STORED
-from tests.report.browsing import IN_BROWSER, assert_in_sight, assert_pictures_load, at, expect, press
+from tests.report.browsing import (
+    IN_BROWSER,
+    assert_in_sight,
+    assert_pictures_load,
+    at,
+    color_at,
+    expect,
+    press,
+)
 from tests.results.folders import complete
 
 nibabel = pytest.importorskip("nibabel")
@@ -29,12 +36,6 @@ def write_scan(root, steps):
     made = {"labels": labels, "variance": labels / 10, "target": labels * 0}
     complete(root / "out", [Item("scan", root / "scan.nii")], results={"scan": made})
     return root / "out"
-
-
-def color_at(page, point):
-    assert_pictures_load(page)
-    shot = page.screenshot(clip={"x": point[0], "y": point[1], "width": 1, "height": 1})
-    return Image.open(io.BytesIO(shot)).convert("RGB").getpixel((0, 0))
 
 
 @pytest.mark.parametrize(
@@ -70,10 +71,10 @@ def test_slices_come_in_order_with_their_outline_box_and_letters(page, tmp_path,
     page.mouse.wheel(0, 100)
     expect(page.locator("#slice")).to_have_value("38")
     press(page, "r")
-    expect(page.locator("#slice")).to_have_value("35")
+    expect(page.locator("#slice")).to_have_value("33")
     press(page, ",")
     page.reload()
-    expect(page.locator("#slice")).to_have_value("34")
+    expect(page.locator("#slice")).to_have_value("32")
 
 
 @pytest.mark.parametrize("page", [(390, 800), (800, 390)], indirect=True)

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.data.formats.hounsfield import CtWindow, declared_window
 from seg_uncertainty.data.formats.no_data import find_valid
 from seg_uncertainty.data.formats.scan import Scan, VolumeGeometry, library
 from seg_uncertainty.data.formats.source import Pixels
 
 # A compressed file that claims more bytes than this, and more than this many times its own, is counted first.
 _SMALL, _USUAL_RATIO = 2**26, 16
+_WIDEST_WINDOW = 2000
 _MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}  # by NIfTI's codes for m, mm and µm
 
 
@@ -45,6 +47,14 @@ class NiftiSource(Scan):
         self.check_size("crop or resample it")
         # A placed scan that names no unit is in mm, as viewers take it.
         self._measure(image.header.get_zooms(), unit or (1.0 if placed else None))
+
+    def ct_window(self) -> CtWindow | None:
+        low, high = (float(self.geometry.header[field]) for field in ("cal_min", "cal_max"))
+        usual = super().ct_window()
+        # Many programs put the range of all the values there, which is no window.
+        if usual is None or high - low > _WIDEST_WINDOW:
+            return usual
+        return declared_window((low + high) / 2, high - low) or usual
 
     def _check_stored(self) -> None:
         """nibabel takes the memory that the header asks for, and only then finds the file too short."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.windows import Window
+from seg_uncertainty.data.formats.hounsfield import SOFT_TISSUE, CtWindow, is_hounsfield
 from seg_uncertainty.data.formats.source import ImageSource
 
 # DICOM and ITK count towards the patient's left and back, and NIfTI towards the right and front.
@@ -104,6 +105,9 @@ class Scan(ImageSource):
             return {}
         places = self.geometry.placement[:3] @ np.c_[points, np.ones(len(points))].T
         return dict(zip(("ras_x", "ras_y", "ras_z"), places.round(3), strict=True))
+
+    def ct_window(self) -> CtWindow | None:
+        return SOFT_TISSUE if is_hounsfield(self.read()[0]) else None
 
     @property
     def axis_codes(self) -> str | None:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from seg_uncertainty.data.formats.dicom_files import (
     sort_folder,
     stacked,
 )
+from seg_uncertainty.data.formats.hounsfield import CtWindow, declared_window
 from seg_uncertainty.data.formats.itk import itk_reader
 from seg_uncertainty.data.formats.no_data import find_valid
 from seg_uncertainty.data.formats.scan import LPS_TO_RAS, Scan, VolumeGeometry, library
@@ -66,6 +68,21 @@ class SeriesSource(Scan):
             header["qform_code"] = 0  # it cannot hold the shear of a tilted gantry
         self.geometry = VolumeGeometry(affine, True, header, millimetres=1.0)
         self._measure(self.slices[0].sides, 1.0)
+
+    def ct_window(self) -> CtWindow | None:
+        """That of the middle slice. Of several, a file gives the usual one first."""
+        middle = self.slices[len(self.slices) // 2]
+        with reading_dicom(middle.path):
+            header = read_header(middle.path)
+        if header.get("Modality") != "CT" or self.channels > 1:
+            return None
+        declared = None
+        with suppress(LookupError, TypeError, ValueError):
+            shared = (header.get("SharedFunctionalGroupsSequence") or [{}])[0]
+            stated = (shared.get("FrameVOILUTSequence") or [header])[0]
+            tags = ("WindowCenter", "WindowWidth")
+            declared = declared_window(*(float(np.ravel(stated[tag].value)[0]) for tag in tags))
+        return declared or super().ct_window()
 
     def _decode(self) -> Pixels:
         columns, rows, count = self.shape

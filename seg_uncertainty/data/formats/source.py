@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +16,14 @@ import numpy as np
 from seg_uncertainty.core.errors import InputError, SegUncertaintyWarning
 from seg_uncertainty.core.limits import MAX_PIXELS, MAX_VALUES
 from seg_uncertainty.core.windows import Window, grid, nearest_grid
+from seg_uncertainty.data.formats.hounsfield import CtWindow
 from seg_uncertainty.data.formats.no_data import find_valid, without_usual_fills
 
 Pixels = tuple[np.ndarray, np.ndarray | None]
 
 _BLOCK_VALUES = 2**21
+# Their messages speak of a decoder's code, and not of the file.
+_PYTHONS_OWN = (struct.error, ArithmeticError, AssertionError, AttributeError, IndexError, TypeError)
 
 
 class Scaling(NamedTuple):
@@ -116,6 +120,10 @@ class ImageSource:
     def coordinates(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """Where the pixels at these `(N, axes)` indices lie in the world, as columns of a table."""
         return {}
+
+    def ct_window(self) -> CtWindow | None:
+        """For a CT, the window that its file gives, or else that of soft tissue."""
+        return None
 
     def read_as_image(
         self, no_data: float | None = None, *, finds_fills: bool = True, scaled: bool = True
@@ -228,9 +236,16 @@ def reading(path: Path) -> Iterator[None]:
         check_link(path)
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
-        cause = " ".join(str(error.__cause__ or error).split())[:200] or type(error).__name__
-        cause = f"{cause} is missing" if type(error) is KeyError else cause
-        raise InputError(f"{path} is damaged or cut short ({cause}); replace or remove it") from error
+        raise InputError(f"{path} is damaged or cut short{_detail(error)}; replace or remove it") from error
+
+
+def _detail(error: Exception) -> str:
+    """What a decoder said, in brackets, where that can mean something to the user."""
+    cause = error.__cause__ or error
+    words = " ".join(str(cause).split())[:200]
+    if not words or isinstance(cause, _PYTHONS_OWN):
+        return ""
+    return f" ({words} is missing)" if type(error) is KeyError else f" ({words})"
 
 
 @contextmanager

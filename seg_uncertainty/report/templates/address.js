@@ -1,7 +1,7 @@
 // The address holds the page's state, so Back, Forward, a reload and a bookmark all come back to it.
 // The viewer is one step in the history, however many images it has shown.
 
-const [GALLERY_CONTROLS, VIEWER_CONTROLS] = [["sort", "filter", "show"], ["map", "compare", "opacity", "show-boxes", "show-outlines"]];
+const [GALLERY_CONTROLS, VIEWER_CONTROLS] = [["sort", "filter", "show"], ["map", "compare", "opacity", "show-boxes", "show-outlines", "window", "level", "width"]];
 const valueOf = (id) => String(byId(id).type === "checkbox" ? byId(id).checked : byId(id).value);
 const usual = { ...Object.fromEntries([...GALLERY_CONTROLS, ...VIEWER_CONTROLS].map((id) => [id, valueOf(id)])), falling: String(gallery.falling), page: "1" };
 let leaving = false;
@@ -18,6 +18,7 @@ function addressNow() {
   const controls = [...GALLERY_CONTROLS, ...(dialog.open ? VIEWER_CONTROLS : [])].map((id) => [id, valueOf(id)]);
   const state = { ...Object.fromEntries(controls), falling: gallery.falling, page: gallery.page + 1 };
   if (dialog.open) Object.assign(state, { region: region?.number, slice: image.stack ? slice : undefined }, item.image && { list, row: item.number });
+  if (state.window !== "custom") Object.assign(state, { level: undefined, width: undefined });
   const parts = Object.entries(state).filter(([key, value]) => value !== undefined && String(value) !== usual[key]);
   // A path is already encoded, and may not be UTF-8.
   const hash = [dialog.open && `image=${image.path}`, String(new URLSearchParams(parts))].filter(Boolean).join("&");

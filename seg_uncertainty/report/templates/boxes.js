@@ -11,9 +11,9 @@ function drawBoxes() {
   thinNumbers();
 }
 
-// Label errors lie on the classes, and other regions on the map. Where only one kind is listed, it lies on both.
+// Label errors and objects lie on the classes, and other regions on the map. Where only one kind is listed, it lies on both.
 function boxesIn(pane) {
-  const own = ({ kind }) => (KINDS.length === 1 ? kind === KINDS[0] : (kind === "label-error") === (pane === stage.panes[1]));
+  const own = ({ kind }) => KINDS.includes(kind) && (KINDS.length === 1 || ["label-error", "object"].includes(kind) === (pane === stage.panes[1]));
   return viewer.image.regions.filter((region) => onSlice(region) && (own(region) || region === viewer.region));
 }
 

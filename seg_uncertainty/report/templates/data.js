@@ -3,20 +3,32 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
-const images = data.rows.map(([name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, values, regions]) => {
+const images = data.rows.map(([name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, values, regions, more]) => {
   const figures = Object.fromEntries(data.columns.map((column, index) => [column, values[index] ?? null]));
-  const image = { name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, figures };
-  image.regions = regions.map(([score, pixels, predicted, labelled, box, suggested = predicted, unknown], index) => {
-    const kind = labelled !== null ? "label-error" : unknown ? "unknown" : "doubtful";
-    return { image, number: index + 1, kind, score, pixels, predicted, labelled, suggested, ...placeOf(box, image) };
-  });
+  const image = { name, path, file, picture, rank, shape, slices, masked, size, hasGrids, stack, figures, unlisted: {}, counts: [], window: null, ...more };
+  image.regions = regions.map((cells, index) => regionOf(image, index + 1, cells));
   return image;
 });
 
 // `box` is left, top, width and height in shares of the picture. In a volume, the region lies on slices `first` to `last`.
-function placeOf(box, { shape: [width, height], stack }) {
-  if (!stack) return { box, first: 0, last: 0 };
-  const [x, y, first, right, top, end] = box;
+function regionOf(image, number, [score, pixels, predicted, labelled, box, point, more = {}]) {
+  const { kind = "doubtful", suggested = predicted, coordinates = {}, crop } = more;
+  const nameOf = (channel) => data.classes[channel]?.name;
+  return {
+    image, number, score, pixels, point, coordinates,
+    kind: labelled !== null ? "label-error" : ["predicted", "missed"].includes(kind) ? "object" : kind,
+    missed: kind === "missed",
+    predicted: nameOf(predicted), labelled: nameOf(labelled), suggested: nameOf(suggested),
+    crop: crop && { number: crop[0], box: inShares(crop.slice(1), image) },
+    ...(image.stack ? placeInVolume(box, image) : { box: crop ? inShares(box, image) : box, first: 0, last: 0 }),
+  };
+}
+
+function inShares([top, left, bottom, right], { shape: [height, width] }) {
+  return [left / width, top / height, (right - left) / width, (bottom - top) / height];
+}
+
+function placeInVolume([x, y, first, right, top, end], { shape: [width, height], stack }) {
   return { box: [x / width, stack.flipped ? y / height : 1 - top / height, (right - x) / width, (top - y) / height], first, last: end - 1 };
 }
 
@@ -65,10 +77,4 @@ const shownColumns = data.columns.filter((column) => !/_(low|high)$/.test(column
 function intervalOf(image, column) {
   const [low, high] = ["low", "high"].map((end) => image.figures[`${column}_${end}`] ?? null);
   return low === null ? "" : element("small", {}, `${written(low, column)}–${written(high, column)}`);
-}
-
-function classesOf(region) {
-  if (region.kind === "label-error") return `${region.predicted}, labelled ${region.labelled}`;
-  if (region.kind === "unknown") return `taken for ${region.predicted}`;
-  return region.suggested === region.predicted ? region.predicted : `${region.predicted} → ${region.suggested}`;
 }

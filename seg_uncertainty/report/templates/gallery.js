@@ -88,7 +88,7 @@ function card(image) {
     ),
     // Long names differ at their ends, so it is the start that is cut off.
     element("span", { className: "name clip" }, element("bdi", { dir: "ltr" }, image.name)),
-    ...[...new Set([column, "error_rate"])].filter((name) => name in image.figures).map(line),
+    ...[...new Set([column, "objects", "estimated_objects", "error_rate"])].filter((name) => name in image.figures).map(line),
   );
 }
 

@@ -1,11 +1,15 @@
-// An image's classes as numbers, from `results/class_layers.py`, and their outlines. 0 is void, and class k is k + 1.
+// Slices of whole numbers, from `report/grids.py`, and their outlines. Among classes 0 is void, and class k is k + 1.
 
-let loaded = { image: null, file: null };
+const KEPT_SCRIPTS = 4;
+const scripts = new Map();
 
-// One slice's grids by layer, with their width and height. Null where the folder has none.
-async function gridsOf(image, slice) {
-  if (loaded.image !== image) loaded = { image, file: image.hasGrids ? runScript(`previews/grids/${image.path}.js`) : null };
-  const file = await loaded.file;
+// One slice's grids by layer, with their width and height. Null where the file is missing.
+async function gridsIn(src, slice) {
+  const loading = scripts.get(src) ?? runScript(src);
+  scripts.delete(src);
+  scripts.set(src, loading);
+  if (scripts.size > KEPT_SCRIPTS) scripts.delete(scripts.keys().next().value);
+  const file = await loading;
   if (!file) return null;
   const grids = { width: file.width, height: file.height };
   for (const [layer, slices] of Object.entries(file.layers)) {
@@ -24,6 +28,13 @@ function runScript(src) {
       resolve(script.grids);
     };
   });
+}
+
+// `colors` has the red, green, blue and alpha of each value.
+function paint(canvas, { width, height }, values, colors) {
+  const table = new Uint32Array(Uint8ClampedArray.from(colors.flat()).buffer);
+  const pixels = new Uint32Array(values).map((value) => table[value]);
+  Object.assign(canvas, { width, height }).getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width), 0, 0);
 }
 
 // An SVG path for each class. A border between two classes belongs to the later one, so none to the background.

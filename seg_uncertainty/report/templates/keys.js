@@ -1,7 +1,7 @@
 // The viewer's keys, and the buttons that do the same.
 
 function stepChoice(select, step) {
-  const options = [...select.options].filter((option) => !option.disabled);
+  const options = [...select.options].filter((option) => !option.disabled && !option.hidden);
   options.at((options.indexOf(select.selectedOptions[0]) + step) % options.length).selected = true;
 }
 
@@ -25,6 +25,7 @@ const keys = {
   pagedown: () => showSlice(viewer.slice - 1),
   pageup: () => showSlice(viewer.slice + 1),
   c: () => stepChoice(byId("compare"), 1),
+  w: () => byId("windows").hidden || stepChoice(byId("window"), 1),
   b: () => byId("show-boxes").click(),
   o: () => byId("show-outlines").click(),
   "[": () => byId("opacity").stepDown(2),
@@ -56,4 +57,4 @@ document.addEventListener("keydown", (event) => {
 const buttons = { back: "arrowleft", on: "arrowright", "zoom-in": "+", "zoom-out": "-", zoom: "0", "slice-back": ",", "slice-on": "." };
 for (const [id, key] of Object.entries(buttons)) byId(id).addEventListener("click", keys[key]);
 // After a drag of a slider, the arrow keys step through the images again.
-for (const id of ["opacity", "slice"]) byId(id).addEventListener("pointerup", () => viewer.dialog.focus());
+for (const id of ["opacity", "slice", "level", "width"]) byId(id).addEventListener("pointerup", () => viewer.dialog.focus());

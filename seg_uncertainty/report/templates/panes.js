@@ -17,7 +17,7 @@ function drawPanes() {
   [map, compare].forEach((layer, index) => {
     const pane = stage.panes[index];
     showLayer(pane.querySelector(".picture"), "image").alt = image.name;
-    showLayer(pane.querySelector(".layer"), layer).style.opacity = byId("opacity").value / 100;
+    Object.assign(showLayer(pane.querySelector(".layer"), layer), { hidden: layer === "image" }).style.opacity = byId("opacity").value / 100;
     pane.querySelector(".letters").replaceChildren(...lettersOf(image).map((letter) => element("b", {}, letter)));
   });
   drawBoxes();
@@ -27,13 +27,25 @@ function drawPanes() {
   byId("error-legend").hidden = compare !== "errors";
   if (shown.image !== image || shown.slice !== slice) {
     Object.assign(shown, { image, slice, grids: null });
-    gridsOf(image, slice).then((grids) => {
-      if (shown.image !== image || shown.slice !== slice) return;
-      shown.grids = grids;
-      drawGrids();
-    });
+    if (image.hasGrids) {
+      gridsIn(`previews/grids/${image.path}.js`, slice).then((grids) => {
+        if (shown.image !== image || shown.slice !== slice) return;
+        shown.grids = grids;
+        drawGrids();
+      });
+    }
   }
   drawGrids();
+  drawCrops();
+  drawWindow();
+}
+
+// Until it has loaded, the last picture would pass for this one, so it is hidden.
+function load(picture, src) {
+  if (picture.getAttribute("src") === src) return picture;
+  Object.assign(picture, { src, onload: () => picture.classList.remove("loading") });
+  picture.classList.toggle("loading", !picture.complete);
+  return picture;
 }
 
 // A volume's slices lie one below the other in a few tall pictures.
@@ -44,9 +56,7 @@ function showLayer(picture, layer) {
   const stripOf = (number) => `previews/slices/${number}/${layer}/${image.path}.png`;
   const src = image.stack ? stripOf(strip) : previewOf(image, layer);
   if (picture.getAttribute("src") !== src) {
-    // Until it has loaded, the last picture would pass for this one.
-    Object.assign(picture, { src, onload: () => picture.classList.remove("loading") });
-    picture.classList.toggle("loading", !picture.complete);
+    load(picture, src);
     const beside = [strip - 1, strip + 1].filter((number) => image.stack && number >= 0 && number * perStrip < image.shape[2]);
     picture.preloaded = beside.map((number) => element("img", { src: stripOf(number) }));
   }
@@ -61,9 +71,16 @@ function lettersOf({ stack }) {
   return [top, right, OPPOSITE[top], OPPOSITE[right]];
 }
 
-// The left pane outlines the prediction. The right adds the mask's outline, and colours the prediction's by class.
 function drawGrids() {
-  const grids = byId("show-outlines").checked ? shown.grids : null;
+  drawOutlines(".frame svg", shown.grids);
+  byId("outline-legend").hidden = !(byId("show-outlines").checked && viewer.image.hasGrids);
+  byId("mask-legend").hidden = !viewer.image.masked;
+  pointAt(shown.pointer);
+}
+
+// The left pane outlines the prediction. The right adds the mask's outline, and colours the prediction's by class.
+function drawOutlines(selector, given) {
+  const grids = byId("show-outlines").checked ? given : null;
   const path = (d, className, color = "") => {
     const node = document.createElementNS("http://www.w3.org/2000/svg", "path");
     node.setAttribute("d", d);
@@ -73,22 +90,27 @@ function drawGrids() {
   };
   const [labels, truth] = ["labels", "truth"].map((layer) => (grids?.[layer] ? [...outlinesOf(grids[layer], grids.width, grids.height)] : []));
   const joined = (outlines, className) => (outlines.length ? [path(outlines.map(([, d]) => d).join(""), className)] : []);
-  const [left, right] = stage.panes.map((pane) => pane.querySelector("svg"));
+  const [left, right] = stage.panes.map((pane) => pane.querySelector(selector));
   left.replaceChildren(...joined(labels, "plain"));
   right.replaceChildren(...labels.map(([value, d]) => path(d, "labels", data.classes[value - 1].color)), ...joined(truth, "under"), ...joined(truth, "truth"));
   if (grids) for (const each of [left, right]) each.setAttribute("viewBox", `0 0 ${grids.width} ${grids.height}`);
-  byId("outline-legend").hidden = !(byId("show-outlines").checked && viewer.image.masked && viewer.image.hasGrids);
-  pointAt(shown.pointer);
+}
+
+// Of grids that cover a box of the picture. Null for a place outside it.
+function cellAt(x, y, grids, box) {
+  if (!grids) return null;
+  const [column, row] = [Math.floor(((x - box[0]) / box[2]) * grids.width), Math.floor(((y - box[1]) / box[3]) * grids.height)];
+  return column >= 0 && column < grids.width && row >= 0 && row < grids.height ? { grids, index: row * grids.width + column } : null;
 }
 
 // `pointer` is its offset in a pane, or null.
 function pointAt(pointer) {
-  const { grids } = Object.assign(shown, { pointer });
+  shown.pointer = pointer;
   const [x, y] = pointer ? stage.placeAt(pointer) : [];
-  byId("pointed").hidden = !(grids && x >= 0 && x < 1 && y >= 0 && y < 1);
-  for (const dot of document.querySelectorAll(".dot")) place(dot, percent([x, y])).hidden = byId("pointed").hidden;
-  if (byId("pointed").hidden) return;
-  const index = Math.floor(y * grids.height) * grids.width + Math.floor(x * grids.width);
+  const { grids, index } = cellAt(x, y, closeUp.grids, closeUp.region?.crop.box) ?? cellAt(x, y, shown.grids, [0, 0, 1, 1]) ?? {};
+  byId("pointed").hidden = !grids;
+  for (const dot of document.querySelectorAll(".dot")) place(dot, percent([x, y])).hidden = !grids;
+  if (!grids) return;
   const line = ([layer, words]) => {
     const { name, color } = data.classes[grids[layer][index] - 1] ?? { name: "void" };
     const swatch = element("i", { className: color ? "swatch" : "swatch void", style: color ? `background: ${color}` : "" });

@@ -2,6 +2,8 @@
 
 class Stage {
   static MOST_ZOOM = 32;
+  // A picture that has more to show than that can be enlarged until a pixel is so wide.
+  static WIDEST_PIXEL = 16;
 
   constructor(panes) {
     this.panes = panes;
@@ -19,6 +21,10 @@ class Stage {
     return this.size.map((size) => Math.max(1, size * scale));
   }
 
+  get mostZoom() {
+    return Math.max(Stage.MOST_ZOOM, Stage.WIDEST_PIXEL / Math.min(...this.room.map((room, axis) => Math.max(1, room) / this.size[axis])));
+  }
+
   placeAt(offset) {
     return this.center.map((at, axis) => at + offset[axis] / this.extent[axis]);
   }
@@ -28,17 +34,17 @@ class Stage {
     this.draw();
   }
 
-  // Fill half of the pane with a box.
-  frame([left, top, width, height]) {
+  // Fill a share of the pane with a box.
+  frame([left, top, width, height], share = 0.5) {
     Object.assign(this, { zoom: 1, center: [left + width / 2, top + height / 2] });
-    const spare = [width, height].map((side, axis) => this.room[axis] / (2 * side * this.extent[axis]));
-    this.zoomBy(Math.min(...spare, Stage.MOST_ZOOM / 4));
+    const spare = [width, height].map((side, axis) => (share * this.room[axis]) / (side * this.extent[axis]));
+    this.zoomBy(Math.min(...spare, this.mostZoom / 4));
   }
 
   // The point at `offset` stays in place.
   zoomBy(factor, offset = [0, 0]) {
     const before = this.extent;
-    this.zoom = Math.min(Math.max(this.zoom * factor, 1), Stage.MOST_ZOOM);
+    this.zoom = Math.min(Math.max(this.zoom * factor, 1), this.mostZoom);
     const after = this.extent;
     this.center = this.center.map((at, axis) => at + offset[axis] * (1 / before[axis] - 1 / after[axis]));
     this.draw();
@@ -61,7 +67,7 @@ class Stage {
       pane.classList.toggle("magnified", extent[0] > 3 * this.size[0]);
       pane.classList.toggle("zoomed", this.zoom > 1);
     }
-    byId("zoom").textContent = `${Math.round(100 * this.zoom)}%`;
+    byId("zoom").textContent = this.zoom < 100 ? `${Math.round(100 * this.zoom)}%` : `${Math.round(this.zoom)}×`;
     this.onDraw?.();
   }
 }

@@ -28,7 +28,7 @@ function showItem(item) {
   byId("slice").max = image.stack ? image.shape[2] - 1 : 0;
   byId("show-outlines").disabled = !image.hasGrids;
   drawViewer();
-  stage.fit(image.size);
+  stage.fit(image.regions.some(({ crop }) => crop) ? image.shape.toReversed() : image.size);
   if (item !== image) showRegion(item);
 }
 
@@ -37,8 +37,9 @@ function showRegion(region) {
   if (region?.box) {
     byId("show-boxes").checked = true;
     if (region.kind === "label-error" && !byId("show-outlines").checked) byId("compare").value = "truth";
-    if (!onSlice(region)) viewer.slice = Math.floor((region.first + region.last) / 2);
-    stage.frame(region.box);
+    if (viewer.image.stack) viewer.slice = region.point[2];
+    if (region.crop) stage.frame(region.crop.box, 1);
+    else stage.frame(region.box);
   } else stage.fit();
   chooseRegion(region);
 }
@@ -62,8 +63,18 @@ function drawViewer() {
   byId("slice-place").textContent = `Slice ${slice}${image.stack?.axes ? ` (${OPPOSITE[image.stack.axes[2]]} → ${image.stack.axes[2]})` : ""}`;
   byId("target").textContent = region ? `Mark region ${region.number}` : "Mark the image";
   for (const button of byId("marks").querySelectorAll("button")) button.ariaPressed = button.value === markOf(region ?? image);
+  drawFinding();
   drawSideList();
   drawPanes();
+}
+
+function drawFinding() {
+  const { image, region } = viewer;
+  const hint = image.regions.some(({ kind }) => KINDS.includes(kind)) ? "Choose a numbered box, or press R, to look at it closely." : "Nothing is listed in this image.";
+  const details = region ? [sizeOf(region), ...whereIs(region)] : [];
+  if (region?.crop && [2, 3].some((side) => region.box[side] > region.crop.box[side])) details.push("only a part is shown");
+  byId("question").textContent = region ? `${region.number}. ${questionOf(region)}` : image.counts.map(countInWords).join(" ") || hint;
+  byId("where").textContent = details.join(" · ");
 }
 
 // While the list has the focus, it is on the chosen entry.
@@ -72,7 +83,8 @@ function drawSideList() {
   byId("whole").replaceChildren(entryOf(null));
   for (const list of byId("own").querySelectorAll("[data-kind]")) {
     const entries = viewer.image.regions.filter(({ kind }) => kind === list.dataset.kind).map(entryOf);
-    list.replaceChildren(...entries);
+    const more = viewer.image.unlisted[list.dataset.kind];
+    list.replaceChildren(...entries, more ? element("p", { className: "note" }, moreInWords(list.dataset.kind, more)) : "");
     list.parentElement.hidden = !entries.length;
   }
   if (hasFocus) byId("own").querySelector(".chosen").focus({ preventScroll: true });
@@ -88,7 +100,7 @@ function entryOf(region) {
   const button = element("button", { type: "button", className: region === viewer.region ? "chosen" : "", onclick, onfocus });
   if (!region) button.append(element("span", {}, "Whole image"), markBadge(viewer.image));
   else {
-    const size = `${written(region.pixels)} ${viewer.image.shape.length === 3 ? "vox" : "px"}`;
+    const size = viewer.image.stack ? `slice ${region.point[2]}` : sizeOf(region);
     button.title = viewer.image.stack ? `On slices ${region.first} to ${region.last}` : region.box ? "" : "It lies on none of these slices";
     button.classList.toggle("elsewhere", !onSlice(region));
     button.append(element("b", { className: region.kind }, region.number), element("span", {}, classesOf(region)), markBadge(region) || element("small", {}, size));

@@ -208,3 +208,9 @@ def test_per_image_statistics_span_the_blocks_and_skip_no_data(tmp_path, monkeyp
         assert len(normalization_for(source, Normalization(per_image=True), 1).mean) == 1
     np.testing.assert_allclose(found.mean, np.nanmean(stored.astype(float), (0, 1)))
     np.testing.assert_allclose(found.std, np.nanstd(stored.astype(float), (0, 1)))
+
+
+def test_a_header_that_is_cut_short_is_reported_without_pythons_own_words(tmp_path):
+    (path := tmp_path / "a.tif").write_bytes(b"II*\0\x08")
+    with pytest.raises(InputError, match=r"a\.tif is damaged or cut short; replace"):
+        open_image(path)
