@@ -48,6 +48,12 @@ def write_text(path: str | os.PathLike[str], content: str) -> None:
     write_bytes(path, content.encode("utf-8", errors="backslashreplace"))
 
 
+def as_safetensors(tensors: dict[str, "Tensor"], metadata: dict[str, str] | None = None) -> bytes:
+    import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
+
+    return safetensors.torch.save(tensors, metadata)
+
+
 def parse_safetensors(content: bytes) -> tuple[dict[str, "Tensor"], dict[str, str]]:
     """The tensors by name, and the metadata. Raises ValueError for anything else.
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
+from seg_uncertainty.core.atomic import as_safetensors, parse_safetensors, write_bytes
 
 # With the default encoder, this holds about 1,500 pictures of 480×360.
 MAX_KEPT_BYTES = 2**31
@@ -55,7 +54,7 @@ class KeptFeatures:
         low = features.amin(dim=(0, 1))
         step = (features.amax(dim=(0, 1)) - low).clamp_min(1e-6) / 255
         parts = {"levels": ((features - low) / step).round().byte(), "low": low, "step": step}
-        content = safetensors.torch.save(parts)
+        content = as_safetensors(parts)
         if len(content) <= self._room:
             write_bytes(path, content)
             self._room -= len(content)

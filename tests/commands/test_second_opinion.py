@@ -282,11 +282,11 @@ def test_a_slide_gets_suggestions_and_its_glass_is_not_encoded(root, tmp_path, m
     pixels = np.full((64, 4096, 3), GLASS, np.uint8)
     pixels[:42, :56] = COLORS[squares(30)]
     slide, fields, pieces = write_svs(tmp_path / "a.svs", pixels), OpinionModel._fields, []
-    monkeypatch.setattr(OpinionModel, "_fields", lambda *given: (pieces.append(given[-1]), fields(*given))[1])
+    monkeypatch.setattr(OpinionModel, "_fields", lambda *given: (pieces.append(given[1]), fields(*given))[1])
     monkeypatch.setattr(tiled, "_BLOCK_VALUES", 0)
     results = su.predict(**network(), images=slide, calibration=root / "fit", tile=256, out=tmp_path / "out")
     void = results.labels("a") == 255
     assert void[:, 100:].all() and not void[:42, :56].any()
     np.testing.assert_array_equal(np.isnan(results.map("a", "novelty")), void)
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/suggestions/a.tif") == 255, void)
-    assert max(piece.seen[1].stop for piece in pieces) < 2048
+    assert 0 < sum(piece.shape[-1] for piece in pieces) < 0.6 * 4096
