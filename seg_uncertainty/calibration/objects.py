@@ -87,7 +87,7 @@ class UsualObjects:
         own = evidence.channel == channel
         sizes = evidence.pixels[own & (doubts < 0.5)]
         dropped = np.count_nonzero(own & (doubts >= 0.5) & ~evidence.missed)
-        touching = (sizes // (2 * np.median(sizes))).sum() if len(sizes) >= _CROWD else 0
+        touching = np.count_nonzero(sizes >= 2 * np.median(sizes)) if len(sizes) >= _CROWD else 0
         return Estimate(len(sizes) + int(min(dropped, max(touching, round(_UNSEEN * len(sizes))))))
 
 
@@ -97,7 +97,7 @@ class ObjectModel:
 
     Attributes:
         weights: `(K, 2, features)`: for each class, as in `UsualObjects`.
-        factor: `(K,)`: the true objects for each real one among the pieces.
+        factor: `(K,)`: the true objects for each real one among the pieces, in a typical image.
         reach: `(K,)`: how many spreads the true count may lie from the estimate. NaN gives no interval.
     """
 
@@ -151,20 +151,25 @@ def _errors(model: ObjectModel, example: Example) -> list[float]:
 def _fitted(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
     """With no intervals."""
     rows = [
-        (each.evidence.channel, each.evidence.missed, each.evidence.features(), each.false)
-        for each in examples
+        (np.full(len(false), image), evidence.channel, evidence.missed, evidence.features(), false)
+        for image, (evidence, false, _) in enumerate(examples)
     ]
-    channels, missed, features, false = map(np.concatenate, zip(*rows, strict=True))
-    true = np.sum([each.true for each in examples], axis=0)
-    weights, expected = np.tile(usual.weights, (len(true), 1, 1)), np.zeros(len(true))
+    images, channels, missed, features, false = map(np.concatenate, zip(*rows, strict=True))
+    true = np.transpose([each.true for each in examples])
+    weights, expected = np.tile(usual.weights, (len(true), 1, 1)), np.zeros(true.shape)
     for channel, kind in np.ndindex(weights.shape[:2]):
         own = (channels == channel) & (missed == kind) & ~np.isnan(false)
         if own.any():
             weights[channel, kind] = _logistic(features[own], 1 - false[own], usual.weights[kind])
-            expected[channel] += expit(features[own] @ weights[channel, kind]).sum()
-    return ObjectModel(
-        *map(torch.from_numpy, (weights, (true + 1) / (expected + 1), np.full(len(true), np.nan)))
-    )
+            np.add.at(expected[channel], images[own], expit(features[own] @ weights[channel, kind]))
+    factors = np.array(list(map(_factor, true, expected)))
+    return ObjectModel(*map(torch.from_numpy, (weights, factors, np.full(len(true), np.nan))))
+
+
+def _factor(true: np.ndarray, expected: np.ndarray) -> float:
+    """The one with the least absolute error, which a few images that are far off do not move."""
+    true, expected = np.append(true[expected > 0], 1), np.append(expected[expected > 0], 1)
+    return float(np.quantile(true / expected, 0.5, weights=expected, method="inverted_cdf"))
 
 
 def _logistic(features: np.ndarray, real: np.ndarray, usual: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from tools.studies.data import read
 def first_region(fields: FullFields, map: str, mask: np.ndarray) -> list[float]:
     """The share of the structure that lies in its box, and the share of its box that is wrong."""
     found = regions.doubtful_regions(fields, regions.RegionSearch(map, MAPS[map], 10)).regions
-    if not found:
+    if not (found and mask.any()):
         return [np.nan] * 2
     box = found[0].window
     return [np.count_nonzero(mask[box]) / np.count_nonzero(mask), (fields.labels[box] != mask[box]).mean()]
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     for map in options.maps or [results.run["ranked_by"]]:
         figures: dict[str, list[list[float]]] = {"whole": [], "in pieces": []}
         for row in results.images:
-            mask = read(options.masks / Path(row["file"]).name)
+            mask = read(next(options.masks.glob(f"{row['name']}.*")))
             labels = results.labels(row["name"]).astype(np.int16)
             fields = FullFields(labels, {map: results.map(row["name"], map)})
             figures["in pieces"].append(first_region(fields, map, mask))
