@@ -66,12 +66,17 @@ class Audit(Inspection):
             [errors],
             judges_maps=False,
             beside="truth",
+            remark=_remark,
             next_step=step_after_audit(results),
         )
 
     def print_summary(self, results: Results, out: Path) -> None:
         for line in (*_verdict(results), f"Review them in {out / PAGE}"):
             say(line)
+
+
+def _remark(record: ImageRecord) -> str | None:
+    return f"This mask seems shifted by {shift_in_words(record)}." if is_shifted(record) else None
 
 
 def _verdict(results: Results) -> list[str]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from seg_uncertainty.core.options.adaptation import AdaptOptions
 from seg_uncertainty.core.options.base import Options, flag_of
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions, OpinionOptions
-from seg_uncertainty.core.options.run import EvaluateOptions
+from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.core.options.sources import SourceOptions
 from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.scorecard import Scorecard
@@ -19,6 +20,7 @@ from seg_uncertainty.results.reader import Results
 # Stands for the folders of an absolute path, which a page never holds.
 UNKNOWN_FOLDER = "PATH/TO"
 _QUESTIONS, _TO_CORRECT = 300, 20
+_ANSWERS = "answers.csv"
 # How run.json spells a network, a class table or a calibration that was given from Python.
 _PYTHON_OBJECT = re.compile(r"<\w+[ .].*>$|\w+\(.*\)$", re.DOTALL)
 
@@ -39,14 +41,14 @@ class NextStep:
 def next_step(results: Results, scorecard: Scorecard | None) -> NextStep:
     """First find where the labels are wrong, then learn how good they are, and then make them better."""
     run, first = results.run_record, next(results.records(), None)
-    is_calibrated = "error_probability" in (first.columns.maps if first else ())
-    if results.metrics and not is_calibrated:
-        return _calibrate(run.settings)
-    if not (is_calibrated or (first and first.has_second_opinion)):
-        return _second_opinion(run.settings)
-    if scorecard is None or scorecard.basis == "estimated":
+    is_calibrated = bool(run.identity.get("calibration"))
+    if scorecard and scorecard.basis == "checked":
+        return _improve(results)
+    if results.metrics:
+        return _new_images(run.settings) if is_calibrated else _calibrate(run.settings)
+    if is_calibrated or (first and first.has_second_opinion):
         return _spot_check(results)
-    return _correct_by_hand(results)
+    return _second_opinion(run.settings)
 
 
 def step_after_audit(results: Results) -> NextStep:
@@ -67,16 +69,52 @@ def _spot_check(results: Results) -> NextStep:
         f"Name the class at {_QUESTIONS} points, on a page that ask writes. Give its download to assess.",
         [
             _command("ask", folder, "--count", _QUESTIONS, "--out", check),
-            _command("assess", check, "--answers", "answers.csv"),
+            _command("assess", check, "--answers", _ANSWERS),
         ],
     )
 
 
-def _correct_by_hand(results: Results) -> NextStep:
+def _improve(results: Results) -> NextStep:
+    """With the answers of a spot check: the network if it can be trained, or else its labels."""
+    run, question = results.run_record, "Can it be made better?"
+    settings, out = run.settings, _out(run.settings)
+    is_one_problem = overlapping_class(results) is None
+    if is_one_problem and _is_trainable(settings):
+        flags = _flags(settings, AdaptOptions, without=("out", "overwrite", "answers", "calibration", "seed"))
+        return NextStep(
+            question,
+            "Fine-tune the network on a second opinion that has learnt from your answers.",
+            [_command("adapt", *flags, "--answers", _ANSWERS, "--out", f"{out}-adapted")],
+        )
+    if is_one_problem and not (settings.get("answers") or run.identity.get("calibration")):
+        flags = _flags(settings, PredictOptions, without=("out", "overwrite", "second_opinion", "require"))
+        return NextStep(
+            question,
+            "Let your answers teach a second opinion, which then suggests better labels.",
+            [
+                _command(
+                    "predict", *flags, "--second-opinion", "--answers", _ANSWERS, "--out", f"{out}-taught"
+                )
+            ],
+        )
+    how = "Choose the images that are most worth correcting. Add --to for your annotation tool."
+    return NextStep(question, how, [_select(results)])
+
+
+def _is_trainable(settings: Mapping[str, Any]) -> bool:
+    """Whether it is one network, and not an exported one. Those are ONNX files, or need --trust-code."""
+    files = settings.get("checkpoint") or []
+    return len(files) == 1 and not (files[0].lower().endswith(".onnx") or settings.get("trust_code"))
+
+
+def _new_images(settings: Mapping[str, Any]) -> NextStep:
+    inputs = [name for name in ("images", "probabilities", "labels") if settings.get(name)]
+    new = {name: f"{UNKNOWN_FOLDER}/new-{name}" for name in inputs}
+    flags = _flags({**settings, **new}, PredictOptions, without=("out", "overwrite", "require"))
     return NextStep(
-        "Can it be made better?",
-        "Choose the images most worth correcting and training on. Add --to for your annotation tool.",
-        [_select(results)],
+        "How good is it on new images?",
+        "With this calibration, predict needs no masks to estimate that, and to show where it is wrong.",
+        [_command("predict", *flags, "--out", f"{_out(settings)}-new")],
     )
 
 
@@ -86,7 +124,7 @@ def _select(results: Results, *flags: str) -> str:
 
 
 def _second_opinion(settings: Mapping[str, Any]) -> NextStep:
-    flags = _flags(settings, EvaluateOptions, without=("out", "overwrite"))
+    flags = _flags(settings, PredictOptions, without=("out", "overwrite"))
     return NextStep(
         "Where is it wrong?",
         "A second opinion finds many errors that the model is sure of. It needs no masks.",

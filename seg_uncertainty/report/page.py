@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -31,6 +31,7 @@ from seg_uncertainty.report.verdict import (
 )
 from seg_uncertainty.results.folder import PAGE, content_of
 from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import ImageRecord
 
 _NAMED_CLASSES = 3
 
@@ -56,6 +57,7 @@ class PageParts:
         judges_maps: Whether masks show how well the maps find errors.
         beside: The layer that the viewer first shows beside the map.
         scorecards: All that is known of the labels' quality. The page leads with the first.
+        remark: Gives any sentence that the viewer says of a whole image.
     """
 
     verdict: Sequence[str]
@@ -65,6 +67,7 @@ class PageParts:
     beside: Literal["labels", "truth"] = "labels"
     scorecards: Sequence[Scorecard] = ()
     next_step: NextStep | None = None
+    remark: Callable[[ImageRecord], str | None] | None = None
 
 
 def usual_parts(results: Results, checked: Scorecard | None = None) -> PageParts:
@@ -154,7 +157,7 @@ def write_report(results: Results, parts: PageParts) -> Path:
     scorecard = parts.scorecards[0] if parts.scorecards else None
     is_untrusted = results.estimate is not None and not results.estimate["trusted"]
     hide = _path_hider(results)
-    images = Rows(results, hide)
+    images = Rows(results, hide, parts.remark)
     scores = ranked_scores(metrics) if parts.judges_maps else []
     plots = {}
     scored = bool(metrics and metrics["pixels"])

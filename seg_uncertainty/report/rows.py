@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -27,8 +27,10 @@ class Rows:
         counts: By channel, the sums of the `count` and the `estimate` of objects.
     """
 
-    def __init__(self, results: Results, hide: PathHider) -> None:
-        self._results, self._hide = results, hide
+    def __init__(
+        self, results: Results, hide: PathHider, remark: Callable[[ImageRecord], str | None] | None
+    ) -> None:
+        self._results, self._hide, self._remark = results, hide, remark
         self.columns: dict[str, None] = {}
         self.masked = self.volumes = self.advised = self.cropped = self.windowed = False
         self.unfamiliar = 0
@@ -74,12 +76,13 @@ class Rows:
             [each.channel, each.count, each.estimate, each.low, each.high, each.true_count]
             for each in record.counts or ()
         ]
+        remark = self._remark(record) if self._remark else None
         cells = [
             *(record.name, quote(os.fsencode(record.name)), self._hide(record.file), record.picture),
             *(rank, record.shape, view.slices, record.label_errors is not None, size, has_grids, stack),
             [_short(figures.get(name)) for name in self.columns],
             [_region(record, region, in_voxels=bool(stack)) for region in record.findings.values()],
-            *_any_of(unlisted=record.unlisted, counts=counts, window=view.window),
+            *_any_of(unlisted=record.unlisted, counts=counts, window=view.window, remark=remark),
         ]
         return jinja2.utils.htmlsafe_json_dumps(cells, separators=(",", ":"))
 

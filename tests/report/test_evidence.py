@@ -102,6 +102,6 @@ def test_objects_are_counted_and_listed_and_a_list_says_what_it_leaves_out(page,
         f"At least {more} more are not listed."
     )
     page.locator("#top-objects button").first.click()
-    expect(page.locator("#question")).to_contain_text("an object of cell here, which may be false")
+    expect(page.locator("#question")).to_contain_text("says cell, and this object may be false")
     press(page, "0")
     expect(page.locator("#question")).to_contain_text("cell: 25 found")

@@ -14,6 +14,7 @@ import seg_uncertainty as su
 from seg_uncertainty.cli import main
 from seg_uncertainty.cli.flags import parse_options
 from seg_uncertainty.commands import all_commands
+from seg_uncertainty.report.next_step import next_step
 from seg_uncertainty.report.page import usual_parts, write_report
 from seg_uncertainty.report.scorecard import Score, measured_scorecard
 
@@ -41,9 +42,13 @@ def text_of(folder, id):
     return " ".join(html.unescape(re.sub("<.*?>", " ", part)).split())
 
 
-def next_options(folder):
-    _, name, *words = shlex.split("seg-uncertainty" + text_of(folder, "next").split("seg-uncertainty")[1])
+def parsed(command):
+    _, name, *words = shlex.split(command)
     return name, parse_options(all_commands()[name], name, words)
+
+
+def next_options(folder):
+    return parsed("seg-uncertainty" + text_of(folder, "next").split("seg-uncertainty")[1])
 
 
 def test_small_structures_lead_with_their_dice_and_requirements_outlast_a_redrawing():
@@ -68,6 +73,26 @@ def test_without_a_background_the_miou_leads_unless_other_figures_are_given():
     )
     write_report(results, usual_parts(results, checked))
     assert text_of("out", "quality").startswith("mIoU 0.700 95% interval 0.600 to 0.800")
+    name, options = next_options("out")
+    assert (name, options.second_opinion, options.answers) == ("predict", True, Path("answers.csv"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "identity", "basis", "commands"),
+    [
+        ({"calibration": "fit"}, {"calibration": "0"}, "estimated", ["ask", "assess"]),
+        ({"checkpoint": ["run"], "probabilities": [], "samples": 5}, {}, "checked", ["adapt"]),
+        ({"checkpoint": ["a.onnx"], "probabilities": []}, {"calibration": "0"}, "checked", ["select"]),
+        ({"calibration": "fit"}, {"calibration": "0"}, "measured", ["predict"]),
+    ],
+)
+def test_each_later_step_is_a_command_that_the_program_takes(settings, identity, basis, commands):
+    results = su.evaluate(**SAVED, masks="masks", out="out")
+    scorecard, run = replace(measured_scorecard(results), basis=basis), results.run_record
+    results.run_record = run.replace(settings=run.settings | settings, identity=run.identity | identity)
+    if basis != "measured":
+        results.metrics = None
+    assert [parsed(command)[0] for command in next_step(results, scorecard).commands] == commands
 
 
 def test_the_next_command_repeats_the_options_and_hides_what_it_cannot_give(tmp_path):

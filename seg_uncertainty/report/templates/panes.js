@@ -20,6 +20,7 @@ function drawPanes() {
     Object.assign(showLayer(pane.querySelector(".layer"), layer), { hidden: layer === "image" }).style.opacity = byId("opacity").value / 100;
     pane.querySelector(".letters").replaceChildren(...lettersOf(image).map((letter) => element("b", {}, letter)));
   });
+  showLayer(byId("locator").firstElementChild, "image");
   drawBoxes();
   byId("meaning").textContent = byId("meaning").title = data.meanings[map] ?? "";
   if (map in data.meanings) Object.assign(byId("scale"), { src: `previews/scales/${map}.png`, alt: `Colour scale: ${columnTitle(map)}` });

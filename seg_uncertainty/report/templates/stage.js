@@ -34,10 +34,10 @@ class Stage {
     this.draw();
   }
 
-  // Fill a share of the pane with a box.
-  frame([left, top, width, height], share = 0.5) {
+  // Fill the pane with a box.
+  frame([left, top, width, height]) {
     Object.assign(this, { zoom: 1, center: [left + width / 2, top + height / 2] });
-    const spare = [width, height].map((side, axis) => (share * this.room[axis]) / (side * this.extent[axis]));
+    const spare = [width, height].map((side, axis) => this.room[axis] / (side * this.extent[axis]));
     this.zoomBy(Math.min(...spare, this.mostZoom / 4));
   }
 
@@ -67,6 +67,9 @@ class Stage {
       pane.classList.toggle("magnified", extent[0] > 3 * this.size[0]);
       pane.classList.toggle("zoomed", this.zoom > 1);
     }
+    const seen = room.map((pixels, axis) => Math.min(1, pixels / extent[axis]));
+    place(byId("seen"), [...this.center.map((at, axis) => at - seen[axis] / 2), ...seen].map((share) => `${100 * share}%`));
+    Object.assign(byId("locator"), { hidden: this.zoom < 2 }).style.setProperty("--aspect", this.size[0] / this.size[1]);
     byId("zoom").textContent = this.zoom < 100 ? `${Math.round(100 * this.zoom)}%` : `${Math.round(this.zoom)}×`;
     this.onDraw?.();
   }

@@ -1,5 +1,7 @@
 // One image at a time, with its figures, its regions and their marks.
 
+const LEAST_VIEW = 96; // pixels of the input
+
 // The arrows step through `queue`, of images or of regions, which is that of the gallery or table named `list`.
 const viewer = { dialog: byId("viewer"), list: null, queue: images, item: null, image: null, region: null, slice: 0 };
 
@@ -28,7 +30,9 @@ function showItem(item) {
   byId("slice").max = image.stack ? image.shape[2] - 1 : 0;
   byId("show-outlines").disabled = !image.hasGrids;
   drawViewer();
-  stage.fit(image.regions.some(({ crop }) => crop) ? image.shape.toReversed() : image.size);
+  const isReduced = image.regions.some(({ crop }) => crop);
+  byId("stage").classList.toggle("reduced", isReduced);
+  stage.fit(isReduced ? image.shape.toReversed() : image.size);
   if (item !== image) showRegion(item);
 }
 
@@ -38,10 +42,16 @@ function showRegion(region) {
     byId("show-boxes").checked = true;
     if (region.kind === "label-error" && !byId("show-outlines").checked) byId("compare").value = "truth";
     if (viewer.image.stack) viewer.slice = region.point[2];
-    if (region.crop) stage.frame(region.crop.box, 1);
-    else stage.frame(region.box);
+    stage.frame(region.crop?.box ?? withSurroundings(region));
   } else stage.fit();
   chooseRegion(region);
+}
+
+// A few pixels cannot be judged by themselves, so the box grows to twice its size, and to a least one.
+function withSurroundings({ box: [left, top, ...sides], image: { shape } }) {
+  const pixels = shape.length === 3 ? shape : shape.toReversed();
+  const [width, height] = sides.map((side, axis) => Math.max(2 * side, Math.min(0.5, LEAST_VIEW / pixels[axis])));
+  return [left + (sides[0] - width) / 2, top + (sides[1] - height) / 2, width, height];
 }
 
 function chooseRegion(region) {
@@ -73,7 +83,7 @@ function drawFinding() {
   const hint = image.regions.some(({ kind }) => KINDS.includes(kind)) ? "Choose a numbered box, or press R, to look at it closely." : "Nothing is listed in this image.";
   const details = region ? [sizeOf(region), ...whereIs(region)] : [];
   if (region?.crop && [2, 3].some((side) => region.box[side] > region.crop.box[side])) details.push("only a part is shown");
-  byId("question").textContent = region ? `${region.number}. ${questionOf(region)}` : image.counts.map(countInWords).join(" ") || hint;
+  byId("question").textContent = region ? `${region.number}. ${questionOf(region)}` : image.remark ?? (image.counts.map(countInWords).join(" ") || hint);
   byId("where").textContent = details.join(" · ");
 }
 

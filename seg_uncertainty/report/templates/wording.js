@@ -10,7 +10,7 @@ function classesOf({ kind, missed, predicted, labelled, suggested }) {
 function questionOf({ kind, missed, predicted, labelled, suggested }) {
   if (kind === "label-error") return `The mask says ${labelled}, and the ${data.judge} says ${predicted}.`;
   if (kind === "unknown") return `The model says ${predicted}, but this is unlike anything in the reference images.`;
-  if (kind === "object") return missed ? `The model may have missed an object of ${predicted} here.` : `The model found an object of ${predicted} here, which may be false.`;
+  if (kind === "object") return missed ? `The model may have missed an object here: ${predicted}.` : `The model says ${predicted}, and this object may be false.`;
   return suggested === predicted ? `The model says ${predicted}, which is in doubt.` : `The model says ${predicted}, and the second opinion suggests ${suggested}.`;
 }
 
