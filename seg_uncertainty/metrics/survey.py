@@ -22,9 +22,10 @@ UNSURE = -2
 # From `(..., 3, K)` counts, as in `metrics.counts`, to one number for each.
 Figure = Callable[[np.ndarray], np.ndarray]
 
-_REPLICATES = 2000
-# Before any answer, the map is as likely as not to overlook this share of a class's area.
-_OVERLOOKED_SHARE = 0.3
+_REPLICATES = 1000
+# Shares of a class's area that the map may overlook, each with its odds before any answer.
+# Those are for two classes. With more, not all of them are likely to be overlooked at once.
+_OVERLOOKED_ODDS = {0.15: 1.0, 1.0: 0.2}
 # A figure that changes by less than this share of itself has not moved.
 _ROUNDING = 1e-12
 # For the derivative of a figure, as a share of a stratum.
@@ -50,6 +51,8 @@ class StratifiedSample:
         strata: Each point's stratum.
         labels: Each point's true class, `VOID` or `UNSURE`.
         sizes: The size of each point's pixel. Only their proportions within a stratum count.
+        guided: Whether the strata were made to hold the errors apart from the rest. Many errors in the small
+            strata and none in the large ones are then evidence that this has worked.
     """
 
     classes: int
@@ -58,6 +61,7 @@ class StratifiedSample:
     strata: np.ndarray
     labels: np.ndarray
     sizes: np.ndarray
+    guided: bool = False
 
     def estimate(self, figure: Figure, coverage: float) -> Estimate | None:
         """None where the figure is undefined, as is the precision of a class that is not on the map."""
@@ -86,14 +90,9 @@ class StratifiedSample:
         kept = self.mapped == mapped_class
         points = kept[self.strata]
         strata = (kept.cumsum() - 1)[self.strata[points]]
-        return StratifiedSample(
-            self.classes,
-            self.mapped[kept],
-            self.totals[kept],
-            strata,
-            self.labels[points],
-            self.sizes[points],
-        )
+        mapped, totals = self.mapped[kept], self.totals[kept]
+        labels, sizes = self.labels[points], self.sizes[points]
+        return replace(self, mapped=mapped, totals=totals, strata=strata, labels=labels, sizes=sizes)
 
     @cached_property
     def _answered(self) -> "_Tally":
@@ -142,6 +141,7 @@ class _Tally:
         groups, self._repeats = np.unique(
             np.stack([sample.strata, sample.labels, sample.sizes], axis=1), axis=0, return_counts=True
         )
+        self._guided = sample.guided
         self._strata, self._labels = groups[:, :2].T.astype(int)
         self._sizes = groups[:, 2]
         self._starts = np.searchsorted(self._strata, np.arange(len(self._mapped)))
@@ -171,11 +171,12 @@ class _Tally:
         value = figure(self.counts)
         effects = direction * (self._after_one_answer(figure) - value)
         effects[~(effects > _ROUNDING * abs(value))] = 0
-        counts = self._replicates + self._half_answer(effects) + self._overlooked(effects)
-        end = np.nanquantile(figure(counts), (1 + direction * coverage) / 2)
-        # A ratio errs to one side, and its bootstrap does so once more.
-        bias = np.nanmean(figure(self._replicates)) - value
-        return float(end + direction * 2 * max(0, -direction * bias))
+        allowances = [self._half_answer(effects), self._overlooked(effects)]
+        figures = [direction * figure(self._replicates + allowance) for allowance in allowances]
+        end = direction * max(np.quantile(each[~np.isnan(each)], (1 + coverage) / 2) for each in figures)
+        # The estimate of an IoU tends to be too high, and its bootstrap repeats that error.
+        mean = np.nanmean(figure(self._replicates))
+        return float(end * (value / mean) ** 2 if direction < 0 and mean > value else end)
 
     def _weights(self, repeats: np.ndarray) -> np.ndarray:
         """How much of the map each group stands for, if it is counted so many times."""
@@ -187,7 +188,9 @@ class _Tally:
     def _replicates(self) -> np.ndarray:
         """The counts of each bootstrap sample. With these shapes their variance is the unbiased one."""
         shapes = self._repeats * (np.maximum(self._points - 2, 0.1) / self._points)[self._strata]
-        repeats = np.random.default_rng(0).standard_gamma(shapes, (_REPLICATES, len(shapes)))
+        varies = self._repeats < self._points[self._strata]
+        repeats = np.ones((_REPLICATES, len(shapes)))
+        repeats[:, varies] = np.random.default_rng(0).standard_gamma(shapes[varies], repeats[:, varies].shape)
         return np.tensordot(self._weights(repeats + 1e-100), self._group_counts, 1)
 
     def _after_one_answer(self, figure: Figure) -> np.ndarray:
@@ -204,15 +207,18 @@ class _Tally:
     def _half_answer(self, effects: np.ndarray) -> np.ndarray:
         """Half an answer against the figure, as in Jeffreys' interval for a proportion.
 
-        If no answer went against it, this one weighs as much as any could. The more did, the nearer it comes
-        to the heaviest of those.
+        It weighs as much as any answer could. In a guided sample, the more answers went against the figure,
+        the nearer it comes to the heaviest of those, or to the heaviest that agrees with the map.
         """
         if not effects.any():
             return np.zeros(())
         stratum, label = np.unravel_index(effects.argmax(), effects.shape)
-        seen = np.where(self._labels == VOID, 0, effects[self._strata, self._labels]) / effects.max()
-        weight = seen.max() + (1 - seen.max()) / (1 + self._repeats[seen > 0].sum())
-        answers = weight * _half_answers()
+        answers = _half_answers()
+        if self._guided:
+            seen = np.where(self._labels == VOID, 0, effects[self._strata, self._labels])
+            agreeing = effects[np.arange(len(effects)), self._mapped]
+            least = max(seen.max(), agreeing.max()) / effects.max()
+            answers = answers * (least + (1 - least) / (1 + self._repeats[seen > 0].sum()))
         shares = answers / (answers + self._points[stratum])
         return shares[:, None, None] * self.changes(int(stratum), np.array(label))
 
@@ -225,10 +231,11 @@ class _Tally:
         strata = effects[:, labels].argmax(axis=0)
         predicted, _, true = self.counts[:, labels]
         areas = np.where(self._mapped[strata] == labels, true, np.maximum(predicted, true))
-        shares = np.minimum(_OVERLOOKED_SHARE * areas / self._totals[strata], 1)
-        unseen = (1 - shares) ** self._points[strata]
-        happens = np.random.default_rng(1).random((_REPLICATES, len(labels))) < unseen / (1 + unseen)
-        amounts = happens * shares
+        generator, amounts = np.random.default_rng(1), np.zeros((_REPLICATES, len(labels)))
+        for part, prior_odds in _OVERLOOKED_ODDS.items():
+            shares = np.minimum(part * areas / self._totals[strata], 1)
+            odds = prior_odds * math.sqrt(2 / self._classes) * (1 - shares) ** self._points[strata]
+            amounts = np.where(generator.random(amounts.shape) < odds / (1 + odds), shares, amounts)
         # Several classes may lie in one stratum, but they cannot fill more than all of it.
         amounts /= np.maximum(amounts @ (strata[:, None] == strata), 1)
         return np.tensordot(amounts, self.changes(strata, labels), 1)

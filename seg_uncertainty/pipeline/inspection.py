@@ -15,10 +15,12 @@ from seg_uncertainty.findings.regions import (
     unknown_objects,
 )
 from seg_uncertainty.report.page import PageParts, usual_parts, write_report
+from seg_uncertainty.report.scorecard import checked_scorecard
 from seg_uncertainty.report.summary import print_summary
 from seg_uncertainty.results.full_fields import FullFields
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import Figure, ImageRecord, OwnMap
+from seg_uncertainty.results.spot_check import remove_outdated_spot_check
 
 if TYPE_CHECKING:  # `heatmaps` needs no torch
     from seg_uncertainty.core.prediction import Block
@@ -76,7 +78,7 @@ class Inspection:
         return records()
 
     def page_parts(self, results: Results) -> PageParts:
-        return usual_parts(results)
+        return usual_parts(results, checked_scorecard(results))
 
     def print_summary(self, results: Results, out: Path) -> None:
         print_summary(results, out)
@@ -84,6 +86,7 @@ class Inspection:
 
 def write_page(root: Path, inspection: Inspection) -> Path:
     results = Results(root)
+    remove_outdated_spot_check(results)
     try:
         parts = inspection.page_parts(results)
     except InputError:

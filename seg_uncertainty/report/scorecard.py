@@ -7,10 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from seg_uncertainty.core.console import counted
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.metrics.counts import class_dice
 from seg_uncertainty.report.figures import FIGURES
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import RequirementRecord
+from seg_uncertainty.results.spot_check import SPOT_CHECK, stored_spot_check
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,37 @@ def estimated_scorecard(results: Results) -> Scorecard | None:
             for id, each in zip(ids, dice, strict=True)
             if np.isfinite(each) and id != run.void_class
         },
+    )
+
+
+def checked_scorecard(results: Results) -> Scorecard | None:
+    assessment = stored_spot_check(results)
+    try:
+        return _checked(assessment, results.run_record.background) if assessment else None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{results.path / SPOT_CHECK} is damaged; delete it, and run assess again"
+        ) from error
+
+
+def _checked(assessment: Mapping[str, Any], background: int | None) -> Scorecard | None:
+    if assessment["miou"]["value"] is None:
+        return None
+    figures = {
+        key: _score(assessment[key]) for key in FIGURES if assessment.get(key, {}).get("value") is not None
+    }
+    classes = assessment["classes"]
+    areas = {row["id"]: row["area"]["value"] for row in classes}
+    answers = counted(assessment["answered"], "answer")
+    return Scorecard(
+        basis="checked",
+        leading=leading_figure(figures, areas, background),
+        figures=figures,
+        known_by=f"From a spot check of these very images, with {answers}.",
+        file=SPOT_CHECK,
+        coverage=assessment["coverage"],
+        class_iou={row["id"]: _score(row["iou"]) for row in classes if row["iou"]["value"] is not None},
+        requirements=list(map(RequirementRecord.model_validate, assessment["requirements"])),
     )
 
 

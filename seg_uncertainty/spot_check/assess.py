@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Protocol
 
 from seg_uncertainty.core.atomic import write_text
-from seg_uncertainty.core.console import counted, note, say
+from seg_uncertainty.core.console import counted, explain, note, say
 from seg_uncertainty.core.errors import InputError, RequirementError, check_format_version, warn
 from seg_uncertainty.core.job import Fingerprint, check_replaceable, locked
 from seg_uncertainty.core.requirements import Requirement
+from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.gate import at_cautious_end, print_requirements
+from seg_uncertainty.results.folder import PAGE as REVIEW_PAGE
 from seg_uncertainty.results.folder import content_of, write_json
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import RequirementRecord
-from seg_uncertainty.spot_check.assessment import FORMAT, FORMAT_VERSION, assessment_of
+from seg_uncertainty.results.resuming import check_unchanged
+from seg_uncertainty.results.spot_check import FORMAT, FORMAT_VERSION, SPOT_CHECK, stored_spot_check
+from seg_uncertainty.spot_check.assessment import assessment_of
 from seg_uncertainty.spot_check.assessment_page import assessment_page, summary_lines
 from seg_uncertainty.spot_check.check import Answered, Check
 from seg_uncertainty.spot_check.figures import Json
@@ -54,7 +58,7 @@ def _assess(answered: Answered, out: Path, request: Request) -> tuple[Json, list
     if not request.overwrite:
         _check_destination(out)
     check, assessment = answered.check, assessment_of(answered, request.coverage)
-    _, has_changed = _described_results(check)
+    results, has_changed = _described_results(check)
     if has_changed:
         warn(
             f"the labels in {check.results} have changed since the points were drawn, and these figures "
@@ -73,6 +77,8 @@ def _assess(answered: Answered, out: Path, request: Request) -> tuple[Json, list
     assessment["page"] = asdict(content_of(out / PAGE))
     write_json(out / RECORD, assessment)
 
+    if results is not None:
+        _show_on_review_page(results, assessment)
     for line in assessment["notes"]:
         note(line)
     for line in summary_lines(assessment):
@@ -87,6 +93,24 @@ def _described_results(check: Check) -> tuple[Results | None, bool]:
         results = Results(check.results)
         return (results, False) if check.describes(results) else (None, True)
     return None, False
+
+
+def _show_on_review_page(results: Results, assessment: Json) -> None:
+    """The assessment stands even if the result folder cannot be written to."""
+    folder, run = results.folder, results.run_record
+    if run.inspection != Inspection.name:
+        return
+    try:
+        with folder.locked():
+            if stored_spot_check(results) is None:
+                check_replaceable(folder.root / SPOT_CHECK, None, "move it elsewhere")
+            write_json(folder.root / SPOT_CHECK, assessment)
+            if not (folder.listing.is_file() and REVIEW_PAGE in run.written):
+                raise InputError(f"run heatmaps on {folder.root} to draw it again")
+            check_unchanged(folder, {REVIEW_PAGE: run.written[REVIEW_PAGE]})
+            write_page(folder.root, Inspection())
+    except (InputError, OSError) as error:
+        note(f"the review page does not show these figures: {explain(error)}")
 
 
 def _held_to(

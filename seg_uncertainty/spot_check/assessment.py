@@ -9,10 +9,9 @@ from seg_uncertainty.core.console import counted
 from seg_uncertainty.data.answers import word_for
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.metrics.survey import UNSURE
+from seg_uncertainty.results.spot_check import FORMAT, FORMAT_VERSION
 from seg_uncertainty.spot_check.check import Answered
 from seg_uncertainty.spot_check.figures import Figures, Json, as_json
-
-FORMAT, FORMAT_VERSION = "seg-uncertainty assessment", 1
 
 
 def assessment_of(answered: Answered, coverage: float) -> Json:
@@ -24,7 +23,7 @@ def assessment_of(answered: Answered, coverage: float) -> Json:
         "mean_dice": figures.mean_dice(),
     }
     if check.background in classes.ids:
-        headline["foreground_dice"] = figures.mean_dice(without=classes.ids.index(check.background))
+        headline["foreground_dice"] = figures.foreground_dice(classes.ids.index(check.background))
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,

@@ -18,6 +18,7 @@ from seg_uncertainty.core.job import Fingerprint
 from seg_uncertainty.data.answers import Question
 from seg_uncertainty.results.reader import Results, open_results
 from seg_uncertainty.results.records import ClassRecord
+from seg_uncertainty.results.spot_check import labels_checksum
 
 FORMAT, FORMAT_VERSION = "seg-uncertainty spot check", 1
 RECORD = "check.json"
@@ -176,14 +177,6 @@ def results_by_class(root: Path) -> dict[str | None, Results]:
     """A result folder under None, or else those of its overlapping classes under their names."""
     results = open_results(root)
     return dict(results.by_class.items()) if results.by_class else {None: results}
-
-
-def labels_checksum(results: Results) -> str:
-    """It depends on the files of labels alone, and not on the maps or the order of the inputs."""
-    digests = {}
-    for record in results.records():
-        digests[record.name] = Fingerprint.of(results.folder.labels(record.name, record.kind)).sha256
-    return hashlib.sha256(json.dumps([results.classes.ids, sorted(digests.items())]).encode()).hexdigest()
 
 
 def code_of(facts: Sequence[Any]) -> str:

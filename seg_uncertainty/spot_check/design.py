@@ -11,7 +11,7 @@ from seg_uncertainty.spot_check.guide import LEVELS, Rating, worth_of_levels
 DesignName = Literal["guided", "stratified"]
 
 # This share of the questions is spread evenly over the map, whatever the guide says.
-_EVEN_SHARE = {"guided": 0.25, "stratified": 0.5}
+_EVEN_SHARE = {"guided": 0.15, "stratified": 0.5}
 # With more strata, someone who stops early would leave some of them without an answer.
 _MOST_STRATA, _QUESTIONS_PER_STRATUM = 32, 6
 # No stratum gets less than this part of an equal share.

@@ -12,15 +12,17 @@ from seg_uncertainty.core.limits import MAX_QUESTIONS
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.spot_check.check import Check, Point, Stratum, code_of, labels_checksum
+from seg_uncertainty.results.spot_check import labels_checksum
+from seg_uncertainty.spot_check.check import Check, Point, Stratum, code_of
 from seg_uncertainty.spot_check.design import CellSums, Design, DesignName, RankFinder
-from seg_uncertainty.spot_check.guide import Guide, best_map, doubt_of
+from seg_uncertainty.spot_check.guide import PLACES, Guide, best_map, doubt_of, pixels_by_place, places_of
 
 
 class Block(NamedTuple):
     name: str
     window: Window
     labels: np.ndarray
+    places: np.ndarray
     doubt: np.ndarray | None
     pixel_size: float | np.ndarray
 
@@ -59,19 +61,21 @@ class MappedLabels:
                 for window, maps in parts:
                     labels = code.decode(saved.read(window)[0][..., 0])
                     doubt = doubt_of(map, maps[map].astype(np.float32), len(code.classes)) if map else None
-                    yield Block(name, window, labels, doubt, self.pixel_size(saved, window))
+                    places = places_of(window, record.shape)
+                    yield Block(name, window, labels, places, doubt, self.pixel_size(saved, window))
 
     def pixel_size(self, labels: ImageSource, window: Window) -> float | np.ndarray:
         return labels.pixel_size(window) if self._has_one_unit else 1.0
 
     def class_sizes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's pixels, and its area."""
-        pixels, area = np.zeros((2, len(self.results.classes)))
+        """Each class's pixels at each of the guide's places, and its whole area."""
+        classes = len(self.results.classes)
+        pixels, area = np.zeros((PLACES, classes)), np.zeros(classes)
         for block in self.blocks("counting"):
             has_data = block.labels != VOID
             labels, sizes = block.labels[has_data], np.broadcast_to(block.pixel_size, has_data.shape)
-            pixels += np.bincount(labels, minlength=len(pixels))
-            area += np.bincount(labels, sizes[has_data], len(pixels))
+            pixels += pixels_by_place(block.labels, block.places, classes)
+            area += np.bincount(labels, sizes[has_data], classes)
         if not pixels.any():
             raise InputError(f"no pixel of {self.results.path} has data, so there is nothing to check")
         return pixels, area
@@ -98,13 +102,13 @@ def draw_check(results: Results, count: int, seed: int, design_name: DesignName 
     design_name = design_name or ("guided" if mapped.map else "stratified")
     guide, sums = Guide(mapped.class_sizes()[0]), CellSums(len(results.classes))
     for block in mapped.blocks("rating pixels", mapped.map):
-        sums.add(guide.rate(block.labels, block.doubt), block.pixel_size)
+        sums.add(guide.rate(block.labels, block.doubt, block.places), block.pixel_size)
     design = Design.of(sums, design_name, count)
 
     strata, ranks = design.draw(MAX_QUESTIONS, seed)
     finder, names, points = RankFinder(design, strata, ranks), dict[str, int](), {}
     for block in mapped.blocks("drawing points", mapped.map):
-        numbers, index = finder.find(guide.rate(block.labels, block.doubt))
+        numbers, index = finder.find(guide.rate(block.labels, block.doubt, block.places))
         sizes = np.broadcast_to(block.pixel_size, block.labels.shape)[index]
         positions = np.stack(index, axis=1) + [part.start for part in block.window]
         for number, position, size in zip(numbers, positions.tolist(), sizes, strict=True):

@@ -48,6 +48,7 @@ class Figures:
             strata=np.array([point.stratum for point in points]),
             labels=np.array([VOID if label == void else label for label in labels]),
             sizes=np.ones(len(points)),
+            guided=check.design == "guided",
         )
         totals = np.array([stratum.area for stratum in check.strata])
         areas = replace(pixels, totals=totals, sizes=np.array([point.size for point in points]))
@@ -62,17 +63,20 @@ class Figures:
         return self._share(self._compact, _accuracy)
 
     def miou(self) -> Estimate | None:
-        return self._class_mean(_iou)
+        return self._class_mean(self._compact, _iou)
 
-    def mean_dice(self, without: int | None = None) -> Estimate | None:
-        return self._class_mean(class_dice, without)
+    def mean_dice(self) -> Estimate | None:
+        return self._class_mean(self._compact, class_dice)
+
+    def foreground_dice(self, background: int) -> Estimate | None:
+        return self._class_mean(_cautious(self._compact), class_dice, without=background)
 
     def area(self, channel: int) -> Estimate | None:
         area = _against_rest(self._areas, channel).estimate(_extent, self._coverage)
         return _clipped(area, self._areas.totals.sum())
 
     def of_class(self, channel: int) -> dict[str, Estimate | None]:
-        sample = _against_rest(self._pixels, channel)
+        sample = _against_rest(_cautious(self._pixels), channel)
         figures = {"iou": _iou, "precision": _precision, "recall": _recall}
         estimates = {name: self._share(sample, _of_second(figure)) for name, figure in figures.items()}
         if channel not in self._pixels.mapped:
@@ -86,7 +90,7 @@ class Figures:
             return None
         cells = np.zeros((classes, classes, len(Estimate._fields)))
         for mapped in np.unique(self._pixels.mapped):
-            column = self._pixels.within(mapped)
+            column = _cautious(self._pixels).within(mapped)
             named = {int(mapped), *column.labels[column.labels >= 0].tolist()}
             others = [true for true in range(classes) if true not in named]
             # The classes that no answer names share one interval.
@@ -101,14 +105,16 @@ class Figures:
         """With the unseen classes joined into one, which comes last."""
         return self._pixels.regrouped(np.where(self._seen, self._seen.cumsum() - 1, self._seen.sum()))
 
-    def _class_mean(self, figure: Figure, without: int | None = None) -> Estimate | None:
+    def _class_mean(
+        self, sample: StratifiedSample, figure: Figure, without: int | None = None
+    ) -> Estimate | None:
         """The mean is over the classes that are seen. At its low end the others exist, and score 0."""
-        scored, counts = self._scored & (np.arange(len(self._seen)) != without), self._compact.counts
+        scored, counts = self._scored & (np.arange(len(self._seen)) != without), sample.counts
         exists = (counts[_PREDICTED] + counts[_TRUE] > 0)[: self._seen.sum()]
         kept = np.flatnonzero(scored[self._seen] & exists)
         if not len(kept):
             return None
-        mean = self._share(self._compact, lambda each: np.nan_to_num(figure(each[..., kept])).mean(axis=-1))
+        mean = self._share(sample, lambda each: np.nan_to_num(figure(each[..., kept])).mean(axis=-1))
         return mean and mean._replace(low=mean.low * len(kept) / int(scored.sum()))
 
     def _share(self, sample: StratifiedSample, figure: Figure) -> Estimate | None:
@@ -118,6 +124,11 @@ class Figures:
 def as_json(estimate: Estimate | None) -> Json:
     """An undefined figure has the same keys, and no numbers."""
     return {name: estimate and plain(getattr(estimate, name), 9) for name in Estimate._fields}
+
+
+def _cautious(sample: StratifiedSample) -> StratifiedSample:
+    """For the figures of a small class, which one unseen miss can halve. They put no trust in the guide."""
+    return replace(sample, guided=False)
 
 
 def _against_rest(sample: StratifiedSample, channel: int) -> StratifiedSample:

@@ -111,7 +111,8 @@ def _on_the_map(layer: PointLayer, mapped: MappedLabels) -> Places:
 
 def _as_check(places: Places, mapped: MappedLabels) -> Check:
     results, code = mapped.results, LabelCode(mapped.results.classes, None)
-    pixels, area = mapped.class_sizes()
+    by_place, area = mapped.class_sizes()
+    pixels = by_place.sum(axis=0)
     channels = np.flatnonzero(pixels).tolist()
     by_name, points = defaultdict(list), {}
     for where, (name, index) in places.items():

@@ -13,7 +13,7 @@ const MOST_ZOOM = 8;
 
 // The answers to the first questions, in their order. The next question is the one after them.
 let answers = [];
-let zoom = 2;
+let zoom = 1.5;
 let slice = 0;
 let isUnsaved = false;
 
@@ -177,8 +177,8 @@ byId("search").oninput = filterClasses;
 byId("undo").onclick = () => change(answers.slice(0, -1));
 byId("clear").onclick = () => confirm(`Delete all ${answers.length} answers from this browser?`) && change([]);
 byId("download").onclick = byId("finish").onclick = download;
-byId("zoom-in").onclick = () => zoomBy(2);
-byId("zoom-out").onclick = () => zoomBy(1 / 2);
+byId("zoom-in").onclick = () => zoomBy(1.5);
+byId("zoom-out").onclick = () => zoomBy(1 / 1.5);
 byId("slice-up").onclick = () => stepSlice(1);
 byId("slice-down").onclick = () => stepSlice(-1);
 addEventListener("keydown", onKey);
