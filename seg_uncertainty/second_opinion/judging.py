@@ -16,9 +16,11 @@ from seg_uncertainty.second_opinion.references import picture_id
 from seg_uncertainty.second_opinion.self_taught import FLOOR, SURROUNDINGS, SelfTaught, floored_log, shares_of
 from seg_uncertainty.second_opinion.smoothing import along_edges, smoothed, steps_up_to
 
-# The longest step, in patches, of the average within the picture's edges.
-_WITHIN_EDGES = 0.4
-# For that average, a colour difference of this many of a typical picture's standard deviations is an edge.
+# The longest step, in patches, of the wider of two averages within the picture's edges.
+_WITHIN_EDGES = 1.2
+# The opinions after so many are wide averages. Those would wear thin objects away, so they suggest nothing.
+_SUGGESTING = 4
+# For those averages, a colour difference of this many of a typical picture's standard deviations is an edge.
 _EDGE = 0.3
 
 
@@ -58,7 +60,7 @@ class SelfTaughtModel:
         self._contrast = float(judges.contrast)
         probe, vote = judges.trust.tolist()
         # Where the vote's objections are not backed, the probe's are unlikely to be worth much either.
-        self.weights = [1.0, (0.25 + 0.3 * vote) * probe, 1.4 * vote, 0.4 * vote, 0.4 * probe]
+        self.weights = [1.0, (0.25 + 0.3 * vote) * probe, 1.4 * vote, 0.4 * vote, 0.5 * vote, 0.4 * probe]
 
     def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads K logits of the probe, K of the vote, and K of any answers, as `(B, ..., *window)`."""
@@ -82,8 +84,9 @@ class SelfTaughtModel:
     ) -> Iterator[Tensor]:
         """The log probabilities of each opinion in turn, in a window of an input of this shape.
 
-        They are the network's, the probe's, the vote's, and the network's as averaged within the picture's
-        edges and over the surroundings. `probs` are 0 where there is no data, and `logits` are the reader's.
+        They are the network's, the probe's and the vote's, and then three averages of the network's: near and
+        wide within the picture's edges, and wider across them. `probs` are 0 where there is no data, and
+        `logits` are the reader's.
         """
         labels = probs.max(dim=1, keepdim=True).indices
         yield floored_log(probs)
@@ -91,7 +94,10 @@ class SelfTaughtModel:
         for own, recall in zip(logits.split(probs.shape[1], dim=1), self._judges.recall, strict=False):
             yield floored_log(own.softmax(dim=1)).scatter_add_(1, labels, -recall.log()[labels])
         guide = picture / (_EDGE * self._contrast + 1e-6)
-        yield floored_log(shares_of(smoothed(probs, self._steps(shape, _WITHIN_EDGES), guide)))
+        steps = self._steps(shape, _WITHIN_EDGES)
+        near = smoothed(probs, steps[:-1], guide)
+        yield floored_log(shares_of(near))
+        yield floored_log(shares_of(smoothed(near, steps[-1:], guide)))
         yield floored_log(shares_of(smoothed(probs, self._steps(shape, SURROUNDINGS))))
 
     def judge(self, probs: Tensor, logits: Tensor, picture: Tensor, shape: tuple[int, ...]) -> Judgement:
@@ -101,8 +107,7 @@ class SelfTaughtModel:
         if self.answered:
             taught = self.answered.logits_of_network(probs).add_(logits[:, -probs.shape[1] :])
         for index, logs in enumerate(self.opinions(probs, logits, picture, shape)):
-            # The surroundings would wear thin objects away, so they raise doubt and suggest nothing.
-            if index == len(self.weights) - 1:
+            if index == _SUGGESTING:
                 suggested = total.max(dim=1).indices
             total.add_(logs, alpha=self.weights[index])
             if self.answered and taught is not None:

@@ -23,6 +23,8 @@ _TEACHING, _DIRECTIONS = 2**13, 256
 # The judges are tried on so many patches, or on fewer where that would take more logits than this.
 _TRIED, _TRIED_LOGITS = 2**14, 2**22
 _PENALTY = 0.05
+# The judges are fitted again so many times, on so many patches, each by this power of their belief in it.
+_ROUNDS, _REVIEWED, _POWER = 2, 2**15, 4
 # So many patches vote. One whose cosine is lower by the temperature counts e times less.
 _VOTERS, _TEMPERATURE, _AT_ONCE = 20, 0.1, 2**10
 # Added to each probability under a logarithm, so that no one opinion can rule a class out.
@@ -92,6 +94,7 @@ class _Patches:
     """
 
     def __init__(self, examples: Sequence[Example], problem: int, classes: int) -> None:
+        self.classes, self.contrast = classes, statistics.median(example.contrast for example in examples)
         self._features = [example.features.flatten(0, 1) for example in examples]
         self._sizes = torch.tensor([len(each) for each in self._features])
         self.pictures = torch.tensor([example.picture for example in examples]).repeat_interleave(self._sizes)
@@ -117,21 +120,42 @@ def fit_self_taught(
     sizes = torch.bincount(known.flatten(), patches.certainty.flatten(), minlength=classes) / CELLS**2
     # Sure labels count for more, and so do those of rare classes.
     worth = patches.certainty / (sizes[known] + 1).sqrt()
-    chances = worth.sum(dim=1)
-    voters = _drawn(chances, _TEACHING, generator)
+    judges = _fit_judges(patches, worth, generator)
+    for _ in range(_ROUNDS):
+        judges = _fit_judges(patches, _worth_if_believed(judges, patches, worth, generator), generator)
+    return judges
+
+
+def _worth_if_believed(
+    judges: SelfTaught, patches: _Patches, worth: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Each label's worth, less where the judges doubt it. To save time, only a sample of them keeps any."""
+    rows, sampled = _sampled(worth, _REVIEWED, generator)
+    labels = patches.labels[rows].clamp_min(0)
+    beliefs = []
+    for some, own in zip(rows.split(_AT_ONCE), labels.split(_AT_ONCE), strict=True):
+        probs = judges.logits(patches.features(some), patches.pictures[some]).softmax(dim=2)
+        relative = (probs / judges.recall[..., None]).clamp_max(1)
+        belief = torch.lerp(torch.ones(()), relative, judges.trust[:, None, None]).mean(dim=1)
+        beliefs.append(belief.gather(1, own[:, None])[:, 0])
+    believed = sampled * (torch.cat(beliefs) ** _POWER + 1e-6)
+    # Each class keeps its total, or the hard ones would fade away.
+    before, after = (torch.bincount(labels.flatten(), each.flatten()) for each in (sampled, believed))
+    believed *= (before / after.clamp_min(1e-30))[labels]
+    return torch.zeros_like(worth).index_copy_(0, rows, believed)
+
+
+def _fit_judges(patches: _Patches, worth: Tensor, generator: torch.Generator) -> SelfTaught:
+    classes = patches.classes
+    voters = _drawn(worth.sum(dim=1), _TEACHING, generator)
     features = patches.features(voters)
     center = features.mean(dim=0)
     directions, spreads = _principal_directions(features - center)
     whitening = spreads.rsqrt()
 
-    drawn = torch.multinomial(chances, _TEACHING, replacement=True, generator=generator)
-    drawn, times = drawn.unique(return_counts=True)
-    weights, biases = _fit_linear(
-        (patches.features(drawn) - center) @ directions,
-        known[drawn],
-        worth[drawn] * (times / chances[drawn] / _TEACHING)[:, None],
-        classes,
-    )
+    drawn, shares = _sampled(worth, _TEACHING, generator)
+    rows = (patches.features(drawn) - center) @ directions
+    weights, biases = _fit_linear(rows, patches.labels[drawn].clamp_min(0), shares, classes)
     judges = SelfTaught(
         center=center,
         directions=directions,
@@ -145,7 +169,7 @@ def fit_self_taught(
         offsets=torch.zeros(2, classes),
         recall=torch.ones(2, classes),
         trust=torch.zeros(2),
-        contrast=torch.tensor(statistics.median(example.contrast for example in examples)),
+        contrast=torch.tensor(patches.contrast),
     )
     return _matched(judges, patches, generator)
 
@@ -254,6 +278,14 @@ def _drawn(chances: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """Sorted rows, each at most once."""
     count = min(most, int(chances.count_nonzero()))
     return torch.multinomial(chances, count, generator=generator).sort().values
+
+
+def _sampled(worth: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Sorted rows, drawn by their worth, and the share of all worth that each of their cells stands for."""
+    chances = worth.sum(dim=1)
+    drawn = torch.multinomial(chances, count, replacement=True, generator=generator)
+    rows, times = drawn.unique(return_counts=True)
+    return rows, worth[rows] * (times / chances[rows] / count)[:, None]
 
 
 def _dissent(labels: Tensor, classes: int) -> Tensor:
