@@ -58,7 +58,7 @@ def test_they_reach_the_files_the_metrics_and_the_page(added, data, tile):
     expected = roc_auc_score((grey > 0.5) != truth, -grey)
     assert results.metrics["error_detection"]["light"]["auroc"] == pytest.approx(expected, abs=1e-3)
     assert expected > 0.8 and results.metrics["classes"][0]["mean_variance"] is None
-    assert results.run["ranked_by"] == "confidence"
+    assert results.run["ranked_by"] == "soft_dice"
     [row] = [row for row in results.images if row["name"] == "a"]
     assert row["mean_light"] == pytest.approx(data["a"][0].mean() - 0.5, abs=1e-6)
     page = (results.path / "report.html").read_text("utf-8")

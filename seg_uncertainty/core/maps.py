@@ -50,7 +50,7 @@ class Map:
 # Of an overlay where the doubt is greatest, unless another is asked for.
 DEFAULT_OPACITY = 0.5
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
-BY_DICE = "predicted_dice"
+BY_DICE, BY_SOFT_DICE = DICE_ORDERS = "predicted_dice", "soft_dice"
 # Labels alone give no map. Their overlays show the labels, and only masks can rank their images.
 LABELS, BY_ERRORS = "labels", "error_rate"
 

@@ -8,14 +8,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS, Map
+from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS, DICE_ORDERS, Map
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.records import Columns
 
 
 @dataclass(frozen=True)
 class Order:
-    """`images` go by the mean of a map, predicted Dice or their errors. `regions` are found in a map."""
+    """`images` go by the mean of a map, a kind of Dice or their errors. `regions` are found in a map."""
 
     images: str
     regions: str
@@ -32,15 +32,15 @@ def choose_order(rank_by: str | None, maps: Collection[str], *, prefers_dice: bo
         return Order(BY_ERRORS, "confidence")
     best_map = next((name for name in ("error_probability", "disagreement") if name in maps), "confidence")
     images = rank_by or (BY_DICE if prefers_dice else best_map)
-    return Order(images, best_map if images == BY_DICE else images)
+    return Order(images, best_map if images in DICE_ORDERS else images)
 
 
 def score_of(columns: Columns, ranked_by: str, kind: Map) -> float | None:
     """An input's doubt, from 0 up. `kind` describes the map that ranks it, or else its regions."""
     if ranked_by == BY_ERRORS:
         return columns.error_rate
-    if ranked_by == BY_DICE:
-        dice = columns.get(BY_DICE)
+    if ranked_by in DICE_ORDERS:
+        dice = columns.get(ranked_by)
         return None if dice is None else plain(1 - dice)
     mean = columns.mean(ranked_by)
     return None if mean is None else plain(kind.doubt(mean))

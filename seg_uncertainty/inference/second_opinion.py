@@ -84,8 +84,9 @@ class WithDisagreement(Wrapper):
             found, void = block.prediction, block.prediction.labels == VOID
             judgement = Judgement(found.probs, found.labels, found.probs if self._model.answered else None)
             if not void.all():
-                seen = picture(covered).to(found.probs.device)
-                judgement = self._model.judge(found.probs, read(covered), seen, shape)
+                # ONNX Runtime may predict on the CPU while the encoder has a GPU.
+                probs, seen = found.probs.to(self._model.device), picture(covered).to(self._model.device)
+                judgement = self._model.judge(probs, read(covered), seen, shape).to(found.probs.device)
             found = mark_void(_with_judgement(found, judgement), void if void.any() else None)
             if covered != wanted:
                 found = map_tensors(found, lambda field: crop(field, covered, wanted).contiguous())

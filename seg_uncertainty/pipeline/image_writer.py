@@ -37,7 +37,7 @@ from seg_uncertainty.results.full_fields import LayerStore
 from seg_uncertainty.results.outputs import OutputFiles, Step
 from seg_uncertainty.results.records import ClassSums, Columns, Figure, ImageRecord, Inputs, RunRecord
 from seg_uncertainty.results.resuming import picture_key, refuse_existing
-from seg_uncertainty.results.sums import SumCollector
+from seg_uncertainty.results.sums import DoubtCollector, SumCollector
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class ImageWriter:
         self._collector, self._is_reduced = FieldCollector(source.shape, step), step > 1
         self._full = LayerStore(source.shape, to.folder.private if self._is_reduced else None)
         self._map_sums: dict[str, float] = defaultdict(float)
+        self._doubt = DoubtCollector(self._classes) if to.run.maps and to.run.subject == "labels" else None
         self._covered = self._pixels = self._labelled = self._wrong = 0
         self._finished = False
 
@@ -129,6 +130,8 @@ class ImageWriter:
         self._collector.add(window, maps, labels, target, suggested)
         if self._is_reduced:
             self._full.add(window, self._searched_layers(labels, maps, target, suggested))
+        if self._doubt:
+            self._doubt.add(labels, maps)
         valid = labels != VOID
         pixels = int(np.count_nonzero(valid))
         self._covered += labels.size
@@ -158,7 +161,8 @@ class ImageWriter:
             )
         if run.subject == "masks":
             fields = replace(fields, suggested=None)  # they are only the mask again
-        if sums and fields.target is not None and len(source.shape) == 3:
+        sums = sums or ClassSums()
+        if sums.true and fields.target is not None and len(source.shape) == 3:
             labelled = np.where(fields.target == VOID, VOID, fields.labels)
             sums = sums.replace(hd95=hd95(labelled, fields.target, self._classes, source.spacing))
 
@@ -189,7 +193,7 @@ class ImageWriter:
             view=view,
             maps=run.maps,
             columns=Columns.model_validate({key: plain(value) for key, value in columns.items()}),
-            sums=sums or ClassSums(),
+            sums=self._doubt.added_to(sums) if self._doubt else sums,
             regions_by=map,
             warnings=list(self.warnings),
             incomplete=any(isinstance(text, LeftOut) for text in self.warnings),

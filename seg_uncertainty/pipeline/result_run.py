@@ -15,6 +15,7 @@ from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.job import as_identity
+from seg_uncertainty.core.maps import BY_SOFT_DICE
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.options.run import PredictOptions
@@ -116,6 +117,7 @@ class ResultRun:
                 "written": dict.fromkeys(SUMMARIES),
             }
         )
+        self._computed = maps
         self._take_maps(maps)
 
     @contextmanager
@@ -234,20 +236,29 @@ class ResultRun:
         folder.tidy()
         write_page(folder.root, self._inspection)
 
-    def _take_maps(self, computed: Sequence[str]) -> None:
-        """Decide what is stored, what is shown, and what gives the order."""
+    def _take_maps(self, computed: Sequence[str], *, has_doubt: bool = True) -> None:
+        """Decide what is stored, what is shown, and what gives the order.
+
+        Args:
+            has_doubt: Whether every input has the sums that soft Dice needs.
+        """
         kept = [name for name in computed if name in (self._options.keep_maps or computed)]
         estimator = self._quality.estimator
         prefers_dice = estimator is not None and estimator.prefers_dice()
-        self._order = self._inspection.order(self._options.rank_by, computed, prefers_dice=prefers_dice)
+        by_soft_dice = has_doubt and estimator is None and self._run.background is not None
+        rank_by = self._options.rank_by or (BY_SOFT_DICE if by_soft_dice else None)
+        self._order = self._inspection.order(rank_by, computed, prefers_dice=prefers_dice)
         run = self._run.replace(maps=list(self._inspection.own_maps) or kept, ranked_by=self._order.images)
         self._run = with_style(run, self._options, self._earlier)
 
     def _go_on_from(self, earlier: RunRecord) -> None:
         resuming.check_same_run(self._folder, earlier, self._run)
-        if not self._run.maps:
-            records = map(self._folder.read_record, self._folder.names(done=True))
-            self._take_maps(next((record.columns.maps for record in records if record), []))
+
+        def records() -> Iterator[ImageRecord]:
+            return filter(None, map(self._folder.read_record, self._folder.names(done=True)))
+
+        computed = self._computed or next((record.columns.maps for record in records()), [])
+        self._take_maps(computed, has_doubt=all(record.sums.doubt for record in records()))
         self._run = with_style(self._run, self._options, earlier)
         warn_of_other_device(self._folder.root, earlier.device, self._run.device or "cpu")
         restyled = earlier.redraw or bool(earlier.stale) or earlier.style != self._run.style
@@ -332,7 +343,9 @@ class ResultRun:
         record = resuming.with_contents(self._folder, record)
         if not record.sums.pixels:
             with results.open_labels(record) as labels:
-                record = record.replace(sums=counted_sums(labels, self._code).replace(true=record.sums.true))
+                found = counted_sums(labels, self._code)
+            sums = record.sums.replace(unit=found.unit, pixels=found.pixels, area=found.area)
+            record = record.replace(sums=sums)
         map = self._order.regions
         if record.regions_by == map:
             return record

@@ -113,8 +113,8 @@ def _evidence_at(
             own = crop(probs, window, pixel).flatten().cpu()
             if own.isnan().any():
                 continue
-            picture = image.picture(window).to(probs.device)
-            opinions = model.opinions(probs.nan_to_num(0.0), logits(window), picture, shape)
+            known, picture = probs.nan_to_num(0.0).to(model.device), image.picture(window).to(model.device)
+            opinions = model.opinions(known, logits(window), picture, shape)
             logs = torch.stack([crop(each, window, pixel).flatten() for each in opinions]).cpu()
             yield answers[number], Evidence(logs, own, F.normalize(looks(pixel).flatten(), dim=0).cpu())
 

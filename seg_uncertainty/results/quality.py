@@ -8,6 +8,7 @@ import numpy as np
 
 from seg_uncertainty.calibration.estimates import Estimator, FolderCounts
 from seg_uncertainty.core.classes import ClassTable
+from seg_uncertainty.core.maps import BY_SOFT_DICE
 from seg_uncertainty.metrics.counts import class_dice, mean_dice, rank_correlation
 from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.records import ClassSums, ImageRecord
@@ -89,6 +90,8 @@ class Quality:
         ]
         if self.estimator:
             columns |= self._estimated(self.estimator, sums, record.columns.unfamiliar, rows)
+        elif sums.doubt is not None and self._background is not None:
+            columns[BY_SOFT_DICE] = self._soft_dice(sums)
         if sums.true is not None:
             columns |= self._measured(sums, rows)
             if self._trusted:
@@ -126,6 +129,15 @@ class Quality:
         return {
             name + end: value for name in intervals for end, value in zip(_ENDS, intervals[name], strict=True)
         }
+
+    def _soft_dice(self, sums: ClassSums) -> float:
+        """The foreground's Dice if each label's doubt were its chance of error (arXiv 2402.10665)."""
+        pixels, doubt = np.array(sums.pixels), np.array(sums.doubt)
+        predicted, false = (np.delete(each, self._left_out).sum() for each in (pixels, doubt))
+        if predicted:
+            return float(2 * (predicted - false) / (2 * predicted - false + doubt[self._background]))
+        # Many images are rightly empty, so one counts as bad only as far as some place in it is in doubt.
+        return 1 - sums.peak_doubt if pixels.any() else np.nan
 
     def _measured(self, sums: ClassSums, rows: list[Row]) -> Row:
         true = np.array(sums.true)

@@ -108,6 +108,7 @@ class ClassSums(_Record):
     Attributes:
         pixels: Like `area`, it is empty until the labels have been counted.
         true: With a mask, the `(3, K)` counts of `metrics.counts`. `expected` holds a calibration's.
+        doubt: The summed doubt of the pixels that are predicted as each class. `peak_doubt` is the greatest.
         hd95: For a volume with a mask, each class's surface distance, where it has one.
         present: Whether the folder's estimate takes each class to be in the input.
     """
@@ -119,6 +120,8 @@ class ClassSums(_Record):
     true_area: list[float] | None = None
     expected: list[list[float]] | None = None
     expected_area: list[float] | None = None
+    doubt: list[float] | None = None
+    peak_doubt: float = 0.0
     hd95: list[float | None] | None = None
     present: list[bool] | None = None
 

@@ -1,6 +1,7 @@
 """Each class's pixels and area in one input: as predicted, as expected to be true, and as in its mask."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seg_uncertainty.calibration.expected import chances_of, expected_counts, label_counts, true_counts
-from seg_uncertainty.core.classes import LabelCode
+from seg_uncertainty.core.classes import VOID, LabelCode
 from seg_uncertainty.core.prediction import Prediction
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
@@ -43,6 +44,26 @@ class SumCollector:
 
     def sums(self) -> ClassSums:
         return ClassSums(unit=self._source.unit, **{name: each.tolist() for name, each in self._sums.items()})
+
+
+class DoubtCollector:
+    """Sums the doubt of each class's pixels in one input, for its soft Dice."""
+
+    def __init__(self, classes: int) -> None:
+        self._sums, self._peak = np.zeros(classes), 0.0
+
+    def add(self, labels: np.ndarray, maps: Mapping[str, np.ndarray]) -> None:
+        doubt = maps.get("error_probability")
+        if doubt is None:
+            doubt = 1 - maps["confidence"]
+            # It finds more errors, but also spreads a little doubt over a large background.
+            if "disagreement" in maps:
+                doubt = (doubt + maps["disagreement"]) / 2
+        self._sums += np.bincount(labels.ravel() - VOID, doubt.ravel(), len(self._sums) + 1)[1:]
+        self._peak = float(doubt.max(initial=self._peak, where=labels != VOID))
+
+    def added_to(self, sums: ClassSums) -> ClassSums:
+        return sums.replace(doubt=self._sums.tolist(), peak_doubt=self._peak)
 
 
 def counted_sums(labels: ImageSource, code: LabelCode) -> ClassSums:

@@ -34,6 +34,10 @@ class Judgement(NamedTuple):
     suggested: Tensor
     calibrated_probs: Tensor | None = None
 
+    def to(self, device: torch.device) -> "Judgement":
+        calibrated = None if self.calibrated_probs is None else self.calibrated_probs.to(device)
+        return Judgement(self.probs.to(device), self.suggested.to(device), calibrated)
+
 
 def maps_given(*, answers: bool) -> tuple[str, ...]:
     return ("error_probability", "disagreement") if answers else ("disagreement",)
@@ -43,6 +47,7 @@ class SelfTaughtModel:
     """A self-taught second opinion that is ready to run on a device.
 
     Attributes:
+        device: Where `opinions` and `judge` take their tensors.
         weights: Of the `opinions`, by how far the folder lets each judge be trusted.
     """
 
@@ -55,7 +60,7 @@ class SelfTaughtModel:
         answered: Answered | None = None,
     ) -> None:
         self.scale, self.answered = scale, answered.to(device) if answered else None
-        self._judges, self._encode, self._device = judges.to(device), encode, device
+        self._judges, self._encode, self.device = judges.to(device), encode, device
         self.maps = maps_given(answers=answered is not None)
         self._contrast = float(judges.contrast)
         probe, vote = judges.trust.tolist()
@@ -71,7 +76,7 @@ class SelfTaughtModel:
         """Reads `(1, D, *window)`: the features by which places are compared."""
 
         def looks(pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-            return self._judges.looks(self._encode(pictures.to(self._device), patches)).movedim(-1, 1)
+            return self._judges.looks(self._encode(pictures.to(self.device), patches)).movedim(-1, 1)
 
         return tile_reader(shape, picture, self.scale, looks, len(self._judges.whitening))
 
@@ -122,10 +127,10 @@ class SelfTaughtModel:
 
     def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
         fields = []
-        with torch.autocast(self._device.type, enabled=False):
-            for picture in pictures.to(self._device).split(1):
+        with torch.autocast(self.device.type, enabled=False):
+            for picture in pictures.to(self.device).split(1):
                 features = self._encode(picture, patches).flatten(0, 2)
-                ids = torch.full((len(features),), picture_id(picture, patches), device=self._device)
+                ids = torch.full((len(features),), picture_id(picture, patches), device=self.device)
                 logits = self._judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
                 cells = F.pixel_shuffle(logits[None], CELLS)
                 if self.answered:

@@ -289,3 +289,11 @@ def test_answers_that_do_not_fit_leave_the_results_alone(results, saved, root, t
     with pytest.raises(InputError, match=message):
         su.evaluate(**saved, masks=root / "masks", answers=tmp_path / "answers.csv", out=out)
     np.testing.assert_array_equal(maps_of(su.open_results(out)), maps_of(results))
+
+
+def test_it_runs_on_a_gpu(results, saved, tmp_path, gpu):
+    answers = answers_file(
+        tmp_path / "answers.csv", {name: truth_and_labels(int(name))[0] for name in NAMES}, 60
+    )
+    found = su.predict(**saved, answers=answers, device="cuda", out=tmp_path / "out")
+    assert np.abs(maps_of(found) - maps_of(results)).mean() < 0.01

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.findings.order import Order, choose_order
 from tests.results.folders import complete, picture, rows
 
@@ -26,3 +28,18 @@ def test_the_score_of_confidence_rises_with_doubt(tmp_path):
     complete(tmp_path / "out", items, results={"a": {"variance": 0.125}, "b": {"variance": 0.25}})
     found = [(row["name"], row["score"], row["mean_confidence"]) for row in rows(tmp_path / "out/images.csv")]
     assert found == [("b", "0.25", "0.75"), ("a", "0.125", "0.875")]
+
+
+def test_beside_a_background_a_small_doubtful_object_comes_first_and_a_sure_empty_image_last(tmp_path):
+    def with_object(rows, doubt):
+        labels = np.zeros((24, 32), int)
+        labels[:rows] = 1
+        return {"labels": labels, "variance": np.where(labels, doubt, 1 / 128)}
+
+    results = {"empty": with_object(0, 0), "large": with_object(20, 0.125), "small": with_object(1, 0.25)}
+    items = [picture(tmp_path, name) for name in results]
+    complete(tmp_path / "out", items, results=results, classes=ClassTable.of(2), ignore=None)
+    found = {row["name"]: float(row["soft_dice"]) for row in rows(tmp_path / "out/images.csv")}
+    assert list(found) == ["small", "large", "empty"]
+    # Twice the true positives, over that and the false positives and false negatives.
+    assert list(found.values()) == pytest.approx([48 / (48 + 8 + 5.75), 1120 / (1120 + 80 + 1), 127 / 128])

@@ -16,6 +16,16 @@ def tiny_network() -> Any:
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, CLASSES, 1))
 
 
+def write_encoder(folder: Path) -> None:
+    """A tiny DINOv2 with random weights."""
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, image_size=56)
+    Dinov2Model(config).save_pretrained(folder)
+
+
 def write_network(path: Path) -> None:
     import torch
 

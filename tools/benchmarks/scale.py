@@ -4,6 +4,7 @@
     slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
     folder                       500 images against 5,000
     video                        a video of 200 frames against one of 2,000
+    second-opinion               200 images against 2,000, with a tiny encoder
     overhead IMAGES CHECKPOINT   the whole command against its sampling alone
     training                     steps on data outside the cache against data in it
 
@@ -26,6 +27,7 @@ from typing import Any
 from tools.benchmarks.data import (
     CLASSES,
     FACTORY,
+    write_encoder,
     write_network,
     write_pictures,
     write_raster,
@@ -113,6 +115,25 @@ def videos(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         return timed_command(
             *("predict", "--checkpoint", weights, "--model-factory", FACTORY),
             *("--images", video, "--out", scratch / str(frames), "--one-pass", "--device", "cpu"),
+        )
+
+    small, large = map(run, options.sizes)
+    ratio = large["peak_mib"] / small["peak_mib"]
+    return {"sizes": options.sizes, "small": small, "large": large, "memory_ratio": ratio}
+
+
+def second_opinions(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    weights, encoder = scratch / "tiny.safetensors", scratch / "encoder"
+    in_new_process(write_network, weights)
+    in_new_process(write_encoder, encoder)
+
+    def run(count: int) -> dict[str, float]:
+        (folder := scratch / str(count)).mkdir()
+        in_new_process(write_pictures, folder, count, (96, 96))
+        return timed_command(
+            *("predict", "--checkpoint", weights, "--model-factory", FACTORY, "--one-pass"),
+            *("--images", folder / "images", "--out", folder / "out", "--device", "cpu"),
+            *("--second-opinion", "--opinion-model", encoder),
         )
 
     small, large = map(run, options.sizes)
@@ -248,6 +269,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     video = parts.add_parser("video")
     video.add_argument("--sizes", type=int, nargs=2, default=[200, 2000], help="the two counts of frames")
     video.set_defaults(samples=1)
+    opinion = parts.add_parser("second-opinion")
+    opinion.add_argument("--sizes", type=int, nargs=2, default=[200, 2000], help="the two counts of images")
+    opinion.set_defaults(samples=1)
     train = parts.add_parser("training")
     train.add_argument("--count", type=int, default=10, help="pictures of 2048×1024")
     train.add_argument("--steps", type=int, default=12, help="at least 6; five of them are not timed")
@@ -262,7 +286,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    parts = {"overhead": overhead, "training": training, "slide": slides, "video": videos}
+    parts = {
+        "overhead": overhead,
+        "training": training,
+        "slide": slides,
+        "video": videos,
+        "second-opinion": second_opinions,
+    }
     part = parts.get(options.part, growth)
     with tempfile.TemporaryDirectory() as scratch:
         result = part(options, Path(scratch))

@@ -71,8 +71,9 @@ class StyleOptions(Options):
 class StorageOptions(Options):
     rank_by: MapName | Literal["predicted_dice"] | None = option(
         "The map that orders images and regions, or predicted_dice for the images. Default: "
-        "predicted_dice where it ordered the calibration's images better, otherwise the first that there is "
-        "of error_probability, disagreement and confidence.",
+        "predicted_dice where it ordered the calibration's images better, and soft Dice where there is a "
+        "background and no calibration. Otherwise the first that there is of error_probability, disagreement "
+        "and confidence.",
         default=None,
         identity=False,
     )
