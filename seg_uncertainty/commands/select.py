@@ -20,6 +20,10 @@ class SelectOptions(Options):
         "is marked fine is left out.",
         default=None,
     )
+    varied: bool = option(
+        "Choose those that show each class in the most varied ways, and not those with the most errors.",
+        default=False,
+    )
     tile: int = option(
         "The longest side of the tiles that a larger GeoTIFF or slide is cut into.",
         default=1024,
@@ -50,5 +54,6 @@ def select(options: SelectOptions) -> list[dict[str, Any]]:
         to=options.to,
         marks=options.marks,
         tile=options.tile,
+        varied=options.varied,
         overwrite=options.overwrite,
     )

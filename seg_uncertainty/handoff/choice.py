@@ -248,8 +248,7 @@ def _group(candidate: Candidate) -> int:
     return _UNFAMILIAR if _is_unfamiliar(candidate) else _OTHERS
 
 
-def _thumbnails(results: Results, doubt: Doubt, candidate: Candidate) -> np.ndarray:
-    """Its picture and its doubt, each small, centred and of length 1."""
+def picture_thumbnail(results: Results, candidate: Candidate) -> np.ndarray:
     record = candidate.record
     rows, columns = candidate.window[:2]
     height, width = record.shape[:2]
@@ -258,8 +257,13 @@ def _thumbnails(results: Results, doubt: Doubt, candidate: Candidate) -> np.ndar
         left, right = (at * preview.width / width for at in (columns.start, columns.stop))
         top, bottom = (at * preview.height / height for at in (rows.start, rows.stop))
         box = left, top, right, bottom
-        picture = np.asarray(preview.convert("F").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box))
-    values = doubt.window(record, candidate.window)
+        return np.asarray(preview.convert("F").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box))
+
+
+def _thumbnails(results: Results, doubt: Doubt, candidate: Candidate) -> np.ndarray:
+    """Its picture and its doubt, each small, centred and of length 1."""
+    picture = picture_thumbnail(results, candidate)
+    values = doubt.window(candidate.record, candidate.window)
     flat = values.reshape(*values.shape[:2], -1).sum(axis=-1)
     both = np.stack([picture, cv2.resize(flat, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)]).reshape(2, -1)
     both = both - both.mean(axis=1, keepdims=True)

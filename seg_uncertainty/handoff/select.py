@@ -10,12 +10,21 @@ from seg_uncertainty.handoff.choice import Candidate, candidates, choose
 from seg_uncertainty.handoff.folder import LIST, SelectionFolder
 from seg_uncertainty.handoff.review_marks import read_reviews
 from seg_uncertainty.handoff.task import TaskMaker, input_path
+from seg_uncertainty.handoff.variety import choose_varied
 from seg_uncertainty.results.csv_files import write_csv
 from seg_uncertainty.results.reader import Results, Row
 
 
 def select_for_labelling(
-    folder: Path, out: Path, *, count: int, to: str | None, marks: Path | None, tile: int, overwrite: bool
+    folder: Path,
+    out: Path,
+    *,
+    count: int,
+    to: str | None,
+    marks: Path | None,
+    tile: int,
+    varied: bool,
+    overwrite: bool,
 ) -> list[Row]:
     results = Results(folder)
     records = list(results.records())
@@ -38,7 +47,7 @@ def select_for_labelling(
         if to:
             found = _taken_by(to, found)
         _warn_of_count(found, count)
-        chosen = choose(results, found, count)
+        chosen = (choose_varied if varied else choose)(results, found, count)
         if to:
             _export(results, chosen, to, destination.staging)
         rows = _write_list(chosen, destination.staging / LIST)

@@ -27,13 +27,14 @@ from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.resuming import ANSWERS
 from seg_uncertainty.second_opinion.answered import Answered
 from seg_uncertainty.second_opinion.encoder import PatchScale
-from seg_uncertainty.second_opinion.features import KeptFeatures, drop_set_aside, set_aside
+from seg_uncertainty.second_opinion.features import Encode, KeptFeatures, drop_set_aside, set_aside
 from seg_uncertainty.second_opinion.judging import SelfTaughtModel, maps_given
 from seg_uncertainty.second_opinion.opinion import remembering
 from seg_uncertainty.second_opinion.self_taught import SelfTaught, fit_self_taught
 
 # Hidden, so that it is never taken for a class's folder or for inputs.
 FOLDER = ".second-opinion"
+_PROBE, _FEATURES = "probe.safetensors", "features"
 FORMAT_VERSION = 1
 
 
@@ -95,8 +96,8 @@ class SelfTeaching:
         # The features are kept at 8 bits, so the quicker arithmetic costs them little.
         quick = torch.bfloat16 if computes_natively(pipeline.device, torch.bfloat16) else None
         self._encoder = load_encoder(options, pipeline.device, quick)
-        self._file = options.out / FOLDER / "probe.safetensors"
-        self._features = options.out / FOLDER / "features"
+        self._file = options.out / FOLDER / _PROBE
+        self._features = options.out / FOLDER / _FEATURES
         self._fitted: _Fitted | None = None
         self.maps = maps_given(answers=bool(self._answers))
         pipeline.identity |= {"second_opinion": self._encoder.id.sha256, "seed": options.seed}
@@ -165,6 +166,12 @@ class SelfTeaching:
 
     def _kept_features(self, writers: int) -> KeptFeatures:
         return KeptFeatures(self._encoder.features, self._encoder.id.sha256, self._features, writers)
+
+
+def features_kept_in(out: Path, encoder: str, encode: Encode) -> tuple[PatchScale, KeptFeatures]:
+    """Those of a finished folder, and the scale of their tiles. `encode` is called for any that it lacks."""
+    scale = _Fitted.read(out / FOLDER / _PROBE).scale
+    return scale, KeptFeatures(encode, encoder, out / FOLDER / _FEATURES)
 
 
 def forget_second_opinion(out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.metrics import jaccard_score
 from torch import nn
 
 import seg_uncertainty as su
+from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.cli import main
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import FilesFailedError, InputError
@@ -177,6 +179,26 @@ def test_a_class_map_leaves_the_network_its_outputs(usual, tmp_path):
     image, truth = scene(100)
     before, after = (((labels_of(each, image) > 0) == (truth > 0)).mean() for each in (network(), trained))
     assert len(trained[1].bias) == 3 and after > before
+
+
+def test_a_calibration_teaches_and_its_images_cannot_score(root, usual, val, tmp_path, monkeypatch):
+    # This network's own doubt is hard to beat, so the second opinion would be left out.
+    monkeypatch.setattr(CalibrationFitter, "finish", partialmethod(CalibrationFitter.finish, keep=True))
+    same = {name: usual[name] for name in ("checkpoint", "model_factory", "classes", "opinion_model")}
+    labelled = {"images": val["val_images"], "masks": val["val_masks"], "normalization": "unit"}
+    su.calibrate(**same, **labelled, one_pass=True, second_opinion=True, out=tmp_path / "fit.safetensors")
+    given = usual | {
+        "normalization": None,
+        "calibration": tmp_path / "fit.safetensors",
+        "out": tmp_path / "run",
+    }
+    with pytest.raises(InputError, match="6 of the --val-images taught the calibration"):
+        su.adapt(**given, **val)
+    save_pair(tmp_path, "copy", *scene(0))
+    su.adapt(**given, val_images=tmp_path / "images", val_masks=tmp_path / "masks")
+    record = record_of(tmp_path / "run")
+    assert (record["teacher"], record["images"]) == ("calibration", 5)
+    assert record["miou"]["after"] > record["miou"]["before"] and not record["verified"]
 
 
 def test_nothing_of_the_users_is_replaced(root, usual, adapted, tmp_path):

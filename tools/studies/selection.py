@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,16 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import seg_uncertainty as su
+from seg_uncertainty.core.errors import RequirementError
 from seg_uncertainty.handoff.choice import candidates
 from tools import header, row
 from tools.studies.data import CAMVID_CLASSES, CAMVID_VOID, frames, labelled_frames, linked, read
+from tools.studies.runs import remembered_features
 
-SEEDS, START, ADDED = (0, 1, 2), 10, 20
-ARMS = ("start", "random", "select")
+SEEDS, START, ADDED = (0, 1, 2, 3, 4), 10, 20
+ARMS = ("start", "random", "select", "varied", "adapt")
+# Assumed: ten outlines of ten corners. One answer is one key press.
+CLICKS_FOR_A_MASK = 100
 RECIPE = {"model": "unet", "encoder": "tu-resnet18", "pretrained": True, "steps": 250, "crop": 96}
 RECIPE |= {"flips": "horizontal", "match_areas": False}
 
@@ -47,7 +52,7 @@ def scores(checkpoint: su.Checkpoint, half: Path) -> dict[str, float]:
 
 
 def arm(half: Path, work: Path, seed: int, name: str) -> dict[str, float]:
-    """Train on the seed's first frames and those that this arm adds. All arms of a seed share the rest."""
+    """Spend this arm's clicks, and score the network. All arms of a seed share the first frames."""
     folder = work / f"{name}-{seed}"
     if (done := folder / "scores.json").exists():
         return json.loads(done.read_text())
@@ -55,40 +60,46 @@ def arm(half: Path, work: Path, seed: int, name: str) -> dict[str, float]:
     order = np.random.default_rng(seed).permutation([path.stem for path in frames(half, "train")]).tolist()
     names, pool = order[:START], order[START:]
 
-    def links(to: str, part: str, stems: Sequence[str]) -> Path:
-        return linked(folder / to, (half / part / f"{stem}.png" for stem in stems))
+    def links(to: Path, part: str, stems: Sequence[str]) -> Path:
+        return linked(to, (half / part / f"{stem}.png" for stem in stems))
 
+    start = work / f"start-{seed}"
+    mapped = {"checkpoint": start / "run", "images": links(start / "pool", "train", pool)}
     if name == "random":
         names += pool[:ADDED]
     elif name == "select":
-        images, start = links("pool", "train", pool), work / f"start-{seed}" / "run"
-        results = su.predict(
-            checkpoint=start, one_pass=True, images=images, keep_maps="confidence", out=folder / "results"
-        )
+        results = su.predict(**mapped, one_pass=True, keep_maps="confidence", out=start / "alone")
         names += [entry["name"] for entry in su.select(results, count=ADDED, out=folder)]
-    checkpoint = su.train(
-        images=links("images", "train", names),
-        masks=links("masks", "trainannot", names),
-        classes=CAMVID_CLASSES,
-        ignore=CAMVID_VOID,
-        seed=seed,
-        out=folder / "run",
-        **RECIPE,
-    )
-    figures = scores(checkpoint, half) | {"cpu_seconds": time.process_time() - began}
+    elif name != "start":
+        results = su.predict(**mapped, one_pass=True, second_opinion=True, out=start / "judged")
+        if name == "varied":
+            names += [entry["name"] for entry in su.select(results, count=ADDED, varied=True, out=folder)]
+    images, masks = links(folder / "images", "train", names), links(folder / "masks", "trainannot", names)
+    if name == "adapt":
+        if not (answers := folder / "check/answers.csv").exists():
+            shutil.rmtree(answers.parent, ignore_errors=True)
+            su.ask(results, count=ADDED * CLICKS_FOR_A_MASK, seed=seed, out=answers.parent)
+            su.assess(answers.parent, masks=half / "trainannot")
+        references = {"reference_images": images, "reference_masks": masks}
+        with suppress(RequirementError):  # a loss is a result too
+            su.adapt(**mapped, **references, answers=answers, seed=seed, out=folder / "run")
+    else:
+        labelled = {"images": images, "masks": masks, "classes": CAMVID_CLASSES, "ignore": CAMVID_VOID}
+        su.train(**labelled, **RECIPE, seed=seed, out=folder / "run")
+    figures = scores(su.load_checkpoint(folder / "run"), half) | {"cpu_seconds": time.process_time() - began}
     done.write_text(json.dumps(figures))
-    shutil.rmtree(folder / "results", ignore_errors=True)
     return figures
 
 
 def label(camvid: Path, work: Path) -> None:
     half = halved(camvid, work)
-    figures = [{name: arm(half, work, seed, name) for name in ARMS} for seed in SEEDS]
+    with remembered_features(work / "features"):
+        figures = [{name: arm(half, work, seed, name) for name in ARMS} for seed in SEEDS]
     for figure in ("miou", "pixel_accuracy"):
         by_seed = np.array([[arms[name][figure] for name in ARMS] for arms in figures])
-        header(figure, *ARMS, "select less random")
+        header(figure, *ARMS)
         for seed, values in zip([*SEEDS, "mean"], [*by_seed, by_seed.mean(axis=0)], strict=True):
-            row([seed, *(f"{value:.1f}" for value in values), f"{values[2] - values[1]:+.1f}"])
+            row([seed, *(f"{value:.1f}" for value in values)])
 
 
 def pick(camvid: Path, folder: Path) -> None:
