@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.adaptation.folder import AdaptFolder, AdaptRecord
-from seg_uncertainty.adaptation.inputs import Inputs, read_inputs
+from seg_uncertainty.adaptation.inputs import AdaptInputs, read_inputs
 from seg_uncertainty.adaptation.statistics import LEAST_SHIFT, renew_batch_norm
 from seg_uncertainty.adaptation.suggestions import training_set
 from seg_uncertainty.adaptation.verification import Outcome, on_answers, on_masks
@@ -121,7 +121,7 @@ def _sampling(calibration: AnyCalibration | None) -> dict[str, Any]:
     return {"samples": fitted.samples, "draws": fitted.draws, "flips": fitted.flips}
 
 
-def _new_record(options: AdaptOptions, pipeline: Pipeline, inputs: Inputs) -> AdaptRecord:
+def _new_record(options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs) -> AdaptRecord:
     network = pipeline.source.members[0]
     identity = options.identity() | inputs.identity()
     identity |= {
@@ -140,7 +140,7 @@ def _new_record(options: AdaptOptions, pipeline: Pipeline, inputs: Inputs) -> Ad
     )
 
 
-def _write_start(options: AdaptOptions, pipeline: Pipeline, inputs: Inputs, folder: AdaptFolder) -> Path:
+def _write_start(options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, folder: AdaptFolder) -> Path:
     """Save the network as a checkpoint of ours, and return the file that training starts from."""
     network = pipeline.source.members[0]
     network = replace(network, spec=replace(network.spec, class_map=None))
@@ -154,7 +154,7 @@ def _write_start(options: AdaptOptions, pipeline: Pipeline, inputs: Inputs, fold
 
 
 def _teach(
-    options: AdaptOptions, pipeline: Pipeline, inputs: Inputs, folder: AdaptFolder, start: Path
+    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, folder: AdaptFolder, start: Path
 ) -> Results:
     run = options.group(PredictOptions).replace(**_sampling(pipeline.calibration), compact=True)
     if pipeline.calibration:
@@ -173,7 +173,9 @@ def _predict(options: PredictOptions, checkpoint: Path, out: Path) -> Results:
     return Results(out)
 
 
-def _train(options: AdaptOptions, pipeline: Pipeline, inputs: Inputs, teacher: Results, start: Path) -> None:
+def _train(
+    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, teacher: Results, start: Path
+) -> None:
     names = {item.name for item in inputs.images}
     source = pipeline.source
     given = training_set(teacher, names, source.ignore, inputs.references, source.spec.class_map)
@@ -199,7 +201,7 @@ def _write_weights(options: AdaptOptions, folder: AdaptFolder) -> Path | None:
     return write_in_original_form(trained.model, source, options.weights_key, folder.weights)
 
 
-def _score(options: AdaptOptions, inputs: Inputs, folder: AdaptFolder) -> tuple[Outcome, list[Results]]:
+def _score(options: AdaptOptions, inputs: AdaptInputs, folder: AdaptFolder) -> tuple[Outcome, list[Results]]:
     run: PredictOptions
     if options.val_images:
         run = options.group(EvaluateOptions).replace(images=options.val_images, masks=options.val_masks)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seg_uncertainty.adaptation.suggestions import References
+from seg_uncertainty.adaptation.suggestions import ReferenceSet
 from seg_uncertainty.core.console import counted, note
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.options.adaptation import AdaptOptions
@@ -22,11 +22,11 @@ _KEPT_BACK = 3
 
 
 @dataclass(frozen=True)
-class Inputs:
+class AdaptInputs:
     """`images` are those to adapt to, less any validation images."""
 
     images: list[Item]
-    references: References | None
+    references: ReferenceSet | None
     teaching_answers: list[Answer]
     scoring_answers: list[Answer]
 
@@ -40,7 +40,7 @@ class Inputs:
         }
 
 
-def read_inputs(options: AdaptOptions, pipeline: Pipeline, items: list[Item]) -> Inputs:
+def read_inputs(options: AdaptOptions, pipeline: Pipeline, items: list[Item]) -> AdaptInputs:
     """Mistakes in any of the files show here, before the long work."""
     references = None
     if options.reference_images:
@@ -71,18 +71,18 @@ def read_inputs(options: AdaptOptions, pipeline: Pipeline, items: list[Item]) ->
         scoring, teaching = teaching[:count], teaching[count:]
     if options.answers and not teaching:
         raise InputError(f"all answers in {options.answers} are about --val-images; ask about other images")
-    return Inputs(images, references, teaching, scoring)
+    return AdaptInputs(images, references, teaching, scoring)
 
 
-def _labelled(options: AdaptOptions, pipeline: Pipeline, images: Path, masks: Path | None) -> References:
+def _labelled(options: AdaptOptions, pipeline: Pipeline, images: Path, masks: Path | None) -> ReferenceSet:
     source = pipeline.source
     folders = options.group(MaskOptions).replace(images=images, masks=masks)
     found = pipeline.inputs(find_items(folders))
     items = [replace(item, mpp=pipeline.mpp).read_for(source.spec) for item in found]
-    return References(items, decide_masks(items, folders, source.classes, source.ignore))
+    return ReferenceSet(items, decide_masks(items, folders, source.classes, source.ignore))
 
 
-def _check_unseen(validation: list[Item], pipeline: Pipeline, references: References | None) -> None:
+def _check_unseen(validation: list[Item], pipeline: Pipeline, references: ReferenceSet | None) -> None:
     """A network scores too well on an image whose mask it has learnt from, even by way of its teacher."""
     seen = {
         "trained the network": pipeline.source.trained_on,

@@ -19,7 +19,7 @@ from seg_uncertainty.training.examples import LabelReader
 
 
 @dataclass(frozen=True)
-class References:
+class ReferenceSet:
     """Labelled images that the network should go on getting right."""
 
     items: list[Item]
@@ -30,7 +30,7 @@ def training_set(
     teacher: Results,
     names: Collection[str],
     ignore: int | None,
-    references: References | None = None,
+    references: ReferenceSet | None = None,
     class_map: ClassMap | None = None,
 ) -> Labelled:
     """The teacher's inputs of these names, and at most as many references."""
@@ -53,7 +53,11 @@ class _Suggestions:
     """A `Decoder` for which an item with no mask has the teacher's labels."""
 
     def __init__(
-        self, teacher: Results, ignore: int | None, references: References | None, class_map: ClassMap | None
+        self,
+        teacher: Results,
+        ignore: int | None,
+        references: ReferenceSet | None,
+        class_map: ClassMap | None,
     ) -> None:
         self._teacher, self._references = teacher, references
         self.classes = teacher.classes

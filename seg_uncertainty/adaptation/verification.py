@@ -23,7 +23,7 @@ Verdict = Literal["better", "worse", "same", "unclear", "unverified"]
 _VERDICTS: dict[str, Verdict] = {"a": "worse", "b": "better", "same": "same", "unclear": "unclear"}
 
 
-class Change(BaseModel):
+class VerifiedChange(BaseModel):
     """One figure of both networks. `low` and `high` bound the `difference`, if there is enough data."""
 
     before: float | None
@@ -41,9 +41,9 @@ class Outcome(BaseModel):
     basis: Literal["masks", "answers"] | None = None
     scored: int = 0
     coverage: float = COVERAGE
-    pixel_accuracy: Change | None = None
-    miou: Change | None = None
-    mean_dice: Change | None = None
+    pixel_accuracy: VerifiedChange | None = None
+    miou: VerifiedChange | None = None
+    mean_dice: VerifiedChange | None = None
 
     def sentence(self) -> str:
         miou = self.miou
@@ -66,7 +66,7 @@ class Outcome(BaseModel):
 def on_masks(before: Results, after: Results) -> Outcome:
     comparison = compare_results(before, after, paired=True)
     rows = {name: comparison[name] for name in FIGURES}
-    changes = {name: Change(before=row["a"], after=row["b"], **row) for name, row in rows.items()}
+    changes = {name: VerifiedChange(before=row["a"], after=row["b"], **row) for name, row in rows.items()}
     return _outcome("masks", comparison["a"]["images"], changes)
 
 
@@ -83,7 +83,7 @@ def on_answers(before: Results, after: Results, answers: Sequence[Answer]) -> Ou
     void = before.run_record.void_class
     figures = sample.figures(COVERAGE, None if void is None else before.classes.ids.index(void))
     changes = {
-        name: Change(before=first, after=second, difference=second - first, low=low, high=high)
+        name: VerifiedChange(before=first, after=second, difference=second - first, low=low, high=high)
         for name, (first, second, low, high) in zip(FIGURES, figures.T.tolist(), strict=True)
     }
     return _outcome("answers", int(known.sum()), changes)
@@ -104,7 +104,7 @@ def pair_sizes(before: Results, after: Results) -> np.ndarray:
     return sizes.reshape(classes, classes)
 
 
-def _outcome(basis: Literal["masks", "answers"], scored: int, changes: dict[str, Change]) -> Outcome:
+def _outcome(basis: Literal["masks", "answers"], scored: int, changes: dict[str, VerifiedChange]) -> Outcome:
     miou = changes["miou"]
     verified = miou.low is not None
     verdict = _VERDICTS[verdict_of(miou.model_dump())] if verified else "unverified"

@@ -278,9 +278,10 @@ def check_binding(calibration: AnyCalibration, binding: Binding, num_classes: in
     ]
     differences += calibration.binding.spec.differences(binding.spec)
     if differences:
+        example = ", such as --one-pass" if binding.dropout and not calibration.binding.dropout else ""
         raise InputError(
             f"the calibration was fitted with {' and '.join(differences)}; "
-            "use the network and settings that it was fitted with, or calibrate again"
+            f"use the network and settings that it was fitted with{example}, or calibrate again"
         )
 
 

@@ -29,7 +29,7 @@ from seg_uncertainty.calibration.samples import ImageSamples, PixelSample, pool
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, warn
-from seg_uncertainty.core.prediction import Block, Prediction, Take, map_tensors
+from seg_uncertainty.core.prediction import Block, BlockConsumer, Prediction, map_tensors
 from seg_uncertainty.core.windows import Window, part_of, whole
 from seg_uncertainty.metrics.metric import checked_target
 from seg_uncertainty.second_opinion.opinion import SecondOpinion
@@ -89,7 +89,9 @@ class CalibrationFitter:
             take(Block(whole(shape), prediction, target))
 
     @contextmanager
-    def adding(self, shape: tuple[int, ...], read: Callable[[Window], Tensor] | None) -> Iterator[Take]:
+    def adding(
+        self, shape: tuple[int, ...], read: Callable[[Window], Tensor] | None
+    ) -> Iterator[BlockConsumer]:
         """Takes the blocks of one input, whose pixels `read` gives. If that fails, nothing of it is kept."""
         first = len(self.images)
 

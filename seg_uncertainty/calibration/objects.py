@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
 from torch import Tensor
 
 from seg_uncertainty.second_opinion.references import fold_of
@@ -20,7 +19,7 @@ from seg_uncertainty.second_opinion.references import fold_of
 COVERAGE = 0.9
 # With fewer images, an interval would rest on their one worst error.
 FEWEST_IMAGES = 20
-# Of the `Evidence.features`, for the log-odds that a predicted object is real, and that a missed one is.
+# Of `ObjectEvidence.features`, for the log-odds that a predicted object is real, and that a missed one is.
 # They were chosen on the first halves of the scoreboard's sets.
 _WITH_OPINION = np.array([[1.3, 2.1, 0, 0, 0.55], [0, 2.1, 0, 0.5, 0.55]])
 _WITHOUT_OPINION = np.array([[-2.0, 0, 2.9, 0, 0.15], [0, 0, 0, 0, 0]])
@@ -33,7 +32,7 @@ _SUREST = 0.01
 _USUAL_PIXELS, _MOST_PIXELS = 100, 1000
 
 
-class Evidence(NamedTuple):
+class ObjectEvidence(NamedTuple):
     """For each object of one image: its class, whether the network missed it, and what speaks for it.
 
     Attributes:
@@ -49,22 +48,23 @@ class Evidence(NamedTuple):
 
     def features(self) -> np.ndarray:
         """`(N, 5)`: 1, the log-odds of both means, its size, and how far that lies below its class's."""
-        odds = [logit(mean.clip(_SUREST, 1 - _SUREST)) for mean in (self.support, self.confidence)]
+        means = [mean.clip(_SUREST, 1 - _SUREST) for mean in (self.support, self.confidence)]
+        odds = [np.log(mean / (1 - mean)) for mean in means]
         size = np.log(self.pixels / _USUAL_PIXELS)
         sizes, areas = (np.bincount(self.channel, self.pixels * each)[self.channel] for each in (size, 1))
         bounded = np.minimum(size, math.log(_MOST_PIXELS / _USUAL_PIXELS))
         return np.stack([np.ones_like(size), *odds, bounded, np.minimum(size - sizes / areas, 0)], axis=1)
 
 
-class Example(NamedTuple):
+class CountedImage(NamedTuple):
     """A calibration's image. `false` is NaN for an object in the mask's void; `true` counts each class."""
 
-    evidence: Evidence
+    evidence: ObjectEvidence
     false: np.ndarray
     true: np.ndarray
 
 
-class Estimate(NamedTuple):
+class ObjectCount(NamedTuple):
     count: int
     interval: tuple[int, int] | None = None
 
@@ -79,16 +79,16 @@ class UsualObjects:
     def weights(self) -> np.ndarray:
         return _WITH_OPINION if self.opinion else _WITHOUT_OPINION
 
-    def doubts(self, evidence: Evidence) -> np.ndarray:
+    def doubts(self, evidence: ObjectEvidence) -> np.ndarray:
         return _doubts(self.weights[evidence.missed.astype(int)], evidence)
 
-    def estimate(self, evidence: Evidence, doubts: np.ndarray, channel: int) -> Estimate:
+    def estimate(self, evidence: ObjectEvidence, doubts: np.ndarray, channel: int) -> ObjectCount:
         """The likely objects of a class. In a crowd, doubtful ones stay for those that are not told apart."""
         own = evidence.channel == channel
         sizes = evidence.pixels[own & (doubts < 0.5)]
         dropped = np.count_nonzero(own & (doubts >= 0.5) & ~evidence.missed)
         touching = np.count_nonzero(sizes >= 2 * np.median(sizes)) if len(sizes) >= _CROWD else 0
-        return Estimate(len(sizes) + int(min(dropped, max(touching, round(_UNSEEN * len(sizes))))))
+        return ObjectCount(len(sizes) + int(min(dropped, max(touching, round(_UNSEEN * len(sizes))))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,16 +105,16 @@ class ObjectModel:
     factor: Tensor
     reach: Tensor
 
-    def doubts(self, evidence: Evidence) -> np.ndarray:
+    def doubts(self, evidence: ObjectEvidence) -> np.ndarray:
         return _doubts(self.weights.numpy()[evidence.channel, evidence.missed.astype(int)], evidence)
 
-    def estimate(self, evidence: Evidence, doubts: np.ndarray, channel: int) -> Estimate:
+    def estimate(self, evidence: ObjectEvidence, doubts: np.ndarray, channel: int) -> ObjectCount:
         expected, spread = self.expected(channel, doubts[evidence.channel == channel])
         count, margin = round(expected), float(self.reach[channel]) * spread
         if math.isnan(margin):
-            return Estimate(count)
+            return ObjectCount(count)
         low, high = max(0, math.ceil(expected - margin)), math.floor(expected + margin)
-        return Estimate(count, (min(low, count), max(high, count)))
+        return ObjectCount(count, (min(low, count), max(high, count)))
 
     def expected(self, channel: int, doubts: np.ndarray) -> tuple[float, float]:
         """The count, and its spread: from the doubts, from objects that touch, and from unseen ones."""
@@ -122,7 +122,7 @@ class ObjectModel:
         return count, math.sqrt((doubts * (1 - doubts)).sum() + (0.1 * count) ** 2 + 0.1)
 
 
-def fit_object_model(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
+def fit_object_model(examples: Sequence[CountedImage], usual: UsualObjects) -> ObjectModel:
     """No two of the images may be near copies."""
     model, count = _fitted(examples, usual), len(examples)
     if count < FEWEST_IMAGES:
@@ -135,11 +135,11 @@ def fit_object_model(examples: Sequence[Example], usual: UsualObjects) -> Object
     return ObjectModel(model.weights, model.factor, torch.from_numpy(reach))
 
 
-def _doubts(weights: np.ndarray, evidence: Evidence) -> np.ndarray:
-    return expit(-(weights * evidence.features()).sum(axis=1))
+def _doubts(weights: np.ndarray, evidence: ObjectEvidence) -> np.ndarray:
+    return _sigmoid(-(weights * evidence.features()).sum(axis=1))
 
 
-def _errors(model: ObjectModel, example: Example) -> list[float]:
+def _errors(model: ObjectModel, example: CountedImage) -> list[float]:
     """For each class, by how many spreads the estimate misses the true count."""
     doubts, errors = model.doubts(example.evidence), []
     for channel, true in enumerate(example.true):
@@ -148,7 +148,7 @@ def _errors(model: ObjectModel, example: Example) -> list[float]:
     return errors
 
 
-def _fitted(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
+def _fitted(examples: Sequence[CountedImage], usual: UsualObjects) -> ObjectModel:
     """With no intervals."""
     rows = [
         (np.full(len(false), image), evidence.channel, evidence.missed, evidence.features(), false)
@@ -161,9 +161,13 @@ def _fitted(examples: Sequence[Example], usual: UsualObjects) -> ObjectModel:
         own = (channels == channel) & (missed == kind) & ~np.isnan(false)
         if own.any():
             weights[channel, kind] = _logistic(features[own], 1 - false[own], usual.weights[kind])
-            np.add.at(expected[channel], images[own], expit(features[own] @ weights[channel, kind]))
+            np.add.at(expected[channel], images[own], _sigmoid(features[own] @ weights[channel, kind]))
     factors = np.array(list(map(_factor, true, expected)))
     return ObjectModel(*map(torch.from_numpy, (weights, factors, np.full(len(true), np.nan))))
+
+
+def _sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -log_odds))
 
 
 def _factor(true: np.ndarray, expected: np.ndarray) -> float:
@@ -179,6 +183,6 @@ def _logistic(features: np.ndarray, real: np.ndarray, usual: np.ndarray) -> np.n
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         odds, change = features @ weights, weights - usual
         value = (np.logaddexp(0, odds) - real * odds).sum() + change @ change / 2
-        return value, features.T @ (expit(odds) - real) + change
+        return value, features.T @ (_sigmoid(odds) - real) + change
 
     return minimize(loss, usual, jac=True, method="L-BFGS-B").x

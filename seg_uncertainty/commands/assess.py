@@ -95,12 +95,12 @@ def assess(options: AssessOptions) -> dict[str, Any]:
     True
     """
     with loading_libraries():
-        from seg_uncertainty.spot_check.assess import Request, Source, assess_folder
+        from seg_uncertainty.spot_check.assess import AnswerSource, Request, assess_folder
         from seg_uncertainty.spot_check.from_answers import AnswerFiles
         from seg_uncertainty.spot_check.from_masks import Masks
         from seg_uncertainty.spot_check.from_points import PointsFile
 
-    source: Source
+    source: AnswerSource
     if options.points:
         source = PointsFile(options.points)
     elif options.masks:

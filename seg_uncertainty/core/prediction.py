@@ -122,7 +122,7 @@ class Block(NamedTuple):
     target: Tensor | None = None
 
 
-Take = Callable[[Block], None]
+BlockConsumer = Callable[[Block], None]
 
 
 def tensors_of(prediction: Prediction) -> dict[str, Tensor]:

@@ -11,7 +11,14 @@ from operator import itemgetter
 
 import torch
 
-from seg_uncertainty.core.prediction import Block, Prediction, Take, from_tensors, map_tensors, tensors_of
+from seg_uncertainty.core.prediction import (
+    Block,
+    BlockConsumer,
+    Prediction,
+    from_tensors,
+    map_tensors,
+    tensors_of,
+)
 from seg_uncertainty.inference.predictor import Description, Images, Predictor, Wrapper
 
 
@@ -72,10 +79,10 @@ class _OneClass(Wrapper):
         return self.shared.of_class(self._index, images, context)
 
 
-def share_blocks(blocks: Iterable[Block], takers: Sequence[AbstractContextManager[Take]]) -> None:
+def share_blocks(blocks: Iterable[Block], consumers: Sequence[AbstractContextManager[BlockConsumer]]) -> None:
     """Give each problem's rows to its own taker, block by block. A fault reaches them all."""
     with ExitStack() as stack:
-        takes = [stack.enter_context(taker) for taker in takers]
+        takes = [stack.enter_context(taker) for taker in consumers]
         for block in blocks:
             for take, own in zip(takes, _split(block, len(takes)), strict=True):
                 take(own)

@@ -38,7 +38,7 @@ def with_evidence(
         for index, region in enumerate(findings)
     ]
     if len(record.shape) == 2 and max(record.shape) > _LONGEST_UNCROPPED:
-        # An audit's page lists only its label errors.
+        # Where the masks are judged, the page lists only the label errors.
         first = len(record.regions) if run.subject == "masks" else 0
         cropper = _Cropper(record, folder, run, source, fields)
         findings[first:] = [region if region.crop else cropper.cropped(region) for region in findings[first:]]

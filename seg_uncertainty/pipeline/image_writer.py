@@ -14,7 +14,7 @@ from seg_uncertainty.calibration.familiarity import ImageSummary
 from seg_uncertainty.core.classes import VOID, LabelCode
 from seg_uncertainty.core.errors import LeftOut
 from seg_uncertainty.core.options.results import ResultOptions
-from seg_uncertainty.core.prediction import Block, Take
+from seg_uncertainty.core.prediction import Block, BlockConsumer
 from seg_uncertainty.core.result_folders import folders_for
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
@@ -78,7 +78,7 @@ class ImageWriter:
         calibration: Calibration | None,
         later: Callable[[Step], None],
         seen: Callable[[Window], Tensor],
-    ) -> Iterator[Take]:
+    ) -> Iterator[BlockConsumer]:
         """Score each block where it was computed, and leave the work on files to `later`."""
         suite, summary = MetricSuite(self._classes), ImageSummary()
         sums = SumCollector(self._source, self._classes)

@@ -11,15 +11,15 @@ from seg_uncertainty.calibration.calibration import Calibration
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.calibration.near_copies import group_near_copies
 from seg_uncertainty.calibration.objects import (
-    Estimate,
-    Evidence,
-    Example,
+    CountedImage,
+    ObjectCount,
+    ObjectEvidence,
     ObjectModel,
     UsualObjects,
     fit_object_model,
 )
 from seg_uncertainty.calibration.samples import ImageSamples
-from seg_uncertainty.core.prediction import Block, Take
+from seg_uncertainty.core.prediction import Block, BlockConsumer
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.result_formats import format_of
@@ -76,7 +76,7 @@ def with_objects(
     return record.replace(counts=counts, objects=listed, unlisted=cut), objects
 
 
-def _count(objects: ObjectColumns, channel: int, estimate: Estimate, true: np.ndarray | None) -> Count:
+def _count(objects: ObjectColumns, channel: int, estimate: ObjectCount, true: np.ndarray | None) -> Count:
     false = objects["false"][(objects["channel"] == channel) & ~objects["missed"]]
     low, high = estimate.interval or (None, None)
     count = Count(channel=channel, count=len(false), estimate=estimate.count, low=low, high=high)
@@ -118,7 +118,7 @@ class ObjectFitter:
         self._room = _MOST_LEARNT
 
     @contextmanager
-    def adding(self, image: OpenItem) -> Iterator[Take]:
+    def adding(self, image: OpenItem) -> Iterator[BlockConsumer]:
         """Takes the blocks of one input, for the other fitter too."""
         is_large = step_for(format_of(image.source.kind), image.shape) > 1
         with (
@@ -150,10 +150,10 @@ class ObjectFitter:
             if not opinion:
                 pieces = pieces[~is_missed(pieces)]
                 pieces["support"] = pieces["confidence"]
-            examples.append(Example(_evidence(pieces), is_false(pieces), true))
+            examples.append(CountedImage(_evidence(pieces), is_false(pieces), true))
         return replace(calibration, objects=fit_object_model(examples, UsualObjects(opinion)))
 
 
-def _evidence(pieces: np.ndarray) -> Evidence:
+def _evidence(pieces: np.ndarray) -> ObjectEvidence:
     support, confidence = (pieces[name] / pieces["pixels"] for name in ("support", "confidence"))
-    return Evidence(pieces["key"] - 1, is_missed(pieces), pieces["pixels"], support, confidence)
+    return ObjectEvidence(pieces["key"] - 1, is_missed(pieces), pieces["pixels"], support, confidence)

@@ -16,7 +16,7 @@ from seg_uncertainty.core.errors import InputError, about, warn
 from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS
-from seg_uncertainty.core.options.run import CalibrateOptions
+from seg_uncertainty.core.options.run import CalibrateOptions, RunOptions
 from seg_uncertainty.core.windows import evenly_spaced
 from seg_uncertainty.data.channel_files import join_channels
 from seg_uncertainty.data.formats import files_of
@@ -25,7 +25,6 @@ from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder, decide_masks
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.pipeline.sources.source import Settings
 from seg_uncertainty.second_opinion.encoder import DEFAULT_ENCODER, Encoder, PatchScale
 from seg_uncertainty.second_opinion.features import Encode
 from seg_uncertainty.second_opinion.opinion import OpinionModel, SecondOpinion, opinion_models
@@ -39,19 +38,19 @@ class OpinionFit:
     """A second opinion on its way into a calibration, and those that may judge the calibration's images."""
 
     def __init__(
-        self, settings: CalibrateOptions, pipeline: Pipeline, items: list[Item], decoder: MaskDecoder
+        self, options: CalibrateOptions, pipeline: Pipeline, items: list[Item], decoder: MaskDecoder
     ) -> None:
-        self._settings, self._items = settings, items
+        self._options, self._items = options, items
         source = pipeline.source
-        others = _other_images(settings, pipeline, items)
+        others = _other_images(options, pipeline, items)
         self.reference_items = others
         if others:
-            decoder = decide_masks(others, settings, decoder.classes, source.ignore)
-        self._encoder = load_encoder(settings, pipeline.device)
+            decoder = decide_masks(others, options, decoder.classes, source.ignore)
+        self._encoder = load_encoder(options, pipeline.device)
         self._references, plain = gather_references(
-            others or items, decoder, self._encoder, settings, pipeline
+            others or items, decoder, self._encoder, options, pipeline
         )
-        recoverable = plain and source.spec.in_channels in (1, 3) and not (source.saved or settings.bands)
+        recoverable = plain and source.spec.in_channels in (1, 3) and not (source.saved or options.bands)
         scaling = source.spec.scaling.to_json() if recoverable and not source.spec.scaling.per_image else None
         self.novelties, rare = self._references.own_novelty()
         self.opinions = [replace(each, normalization=scaling, unknown_above=rare) for each in self._fit()]
@@ -67,20 +66,20 @@ class OpinionFit:
 
     def _fit(self, without: int | None = None) -> list[SecondOpinion]:
         with waiting("fitting the second opinion"):
-            return self._references.fit(self._settings.bands, without)
+            return self._references.fit(self._options.bands, without)
 
 
-def load_encoder(settings: Settings, device: torch.device, dtype: torch.dtype | None = None) -> Encoder:
-    name = settings.opinion_model or DEFAULT_ENCODER
+def load_encoder(options: RunOptions, device: torch.device, dtype: torch.dtype | None = None) -> Encoder:
+    name = options.opinion_model or DEFAULT_ENCODER
     with waiting("loading the second opinion"):
-        return Encoder(name, device, dtype or PRECISIONS[settings.precision])
+        return Encoder(name, device, dtype or PRECISIONS[options.precision])
 
 
 def gather_references(
     items: Sequence[Item],
     decoder: MaskDecoder | None,
     encoder: Encoder,
-    settings: Settings,
+    options: RunOptions,
     pipeline: Pipeline,
     *,
     teacher: Teacher | None = None,
@@ -101,7 +100,7 @@ def gather_references(
     def open_each(indices: Sequence[int]) -> Iterator[tuple[int, OpenItem]]:
         for index in indices:
             try:
-                item = replace(items[index], bands=settings.bands, mpp=pipeline.mpp)
+                item = replace(items[index], bands=options.bands, mpp=pipeline.mpp)
                 image = OpenItem(item, raw, decoder)
             except InputError as error:
                 warn(f"the second opinion does without an image: {error}")
@@ -128,22 +127,22 @@ def gather_references(
         encoder=encoder,
         scale=scale,
         classes=len((decoder or source).classes.problems[0].classes),
-        seed=settings.seed,
+        seed=options.seed,
         follow=partial(progress_bar, desc="reference images"),
         teacher=teacher,
         encode=encode,
     )
-    name = settings.opinion_model or DEFAULT_ENCODER
+    name = options.opinion_model or DEFAULT_ENCODER
     note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")
     return references, all(plain)
 
 
-def _other_images(settings: CalibrateOptions, pipeline: Pipeline, items: Sequence[Item]) -> list[Item]:
+def _other_images(options: CalibrateOptions, pipeline: Pipeline, items: Sequence[Item]) -> list[Item]:
     """The references, less the calibration's images and their copies: on those it would look too good."""
-    if settings.reference_images is None:
+    if options.reference_images is None:
         return []
     with about("the references"):
-        found = find_items(settings.replace(images=settings.reference_images, masks=settings.reference_masks))
+        found = find_items(options.replace(images=options.reference_images, masks=options.reference_masks))
     by_size = defaultdict(list)
     for file in filter(None, map(_largest_file, items)):
         by_size[file.stat().st_size].append(file)

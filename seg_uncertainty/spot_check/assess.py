@@ -22,14 +22,14 @@ from seg_uncertainty.results.resuming import check_unchanged
 from seg_uncertainty.results.spot_check import FORMAT, FORMAT_VERSION, SPOT_CHECK, stored_spot_check
 from seg_uncertainty.spot_check.assessment import assessment_of
 from seg_uncertainty.spot_check.assessment_page import assessment_page, summary_lines
-from seg_uncertainty.spot_check.check import Answered, Check
+from seg_uncertainty.spot_check.check import AnsweredCheck, Check
 from seg_uncertainty.spot_check.figures import Json
 
 RECORD, PAGE = "assessment.json", "assessment.html"
 
 
-class Source(Protocol):
-    def answer(self, root: Path) -> dict[str, Answered]:
+class AnswerSource(Protocol):
+    def answer(self, root: Path) -> dict[str, AnsweredCheck]:
         """The checks in `root` with their answers, by their folders in it."""
 
 
@@ -40,7 +40,7 @@ class Request:
     overwrite: bool
 
 
-def assess_folder(root: Path, out: Path, source: Source, request: Request) -> Json:
+def assess_folder(root: Path, out: Path, source: AnswerSource, request: Request) -> Json:
     by_class, unmet = {}, []
     for folder, answered in source.answer(root).items():
         name = answered.check.overlapping
@@ -54,7 +54,7 @@ def assess_folder(root: Path, out: Path, source: Source, request: Request) -> Js
     return by_class.get(None, {"by_class": by_class})
 
 
-def _assess(answered: Answered, out: Path, request: Request) -> tuple[Json, list[RequirementRecord]]:
+def _assess(answered: AnsweredCheck, out: Path, request: Request) -> tuple[Json, list[RequirementRecord]]:
     if not request.overwrite:
         _check_destination(out)
     check, assessment = answered.check, assessment_of(answered, request.coverage)

@@ -10,11 +10,11 @@ from seg_uncertainty.data.answers import word_for
 from seg_uncertainty.data.listing import some
 from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.results.spot_check import FORMAT, FORMAT_VERSION
-from seg_uncertainty.spot_check.check import Answered
+from seg_uncertainty.spot_check.check import AnsweredCheck
 from seg_uncertainty.spot_check.figures import Figures, Json, as_json
 
 
-def assessment_of(answered: Answered, coverage: float) -> Json:
+def assessment_of(answered: AnsweredCheck, coverage: float) -> Json:
     check, labels = answered.check, answered.labels
     figures, classes = Figures.of(check, labels, coverage), check.class_table
     headline = {
@@ -49,7 +49,7 @@ def assessment_of(answered: Answered, coverage: float) -> Json:
     }
 
 
-def _classes(answered: Answered, figures: Figures) -> Iterator[Json]:
+def _classes(answered: AnsweredCheck, figures: Figures) -> Iterator[Json]:
     check, unseen = answered.check, figures.unseen_classes
     points = Counter(check.strata[point.stratum].mapped for point in check.points[: len(answered.labels)])
     of_unseen = figures.of_class(unseen[0]) if unseen else {}
@@ -65,7 +65,7 @@ def _classes(answered: Answered, figures: Figures) -> Iterator[Json]:
         }
 
 
-def _people(answered: Answered) -> Json:
+def _people(answered: AnsweredCheck) -> Json:
     classes = answered.check.class_table
     differences = [
         question.row() | {"answers": {file: word_for(label, classes) for file, label in answers.items()}}
@@ -74,7 +74,7 @@ def _people(answered: Answered) -> Json:
     return {"files": list(answered.files), "compared": answered.compared, "differences": differences}
 
 
-def _notes(answered: Answered, figures: Figures) -> Iterator[str]:
+def _notes(answered: AnsweredCheck, figures: Figures) -> Iterator[str]:
     """What widens the intervals, or limits what the figures say."""
     check, labels, names = answered.check, answered.labels, answered.check.class_table.names
     if len(labels) < check.count:

@@ -123,7 +123,7 @@ class Check(_Record):
 
 
 @dataclass(frozen=True)
-class Answered:
+class AnsweredCheck:
     """A check with the answers to its first questions.
 
     Attributes:

@@ -18,7 +18,7 @@ from seg_uncertainty.spot_check.design import CellSums, Design, DesignName, Rank
 from seg_uncertainty.spot_check.guide import PLACES, Guide, best_map, doubt_of, pixels_by_place, places_of
 
 
-class Block(NamedTuple):
+class MappedBlock(NamedTuple):
     name: str
     window: Window
     labels: np.ndarray
@@ -52,7 +52,7 @@ class MappedLabels:
             warn(f"the inputs are measured in {' and '.join(sorted(units))}, so all areas are in pixels")
         self.unit = units.pop() if self._has_one_unit else "pixels"
 
-    def blocks(self, activity: str, map: str | None = None) -> Iterator[Block]:
+    def blocks(self, activity: str, map: str | None = None) -> Iterator[MappedBlock]:
         results, code = self.results, LabelCode(self.results.classes, None)
         for name in progress_bar(self.names, desc=activity, unit="image"):
             record = results.record(name)
@@ -62,7 +62,7 @@ class MappedLabels:
                     labels = code.decode(saved.read(window)[0][..., 0])
                     doubt = doubt_of(map, maps[map].astype(np.float32), len(code.classes)) if map else None
                     places = places_of(window, record.shape)
-                    yield Block(name, window, labels, places, doubt, self.pixel_size(saved, window))
+                    yield MappedBlock(name, window, labels, places, doubt, self.pixel_size(saved, window))
 
     def pixel_size(self, labels: ImageSource, window: Window) -> float | np.ndarray:
         return labels.pixel_size(window) if self._has_one_unit else 1.0

@@ -9,7 +9,7 @@ from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.data.answers import Cells, Question, index_of, label_of, read_rows
 from seg_uncertainty.metrics.survey import UNSURE
-from seg_uncertainty.spot_check.check import Answered, Check, read_checks
+from seg_uncertainty.spot_check.check import AnsweredCheck, Check, read_checks
 from seg_uncertainty.spot_check.point_layers import is_point_layer, read_point_layer
 
 
@@ -17,7 +17,7 @@ from seg_uncertainty.spot_check.point_layers import is_point_layer, read_point_l
 class AnswerFiles:
     paths: Sequence[Path]
 
-    def answer(self, root: Path) -> dict[str, Answered]:
+    def answer(self, root: Path) -> dict[str, AnsweredCheck]:
         checks = read_checks(root)
         paths = list({path.resolve(): path for path in self.paths}.values())
         people = {title: _read(path, checks) for title, path in zip(_titles(paths), paths, strict=True)}
@@ -68,7 +68,7 @@ def _read(path: Path, checks: dict[str, Check]) -> dict[str, dict[Question, int]
     return labels
 
 
-def _joined(check: Check, people: dict[str, dict[Question, int]]) -> Answered:
+def _joined(check: Check, people: dict[str, dict[Question, int]]) -> AnsweredCheck:
     """The majority decides, and a tie is unsure. So is a question that was skipped for a later one."""
     questions = check.questions()
     given = [{title: own[each] for title, own in people.items() if each in own} for each in questions]
@@ -82,7 +82,7 @@ def _joined(check: Check, people: dict[str, dict[Question, int]]) -> Answered:
         compared += votes.total() > 1
         if len(votes) > 1:
             differences[question] = answers
-    return Answered(check, labels, "answers", given.count({}), list(people), compared, differences)
+    return AnsweredCheck(check, labels, "answers", given.count({}), list(people), compared, differences)
 
 
 def _titles(paths: Sequence[Path]) -> list[str]:

@@ -20,7 +20,7 @@ from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.results.by_class import listed_classes
 from seg_uncertainty.results.folder import content_of
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.spot_check.check import Answered, Check, read_checks
+from seg_uncertainty.spot_check.check import AnsweredCheck, Check, read_checks
 
 ANSWERS = "answers.csv"
 
@@ -33,7 +33,7 @@ class Masks:
     options: Mapping[str, Any]
     overwrite: bool
 
-    def answer(self, root: Path) -> dict[str, Answered]:
+    def answer(self, root: Path) -> dict[str, AnsweredCheck]:
         answered = {}
         for folder, check in read_checks(root).items():
             path = root / folder / ANSWERS
@@ -44,7 +44,7 @@ class Masks:
                 answers = [each.answered(at) for each, at in zip(check.questions(), labels, strict=True)]
                 write_answers(path, answers, check.class_table)
                 check.replace(written=check.written | {ANSWERS: content_of(path)}).write(path.parent)
-            answered[folder] = Answered(check, labels, "masks")
+            answered[folder] = AnsweredCheck(check, labels, "masks")
         return answered
 
     def _labels(self, check: Check) -> list[int]:

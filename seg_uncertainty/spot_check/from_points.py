@@ -13,7 +13,7 @@ from seg_uncertainty.data.answers import Cells, index_of, label_of, name_finder,
 from seg_uncertainty.data.formats.source import format_shape
 from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.results.reader import Results
-from seg_uncertainty.spot_check.check import RECORD, Answered, Check, Point, Stratum, results_by_class
+from seg_uncertainty.spot_check.check import RECORD, AnsweredCheck, Check, Point, Stratum, results_by_class
 from seg_uncertainty.spot_check.draw import MappedLabels
 from seg_uncertainty.spot_check.point_layers import (
     PointLayer,
@@ -30,7 +30,7 @@ Places = dict[str, tuple[str, tuple[int, ...]]]
 class PointsFile:
     path: Path
 
-    def answer(self, root: Path) -> dict[str, Answered]:
+    def answer(self, root: Path) -> dict[str, AnsweredCheck]:
         if (root / RECORD).is_file():
             raise InputError(f"{root} is a check, which takes --answers; --points needs a result folder")
         [(overlapping, results), *_] = results_by_class(root).items()
@@ -45,7 +45,7 @@ class PointsFile:
             places = _on_the_map(layer, mapped) if layer else _in_pixels(rows, mapped.names)
             check = _as_check({where: places[where] for where in rows}, mapped)
         skipped = sum(not cells["answer"] for cells in rows.values())
-        return {"": Answered(check, labels, "points", skipped, [self.path.name])}
+        return {"": AnsweredCheck(check, labels, "points", skipped, [self.path.name])}
 
 
 def _check_sample(rows: dict[str, Cells]) -> None:

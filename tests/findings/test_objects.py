@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.special import expit, logit
 
-from seg_uncertainty.calibration.objects import Evidence, Example, UsualObjects, fit_object_model
+from seg_uncertainty.calibration.objects import CountedImage, ObjectEvidence, UsualObjects, fit_object_model
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.core.windows import whole
@@ -36,10 +36,10 @@ def example(rng):
     count = rng.poisson(8)
     confidence = rng.uniform(0.5, 0.99, count)
     real = rng.random(count) < expit(2 * logit(confidence) - 3)
-    evidence = Evidence(
+    evidence = ObjectEvidence(
         np.zeros(count, int), np.zeros(count, bool), rng.integers(20, 200, count), confidence, confidence
     )
-    return Example(evidence, 1.0 - real, np.array([real.sum() + rng.poisson(0.5)]))
+    return CountedImage(evidence, 1.0 - real, np.array([real.sum() + rng.poisson(0.5)]))
 
 
 def test_a_calibration_gives_the_true_chance_and_intervals_that_hold_nine_times_in_ten():
@@ -74,6 +74,8 @@ def test_a_few_images_give_no_interval():
 )
 def test_doubtful_objects_count_only_in_place_of_those_that_may_touch(sure, doubtful, expected):
     pixels, confidence = np.array(sure + [30] * doubtful), np.array([0.95] * len(sure) + [0.55] * doubtful)
-    evidence = Evidence(np.ones_like(pixels), np.zeros(len(pixels), bool), pixels, confidence, confidence)
+    evidence = ObjectEvidence(
+        np.ones_like(pixels), np.zeros(len(pixels), bool), pixels, confidence, confidence
+    )
     judge = UsualObjects(opinion=False)
     assert judge.estimate(evidence, judge.doubts(evidence), 1) == (expected, None)

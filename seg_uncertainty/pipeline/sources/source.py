@@ -18,8 +18,6 @@ from seg_uncertainty.data.classes import read_classes
 from seg_uncertainty.data.saved.inputs import SavedOutputs
 from seg_uncertainty.inference.predictor import Predictor
 
-Settings = RunOptions
-
 
 @dataclass(frozen=True)
 class Source:
@@ -47,7 +45,7 @@ class Source:
     members: Sequence[Checkpoint] = ()  # the PyTorch networks, before any class map
 
 
-def given_source(predictor: Predictor, options: Settings, asked: InputSpec) -> Source:
+def given_source(predictor: Predictor, options: RunOptions, asked: InputSpec) -> Source:
     """For a predictor that is already made. The options say what a checkpoint would."""
     if options.classes is None:
         raise InputError(f"a {type(predictor).__name__} does not name its classes; give classes=")
