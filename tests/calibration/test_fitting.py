@@ -187,5 +187,5 @@ def test_a_fit_with_next_to_no_errors_or_nothing_else_is_not_trusted(errors, mes
     prediction = synthetic()[0]
     target = prediction.labels.clone()
     target.view(-1)[:errors] = (target.view(-1)[:errors] + 1) % 4
-    with pytest.warns(SegUncertaintyWarning, match=f"{message}.*cannot be trusted"):
+    with pytest.warns(SegUncertaintyWarning, match=f"{message}.*so it cannot (learn|be trusted)"):
         fit(prediction, target)

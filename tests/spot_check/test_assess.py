@@ -74,13 +74,15 @@ def test_answers_to_other_questions_are_refused(here):
 
 def test_stopping_widens_the_interval_and_skipping_allows_for_any_answer(here):
     rows = true_answers()
-    whole, stopped = assessed(rows), assessed(rows[:60])
-    assert (stopped["answered"], stopped["unsure"]) == (60, 0)
-    assert stopped["miou"]["high"] - stopped["miou"]["low"] > whole["miou"]["high"] - whole["miou"]["low"]
-
     results = su.open_results("results")
     labels = {name: results.labels(name) for name in NAMES}
     mapped = [labels[row["name"].lstrip("'")][int(row["y"]), int(row["x"])] for row in rows]
+    agreeing = [row | {"answer": label} for row, label in zip(rows, mapped, strict=True)]
+    stopped = assessed(agreeing[:60])
+    assert (stopped["answered"], stopped["unsure"]) == (60, 0)
+    assert stopped["miou"]["low"] < assessed(agreeing)["miou"]["low"] < 1
+
+    whole = assessed(rows)
     easy = [
         row
         for row, label in zip(rows, mapped, strict=True)

@@ -2,6 +2,8 @@
 
 TOOLS = {
     "scoreboard": "every way of finding errors, on sets from several fields",
+    "objects": "the same for false objects and for counts",
+    "spot-checks": "how often a spot check's intervals hold, and how wide they are",
     "camvid": "train the CamVid networks and score every method",
     "calibration": "the error map, the label sets and the image score",
     "second-opinion": "the second opinion and the estimates",
