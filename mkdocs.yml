@@ -44,6 +44,7 @@ nav:
       - calibration.md
       - second-opinion.md
       - estimates.md
+      - spot-checks.md
       - objects.md
       - audit.md
   - Acting on them:
@@ -56,6 +57,7 @@ nav:
       - distill.md
       - export.md
   - Figures:
+      - scoreboard.md
       - results.md
       - other-fields.md
       - performance.md
