@@ -1,6 +1,7 @@
 """The questions of a spot check and their answers, as records and as the CSV files that people pass on."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -73,19 +74,25 @@ def with_names(answers: Sequence[Answer], names: Iterable[str]) -> list[Answer]:
 
 
 def name_finder(names: Iterable[str]) -> Callable[[str], str | None]:
-    """Gives the name that a cell holds, or else the only one that is the same number."""
+    """Gives the name that a cell holds, or else the only one that it may be another spelling of."""
     known = set(names)
-    by_number: dict[float | None, list[str]] = defaultdict(list)
+    by_meaning: dict[float | str, list[str]] = defaultdict(list)
     for name in known:
-        by_number[number_of(name)].append(name)
+        by_meaning[_meaning(name)].append(name)
 
     def find(cell: str) -> str | None:
         if cell in known:
             return cell
-        number = number_of(cell)
-        return by_number[number][0] if number is not None and len(by_number[number]) == 1 else None
+        alike = by_meaning[_meaning(cell)]
+        return alike[0] if len(alike) == 1 else None
 
     return find
+
+
+def _meaning(name: str) -> float | str:
+    """A spreadsheet respells numbers, and macOS stores a file name's accents apart from their letters."""
+    number = number_of(name)
+    return unicodedata.normalize("NFC", name) if number is None else number
 
 
 def write_questions(path: Path, questions: Sequence[Question], answers: Mapping[str, str]) -> None:
@@ -120,7 +127,7 @@ def label_of(word: str, classes: ClassTable, void: int | None = None) -> int:
         return place
     if number in classes.ids:
         return classes.ids.index(number)
-    if means_void(word, void):
+    if means_void(word, void) or fold(word) == "noclass":
         return VOID
     if fold(word) in ("unsure", "notsure") or word == "?":
         return UNSURE

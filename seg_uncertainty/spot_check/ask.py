@@ -46,7 +46,7 @@ def ask_about(
                 for file in (TABLE, LAYER, PAGE):
                     check_replaceable(folder / file, None, "choose another --out")
                 check = draw_check(results, count, seed or 0, design).replace(overlapping=name)
-            _write(check, folder, results)
+            _write(check.linked(folder, results), folder, results)
         _report(check, folder, count)
         rows += [question.row() | ({"class": name} if name else {}) for question in check.questions()]
     command = shlex.join(["seg-uncertainty", "assess", str(out), "--answers", "answers.csv"])
@@ -67,7 +67,7 @@ def _extended(
             f"{folder} already holds {counted(check.count, 'question')}; answer only the first {count:,}, or "
             f"{_NEW_CHECK}"
         )
-    return check.replace(count=min(count, len(check.points)), results=str(results.path))
+    return check.replace(count=min(count, len(check.points)))
 
 
 def _write(check: Check, folder: Path, results: Results) -> None:

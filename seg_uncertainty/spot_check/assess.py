@@ -12,6 +12,7 @@ from seg_uncertainty.core.console import counted, explain, note, say
 from seg_uncertainty.core.errors import InputError, RequirementError, check_format_version, warn
 from seg_uncertainty.core.job import Fingerprint, check_replaceable, locked
 from seg_uncertainty.core.requirements import Requirement
+from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.gate import at_cautious_end, print_requirements
 from seg_uncertainty.results.folder import PAGE as REVIEW_PAGE
@@ -55,6 +56,8 @@ def assess_folder(root: Path, out: Path, source: AnswerSource, request: Request)
 
 
 def _assess(answered: AnsweredCheck, out: Path, request: Request) -> tuple[Json, list[RequirementRecord]]:
+    if set(answered.labels) == {UNSURE}:
+        raise InputError("every answer is unsure, so there is nothing to estimate from; give your best guess")
     if not request.overwrite:
         _check_destination(out)
     check, assessment = answered.check, assessment_of(answered, request.coverage)
@@ -92,6 +95,7 @@ def _described_results(check: Check) -> tuple[Results | None, bool]:
     with suppress(InputError, OSError):
         results = Results(check.results)
         return (results, False) if check.describes(results) else (None, True)
+    note(f"{check.results} has moved or cannot be read, so the figures are of its labels when ask ran")
     return None, False
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -53,7 +55,7 @@ class Check(_Record):
     """The strata of a result folder's labels, and the points that were drawn in them.
 
     Attributes:
-        results: The folder, as it was named when the points were drawn.
+        results: The folder. `relative_results` leads there from the check, also after both have moved.
         overlapping: Where classes overlap, the one that this check is for.
         labels_sha256: Of all its labels at that time.
         images: The number of its inputs, and `failed` of those without results. `names` has those that hold a
@@ -68,6 +70,7 @@ class Check(_Record):
     format_version: int = FORMAT_VERSION
     code: Annotated[str, Field(pattern="^[a-z]{1,32}$")]
     results: str
+    relative_results: str | None = None
     overlapping: str | None = None
     labels_sha256: str
     images: int
@@ -114,6 +117,13 @@ class Check(_Record):
 
     def describes(self, results: Results) -> bool:
         return labels_checksum(results) == self.labels_sha256
+
+    def linked(self, folder: Path, results: Results) -> Self:
+        """As the check of these results that is kept in `folder`."""
+        relative = None
+        with suppress(ValueError):  # On Windows no relative path leads to another drive.
+            relative = Path(os.path.relpath(results.path.resolve(), folder.resolve())).as_posix()
+        return self.replace(results=str(results.path), relative_results=relative)
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -168,9 +178,12 @@ def read_check(folder: Path) -> Check:
         raise damaged
     check_format_version(stored.get("format_version"), FORMAT_VERSION, path)
     try:
-        return Check.model_validate(stored)
+        check = Check.model_validate(stored)
     except ValueError as error:
         raise damaged from error
+    if check.relative_results and (folder / check.relative_results / "run.json").is_file():
+        return check.replace(results=str((folder / check.relative_results).resolve()))
+    return check
 
 
 def results_by_class(root: Path) -> dict[str | None, Results]:

@@ -139,7 +139,8 @@ def _against_rest(sample: StratifiedSample, channel: int) -> StratifiedSample:
 def _clipped(estimate: Estimate | None, most: float) -> Estimate | None:
     if estimate is None:
         return None
-    value, low, high = np.clip(estimate[:3], 0, most).tolist()
+    # Clipping keeps a negative zero, which would be written as "-0".
+    value, low, high = np.abs(np.clip(estimate[:3], 0, most)).tolist()
     return Estimate(value, low, high, estimate.standard_error)
 
 

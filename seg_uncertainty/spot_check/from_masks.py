@@ -1,6 +1,7 @@
 """Answers from masks, for trials."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from seg_uncertainty.core.classes import ClassTable, Problem
 from seg_uncertainty.core.console import note, progress_bar
-from seg_uncertainty.core.errors import InputError, recording_warnings
+from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.job import check_replaceable, locked
 from seg_uncertainty.core.options.data import ImageOptions, MaskOptions
 from seg_uncertainty.data.answers import write_answers
@@ -48,6 +49,8 @@ class Masks:
         return answered
 
     def _labels(self, check: Check) -> list[int]:
+        if not Path(check.results).is_dir():
+            raise InputError(f"--masks needs the result folder that was at {check.results}; put it back")
         results, numbers = Results(check.results), defaultdict(list)
         for number, point in enumerate(check.asked):
             numbers[check.names[point.input]].append(number)
@@ -85,7 +88,9 @@ class Masks:
         name, path = records[0].name, inputs[records[0].name]
         root = path if len(records) == 1 and path.exists() else path.absolute().parents[name.count("/")]
         options = MaskOptions(**reading | {"images": root, "masks": self.path} | dict(self.options))
-        with recording_warnings({}):
+        with warnings.catch_warnings():
+            # Only the images that hold a point need a mask.
+            warnings.filterwarnings("ignore", "(images|masks) left out for want of")
             found = {os.path.abspath(item.image): item for item in find_items(options)}
         paths = {name: os.path.abspath(path) for name, path in inputs.items()}
         return options, {name: found[path] for name, path in paths.items() if path in found}

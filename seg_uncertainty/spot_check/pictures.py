@@ -73,7 +73,7 @@ class QuestionPictures:
         pixels, valid = source.read()
         if source.bands or len(source.shape) == 3:
             pixels = pixels[..., shown_bands(source)]
-        return backdrop(pixels, valid, stretch=len(source.shape) == 3).__getitem__
+        return backdrop(pixels, valid, stretch=len(source.shape) == 3, limits=record.view.limits).__getitem__
 
     def _from_preview(self, record: ImageRecord) -> Reader | None:
         if record.kind != "picture":

@@ -38,6 +38,11 @@ def test_a_file_that_a_spreadsheet_has_sorted_and_saved_still_reads(tmp_path):
     assert answers == [Answer("k-2", "b", (2, 1), 0.5, 0), Answer("k-10", "007", (5, 9), 1.25e-6, 1)]
 
 
+def test_a_name_matches_however_its_accents_are_stored_and_void_may_be_typed_as_on_its_button(tmp_path):
+    answers = with_names(read(tmp_path, HEADER + "k-1,caf\u00e9,1,1,0.5,No class\n"), ["cafe\u0301"])
+    assert answers == [Answer("k-1", "cafe\u0301", (1, 1), 0.5, VOID)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

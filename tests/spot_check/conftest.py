@@ -32,6 +32,4 @@ def here(made, tmp_path, monkeypatch):
     """Works in a copy of those, whose check is of the copied results."""
     shutil.copytree(made, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    record = tmp_path / "check" / "check.json"
-    record.write_text(record.read_text().replace(made.as_posix(), tmp_path.as_posix()))
     return tmp_path

@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +134,37 @@ def test_the_review_page_leads_with_the_figures_until_the_labels_change(here):
     assert not Path("results/spot_check.json").exists()
     with pytest.raises(InputError, match="a check of other labels"):
         su.ask("results", count=200, out="check")
+
+
+def test_unsure_answers_alone_give_no_figures(here):
+    with pytest.raises(InputError, match="every answer is unsure"):
+        assessed([row | {"answer": "unsure"} for row in true_answers()])
+
+
+def test_an_interval_that_reaches_zero_has_no_minus_sign(here, capsys):
+    assessed(true_answers()[:1])
+    assert "(0 to " in (printed := capsys.readouterr().out)
+    assert "(-0" not in printed
+
+
+def test_a_check_finds_the_results_that_moved_with_it_and_says_when_they_are_gone(here, capsys):
+    Path("moved").mkdir()
+    shutil.move("results", "moved")
+    shutil.move("check", "moved")
+    su.assess("moved/check", masks="masks")
+    assert Path("moved/results/spot_check.json").is_file()
+
+    shutil.rmtree("moved/results")
+    su.assess("moved/check", answers="moved/check/answers.csv")
+    assert "has moved or cannot be read" in capsys.readouterr().err
+    with pytest.raises(InputError, match="--masks needs the result folder"):
+        su.assess("moved/check", masks="masks")
+
+
+def test_the_masks_of_other_images_raise_no_warning(here):
+    shutil.copy("masks/007.png", "masks/other.png")
+    with warnings.catch_warnings(action="error"):
+        su.assess("check", masks="masks")
 
 
 def test_masks_never_replace_the_answers_of_a_person(here):
