@@ -110,7 +110,7 @@ def color_bar(scale: Scale, colormap: str, width: int) -> np.ndarray:
     taken: list[tuple[float, float]] = []
     ticks = _ticks(scale)
     for value, place in zip(ticks, scale.position(np.array(ticks)).tolist(), strict=True):
-        x, text = left + round(place * (length - 1)), f"{value:.4g}"
+        x, text = left + round(place * (length - 1)), f"{value:.3g}"
         extent = draw.textlength(text, font)
         start = min(max(0, x - extent / 2), width - extent)
         if all(start > stop + size / 2 or start + extent < begin - size / 2 for begin, stop in taken):

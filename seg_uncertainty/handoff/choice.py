@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from seg_uncertainty.core.console import counted
-from seg_uncertainty.core.maps import BY_DICE, MAPS
+from seg_uncertainty.core.maps import DICE_ORDERS, MAPS
 from seg_uncertainty.core.windows import Window, whole
 from seg_uncertainty.data.formats.source import reading
 from seg_uncertainty.data.result_formats import format_of
@@ -85,7 +85,7 @@ def _worths(results: Results, records: Sequence[ImageRecord]) -> list[tuple[floa
         ]
     asked = run.settings.get("rank_by")
     maps = records[0].columns.maps if records else []
-    ranked_by = choose_order(asked, maps, prefers_dice=run.ranked_by == BY_DICE).images
+    ranked_by = run.ranked_by if run.ranked_by in DICE_ORDERS else choose_order(asked, maps).images
     worths = [_worth(record, ranked_by) for record in records]
     if asked or ranked_by != "confidence":
         return worths
@@ -115,11 +115,11 @@ def _outline(results: Results, record: ImageRecord) -> int:
 
 def _worth(record: ImageRecord, ranked_by: str) -> tuple[float, str]:
     """The Dice that it lacks, or else its summed doubt, which is an expected count of wrong pixels."""
-    if ranked_by == BY_DICE:
-        dice = record.columns.get(BY_DICE)
+    if ranked_by in DICE_ORDERS:
+        dice, title = record.columns.get(ranked_by), ranked_by.replace("_dice", " Dice")
         if dice is None:  # there is nothing to score, or the estimate is not fit to be shown
-            return record.columns.score or 0.0, "its place in the order of predicted Dice"
-        return 1 - dice, f"predicted Dice of {dice:.2f}"
+            return record.columns.score or 0.0, f"its place in the order of {title}"
+        return 1 - dice, f"{title} of {dice:.2f}"
     mean = record.columns.mean(ranked_by)
     reason = f"mean {ranked_by} of {mean:.3g}"
     if ranked_by == "error_probability":

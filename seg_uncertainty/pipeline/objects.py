@@ -89,10 +89,13 @@ def _count(objects: ObjectColumns, channel: int, estimate: ObjectCount, true: np
 
 def _likely_mistakes(objects: ObjectColumns, limit: int) -> Listed:
     wrong = np.where(objects["missed"], 1 - objects["doubt"], objects["doubt"])
-    suspects = np.argsort(-wrong, kind="stable")[: np.count_nonzero(wrong >= _WORTH_A_LOOK)]
+    # By doubt alone, specks of one pixel would fill the list.
+    scores = wrong * objects["pixels"]
+    suspects = np.flatnonzero(wrong >= _WORTH_A_LOOK)
+    suspects = suspects[np.argsort(-scores[suspects], kind="stable")]
     regions = [
         Region(
-            score=plain(wrong[index], 4),
+            score=plain(scores[index], 4),
             predicted=int(objects["channel"][index]),
             kind="missed" if objects["missed"][index] else "predicted",
             object=index + 1,

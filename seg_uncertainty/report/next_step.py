@@ -22,7 +22,7 @@ UNKNOWN_FOLDER = "PATH/TO"
 _QUESTIONS, _TO_CORRECT = 300, 20
 _ANSWERS = "answers.csv"
 # How run.json spells a network, a class table or a calibration that was given from Python.
-_PYTHON_OBJECT = re.compile(r"<\w+[ .].*>$|\w+\(.*\)$", re.DOTALL)
+_PYTHON_OBJECT = re.compile(r"<\w+[ .].*>$|\w+\(.*\)$|\w+ [0-9a-f]{16}$", re.DOTALL)
 
 
 @dataclass(frozen=True)

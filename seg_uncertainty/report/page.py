@@ -11,7 +11,7 @@ from typing import Literal
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE, BY_ERRORS
+from seg_uncertainty.core.maps import BY_ERRORS, DICE_ORDERS
 from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.estimate import estimate_sentence
 from seg_uncertainty.report.next_step import NextStep, next_step
@@ -77,7 +77,7 @@ def usual_parts(results: Results, checked: Scorecard | None = None) -> PageParts
     scorecards = [each for each in (checked, measured_scorecard(results), estimated) if each]
     mixed_up = mixed_up_classes(metrics) if metrics else []
     if run.maps:
-        column = BY_DICE if run.ranked_by == BY_DICE else f"mean_{run.ranked_by}"
+        column = run.ranked_by if run.ranked_by in DICE_ORDERS else f"mean_{run.ranked_by}"
     else:
         column = BY_ERRORS if metrics else "pixels"
     return PageParts(
@@ -118,7 +118,7 @@ def _why_no_figure(results: Results) -> list[str]:
 
 
 def _object_lists(results: Results) -> list[RegionList]:
-    note = "Objects that may be false or missed. The nearer the score is to 1, the likelier the mistake."
+    note = "Objects that may be false or missed, scored by their size times the doubt that they raise."
     return [RegionList("object", "Doubtful objects", note, "objects.csv")] * results.run_record.counts_objects
 
 

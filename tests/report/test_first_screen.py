@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import seg_uncertainty as su
@@ -107,3 +108,7 @@ def test_the_next_command_repeats_the_options_and_hides_what_it_cannot_give(tmp_
     su.predict(**SAVED | {"images": tmp_path / IMAGES, "classes": classes}, out=tmp_path / "out")
     options = next_options("out")[1]
     assert (options.images, options.classes) == (Path("PATH/TO", IMAGES), "PATH/TO/classes")
+
+    network = {"model": torch.nn.Conv2d(3, 3, 1), "classes": 3, "one_pass": True, "normalization": "unit"}
+    su.predict(**network, images=IMAGES, out="live")
+    assert "--model-factory PATH/TO/model_factory" in text_of("live", "next")

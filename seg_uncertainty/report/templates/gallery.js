@@ -2,6 +2,7 @@
 
 const PAGE = 24;
 const RISES_WITH_DOUBT = { predicted_dice: false, predicted_error_rate: true };
+const SOFT_DICE = "Soft Dice is low where much of the foreground is in doubt. It only ranks the images.";
 const gallery = { order: images, page: 0, falling: false };
 const alphabet = new Intl.Collator("en", { numeric: true });
 
@@ -46,7 +47,8 @@ function orderInWords(column) {
     column === "rank" ? `Ranked by ${columnWords(data.rankedBy)}, ${hasMaps && data.judge === "model" ? "most uncertain" : "worst"} ${gallery.falling ? "last" : "first"}`
     : `Sorted by ${columnWords(column)}, ${gallery.falling ? "highest" : "lowest"} first`;
   const apart = data.unfamiliarFirst && (column === "rank" || column in RISES_WITH_DOUBT);
-  return `${order}.${apart ? " Unfamiliar images count as the worst." : ""}`;
+  const meaning = (column === "rank" ? data.rankedBy : column) === "soft_dice" ? ` ${SOFT_DICE}` : "";
+  return `${order}.${meaning}${apart ? " Unfamiliar images count as the worst." : ""}`;
 }
 
 function showPage(page) {
