@@ -64,7 +64,8 @@ class CountedImage(NamedTuple):
     true: np.ndarray
 
 
-class ObjectCount(NamedTuple):
+@dataclass(frozen=True)
+class ObjectCount:
     count: int
     interval: tuple[int, int] | None = None
 
@@ -129,8 +130,8 @@ def fit_object_model(examples: Sequence[CountedImage], usual: UsualObjects) -> O
         return model
     folds, errors = np.array([fold_of(index, count) for index in range(count)]), []
     for fold in np.unique(folds):
-        others = _fitted([examples[index] for index in np.flatnonzero(folds != fold)], usual)
-        errors += [_errors(others, examples[index]) for index in np.flatnonzero(folds == fold)]
+        others = _fitted([examples[index] for index in np.flatnonzero(folds != fold).tolist()], usual)
+        errors += [_errors(others, examples[index]) for index in np.flatnonzero(folds == fold).tolist()]
     reach = np.sort(errors, axis=0)[math.ceil(COVERAGE * (count + 1)) - 1]
     return ObjectModel(model.weights, model.factor, torch.from_numpy(reach))
 

@@ -148,7 +148,7 @@ class _Doubt:
 
 
 def _has_small_structures(labels: Layer) -> bool:
-    areas = np.zeros(0)
+    areas: np.ndarray = np.zeros(0, int)
     for block in blocks_of(labels.shape):
         own = np.bincount(labels[block].ravel() - VOID, minlength=len(areas))
         areas = own + np.pad(areas, (0, len(own) - len(areas)))

@@ -113,7 +113,7 @@ class _Cropper:
         if self._source.dtype == np.uint8:
             return None
         pixels, valid = self._source.reduced(RASTER_SIDE)
-        known = np.isfinite(pixels).all(axis=-1) & (True if valid is None else valid)
+        known = np.asarray(np.isfinite(pixels).all(axis=-1) & (True if valid is None else valid))
         return display_range(pixels.astype(np.float32), known, joint=pixels.shape[-1] == 3)
 
 

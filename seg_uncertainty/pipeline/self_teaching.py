@@ -48,7 +48,9 @@ class _Fitted:
     answered: Answered | None = None
 
     def write(self, path: Path) -> None:
-        parts = {**dict(enumerate(self.judges)), **({"answered": self.answered} if self.answered else {})}
+        parts: dict[str, object] = {str(index): judge for index, judge in enumerate(self.judges)}
+        if self.answered:
+            parts["answered"] = self.answered
         tensors = {
             f"{key}.{name}": tensor.contiguous()
             for key, part in parts.items()

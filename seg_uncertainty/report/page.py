@@ -190,7 +190,7 @@ def write_report(results: Results, parts: PageParts) -> Path:
         doubted_classes=_doubted_classes(images.scores[parts.lists[0].kind], results.classes)
         if parts.lists
         else [],
-        maps_verdict=verdict(metrics, explained=True) if parts.judges_maps and scored else [],
+        maps_verdict=verdict(metrics, explained=True) if metrics and parts.judges_maps and scored else [],
         meanings={name: kind.meaning for name, kind in kinds.items()},
         low_is_doubtful=[name for name, kind in kinds.items() if kind.low_is_doubtful],
         better_ranking=better_ranking(metrics, run.ranked_by) if scores else None,

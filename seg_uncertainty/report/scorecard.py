@@ -49,7 +49,7 @@ class Scorecard:
 
 def leading_figure(figures: Mapping[str, Score], areas: Mapping[int, float], background: int | None) -> str:
     """The figure that suits classes of these areas, by id. A large background would flatter the mIoU."""
-    is_mostly_background = background in areas and areas[background] > sum(areas.values()) / 2
+    is_mostly_background = background is not None and areas.get(background, 0) > sum(areas.values()) / 2
     return "foreground_dice" if is_mostly_background and "foreground_dice" in figures else "miou"
 
 

@@ -87,7 +87,8 @@ class Masks:
             reading = {}
         name, path = records[0].name, inputs[records[0].name]
         root = path if len(records) == 1 and path.exists() else path.absolute().parents[name.count("/")]
-        options = MaskOptions(**reading | {"images": root, "masks": self.path} | dict(self.options))
+        given: dict[str, Any] = {**reading, "images": root, "masks": self.path, **dict(self.options)}
+        options = MaskOptions(**given)
         with warnings.catch_warnings():
             # Only the images that hold a point need a mask.
             warnings.filterwarnings("ignore", "(images|masks) left out for want of")

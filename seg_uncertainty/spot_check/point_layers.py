@@ -45,7 +45,7 @@ def questions_geojson(
     results: Results, questions: Sequence[Question], answers: Mapping[str, str]
 ) -> str | None:
     """Each pixel's centre, in longitude and latitude. None unless every input has a place on the Earth."""
-    places = {}
+    places: dict[Question, tuple[float, float]] = {}
     for name, group in groupby(sorted(questions, key=lambda each: each.name), lambda each: each.name):
         with results.open_labels(results.record(name)) as saved:
             geometry = earth_geometry(saved)

@@ -65,6 +65,14 @@ def test_each_piece_has_a_row_and_the_doubtful_one_is_not_counted(scored):
     assert (figures["count_error"], figures["estimate_error"], figures["classes"][0]["id"]) == (0.5, 1, 1)
 
 
+def test_a_large_doubtful_object_is_listed_before_a_speck(tmp_path):
+    probability = np.full((32, 32), 0.02)
+    probability[REAL], probability[FALSE], probability[0, 30] = 0.95, 0.55, 0.51
+    data = write(tmp_path, "a", probability, np.zeros((32, 32), np.uint8))
+    results = su.evaluate(**data, objects=True, out=tmp_path / "out")
+    assert [each.window for each in results.record("a").objects] == [FALSE, np.s_[0:1, 30:31]]
+
+
 def test_a_resumed_run_keeps_its_objects_and_another_background_is_refused(scored, tmp_path, capsys):
     data, out = scored[0], shutil.copytree(scored[1].path, tmp_path / "out")
     assert su.evaluate(**data, objects=True, rank_by="entropy", out=out).objects == scored[1].objects

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import seg_uncertainty as su
 from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.findings.order import Order, choose_order
 from tests.results.folders import complete, picture, rows
@@ -41,5 +42,7 @@ def test_beside_a_background_a_small_doubtful_object_comes_first_and_a_sure_empt
     complete(tmp_path / "out", items, results=results, classes=ClassTable.of(2), ignore=None)
     found = {row["name"]: float(row["soft_dice"]) for row in rows(tmp_path / "out/images.csv")}
     assert list(found) == ["small", "large", "empty"]
+    [chosen] = su.select(tmp_path / "out", count=1, out=tmp_path / "chosen")
+    assert (chosen["name"], chosen["reason"]) == ("small", "soft Dice of 0.78")
     # Twice the true positives, over that and the false positives and false negatives.
     assert list(found.values()) == pytest.approx([48 / (48 + 8 + 5.75), 1120 / (1120 + 80 + 1), 127 / 128])
