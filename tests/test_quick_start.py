@@ -45,7 +45,7 @@ def test_the_commands_for_photos_and_the_config_run(users_files):
     Path("my.yaml").write_text(examples(PAGE)[1][1])
     assert main(["evaluate", "--config", "my.yaml"]) == 0
     run = run_of("results/test")
-    assert (run["images"], len(run["checkpoint_sha256"]), run["settings"]["flips"]) == (2, 2, True)
+    assert (run["images"], len(run["checkpoint_sha256"]), run["settings"]["flips"]) == (2, 2, "horizontal")
 
 
 def test_the_synopsis_has_every_command_and_only_their_flags():

@@ -106,11 +106,12 @@ def test_the_noise_head_is_trained(folder):
 @pytest.mark.parametrize("name", ["segnet", "segnet-basic"])
 def test_both_segnets_fit_a_few_images(tmp_path, name):
     toy.write_pairs(tmp_path, shape=(40, 40))
-    toy.write_pairs(tmp_path / "val", shape=(40, 40))
     recipe = {"model": name, "model_factory": None, "pretrained": False, "learning_rate": 0.002}
     still = {"crop": (64,), "scale": (1.0, 1.0), "flips": "none", "brightness": 0.0}
-    train_network(toy.validated(tmp_path, steps=60, precision="auto", **recipe, **still))
-    assert toy.history(tmp_path / "run")["val_miou"][-1] > 0.7
+    train_network(toy.settings(tmp_path, steps=60, precision="auto", **recipe, **still))
+    pairs = {"images": tmp_path / "images", "masks": tmp_path / "masks"}
+    scored = su.evaluate(checkpoint=tmp_path / "run", one_pass=True, **pairs, out=tmp_path / "scored")
+    assert scored.metrics["miou"] > 0.7
 
 
 @pytest.mark.slow

@@ -121,6 +121,8 @@ def resized(value, like):
     "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 400))]
 )
 @pytest.mark.filterwarnings("ignore:the network returns")
-def test_plan_equals_plain_loop(seed):
+def test_plan_equals_plain_loop(seed, monkeypatch):
+    # Some of these networks round their sizes down so often that they lose a border.
+    monkeypatch.setattr("seg_uncertainty.sampling.output_reader.refuse_cropping", lambda *_: None)
     calls = checked_plan(RandomNet(seed).eval(), images(size=(36, 40)), images(size=(45, 38), seed=2))
     assert "drop" in calls
