@@ -17,11 +17,11 @@ from seg_uncertainty.second_opinion.self_taught import minimise
 
 _MOST_ANCHORS, _FOLDS = 2**10, 5
 # Before any answer: what turns the label-free weights into logits, and how far each weight may stray.
-_GAIN, _WEIGHT_SPREAD = 1.5, 0.5
+_GAIN, _WEIGHT_SPREAD = 1.5, 0.3
 # Places look alike by their cosine, and much alike where it is within this of 1.
 _NEAR = 0.3
 # How far the look of a place may move a logit. The answers choose among these.
-_LOOK_SPREADS = (0.5, 1.0, 2.0)
+_LOOK_SPREADS = (1.0, 2.0)
 
 
 class Evidence(NamedTuple):

@@ -35,7 +35,7 @@ from tools.studies.runs import remembered_features
 SAVED = ("camvid", "wounds", "cells", "ultrasound")
 ANOMALIES = ("road_anomaly_more", "road_anomaly21")
 # For each size of a small folder, how many are tried.
-SMALL_FOLDERS = {1: 10, 3: 5, 10: 3}
+SMALL_FOLDERS = {1: 10, 3: 15, 10: 3}
 PARTS_OF_SET = ("first half", "second half", "whole")
 ANSWERS = 300
 MAPS = ("confidence", "entropy", "variance", "disagreement", "error_probability")
