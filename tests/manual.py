@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 from seg_uncertainty.cli import main
@@ -22,5 +24,8 @@ def run_commands(code, more=None):
     """Run each line as the command line, with the further flags that `more` has for its command."""
     for line in code.replace("\\\n", " ").splitlines():
         program, command, *arguments = shlex.split(line, comments=True)
+        if program == "python":
+            subprocess.run([sys.executable, ROOT / command, *arguments], check=True)
+            continue
         assert program == "seg-uncertainty"
         assert main([command, *arguments, *(more or {}).get(command, ())]) == 0, line

@@ -1,6 +1,7 @@
 """The README is true of the code and of the manual."""
 
 import re
+import shlex
 import subprocess
 import tomllib
 from pathlib import Path
@@ -20,7 +21,7 @@ README = read_page("README.md")
 
 
 @pytest.mark.slow
-def test_the_three_ways_in_reach_a_page(tmp_path, monkeypatch):
+def test_every_example_runs(tmp_path, monkeypatch):
     import segmentation_models_pytorch as smp
 
     monkeypatch.chdir(tmp_path)
@@ -34,16 +35,29 @@ def test_the_three_ways_in_reach_a_page(tmp_path, monkeypatch):
             np.save(f"probs/{split}/{image.stem}.npy", np.asarray(Image.open(image), np.float32) / 50 - 2)
     names = {"model": smp.Unet("resnet18", encoder_weights=None, classes=3)}
     torch.save(names["model"].state_dict(), "unet.pt")
+    encoder = ["--opinion-model", str(tiny_encoder(tmp_path / "encoder"))]
     for language, code in examples(README):
-        if language == "bash":
-            run_commands(code, {"audit": ["--opinion-model", tiny_encoder(tmp_path / "encoder")]})
-        elif language == "python":
+        if language == "python":
             exec(code, names)
+        for line in code.replace("\\\n", " ").splitlines() if language == "bash" else ():
+            if " assess " in line:  # the masks answer for the person
+                su.assess("check", masks="data/new_masks")
+                Path("check/answers.csv").rename("answers.csv")
+            more = {"audit": encoder, "adapt": [*encoder, "--steps", "2"]}
+            run_commands(f"{line} {shlex.join(encoder)}" if "--second-opinion" in line else line, more)
 
-    for folder in ("results", "live", "from-saved"):
+    shown = {
+        "results": "disagreement",
+        "live": "entropy",
+        "sampled": "variance",
+        "from-saved": "error_probability",
+    }
+    for folder, map in shown.items():
         results = su.open_results(folder)
-        assert results.run["style"]["map"] == "error_probability" and len(results.images) == 2
-        assert results.estimate["calibration_images"] == 9 and Path(folder, "report.html").is_file()
+        assert results.run["style"]["map"] == map and len(results.images) == 2
+        assert Path(folder, "report.html").is_file()
+    assert su.open_results("from-saved").estimate["calibration_images"] == 9
+    assert Path("check/assessment.html").is_file() and Path("adapted/weights/unet.pt").is_file()
     assert Path("audit/report.html").is_file() and Path("to-fix/cvat.zip").is_file()
 
 
