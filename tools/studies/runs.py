@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -85,8 +84,6 @@ class Runs:
         if variant != "test":
             chosen = [frame for frame in test if variant in ("mixed", shifts.get(frame))]
             images = self.folder(variant, chosen, shifts)
-        if variant == "mixed" and not out.exists():
-            shutil.copytree(self.scored(name).path, out, copy_function=os.link)  # its clean frames are done
         options = self.source(name, "test") | {"calibration": self.calibration(name), "out": out}
         return su.evaluate(**options, images=images, masks=self.camvid / "testannot")
 
