@@ -37,8 +37,7 @@ from seg_uncertainty.pipeline.sources.onnx import is_finished_model
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.training.train import train_network
 
-# What adapt's training has in place of the defaults of `train`.
-RECIPE: dict[str, Any] = {"freeze_batch_norm": True, "save_every": 25}
+_SAVE_EVERY = 25
 # The network's file in the folder holds any dropout that the flags added.
 _NO_ADDED_DROPOUT = dict(DropoutOptions())
 _QUESTIONS = 300
@@ -189,9 +188,9 @@ def training_options(options: AdaptOptions, network: Checkpoint, start: Path) ->
         masks=options.out,
         dropout=None if added_dropout(network.model) else 0.0,
         overwrite=False,
+        save_every=_SAVE_EVERY,
         **dict.fromkeys(("classes", "class_map", "ignore", "val_images", "val_masks")),
         **_NO_ADDED_DROPOUT,
-        **RECIPE,
     )
 
 

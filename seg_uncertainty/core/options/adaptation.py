@@ -63,9 +63,15 @@ class AdaptOptions(
         default=None,
         identity=False,
     )
-    steps: int = option("The number of optimiser steps.", default=100, ge=1, le=MAX_STEPS)
+    steps: int = option("The number of optimiser steps.", default=250, ge=1, le=MAX_STEPS)
     batch_size: int = option("The crops in one step.", default=4, ge=1, le=2**16)
-    learning_rate: float = option("The peak rate.", default=2e-4, gt=0, le=10**12)
+    learning_rate: float = option("The peak rate.", default=5e-4, gt=0, le=10**12)
+    # Milder than in `train`, because the images are already those that the network will meet.
+    scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", default=(0.85, 1.2))
+    brightness: float = option(
+        "The strength of random changes in brightness and contrast, 0 to 1.", default=0.1, ge=0, le=1
+    )
+    freeze_batch_norm: bool | None = same_as(TrainOptions, "freeze_batch_norm")
     workers: int | None = same_as(TrainOptions, "workers")
     seed: int = option("Fixes the crops and every other draw.", default=0, ge=0, le=MAX_SEED)
 
