@@ -12,7 +12,7 @@ from seg_uncertainty.data.listing import some
 from seg_uncertainty.findings.order import Order
 from seg_uncertainty.findings.regions import RegionSearch, doubtful_regions
 from seg_uncertainty.pipeline.inspection import Findings, Inspection
-from seg_uncertainty.report.next_step import step_after_audit
+from seg_uncertainty.report.next_step import NextStep, select_command
 from seg_uncertainty.report.page import PageParts, RegionList
 from seg_uncertainty.results.folder import PAGE
 from seg_uncertainty.results.full_fields import FullFields
@@ -67,7 +67,11 @@ class Audit(Inspection):
             judges_maps=False,
             beside="truth",
             remark=_remark,
-            next_step=step_after_audit(results),
+            next_step=NextStep(
+                "Which masks need mending?",
+                "Open the first images below, press 3 where the mask is wrong, and download the marks.",
+                [select_command(results, "--marks", "marks.csv")],
+            ),
         )
 
     def print_summary(self, results: Results, out: Path) -> None:

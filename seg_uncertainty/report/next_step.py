@@ -51,14 +51,6 @@ def next_step(results: Results, scorecard: Scorecard | None) -> NextStep:
     return _second_opinion(run.settings)
 
 
-def step_after_audit(results: Results) -> NextStep:
-    return NextStep(
-        "Which masks need mending?",
-        "Open the first images below, press 3 where the mask is wrong, and download the marks.",
-        [_select(results, "--marks", "marks.csv")],
-    )
-
-
 def _spot_check(results: Results) -> NextStep:
     folder = _own_folder(results)
     check = f"{_out(results.run_record.settings)}-check"
@@ -98,7 +90,7 @@ def _improve(results: Results) -> NextStep:
             ],
         )
     how = "Choose the images that are most worth correcting. Add --to for your annotation tool."
-    return NextStep(question, how, [_select(results)])
+    return NextStep(question, how, [select_command(results)])
 
 
 def _is_trainable(settings: Mapping[str, Any]) -> bool:
@@ -118,7 +110,7 @@ def _new_images(settings: Mapping[str, Any]) -> NextStep:
     )
 
 
-def _select(results: Results, *flags: str) -> str:
+def select_command(results: Results, *flags: str) -> str:
     out = f"{_out(results.run_record.settings)}-to-fix"
     return _command("select", _own_folder(results), *flags, "--count", _TO_CORRECT, "--out", out)
 
