@@ -11,7 +11,7 @@ from typing import Any
 from seg_uncertainty.adaptation.folder import AdaptFolder, AdaptRecord
 from seg_uncertainty.adaptation.inputs import AdaptInputs, read_inputs
 from seg_uncertainty.adaptation.statistics import LEAST_SHIFT, renew_batch_norm
-from seg_uncertainty.adaptation.suggestions import training_set
+from seg_uncertainty.adaptation.suggestions import share_to_keep, training_set
 from seg_uncertainty.adaptation.verification import Outcome, on_answers, on_masks
 from seg_uncertainty.calibration.calibration import AnyCalibration, as_calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
@@ -178,7 +178,8 @@ def _train(
     names = {item.name for item in inputs.images}
     source = pipeline.source
     given = training_set(teacher, names, source.ignore, inputs.references, source.spec.class_map)
-    train_network(training_options(options, source.members[0], start), given)
+    recipe = training_options(options, source.members[0], start)
+    train_network(recipe.replace(keep_init=share_to_keep(teacher)), given)
 
 
 def training_options(options: AdaptOptions, network: Checkpoint, start: Path) -> TrainOptions:

@@ -13,9 +13,15 @@ from seg_uncertainty.core.windows import Window, evenly_spaced
 from seg_uncertainty.data.formats import ImageSource
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
+from seg_uncertainty.findings.pieces import blocks_of
+from seg_uncertainty.metrics.counts import folder_figures
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.training.dataset import Labelled
 from seg_uncertainty.training.examples import LabelReader
+
+# The new weights get this share once the mIoU between the labels and the suggestions is so far below 1.
+_MOST_LEARNT, _FULL_CHANGE = 0.8, 0.1
+_COMPARED = 200
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,24 @@ def training_set(
     if references:
         items += evenly_spaced(references.items, len(items))
     return Labelled(items, _Suggestions(teacher, ignore, references, class_map), class_map)
+
+
+def share_to_keep(teacher: Results) -> float:
+    """Of the first weights. Training always costs some of what a network knew, so it must be worth that.
+
+    The less the teacher's suggestions differ from the network's labels, the more is kept.
+    """
+    code, classes = LabelCode(teacher.classes, None), len(teacher.classes)
+    counts = np.zeros((3, classes))
+    for record in evenly_spaced(sorted(teacher.records(), key=lambda record: record.name), _COMPARED):
+        with teacher.open_labels(record) as own, teacher.open_labels(record, suggested=True) as suggested:
+            for block in blocks_of(own.shape):
+                before, after = (_Saved(each, code).read(block) for each in (own, suggested))
+                known = (before != VOID) & (after != VOID)
+                rows = before[known], before[known & (before == after)], after[known]
+                counts += [np.bincount(row, minlength=classes) for row in rows]
+    change = 1 - float(np.nan_to_num(folder_figures(counts)[1], nan=1))
+    return round(1 - _MOST_LEARNT * min(change / _FULL_CHANGE, 1), 2)
 
 
 class _Suggestions:

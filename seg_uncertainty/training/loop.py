@@ -1,7 +1,7 @@
 """A run's steps and saves, and the optimiser that takes the steps."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -120,8 +120,8 @@ class Loop:
             self.history.values[: self.saved] = state["history"].numpy()
         note(f"resuming {self._folder.path} after step {self.saved}")
 
-    def run(self, crops: RandomCrops, workers: int, finish: Callable[[], None] | None) -> None:
-        """`finish` changes the network once more, in eval mode, before the last save."""
+    def run(self, crops: RandomCrops, workers: int, last_changes: Sequence[Callable[[], None]]) -> None:
+        """`last_changes` are made to the network, in eval mode, before the last save."""
         options = self._options
         steps = range(self.saved, options.steps)
         if not self.saved:
@@ -138,7 +138,7 @@ class Loop:
                 bar.set_postfix(loss=f"{self._step(step, batch):.3f}", refresh=False)
                 bar.update()
                 if (step + 1) % options.save_every == 0 or step + 1 == options.steps:
-                    self._save(step + 1, batch, finish)
+                    self._save(step + 1, batch, last_changes)
         self._folder.finish()
 
     def _step(self, step: int, batch: CropBatch) -> float:
@@ -152,7 +152,7 @@ class Loop:
         self.history.record(step, {"learning_rate": rate, **figures})
         return figures["loss"]
 
-    def _save(self, done: int, batch: CropBatch, finish: Callable[[], None] | None) -> None:
+    def _save(self, done: int, batch: CropBatch, last_changes: Sequence[Callable[[], None]]) -> None:
         methods.call(self._model, "eval")
         # The last loss was taken before the last update, and says nothing of batch norm's statistics.
         weights = methods.call(self._model, "state_dict")
@@ -160,8 +160,9 @@ class Loop:
             loss = self._objective(*batch)["loss"]
         if not all(tensor.isfinite().all() for tensor in (loss, *weights.values())):
             raise _diverged(done)
-        if finish is not None and done == self._options.steps:
-            finish()
+        if done == self._options.steps:
+            for change in last_changes:
+                change()
         figures = self._objective.median_sigma() | (self._validation() if self._validation else {})
         self.history.record(done - 1, figures)
         with self._folder.saving() as folder:

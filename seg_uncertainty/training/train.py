@@ -2,12 +2,13 @@
 
 import math
 import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
 from seg_uncertainty.checkpoints.file import CheckpointFile
@@ -188,7 +189,7 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
     forward = Forward(model, output_reader, device, dtype, spec.output_key, data.class_map)
     objective = Objective(forward, size, statistics, options)
 
-    finish = None
+    last_changes: list[Callable[[], None]] = []
     if options.match_areas and objective.weights.max() > objective.weights.min():
         exact = Forward(model, output_reader, device, torch.float32, spec.output_key, data.class_map)
         bias = find_class_bias(exact, (setup.channels, *size))
@@ -197,7 +198,10 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
         else:
             trained_pixels = options.steps * options.batch_size * math.prod(crops.size)
             images = WholeImages(inputs, forward, size)
-            finish = partial(match_areas, bias, images, objective.weights, trained_pixels)
+            last_changes.append(partial(match_areas, bias, images, objective.weights, trained_pixels))
+    if options.keep_init:
+        first = {name: each.to("cpu", copy=True) for name, each in methods.call(model, "state_dict").items()}
+        last_changes.append(partial(_average_with, model, first, options.keep_init))
     validation = None
     if data.validation is not None:
         measure_split(data.validation, classes, setup.channels, dims)
@@ -213,8 +217,17 @@ def _fit(setup: _Setup, folder: TrainingFolder, device: torch.device, *, resume:
         f"{counted(options.batch_size, 'crop')} of {'×'.join(map(str, crops.size))}, "
         f"in {'fp32' if dtype == torch.float32 else 'bf16'} on {device}"
     )
-    loop.run(crops, _workers(options, device, data.train.examples.in_memory), finish)
+    loop.run(crops, _workers(options, device, data.train.examples.in_memory), last_changes)
     note(f"wrote {folder.model}")
+
+
+def _average_with(model: nn.Module, other: Mapping[str, Tensor], share: float) -> None:
+    """Move the weights, and batch norm's statistics, this share of the way to the `other` ones."""
+    averaged = {
+        name: own.lerp(other[name].to(own), share) if own.is_floating_point() else own
+        for name, own in methods.call(model, "state_dict").items()
+    }
+    methods.call(model, "load_state_dict", averaged)
 
 
 def _orientation(

@@ -3,7 +3,13 @@ import pytest
 import torch
 from scipy.special import expit, logit
 
-from seg_uncertainty.calibration.objects import CountedImage, ObjectEvidence, UsualObjects, fit_object_model
+from seg_uncertainty.calibration.objects import (
+    CountedImage,
+    ObjectCount,
+    ObjectEvidence,
+    UsualObjects,
+    fit_object_model,
+)
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.prediction import derive_prediction
 from seg_uncertainty.core.windows import whole
@@ -78,4 +84,4 @@ def test_doubtful_objects_count_only_in_place_of_those_that_may_touch(sure, doub
         np.ones_like(pixels), np.zeros(len(pixels), bool), pixels, confidence, confidence
     )
     judge = UsualObjects(opinion=False)
-    assert judge.estimate(evidence, judge.doubts(evidence), 1) == (expected, None)
+    assert judge.estimate(evidence, judge.doubts(evidence), 1) == ObjectCount(expected)

@@ -216,3 +216,16 @@ def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale(folder):
     layer = su.load_checkpoint(folder / "run", toy.network(3, 3)).model[1]
     assert not layer.running_mean.any() and (layer.running_var == 1).all()
     assert (layer.weight != 1).any()
+
+
+def test_the_first_weights_are_averaged_back_in(folder):
+    train_network(toy.settings(folder))
+    for out, share in (("free", None), ("held", 0.25)):
+        train_network(toy.settings(folder, init=folder / "run", keep_init=share, out=folder / out))
+    first, free, held = (
+        su.load_checkpoint(folder / out, toy.network(3, 3)).model.state_dict()
+        for out in ("run", "free", "held")
+    )
+    for name in (name for name in first if first[name].is_floating_point()):
+        assert not torch.equal(first[name], free[name])
+        torch.testing.assert_close(held[name], 0.25 * first[name] + 0.75 * free[name])

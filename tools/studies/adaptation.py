@@ -25,7 +25,7 @@ import seg_uncertainty as su
 from seg_uncertainty.adaptation.adapt import training_options
 from seg_uncertainty.adaptation.folder import AdaptFolder
 from seg_uncertainty.adaptation.statistics import renew_batch_norm
-from seg_uncertainty.adaptation.suggestions import training_set
+from seg_uncertainty.adaptation.suggestions import share_to_keep, training_set
 from seg_uncertainty.checkpoints.checkpoint import write_checkpoint
 from seg_uncertainty.core.options.adaptation import AdaptOptions
 from seg_uncertainty.core.options.run import PredictOptions
@@ -194,7 +194,7 @@ class Study:
             teacher = su.open_results(folder.teacher)
             labelled = training_set(teacher, teacher.stored_names(), original.ignore_index)
             start = folder.renewed if folder.renewed.exists() else folder.original
-            train.train_network(recipe.replace(init=start), labelled)
+            train.train_network(recipe.replace(init=start, keep_init=share_to_keep(teacher)), labelled)
         return su.load_checkpoint(options.out)
 
     def scores(self, name: str, method: str, seed: int) -> dict[str, float]:

@@ -134,6 +134,13 @@ class TrainOptions(
     init: OptionalFile = option(
         "Fine-tune this PyTorch checkpoint: ours, or another program's.", default=None, identity=False
     )
+    keep_init: float | None = option(
+        "After the last step, average the weights with those of --init, which get this share. The network "
+        "then forgets less.",
+        default=None,
+        ge=0,
+        le=1,
+    )
     pretrained: bool | None = option(
         "Start a new encoder from ImageNet weights, downloaded on first use. Default: where there are any.",
         default=None,
@@ -167,6 +174,8 @@ class TrainOptions(
     def _fit_together(self) -> Self:
         if self.optimizer == "sgd" and self.method == "bayes-by-backprop":
             raise InputError("the gradients of σ are too small for --optimizer sgd; use adamw")
+        if self.keep_init is not None and self.init is None:
+            raise InputError("--keep-init needs --init")
         if (self.val_images is None) != (self.val_masks is None):
             raise InputError("give both --val-images and --val-masks, or neither")
         if self.dropout is not None and self.add_dropout is not None:
