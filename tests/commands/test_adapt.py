@@ -148,12 +148,16 @@ def test_answers_that_score_are_kept_from_the_teacher(root, usual, tmp_path):
     assert (record_of(tmp_path)["teacher"], record_of(tmp_path)["scored"]) == ("answers", 50)
 
 
-def test_a_network_that_got_worse_is_an_error(root, usual, val, tmp_path, capsys):
+def test_a_network_that_got_worse_is_an_error(root, usual, tmp_path, capsys):
     for name in NAMES:
         image, truth = scene(200 + int(name))
         save_pair(tmp_path / "old", name, image, np.full_like(truth, 2))
+        # On these the old network is perfect.
+        image, _ = scene(300 + int(name))
+        save_pair(tmp_path / "val", name, image, labels_of(network(), image).astype(np.uint8))
+    val = {"val_images": tmp_path / "val/images", "val_masks": tmp_path / "val/masks"}
     references = {"reference_images": tmp_path / "old/images", "reference_masks": tmp_path / "old/masks"}
-    assert main(flags(usual | val | references | {"learning_rate": 0.5, "out": tmp_path / "run"})) == 4
+    assert main(flags(usual | val | references | {"out": tmp_path / "run"})) == 4
     said = capsys.readouterr().err
     assert "training on 12 images" in said and "error: The new network is worse" in said
     assert record_of(tmp_path / "run")["verdict"] == "worse"

@@ -206,6 +206,7 @@ def test_a_mask_that_is_cut_short_is_refused(ct, slices, kind):
 
 @pytest.mark.realdata
 def test_the_livers_seg_and_nrrd_agree(data):
+    pytest.importorskip("highdicom")
     folder = data / "dicom" / "liver"
     seg, nrrd = (mask_of(folder / "ct-3slice", folder / name) for name in ("liver.dcm", "liver_seg.nrrd"))
     assert np.array_equal(seg, nrrd) and seg.sum() == 107_098
@@ -215,6 +216,7 @@ def test_the_livers_seg_and_nrrd_agree(data):
 
 @pytest.mark.realdata
 def test_the_phantoms_contour_has_its_hole(data):
+    pytest.importorskip("highdicom")
     x, y = np.indices((512, 512)) * 0.488281 - 125
     outer, hole = ((x > low) & (x < high) & (y > low) & (y < high) for low, high in ((-51, -27), (-47, -32)))
     expected = outer & ~(hole & (x + y > -93))  # a corner of the hole is cut off
