@@ -19,8 +19,8 @@ from seg_uncertainty.results.reader import Results
 from seg_uncertainty.training.dataset import Labelled
 from seg_uncertainty.training.examples import LabelReader
 
-# The new weights get this share once the mIoU between the labels and the suggestions is so far below 1.
-_MOST_LEARNT, _FULL_CHANGE = 0.8, 0.1
+# The first weights keep only this share once the mIoU between labels and suggestions is so far below 1.
+LEAST_KEPT, _FULL_CHANGE = 0.2, 0.1
 _COMPARED = 200
 
 
@@ -70,7 +70,7 @@ def share_to_keep(teacher: Results) -> float:
                 rows = before[known], before[known & (before == after)], after[known]
                 counts += [np.bincount(row, minlength=classes) for row in rows]
     change = 1 - float(np.nan_to_num(folder_figures(counts)[1], nan=1))
-    return round(1 - _MOST_LEARNT * min(change / _FULL_CHANGE, 1), 2)
+    return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
 
 
 class _Suggestions:

@@ -25,7 +25,7 @@ import seg_uncertainty as su
 from seg_uncertainty.adaptation.adapt import training_options
 from seg_uncertainty.adaptation.folder import AdaptFolder
 from seg_uncertainty.adaptation.statistics import renew_batch_norm
-from seg_uncertainty.adaptation.suggestions import share_to_keep, training_set
+from seg_uncertainty.adaptation.suggestions import LEAST_KEPT, share_to_keep, training_set
 from seg_uncertainty.checkpoints.checkpoint import write_checkpoint
 from seg_uncertainty.core.options.adaptation import AdaptOptions
 from seg_uncertainty.core.options.run import PredictOptions
@@ -181,7 +181,7 @@ class Study:
             return pipeline.source.members[0]
         options = AdaptOptions(images=case.pool, seed=seed, out=case.work / "student")
         recipe = training_options(options, original, case.checkpoint)
-        recipe = recipe.replace(overwrite=True, save_every=10**6, **changes)
+        recipe = recipe.replace(overwrite=True, save_every=10**6, keep_init=LEAST_KEPT, **changes)
         if method == "plain-training":
             camvid = self._runs.camvid
             train.train_network(recipe.replace(images=camvid / "train", masks=camvid / "trainannot"))
