@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from seg_uncertainty.calibration.expected import true_counts
 from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import VOID, LabelCode
 from seg_uncertainty.core.errors import InputError
@@ -61,15 +63,13 @@ def share_to_keep(teacher: Results) -> float:
     The less the teacher's suggestions differ from the network's labels, the more is kept.
     """
     code, classes = LabelCode(teacher.classes, None), len(teacher.classes)
-    counts = np.zeros((3, classes))
+    counts = torch.zeros(3, classes, dtype=torch.float64)
     for record in evenly_spaced(sorted(teacher.records(), key=lambda record: record.name), _COMPARED):
         with teacher.open_labels(record) as own, teacher.open_labels(record, suggested=True) as suggested:
             for block in blocks_of(own.shape):
                 before, after = (_Saved(each, code).read(block) for each in (own, suggested))
-                known = (before != VOID) & (after != VOID)
-                rows = before[known], before[known & (before == after)], after[known]
-                counts += [np.bincount(row, minlength=classes) for row in rows]
-    change = 1 - float(np.nan_to_num(folder_figures(counts)[1], nan=1))
+                counts += true_counts(torch.tensor(before).long(), torch.tensor(after).long(), classes)
+    change = 1 - float(np.nan_to_num(folder_figures(counts.numpy())[1], nan=1))
     return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
 
 
