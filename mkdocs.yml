@@ -30,7 +30,7 @@ nav:
   - Your field:
       - photos.md
       - scans.md
-      - maps.md
+      - rasters.md
       - slides.md
   - What goes in:
       - own-model.md
@@ -62,6 +62,7 @@ nav:
       - other-fields.md
       - performance.md
   - Reference:
+      - glossary.md
       - commands.md
       - flags.md
       - python.md
