@@ -4,6 +4,7 @@ MkDocs itself runs `site_pages.py`.
 """
 
 TOOLS = {
+    "reference": "the pages of flags and of Python names",
     "tutorial": "the tutorial's notebook and pictures",
     "regression": "the picture of the regression band",
 }
