@@ -1,47 +1,41 @@
-"""The demo's picture: two images, their labels, where those are likely wrong, and where they are wrong."""
+"""The demo's picture: two images, their labels, where the network doubts those, and where they are wrong."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageColor
 
 from seg_uncertainty.core.atomic import atomic_path
-from seg_uncertainty.drawing.overlay import backdrop, overlay
 from seg_uncertainty.results.reader import Results
 
-_MAP = "error_probability"
-_WRONG = (255, 70, 60)
-_TITLES = (
-    "An unseen image",
-    "Dim (blue) or bright (green)",
-    "Likely errors, without a mask",
-    "True errors",
-)
+WRONG = (255, 70, 60)
+_TITLES = ("A new image", "The network's labels", "Its doubt, with no mask", "The true errors")
 
 
 def write_picture(path: Path, data: Path, results: Results) -> None:
-    """Of the most and the least doubtful image. `data` holds the `images/` and `masks/` of `results`."""
-    ranked = sorted(results.images, key=lambda row: -row["predicted_error_rate"])
-    palette = np.array([ImageColor.getrgb(entry["color"]) for entry in results.run["classes"]], np.uint8)
-    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    """Of the images with the most and the least doubt. `data` holds their `images/` and `masks/`."""
+    figure = Figure(figsize=(10, 4.3), layout="constrained")
     grid = figure.subplots(2, len(_TITLES), subplot_kw={"xticks": [], "yticks": []})
-    for panels, row, label in zip(grid, (ranked[0], ranked[-1]), ("Most", "Least"), strict=True):
-        name = row["name"]
-        image, mask = (np.asarray(Image.open(data / kind / f"{name}.png")) for kind in ("images", "masks"))
-        shown, labels = backdrop(image[..., None]), results.labels(name)
-        panels[0].imshow(shown)
-        panels[0].set_ylabel(f"{label} doubtful: {name}")
-        panels[1].imshow(palette[labels])
-        panels[2].imshow(overlay(shown, results.map(name, _MAP), _MAP))
-        panels[2].set_xlabel(f"estimate: {row['predicted_error_rate']:.0%} wrong")
-        panels[3].imshow(np.where((labels != mask)[..., None], _WRONG, shown // 2))
-        panels[3].set_xlabel(f"truth: {row['error_rate']:.0%} wrong")
+    ranked = sorted(results.images, key=lambda row: row["mean_entropy"])
+    shown = {"Most doubt": ranked[-1], "Least doubt": ranked[0]}
+    for panels, (label, row) in zip(grid, shown.items(), strict=True):
+        _draw_row(panels, row["name"], data, results)
+        panels[0].set_ylabel(label)
     for panel, title in zip(grid[0], _TITLES, strict=True):
         panel.set_title(title, fontsize=10)
-    colors = ScalarMappable(Normalize(0, 1), "inferno")
-    figure.colorbar(colors, ax=grid, label="probability of error", shrink=0.6, pad=0.01)
     with atomic_path(path) as partial:
         figure.savefig(partial, dpi=100)
+
+
+def _draw_row(panels: Sequence[Axes], name: str, data: Path, results: Results) -> None:
+    image = np.asarray(Image.open(data / "images" / f"{name}.jpg"))
+    mask = np.asarray(Image.open(data / "masks" / f"{name}.png"))
+    labels = results.labels(name)
+    palette = np.array([ImageColor.getrgb(entry["color"]) for entry in results.run["classes"]], np.uint8)
+    panels[0].imshow(image)
+    panels[1].imshow(palette[labels])
+    panels[2].imshow(results.map(name, "entropy"), cmap="inferno", vmin=0, vmax=np.log(len(palette)))
+    panels[3].imshow(np.where((labels != mask)[..., None], WRONG, image // 3))

@@ -3,7 +3,7 @@
 python -m tools.docs tutorial         # the notebook
 python -m tools.docs tutorial WORK    # also the pictures, which need chromium
 
-It runs the notebook in WORK, unless that has been done.
+It runs the notebook in WORK, unless that has been done, and keeps a copy with the outputs there.
 """
 
 import argparse
@@ -17,18 +17,15 @@ from pathlib import Path
 import nbformat
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
-from PIL import Image, ImageColor
+from PIL import Image
 
 import seg_uncertainty as su
-from seg_uncertainty.data.nuclei import COLUMNS, ROWS
+from seg_uncertainty.report.demo_picture import WRONG
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 NOTEBOOK = DOCS / "tutorial.ipynb"
-# The one that the tutorial marks.
-TILE = "bottom_left"
 
 
 def notebook() -> nbformat.NotebookNode:
@@ -60,47 +57,25 @@ def rendered(figure: Figure) -> np.ndarray:
     return np.asarray(Image.open(file))
 
 
-def panels(pictures: dict[str, np.ndarray], side: float) -> Figure:
-    figure = Figure(figsize=(side * len(pictures), side + 0.25), layout="constrained")
+def draw_second_opinion(demo: Path) -> None:
+    """For the image with the most wrong pixels: the network's own doubt, the second opinion's, the errors."""
+    results = su.open_results(demo / "second")
+    name = max(results.images, key=lambda row: row["error_rate"])["name"]
+    image = np.asarray(Image.open(demo / "data/test/images" / f"{name}.jpg"))
+    mask = np.asarray(Image.open(demo / "data/test/masks" / f"{name}.png"))
+    wrong = results.labels(name) != mask
+    pictures = {
+        "The image": image,
+        "The network's own doubt": results.map(name, "entropy"),
+        "With the second opinion": results.map(name, "disagreement"),
+        "The true errors": np.where(wrong[..., None], WRONG, image // 3),
+    }
+    figure = Figure(figsize=(10, 2.3), layout="constrained")
     for axes, (title, pixels) in zip(figure.subplots(1, len(pictures)), pictures.items(), strict=True):
-        axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
+        axes.imshow(pixels, cmap="inferno")
         axes.set_title(title, fontsize=10)
         axes.set_axis_off()
-    return figure
-
-
-def draw(demo: Path) -> None:
-    results = su.open_results(demo / "new")
-    palette = np.array([ImageColor.getrgb(entry["color"]) for entry in results.run["classes"]], np.uint8)
-    tiles = {path.stem: path.parents[1] for path in (demo / "data").glob("*/images/*.png")}
-
-    def read(name: str, kind: str) -> np.ndarray:
-        return np.asarray(Image.open(tiles[name] / kind / f"{name}.png"))
-
-    image, mask = (
-        np.block([[read(f"{row}_{column}", kind) for column in COLUMNS] for row in ROWS])
-        for kind in ("images", "masks")
-    )
-    figure, side = (
-        panels({"Images": image, "Masks: dim (blue) and bright (green)": palette[mask]}, 4),
-        len(image) // len(ROWS),
-    )
-    for y, x in np.ndindex(len(ROWS), len(COLUMNS)):
-        for axes in figure.axes:
-            axes.add_patch(
-                Rectangle((x * side, y * side), side, side, fill=False, color="white", linewidth=0.5)
-            )
-        split = tiles[f"{ROWS[y]}_{COLUMNS[x]}"].name
-        figure.axes[0].text(x * side + 4, y * side + 16, split, color="#fcb13b", fontsize=9)
-    save(rendered(figure), "tutorial-data")
-
-    steps = {
-        "The image": read(TILE, "images"),
-        "The network's labels": palette[results.labels(TILE)],
-        "Corrected": palette[read(TILE, "masks")],
-    }
-    save(rendered(panels(steps, 2.6)), "tutorial-corrected")
-    save(np.asarray(Image.open(demo / "demo.png")), "demo")
+    save(rendered(figure), "tutorial-second-opinion")
 
 
 def photograph(demo: Path) -> None:
@@ -110,24 +85,31 @@ def photograph(demo: Path) -> None:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1200, "height": 720})
 
-        def visit(folder: str, place: str = "") -> None:
+        def visit(file: str) -> None:
             page.goto("about:blank")
-            page.goto((demo / folder / "report.html").as_uri() + place)
+            page.goto((demo / file).as_uri())
 
         def shot() -> np.ndarray:
             page.wait_for_function("[...document.images].every(image => image.complete)")
             return np.asarray(Image.open(io.BytesIO(page.screenshot())))
 
-        visit("new")
-        save(shot(), "tutorial-page")
-        visit("new", f"#image={TILE}")
-        page.keyboard.press("2")
-        save(shot(), "tutorial-viewer")
-        visit("results")
-        estimate = shot()[:192]
-        visit("results", f"#image={TILE}")
+        visit("results/report.html")
+        first_screen = shot()
+        save(first_screen, "tutorial-page")
+        box = page.locator("#verdict .answers").bounding_box()
+        verdict = first_screen[: round(box["y"] + box["height"]) + 12]
+
+        page.locator("#gallery > *").first.click()
         page.select_option("#compare", "errors")
-        save(np.vstack([estimate, shot()[:598]]), "review")
+        page.uncheck("#show-outlines")
+        save(np.vstack([verdict, shot()]), "review")
+
+        visit("results/report.html")
+        page.locator("#top-objects tr").first.click()
+        save(shot(), "tutorial-viewer")
+
+        visit("second-check/questions.html")
+        save(shot(), "tutorial-questions")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -139,8 +121,9 @@ def run(options: argparse.Namespace) -> None:
     nbformat.write(notebook(), NOTEBOOK)
     if work:
         demo = work.resolve() / "demo-output"
-        if not (demo / "run2").exists():
+        if not (demo / "adapted/adapt.json").exists():
             work.mkdir(parents=True, exist_ok=True)
-            execute(work)
-        draw(demo)
+            nbformat.write(execute(work), work / NOTEBOOK.name)
+        save(np.asarray(Image.open(demo / "demo.png")), "demo")
+        draw_second_opinion(demo)
         photograph(demo)
