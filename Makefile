@@ -10,7 +10,7 @@ NEWEST_VENV := .venv-$(NEWEST)
 # The oldest Python that we support gets the oldest releases that pyproject.toml allows.
 OLDEST := 3.11
 OLDEST_VENV := .venv-$(OLDEST)
-READERS := imagecodecs matplotlib nibabel numpy opencv-python-headless pillow pycocotools pydantic \
+READERS := imagecodecs isal matplotlib nibabel numpy opencv-python-headless pillow pycocotools pydantic \
 	pydicom pyogrio pyyaml rasterio scipy shapely SimpleITK tifffile tqdm
 # Reading and writing files needs no torch.
 READER_TESTS := -q -m "not slow" tests/data/formats tests/data/result_formats tests/data/annotations \

@@ -2,7 +2,7 @@
 
 import sys
 
-from seg_uncertainty.cli import main
+from seg_uncertainty.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

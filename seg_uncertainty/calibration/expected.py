@@ -36,8 +36,10 @@ def label_counts(labels: Tensor, classes: int, weights: Tensor | None = None) ->
 
 def true_counts(labels: Tensor, target: Tensor, classes: int) -> Tensor:
     """`(3, K)` over the labelled pixels: those predicted, those rightly predicted, and the true ones."""
-    selections = labels.masked_fill(target == VOID, VOID), labels.masked_fill(labels != target, VOID), target
-    return torch.stack([label_counts(each, classes) for each in selections])
+    by_outcome = tally((target - VOID).mul_(2).add_(labels == target).flatten(), 2 * classes + 2)
+    by_outcome = by_outcome.view(-1, 2)[1:].double()
+    predicted = label_counts(labels.masked_fill(target == VOID, VOID), classes)
+    return torch.stack([predicted, by_outcome[:, 1], by_outcome.sum(dim=1)])
 
 
 def expected_counts(chances: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:

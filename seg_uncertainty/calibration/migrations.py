@@ -1,8 +1,8 @@
 """Calibration files of earlier versions, upgraded in memory as they are opened.
 
 Version 1 and some files of version 2 have no `held_out` counts, and judge familiarity by the prediction
-alone. Both lack the encoder's revision, and count near copies as separate images. For overlapping classes,
-version 2 has a checksum for each class in place of one for the file.
+alone. Both lack the encoder's revision and precision, and count near copies as separate images. For
+overlapping classes, version 2 has a checksum for each class in place of one for the file.
 """
 
 from typing import Any
@@ -24,6 +24,8 @@ def upgrade(version: int, record: Record, tensors: Tensors) -> tuple[Record, Ten
     """One calibration's record and tensors, as the newest version holds them."""
     if version < 3:
         record = record | {"binding": _with_input_spec(record["binding"])}
+        if "second_opinion" in record:
+            record["second_opinion"] = record["second_opinion"] | {"precision": "fp32"}
         tensors = _without_conditions(tensors) | tensors
         if "held_out.true" in tensors:
             tensors |= _without_near_copies(tensors)

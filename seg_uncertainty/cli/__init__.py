@@ -1,6 +1,7 @@
 """The command line: flags and a config become one command call, and errors become one line."""
 
 import argparse
+import gc
 import io
 import signal
 import sys
@@ -30,6 +31,8 @@ from seg_uncertainty.core.options.base import Options, option
 
 PROGRAM = "seg-uncertainty"
 COMMANDS = all_commands()
+# The growth in objects after which the garbage collector runs.
+_NEW_OBJECTS = 20_000
 
 
 class ExitStatus(IntEnum):
@@ -75,9 +78,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     return ExitStatus.USAGE
 
 
+def program() -> int:
+    """`main`, in a process that does nothing else."""
+    with _rarely_collecting():
+        return main()
+
+
 def script(name: str, *, masks_optional: bool = False) -> int:
     """Run one command as a script of its own. With `masks_optional`, it is `predict` where none are given."""
-    return _run(COMMANDS[name], sys.argv[0], sys.argv[1:], masks_optional)
+    with _rarely_collecting():
+        return _run(COMMANDS[name], sys.argv[0], sys.argv[1:], masks_optional)
+
+
+@contextmanager
+def _rarely_collecting() -> Iterator[None]:
+    """Python would search torch's many objects for cycles again and again as it loads, and at exit."""
+    gc.set_threshold(_NEW_OBJECTS)
+    try:
+        yield
+    finally:
+        gc.freeze()
 
 
 def _parse(

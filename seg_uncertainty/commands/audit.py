@@ -28,6 +28,7 @@ class AuditOptions(
     )
     axes: Axes = same_as(Probabilities, "axes")
     output: OutputKind = option("What --probabilities holds.", default="auto")
+    full_precision: bool = same_as(StorageOptions, "full_precision")
     compact: bool = same_as(StorageOptions, "compact")
     save_probabilities: bool = same_as(StorageOptions, "save_probabilities")
     dicom_seg: bool | None = same_as(StorageOptions, "dicom_seg")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from seg_uncertainty.core.errors import InputError
 
@@ -49,6 +49,8 @@ class Map:
 
 # Of an overlay where the doubt is greatest, unless another is asked for.
 DEFAULT_OPACITY = 0.5
+# How maps are stored: as they are, as float32 with fewer digits, or as float16.
+MapPrecision = Literal["full", "rounded", "half"]
 # What may rank images in place of a map. Their regions are then ranked by the usual one.
 BY_DICE, BY_SOFT_DICE = DICE_ORDERS = "predicted_dice", "soft_dice"
 # Labels alone give no map. Their overlays show the labels, and only masks can rank their images.

@@ -165,13 +165,23 @@ def entropy_of(probs: Tensor, dim: int = 1) -> Tensor:
     return probs.clamp_min(1e-37).log_().mul_(probs).sum(dim).neg_()
 
 
+def most_probable(probs: Tensor) -> tuple[Tensor, Tensor]:
+    """As `probs.max(dim=1)` for finite float32 values. A CPU has vector code for each of these steps only."""
+    top = probs.amax(dim=1)
+    classes = probs.shape[1]
+    index = torch.arange(classes, dtype=probs.dtype, device=probs.device).view(-1, *[1] * (probs.ndim - 2))
+    # A class below the top gets a place behind all the classes.
+    places = (top.unsqueeze(1) - probs).sign_().mul_(classes).add_(index)
+    return top, places.amin(dim=1).nan_to_num_(0.0).long()
+
+
 def derive_prediction(probs: Tensor, class_variance: Tensor | None = None, **known: Any) -> Prediction:
     """Complete a prediction. Beside a variance, one of the two entropy terms must be `known`.
 
     Rounding cannot break 0 ≤ mutual information ≤ entropy ≤ log K.
     """
     entropy = entropy_of(probs).clamp_(0, math.log(probs.shape[1]))
-    confidence, labels = probs.max(dim=1)
+    confidence, labels = most_probable(probs)
     labels.masked_fill_(confidence.isnan(), VOID)
     known |= {"probs": probs, "labels": labels, "confidence": confidence, "entropy": entropy}
     if class_variance is not None:

@@ -84,7 +84,7 @@ class FlatView:
         """Small inputs are enlarged by a whole factor, until the colour bar or the slices' numbers fit."""
         width, height = self.flat_size
         height = max(1, round(height * self.aspect))
-        factor = math.ceil(MIN_WIDTH * (2 if self.slices else 1) / max(width, height))
+        factor = math.ceil(MIN_WIDTH * (3 if self.slices else 1) / max(width, height))
         return width * factor, height * factor
 
     @property

@@ -18,7 +18,7 @@ from seg_uncertainty.core.options.results import checked_limits, colormap_name
 TOP = 254
 NO_DATA = 255
 NO_DATA_COLOR = (128, 128, 128)
-MIN_WIDTH = 320
+MIN_WIDTH = 224
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from seg_uncertainty.core.windows import Window, grid
 
@@ -71,6 +69,14 @@ def box_of(piece: np.void) -> Window:
     return tuple(map(slice, piece["start"].tolist(), piece["stop"].tolist()))
 
 
+def piece_at(inside: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """Those pixels of a bool array that are connected to the one at `point`."""
+    _, lengths, numbers = _runs(np.pad(inside, 1))
+    pieces = np.full(inside.shape, -1)
+    pieces[inside] = numbers.repeat(lengths)
+    return pieces == pieces[tuple(point)]
+
+
 def _pieces_in(
     block: Window, window: Window, keys: np.ndarray, values: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...], np.ndarray]:
@@ -129,10 +135,16 @@ def _runs(padded: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _groups(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For each of `count` items, the number of its group, where each `first` is linked to its `second`."""
-    if not len(first):
-        return np.arange(count)
-    links = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
-    return connected_components(links, directed=False)[1].astype(np.intp)
+    roots = np.arange(count)
+    while len(first):
+        # Hang each root on the least that it is linked to, and then point every item at its new root.
+        np.minimum.at(roots, np.maximum(first, second), np.minimum(first, second))
+        while ((above := roots[roots]) != roots).any():
+            roots = above
+        first, second = roots[first], roots[second]
+        apart = first != second
+        first, second = first[apart], second[apart]
+    return (np.cumsum(roots == np.arange(count)) - 1)[roots]
 
 
 def _joined(parts: np.ndarray, groups: np.ndarray) -> np.ndarray:

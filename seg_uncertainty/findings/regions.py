@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.maps import MAPS, Map
 from seg_uncertainty.core.windows import Window, grid, overlap, relative, widened
 from seg_uncertainty.data.result_formats import ResultFormat
-from seg_uncertainty.findings.pieces import BLOCK_SIDES, blocks_of, box_of, find_pieces, strongest
+from seg_uncertainty.findings.pieces import BLOCK_SIDES, blocks_of, box_of, find_pieces, piece_at, strongest
 from seg_uncertainty.results.full_fields import FullFields, Layer
 from seg_uncertainty.results.records import Region
 
@@ -29,6 +28,7 @@ _VETO = 0.25
 _BACKGROUND = 0.8
 # An outline is cut along a grid with so many cells a side, each at least so many pixels long.
 _CELLS, _LEAST_CELL = 9, 3
+_ADJACENT = np.eye(_CELLS, k=-1) + np.eye(_CELLS) + np.eye(_CELLS, k=1)
 # Cutting holds its box in memory, so one of more pixels stays whole.
 _LARGEST_CUT = 2**24
 # The middle of a longer box may lie far from all of the region's pixels.
@@ -142,8 +142,7 @@ class _Doubt:
                 for outer, own in zip(box, block, strict=True)
             )
             alike[block] = self.patches(level, (), window)[0] == patch["key"]
-        numbers, _ = ndimage.label(alike, np.ones((3,) * len(size)))
-        inside = numbers == numbers[tuple(patch["core"] - patch["start"])]
+        inside = piece_at(alike, patch["core"] - patch["start"])
         return np.argwhere(inside) + patch["start"], np.fmax(self._kind.doubt(self._map[box][inside]), 0)
 
 
@@ -166,7 +165,7 @@ def _parts(whole: Region, pixels: np.ndarray, doubt: np.ndarray) -> Iterator[Reg
     cells = np.ravel_multi_index(tuple(((pixels - whole.start) // sides).T), shape := (_CELLS,) * len(sides))
     left, first = np.bincount(cells, doubt, math.prod(shape)).reshape(shape), 0.0
     while True:
-        sums = ndimage.uniform_filter(left, 3, mode="constant")
+        sums = _with_neighbours(left)
         first = first or sums.max()
         if sums.max() <= first / 4:
             return
@@ -182,6 +181,13 @@ def _parts(whole: Region, pixels: np.ndarray, doubt: np.ndarray) -> Iterator[Reg
             point[2] = np.bincount(part[:, 2], weights).argmax()
         box = {"start": start.tolist(), "stop": stop.tolist(), "point": point.tolist()}
         yield whole.replace(score=_rounded(weights.sum(dtype=float)), pixels=len(part), **box)
+
+
+def _with_neighbours(cells: np.ndarray) -> np.ndarray:
+    """The sum of each cell and those around it."""
+    for axis in range(cells.ndim):
+        cells = np.moveaxis(np.tensordot(_ADJACENT, cells, (1, axis)), 0, axis)
+    return cells
 
 
 def unknown_objects(fields: FullFields, search: RegionSearch) -> Listed:

@@ -14,7 +14,6 @@ from seg_uncertainty.calibration.calibration import Calibration, check_problems
 from seg_uncertainty.calibration.fitting import CalibrationFitter
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.base import option
 from seg_uncertainty.core.options.keywords import initialized_by
@@ -90,7 +89,7 @@ class EpistemicEvaluator:
             refuse_sigmoids(member, "an evaluator")
         if calibration:
             check_problems(calibration, 1)
-        self._seed, self._calibration, self._precision = options.seed, calibration, options.precision
+        self._seed, self._calibration = options.seed, calibration
         self._opinion_model: OpinionModel | None = None
         self._resize = spec.fitted_to(self._source.dims).resize
 
@@ -153,7 +152,7 @@ class EpistemicEvaluator:
         if self._calibration and (opinion := self._calibration.second_opinion):
             device = self._source.device
             if self._opinion_model is None or self._opinion_model.device != device:
-                encoder = opinion.load_encoder(None, device, PRECISIONS[self._precision])
+                encoder = opinion.load_encoder(None, device)
                 self._opinion_model = OpinionModel(opinion, encoder)
         opinions = [self._opinion_model] if self._opinion_model else []
         return stack(source, self._layout, self._resize, opinions, self._calibration)

@@ -145,7 +145,7 @@ class OnlySinglePass(Wrapper):
 
 def fill_missing(images: Tensor) -> tuple[Tensor, Tensor | None]:
     """The images with 0, the normalised mean, where any channel is NaN; and those pixels, or None."""
-    void = images.isnan().any(dim=1)
+    void = images.amax(dim=1).isnan()
     return (images.masked_fill(void[:, None], 0), void) if void.any() else (images, None)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.prediction import Prediction, most_probable
 
 FOREGROUND_255 = (
     "the two-class masks hold 255 and never 1, so 255 is probably the foreground; divide the masks by 255. "
@@ -41,11 +41,30 @@ class ScoredBatch:
 
     def other_classes(self, score: str) -> Tensor:
         """`(B, *spatial)`: the probability that `confidence` or `single_pass` leaves to the other classes."""
-        probs = self.single_pass if score == "single_pass" else self.prediction.probs
-        top = self.scores[score]
-        assert probs is not None
-        # A class this probable is alone at the top, and below that the subtraction loses nothing.
-        return torch.where(top > 0.9, probs.masked_fill(probs > 0.9, 0).sum(dim=1), 1 - top)
+        if score == "confidence":
+            return self.without_label("probs").sum(dim=1)
+        assert self.single_pass is not None
+        return self.single_pass.scatter(1, self.single_pass_labels.unsqueeze(1), 0.0).sum(dim=1)
+
+    def without_label(self, field: str) -> Tensor:
+        """A `(B, K, *spatial)` field of the prediction, with 0 for each pixel's label."""
+        if field not in self._without_label:
+            self._without_label[field] = getattr(self.prediction, field).scatter(1, self.label_channel, 0.0)
+        return self._without_label[field]
+
+    @cached_property
+    def _without_label(self) -> dict[str, Tensor]:
+        return {}
+
+    @cached_property
+    def single_pass_labels(self) -> Tensor:
+        assert self.single_pass is not None
+        return most_probable(self.single_pass)[1]
+
+    @cached_property
+    def label_channel(self) -> Tensor:
+        """`(B, 1, *spatial)`: the predicted class, and class 0 where there is none."""
+        return self.prediction.labels.clamp_min(0).unsqueeze(1)
 
     @cached_property
     def labelled(self) -> Tensor:
@@ -55,16 +74,22 @@ class ScoredBatch:
     def unpredicted(self) -> Tensor:
         """Int64 `(K,)`: each class's pixels that have no prediction. They are wrong, and have no maps."""
         classes = self.prediction.probs.shape[1]
+        if self._is_all_scored:
+            return self.target.new_zeros(classes)
         truth = self.target.masked_fill(self.prediction.labels != VOID, VOID)
         return tally(truth.flatten() - VOID, classes + 1)[1:]
 
     @cached_property
     def _positions(self) -> Tensor:
-        return (self.labelled & (self.prediction.labels != VOID)).flatten().nonzero()[:, 0]
+        return true_at(torch.minimum(self.target, self.prediction.labels) != VOID)
+
+    @property
+    def _is_all_scored(self) -> bool:
+        return len(self._positions) == self.target.numel()
 
     def pick(self, values: Tensor) -> Tensor:
         """`(B, *spatial)` to `(N,)`: the values at the pixels that have a label and a prediction."""
-        return values.flatten().index_select(0, self._positions)
+        return values.flatten() if self._is_all_scored else values.flatten().index_select(0, self._positions)
 
     @cached_property
     def channel(self) -> Tensor:
@@ -210,6 +235,13 @@ def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     # CUDA's `bincount` waits to learn the greatest index, and with weights it has no deterministic form.
     weights = index.new_ones(1, dtype=torch.int64).expand(len(index)) if weights is None else weights
     return weights.new_zeros(size).index_add_(0, index, weights)
+
+
+def true_at(flags: Tensor) -> Tensor:
+    """The flat indices of the true values. On a CPU, NumPy finds them five times as fast."""
+    if flags.is_cpu:
+        return torch.from_numpy(np.flatnonzero(flags.numpy()))
+    return flags.flatten().nonzero()[:, 0]
 
 
 def ratio(numerator: Any, denominator: Any) -> float | None:

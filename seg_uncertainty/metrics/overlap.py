@@ -19,11 +19,11 @@ class Overlap(Metric):
 
     def update(self, batch: ScoredBatch) -> None:
         self._count(batch, batch.predicted)
-        # Without samples the sums become NaN, and the means None.
-        variance = (
-            batch.scores["variance"] if "variance" in batch.scores else batch.prediction.entropy * np.nan
-        )
-        self.add("variance", tally(batch.truth, batch.prediction.probs.shape[1], batch.pick(variance)))
+        probs = batch.prediction.probs
+        if "variance" in batch.scores:
+            self.add("variance", tally(batch.truth, probs.shape[1], batch.pick(batch.scores["variance"])))
+        else:  # the means become None
+            self.add("variance", probs.new_full(probs.shape[1:2], np.nan))
 
     def _count(self, batch: ScoredBatch, predicted: Tensor) -> None:
         size = batch.prediction.probs.shape[1]
@@ -73,8 +73,7 @@ class SinglePassOverlap(Overlap):
     """The same for the labels of one ordinary pass, to show what sampling costs."""
 
     def update(self, batch: ScoredBatch) -> None:
-        assert batch.single_pass is not None
-        self._count(batch, batch.pick(batch.single_pass.max(dim=1).indices))
+        self._count(batch, batch.pick(batch.single_pass_labels))
 
 
 class SuggestionOverlap(Overlap):

@@ -24,17 +24,16 @@ class ProbabilityQuality(Metric):
     def update(self, batch: ScoredBatch) -> None:
         probs = getattr(batch.prediction, self.field)
         # A second opinion may favour another class than the label, and it is the label that is judged.
-        of_label = probs.gather(1, batch.prediction.labels.clamp_min(0)[:, None])
-        confidence = batch.pick(of_label).double()
+        confidence = batch.pick(probs.gather(1, batch.label_channel)).double()
         bins = (confidence * _BINS).ceil_().long().sub_(1).clamp_(0, _BINS - 1)
         self.add("outcomes", tally(2 * bins + batch.wrong, 2 * _BINS).view(_BINS, 2))
         self.add("confidence", tally(bins, _BINS, confidence))
 
         # A probability that underflowed to 0 costs 87 nats, not infinity.
         true = batch.pick(batch.at_truth(probs)).double().clamp_min_(torch.finfo(torch.float32).tiny)
-        # Σp² − 2p + 1 would cancel on confident pixels, so the true class is squared apart from the others.
-        others = probs.square().scatter_(1, batch.channel, 0.0).sum(dim=1)
-        brier = batch.pick(others).sum(dtype=torch.float64) + (1 - true).square_().sum()
+        # Σp² − 2p + 1 would cancel on confident pixels, so the label is squared apart from the others.
+        others = batch.pick(batch.without_label(self.field).square().sum(dim=1)).sum(dtype=torch.float64)
+        brier = others + (1 - confidence).square_().sum() + 2 * (confidence - true).sum()
         self.add("losses", torch.stack([-true.log_().sum(), brier]))
 
     def compute(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from seg_uncertainty.results.csv_files import plain
 from seg_uncertainty.results.fields import FieldCollector, Fields, step_for
 from seg_uncertainty.results.folder import ResultFolder
 from seg_uncertainty.results.full_fields import LayerStore
-from seg_uncertainty.results.outputs import OutputFiles, Step
+from seg_uncertainty.results.outputs import OutputFiles, Step, rounded
 from seg_uncertainty.results.records import ClassSums, Columns, Figure, ImageRecord, Inputs, RunRecord
 from seg_uncertainty.results.resuming import picture_key, refuse_existing
 from seg_uncertainty.results.sums import DoubtCollector, SumCollector
@@ -126,10 +126,14 @@ class ImageWriter:
         suggested: np.ndarray | None = None,
     ) -> None:
         """One of the disjoint blocks that cover the input. At no-data, labels are VOID and maps NaN."""
-        self._files.add(window, labels, maps, suggested)
-        self._collector.add(window, maps, labels, target, suggested)
+        # Pictures and regions are made of the stored values, so that `heatmaps` can make the same ones.
+        stored = maps
+        if self._to.options.map_precision == "rounded":
+            stored = {name: rounded(values) for name, values in maps.items()}
+        self._files.add(window, labels, stored, suggested)
+        self._collector.add(window, stored, labels, target, suggested)
         if self._is_reduced:
-            self._full.add(window, self._searched_layers(labels, maps, target, suggested))
+            self._full.add(window, self._searched_layers(labels, stored, target, suggested))
         if self._doubt:
             self._doubt.add(labels, maps)
         valid = labels != VOID

@@ -21,7 +21,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import check_outputs
 from seg_uncertainty.core.console import explain, note, waiting
 from seg_uncertainty.core.errors import InputError, about
-from seg_uncertainty.core.hardware import PRECISIONS, device_name, is_out_of_memory
+from seg_uncertainty.core.hardware import device_name, is_out_of_memory
 from seg_uncertainty.core.input_spec import stated_voids
 from seg_uncertainty.core.options.data import ImageOptions
 from seg_uncertainty.core.options.run import PredictOptions, RunOptions
@@ -280,5 +280,5 @@ def _load_opinions(
         raise InputError(
             "its second opinion was fitted on other bands; leave out --bands, or calibrate again"
         )
-    encoder = opinions[0].load_encoder(options.opinion_model, device, PRECISIONS[options.precision])
+    encoder = opinions[0].load_encoder(options.opinion_model, device)
     return opinion_models(opinions, encoder)

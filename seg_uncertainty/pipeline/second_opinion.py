@@ -13,7 +13,6 @@ import torch
 
 from seg_uncertainty.core.console import counted, note, progress_bar, waiting
 from seg_uncertainty.core.errors import InputError, about, warn
-from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.options.run import CalibrateOptions, RunOptions
@@ -69,10 +68,10 @@ class OpinionFit:
             return self._references.fit(self._options.bands, without)
 
 
-def load_encoder(options: RunOptions, device: torch.device, dtype: torch.dtype | None = None) -> Encoder:
+def load_encoder(options: RunOptions, device: torch.device) -> Encoder:
     name = options.opinion_model or DEFAULT_ENCODER
     with waiting("loading the second opinion"):
-        return Encoder(name, device, dtype or PRECISIONS[options.precision])
+        return Encoder(name, device)
 
 
 def gather_references(

@@ -14,7 +14,6 @@ import torch
 from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
 from seg_uncertainty.core.console import counted, note, waiting
 from seg_uncertainty.core.errors import InputError, check_format_version
-from seg_uncertainty.core.hardware import computes_natively
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.data.answers import Answer, read_answers
 from seg_uncertainty.data.items import Item
@@ -95,9 +94,7 @@ class SelfTeaching:
     def __init__(self, options: PredictOptions, pipeline: Pipeline, ranks: Ranks) -> None:
         self._options, self._pipeline, self._ranks = options, pipeline, ranks
         self._answers = _read_answers(options.answers, pipeline) if options.answers else []
-        # The features are kept at 8 bits, so the quicker arithmetic costs them little.
-        quick = torch.bfloat16 if computes_natively(pipeline.device, torch.bfloat16) else None
-        self._encoder = load_encoder(options, pipeline.device, quick)
+        self._encoder = load_encoder(options, pipeline.device)
         self._file = options.out / FOLDER / _PROBE
         self._features = options.out / FOLDER / _FEATURES
         self._fitted: _Fitted | None = None
@@ -161,19 +158,22 @@ class SelfTeaching:
             )
         with waiting("fitting the second opinion"), torch.inference_mode(False):
             judges = [
-                fit_self_taught(references.examples, index, len(problem.classes), references.generator())
+                fit_self_taught(
+                    references.examples, index, len(problem.classes), references.generator(), pipeline.device
+                )
                 for index, problem in enumerate(pipeline.problems)
             ]
         return _Fitted(judges, references.scale, references.images)
 
     def _kept_features(self, writers: int) -> KeptFeatures:
-        return KeptFeatures(self._encoder.features, self._encoder.id.sha256, self._features, writers)
+        encoder = self._encoder
+        return KeptFeatures(encoder.features, encoder.id.sha256, self._features, encoder.device, writers)
 
 
 def features_kept_in(out: Path, encoder: str, encode: Encode) -> tuple[PatchScale, KeptFeatures]:
     """Those of a finished folder, and the scale of their tiles. `encode` is called for any that it lacks."""
     scale = _Fitted.read(out / FOLDER / _PROBE).scale
-    return scale, KeptFeatures(encode, encoder, out / FOLDER / _FEATURES)
+    return scale, KeptFeatures(encode, encoder, out / FOLDER / _FEATURES, torch.device("cpu"))
 
 
 def forget_second_opinion(out: Path) -> None:

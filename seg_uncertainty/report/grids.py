@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
+from isal import isal_zlib
 
 from seg_uncertainty.core.atomic import write_text
 from seg_uncertainty.core.classes import VOID, ClassTable
@@ -37,7 +38,7 @@ def write_unit_grids(path: Path, units: np.ndarray) -> None:
 
 def _write(path: Path, layers: Mapping[str, np.ndarray], stored: Callable[[np.ndarray], np.ndarray]) -> None:
     def packed(values: np.ndarray) -> str:
-        return base64.b64encode(zlib.compress(stored(values).tobytes(), 1)).decode()
+        return base64.b64encode(isal_zlib.compress(stored(values).tobytes())).decode()
 
     height, width = next(iter(layers.values())).shape[1:]
     slices = {layer: [packed(each) for each in grids] for layer, grids in layers.items()}

@@ -27,6 +27,8 @@ from seg_uncertainty.results.records import RunRecord, StyleRecord
 
 _WRONG = np.array([[0, 0, 0, 0], [255, 32, 32, 255]], np.uint8)
 _COLOR_BAR_WIDTH = 480
+# Of the JPEG previews.
+_IMAGE_QUALITY, _MAP_QUALITY = 80, 70
 
 
 def with_style(run: RunRecord, options: StyleOptions, earlier: RunRecord | None = None) -> RunRecord:
@@ -59,7 +61,8 @@ def draw_input(
 ) -> Fingerprint:
     """Draw all the pictures of one input. Returns the overlay's content."""
     picture = flat_backdrop(source, view)
-    write_image(folder.preview(name, "image"), view.number(resize(picture, view.preview_size).copy()))
+    preview = view.number(resize(picture, view.preview_size).copy())
+    write_image(folder.preview(name, "image"), preview, _IMAGE_QUALITY)
     _draw_classes(folder, name, view, fields, run.class_table)
     if view.slices:
         _draw_slices(folder, name, view, source)
@@ -124,15 +127,21 @@ def _draw_maps(
     for map in run.maps:
         scale, values = style.scales[map], fields.maps[map]
         painted = paint(scale.levels(view.flatten(values, np.nan)), colors)
-        write_image(folder.preview(name, map), view.number(resize(painted, view.preview_size)))
+        write_image(folder.preview(name, map), view.number(resize(painted, view.preview_size)), _MAP_QUALITY)
         if has_slices:
             stack = SliceStack(view)
             for number, strip in enumerate(stack.strips(stack.slices(values))):
                 write_paletted(folder.strip(name, number, map), scale.levels(np.concatenate(strip)), colors)
     blended = style.blend(picture, view, fields.maps[style.map] if run.maps else fields.labels)
-    write_image(folder.preview(name, "thumbnail"), resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE)))
-    write_image(folder.overlay(name), style.above_color_bar(view.number(blended)))
+    thumbnail = resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE))
+    write_image(folder.preview(name, "thumbnail"), thumbnail, _MAP_QUALITY)
+    write_image(folder.overlay(name), style.above_color_bar(view.number(_with_fewer_levels(blended))))
     return content_of(folder.overlay(name))
+
+
+def _with_fewer_levels(picture: np.ndarray) -> np.ndarray:
+    """No value moves by more than 4. The lowest bits of a photo would take half of a PNG's bytes."""
+    return (picture & 0b11111000) | 0b100
 
 
 def _draw_slices(folder: ResultFolder, name: str, view: FlatView, source: ImageSource) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from seg_uncertainty.core.archives import write_arrays
 from seg_uncertainty.core.atomic import PARTIAL_PREFIX, atomic_path, write_text
 from seg_uncertainty.core.errors import InputError, check_format_version
 from seg_uncertainty.core.job import Fingerprint, locked
@@ -202,8 +203,7 @@ class ResultFolder:
         arrays: dict[str, Any] = {_METRIC + key: values for key, values in (metric_state or {}).items()}
         arrays |= {_OBJECTS + key: values for key, values in (objects or {}).items()}
         arrays["record"] = np.frombuffer(json.dumps(record.to_json()).encode(), np.uint8)
-        with atomic_path(self.state(record.name)) as partial, partial.open("wb") as file:
-            np.savez(file, **arrays)
+        write_arrays(self.state(record.name), arrays)
 
     def update_record(self, record: ImageRecord) -> None:
         self.write_record(record, self.read_metric_state(record.name), self.read_objects(record.name))

@@ -21,6 +21,18 @@ Step = Callable[[], object]
 
 # The steps that may wait for each thread: all of an input that has one block.
 _BACKLOG = 5
+# Of the 23 in a float32's mantissa.
+_DROPPED_BITS = 14
+
+
+def rounded(values: np.ndarray) -> np.ndarray:
+    """Float32 values, each within 1 part in 1,024. The zeros at their ends compress well."""
+    bits = values.astype(np.float32).view(np.uint32)
+    bits += 1 << (_DROPPED_BITS - 1)
+    bits &= 2**32 - (1 << _DROPPED_BITS)
+    result = bits.view(np.float32)
+    np.copyto(result, values, where=np.isnan(values))
+    return result
 
 
 class OutputFiles:
@@ -38,7 +50,7 @@ class OutputFiles:
         self._source, self._format, self._compact = source, format_of(source.kind), storage.compact
         paths = {map: folder.maps(name, source.kind, map) for map in maps}
         seg = bool(storage.dicom_seg)
-        self._results = ResultFiles(folder.labels(name, source.kind), paths, code, storage.compact, seg)
+        self._results = ResultFiles(folder.labels(name, source.kind), paths, code, storage.map_precision, seg)
         self._suggestions = ResultFiles(
             folder.optional("suggestions", name, source.kind), {}, code, dicom_seg=seg
         )

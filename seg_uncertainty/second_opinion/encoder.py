@@ -4,25 +4,25 @@ import hashlib
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.hardware import PRECISIONS, computes_natively
 from seg_uncertainty.core.normalization import PRESETS
 from seg_uncertainty.core.windows import Window, whole, widened
-from seg_uncertainty.models.hugging_face import quietly
+from seg_uncertainty.second_opinion.dinov2 import Dinov2, read_dinov2
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 # A commit on the hub, so that a later upload under the same name changes nothing.
 DEFAULT_REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
-_FAMILIES = ("dinov2", "dinov2_with_registers")
 _HUB_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
 # Earlier layers know where edges run, and later ones what lies between them.
 _DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
@@ -30,6 +30,10 @@ _DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
 _SIDE, _MARGIN = 40, 4
 # A typical picture is enlarged, by at most 4, or reduced, until it has so many patches.
 _LEAST_PATCHES, _MOST_PATCHES, _MOST_ENLARGEMENT = 800, 3000, 4
+# The tiles in one pass. On a CPU each runs alone, so that not even its rounding depends on the others.
+_AT_ONCE = {"cpu": 1, "cuda": 16}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,61 +55,62 @@ class Encoder:
     """A DINOv2 model, from the hub or from a folder. Loading runs no code that comes with it.
 
     Attributes:
+        precision: The one that was asked for, or fp32 where the hardware lacks that.
         patch: A patch's side, in the pixels that it sees.
         width: The features of one layer.
     """
 
     def __init__(
-        self, name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None
+        self, name: str, device: torch.device, precision: str = "bf16", revision: str | None = None
     ) -> None:
         folder = Path(name).expanduser()
         is_local = folder.is_dir()
         if is_local:
             name = str(folder.absolute())
+        self.device = device
+        self.precision = precision if computes_natively(device, PRECISIONS[precision]) else "fp32"
         with _explaining_failure(name):
             if not is_local:
                 folder = _hub_snapshot(name, revision)
-            model = _load(folder, name)
-        weights = dict(model.named_parameters())
+            config, weights = read_dinov2(folder, name)
+        self._depths = {max(1, round(depth * config.num_hidden_layers)) for depth in _DEPTHS}
+        try:
+            self._model = Dinov2(config, weights, device, PRECISIONS[self.precision])
+            self.patch, self.width = self._model.patch, self._model.width
+            self.features(torch.zeros(1, 3, 1, 1), (1, 1))
+        except KeyError as error:
+            raise InputError(
+                f"the encoder {name} lacks the weights {error.args[0]}; download it again"
+            ) from None
         self._hashes = [_hash(_with_split_gates(weights))]
-        if model.config.use_swiglu_ffn:
-            self._hashes.append(_hash(_with_fused_gates(weights)))
+        if config.use_swiglu_ffn:
+            self._hashes.append(_hash(weights.values()))
         self.id = EncoderId(name, self._hashes[0], None if is_local else folder.name)
-        self.device = device
-        self.patch: int = model.config.patch_size
-        self.width: int = model.config.hidden_size
-        self._layers = sorted({max(1, round(depth * model.config.num_hidden_layers)) for depth in _DEPTHS})
-        if device.type == "cpu" and dtype == torch.bfloat16:
-            import_extra("transformers", "opinion").AttentionInterface.register("by_head", _attend_by_head)
-            model.set_attn_implementation("by_head")
-        self._model = model.to(device, dtype).eval().requires_grad_(False)
-        self._dtype = dtype
 
     def has_weights(self, sha256: str) -> bool:
         """Releases of transformers lay out a SwiGLU model in one of two ways, and the hash of either fits."""
         return sha256 in self._hashes
 
     def features(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-        """`(B, 3, H, W)` from 0 to 1, resized to so many patches, to `(B, *patches, layers × width)`."""
-        scaling = PRESETS["imagenet"]
+        """`(B, 3, H, W)` from 0 to 1, resized to so many patches, to `(B, *patches, layers × width)`.
+
+        The pictures may be anywhere, and the features are on the encoder's device.
+        """
+        pictures, scaling = pictures.to(self.device), PRESETS["imagenet"]
         mean = pictures.new_tensor(scaling.mean).view(3, 1, 1)
         std = pictures.new_tensor(scaling.std).view(3, 1, 1)
         size = [count * self.patch for count in patches]
         pixels = F.interpolate((pictures - mean) / std, size, mode="bilinear", antialias=True)
         with torch.no_grad():
-            states = self._model(pixels.to(self._dtype), output_hidden_states=True).hidden_states
-            # The class token and any registers come first.
-            layers = [self._model.layernorm(states[n][:, -math.prod(patches) :]) for n in self._layers]
+            layers = list(self._model.layers(pixels, self._depths))
         return torch.cat(layers, dim=-1).unflatten(1, patches).float()
 
 
-def _attend_by_head(
-    _module: object, query: Tensor, key: Tensor, value: Tensor, _mask: object, scaling: float, **_: object
-) -> tuple[Tensor, None]:
-    """On a CPU, plain products of bf16 matrices take half the time of torch's fused attention."""
-    heads = zip(*(each.flatten(0, 1) for each in (query * scaling, key, value)), strict=True)
-    outputs = torch.stack([(queries @ keys.T).softmax(dim=1) @ values for queries, keys, values in heads])
-    return outputs.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
+def batches_of(tiles: Iterable[T], size_of: Callable[[T], object], device: torch.device) -> Iterator[list[T]]:
+    """Neighbours of one size, as many as it pays to encode at once."""
+    for _, alike in itertools.groupby(tiles, size_of):
+        while batch := list(itertools.islice(alike, _AT_ONCE[device.type])):
+            yield batch
 
 
 def _hub_snapshot(name: str, revision: str | None) -> Path:
@@ -120,24 +125,6 @@ def _hub_snapshot(name: str, revision: str | None) -> Path:
         if (cached / "config.json").is_file() and any(cached.glob("*.safetensors")):
             return cached
     return Path(hub.snapshot_download(name, revision=revision, allow_patterns=_HUB_FILES))
-
-
-def _load(folder: Path, name: str) -> Any:
-    transformers = import_extra("transformers", "opinion")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.model_type not in _FAMILIES:
-        raise InputError(f"{name} is a {config.model_type} model; --opinion-model takes one of DINOv2")
-    with quietly():
-        model, report = transformers.AutoModel.from_pretrained(
-            folder,
-            use_safetensors=True,
-            dtype=torch.float32,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"the encoder {name} lacks the weights {missing[0]}; download it again")
-    return model
 
 
 @contextmanager
@@ -156,7 +143,7 @@ def _explaining_failure(name: str) -> Iterator[None]:
 
 def _hash(tensors: Iterable[Tensor]) -> str:
     """By content alone, since releases of transformers rename the layers."""
-    digests = sorted(hashlib.sha256(each.detach().numpy().tobytes()).digest() for each in tensors)
+    digests = sorted(hashlib.sha256(each.numpy().tobytes()).digest() for each in tensors)
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
@@ -166,21 +153,17 @@ def _with_split_gates(weights: Mapping[str, Tensor]) -> Iterator[Tensor]:
         yield from tensor.chunk(2) if ".weights_in." in name else [tensor]
 
 
-def _with_fused_gates(weights: Mapping[str, Tensor]) -> Iterator[Tensor]:
-    """The weights, with those two as one tensor."""
-    for name, tensor in weights.items():
-        if ".gate_proj." in name:
-            yield torch.cat([tensor, weights[name.replace(".gate_proj.", ".up_proj.")]])
-        elif ".up_proj." not in name:
-            yield tensor
-
-
 class EncoderTile(NamedTuple):
     """The encoder sees the window `seen` as so many `patches`, and answers for the `core` within it."""
 
     core: Window
     seen: Window
     patches: tuple[int, int]
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """Tiles of one size can share a batch."""
+        return (*(span.stop - span.start for span in self.seen), *self.patches)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from seg_uncertainty.core.atomic import as_safetensors, parse_safetensors, write
 # With the default encoder, this holds about 1,500 pictures of 480×360.
 MAX_KEPT_BYTES = 2**31
 _SET_ASIDE = "earlier"
+_HEADER_BYTES = 256
 
+# As `Encoder.features`. Pictures are given where they were read, so that telling them apart waits for no GPU.
 Encode = Callable[[Tensor, tuple[int, int]], Tensor]
 
 
@@ -30,41 +32,57 @@ class KeptFeatures:
         writers: The processes that share the room which is left in the folder.
     """
 
-    def __init__(self, encode: Encode, encoder: str, folder: Path, writers: int = 1) -> None:
-        self._encode, self._encoder, self._folder = encode, encoder, folder
+    def __init__(
+        self, encode: Encode, encoder: str, folder: Path, device: torch.device, writers: int = 1
+    ) -> None:
+        self._encode, self._encoder, self._folder, self._device = encode, encoder, folder, device
         used = sum(path.stat().st_size for path in folder.glob("[!.]*.safetensors"))
         self._room = (MAX_KEPT_BYTES - used) // writers
 
     def __call__(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-        features = []
-        for picture in pictures.split(1):
-            parts = {name: part.to(pictures.device) for name, part in self._rounded(picture, patches).items()}
-            features.append(torch.addcmul(parts["low"], parts["levels"].float(), parts["step"]))
-        return torch.stack(features)
+        paths = [self._path_of(picture, patches) for picture in pictures.split(1)]
+        found = [self._read(path) for path in paths]
+        if missing := [index for index, parts in enumerate(found) if not parts]:
+            for index, features in zip(missing, self._encode(pictures[missing], patches), strict=True):
+                found[index] = _rounded(features)
+                self._keep(paths[index], found[index])
+        return torch.stack([_restored(parts, self._device) for parts in found])
 
-    def _rounded(self, picture: Tensor, patches: tuple[int, int]) -> dict[str, Tensor]:
-        """Each feature as 256 `levels`, from its `low` in this picture, in its own `step`."""
+    def _path_of(self, picture: Tensor, patches: tuple[int, int]) -> Path:
         name = hashlib.sha256(self._encoder.encode() + digest_of(picture, patches)).hexdigest()[:32]
-        path = self._folder / f"{name}.safetensors"
+        return self._folder / f"{name}.safetensors"
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        """Nothing, if the file is missing or damaged."""
         with suppress(OSError):
             self._take_back(path)
-        with suppress(OSError, ValueError):  # one that is missing or damaged is worked out again
+        with suppress(OSError, ValueError):
             return parse_safetensors(path.read_bytes())[0]
-        features = self._encode(picture, patches)[0].cpu()
-        low = features.amin(dim=(0, 1))
-        step = (features.amax(dim=(0, 1)) - low).clamp_min(1e-6) / 255
-        parts = {"levels": ((features - low) / step).round().byte(), "low": low, "step": step}
-        content = as_safetensors(parts)
-        if len(content) <= self._room:
+        return {}
+
+    def _keep(self, path: Path, parts: dict[str, Tensor]) -> None:
+        if sum(part.nbytes for part in parts.values()) + _HEADER_BYTES <= self._room:
+            content = as_safetensors({name: part.cpu() for name, part in parts.items()})
             write_bytes(path, content)
             self._room -= len(content)
-        return parts
 
     def _take_back(self, path: Path) -> None:
         earlier = self._folder / _SET_ASIDE / path.name
         if (size := earlier.stat().st_size) <= self._room:
             earlier.replace(path)
             self._room -= size
+
+
+def _rounded(features: Tensor) -> dict[str, Tensor]:
+    """Each of a picture's features as 256 `levels`, from its `low` in that picture, in its own `step`."""
+    low = features.amin(dim=(0, 1))
+    step = (features.amax(dim=(0, 1)) - low).clamp_min(1e-6) / 255
+    return {"levels": (features - low).div_(step).round_().byte(), "low": low, "step": step}
+
+
+def _restored(parts: dict[str, Tensor], device: torch.device) -> Tensor:
+    low, levels, step = (parts[name].to(device) for name in ("low", "levels", "step"))
+    return torch.addcmul(low, levels.float(), step)
 
 
 def set_aside(folder: Path) -> None:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from seg_uncertainty.core.prediction import most_probable
 from seg_uncertainty.second_opinion.answered import Answered
 from seg_uncertainty.second_opinion.encoder import PatchScale
 from seg_uncertainty.second_opinion.features import Encode
-from seg_uncertainty.second_opinion.opinion import ReadWindow, tile_reader
+from seg_uncertainty.second_opinion.opinion import ReadWindow, TileReader
 from seg_uncertainty.second_opinion.probe import CELLS
 from seg_uncertainty.second_opinion.references import picture_id
 from seg_uncertainty.second_opinion.self_taught import FLOOR, SURROUNDINGS, SelfTaught, floored_log, shares_of
@@ -70,15 +71,15 @@ class SelfTaughtModel:
     def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads K logits of the probe, K of the vote, and K of any answers, as `(B, ..., *window)`."""
         count = (3 if self.answered else 2) * len(self._judges.biases)
-        return tile_reader(shape, picture, self.scale, self._fields, count)
+        return TileReader(shape, picture, self.scale, self._fields, count, self.device)
 
     def looks_reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads `(1, D, *window)`: the features by which places are compared."""
 
         def looks(pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-            return self._judges.looks(self._encode(pictures.to(self.device), patches)).movedim(-1, 1)
+            return self._judges.looks(self._encode(pictures, patches)).movedim(-1, 1)
 
-        return tile_reader(shape, picture, self.scale, looks, len(self._judges.whitening))
+        return TileReader(shape, picture, self.scale, looks, len(self._judges.whitening), self.device)
 
     def reach(self, shape: tuple[int, ...]) -> int:
         """The pixels of context that `opinions` needs on each side."""
@@ -93,7 +94,7 @@ class SelfTaughtModel:
         wide within the picture's edges, and wider across them. `probs` are 0 where there is no data, and
         `logits` are the reader's.
         """
-        labels = probs.max(dim=1, keepdim=True).indices
+        labels = most_probable(probs)[1].unsqueeze(1)
         yield floored_log(probs)
         # A judge that seldom recognises a class, such as a thin or a rare one, is lenient with that label.
         for own, recall in zip(logits.split(probs.shape[1], dim=1), self._judges.recall, strict=False):
@@ -113,14 +114,14 @@ class SelfTaughtModel:
             taught = self.answered.logits_of_network(probs).add_(logits[:, -probs.shape[1] :])
         for index, logs in enumerate(self.opinions(probs, logits, picture, shape)):
             if index == _SUGGESTING:
-                suggested = total.max(dim=1).indices
+                suggested = most_probable(total)[1]
             total.add_(logs, alpha=self.weights[index])
             if self.answered and taught is not None:
                 taught.addcmul_(logs, self.answered.weights[index])
         mean = shares_of(total.div_(sum(self.weights)).exp_().sub_(FLOOR).clamp_min_(0))
         if taught is None:
             return Judgement(mean, suggested)
-        return Judgement(mean, taught.max(dim=1).indices, taught.softmax(dim=1))
+        return Judgement(mean, most_probable(taught)[1], taught.softmax(dim=1))
 
     def _steps(self, shape: tuple[int, ...], patches: float) -> list[int]:
         return steps_up_to(patches * self.scale.side_in(shape[:2]))
@@ -128,9 +129,9 @@ class SelfTaughtModel:
     def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
         fields = []
         with torch.autocast(self.device.type, enabled=False):
-            for picture in pictures.to(self.device).split(1):
-                features = self._encode(picture, patches).flatten(0, 2)
-                ids = torch.full((len(features),), picture_id(picture, patches), device=self.device)
+            encoded = self._encode(pictures, patches).flatten(1, 2)
+            for picture, features in zip(pictures.split(1), encoded, strict=True):
+                ids = torch.full((len(features),), picture_id(picture, patches))
                 logits = self._judges.logits(features, ids).flatten(1).T.unflatten(1, patches)
                 cells = F.pixel_shuffle(logits[None], CELLS)
                 if self.answered:
@@ -138,5 +139,5 @@ class SelfTaughtModel:
                     taught = taught.T.unflatten(1, patches)[None]
                     taught = F.interpolate(taught, scale_factor=CELLS, mode="bilinear")
                     cells = torch.cat([cells, taught], dim=1)
-                fields.append(along_edges(cells, picture))
-        return torch.cat(fields)
+                fields.append(cells)
+            return along_edges(torch.cat(fields), pictures.to(self.device))

@@ -1,10 +1,10 @@
 """A fitted second opinion: what is stored of it, and running it on pictures."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.resizing import enlarged_window
-from seg_uncertainty.core.windows import Window, crop, overlap
-from seg_uncertainty.second_opinion.encoder import Encoder, EncoderId, PatchScale
+from seg_uncertainty.core.windows import Window, crop, overlap, relative
+from seg_uncertainty.second_opinion.encoder import Encoder, EncoderId, EncoderTile, PatchScale, batches_of
 from seg_uncertainty.second_opinion.features import Encode
 from seg_uncertainty.second_opinion.probe import CELLS, PatchProbe
+from seg_uncertainty.second_opinion.products import greatest, linear
 from seg_uncertainty.second_opinion.smoothing import along_edges
 
 # Neighbouring blocks of a large input share tiles. So many values of them are kept.
@@ -27,6 +28,8 @@ _SHARED_TILES = 16
 _NEAREST, _AT_ONCE = 3, 2**10
 
 ReadWindow = Callable[[Window], Tensor]
+# A tile, and the slice of a volume that it lies on.
+_Piece = tuple[EncoderTile, Window]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class SecondOpinion:
         bank: Features of the references' patches: `(N, D)` float16, of unit length.
         unknown_above: The novelty that the reference and calibration images rarely reach.
         normalization: That of the network's input, where the pictures can be recovered from it.
+        precision: That of the encoder's arithmetic.
     """
 
     encoder: EncoderId
@@ -47,6 +51,7 @@ class SecondOpinion:
     bank: Tensor
     unknown_above: float = 0.0
     normalization: dict[str, Any] | None = None
+    precision: str = "fp32"
 
     def to_json(self) -> dict[str, Any]:
         """All but the probe and the bank."""
@@ -56,6 +61,7 @@ class SecondOpinion:
             "bands": list(self.bands),
             "unknown_above": self.unknown_above,
             "normalization": self.normalization,
+            "precision": self.precision,
         }
 
     @classmethod
@@ -68,13 +74,14 @@ class SecondOpinion:
             bank=bank,
             unknown_above=stored["unknown_above"],
             normalization=stored["normalization"],
+            precision=stored["precision"],
         )
 
-    def load_encoder(self, encoder_name: str | None, device: torch.device, dtype: torch.dtype) -> Encoder:
+    def load_encoder(self, encoder_name: str | None, device: torch.device) -> Encoder:
         """The encoder that it was fitted with, from where that was then, or from `encoder_name`."""
         name = encoder_name or self.encoder.name
         revision = self.encoder.revision if name == self.encoder.name else None
-        encoder = Encoder(name, device, dtype, revision)
+        encoder = Encoder(name, device, self.precision, revision)
         if not encoder.has_weights(self.encoder.sha256):
             raise InputError(
                 f"{name} has other weights than the {self.encoder.name} that the second opinion was "
@@ -95,64 +102,72 @@ class OpinionModel:
 
     def reader(self, shape: tuple[int, ...], picture: ReadWindow) -> ReadWindow:
         """Reads `(B, K + 1, *window)`: the class logits and the novelty."""
-        return tile_reader(shape, picture, self.opinion.scale, self._fields, self._probe.classes + 1)
+        count = self._probe.classes + 1
+        return TileReader(shape, picture, self.opinion.scale, self._fields, count, self.device)
 
     def _fields(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
-        pictures = pictures.to(self.device)
-        with torch.autocast(pictures.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False):
             features = self._encode(pictures, patches)
             last_layer = features[..., -self._bank.shape[1] :]
             unlike = F.interpolate(
                 novelty(self._bank, last_layer)[:, None], scale_factor=CELLS, mode="bilinear"
             )
-            return along_edges(torch.cat([self._probe.logits(features), unlike], dim=1), pictures)
+            fields = torch.cat([self._probe.logits(features), unlike], dim=1)
+            return along_edges(fields, pictures.to(self.device))
 
 
-def tile_reader(
-    shape: tuple[int, ...],
-    picture: ReadWindow,
-    scale: PatchScale,
-    fields_of: Callable[[Tensor, tuple[int, int]], Tensor],
-    count: int,
-) -> ReadWindow:
-    """Reads any window of the `count` fields that `fields_of` gives a tile. Volumes go slice by slice."""
-    plane = shape[:2]
-    [first] = scale.tiles(plane, (slice(0, 1), slice(0, 1)))
-    tile_values = 4 * math.prod(first.patches) * count * CELLS**2
+class TileReader:
+    """Reads any window of the `count` fields that `fields_of` gives tiles. Volumes go slice by slice."""
 
-    @lru_cache(max(4, _KEPT_VALUES // tile_values))
-    def fields_at(top: int, left: int, depth: int | None) -> Tensor:
-        [tile] = scale.tiles(plane, (slice(top, top + 1), slice(left, left + 1)))
-        if depth is None:
-            return fields_of(picture(tile.seen), tile.patches)
-        return fields_of(picture((*tile.seen, slice(depth, depth + 1)))[..., 0], tile.patches)
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        picture: ReadWindow,
+        scale: PatchScale,
+        fields_of: Encode,
+        count: int,
+        device: torch.device,
+    ) -> None:
+        self._plane, self._picture, self._scale = shape[:2], picture, scale
+        self._fields_of, self._device = fields_of, device
+        [first] = scale.tiles(self._plane, (slice(0, 1), slice(0, 1)))
+        self._room = max(4, _KEPT_VALUES // (4 * math.prod(first.patches) * count * CELLS**2))
+        self._latest: dict[tuple[int, ...], Tensor] = {}
 
-    def read_plane(window: Window, depth: int | None) -> Tensor:
+    def __call__(self, window: Window) -> Tensor:
+        depths = [(slice(at, at + 1),) for span in window[2:] for at in range(span.start, span.stop)] or [()]
+        tiles = self._scale.tiles(self._plane, window[:2])
         result = None
-        for core, seen, _ in scale.tiles(plane, window):
-            shared = overlap(core, window)
+        for (tile, depth), fields in self._with_fields(itertools.product(tiles, depths)):
+            shared = overlap(tile.core, window[:2])
             assert shared is not None
-            within_tile = tuple(
-                slice(span.start - start.start, span.stop - start.start)
-                for span, start in zip(shared, seen, strict=True)
-            )
-            fields = fields_at(core[0].start, core[1].start, depth)
-            values = enlarged_window(fields, _sides(seen), within_tile)
-            if shared == window:
-                return values
+            values = enlarged_window(fields, _sides(tile.seen), relative(shared, tile.seen))
+            if shared == window:  # the one piece
+                result = values
+                continue
             if result is None:
                 result = values.new_empty(*values.shape[:2], *_sides(window))
-            crop(result, window, shared).copy_(values)
+            crop(result, window, (*shared, *depth)).copy_(values[..., None] if depth else values)
         assert result is not None
         return result
 
-    def read(window: Window) -> Tensor:
-        if len(shape) == 2:
-            return read_plane(window, None)
-        depths = range(window[2].start, window[2].stop)
-        return torch.stack([read_plane(window[:2], depth) for depth in depths], dim=-1)
+    def _with_fields(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, Tensor]]:
+        for batch in batches_of(pieces, lambda piece: piece[0].size, self._device):
+            keys = [tuple(span.start for span in (*tile.core, *depth)) for tile, depth in batch]
+            missing = {key: piece for key, piece in zip(keys, batch, strict=True) if key not in self._latest}
+            if missing:
+                pictures = torch.cat([self._picture_of(*piece) for piece in missing.values()])
+                found = self._fields_of(pictures, batch[0][0].patches)
+                self._latest.update(zip(missing, found.chunk(len(missing)), strict=True))
+            for key, piece in zip(keys, batch, strict=True):
+                self._latest[key] = self._latest.pop(key)  # the least recently used is first
+                yield piece, self._latest[key]
+            while len(self._latest) > self._room:
+                del self._latest[next(iter(self._latest))]
 
-    return read
+    def _picture_of(self, tile: EncoderTile, depth: Window) -> Tensor:
+        picture = self._picture((*tile.seen, *depth))
+        return picture[..., 0] if depth else picture
 
 
 def opinion_models(
@@ -186,7 +201,7 @@ def novelty(bank: Tensor, features: Tensor) -> Tensor:
     """
     rows = F.normalize(features.flatten(0, -2).float(), dim=1)
     count = min(_NEAREST, len(bank))
-    near = [(some @ bank.T).topk(count, sorted=False).values.mean(dim=1) for some in rows.split(_AT_ONCE)]
+    near = [greatest(linear(some, bank), count)[0].mean(dim=1) for some in rows.split(_AT_ONCE)]
     return (1 - torch.cat(near)).clamp_min_(0).view(features.shape[:-1])
 
 

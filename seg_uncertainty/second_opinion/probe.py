@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.second_opinion.products import linear
 
 # A patch gets this many labels along each axis.
 CELLS = 4
@@ -44,7 +45,7 @@ class PatchProbe:
     def logits(self, features: Tensor, kept: Tensor | float = 1.0) -> Tensor:
         """`(B, h, w, F)` to `(B, K, CELLS × h, CELLS × w)`. Each feature is weighed by `kept`."""
         scaled = (features - self.center).mul_(kept / self.spread)
-        hidden = F.linear(scaled, self.hidden, self.hidden_bias).relu().permute(0, 3, 1, 2)
+        hidden = linear(scaled, self.hidden, self.hidden_bias).relu().permute(0, 3, 1, 2)
         hidden = hidden + F.conv2d(hidden, self.around, self.around_bias, padding=1).relu()
         return F.pixel_shuffle(F.conv2d(hidden, self.output, self.output_bias), CELLS)
 
@@ -58,9 +59,11 @@ def fit_probe(
 ) -> PatchProbe:
     """Minimise the cross-entropy on crops of `(h, w, F)` features, with `(CELLS × h, CELLS × w)` labels.
 
+    It is fitted where the features lie, and returned on the CPU.
     Wrong labels are learnt last, so a `wary` fit, once under way, heeds little those that it finds unlikely.
     """
     sample = torch.cat([each.flatten(0, 1)[:: math.ceil(len(features) / 8)] for each in features]).float()
+    device = sample.device
     count, width = sample.shape[1], min(_HIDDEN, sample.shape[1])
     shapes = {
         "hidden": (width, count),
@@ -74,20 +77,21 @@ def fit_probe(
         for name, shape in shapes.items():
             weights[name] = torch.randn(shape, generator=generator) / math.sqrt(3 * math.prod(shape[1:]))
             weights[f"{name}_bias"] = torch.zeros(shape[0])
-        trained = {name: value.requires_grad_() for name, value in weights.items()}
+        trained = {name: value.to(device).requires_grad_() for name, value in weights.items()}
         probe = PatchProbe(sample.mean(dim=0), sample.std(dim=0, correction=0).clamp_min(1e-3), **trained)
         optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.05, fused=True)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 20, 1 - step / steps)
             inputs, truth = crops.draw()
             kept = (torch.rand(_CROPS, 1, 1, count, generator=generator) > _DROPOUT) / (1 - _DROPOUT)
-            loss = F.cross_entropy(probe.logits(inputs, kept), truth, ignore_index=VOID, reduction="none")
+            logits = probe.logits(inputs, kept.to(device))
+            loss = F.cross_entropy(logits, truth.to(device), ignore_index=VOID, reduction="none")
             if wary and step >= max(steps // 4, _TRUSTING_STEPS):
                 loss = loss * torch.sigmoid(_UNLIKELY - loss.detach())
             optimizer.zero_grad()
             loss.mean().backward()
             optimizer.step()
-    return PatchProbe(**{name: value.detach() for name, value in vars(probe).items()})
+    return PatchProbe(**{name: value.detach().cpu() for name, value in vars(probe).items()})
 
 
 class _CropSampler:
@@ -111,7 +115,9 @@ class _CropSampler:
     def draw(self) -> tuple[Tensor, Tensor]:
         chosen = torch.searchsorted(self._cumulative, torch.rand(_CROPS, generator=self._generator).double())
         offsets = torch.randint(_CROP, (_CROPS, 2), generator=self._generator).tolist()
-        inputs = torch.zeros(_CROPS, _CROP, _CROP, self._features[0].shape[-1])
+        inputs = torch.zeros(
+            _CROPS, _CROP, _CROP, self._features[0].shape[-1], device=self._features[0].device
+        )
         truth = torch.full((_CROPS, CELLS * _CROP, CELLS * _CROP), VOID)
         places = self._places[chosen.clamp_max(len(self._places) - 1)].tolist()
         for crop, (index, *place, _) in enumerate(places):

@@ -17,10 +17,11 @@ from torch.nn import functional as F
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window, evenly_spaced
-from seg_uncertainty.second_opinion.encoder import Encoder, EncoderTile, PatchScale
+from seg_uncertainty.second_opinion.encoder import Encoder, EncoderTile, PatchScale, batches_of
 from seg_uncertainty.second_opinion.features import Encode, digest_of
 from seg_uncertainty.second_opinion.opinion import SecondOpinion, novelty
 from seg_uncertainty.second_opinion.probe import CELLS, fit_probe
+from seg_uncertainty.second_opinion.products import linear
 
 FOLDS = 4
 # Of a larger set, so many images and tiles are looked at, evenly spaced.
@@ -97,6 +98,12 @@ def _lessons_of_mask(image: LabelledImage, tiles: Sequence[TileOfImage], classes
         yield Lesson(labels, torch.ones((), dtype=torch.float16).expand_as(labels))
 
 
+class _Taught(NamedTuple):
+    place: TileOfImage
+    picture: Tensor
+    lesson: Lesson
+
+
 class Example(NamedTuple):
     """One encoded tile to learn from, and its lesson."""
 
@@ -146,30 +153,38 @@ class References:
         encode = encode or encoder.features
         room = min(_MAX_PATCHES, _MAX_VALUES // encoder.width)
         chosen = choose_tiles(open_each, count, scale, classes, room)
-        by_image = {image: list(tiles) for image, tiles in groupby(chosen, lambda each: each.image)}
         self.examples: list[Example] = []
         taught = set()
-        progress = iter(follow(chosen))
-        for index, image in open_each(list(by_image)):
-            tiles = by_image[index]
-            lessons = teacher(index, tiles) if teacher else _lessons_of_mask(image, tiles, classes)
-            for each, lesson, _ in zip(tiles, lessons, progress, strict=False):
-                if (lesson.labels == VOID).all():
-                    continue
-                picture, patches = each.picture(image), each.tile.patches
-                features = encode(picture.to(encoder.device), patches)[0].half().cpu()
-                fold, contrast = fold_of(index, count), float(picture.std(correction=0))
+        lessons = zip(self._lessons(open_each, chosen, teacher), follow(chosen), strict=False)
+        useful = (each for each, _ in lessons if (each.lesson.labels != VOID).any())
+        for batch in batches_of(useful, lambda each: each.place.tile.size, encoder.device):
+            patches = batch[0].place.tile.patches
+            encoded = encode(torch.cat([each.picture for each in batch]), patches).half().cpu()
+            for (place, picture, lesson), features in zip(batch, encoded, strict=True):
+                fold, contrast = fold_of(place.image, count), float(picture.std(correction=0))
                 self.examples.append(Example(features, *lesson, fold, picture_id(picture, patches), contrast))
-                taught.add(index)
+                taught.add(place.image)
         self.images = len(taught)
         self._encoded = {example.picture: example.features for example in self.examples}
 
+    def _lessons(
+        self, open_each: OpenEach, chosen: Sequence[TileOfImage], teacher: Teacher | None
+    ) -> Iterator[_Taught]:
+        by_image = {image: list(tiles) for image, tiles in groupby(chosen, lambda each: each.image)}
+        for index, image in open_each(list(by_image)):
+            tiles = by_image[index]
+            lessons = teacher(index, tiles) if teacher else _lessons_of_mask(image, tiles, self._classes)
+            for tile, lesson in zip(tiles, lessons, strict=False):
+                yield _Taught(tile, tile.picture(image), lesson)
+
     def features(self, pictures: Tensor, patches: tuple[int, int]) -> Tensor:
         """As the encoder's, but those of an example are not worked out again."""
-        known = self._encoded.get(picture_id(pictures, patches))
-        if known is None:
-            return self.encoder.features(pictures, patches)
-        return known[None].to(pictures.device, torch.float32)
+        ids = [picture_id(picture, patches) for picture in pictures.split(1)]
+        found = {id: self._encoded[id].to(self.encoder.device) for id in ids if id in self._encoded}
+        if missing := [index for index, id in enumerate(ids) if id not in found]:
+            encoded = self.encoder.features(pictures[missing], patches)
+            found.update(zip((ids[index] for index in missing), encoded, strict=True))
+        return torch.stack([found[id].float() for id in ids])
 
     def folds_of_classes(self, problem: int) -> list[set[int]]:
         """For each class of a problem, the folds whose examples hold it."""
@@ -190,12 +205,15 @@ class References:
                 "a second opinion is tested on images that did not fit it, and too few have labels; add "
                 "some, or give others as --reference-images and --reference-masks"
             )
-        features = [example.features for example in examples]
-        bank = self._bank_without(without)
+        encoder = self.encoder
+        features = [example.features.to(encoder.device) for example in examples]
+        bank = self._bank_without(without).half()
         opinions = []
         for labels in zip(*(example.labels for example in examples), strict=True):
             probe = fit_probe(features, labels, self._classes, self.generator(), wary)
-            opinions.append(SecondOpinion(self.encoder.id, self.scale, bands, probe, bank.half()))
+            opinions.append(
+                SecondOpinion(encoder.id, self.scale, bands, probe, bank, precision=encoder.precision)
+            )
         return opinions
 
     def own_novelty(self) -> tuple[list[float], float]:
@@ -272,8 +290,8 @@ def choose_bank(features: Tensor, generator: torch.Generator) -> Tensor:
     chosen = [torch.arange(_BANK_SIZE // 2)]
     nearest = torch.full((len(rows),), -1.0)
     for _ in range(_BANK_ROUNDS):
-        latest = rows[chosen[-1]].T
-        nearest = nearest.maximum(torch.cat([(some @ latest).amax(dim=1) for some in rows.split(2**10)]))
+        latest = rows[chosen[-1]]
+        nearest = nearest.maximum(torch.cat([linear(some, latest).amax(dim=1) for some in rows.split(2**10)]))
         # By chance, not the very farthest: those are often many copies of one thing.
         chances = (1 - nearest).clamp_min(0) ** 4 + 1e-30
         chosen.append(torch.multinomial(chances, _BANK_SIZE // 2 // _BANK_ROUNDS, generator=generator))

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.second_opinion.probe import CELLS
+from seg_uncertainty.second_opinion.products import greatest, linear
 from seg_uncertainty.second_opinion.references import Example
 from seg_uncertainty.second_opinion.smoothing import smoothed, steps_up_to
 
@@ -60,11 +61,11 @@ class SelfTaught:
 
     def looks(self, features: Tensor) -> Tensor:
         """`(..., F)` features as the `(..., D)` unit vectors by which patches are compared."""
-        return F.normalize((features - self.center) @ self.directions * self.whitening, dim=-1)
+        return F.normalize(linear(features - self.center, self.directions.T) * self.whitening, dim=-1)
 
     def logits(self, features: Tensor, pictures: Tensor) -> Tensor:
-        """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features of these `pictures`."""
-        rows = (features - self.center) @ self.directions
+        """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features. `pictures` is on the CPU."""
+        rows = linear(features - self.center, self.directions.T)
         probe = (rows @ self.weights).unflatten(1, (-1, CELLS**2)) + self.biases[:, None]
         unit_rows = F.normalize(rows * self.whitening, dim=1)
         votes = torch.cat(list(map(self._votes, unit_rows.split(_AT_ONCE), pictures.split(_AT_ONCE))))
@@ -73,8 +74,10 @@ class SelfTaught:
 
     def _votes(self, rows: Tensor, pictures: Tensor) -> Tensor:
         """A patch of the same picture has no say, since it would share the error."""
-        similarity = (rows @ self.voters.T).masked_fill_(pictures[:, None] == self.voter_pictures, -torch.inf)
-        nearest, voters = similarity.topk(min(_VOTERS, len(self.voters)))
+        distinct, numbers = pictures.unique_consecutive(return_inverse=True)
+        barred = torch.where(distinct.to(rows.device)[:, None] == self.voter_pictures, -torch.inf, 0.0)
+        similarity = linear(rows, self.voters).add_(barred if len(distinct) == 1 else barred[numbers])
+        nearest, voters = greatest(similarity, min(_VOTERS, len(self.voters)))
         say = (nearest / _TEMPERATURE).softmax(dim=1).nan_to_num_(0.0)
         labels = self.voter_labels[voters].long()
         votes = rows.new_zeros(len(rows), len(self.biases), CELLS**2)
@@ -85,7 +88,7 @@ class SelfTaught:
 
 
 class _Patches:
-    """The examples' patches, as rows.
+    """The examples' patches, as rows. Their features are worked on at the `device`, and all else on the CPU.
 
     Attributes:
         labels: `(N, CELLS²)`, the network's.
@@ -93,7 +96,8 @@ class _Patches:
         dissent: The share of each label's surroundings that has other labels.
     """
 
-    def __init__(self, examples: Sequence[Example], problem: int, classes: int) -> None:
+    def __init__(self, examples: Sequence[Example], problem: int, classes: int, device: torch.device) -> None:
+        self.device = device
         self.classes, self.contrast = classes, statistics.median(example.contrast for example in examples)
         self._features = [example.features.flatten(0, 1) for example in examples]
         self._sizes = torch.tensor([len(each) for each in self._features])
@@ -108,14 +112,18 @@ class _Patches:
         starts = self._sizes.cumsum(0) - self._sizes
         parts = rows.tensor_split(torch.searchsorted(rows, starts[1:]))
         own = zip(self._features, parts, starts, strict=True)
-        return torch.cat([features[part - start] for features, part, start in own]).float()
+        return torch.cat([features[part - start] for features, part, start in own]).to(self.device).float()
+
+    def logits(self, judges: SelfTaught, rows: Tensor) -> Tensor:
+        """Those of judges that are on the device."""
+        return judges.logits(self.features(rows), self.pictures[rows]).cpu()
 
 
 def fit_self_taught(
-    examples: Sequence[Example], problem: int, classes: int, generator: torch.Generator
+    examples: Sequence[Example], problem: int, classes: int, generator: torch.Generator, device: torch.device
 ) -> SelfTaught:
     """Learn from the examples' labels, which are the network's. Some of them must not be VOID."""
-    patches = _Patches(examples, problem, classes)
+    patches = _Patches(examples, problem, classes, device)
     known = patches.labels.clamp_min(0)
     sizes = torch.bincount(known.flatten(), patches.certainty.flatten(), minlength=classes) / CELLS**2
     # Sure labels count for more, and so do those of rare classes.
@@ -132,9 +140,10 @@ def _worth_if_believed(
     """Each label's worth, less where the judges doubt it. To save time, only a sample of them keeps any."""
     rows, sampled = _sampled(worth, _REVIEWED, generator)
     labels = patches.labels[rows].clamp_min(0)
+    on_device = judges.to(patches.device)
     beliefs = []
     for some, own in zip(rows.split(_AT_ONCE), labels.split(_AT_ONCE), strict=True):
-        probs = judges.logits(patches.features(some), patches.pictures[some]).softmax(dim=2)
+        probs = patches.logits(on_device, some).softmax(dim=2)
         relative = (probs / judges.recall[..., None]).clamp_max(1)
         belief = torch.lerp(torch.ones(()), relative, judges.trust[:, None, None]).mean(dim=1)
         beliefs.append(belief.gather(1, own[:, None])[:, 0])
@@ -154,14 +163,14 @@ def _fit_judges(patches: _Patches, worth: Tensor, generator: torch.Generator) ->
     whitening = spreads.rsqrt()
 
     drawn, shares = _sampled(worth, _TEACHING, generator)
-    rows = (patches.features(drawn) - center) @ directions
+    rows = linear(patches.features(drawn) - center, directions.T)
     weights, biases = _fit_linear(rows, patches.labels[drawn].clamp_min(0), shares, classes)
     judges = SelfTaught(
         center=center,
         directions=directions,
         weights=weights,
         biases=biases,
-        voters=F.normalize((features - center) @ directions * whitening, dim=1),
+        voters=F.normalize(linear(features - center, directions.T) * whitening, dim=1),
         voter_labels=patches.labels[voters].short(),
         voter_pictures=patches.pictures[voters],
         whitening=whitening,
@@ -171,7 +180,7 @@ def _fit_judges(patches: _Patches, worth: Tensor, generator: torch.Generator) ->
         trust=torch.zeros(2),
         contrast=torch.tensor(patches.contrast),
     )
-    return _matched(judges, patches, generator)
+    return _matched(judges.to(torch.device("cpu")), patches, generator)
 
 
 def _matched(judges: SelfTaught, patches: _Patches, generator: torch.Generator) -> SelfTaught:
@@ -181,7 +190,7 @@ def _matched(judges: SelfTaught, patches: _Patches, generator: torch.Generator) 
     tried = _drawn(labelled, min(_TRIED, _TRIED_LOGITS // classes // CELLS**2), generator)
     known = patches.labels[tried] != VOID
     labels = patches.labels[tried][known]
-    logits = judges.logits(patches.features(tried), patches.pictures[tried]).permute(1, 0, 3, 2)[:, known]
+    logits = patches.logits(judges.to(patches.device), tried).permute(1, 0, 3, 2)[:, known]
     gains, offsets = zip(*(_fit_scale(own, labels) for own in logits), strict=True)
     judges = replace(judges, gains=torch.stack(gains), offsets=torch.stack(offsets))
     probe, vote = (logits * judges.gains[:, None, None] + judges.offsets[:, None]).softmax(dim=2)
@@ -201,8 +210,8 @@ def _matched(judges: SelfTaught, patches: _Patches, generator: torch.Generator) 
 def _principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
     """Those of the standardised `(N, F)` features, as `(F, D)`, and the standard deviation along each."""
     spread = centred.std(dim=0, correction=0).clamp_min(1e-3)
-    standardised = centred / spread
-    variances, directions = torch.linalg.eigh(standardised.T @ standardised / len(centred))
+    standardised = (centred / spread).T.contiguous()
+    variances, directions = torch.linalg.eigh(linear(standardised, standardised) / len(centred))
     return directions[:, -_DIRECTIONS:] / spread[:, None], variances[-_DIRECTIONS:].clamp_min(1e-4).sqrt()
 
 
@@ -210,8 +219,9 @@ def _fit_linear(rows: Tensor, labels: Tensor, shares: Tensor, classes: int) -> t
     """Logistic regression of each cell's label. The `shares` of the `(N, CELLS²)` labels sum to 1."""
     sizes = torch.bincount(labels.flatten(), shares.flatten(), minlength=classes)
     # A patch's cells share most of their weights, and the fit is much quicker if it knows that.
-    shared, own = torch.zeros(rows.shape[1], classes, 1), torch.zeros(rows.shape[1], classes, CELLS**2)
-    biases = (sizes + 1e-6).log()
+    shared, own = rows.new_zeros(rows.shape[1], classes, 1), rows.new_zeros(rows.shape[1], classes, CELLS**2)
+    biases = (sizes + 1e-6).log().to(rows.device)
+    labels, shares = labels.to(rows.device), shares.to(rows.device)
 
     def weights() -> Tensor:
         return 0.1 * (shared + CELLS * own).flatten(1)

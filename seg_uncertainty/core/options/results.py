@@ -3,12 +3,12 @@
 import difflib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE, DEFAULT_OPACITY, map_named
+from seg_uncertainty.core.maps import BY_DICE, DEFAULT_OPACITY, MapPrecision, map_named
 from seg_uncertainty.core.options.base import Options, option
 from seg_uncertainty.core.options.values import Converted, File, MapName, Names
 
@@ -80,9 +80,11 @@ class StorageOptions(Options):
     keep_maps: MapNames = option(
         "Store and show only these maps; the tables and metrics still cover all. Default: all.", default=()
     )
-    compact: bool = option(
-        "Store the maps in half precision, compressed where the format allows.", default=False
+    full_precision: bool = option(
+        "Store the maps exactly. By default they are rounded to 1 part in 1,000, and take far less room.",
+        default=False,
     )
+    compact: bool = option("Store the maps and any probabilities as 16-bit floats.", default=False)
     save_probabilities: bool = option(
         "Also store the mean probability of each class, before any temperature, in probabilities/.",
         default=False,
@@ -96,6 +98,18 @@ class StorageOptions(Options):
         "Also write the labels of each DICOM series as a SEG. It holds the patient's name and other tags.",
         default=None,
     )
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.compact and self.full_precision:
+            raise InputError("--compact rounds the maps and --full-precision does not; give one of them")
+        return self
+
+    @property
+    def map_precision(self) -> MapPrecision:
+        if self.compact:
+            return "half"
+        return "full" if self.full_precision else "rounded"
 
     @property
     def rank_map(self) -> str | None:

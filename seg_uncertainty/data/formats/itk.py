@@ -6,13 +6,13 @@ SimpleITK reads them. We write them ourselves, since it does not report a disk t
 import math
 import os
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError
@@ -155,14 +155,14 @@ def write_nrrd(
         lines.append(f'space units: "{unit}" "{unit}" "{unit}"')
     for key, text in (notes or {}).items():
         lines.append(f"{key}:=" + re.sub(r"\r\n?|\n", r"\\n", text.replace("\\", "\\\\")))
-    _write_volume(path, [*lines, ""], zlib.compress(_stored(values), level=1, wbits=_GZIP))
+    _write_volume(path, [*lines, ""], isal_zlib.compress(_stored(values), wbits=_GZIP))
 
 
 def write_metaimage(path: Path, values: np.ndarray, affine: np.ndarray) -> None:
     """As `write_nrrd`."""
     affine = LPS_TO_RAS @ affine
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    voxels = zlib.compress(_stored(values), level=1)
+    voxels = isal_zlib.compress(_stored(values))
     lines = [
         "ObjectType = Image",
         "NDims = 3",

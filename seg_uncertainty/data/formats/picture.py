@@ -1,6 +1,5 @@
 """PNG, JPEG, BMP, GIF and WebP files, and the TIFFs whose colours need converting."""
 
-import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.limits import MAX_PNG_TEXT_BYTES
 from seg_uncertainty.data.formats.georeference import OnTheMap, RasterGeometry, open_dataset, position_file
 from seg_uncertainty.data.formats.no_data import find_valid
+from seg_uncertainty.data.formats.png import encode_png
 from seg_uncertainty.data.formats.source import ImageSource, Pixels, format_shape, is_inverting
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
@@ -175,22 +175,20 @@ def _read_deep_color(path: Path, channels: int) -> np.ndarray:
 
 def write_paletted(path: Path, indices: np.ndarray, palette: np.ndarray) -> None:
     """`palette` is `(N, 3)` RGB or `(N, 4)` RGBA, with N at most 256."""
-    picture = Image.fromarray(indices)
-    picture.putpalette(palette.tobytes(), "RGBA"[: palette.shape[1]])
-    content = io.BytesIO()
-    picture.save(content, "PNG", compress_level=1)
-    write_bytes(path, content.getvalue())
+    write_bytes(path, encode_png(indices, palette))
 
 
-def write_image(path: Path, pixels: np.ndarray) -> None:
-    """Grey, RGB or RGBA, as the PNG or JPEG that the path names.
+def write_image(path: Path, pixels: np.ndarray, quality: int = 90) -> None:
+    """Grey, RGB or RGBA, as the PNG that the path names, or as a JPEG of that `quality`.
 
     OpenCV only encodes: its own writing reports a full disk by returning False.
     """
+    if path.suffix == ".png":
+        write_bytes(path, encode_png(pixels))
+        return
     if pixels.ndim == 3:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR if pixels.shape[2] == 3 else cv2.COLOR_RGBA2BGRA)
-    options = [cv2.IMWRITE_JPEG_QUALITY, 90] if path.suffix == ".jpg" else []
-    encoded, content = cv2.imencode(path.suffix, pixels, options)
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    encoded, content = cv2.imencode(path.suffix, pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])
     if not encoded:
         raise OSError(f"{path} could not be encoded at {pixels.shape[1]}×{pixels.shape[0]}")
     write_bytes(path, content.tobytes())

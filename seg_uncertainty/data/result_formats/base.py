@@ -9,6 +9,7 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.classes import LabelCode
+from seg_uncertainty.core.maps import MapPrecision
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
 
@@ -24,7 +25,7 @@ class ResultFiles(NamedTuple):
     labels: Path
     maps: dict[str, Path]
     code: LabelCode
-    compact: bool = False  # the maps come as float16, and should take as little room as they can
+    precision: MapPrecision = "full"
     dicom_seg: bool = False  # the labels of a DICOM series also go into a SEG, which names the patient
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from seg_uncertainty.core.atomic import atomic_path
+from seg_uncertainty.core.archives import write_arrays
 from seg_uncertainty.data.formats.picture import PictureSource, write_image, write_paletted
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.result_formats.base import MapBlocks, Maps, ResultFiles, ResultFormat
@@ -28,10 +27,7 @@ class PictureResults(ResultFormat):
         if not maps:
             return
         [archive] = set(files.maps.values())
-        # Deflate takes some thirty times as long, and saves about an eighth on float32 maps.
-        save = np.savez_compressed if files.compact else np.savez
-        with atomic_path(archive) as partial, partial.open("wb") as file:
-            save(file, **dict[str, Any](maps))
+        write_arrays(archive, maps, compressed=files.precision != "full")
 
     def read_maps(self, paths: Mapping[str, Path]) -> MapBlocks:
         [path] = set(paths.values())

@@ -11,6 +11,7 @@ import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
+from seg_uncertainty.core.maps import MapPrecision
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.raster import RasterSource
 from seg_uncertainty.data.formats.source import ImageSource, reading
@@ -32,6 +33,11 @@ _LAYOUT = {
     "bigtiff": "if_safer",
     "sparse_ok": True,
 }
+_PACKING: dict[MapPrecision, dict[str, Any]] = {
+    "full": {},
+    "rounded": {"compress": "deflate", "zlevel": 1},
+    "half": {"nbits": 16},
+}
 
 
 class RasterResults(ResultFormat):
@@ -48,7 +54,7 @@ class RasterResults(ResultFormat):
         label_file = stack.enter_context(_writing(files.labels, source, ids))
         label_file.dataset.write_colormap(1, code.colors)
         if names:
-            bands = _float_bands(len(names), files.compact)
+            bands = _float_bands(len(names), files.precision)
             map_file = stack.enter_context(_writing(files.maps[names[0]], source, bands))
             map_file.dataset.descriptions = names
 
@@ -62,7 +68,7 @@ class RasterResults(ResultFormat):
     def write_probabilities(
         self, source: ImageSource, path: Path, classes: int, dtype: np.dtype, stack: ExitStack
     ) -> WriteBands:
-        bands = _float_bands(classes, compact=dtype == np.float16)
+        bands = _float_bands(classes, "half" if dtype == np.float16 else "full")
         return stack.enter_context(_writing(path, source, bands)).write
 
     def read_maps(self, paths: Mapping[str, Path]) -> MapBlocks:
@@ -73,10 +79,8 @@ class RasterResults(ResultFormat):
                 yield window, dict(zip(paths, np.moveaxis(bands, -1, 0), strict=True))
 
 
-def _float_bands(count: int, compact: bool) -> dict[str, Any]:
-    # Not compressed: a block that straddles two tiles is written twice, and must fit its old place.
-    profile = {"count": count, "dtype": "float32", "nodata": np.nan, "interleave": "band"}
-    return (profile | {"nbits": 16}) if compact else profile
+def _float_bands(count: int, precision: MapPrecision) -> dict[str, Any]:
+    return {"count": count, "dtype": "float32", "nodata": np.nan, "interleave": "band", **_PACKING[precision]}
 
 
 class _Tiff:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from isal import igzip
 
 from seg_uncertainty.core.atomic import atomic_path
 from seg_uncertainty.core.errors import InputError, import_extra
@@ -75,8 +76,12 @@ class NiftiResults(ScanResults):
             image.header[key] = header[key]
         image.header["pixdim"][:4] = header["pixdim"][:4]
         image.header.set_intent("label" if values.dtype.kind == "u" else "none")
-        with atomic_path(path) as partial:
-            image.to_filename(partial)
+        with (
+            atomic_path(path) as partial,
+            partial.open("wb") as file,
+            igzip.IGzipFile("", "wb", fileobj=file, mtime=0) as packed,
+        ):
+            image.to_stream(packed)
 
 
 class SeriesResults(NiftiResults):

@@ -17,6 +17,7 @@ from typing import IO
 import numpy as np
 import tifffile
 
+from seg_uncertainty.core.archives import read_array
 from seg_uncertainty.core.errors import InputError, import_extra
 from seg_uncertainty.core.limits import MAX_TEXT_BYTES, MAX_VALUES
 from seg_uncertainty.core.windows import Window, part_of
@@ -208,10 +209,7 @@ def _archive(path: Path, image: ImageSource) -> SavedArray:
             ):
                 raise ValueError("its header claims more values than it holds")
 
-    def load() -> np.ndarray:
-        with np.load(path, allow_pickle=False) as arrays:
-            return arrays[key]
-
+    load = partial(read_array, path, key)
     _check_size(path, shape)
     like_nnunet = key in _NNUNET_KEYS
     if like_nnunet and len(shape) == 4 and len(image.shape) == 3 and _was_reoriented(path):

@@ -71,7 +71,9 @@ class OpenSaved(OpenItem):
             if (probs[0].isnan().numpy() & ~blank).any():
                 self._warn_of_gaps(saved)
         probs = torch.cat(folders) if len(folders) > 1 else folders[0]
-        return probs.masked_fill_(torch.from_numpy(blank), torch.nan)[None]
+        if blank.any():
+            probs.masked_fill_(torch.from_numpy(blank), torch.nan)
+        return probs[None]
 
     def _blank(self, window: Window) -> np.ndarray:
         """Where the image has no data, or is glass."""

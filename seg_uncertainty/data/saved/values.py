@@ -20,12 +20,13 @@ _SLACK = 0.03
 
 def evidence(values: np.ndarray) -> str | None:
     """What the `(K, N)` values of one file look like. None where they are blank."""
-    values = values[:, ~np.isnan(values).any(axis=0)]
-    values = values[:, (values != (values[:1] if len(values) > 1 else 0)).any(axis=0)]
+    telling = (values != (values[:1] if len(values) > 1 else 0)).any(axis=0)
+    values = values.compress(telling & ~np.isnan(values).any(axis=0), axis=1)
     if not values.size:
         return None
     low, high = values.min(), values.max()
-    if len(values) > 1 and _sum_to_one(values).mean() > 0.5:
+    totals = values.sum(axis=0)
+    if len(values) > 1 and _is_near(totals, _usual_total(totals, high), len(values)).mean() > 0.5:
         return PROBABILITIES
     if low >= -_SLACK and high <= 1 + _SLACK:
         return _BOUNDED if high > 0.5 and (values % 1).any() else _FAINT
@@ -87,8 +88,9 @@ def _are_probabilities(values: np.ndarray) -> bool:
 
 def _checked(values: np.ndarray, top: float, path: Path) -> Tensor:
     several = len(values) > 1
-    top = _total(values) if several else top
     low, high = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+    totals = values.sum(axis=0)
+    top = _usual_total(totals, high) if several else top
     if low < -_SLACK * top or high > (np.inf if several else (1 + _SLACK) * top):
         other_range = "" if several else ", or --probability-max if they have another range"
         raise InputError(
@@ -98,26 +100,28 @@ def _checked(values: np.ndarray, top: float, path: Path) -> Tensor:
     if not several:
         foreground = torch.from_numpy(values).div_(top).clamp_(0, 1)
         return torch.cat([1 - foreground, foreground])
-    if not (_sum_to_one(values) | ~(values.sum(axis=0) > 0)).all():
+    if not (_is_near(totals, top, len(values)) | ~(totals > 0)).all():
         raise InputError(
             f"the {len(values)} channels of {path} do not sum to 1, as with one sigmoid for each class; "
             "add --multilabel if the classes may overlap, or --output logits if they are logits"
         )
-    probs = torch.from_numpy(values).clamp_min_(0)
+    probs = torch.from_numpy(values)
+    if low < 0:
+        probs.clamp_min_(0)
     return probs.div_(probs.sum(dim=0))
 
 
-def _total(values: np.ndarray) -> int:
+def _usual_total(totals: np.ndarray, highest_value: float) -> int:
     """What the pixels come nearest to summing to."""
-    totals = values.sum(axis=0)
+    if highest_value <= 1 + _SLACK:
+        return 1
     totals = totals[np.isfinite(totals) & (totals > 0)]
-    if not totals.size or np.fmax.reduce(values, axis=None) <= 1 + _SLACK:
+    if not totals.size:
         return 1
     return int(_TOTALS[np.abs(np.log(_TOTALS / np.median(totals))).argmin()])
 
 
-def _sum_to_one(values: np.ndarray) -> np.ndarray:
-    top = _total(values)
+def _is_near(totals: np.ndarray, top: float, classes: int) -> np.ndarray:
     # Each class may have been rounded down to a whole number.
-    slack = _SLACK if top == 1 else min(_SLACK + len(values) / top, 0.25)
-    return np.abs(values.sum(axis=0) / top - 1) <= slack
+    slack = _SLACK if top == 1 else min(_SLACK + classes / top, 0.25)
+    return np.abs(totals / top - 1) <= slack
