@@ -1,6 +1,6 @@
 """Dense 2D convolution on the CPU with fewer multiplications: a product of spectra, tile by tile.
 
-A 7×7 kernel on 64 channels needs a sixth of the multiplications, and a 3×3 kernel on many about a quarter.
+A 7×7 kernel on 64 channels needs a sixth of the multiplications.
 """
 
 import itertools
@@ -21,13 +21,11 @@ from seg_uncertainty.models import methods
 
 Pair = tuple[int, int]
 
-# For 3×3 kernels and tiles of 4×4. These points round less than the usual 0, ±1, ±2.
-WINOGRAD_KERNEL, WINOGRAD_TILE, _POINTS = (3, 3), (4, 4), (0, 0.625, -0.625, 1.5, -1.5)
 # Some images, and some rows and columns of their tiles.
 TileBlock = tuple[range, ...]
 _SIDES = (8, 12, 16, 20, 26)  # of a Fourier tile
 _LARGEST_KERNEL = 15
-_SPECTRUM_BYTES = 40 * 2**20
+SPECTRUM_BYTES = 40 * 2**20
 
 
 class Transforms(NamedTuple):
@@ -44,7 +42,7 @@ class Transforms(NamedTuple):
 @torch.inference_mode(False)
 def transforms(tile: Pair, kernel: Pair) -> Transforms:
     """Tiles are small, so real matrix products serve in place of an FFT: down the rows, then the columns."""
-    matrices = _winograd() if kernel == WINOGRAD_KERNEL else _fourier(tile, kernel)
+    matrices = _fourier(tile, kernel)
     return Transforms(*(matrix.float().contiguous() for matrix in matrices))
 
 
@@ -71,17 +69,6 @@ def _fourier(tile: Pair, kernel: Pair) -> Transforms:
         torch.stack([up.real, -up.imag], 1).flatten(0, 1).T,
         torch.cat([taps.real, taps.imag - taps.real, taps.real + taps.imag], 1).flatten(0, 1),
     )
-
-
-def _winograd() -> Transforms:
-    """Polynomials are evaluated at real points and at infinity (Lavin and Gray's F(4×4, 3×3))."""
-
-    def powers(count: int) -> Tensor:
-        finite = [[point**power for power in range(count)] for point in _POINTS]
-        return torch.tensor([*finite, [0] * (count - 1) + [1]], dtype=torch.float64, device="cpu")
-
-    data, back, taps = powers(6).inverse().T, powers(4).T, powers(3)
-    return Transforms(data, data, back, back, torch.kron(taps, taps))
 
 
 def blocks(counts: Sequence[int], tiles: int) -> Iterator[TileBlock]:
@@ -157,8 +144,6 @@ def could_gain(weight: Sequence[int]) -> bool:
     """Whether weights of this shape may, on maps that are large enough."""
     if len(weight) != 4 or weight[1] < 16:
         return False
-    if tuple(weight[2:]) == WINOGRAD_KERNEL:
-        return weight[0] >= 128 and weight[1] >= 256
     return all(5 <= side <= _LARGEST_KERNEL for side in weight[2:])
 
 
@@ -186,9 +171,7 @@ class SpectralConvolution:
             return None
         if not all(0 <= p < k for p, k in zip(padding, kernel, strict=True)):
             return None
-        tiles: list[Any] = [WINOGRAD_TILE]
-        if tuple(kernel) != WINOGRAD_KERNEL:
-            tiles = [[math.ceil(n / math.ceil(n / side)) for n in out] for side in _SIDES]
+        tiles = [[math.ceil(n / math.ceil(n / side)) for n in out] for side in _SIDES]
         best = None
         least = uses * images * math.prod(out) * math.prod(weight) / gain
         for tile in tiles:
@@ -271,7 +254,7 @@ class SpectralConvolution:
         """In multiplications. Writing a value of the kernel's spectrum counts as 24, and reading it as 12."""
         t = self._transforms
         bands, spectrum = len(t.kernel) // len(t.columns), len(t.kernel) * channels * outputs
-        if 4 * spectrum > _SPECTRUM_BYTES:
+        if 4 * spectrum > SPECTRUM_BYTES:
             return math.inf
         there = channels * (t.rows.numel() * self.tile[1] + bands * t.columns.numel())
         back = outputs * (t.rows_back.numel() * self.tile[1] + bands * t.columns_back.numel())
@@ -293,7 +276,7 @@ def spectral_convolutions(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def _is_large(weight: Tensor) -> bool:
-    return weight.is_cpu and could_gain(weight.shape) and weight.shape[2] > 3
+    return weight.is_cpu and could_gain(weight.shape)
 
 
 class _Mode(TorchFunctionMode):

@@ -24,7 +24,7 @@ def pairs(low, high):
 
 
 @given(
-    kernel=st.just((3, 3)) | pairs(4, 9),
+    kernel=pairs(4, 9),
     tile=pairs(1, 17),
     out=pairs(1, 60),
     batch=st.integers(1, 3),
@@ -35,7 +35,7 @@ def test_values_and_gradients_at_any_size(kernel, tile, out, batch, data):
         data.draw(st.integers(0, min(k - 1, (n + k - 2) // 2))) for n, k in zip(out, kernel, strict=True)
     )
     size = tuple(n + k - 1 - 2 * p for n, k, p in zip(out, kernel, padding, strict=True))
-    convolution = SpectralConvolution(size, kernel, padding, (4, 4) if kernel == (3, 3) else tile)
+    convolution = SpectralConvolution(size, kernel, padding, tile)
     torch.manual_seed(0)
     inputs = torch.randn(batch, 3, *size, requires_grad=True), torch.randn(4, 3, *kernel, requires_grad=True)
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
@@ -63,7 +63,6 @@ def test_blocks_hold_each_tile_once_and_stay_small(counts, most):
     ("size", "weight", "chosen"),
     [
         (64, (64, 64, 7, 7), True),
-        (64, (256, 256, 3, 3), True),
         (4, (64, 64, 7, 7), False),
         (64, (64, 3, 7, 7), False),
         (64, (64, 64, 3, 3), False),

@@ -141,7 +141,9 @@ class _Tracer(fx.Tracer):
                 self._stack.pop()
         if m is self._loop.root.model:
             raise fx.proxy.TraceError("its top module has hooks, draws random numbers or branches on sizes")
-        return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
+        result: Any = self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
+        # A proxy would fail the caller's `isinstance(result, tuple)`, and the whole caller would repeat.
+        return tuple(result) if type(self.examples[result.node]) is tuple else result
 
     def create_node(
         self, kind: str, target: Any, args: Any, kwargs: Any, name: str | None = None, type_expr: Any = None

@@ -1,5 +1,6 @@
 """A convolution's weights and geometry as one value, which the passes rewrite and all samples share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,14 +42,20 @@ def convolve(values: Tensor, kernel: Kernel) -> Tensor:
     if (fused, channels_last) not in kernel.ready:
         weight = kernel.weight.to(dtype, memory_format=layout if channels_last else torch.contiguous_format)
         bias = None if kernel.bias is None else kernel.bias.to(dtype)
-        kernel.ready[fused, channels_last] = _pack(weight, g, values) if fused else weight, bias
+        kernel.ready[fused, channels_last] = pack(weight, g, values.shape) if fused else weight, bias
     weight, bias = kernel.ready[fused, channels_last]
 
     if not fused:
         geometry = g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups
         result = torch.convolution(values, weight, bias, *geometry)
         return result.relu_() if kernel.relu else result
-    rest: Any = g.stride, g.dilation, g.groups, "relu" if kernel.relu else "none", [], ""
+    return convolve_packed(values, weight, bias, g, relu=kernel.relu)
+
+
+def convolve_packed(
+    values: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, *, relu: bool
+) -> Tensor:
+    rest: Any = g.stride, g.dilation, g.groups, "relu" if relu else "none", [], ""
     if g.transposed:
         return torch.ops.mkldnn._convolution_transpose_pointwise(
             values, weight, bias, g.padding, g.output_padding, *rest
@@ -56,19 +63,24 @@ def convolve(values: Tensor, kernel: Kernel) -> Tensor:
     return torch.ops.mkldnn._convolution_pointwise(values, weight, bias, g.padding, *rest)
 
 
+def has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def _onednn_takes(values: Tensor, geometry: Geometry) -> bool:
     """Called directly, oneDNN keeps the weights packed between samples and applies the ReLU as it writes."""
     if not (values.is_cpu and values.ndim == 4 and geometry.groups == 1 and not any(geometry.output_padding)):
         return False
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+    if not has_onednn():
         return False
     if values.dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return values.dtype == torch.float32
 
 
-def _pack(weight: Tensor, g: Geometry, values: Tensor) -> Tensor:
-    rest = g.stride, g.dilation, g.groups, list(values.shape)
+def pack(weight: Tensor, g: Geometry, shape: Sequence[int]) -> Tensor:
+    """For inputs of this `shape`. With another, oneDNN may reorder the weights at each call, and slowly."""
+    rest = g.stride, g.dilation, g.groups, list(shape)
     if g.transposed:
         return torch.ops.mkldnn._reorder_convolution_transpose_weight(
             weight, g.padding, g.output_padding, *rest

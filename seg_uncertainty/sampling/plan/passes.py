@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from seg_uncertainty.models.spectral import WINOGRAD_KERNEL, SpectralConvolution, could_gain
+from seg_uncertainty.models.spectral import SpectralConvolution, could_gain
 from seg_uncertainty.sampling.plan.kernel import Geometry, Kernel, convolve
 from seg_uncertainty.sampling.plan.nodes import calls, facts, feeds_only, insert, replace
+from seg_uncertainty.sampling.plan.winograd import WinogradConvolution, suits_winograd
 
 _FORWARD = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -251,16 +252,12 @@ def use_spectra(graph: Graph) -> None:
         if _may_give_indices(node) or not before_indices.isdisjoint(node.users):
             before_indices.add(node)
         elif calls(node, convolve) and facts(node).random and _is_plain(node.meta["geometry"]):
-            if tuple(node.meta["kernel_size"]) == WINOGRAD_KERNEL and _has_wide_vectors():
-                continue
-            after, before = (facts(maps).shape for maps in (node, node.args[0]))
-            if after and before and could_gain((after[1], before[1], *node.meta["kernel_size"])):
+            after, before = (facts(maps).shape or (0, 0) for maps in (node, node.args[0]))
+            weight = after[1], before[1], *node.meta["kernel_size"]
+            if suits_winograd(weight):
+                node.target = convolve_winograd
+            elif could_gain(weight):
                 node.target = convolve_spectra
-
-
-def _has_wide_vectors() -> bool:
-    """With them, oneDNN's direct 3×3 convolution is the faster."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _may_give_indices(node: Node) -> bool:
@@ -273,10 +270,25 @@ def _is_plain(geometry: Geometry) -> bool:
     return {*geometry.stride, *geometry.dilation, geometry.groups} == {1} and not geometry.transposed
 
 
-def convolve_spectra(values: Tensor, kernel: Kernel) -> Tensor:
-    """Whether it pays depends on the size of the maps and on the precision, so that is decided here."""
+def _takes_spectra(values: Tensor, kernel: Kernel) -> bool:
     exact = values.dtype == kernel.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (values.is_cpu and exact and values.is_contiguous(memory_format=torch.channels_last)):
+    return values.is_cpu and exact and values.is_contiguous(memory_format=torch.channels_last)
+
+
+def convolve_winograd(values: Tensor, kernel: Kernel) -> Tensor:
+    """Whether it pays depends on the size of the maps and on the precision, so that is decided here."""
+    if not _takes_spectra(values, kernel):
+        return convolve(values, kernel)
+    key = "winograd", values.shape[2:]
+    if key not in kernel.ready:
+        kernel.ready[key] = WinogradConvolution.choose(kernel, values.shape, uses=_SPECTRUM_USES)
+    convolution = kernel.ready[key]
+    return convolve(values, kernel) if convolution is None else convolution(values)
+
+
+def convolve_spectra(values: Tensor, kernel: Kernel) -> Tensor:
+    """The same for a large kernel, with Fourier's spectra."""
+    if not _takes_spectra(values, kernel):
         return convolve(values, kernel)
     key = "spectrum", values.shape[2:]
     if key not in kernel.ready:

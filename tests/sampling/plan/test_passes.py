@@ -7,7 +7,8 @@ from torch import nn
 
 import seg_uncertainty as su
 from seg_uncertainty.models.spectral import SpectralConvolution
-from tests.sampling.support import Net, batch_norm, checked_plan, conv, images, samples_of
+from seg_uncertainty.sampling.plan.winograd import WinogradConvolution
+from tests.sampling.support import Net, batch_norm, checked_plan, conv, evaluator, images, samples_of
 
 
 def after_dropout(function, **layers):
@@ -130,7 +131,6 @@ def test_a_convolution_with_another_user_keeps_its_pointwise_one_apart():
 @pytest.fixture
 def spectra(monkeypatch):
     """The shape of each kernel whose spectrum is taken."""
-    monkeypatch.setattr("seg_uncertainty.sampling.plan.passes._has_wide_vectors", lambda: False)
     shapes, spectrum = [], SpectralConvolution.spectrum
     monkeypatch.setattr(
         SpectralConvolution, "spectrum", lambda self, w: shapes.append(w.shape) or spectrum(self, w)
@@ -142,7 +142,6 @@ def spectra(monkeypatch):
     ("shape", "options", "used"),
     [
         ((64, 43, 7), {}, True),
-        ((256, 128, 3), {"padding": 0}, True),
         ((64, 43, 7), {"dilation": 2}, False),
         ((64, 43, 7), {"stride": 2}, False),
         ((64, 44, 7), {"groups": 2}, False),
@@ -167,3 +166,58 @@ def test_segnet_basic_uses_spectra_only_after_its_last_pooling(spectra, monkeypa
     found = samples_of(model, flat := torch.ones(1, 3, 48, 64))
     monkeypatch.setattr("seg_uncertainty.sampling.plan.passes.could_gain", lambda _: False)
     torch.testing.assert_close(found, samples_of(model, flat), atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def winograd(monkeypatch):
+    """The shape of the maps in each call. It is used on maps of any size."""
+    monkeypatch.setattr("seg_uncertainty.sampling.plan.winograd._LEAST_GAIN", 0)
+    shapes, call = [], WinogradConvolution.__call__
+    monkeypatch.setattr(
+        WinogradConvolution, "__call__", lambda self, x: shapes.append(x.shape) or call(self, x)
+    )
+    return shapes
+
+
+def wide_net(outputs=64, **options):
+    torch.manual_seed(0)
+    layers = conv(3, 64), nn.Dropout(), conv(64, outputs, **options), batch_norm(outputs), nn.ReLU()
+    return Net(lambda n, x: F.interpolate(n.all(x), size=x.shape[2:]), all=nn.Sequential(*layers)).eval()
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({}, True),
+        ({"outputs": 67, "padding": 0}, True),
+        ({"outputs": 43}, False),
+        ({"dilation": 2}, False),
+        ({"stride": 2}, False),
+        ({"groups": 2}, False),
+    ],
+)
+def test_wide_3x3_convolutions_use_winograd(options, used, winograd):
+    checked_plan(wide_net(**options), images(size=(13, 22)), images(2))
+    assert bool(winograd) == used
+
+
+def test_winograd_follows_the_weights_at_any_budget(winograd):
+    net = wide_net()
+    samplers = [evaluator(net, samples=5, memory_budget=budget) for budget in (None, "250kB")]
+    for sampler in samplers:
+        sampler.predict(images())
+    net.all[2].weight.data.neg_()
+    expected = samples_of(net, images(), samples=5, plan=False)
+    winograd.clear()
+    for sampler in samplers:
+        torch.testing.assert_close(torch.cat(list(sampler.sample(images()))), expected, atol=1e-5, rtol=0)
+    assert len({shape[0] for shape in winograd}) > 1
+
+
+def test_segnet_uses_winograd_only_after_its_last_pooling():
+    torch.manual_seed(0)
+    model = su.create_model("segnet", num_classes=11).eval()
+    calls = [
+        call for call in checked_plan(model, images(size=(32, 40)), samples=2) if call.startswith("conv")
+    ]
+    assert calls == [*["convolve"] * 6, *["convolve_winograd"] * 12, "convolve"]

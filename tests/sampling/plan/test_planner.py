@@ -170,3 +170,14 @@ def test_a_refilled_input_buffer_gives_a_fresh_result():
     second = sampler.predict(buffer.copy_(images(seed=5)))
     assert torch.equal(second.probs, evaluator(small_net()).predict(images(seed=5)).probs)
     assert torch.equal(first.probs, kept)
+
+
+def test_a_fixed_module_that_gives_a_tuple_runs_once_when_its_caller_asks_for_the_type():
+    def stage(net, x):
+        output = net.pool(net.stem(x))
+        return (net.dropout(output[0]), *output[1:]) if isinstance(output, tuple) else net.dropout(output)
+
+    torch.manual_seed(0)
+    inner = Net(stage, stem=conv(3, 4), pool=nn.MaxPool2d(2, return_indices=True), dropout=nn.Dropout())
+    net = Net(lambda n, x: F.max_unpool2d(*n.stage(n.first(x)), [2, 2]), first=conv(3, 3), stage=inner)
+    assert checked_plan(net.eval()) == ["drop", "max_unpool2d", "output"]
