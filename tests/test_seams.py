@@ -52,7 +52,7 @@ def test_they_reach_the_files_the_metrics_and_the_page(added, data, tile):
         np.testing.assert_array_equal(results.labels(name), grey > 0.5)
         with np.load(f"out/maps/{name}.npz") as saved:
             assert sorted(saved) == ["confidence", "entropy", "light"]
-            np.testing.assert_allclose(saved["light"], grey - 0.5, atol=1e-6)
+            np.testing.assert_allclose(saved["light"], grey - 0.5, rtol=1e-3, atol=1e-6)
     grey, truth = (np.concatenate([pair[side].ravel() for pair in data.values()]) for side in range(2))
     # Half of its values are negative, and the low ones are the doubtful ones.
     expected = roc_auc_score((grey > 0.5) != truth, -grey)
@@ -93,7 +93,7 @@ def test_a_format_may_write_results_of_its_own_kind(added, data, monkeypatch):
     results, grey = su.evaluate(**options), data["b"][0]
     np.testing.assert_array_equal(np.load("out/labels/b.npy"), grey > 0.5)
     np.testing.assert_array_equal(results.labels("b"), grey > 0.5)
-    np.testing.assert_allclose(su.heatmaps("out", map="entropy").map("b", "light"), grey - 0.5, atol=1e-6)
+    np.testing.assert_allclose(su.heatmaps("out", map="entropy").map("b", "light"), grey - 0.5, rtol=1e-3, atol=1e-6)
     su.evaluate(**options | {"images": "images/a.npy", "overwrite": True})
     assert not list(results.path.rglob("b.*"))
 

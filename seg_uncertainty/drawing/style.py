@@ -30,7 +30,9 @@ class Style:
         if self.map == LABELS:
             return resize(self._with_labels(backdrop, view.flatten(values, VOID)), view.overlay_size)
         levels = self.scales[self.map].levels(view.flatten(values, np.nan))
-        return resize(blend(backdrop, levels, self.colormap, self.opacity), view.overlay_size)
+        blended = blend(backdrop, levels, self.colormap, self.opacity)
+        # The lowest bits of a photo would take half of a PNG's bytes. No value moves by more than 4.
+        return resize((blended & 0b11111000) | 0b100, view.overlay_size)
 
     def above_color_bar(self, picture: np.ndarray) -> np.ndarray:
         if self.map == LABELS:

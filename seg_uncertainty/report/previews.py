@@ -28,7 +28,7 @@ from seg_uncertainty.results.records import RunRecord, StyleRecord
 _WRONG = np.array([[0, 0, 0, 0], [255, 32, 32, 255]], np.uint8)
 _COLOR_BAR_WIDTH = 480
 # Of the JPEG previews.
-_IMAGE_QUALITY, _MAP_QUALITY = 80, 70
+_IMAGE_QUALITY, _MAP_QUALITY = 75, 70
 
 
 def with_style(run: RunRecord, options: StyleOptions, earlier: RunRecord | None = None) -> RunRecord:
@@ -135,13 +135,8 @@ def _draw_maps(
     blended = style.blend(picture, view, fields.maps[style.map] if run.maps else fields.labels)
     thumbnail = resize(blended, fit(view.overlay_size, THUMBNAIL_SIDE))
     write_image(folder.preview(name, "thumbnail"), thumbnail, _MAP_QUALITY)
-    write_image(folder.overlay(name), style.above_color_bar(view.number(_with_fewer_levels(blended))))
+    write_image(folder.overlay(name), style.above_color_bar(view.number(blended)))
     return content_of(folder.overlay(name))
-
-
-def _with_fewer_levels(picture: np.ndarray) -> np.ndarray:
-    """No value moves by more than 4. The lowest bits of a photo would take half of a PNG's bytes."""
-    return (picture & 0b11111000) | 0b100
 
 
 def _draw_slices(folder: ResultFolder, name: str, view: FlatView, source: ImageSource) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -36,6 +35,8 @@ class Dinov2Config:
 
 def read_dinov2(folder: Path, name: str) -> tuple[Dinov2Config, dict[str, Tensor]]:
     """The settings and the float32 weights, without any classifier's."""
+    import safetensors.torch  # `EpistemicEvaluator.predict` must work without it
+
     stored = json.loads((folder / "config.json").read_bytes())
     config = Dinov2Config(
         **{each.name: stored[each.name] for each in fields(Dinov2Config) if each.name in stored}

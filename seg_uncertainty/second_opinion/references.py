@@ -207,12 +207,12 @@ class References:
             )
         encoder = self.encoder
         features = [example.features.to(encoder.device) for example in examples]
-        bank = self._bank_without(without).half()
+        bank = self._bank_without(without)
         opinions = []
         for labels in zip(*(example.labels for example in examples), strict=True):
             probe = fit_probe(features, labels, self._classes, self.generator(), wary)
             opinions.append(
-                SecondOpinion(encoder.id, self.scale, bands, probe, bank, precision=encoder.precision)
+                SecondOpinion(encoder.id, self.scale, bands, probe, bank.half(), precision=encoder.precision)
             )
         return opinions
 

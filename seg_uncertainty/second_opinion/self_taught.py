@@ -64,7 +64,7 @@ class SelfTaught:
         return F.normalize(linear(features - self.center, self.directions.T) * self.whitening, dim=-1)
 
     def logits(self, features: Tensor, pictures: Tensor) -> Tensor:
-        """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features. `pictures` is on the CPU."""
+        """`(N, 2, K, CELLS²)`, the probe's and the vote's, for `(N, F)` features and CPU `pictures`."""
         rows = linear(features - self.center, self.directions.T)
         probe = (rows @ self.weights).unflatten(1, (-1, CELLS**2)) + self.biases[:, None]
         unit_rows = F.normalize(rows * self.whitening, dim=1)

@@ -133,8 +133,9 @@ def reference(samples):
 
 
 def assert_maps_close(found, expected):
+    """Either may have been rounded when it was stored."""
     for name in MAPS:
-        np.testing.assert_allclose(found[name], expected[name], atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(found[name], expected[name], rtol=2e-3, atol=2e-5, err_msg=name)
 
 
 def _main():

@@ -47,7 +47,7 @@ def test_each_mask_is_judged_by_a_probe_that_saw_neither_it_nor_its_neighbours(
     monkeypatch.setattr(Encoder, "features", lambda *given: encoded.append(1) or features(*given))
     monkeypatch.setattr(references, "fit_probe", lambda *given: lessons.append(given[1]) or fit(*given))
     results = su.audit(**data)
-    assert len(encoded) == 8
+    assert len(encoded) == 1 + 8  # the first tries the weights
     masks = [
         np.asarray(Image.open(tmp_path / f"masks/{seed:02}.png"))[7::14, 7::14].tolist() for seed in range(8)
     ]
@@ -193,7 +193,7 @@ def test_the_verdict_advises_only_masks_that_stand_out_and_names_a_shift(scans):
 
 
 def test_the_map_is_the_log_of_the_odds_and_is_not_scored_against_its_own_mask(scans):
-    assert np.unique(scans.map("added", "label_doubt")) == pytest.approx([0, np.log(0.7 / 0.15)])
+    assert np.unique(scans.map("added", "label_doubt")) == pytest.approx([0, np.log(0.7 / 0.15)], rel=1e-3)
     assert not scans.map("void", "label_doubt").any()
     assert "label_doubt" not in scans.metrics["error_detection"]
 

@@ -60,7 +60,7 @@ def predict(out="out", **options):
 
 
 def assert_gives(results, probs):
-    np.testing.assert_allclose(results.map("a", "confidence"), probs.max(axis=0), atol=1e-5)
+    np.testing.assert_allclose(results.map("a", "confidence"), probs.max(axis=0), rtol=1e-3, atol=1e-5)
     np.testing.assert_array_equal(results.labels("a"), probs.argmax(axis=0))
 
 
@@ -70,7 +70,7 @@ def test_the_variance_is_that_of_the_summed_samples():
     chunks = su.EpistemicEvaluator(network(), samples=12, flips="horizontal").sample(IMAGE)
     samples = summed(torch.cat(list(chunks)))[:, 0]
     assert samples.var(axis=0).max() > 0.01 and len(np.unique(ONE_PASS.argmax(axis=0))) == 3
-    np.testing.assert_allclose(results.map("a", "variance"), samples.var(axis=0).sum(axis=0), atol=1e-6)
+    np.testing.assert_allclose(results.map("a", "variance"), samples.var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6)
     assert_gives(results, samples.mean(axis=0))
     assert results.metrics["single_pass"]["miou"] == 1
     assert [each["name"] for each in results.run["classes"]] == CLASSES.split(",")
@@ -90,7 +90,7 @@ def test_saved_probabilities():
         Path(name).mkdir()
         np.save(f"{name}/a.npy", probs.astype(np.float32))
     results = predict(probabilities=list("abc"), **BY_INDEX)
-    np.testing.assert_allclose(results.map("a", "variance"), summed(folds).var(axis=0).sum(axis=0), atol=1e-6)
+    np.testing.assert_allclose(results.map("a", "variance"), summed(folds).var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6)
     assert_gives(predict("one", probabilities="a", **BY_INDEX), summed(folds[0]))
     audited = su.audit(probabilities="a", **BY_INDEX, **DATA, out="audited")
     np.testing.assert_array_equal(audited.labels("a"), summed(folds[0]).argmax(axis=0))
@@ -121,7 +121,7 @@ def test_a_calibration_brings_its_class_map():
         network(), samples=4, calibration=su.load_calibration("fit.safetensors")
     )
     expected = evaluator.predict(IMAGE).error_probability[0]
-    np.testing.assert_allclose(results.map("a", "error_probability"), expected, atol=1e-5)
+    np.testing.assert_allclose(results.map("a", "error_probability"), expected, rtol=1e-3, atol=1e-5)
     with pytest.raises(InputError, match="fitted with class_map"):
         predict("other", **NETWORK, samples=4, calibration="fit.safetensors", class_map="0=0,1=1,*=2")
 

@@ -90,7 +90,7 @@ def test_train_calibrate_and_predict_follow_each_other(scene):
     evaluator = su.EpistemicEvaluator(trained.model, samples=3, calibration=calibration)
     expected = evaluator.predict(trained.preprocess(np.asarray(Image.open(data["images"] / "im1.png"))))
     np.testing.assert_allclose(
-        results.map("im1", "error_probability"), expected.error_probability[0], atol=1e-5
+        results.map("im1", "error_probability"), expected.error_probability[0], rtol=1e-3, atol=1e-5
     )
 
 

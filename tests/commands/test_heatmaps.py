@@ -61,9 +61,9 @@ def test_redrawing_equals_drawing_for_every_kind_of_input(tmp_path, items):
 def test_one_value_has_one_colour_across_the_run(out, limits):
     heatmaps(out, limits=limits)
     first, second = (np.asarray(Image.open(out / f"overlays/{name}.png")) for name in "ab")
-    np.testing.assert_array_equal(first[:, :10], second[:, :10])  # both maps start at 0.002
-    np.testing.assert_array_equal(first[240:], second[240:])  # the colour bar
-    assert first[:240, -10:].mean() < second[:240, -10:].mean()
+    np.testing.assert_array_equal(first[:, :7], second[:, :7])  # both maps start at 0.002
+    np.testing.assert_array_equal(first[168:], second[168:])  # the colour bar
+    assert first[:168, -7:].mean() < second[:168, -7:].mean()
     scale = json.loads((out / "run.json").read_text())["scales"]["variance"]
     assert (scale["low"], scale["high"]) == pytest.approx((0.002, 0.102) if limits else (1e-4, 0.3), rel=0.02)
 

@@ -161,7 +161,7 @@ def test_onnx(pictures, tmp_path, then):
     results = su.predict(checkpoint=model, multilabel=True, classes=NAMES, out="all", **COMMON)
     expected = expit(pictures[1] / 255 @ graphs.weights().T)
     for own, probs in zip(results.by_class.values(), np.moveaxis(expected, -1, 0), strict=True):
-        np.testing.assert_allclose(own.map("b", "confidence"), np.maximum(probs, 1 - probs), atol=1e-5)
+        np.testing.assert_allclose(own.map("b", "confidence"), np.maximum(probs, 1 - probs), rtol=1e-3, atol=1e-5)
         np.testing.assert_array_equal(own.labels("b"), probs > 0.5)
 
 
@@ -173,7 +173,7 @@ def test_saved_folds(tmp_path, stored):
     options = {"probabilities": ["fold0.npy", "fold1.npy"], "images": "images/a.png", "tile": 16}
     results = su.predict(**options, multilabel=True, out="all")
     for own, probs in zip(results.by_class.values(), expit(logits).swapaxes(0, 1), strict=True):
-        np.testing.assert_allclose(own.map("a", "variance"), 2 * probs.var(axis=0), atol=1e-5)
+        np.testing.assert_allclose(own.map("a", "variance"), 2 * probs.var(axis=0), rtol=1e-3, atol=1e-5)
         np.testing.assert_array_equal(own.labels("a"), probs.mean(axis=0) > 0.5)
 
 

@@ -41,7 +41,7 @@ def test_the_chosen_map_orders_the_images_and_finds_the_regions(run, map):
     results = run(map, rank_by=map)
     doubt = {name: abs((map == "confidence") - results.map(name, map).astype(float)) for name in NAMES}
     expected = sorted(((np.nanmean(values), name) for name, values in doubt.items()), reverse=True)
-    assert [(pytest.approx(row["score"], abs=1e-6), row["name"]) for row in results.images] == expected
+    assert [(pytest.approx(row["score"], abs=2e-4), row["name"]) for row in results.images] == expected
     assert results.run["ranked_by"] == map and len(results.regions) >= 3
     for row in results.regions:
         assert 0.1 < row["score"] / row["pixels"] <= np.nanmax(doubt[row["name"]]) + 1e-5
@@ -78,8 +78,20 @@ def test_only_the_kept_maps_are_stored_and_shown(run, usual, capsys):
     assert "already done" not in capsys.readouterr().err
 
 
-def test_compact_maps_are_the_usual_ones_in_half_precision(run, usual):
-    results = run("compact", compact=True)
+def test_maps_are_rounded_by_default_and_the_figures_are_not(run, usual):
+    exact = run("exact", full_precision=True)
+    for name in NAMES:
+        for map in MAPS:
+            assert usual.map(name, map).dtype == np.float32
+            np.testing.assert_allclose(usual.map(name, map), exact.map(name, map), rtol=1e-3, atol=0)
+        assert not np.array_equal(usual.map(name, "entropy"), exact.map(name, "entropy"), equal_nan=True)
+    assert (usual.images, usual.metrics) == (exact.images, exact.metrics)
+    with pytest.raises(ValueError, match="give one of them"):
+        run("both", full_precision=True, compact=True)
+
+
+def test_compact_maps_are_the_exact_ones_in_half_precision(run):
+    results, usual = run("compact", compact=True), run("full", full_precision=True)
     for name in NAMES:
         for map in MAPS:
             np.testing.assert_array_equal(results.map(name, map), usual.map(name, map).astype(np.float16))

@@ -135,7 +135,7 @@ def test_a_changed_file_has_its_input_done_again_and_another_folder_is_refused(s
     assert "2 of 2 images already done" in capsys.readouterr().err
     changed = scene.fold("a", 1, ["im1"])["im1"]
     assert scene.saved("predict", "out", "a") == 0 and "1 of 2 images already done" in capsys.readouterr().err
-    np.testing.assert_allclose(scene.maps("im1")["confidence"], changed.amax(dim=0), atol=1e-6)
+    np.testing.assert_allclose(scene.maps("im1")["confidence"], changed.amax(dim=0), rtol=1e-3, atol=1e-6)
     scene.fold("b", 2)
     assert scene.saved("predict", "out", "b") == 1 and "probabilities" in capsys.readouterr().err
 

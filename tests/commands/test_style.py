@@ -31,7 +31,7 @@ def colour(results):
 
 def doubt_over_grey(opacity):
     top = 255 * np.array(colormaps["inferno"](1.0)[:3])
-    return pytest.approx(opacity * top + (1 - opacity) * GREY, abs=2)
+    return pytest.approx(opacity * top + (1 - opacity) * GREY, abs=5)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

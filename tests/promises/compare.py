@@ -13,6 +13,8 @@ from PIL import Image
 
 # Rounding in float32: a share of each value, and a smaller one of its map's largest.
 RELATIVE, OF_LARGEST = 1e-4, 5e-6
+# A result folder rounds its maps by this share.
+STORED = 1e-3
 # Where the samples agree, mutual information is rounding noise, and the error model takes its logarithm.
 NOISE = 5e-3
 # That noise also orders those pixels, up to a third of an example, in a ranking by variance or by mutual
@@ -58,11 +60,12 @@ def assert_same_arrays(found, promised):
     for name, values in promised.items():
         assert (found[name].dtype, found[name].shape) == (values.dtype, values.shape), name
         if values.dtype == np.float32:
+            relative = RELATIVE + (STORED if "maps/" in name else 0)
             least = OF_LARGEST * np.nanmax(np.abs(values))
             if "error_probability" in name:
-                assert np.isclose(found[name], values, RELATIVE, least, equal_nan=True).mean() > 0.9, name
+                assert np.isclose(found[name], values, relative, least, equal_nan=True).mean() > 0.9, name
                 least = NOISE
-            np.testing.assert_allclose(found[name], values, rtol=RELATIVE, atol=least, err_msg=name)
+            np.testing.assert_allclose(found[name], values, rtol=relative, atol=least, err_msg=name)
         else:
             np.testing.assert_array_equal(found[name], values, err_msg=name)
 

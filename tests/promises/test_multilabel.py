@@ -20,6 +20,7 @@ def predict(out):
         calibration=FOLDER / "calibration.safetensors",
         images=STORED / "0.1.0/data/images/0.png",
         samples=4,
+        full_precision=True,
         out=out,
     )
     maps = ("confidence", "variance", "error_probability")

@@ -47,7 +47,7 @@ def geotiff(folder, name, shape, **place):
 
 def new_run(out, *, identity=None, classes=CLASSES, ignore=0, maps=MAPS, **options):
     return ResultRun(
-        ResultOptions(out=out, **options),
+        ResultOptions(out=out, **{"full_precision": not options.get("compact")} | options),
         out,
         identity=identity or {"samples": 20},
         classes=classes,

@@ -98,7 +98,7 @@ def test_thin_and_wholly_void_pictures_are_written(tmp_path, shape):
         ("empty", "", ""),
     ]
     assert "NaN" not in (out / "records.jsonl").read_text()
-    assert Image.open(out / "overlays/full.png").width >= 320
+    assert Image.open(out / "overlays/full.png").width >= 224
 
 
 def test_tables_rank_and_box_what_was_planted(tmp_path):
