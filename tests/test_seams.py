@@ -93,7 +93,9 @@ def test_a_format_may_write_results_of_its_own_kind(added, data, monkeypatch):
     results, grey = su.evaluate(**options), data["b"][0]
     np.testing.assert_array_equal(np.load("out/labels/b.npy"), grey > 0.5)
     np.testing.assert_array_equal(results.labels("b"), grey > 0.5)
-    np.testing.assert_allclose(su.heatmaps("out", map="entropy").map("b", "light"), grey - 0.5, rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(
+        su.heatmaps("out", map="entropy").map("b", "light"), grey - 0.5, rtol=1e-3, atol=1e-6
+    )
     su.evaluate(**options | {"images": "images/a.npy", "overwrite": True})
     assert not list(results.path.rglob("b.*"))
 

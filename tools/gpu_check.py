@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Run the CUDA tests, compare the GPU's maps with the CPU's, and time the kernels and sampling.
+"""Run the CUDA tests, compare the GPU's maps with the CPU's, and time kernels, sampling and whole runs.
 
 It writes one table, row by row, and needs no network. The exit status is 1 if any row failed.
 A missed target of speed, or a textbook loop that could not run, is only noted.
@@ -29,6 +29,8 @@ TITLES = ("Check", "Passed", "Ours", "Beside", "Ratio", "Notes")
 # Sampling's speed over the faster textbook loop; the Triton variance's time over one read; and the
 # distance from the CPU's maps over another seed's.
 LEAST_SPEED, MOST_READS, MOST_ERROR = 3.0, 1.3, 0.05
+# In a whole run's share of wrong pixels, from the CPU's.
+MOST_CHANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,31 @@ def sampling(worker: Worker, options: Namespace) -> Iterator[Row]:
         )
 
 
+def folders(worker: Worker, options: Namespace) -> Iterator[Row]:
+    size = options.sizes[0]
+    found = worker.run(gpu_jobs.encoder_seconds, size, options.rounds, options.device)
+    yield Row(
+        f"The second opinion's encoder, {_text(size)}", bool(found.value), _ms(found), notes=(found.note,)
+    )
+    for command in ("evaluate", "audit"):
+        found, on_cpu = (
+            worker.run(gpu_jobs.folder_run, command, size, each) for each in (options.device, "cpu")
+        )
+        check, notes = f"Folder: {command} with a second opinion, {_text(size)}", (found.note, on_cpu.note)
+        if found.value is None or on_cpu.value is None:
+            yield Row(check, False, notes=notes)
+            continue
+        (seconds, errors), (cpu_seconds, cpu_errors) = found.value, on_cpu.value
+        yield Row(
+            check,
+            abs(errors - cpu_errors) < MOST_CHANGE,
+            f"{seconds:.1f} s, {errors:.1%} wrong",
+            f"the CPU {cpu_seconds:.1f} s, {cpu_errors:.1%} wrong",
+            f"{cpu_seconds / seconds:.2f}× the speed",
+            notes,
+        )
+
+
 def tests(worker: Worker, options: Namespace) -> Iterator[Row]:
     """Only files with such tests are collected, since the others may import packages that are not here."""
     worker.close()
@@ -141,7 +168,13 @@ def _size(text: str) -> list[int]:
 
 
 # Each part, and the share of the time by which it must end. What one does not use goes to the next.
-PARTS = {"kernels": (kernels, 0.2), "maps": (maps, 0.35), "sampling": (sampling, 0.65), "tests": (tests, 1.0)}
+PARTS = {
+    "kernels": (kernels, 0.15),
+    "maps": (maps, 0.3),
+    "sampling": (sampling, 0.55),
+    "folders": (folders, 0.75),
+    "tests": (tests, 1.0),
+}
 
 
 def parse(arguments: list[str] | None) -> Namespace:

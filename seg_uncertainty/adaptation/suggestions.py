@@ -11,7 +11,7 @@ from seg_uncertainty.calibration.expected import true_counts
 from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import VOID, LabelCode
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.windows import Window, evenly_spaced
+from seg_uncertainty.core.windows import Window, evenly_spaced, relative, whole, widened
 from seg_uncertainty.data.formats import ImageSource
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
@@ -24,6 +24,8 @@ from seg_uncertainty.training.examples import LabelReader
 # The first weights keep only this share once the mIoU between labels and suggestions is so far below 1.
 LEAST_KEPT, _FULL_CHANGE = 0.2, 0.1
 _COMPARED = 200
+# Where a teacher that had no masks or answers moves an outline, this many pixels of the move are undone.
+_OUTLINE_REACH = 2
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,12 @@ class _Suggestions:
             with self._references.decoder.open_for(item, image) as mask:
                 yield _Learnable(mask, self._unlearnable)
         else:
-            with self._teacher.open_labels(self._teacher.record(item.name), suggested=True) as saved:
-                yield _Learnable(_Saved(saved, self._code), self._unlearnable)
+            teacher, record = self._teacher, self._teacher.record(item.name)
+            with teacher.open_labels(record) as own, teacher.open_labels(record, suggested=True) as suggested:
+                labels: LabelReader = _Saved(suggested, self._code)
+                if "error_probability" not in record.maps:  # neither masks nor answers have taught
+                    labels = _WithOwnOutlines(_Saved(own, self._code), labels)
+                yield _Learnable(labels, self._unlearnable)
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,29 @@ class _Saved:
 
     def read(self, window: Window | None = None) -> np.ndarray:
         return self.code.decode(self.source.read(window)[0][..., 0])
+
+
+@dataclass(frozen=True)
+class _WithOwnOutlines:
+    """The suggestions, but the network's own label wherever that is suggested for a pixel nearby.
+
+    A teacher that learnt only from the network cannot know where an outline truly runs, and its smoothing
+    wears small objects away. A network that was taught that would draw them too small.
+    """
+
+    own: _Saved
+    suggested: LabelReader
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        shape = self.own.source.shape
+        window = window or whole(shape)
+        around = widened(window, _OUTLINE_REACH, shape)
+        own, suggested = self.own.read(around), self.suggested.read(around)
+        padded = np.pad(suggested, [(_OUTLINE_REACH,) * 2] * 2 + [(0, 0)] * (own.ndim - 2), mode="edge")
+        is_near = np.zeros(own.shape, bool)
+        for top, left in np.ndindex(2 * _OUTLINE_REACH + 1, 2 * _OUTLINE_REACH + 1):
+            is_near |= padded[top : top + own.shape[0], left : left + own.shape[1]] == own
+        return np.where(is_near, own, suggested)[relative(window, around)]
 
 
 @dataclass(frozen=True)

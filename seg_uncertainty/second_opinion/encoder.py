@@ -77,7 +77,7 @@ class Encoder:
         try:
             self._model = Dinov2(config, weights, device, PRECISIONS[self.precision])
             self.patch, self.width = self._model.patch, self._model.width
-            self.features(torch.zeros(1, 3, 1, 1), (1, 1))
+            list(self._model.layers(torch.zeros(1, 3, self.patch, self.patch, device=device), self._depths))
         except KeyError as error:
             raise InputError(
                 f"the encoder {name} lacks the weights {error.args[0]}; download it again"

@@ -47,7 +47,7 @@ def test_each_mask_is_judged_by_a_probe_that_saw_neither_it_nor_its_neighbours(
     monkeypatch.setattr(Encoder, "features", lambda *given: encoded.append(1) or features(*given))
     monkeypatch.setattr(references, "fit_probe", lambda *given: lessons.append(given[1]) or fit(*given))
     results = su.audit(**data)
-    assert len(encoded) == 1 + 8  # the first tries the weights
+    assert len(encoded) == 8
     masks = [
         np.asarray(Image.open(tmp_path / f"masks/{seed:02}.png"))[7::14, 7::14].tolist() for seed in range(8)
     ]

@@ -70,7 +70,9 @@ def test_the_variance_is_that_of_the_summed_samples():
     chunks = su.EpistemicEvaluator(network(), samples=12, flips="horizontal").sample(IMAGE)
     samples = summed(torch.cat(list(chunks)))[:, 0]
     assert samples.var(axis=0).max() > 0.01 and len(np.unique(ONE_PASS.argmax(axis=0))) == 3
-    np.testing.assert_allclose(results.map("a", "variance"), samples.var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(
+        results.map("a", "variance"), samples.var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6
+    )
     assert_gives(results, samples.mean(axis=0))
     assert results.metrics["single_pass"]["miou"] == 1
     assert [each["name"] for each in results.run["classes"]] == CLASSES.split(",")
@@ -90,7 +92,9 @@ def test_saved_probabilities():
         Path(name).mkdir()
         np.save(f"{name}/a.npy", probs.astype(np.float32))
     results = predict(probabilities=list("abc"), **BY_INDEX)
-    np.testing.assert_allclose(results.map("a", "variance"), summed(folds).var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(
+        results.map("a", "variance"), summed(folds).var(axis=0).sum(axis=0), rtol=1e-3, atol=1e-6
+    )
     assert_gives(predict("one", probabilities="a", **BY_INDEX), summed(folds[0]))
     audited = su.audit(probabilities="a", **BY_INDEX, **DATA, out="audited")
     np.testing.assert_array_equal(audited.labels("a"), summed(folds[0]).argmax(axis=0))

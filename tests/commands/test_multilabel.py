@@ -161,7 +161,9 @@ def test_onnx(pictures, tmp_path, then):
     results = su.predict(checkpoint=model, multilabel=True, classes=NAMES, out="all", **COMMON)
     expected = expit(pictures[1] / 255 @ graphs.weights().T)
     for own, probs in zip(results.by_class.values(), np.moveaxis(expected, -1, 0), strict=True):
-        np.testing.assert_allclose(own.map("b", "confidence"), np.maximum(probs, 1 - probs), rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(
+            own.map("b", "confidence"), np.maximum(probs, 1 - probs), rtol=1e-3, atol=1e-5
+        )
         np.testing.assert_array_equal(own.labels("b"), probs > 0.5)
 
 

@@ -75,7 +75,9 @@ def test_a_volumes_slices_share_a_batch(gpu, tmp_path, batches):
     expected = su.EpistemicEvaluator(options["model"], samples=3).predict(
         torch.tensor(voxels)[None, None, ..., 4]
     )
-    np.testing.assert_allclose(results.map("scan", "variance")[..., 4], expected.variance[0], rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(
+        results.map("scan", "variance")[..., 4], expected.variance[0], rtol=1e-3, atol=1e-6
+    )
 
 
 def test_a_run_resumed_on_another_kind_of_device_says_so(gpu, tmp_path, capsys):

@@ -14,4 +14,6 @@ def test_it_reads_back_with_the_same_maps(tmp_path):
     with np.load(FOLDER / "expected.npz") as promised:
         assert sorted(promised) == sorted(results.run["maps"])
         for name in promised:
-            np.testing.assert_allclose(results.map("0", name), promised[name], rtol=1e-3, atol=1e-4, err_msg=name)
+            np.testing.assert_allclose(
+                results.map("0", name), promised[name], rtol=1e-3, atol=1e-4, err_msg=name
+            )

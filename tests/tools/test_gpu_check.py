@@ -67,7 +67,7 @@ def test_the_whole_command_on_the_cpu(tmp_path):
     done = make(f"ARGS={' '.join(arguments)}")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = rows_of(tmp_path / "t.md")
-    assert len(rows) == 1 + 5 + 2 + 4 + 1 and all(row["Passed"] == "yes" for row in rows.values())
+    assert len(rows) == 1 + 5 + 2 + 4 + 3 + 1 and all(row["Passed"] == "yes" for row in rows.values())
     assert all(row["Ratio"] for name, row in rows.items() if ":" in name)
     assert rows["Sampling: unet, bf16, 32×32"]["Beside"].count(" ms") == 2
     assert rows["The CUDA tests"]["Notes"].startswith("1 passed, 1 deselected")
@@ -140,3 +140,11 @@ def test_a_worker_outlasts_an_error_a_crash_and_a_hang():
         assert worker.run(os.getpid) == Outcome(note="no time was left")
         worker.deadline = math.inf
         assert worker.run(os.getpid).value not in (None, first)
+
+
+@pytest.mark.slow
+def test_whole_runs_on_the_stand_in_agree_with_the_cpus(run, gpu, monkeypatch):
+    monkeypatch.setattr(gpu_jobs, "_PICTURES", 4)
+    monkeypatch.setattr("seg_uncertainty.second_opinion.probe._STEPS", (5, 5))
+    status, rows = run("--only", "folders")
+    assert status == 0 and len(rows) == 3, rows

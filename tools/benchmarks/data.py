@@ -1,6 +1,7 @@
 """The made-up network and inputs of the benchmarks. Libraries load on use, so a parent stays small."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,14 +17,32 @@ def tiny_network() -> Any:
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, CLASSES, 1))
 
 
-def write_encoder(folder: Path) -> None:
-    """A tiny DINOv2 with random weights."""
+def write_encoder(folder: Path, width: int = 16, depth: int = 1) -> None:
+    """A DINOv2 with random weights, and tiny unless it is given the default one's 384 and 12."""
     import torch
-    from transformers import Dinov2Config, Dinov2Model
+    from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, image_size=56)
-    Dinov2Model(config).save_pretrained(folder)
+    matrices = {"embeddings.patch_embeddings.projection": (width, 3, 14, 14)}
+    norms = ["layernorm"]
+    weights = {
+        "embeddings.cls_token": torch.zeros(1, 1, width),
+        "embeddings.position_embeddings": torch.zeros(1, 17, width),
+    }
+    for block in (f"encoder.layer.{index}" for index in range(depth)):
+        for part in ("attention.query", "attention.key", "attention.value", "output.dense"):
+            matrices[f"{block}.attention.{part}"] = (width, width)
+        matrices |= {f"{block}.mlp.fc1": (4 * width, width), f"{block}.mlp.fc2": (width, 4 * width)}
+        norms += [f"{block}.norm1", f"{block}.norm2"]
+        weights |= {f"{block}.layer_scale{number}.lambda1": torch.ones(width) for number in (1, 2)}
+    for name, shape in matrices.items():
+        weights |= {f"{name}.weight": 0.02 * torch.randn(shape), f"{name}.bias": torch.zeros(shape[0])}
+    for name in norms:
+        weights |= {f"{name}.weight": torch.ones(width), f"{name}.bias": torch.zeros(width)}
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "model.safetensors")
+    config = {"model_type": "dinov2", "num_hidden_layers": depth, "num_attention_heads": max(1, width // 64)}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def write_network(path: Path) -> None:
@@ -63,6 +82,28 @@ def write_raster(folder: Path, side: int) -> None:
             window = ((top, top + len(labels)), (0, side))
             image.write(pixels, window=window)
             mask.write(labels, 1, window=window)
+
+
+def write_volume(folder: Path, side: int) -> None:
+    """A cube in `images`, its mask in `masks`, and in `outputs` probabilities that are a little off."""
+    import nibabel
+    import numpy as np
+    from scipy.special import softmax
+
+    _make_folders(folder)
+    axes = np.ogrid[:side, :side, :side]
+    waves = np.stack(
+        [math.prod(np.sin(axis / period + period) for axis in axes) for period in (7, 13, 23)], -1
+    )
+    noise = np.random.default_rng(0).normal(0, 0.01, waves.shape)
+    volumes = {
+        "images": (1000 * (waves + noise)[..., 0]).astype(np.int16),
+        "masks": waves.argmax(axis=-1).astype(np.uint8),
+        "outputs": softmax(20 * np.roll(waves, 1, axis=0), axis=-1).astype(np.float32),
+    }
+    for name, values in volumes.items():
+        (folder / name).mkdir(exist_ok=True)
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / name / "scan.nii.gz")
 
 
 def write_slide(path: Path, slide: Path, copies: int) -> None:

@@ -4,6 +4,10 @@ import copy
 import importlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +16,16 @@ import seg_uncertainty as su
 from seg_uncertainty.core.hardware import resolve_device, without_tf32
 from seg_uncertainty.moments.backends import trial_failure
 from seg_uncertainty.sampling.masks import DropoutMasks
+from seg_uncertainty.second_opinion.encoder import Encoder
 from tools.benchmarks.contenders import CLASSES, Run, build, ours, variance_of
+from tools.benchmarks.data import tiny_network, write_encoder, write_pictures
 from tools.benchmarks.measure import interleaved, seconds
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MASKS = "seg_uncertainty.sampling.masks_triton"
 # A kernel is called this often between two waits for the device, so that its launch is hidden.
 _CALLS = 10
+_PICTURES = 16
 
 
 def trials(device: str) -> int:
@@ -90,6 +97,35 @@ def map_error(name: str, count: int, size: Sequence[int], device: str) -> float:
 
     fields = ("probs", "variance", "entropy", "mutual_information")
     return float(torch.stack([distance(found, f) / distance(other_seed, f) for f in fields]).max())
+
+
+def encoder_seconds(size: Sequence[int], rounds: int, device: str) -> float:
+    """For each picture of a batch, with an encoder of the default size."""
+    with TemporaryDirectory() as folder:
+        write_encoder(Path(folder), width=384, depth=12)
+        encoder = Encoder(folder, resolve_device(device))
+    pictures = torch.rand(_PICTURES, 3, *size)
+    job = partial(encoder.features, pictures, (size[0] // encoder.patch, size[1] // encoder.patch))
+    seconds(job)
+    return interleaved({"encoder": job}, rounds)["encoder"] / _PICTURES
+
+
+def folder_run(command: str, size: Sequence[int], device: str) -> tuple[float, float]:
+    """The seconds of a whole `evaluate --second-opinion` or `audit`, and the share of pixels that are wrong.
+
+    The network and the encoder are tiny, so this shows that all runs there, and what the rest costs.
+    """
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        write_encoder(folder / "encoder")
+        write_pictures(folder, _PICTURES, (size[0], size[1]))
+        options: dict[str, Any] = {name: folder / name for name in ("images", "masks", "out")}
+        options |= {"opinion_model": folder / "encoder", "classes": 3, "device": device}
+        if command == "evaluate":
+            torch.manual_seed(0)
+            options |= {"model": tiny_network(), "samples": 4, "second_opinion": True}
+        elapsed = seconds(partial(getattr(su, command), **options))
+        return elapsed, fmean(row["error_rate"] for row in su.open_results(folder / "out").images)
 
 
 def _textbook(model: nn.Module, count: int, precision: str, way: str) -> Run:

@@ -1,11 +1,10 @@
-"""How the commands' time and peak memory grow with the input, and what `predict` adds to its sampling.
+"""How the commands' time and peak memory grow with the input.
 
     raster                       one GeoTIFF against one ten times as large
     slide SLIDE                  a pyramid of 10 copies of a small slide against one of 100
     folder                       500 images against 5,000
     video                        a video of 200 frames against one of 2,000
     second-opinion               200 images against 2,000, with a tiny encoder
-    overhead IMAGES CHECKPOINT   the whole command against its sampling alone
     training                     steps on data outside the cache against data in it
 
 `raster`, `slide`, `folder` and `video` run a command with a tiny network, so that reading, tiling and writing
@@ -15,7 +14,6 @@ steps alone. It prints one line of JSON. Linux and macOS only.
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -141,73 +139,6 @@ def second_opinions(options: argparse.Namespace, scratch: Path) -> dict[str, Any
     return {"sizes": options.sizes, "small": small, "large": large, "memory_ratio": ratio}
 
 
-def sampling_seconds(options: argparse.Namespace, half: int) -> tuple[float, int, int]:
-    """Time `EpistemicEvaluator.predict`, warm, on every second one of the chosen images.
-
-    With `--one-pass` it is the network's bare pass, with no softmax.
-    Returns the seconds, the pixels that were sampled in them, and the pixels of the whole folder.
-    """
-    import torch
-
-    import seg_uncertainty as su
-    from seg_uncertainty.core.hardware import resolve_device
-    from seg_uncertainty.core.options.data import ImageOptions
-    from seg_uncertainty.data.formats import open_image
-    from seg_uncertainty.data.pairing import find_items
-
-    device, checkpoint = resolve_device(options.device), su.load_checkpoint(options.checkpoint)
-    model = checkpoint.model.to(device, memory_format=torch.channels_last)
-    evaluator = su.EpistemicEvaluator(model, samples=options.samples)
-    items = find_items(ImageOptions(images=options.images))
-    chosen = items[:: max(1, len(items) // (options.timed or len(items)))]
-    seconds, sampled, total = 0.0, 0, 0
-    for number, item in enumerate([items[0], *chosen[half::2]]):
-        with open_image(item.image) as source:
-            images = checkpoint.preprocess(source.read()[0])
-        padded = torch.nn.functional.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
-        padded = padded.to(device, memory_format=torch.channels_last)
-        start = time.perf_counter()
-        with torch.no_grad():
-            model(padded) if options.one_pass else evaluator.predict(images)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        if number:
-            seconds += time.perf_counter() - start
-            sampled += math.prod(images.shape[2:])
-    for item in items:
-        with open_image(item.image) as source:
-            total += math.prod(source.shape)
-    return seconds, sampled, total
-
-
-def overhead(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    """Half of the sampling is timed before the command and half after, in case the machine's speed drifts."""
-    before = in_new_process(sampling_seconds, options, 0)
-    command = timed_command(
-        *(
-            "predict",
-            "--checkpoint",
-            options.checkpoint,
-            "--images",
-            options.images,
-            "--out",
-            scratch / "out",
-        ),
-        *(["--one-pass"] if options.one_pass else ["--samples", options.samples]),
-        *(["--calibration", options.calibration] if options.calibration else []),
-        *("--device", options.device),
-    )
-    after = in_new_process(sampling_seconds, options, 1)
-    share = (before[1] + after[1]) / before[2]
-    sampling = (before[0] + after[0]) / share
-    return {
-        "predict": command,
-        "sampling_seconds": sampling,
-        "share_of_pixels_timed": share,
-        "time_ratio": command["seconds"] / sampling,
-    }
-
-
 def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """A cache of one image stands in for a data set many times its size. The cases take turns."""
     from unittest.mock import patch
@@ -248,19 +179,9 @@ def training(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts = parser.add_subparsers(dest="part", required=True)
-    raster, folder, whole = map(parts.add_parser, ("raster", "folder", "overhead"))
+    raster, folder = map(parts.add_parser, ("raster", "folder"))
     raster.add_argument("--sizes", type=int, nargs=2, default=[2048, 6477], help="the two rasters' sides")
     folder.add_argument("--sizes", type=int, nargs=2, default=[500, 5000], help="the two counts of images")
-    whole.add_argument("images", type=Path, help="a folder of pictures")
-    whole.add_argument("checkpoint", type=Path, help="a checkpoint that holds its architecture")
-    whole.add_argument(
-        "--timed",
-        type=int,
-        default=24,
-        help="time the sampling on about this many images (0: all) and scale up",
-    )
-    whole.add_argument("--one-pass", action="store_true", help="against the network's bare passes")
-    whole.add_argument("--calibration", type=Path, help="for the command alone")
     slide = parts.add_parser("slide")
     slide.add_argument("slide", type=Path, help="an SVS file that fits in memory")
     slide.add_argument("--sizes", type=int, nargs=2, default=[10, 100], help="the two counts of copies")
@@ -280,14 +201,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.set_defaults(samples=None)
     for part in (raster, folder):
         part.add_argument("--command", choices=("predict", "evaluate"), default="predict", help="what to run")
-    for part, samples in ((raster, 2), (folder, 2), (whole, 20)):
-        part.add_argument("--samples", type=int, default=samples, help="passes for each image")
+        part.add_argument("--samples", type=int, default=2, help="passes for each image")
         part.add_argument("--device", default="cpu", help="cpu or cuda")
 
 
 def run(options: argparse.Namespace) -> None:
     parts = {
-        "overhead": overhead,
         "training": training,
         "slide": slides,
         "video": videos,
