@@ -11,7 +11,7 @@ from typing import Any
 from seg_uncertainty.adaptation.folder import AdaptFolder, AdaptRecord
 from seg_uncertainty.adaptation.inputs import AdaptInputs, read_inputs
 from seg_uncertainty.adaptation.statistics import LEAST_SHIFT, renew_batch_norm
-from seg_uncertainty.adaptation.suggestions import share_to_keep, training_set
+from seg_uncertainty.adaptation.suggestions import Teacher, training_set
 from seg_uncertainty.adaptation.verification import Outcome, on_answers, on_masks
 from seg_uncertainty.calibration.calibration import AnyCalibration, as_calibration
 from seg_uncertainty.checkpoints.checkpoint import Checkpoint, write_checkpoint
@@ -63,7 +63,7 @@ def adapt_network(options: AdaptOptions) -> None:
             note("step 1 of 3: the second opinion labels the images")
             teacher = _teach(options, pipeline, inputs, folder, start)
             note("step 2 of 3: the network learns those labels")
-            _train(options, pipeline, inputs, teacher, start)
+            _train(options, pipeline, inputs, Teacher(teacher), start)
             weights = _write_weights(options, folder)
             note("step 3 of 3: scoring both networks")
             outcome, scored = _score(options, inputs, folder)
@@ -173,13 +173,13 @@ def _predict(options: PredictOptions, checkpoint: Path, out: Path) -> Results:
 
 
 def _train(
-    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, teacher: Results, start: Path
+    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, teacher: Teacher, start: Path
 ) -> None:
     names = {item.name for item in inputs.images}
     source = pipeline.source
     given = training_set(teacher, names, source.ignore, inputs.references, source.spec.class_map)
     recipe = training_options(options, source.members[0], start)
-    train_network(recipe.replace(keep_init=share_to_keep(teacher)), given)
+    train_network(recipe.replace(keep_init=teacher.share_to_keep()), given)
 
 
 def training_options(options: AdaptOptions, network: Checkpoint, start: Path) -> TrainOptions:
@@ -226,7 +226,7 @@ def _report(outcome: Outcome, folder: AdaptFolder, weights: Path | None) -> None
     say(outcome.sentence())
     say(
         f"The new network is {folder.training.model}"
-        + (f", and in your own form {weights}" if weights else "")
+        + (f". Its weights, in the form that you gave them in, are {weights}" if weights else "")
     )
     if outcome.verdict not in ("unverified", "unclear") or outcome.basis == "masks":
         return

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from seg_uncertainty.adaptation.outlines import REACH, EdgeStrengths, with_own_outlines
 from seg_uncertainty.calibration.expected import true_counts
 from seg_uncertainty.core.class_map import ClassMap
 from seg_uncertainty.core.classes import VOID, LabelCode
@@ -18,14 +19,14 @@ from seg_uncertainty.data.masks import MaskDecoder
 from seg_uncertainty.findings.pieces import blocks_of
 from seg_uncertainty.metrics.counts import folder_figures
 from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.records import ImageRecord
 from seg_uncertainty.training.dataset import Labelled
 from seg_uncertainty.training.examples import LabelReader
 
 # The first weights keep only this share once the mIoU between labels and suggestions is so far below 1.
 LEAST_KEPT, _FULL_CHANGE = 0.2, 0.1
-_COMPARED = 200
-# Where a teacher that had no masks or answers moves an outline, this many pixels of the move are undone.
-_OUTLINE_REACH = 2
+# The inputs that show how the teacher differs from the network, and the blocks of each.
+_COMPARED, _BLOCKS = 200, 8
 
 
 @dataclass(frozen=True)
@@ -36,43 +37,79 @@ class ReferenceSet:
     decoder: MaskDecoder
 
 
+class Teacher:
+    """The labels that a network is to learn, from a result folder with suggestions."""
+
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self._code = LabelCode(results.classes, None)
+        self._compared = evenly_spaced(sorted(results.records(), key=lambda record: record.name), _COMPARED)
+        # Only a teacher that had masks or answers gives that map.
+        is_self_taught = "error_probability" not in results.run_record.maps
+        self._drawn_too_large = self._edge_strengths().drawn_too_large() if is_self_taught else None
+
+    @contextmanager
+    def labels(self, record: ImageRecord) -> Iterator[LabelReader]:
+        with self._saved(record) as own, self._saved(record, suggested=True) as suggested:
+            if self._drawn_too_large is None:
+                yield suggested
+            else:
+                yield _WithOwnOutlines(own, suggested, self._drawn_too_large)
+
+    def share_to_keep(self) -> float:
+        """Of the first weights. Training always costs some of what a network knew, so it must be worth that.
+
+        The less the teacher's labels differ from the network's, the more is kept.
+        """
+        classes = len(self.results.classes)
+        counts = torch.zeros(3, classes, dtype=torch.float64)
+        for record in self._compared:
+            with self._saved(record) as own, self.labels(record) as taught:
+                for block in _compared_blocks(record):
+                    before, after = (torch.tensor(each.read(block)).long() for each in (own, taught))
+                    counts += true_counts(before, after, classes)
+        change = 1 - float(np.nan_to_num(folder_figures(counts.numpy())[1], nan=1))
+        return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
+
+    def input_of(self, record: ImageRecord) -> Item:
+        if (item := self.results.find_input(record)) is None:
+            raise InputError(f"{record.file} changed while it was in use; add --overwrite to start again")
+        return item
+
+    def _edge_strengths(self) -> EdgeStrengths:
+        strengths = EdgeStrengths(len(self.results.classes))
+        for record in self._compared:
+            with self._saved(record) as own, self.input_of(record).open() as image:
+                for block in _compared_blocks(record):
+                    strengths.add(own.read(block), image.read(block)[0])
+        return strengths
+
+    @contextmanager
+    def _saved(self, record: ImageRecord, *, suggested: bool = False) -> Iterator["_Saved"]:
+        with self.results.open_labels(record, suggested=suggested) as source:
+            yield _Saved(source, self._code)
+
+
+def _compared_blocks(record: ImageRecord) -> list[Window]:
+    return evenly_spaced(list(blocks_of(record.shape)), _BLOCKS)
+
+
 def training_set(
-    teacher: Results,
+    teacher: Teacher,
     names: Collection[str],
     ignore: int | None,
     references: ReferenceSet | None = None,
     class_map: ClassMap | None = None,
 ) -> Labelled:
     """The teacher's inputs of these names, and at most as many references."""
-    items = []
-    for record in sorted(teacher.records(), key=lambda record: record.name):
-        if record.name in names:
-            if (item := teacher.find_input(record)) is None:
-                raise InputError(f"{record.file} changed while it was in use; add --overwrite to start again")
-            items.append(item)
+    records = sorted(teacher.results.records(), key=lambda record: record.name)
+    items = [teacher.input_of(record) for record in records if record.name in names]
     if not items:
-        raise InputError(
-            f"no image is left to learn from; {teacher.path / 'run.json'} lists those that failed"
-        )
+        listing = teacher.results.path / "run.json"
+        raise InputError(f"no image is left to learn from; {listing} lists those that failed")
     if references:
         items += evenly_spaced(references.items, len(items))
     return Labelled(items, _Suggestions(teacher, ignore, references, class_map), class_map)
-
-
-def share_to_keep(teacher: Results) -> float:
-    """Of the first weights. Training always costs some of what a network knew, so it must be worth that.
-
-    The less the teacher's suggestions differ from the network's labels, the more is kept.
-    """
-    code, classes = LabelCode(teacher.classes, None), len(teacher.classes)
-    counts = torch.zeros(3, classes, dtype=torch.float64)
-    for record in evenly_spaced(sorted(teacher.records(), key=lambda record: record.name), _COMPARED):
-        with teacher.open_labels(record) as own, teacher.open_labels(record, suggested=True) as suggested:
-            for block in blocks_of(own.shape):
-                before, after = (_Saved(each, code).read(block) for each in (own, suggested))
-                counts += true_counts(torch.tensor(before).long(), torch.tensor(after).long(), classes)
-    change = 1 - float(np.nan_to_num(folder_figures(counts.numpy())[1], nan=1))
-    return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
 
 
 class _Suggestions:
@@ -80,15 +117,14 @@ class _Suggestions:
 
     def __init__(
         self,
-        teacher: Results,
+        teacher: Teacher,
         ignore: int | None,
         references: ReferenceSet | None,
         class_map: ClassMap | None,
     ) -> None:
         self._teacher, self._references = teacher, references
-        self.classes = teacher.classes
+        self.classes = teacher.results.classes
         self.ignore = ignore
-        self._code = LabelCode(self.classes, None)
         # A class that no output goes into cannot be learnt.
         groups = class_map.groups if class_map else []
         self._unlearnable = [label for label, outputs in enumerate(groups) if not outputs]
@@ -99,11 +135,7 @@ class _Suggestions:
             with self._references.decoder.open_for(item, image) as mask:
                 yield _Learnable(mask, self._unlearnable)
         else:
-            teacher, record = self._teacher, self._teacher.record(item.name)
-            with teacher.open_labels(record) as own, teacher.open_labels(record, suggested=True) as suggested:
-                labels: LabelReader = _Saved(suggested, self._code)
-                if "error_probability" not in record.maps:  # neither masks nor answers have taught
-                    labels = _WithOwnOutlines(_Saved(own, self._code), labels)
+            with self._teacher.labels(self._teacher.results.record(item.name)) as labels:
                 yield _Learnable(labels, self._unlearnable)
 
 
@@ -118,25 +150,16 @@ class _Saved:
 
 @dataclass(frozen=True)
 class _WithOwnOutlines:
-    """The suggestions, but the network's own label wherever that is suggested for a pixel nearby.
-
-    A teacher that learnt only from the network cannot know where an outline truly runs, and its smoothing
-    wears small objects away. A network that was taught that would draw them too small.
-    """
-
     own: _Saved
-    suggested: LabelReader
+    suggested: _Saved
+    drawn_too_large: np.ndarray
 
     def read(self, window: Window | None = None) -> np.ndarray:
         shape = self.own.source.shape
         window = window or whole(shape)
-        around = widened(window, _OUTLINE_REACH, shape)
-        own, suggested = self.own.read(around), self.suggested.read(around)
-        padded = np.pad(suggested, [(_OUTLINE_REACH,) * 2] * 2 + [(0, 0)] * (own.ndim - 2), mode="edge")
-        is_near = np.zeros(own.shape, bool)
-        for top, left in np.ndindex(2 * _OUTLINE_REACH + 1, 2 * _OUTLINE_REACH + 1):
-            is_near |= padded[top : top + own.shape[0], left : left + own.shape[1]] == own
-        return np.where(is_near, own, suggested)[relative(window, around)]
+        around = widened(window, REACH, shape)
+        labels = with_own_outlines(self.own.read(around), self.suggested.read(around), self.drawn_too_large)
+        return labels[relative(window, around)]
 
 
 @dataclass(frozen=True)

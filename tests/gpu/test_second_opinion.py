@@ -68,7 +68,7 @@ def test_the_probe_is_fitted_there_and_known_tiles_wait_for_nothing(tmp_path, ba
     batches.clear()
     with gpu.counting() as counts:
         read(whole(volume.shape))
-    assert not batches and counts.downloads == 0
+    assert not batches and counts.waited["download"] == 0
 
 
 def test_only_the_features_that_were_not_kept_are_encoded_and_in_one_pass(tmp_path, batches, gpu):

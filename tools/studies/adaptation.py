@@ -25,7 +25,7 @@ import seg_uncertainty as su
 from seg_uncertainty.adaptation.adapt import training_options
 from seg_uncertainty.adaptation.folder import AdaptFolder
 from seg_uncertainty.adaptation.statistics import renew_batch_norm
-from seg_uncertainty.adaptation.suggestions import LEAST_KEPT, share_to_keep, training_set
+from seg_uncertainty.adaptation.suggestions import LEAST_KEPT, Teacher, training_set
 from seg_uncertainty.checkpoints.checkpoint import write_checkpoint
 from seg_uncertainty.core.options.adaptation import AdaptOptions
 from seg_uncertainty.core.options.run import PredictOptions
@@ -191,10 +191,10 @@ class Study:
             train.train_network(recipe.replace(masks=own.path / "labels"))
         else:
             folder = self.teacher(case, method)
-            teacher = su.open_results(folder.teacher)
-            labelled = training_set(teacher, teacher.stored_names(), original.ignore_index)
+            teacher = Teacher(su.open_results(folder.teacher))
+            labelled = training_set(teacher, teacher.results.stored_names(), original.ignore_index)
             start = folder.renewed if folder.renewed.exists() else folder.original
-            train.train_network(recipe.replace(init=start, keep_init=share_to_keep(teacher)), labelled)
+            train.train_network(recipe.replace(init=start, keep_init=teacher.share_to_keep()), labelled)
         return su.load_checkpoint(options.out)
 
     def scores(self, name: str, method: str, seed: int) -> dict[str, float]:
