@@ -27,6 +27,11 @@ not_in_nav: |
 nav:
   - Home: index.md
   - tutorial.md
+  - Walk-throughs:
+      - borrowed-network.md
+      - nnunet.md
+      - land-cover.md
+      - counting.md
   - Your field:
       - photos.md
       - scans.md
