@@ -149,7 +149,7 @@ def test_a_land_cover_map():
         assert holds(row["area"], 100 * (truth == index).sum()) and not holds(row["area"], row["mapped_area"])
     assert Path("check/questions.geojson").is_file()
     page = Path("check/assessment.html").read_text(encoding="utf-8")
-    assert all(words in page for words in ("Pixel accuracy", "Precision", "Recall", "True area"))
+    assert all(words in page for words in ("Pixel accuracy", "Precision", "Recall", "Estimated area"))
 
 
 def test_counting(monkeypatch):

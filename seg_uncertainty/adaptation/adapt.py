@@ -19,7 +19,7 @@ from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.networks import load_trained
 from seg_uncertainty.checkpoints.original_form import write_in_original_form
-from seg_uncertainty.core.console import counted, note, say
+from seg_uncertainty.core.console import counted, note, say, without_setup_notes
 from seg_uncertainty.core.errors import FilesFailedError, InputError, RequirementError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.job import as_identity, resumed_options
@@ -62,7 +62,7 @@ def adapt_network(options: AdaptOptions) -> None:
             start = _write_start(options, pipeline, inputs, folder)
             note("step 1 of 3: the second opinion labels the images")
             teacher = _teach(options, pipeline, inputs, folder, start)
-            note("step 2 of 3: the network learns those labels")
+            note("step 2 of 3: the network learns from the suggestions")
             _train(options, pipeline, inputs, Teacher(teacher), start)
             weights = _write_weights(options, folder)
             note("step 3 of 3: scoring both networks")
@@ -167,7 +167,7 @@ def _teach(
 def _predict(options: PredictOptions, checkpoint: Path, out: Path) -> Results:
     """Without its summary. Files that fail are reported at the end."""
     options = options.replace(checkpoint=(checkpoint,), out=out, overwrite=False, **_NO_ADDED_DROPOUT)
-    with redirect_stdout(io.StringIO()), suppress(FilesFailedError):
+    with redirect_stdout(io.StringIO()), without_setup_notes(), suppress(FilesFailedError):
         predict_folder(options)
     return Results(out)
 
@@ -179,7 +179,8 @@ def _train(
     source = pipeline.source
     given = training_set(teacher, names, source.ignore, inputs.references, source.spec.class_map)
     recipe = training_options(options, source.members[0], start)
-    train_network(recipe.replace(keep_init=teacher.share_to_keep()), given)
+    with without_setup_notes():
+        train_network(recipe.replace(keep_init=teacher.share_to_keep()), given)
 
 
 def training_options(options: AdaptOptions, network: Checkpoint, start: Path) -> TrainOptions:

@@ -120,8 +120,8 @@ def _answers(path: Path | None, pipeline: Pipeline, items: list[Item]) -> list[A
     known = [answer for answer in answers if answer.name in names]
     if not known:
         raise InputError(
-            f"{path} is about other images, such as {answers[0].name[:100]}; give the --images that were "
-            "mapped for `ask`"
+            f"{path} is about other images, such as {answers[0].name[:100]}; give the --images that `ask` "
+            "drew its points from"
         )
     if len(known) < len(answers):
         note(f"left out of {path}: {counted(len(answers) - len(known), 'answer')} about other images")

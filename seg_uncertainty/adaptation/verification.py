@@ -49,7 +49,7 @@ class Outcome(BaseModel):
         miou = self.miou
         if miou is None or miou.difference is None:
             return "The gain is unverified: there are no masks or answers to score the new network on."
-        basis = counted(self.scored, "labelled image" if self.basis == "masks" else "answer")
+        basis = counted(self.scored, "validation image" if self.basis == "masks" else "answer")
         figures = f"on {basis}, the mIoU went from {miou.before:.3f} to {miou.after:.3f}"
         if miou.low is None:
             return f"The gain is unverified, as there is too little for an interval: {figures}."
@@ -131,7 +131,7 @@ def _labels_at(results: Results, answers: Sequence[Answer]) -> np.ndarray:
 def _pixel_of(answer: Answer, record: ImageRecord) -> Window:
     if len(answer.index) != len(record.shape) or np.greater_equal(answer.index, record.shape).any():
         raise InputError(
-            f"the point {answer.id[:60]} lies outside {record.file}; give the images that were mapped for "
-            "`ask`, with the same options"
+            f"the point {answer.id[:60]} lies outside {record.file}; give the images that `ask` drew its "
+            "points from, with the same options"
         )
     return tuple(slice(at, at + 1) for at in answer.index)

@@ -59,7 +59,7 @@ class Audit(Inspection):
         note = (
             "Patches that look like another class than the mask gives, scored by their squared doubt, summed."
         )
-        errors = RegionList("label-error", "Likely label errors", note, "label_errors.csv")
+        errors = RegionList("label-error", "Likely errors in the masks", note, "label_errors.csv")
         return PageParts(
             _verdict(results),
             "suspicion",
@@ -87,7 +87,7 @@ def _verdict(results: Results) -> list[str]:
     """The first sentence is the headline."""
     metrics = results.metrics
     if not (metrics and metrics["pixels"]):
-        return ["No pixel is labelled, so there is nothing to audit.", "Check the masks and the void label."]
+        return ["The masks are all void, so there is nothing to audit.", "Check the masks and --ignore."]
     names, high, shifts = [], 0, []
     for record in results.records():
         if record.columns.score is not None:
@@ -98,33 +98,34 @@ def _verdict(results: Results) -> list[str]:
     masks = counted(len(names), "mask")
     if len(names) < FEWEST_MASKS:
         sentences = [
-            f"Masks are held against one another, and {masks} cannot show what is usual.",
+            f"Masks are compared with one another, and {masks} cannot show what is usual.",
             f"Give {FEWEST_MASKS} or more, and better dozens. The disputed places are in label_errors.csv.",
         ]
     else:
         advice = f" Look first at {', '.join(names[: min(high, _NAMED)])}." if high else ""
         sentences = [
             f"{high:,} of {masks} {'stands' if high == 1 else 'stand'} out from the others.",
-            f"That takes a suspicion of {STANDS_OUT} or more, where a typical mask has about 1.{advice}",
+            f"A mask stands out at a suspicion of {STANDS_OUT} or more. A typical one has about 1.{advice}",
         ]
     sentences += shifts[:_NAMED]
     if len(shifts) > _NAMED:
         sentences.append(f"In all, {len(shifts):,} masks seem shifted; images.csv says how far.")
     if "probabilities" in results.run_record.identity:
         sentences.append(
-            "The judge is the given probabilities, which must not have been fitted to these masks."
+            "Each mask is compared with the saved output of a network, which must not have been trained on "
+            "these masks."
         )
     else:
         sentences.append(
-            "The judge of each mask is a second opinion that learnt from other images of the set."
+            "Each mask is compared with a second opinion that learnt from other images of the set."
         )
     sentences.append(
-        f"It agrees with {metrics['pixel_accuracy']:.1%} of the labelled pixels, at an mIoU of "
+        f"It agrees with {metrics['pixel_accuracy']:.1%} of the scored pixels, at an mIoU of "
         f"{metrics['miou']:.3f}. Where it does not, either may be wrong."
     )
     if poor := [row["name"] for row in metrics["classes"] if row["pixels"] and row["iou"] < _POOR_IOU]:
         sentences.append(
-            f"It is a poor judge of {some(poor, 10)}, with an IoU under {_POOR_IOU}: there, right labels may "
+            f"It is poor at finding {some(poor, 10)}, with an IoU under {_POOR_IOU}: there, right masks may "
             "stand out and wrong ones pass."
         )
     return sentences

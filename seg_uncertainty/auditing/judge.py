@@ -78,8 +78,9 @@ class CrossFitted(Pipeline):
     def try_out(self, items: Sequence[Item]) -> Description:
         if len(items) < FOLDS:
             raise InputError(
-                f"audit judges each mask by what the others teach, which takes {FOLDS} images or more, and "
-                f"{self._options.images} has {len(items)}; add some, or give a model's --probabilities"
+                "audit checks each mask with a second opinion that learns from the others, which takes "
+                f"{FOLDS} images or more, and {self._options.images} has {len(items)}; add some, or give a "
+                "network's --probabilities"
             )
         self._items, self._encoder = items, load_encoder(self._options, self.device)
         self.identity |= {"second_opinion": self._encoder.id.sha256, "seed": self._options.seed}
@@ -114,11 +115,12 @@ def _check_folds(references: References, problem: int, names: Sequence[str]) -> 
     folds = references.folds_of_classes(problem)
     if len(set().union(*folds)) < 2:
         raise InputError(
-            f"only {counted(references.images, 'image')}, all neighbours, could be read and had labels, so "
-            "no others can judge them; add some, or give a model's --probabilities"
+            f"only {counted(references.images, 'image')}, all neighbours, could be read and had masks that "
+            "are not all void, so there are no others to learn from; add some, or give a network's "
+            "--probabilities"
         )
     if rare := [name for name, own in zip(names, folds, strict=True) if len(own) == 1]:
         warn(
             f"only one of the {FOLDS} folds, in the order of the images' names, teaches {some(rare)}; the "
-            "others cannot vouch for that, so right labels of it will be listed as errors"
+            "others cannot vouch for that, so right masks of it will be listed as errors"
         )

@@ -105,7 +105,7 @@ class Estimator:
             return f"the calibration could test itself on {tested}, and needs {LEAST_IMAGES}"
         pixels, right = self._true[:, :2].sum(axis=(0, 2))
         if pixels - right < LEAST_ERRORS or right < LEAST_RIGHT * pixels:
-            return "the calibration's images were labelled almost all rightly, or almost all wrongly"
+            return "the labels of the calibration's images were almost all right, or almost all wrong"
         return None
 
     def error_rate(self, counts: np.ndarray, unfamiliar: bool) -> Interval:

@@ -57,7 +57,7 @@ def check_risk(risk: float | None, images: int | None = None, copies: int = 0) -
     if images is not None and images <= needed:
         besides = f", not counting {copies} near copies" if copies else ""
         raise InputError(
-            f"a risk of {risk:g} needs at least {needed + 1} labelled images ({needed} for the label sets "
+            f"a risk of {risk:g} needs at least {needed + 1} images with masks ({needed} for the label sets "
             f"alone, and one to fit the rest), and there are {images}{besides}; add images or raise the risk"
         )
 
@@ -128,7 +128,9 @@ class CalibrationFitter:
         """The `opinion` is kept if it helps, or with `keep`. For `novelties`, see `fit_familiarity`."""
         images = [image for image in self.images if image.labelled.seen]
         if not images:
-            raise InputError("there is no labelled pixel to calibrate on; check the masks and the void label")
+            raise InputError(
+                "the masks are all void, so there is nothing to calibrate on; check the masks and --ignore"
+            )
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             numbers = group_near_copies([image.sketch for image in images])
             groups = [[images[number] for number in group] for group in numbers]

@@ -20,7 +20,7 @@ from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.model_factory import GivenNetwork, call_factory
 from seg_uncertainty.core.atomic import check_writable
 from seg_uncertainty.core.classes import ClassTable
-from seg_uncertainty.core.console import note
+from seg_uncertainty.core.console import note, setup_note
 from seg_uncertainty.core.errors import InputError, ModelError
 from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.normalization import Normalization
@@ -53,11 +53,11 @@ def given_spec(options: InputOptions) -> InputSpec:
 
 def note_feeding(path: Path, spec: InputSpec, *, assumed: bool) -> None:
     advice = " (assumed; set it with --normalization, or --mean and --std)" if assumed else ""
-    note(f"{path}: normalisation: {spec.scaling}{advice}")
+    setup_note(f"{path}: normalisation: {spec.scaling}{advice}")
     if sides := fixed_sides(spec.resize):
-        note(f"{path}: images are resized to {' by '.join(map(str, sides))} for the network")
+        setup_note(f"{path}: images are resized to {' by '.join(map(str, sides))} for the network")
     elif spec.resize:
-        note(f"{path}: images are resized for the network, to {spec.resize}")
+        setup_note(f"{path}: images are resized for the network, to {spec.resize}")
 
 
 def load_network(
@@ -175,7 +175,7 @@ def _interface(member: Checkpoint) -> dict[str, object]:
     return {
         "classes": list(zip(member.classes.ids, member.classes.names, strict=True)),
         "overlap of classes": member.classes.overlap,
-        "void label": member.ignore_index,
+        "void value": member.ignore_index,
         **member.spec.shared_by_members(),
         "spatial dimensions": spatial_dims(member.model),
     }

@@ -69,9 +69,12 @@ class ClassMap:
     @property
     def summary(self) -> str:
         dropped = sum(id is None for _, id in self.rows)
-        text = f"{len(self.rows) - dropped} of {len(self.rows)} outputs go into {len(self.classes)} classes"
+        text = (
+            f"the class map uses {len(self.rows) - dropped} of the network's {len(self.rows)} outputs, for "
+            f"{len(self.classes)} classes"
+        )
         lacking = [name for name, group in zip(self.classes, self.groups, strict=True) if not group]
-        return f"{text}; none goes into {', '.join(lacking):.200}" if lacking else text
+        return f"{text}; no output gives {', '.join(lacking):.200}" if lacking else text
 
     def add_up(self, logits: "Tensor") -> "Tensor":
         """`(N, classes, *spatial)` logits, whose softmax is the summed probabilities, scaled to sum to 1."""
@@ -150,7 +153,7 @@ def _index_of(output: str, outputs: ClassTable) -> int:
         advice += f", or one of its names ({', '.join(outputs):.300})"
     elif not is_number:
         advice = f"its outputs have no names, so {advice}"
-    raise InputError(f"the class map names the output {output[:60]!r}, which the model lacks; {advice}")
+    raise InputError(f"the class map names the output {output[:60]!r}, which the network lacks; {advice}")
 
 
 def _has_names(outputs: ClassTable) -> bool:

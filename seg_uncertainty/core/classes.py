@@ -44,7 +44,9 @@ class ClassTable(Sequence[str]):
             if count > 1:
                 raise InputError(f"the class {what} {value!r} appears {count} times; each must be unique")
         if not all(0 <= value < 2**16 - 1 for value in self.ids):
-            raise InputError("class ids must lie between 0 and 65534; give a void label with --ignore")
+            raise InputError(
+                "class ids must lie between 0 and 65534; give the value that means void with --ignore"
+            )
 
     @classmethod
     def of(cls, classes: "int | Iterable[str] | Mapping[int, str]") -> "ClassTable":
@@ -199,10 +201,13 @@ def count_advice(outputs: int, classes: ClassTable, ignore: int | None) -> str:
         return "overlapping classes need one output each, and a class that is named background has none"
     if ignore is not None and outputs == len(classes) + 1 and ignore in range(outputs):
         return (
-            f"if one of its outputs is for the void label {ignore}, count that too: give --classes "
+            f"if one of its outputs is for the void value {ignore}, count that too: give --classes "
             f"{outputs}, or a table that has a row for it"
         )
-    return "list a class for each of its outputs, background included, and give a void label separately"
+    return (
+        "list a class for each of its outputs, background included, and give the value that means void "
+        "separately"
+    )
 
 
 def _check_count(count: int, overlap: bool = False) -> None:

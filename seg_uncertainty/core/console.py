@@ -2,18 +2,36 @@
 
 import errno
 import sys
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 from seg_uncertainty.core.errors import SegUncertaintyError
 
+_setup_is_known = ContextVar("setup_is_known", default=False)
+
 
 def note(message: str) -> None:
     """Print one line to stderr, above any progress bar. A file's name cannot steer the terminal."""
     tqdm.write(_printable(" ".join(part.strip() for part in message.splitlines())), file=sys.stderr)
+
+
+def setup_note(message: str) -> None:
+    """A note on how the network is run, which a command of several steps gives only once."""
+    if not _setup_is_known.get():
+        note(message)
+
+
+@contextmanager
+def without_setup_notes() -> Iterator[None]:
+    token = _setup_is_known.set(True)
+    try:
+        yield
+    finally:
+        _setup_is_known.reset(token)
 
 
 def say(line: str) -> None:

@@ -82,7 +82,7 @@ class Prediction:
 
     @property
     def maps(self) -> dict[str, Tensor]:
-        """Each `(B, *spatial)` map that is present, by name: what folders store and metrics judge."""
+        """Each `(B, *spatial)` map that is present, by name: what result folders store and metrics score."""
         present = tensors_of(self)
         if self.label_sets is not None:
             present["set_size"] = self.label_sets.sum(dim=1, dtype=torch.float32)

@@ -133,7 +133,9 @@ def _regions(labels: dict[str, Any]) -> list[ClassRow]:
             value for value in map(integer, values) if value is not None and 0 <= value < 2**16 - 1
         )
         if not region or len(region) < len(values):
-            raise InputError(f"{where} must be a label from 0 to 65534, or a list of them such as [1, 2]")
+            raise InputError(
+                f"{where} must be a mask value from 0 to 65534, or a list of them such as [1, 2]"
+            )
         rows.append(ClassRow(where, name, region=region))
     return rows
 

@@ -29,16 +29,16 @@ def overlay(
     opacity: float = DEFAULT_OPACITY,
     classes: int | None = None,
 ) -> np.ndarray:
-    """Draw a heatmap over its image, and return `(H, W, 3)` uint8 RGB.
+    """Draw a map over its image, and return `(H, W, 3)` uint8 RGB.
 
     Args:
         image: An array, tensor or Pillow image: `(H, W)`, `(H, W, C)` or `(C, H, W)`. 8-bit pixels and
             floats from 0 to 1 are shown as they are; others, such as normalised ones, are stretched.
         heatmap: `(H, W)`, such as `prediction.variance[0]`. Where it is NaN, only the image shows.
         map: Which map it is. This picks the fixed scale that result folders use.
-        limits: `(low, high)` in place of that scale's ends, or `"auto"` to fit them to this heatmap.
+        limits: `(low, high)` in place of that scale's ends, or `"auto"` to fit them to this map.
         colormap: A Matplotlib colormap's name.
-        opacity: From 0 to 1, of the heatmap where the doubt is greatest. It is less where the model is sure.
+        opacity: From 0 to 1, of the map where the doubt is greatest. It is less where the network is sure.
         classes: The number of classes. With few, the scale is shorter, so that a pure guess reaches its end.
 
     >>> su.overlay(torch.rand(3, 16, 24), torch.rand(16, 24), map="entropy").shape

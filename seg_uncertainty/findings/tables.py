@@ -126,7 +126,7 @@ def _feature(number: int, region: Region, record: ImageRecord, classes: ClassTab
     bottom, right = at_full_resolution(region.stop)
     text = classes.names[region.predicted]
     if region.labelled is not None:
-        text += f", labelled {classes.names[region.labelled]}"
+        text += f", but {classes.names[region.labelled]} in the mask"
     elif region.kind == "unknown":
         text = "unknown object"
     elif region.object is not None:

@@ -157,7 +157,7 @@ class TaskMaker:
             judged = [*chosen.review.fine, *(box for box, _ in boxes)]
             names = self._results.classes.names
             boxes += [
-                (error.window, f"labelled {names[error.labelled]}, and likely {names[error.predicted]}")
+                (error.window, f"{names[error.labelled]} in the mask, but likely {names[error.predicted]}")
                 for error in chosen.record.label_errors or ()
                 if error.labelled is not None and error.window not in judged
             ]
@@ -179,7 +179,7 @@ class TaskMaker:
             if sizes[index] >= _LEAST_PIXELS:
                 at = boxes[index]
                 inside = patches[at] == index + 1
-                yield Mark(at, inside, _mean(doubt[at][inside]), "the model is likely wrong")
+                yield Mark(at, inside, _mean(doubt[at][inside]), "the network is likely wrong")
 
 
 def input_path(record: ImageRecord) -> Path:

@@ -113,7 +113,7 @@ class EpistemicEvaluator:
     def evaluate(self, loader: Iterable[Any], ignore_index: int | None = 255) -> dict[str, Any]:
         """Score `(images, masks)` batches, pooled over all pixels. The result is shaped like metrics.json.
 
-        Masks hold class indices, as `(B, *spatial)` or `(B, 1, *spatial)`. `ignore_index` is the void label.
+        Masks hold class indices, as `(B, *spatial)` or `(B, 1, *spatial)`. `ignore_index` marks void pixels.
         """
         suite = None
 

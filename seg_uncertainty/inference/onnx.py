@@ -164,7 +164,7 @@ def _refuse_labels(values: Tensor, ending: str | None, dims: int, output: str) -
     if are_labels or ending == "labels":
         raise ModelError(
             "the model returns only labels, which hold no uncertainty; export it without the last argmax or "
-            "threshold, take another output with --output-key, or save its labels as masks and give them as "
+            "threshold, take another output with --output-key, or save its labels to files and give them as "
             "--labels DIR, with a second opinion"
         )
 

@@ -187,7 +187,7 @@ def channel_target(masks: Tensor, num_classes: int, ignore_index: int | None, wh
         raise InputError(
             f"{what} hold {', '.join(map(str, stray[:8]))}, but the network's classes are 0 to "
             f"{num_classes - 1} and ignore_index is {ignore_index}; "
-            "remap the labels, or pass the void label as ignore_index"
+            "change the masks' values, or pass the value that means void as ignore_index"
         )
     return masks.masked_fill(void, VOID)
 
@@ -202,15 +202,15 @@ def checked_labels(prediction: Prediction, target: Tensor) -> Tensor:
     if target.shape != prediction.labels.shape:
         raise InputError(
             f"the masks have shape {tuple(target.shape)} and the images {tuple(prediction.labels.shape)}; "
-            "give one label for each pixel"
+            "give one class for each pixel"
         )
     target = target.long()
     num_classes = prediction.probs.shape[1]
     for value in torch.stack(torch.aminmax(target)).tolist() if target.numel() else ():
         if not VOID <= value < num_classes:
             raise InputError(
-                f"a mask holds the label {value}, and the network has {num_classes} classes; "
-                "if it marks void pixels, give it as the label to ignore"
+                f"a mask holds the value {value}, and the network has {num_classes} classes; "
+                "if it marks void pixels, give it as the value to ignore"
             )
     return target.to(prediction.labels.device)
 

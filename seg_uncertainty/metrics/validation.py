@@ -36,7 +36,7 @@ class UncertaintyMetrics(TorchMetric):
     Args:
         classes: Their number, or their names. If the masks do not count them from 0, give a dict from id to
             name, in the order of the channels, or a segmenter's `classes`.
-        ignore_index: The void label of the masks.
+        ignore_index: The mask value of void pixels.
         **options: Those of every `torchmetrics.Metric`, such as `process_group`.
 
     >>> metrics = su.UncertaintyMetrics(classes=2)
@@ -69,7 +69,7 @@ class UncertaintyMetrics(TorchMetric):
         self.add_state("signatures", signatures, dist_reduce_fx=None)
 
     def update(self, prediction: Prediction | Tensor, target: Tensor) -> None:
-        """Count a batch. A labelled pixel whose probabilities are NaN counts as wrong.
+        """Count a batch. A non-void pixel whose probabilities are NaN counts as wrong.
 
         Args:
             prediction: A `Prediction`, or probabilities `(B, K, *spatial)`.
@@ -121,7 +121,7 @@ class UncertaintyMetrics(TorchMetric):
         if stray := [value for value in values.tolist() if value not in channels]:
             raise InputError(
                 f"the masks of a batch hold {stray[0]}, which is no class's id, and ignore_index is "
-                f"{ignore}; remap the labels, or pass the void label as ignore_index"
+                f"{ignore}; change the masks' values, or pass the value that means void as ignore_index"
             )
         return masks.new_tensor([channels[value] for value in values.tolist()])[places]
 

@@ -130,7 +130,7 @@ def make_bayesian(
 def kl_divergence(model: nn.Module) -> Tensor:
     """KL(posterior ‖ prior) in nats, summed over the Bayesian weights: a scalar that carries gradients.
 
-    Beside a cross-entropy that is a mean over pixels, divide it by the number of labelled training pixels.
+    Beside a cross-entropy that is a mean over pixels, divide it by the number of non-void training pixels.
     With the mixture prior it is an unbiased estimate from one draw, and so differs from call to call.
 
     >>> su.kl_divergence(su.make_bayesian(network)).item() > 0

@@ -39,7 +39,7 @@ def has_noise_head(model: nn.Module) -> bool:
 
 
 def add_noise_head(model: Network) -> Network:
-    """Make a network also predict the noise in its labels, in place. Returns `model`.
+    """Make a network also predict the noise in its training masks, in place. Returns `model`.
 
     The convolution that gives the logits gains one channel, so call this before making the optimiser. The
     network then returns a dict: `out` is the same logits `(B, K, *spatial)` as before, and `log_variance`
@@ -69,13 +69,13 @@ def noise_loss(
     ignore_index: int | None = 255,
     samples: int = 8,
 ) -> Tensor:
-    """What replaces cross-entropy for a network with a noise head: a mean over labelled pixels, in nats.
+    """What replaces cross-entropy for a network with a noise head: a mean over non-void pixels, in nats.
 
     Args:
         output: What the network returned, with its `out` and `log_variance`.
         target: Class indices, `(B, *spatial)` or `(B, 1, *spatial)`. The output is resized to them.
         weight: Class weights `(K,)`, as for `cross_entropy`.
-        ignore_index: The void label.
+        ignore_index: The mask value of void pixels.
         samples: The draws of noise for each pixel; an even number.
 
     >>> output = su.add_noise_head(network)(torch.randn(1, 3, 16, 16))
@@ -95,7 +95,7 @@ def noise_loss(
     if (wrong := ~void & ((labels < 0) | (labels >= logits.shape[1]) | (labels != target))).any():
         raise InputError(
             f"the target holds {target[wrong][0].item():g}, and the classes are 0 to {logits.shape[1] - 1}; "
-            "if that is the void label, pass it as ignore_index"
+            "if that value means void, pass it as ignore_index"
         )
     logits, log_variance = (resize_to(part, target.shape[1:]) for part in (logits, log_variance))
     labels = labels.masked_fill(void, VOID)

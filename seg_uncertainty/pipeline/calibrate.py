@@ -65,11 +65,12 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
         by_class = [replace(each, fitted_on=fitted_on) for each in by_class]
     calibration = combine(by_class)
     calibration.save(options.out)
-    sets = "" if options.risk is None else f", label sets at a risk of {options.risk:g}"
+    sets = "" if options.risk is None else f", with label sets at a risk of {options.risk:g}"
     found = ", ".join(
         problem.about(f"{each.temperature:.3f}") for each, problem in zip(by_class, problems, strict=True)
     )
-    say(f"Calibrated on {counted(used, 'image')}: temperature {found}{sets}")
+    say(f"Calibrated on {counted(used, 'image')}{sets}")
+    say(f"The confidence is corrected with a temperature of {found} (above 1 lowers it, below 1 raises it)")
     distinct = max(fitter.distinct for fitter in fitters)
     if any(fitter.copies for fitter in fitters):
         say(f"Some are near copies of others, so they count as {counted(distinct, 'image')}")
@@ -81,9 +82,15 @@ def calibrate_folder(options: CalibrateOptions) -> AnyCalibration:
             say(_verdict(problem, *fitter.comparison, kept=each.second_opinion is not None))
     if saved := pipeline.source.saved:
         folders = counted(len(saved.items[0].saved), "folder")
-        say(f"It is bound only to {len(saved.classes)} classes and {folders}: files do not show their model")
-    same = "outputs of the same model" if saved else "the same network"
-    say(f"Give predict or evaluate {same}, and {_bound_flags(options, pipeline.source.sampled)}")
+        say(
+            "Saved outputs do not show which network made them, so later runs check only that there are "
+            f"{len(saved.classes)} classes and {folders}"
+        )
+    same = "saved outputs of the same network" if saved else "the same network"
+    say(
+        f"To use it, run predict or evaluate with {same}, and these flags: "
+        f"{_bound_flags(options, pipeline.source.sampled)}"
+    )
     if progress.failed:
         failed = f"{len(progress.failed):,} of {counted(len(items), 'image')} failed"
         raise FilesFailedError(f"{failed} and were left out of {options.out}")
@@ -117,7 +124,9 @@ def _held_out(items: list[Item], trained_on: frozenset[str], options: CalibrateO
             "new ones; give --images and --masks that were kept out of training"
         )
     if len(held_out) < len(items):
-        note(f"left out, since they trained the network: {counted(len(items) - len(held_out), 'image')}")
+        note(
+            f"left out, since the network was trained on them: {counted(len(items) - len(held_out), 'image')}"
+        )
         check_risk(options.risk, len(held_out))
     return held_out
 

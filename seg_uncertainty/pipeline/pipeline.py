@@ -19,7 +19,7 @@ from seg_uncertainty.calibration.calibration import (
 from seg_uncertainty.checkpoints.networks import given_spec
 from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import check_outputs
-from seg_uncertainty.core.console import explain, note, waiting
+from seg_uncertainty.core.console import explain, note, setup_note, waiting
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.core.hardware import device_name, is_out_of_memory
 from seg_uncertainty.core.input_spec import stated_voids
@@ -75,7 +75,7 @@ class Pipeline:
         self.calibration = as_calibration(calibration) if calibration else None
         asked = replace(given_spec(options), stored_values=options.stored_values, **stated_voids(options))
         asked = asked.over(self.calibration.binding.spec if self.calibration else None)
-        with waiting("loading the model"):
+        with waiting("loading the network"):
             self.source = (
                 given_source(given, options, asked) if given else load_source(options, device, asked)
             )
@@ -122,7 +122,7 @@ class Pipeline:
             }
         )
         self.runs_on = self.source.device or device
-        note(f"running on {device_name(self.runs_on)}")
+        setup_note(f"running on {device_name(self.runs_on)}")
 
     @property
     def calibrations(self) -> Sequence[Calibration | None]:
@@ -211,7 +211,7 @@ class Pipeline:
 
         What is wrong for every image, such as a network without dropout, shows before a file is touched.
         """
-        with waiting("trying the model"):
+        with waiting("trying the network"):
             if not self.source.saved:
                 check_scale(list(map(self._as_read, items)), self.source.spec)
             if (description := self._first_pass(items)) is None:

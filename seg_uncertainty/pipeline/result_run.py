@@ -320,14 +320,15 @@ class ResultRun:
         if incomplete:
             warn(
                 LeftOut(
-                    f"only a part of {counted(len(incomplete), 'input')} has results, such as {incomplete[0]}"
+                    f"some pixels have no prediction in {counted(len(incomplete), 'image')}, such as "
+                    f"{incomplete[0]}"
                 )
             )
         if (changed := len(items) - len(names) - failed) > 0:
-            warn(f"{counted(changed, 'input')} changed or went missing during the run; run it again")
+            warn(f"{counted(changed, 'image')} changed or went missing during the run; run it again")
         if others := sorted({*folder.names(done=True)} - {*names}):
             warn(
-                f"{folder.root} also holds earlier results of {counted(len(others), 'input')} outside "
+                f"{folder.root} also holds earlier results of {counted(len(others), 'image')} outside "
                 f"this run or out of its reach (such as {others[0]}); the tables and the report leave them "
                 "out, and --overwrite removes them"
             )

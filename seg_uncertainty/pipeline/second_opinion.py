@@ -132,7 +132,7 @@ def gather_references(
         encode=encode,
     )
     name = options.opinion_model or DEFAULT_ENCODER
-    note(f"second opinion: {name}, learning from {counted(references.images, 'image')}")
+    note(f"the second opinion learns from {counted(references.images, 'image')}, with the encoder '{name}'")
     return references, all(plain)
 
 
@@ -153,7 +153,10 @@ def _other_images(options: CalibrateOptions, pipeline: Pipeline, items: Sequence
 
     found = join_channels(found, pipeline.source.spec.in_channels)
     if (others := list(filter(is_other, found))) and len(others) < len(found):
-        note(f"also calibration images, so not references: {counted(len(found) - len(others), 'image')}")
+        note(
+            "left out of the references, since they are calibration images too: "
+            f"{counted(len(found) - len(others), 'image')}"
+        )
     return others
 
 

@@ -77,7 +77,7 @@ class _Fitted:
             return cls(judges, PatchScale(**record["scale"]), record["images"], answered)
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(
-                f"{path} is missing or damaged, and the results there were judged by it; add --overwrite to "
+                f"{path} is missing or damaged, and the results there were made with it; add --overwrite to "
                 "start the folder again"
             ) from error
 
@@ -108,7 +108,7 @@ class SelfTeaching:
         options = self._options
         if resumes and any(ResultFolder(each).names(done=True) for each in result_folders(options.out)):
             images = counted(_Fitted.read(self._file).images, "image")
-            note(f"second opinion: the one that this folder has, which learnt from {images}")
+            note(f"using this folder's second opinion, which learnt from {images}")
             return
         answers = answers_by_item(options.answers, self._answers, items) if options.answers else {}
         if options.overwrite:

@@ -64,8 +64,8 @@ def answers_by_item(file: Path, answers: Sequence[Answer], items: Sequence[Item]
             found[by_name[answer.name]].append(answer)
     if len(strangers) == len(answers):
         raise InputError(
-            f"{file} is about other images, such as {strangers[0][:100]}; give the --images that were mapped "
-            "for `ask`"
+            f"{file} is about other images, such as {strangers[0][:100]}; give the --images that `ask` drew "
+            "its points from"
         )
     if not found:
         raise InputError(f"{file} names no class for these images, only void or unsure; answer more")
@@ -86,7 +86,7 @@ def learn_from_answers(
             points += _evidence_at(pipeline, model, image, own)
     if not points:
         raise InputError("no answer lies on a pixel with a prediction; give the answers about these images")
-    note(f"second opinion: learning from {counted(len(points), 'answer')}")
+    note(f"the second opinion learns from {counted(len(points), 'answer')}")
     if len(points) < _FEW_ANSWERS:
         warn(f"error_probability rests on only {counted(len(points), 'answer')}; give a few hundred")
     points.sort(key=lambda point: (len(point[0].id), point[0].id))
@@ -124,8 +124,8 @@ def _pixel_of(answer: Answer, image: OpenItem) -> Window:
     index, shape = answer.index, image.source.shape
     if len(index) != len(shape) or any(at >= size for at, size in zip(index, shape, strict=True)):
         raise InputError(
-            f"the point {answer.id[:60]} lies outside {image.item.image}; give the images that were mapped "
-            "for `ask`, with the same options"
+            f"the point {answer.id[:60]} lies outside {image.item.image}; give the images that `ask` drew "
+            "its points from, with the same options"
         )
     return image.turn.turned_window(tuple(slice(at, at + 1) for at in index))
 

@@ -28,7 +28,7 @@ def write_index(results: Results) -> None:
 
 def print_index(results: Results, out: Path) -> None:
     rows = [_row(name, own) for name, own in results.by_class.items()]
-    say(f"{counted(min(row['images'] for row in rows), 'image')} mapped into {out}, class by class")
+    say(f"Results for {counted(min(row['images'] for row in rows), 'image')} are in {out}, class by class")
     for row in rows:
         parts = [] if row["dice"] is None else [f"foreground Dice {row['dice']:.3f}"]
         if estimate := row["estimate"]:

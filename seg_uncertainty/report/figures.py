@@ -40,7 +40,7 @@ FIGURES = {
     "class_accuracy": FigureKind(
         "class accuracy", "The share of each class that is found, averaged over the classes.", in_percent=True
     ),
-    "ece": FigureKind("ECE", "The mean gap between the model's confidence and its accuracy. 0 is best."),
+    "ece": FigureKind("ECE", "The mean gap between the network's confidence and its accuracy. 0 is best."),
     "nll": FigureKind("NLL", "The negative logarithm of the probability of the true class. 0 is best."),
     "brier": FigureKind("Brier score", "The squared error of the probabilities. 0 is best."),
 }

@@ -16,6 +16,7 @@ from seg_uncertainty.core.options.sources import SourceOptions
 from seg_uncertainty.report.by_class import overlapping_class
 from seg_uncertainty.report.scorecard import Scorecard
 from seg_uncertainty.results.reader import Results
+from seg_uncertainty.results.spot_check import stored_spot_check
 
 # Stands for the folders of an absolute path, which a page never holds.
 UNKNOWN_FOLDER = "PATH/TO"
@@ -70,24 +71,23 @@ def _improve(results: Results) -> NextStep:
     """With the answers of a spot check: the network if it can be trained, or else its labels."""
     run, question = results.run_record, "Can it be made better?"
     settings, out = run.settings, _out(run.settings)
+    answers, where = _ANSWERS, ""
+    if (stored_spot_check(results) or {}).get("source") == "masks":
+        answers, where = f"{UNKNOWN_FOLDER}/{_ANSWERS}", f" {_ANSWERS} is in the spot check's folder."
     is_one_problem = overlapping_class(results) is None
     if is_one_problem and _is_trainable(settings):
         flags = _flags(settings, AdaptOptions, without=("out", "overwrite", "answers", "calibration", "seed"))
         return NextStep(
             question,
-            "Fine-tune the network on a second opinion that has learnt from your answers.",
-            [_command("adapt", *flags, "--answers", _ANSWERS, "--out", f"{out}-adapted")],
+            f"Fine-tune the network on a second opinion that has learnt from your answers.{where}",
+            [_command("adapt", *flags, "--answers", answers, "--out", f"{out}-adapted")],
         )
     if is_one_problem and not (settings.get("answers") or run.identity.get("calibration")):
         flags = _flags(settings, PredictOptions, without=("out", "overwrite", "second_opinion", "require"))
         return NextStep(
             question,
-            "Let your answers teach a second opinion, which then suggests better labels.",
-            [
-                _command(
-                    "predict", *flags, "--second-opinion", "--answers", _ANSWERS, "--out", f"{out}-taught"
-                )
-            ],
+            f"Let your answers teach a second opinion, which then suggests better labels.{where}",
+            [_command("predict", *flags, "--second-opinion", "--answers", answers, "--out", f"{out}-taught")],
         )
     how = "Choose the images that are most worth correcting. Add --to for your annotation tool."
     return NextStep(question, how, [select_command(results)])
@@ -119,7 +119,7 @@ def _second_opinion(settings: Mapping[str, Any]) -> NextStep:
     flags = _flags(settings, PredictOptions, without=("out", "overwrite"))
     return NextStep(
         "Where is it wrong?",
-        "A second opinion finds many errors that the model is sure of. It needs no masks.",
+        "A second opinion finds many errors that the network is sure of. It needs no masks.",
         [_command("predict", *flags, "--second-opinion", "--out", f"{_out(settings)}-second-opinion")],
     )
 

@@ -104,9 +104,9 @@ def _estimated(results: Results) -> Scorecard | None:
 
 
 def _why_no_figure(results: Results) -> list[str]:
-    headline = "How good these labels are is not known yet."
+    headline = "The quality of these labels is not known yet."
     if results.metrics:
-        return [headline, "No pixel of the masks is labelled. Check the masks and the void label."]
+        return [headline, "The masks are all void. Check the masks and --ignore."]
     if untrusted := estimate_sentence(results.estimate):
         return [headline, untrusted]
     if not results.run_record.maps:
@@ -139,10 +139,10 @@ def _region_lists(results: Results) -> list[RegionList]:
         lists.append(RegionList("unknown", "Unknown objects", unknown, "regions.csv"))
     if first and first.label_errors is not None:
         errors = (
-            "Patches where the model is sure and the mask disagrees, scored by their summed confidence. "
+            "Patches where the network is sure and the mask disagrees, scored by their summed confidence. "
             "Either may be wrong."
         )
-        lists.append(RegionList("label-error", "Likely label errors", errors, "label_errors.csv"))
+        lists.append(RegionList("label-error", "Likely errors in the masks", errors, "label_errors.csv"))
     return [RegionList("doubtful", "Doubtful regions", doubtful, "regions.csv"), *lists]
 
 

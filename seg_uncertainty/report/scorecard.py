@@ -79,12 +79,12 @@ def estimated_scorecard(results: Results) -> Scorecard | None:
     counts = _expected_counts(results)
     dice = class_dice(counts)
     ids = results.classes.ids
-    calibration = counted(estimate["calibration_images"], "image")
+    calibration = counted(estimate["calibration_images"], "distinct image")
     return Scorecard(
         basis="estimated",
         leading=leading_figure(figures, dict(zip(ids, counts[2], strict=True)), run.background),
         figures=figures,
-        known_by=f"Estimated without masks. It holds if these are like the calibration's {calibration}.",
+        known_by=f"Estimated without masks. It holds for images like the calibration's {calibration}.",
         file="estimate.json",
         coverage=estimate["coverage"],
         class_iou={

@@ -21,13 +21,17 @@ _FIGURES = ("miou", "mean_dice", "foreground_dice", "pixel_accuracy", "nll", "ec
 
 def print_summary(results: Results, out: Path) -> None:
     run, metrics = results.run_record, results.metrics
-    say(f"{counted(run.images, 'image')} mapped into {out}")
+    say(f"Results for {counted(run.images, 'image')} are in {out}")
     if distilled := (run.sampling or {}).get("distilled"):
         say(str(distilled))
     if metrics is not None:
         _print_figures(metrics)
     if sentence := estimate_sentence(results.estimate):
-        say(sentence if metrics is None else f"Without the masks, the estimate would be this. {sentence}")
+        say(
+            sentence
+            if metrics is None
+            else f"For comparison, here is the estimate that uses no masks. {sentence}"
+        )
     if metrics is not None:
         _print_detection(metrics)
         for sentence in verdict(metrics) if run.maps else labels_verdict(metrics):
@@ -57,7 +61,7 @@ def _print_figures(metrics: Mapping[str, Any]) -> None:
         shown = [key for key in shown if key not in ("nll", "ece")]
     say(", ".join(f"{FIGURES[key].title} {FIGURES[key].written(metrics[key])}" for key in shown))
     if confusions := _largest_confusions(metrics):
-        say(f"Largest confusions, as shares of all labelled pixels: {'; '.join(confusions)}")
+        say(f"Largest confusions, as shares of all scored pixels: {'; '.join(confusions)}")
     if "suggestions" in metrics:
         say(f"The labels in suggestions/ have an mIoU of {_figure(metrics['suggestions']['miou'])}")
     if "single_pass" in metrics:

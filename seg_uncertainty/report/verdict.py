@@ -55,16 +55,16 @@ def verdict(metrics: Mapping[str, Any], *, explained: bool = False) -> list[str]
     `metrics` is the contents of metrics.json. `explained` says what AP and AUROC are before it uses them.
     """
     if not metrics["pixels"]:
-        return ["No pixel is labelled, so the maps cannot be judged.", "Check the masks and the void label."]
+        return ["The masks are all void, so the maps cannot be scored.", "Check the masks and --ignore."]
     if mixed_up := mixed_up_classes(metrics):
         return mixed_up
     best = best_map(metrics)
     if best is None:
         if metrics["pixel_accuracy"]:
-            return ["Every labelled pixel is right, so there are no errors for the maps to find."]
+            return ["Every scored pixel is right, so there are no errors for the maps to find."]
         return [
-            "Every labelled pixel is wrong, so the maps cannot be judged.",
-            "Check that the masks use the model's classes.",
+            "Every scored pixel is wrong, so the maps cannot be scored.",
+            "Check that the masks use the network's classes.",
         ]
     ours, theirs = metrics["error_detection"][best], metrics["error_detection"].get(BASELINE)
     error_rate = 1 - metrics["pixel_accuracy"]
@@ -76,13 +76,13 @@ def verdict(metrics: Mapping[str, Any], *, explained: bool = False) -> list[str]
         *[_EXPLANATION] * explained,
         f"The {score_title(best)} map has {_figures(ours)}.{baseline} "
         f"Guessing would have {_figures({'ap': error_rate, 'auroc': 0.5})}.",
-        f"The model is wrong on {_percent(error_rate)} of the labelled pixels, and on {_percent(remaining)} "
+        f"The network is wrong on {_percent(error_rate)} of the scored pixels, and on {_percent(remaining)} "
         f"of those that are left when the {_SET_ASIDE:.0%} that this map doubts most are set aside.",
     ]
     if "error_probability" not in metrics["error_detection"]:
         sentences.append(
-            "For a map that is fitted to find this model's errors, run seg-uncertainty calibrate "
-            "on other labelled images."
+            "For a map that is fitted to find this network's errors, run seg-uncertainty calibrate "
+            "on other images with masks."
         )
     return sentences
 
@@ -91,11 +91,11 @@ def labels_verdict(metrics: Mapping[str, Any]) -> list[str]:
     """As `verdict`, for labels that come with no probabilities."""
     advice = "Labels alone show no doubt. For a map of where they are likely wrong, add --second-opinion."
     if not metrics["pixels"]:
-        return ["No pixel of the masks is labelled.", "Check the masks and the void label."]
+        return ["The masks are all void.", "Check the masks and --ignore."]
     if mixed_up := mixed_up_classes(metrics):
         return mixed_up
     wrong = _percent(1 - metrics["pixel_accuracy"])
-    return [f"The labels differ from the masks on {wrong} of the labelled pixels.", advice]
+    return [f"The labels differ from the masks on {wrong} of the scored pixels.", advice]
 
 
 def mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
@@ -118,10 +118,10 @@ def mixed_up_classes(metrics: Mapping[str, Any]) -> list[str]:
         f"{names[said]} as {names[meant]}" for meant, said in moved if meant != said and shares[meant, said]
     ]
     listed = ", ".join(changes[:5]) + (" and more" if changes[5:] else "")
-    outcome = "The labels are no better than chance" if accuracy else "Every labelled pixel is wrong"
+    outcome = "The labels are no better than chance" if accuracy else "Every scored pixel is wrong"
     return [
         f"{outcome}, and the classes seem to be in another order than the masks'.",
-        f"{_percent(accuracy)} of the labelled pixels are right, and {_percent(best)} would be with another "
+        f"{_percent(accuracy)} of the scored pixels are right, and {_percent(best)} would be with another "
         f"assignment of the classes, which reads {listed}.",
         "Say which output is which class with --class-map, or correct the one that you gave.",
     ]
@@ -131,7 +131,7 @@ def _headline(
     name: str, ours: Mapping[str, float], theirs: Mapping[str, float] | None, words: Mapping[str, str]
 ) -> str:
     if ours["auroc"] < _USEFUL_AUROC:
-        start = f"The maps are poor at finding this model's errors. The best is {name}"
+        start = f"The maps are poor at finding this network's errors. The best is {name}"
     else:
         start = f"Of the maps, {name} finds errors best"
     if theirs is None:

@@ -80,7 +80,7 @@ class Results:
 
     @cached_property
     def images(self) -> list[Row]:
-        """The rows of `images.csv`, one for each input."""
+        """The rows of `images.csv`, one for each image."""
         return self._summary("images.csv", read_csv, required=True)
 
     @cached_property
@@ -95,7 +95,7 @@ class Results:
 
     @cached_property
     def areas(self) -> list[Row]:
-        """The rows of `areas.csv`, one for each input and class. Empty if the folder has no such table."""
+        """The rows of `areas.csv`, one for each image and class. Empty if the folder has no such table."""
         return self._summary("areas.csv", read_csv) or []
 
     @cached_property
@@ -105,16 +105,16 @@ class Results:
 
     @cached_property
     def counts(self) -> list[Row]:
-        """The rows of `counts.csv`, one for each input and class. Empty without `objects=True`."""
+        """The rows of `counts.csv`, one for each image and class. Empty without `objects=True`."""
         return self._summary("counts.csv", read_csv) or []
 
     def labels(self, name: str) -> np.ndarray:
-        """An input's class ids, with `run["void"]` where it has no data."""
+        """An image's labels, as class ids, with `run["void"]` where it has no data."""
         with self.open_labels(self.record(name)) as saved:
             return saved.read()[0][..., 0].copy()
 
     def map(self, name: str, map: str) -> np.ndarray:
-        """One of an input's maps, as float32, with NaN where it has no data."""
+        """One of an image's maps, as float32, with NaN where it has no data."""
         record = self.record(name)
         _check_has_map(record, map)
         values = np.empty(record.shape, np.float32)
@@ -123,7 +123,7 @@ class Results:
         return values
 
     def show(self, name: str, map: str | None = None) -> Image.Image:
-        """An input under one of its maps, by default that of the overlays. A notebook displays it."""
+        """An image under one of its maps, by default that of the overlays. A notebook displays it."""
         record, run = self.record(name), self.run_record
         map = map or run.style.map
         style = replace(run.overlay_style(), map=map)

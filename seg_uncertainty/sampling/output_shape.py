@@ -116,7 +116,7 @@ def refuse_instances(output: Any, spatial: tuple[int, ...]) -> None:
         if any(_lists_detections(table, count, spatial) for table in tables):
             raise ModelError(
                 f"the network detects instances, like YOLO, and its {count} maps are prototypes, not "
-                "classes; save its masks with its own program, and give them as --labels DIR"
+                "classes; save its labels with its own program, and give them as --labels DIR"
             )
 
 

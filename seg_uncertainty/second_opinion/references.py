@@ -202,8 +202,8 @@ class References:
         examples = [example for example in self.examples if example.fold != without]
         if not examples:
             raise InputError(
-                "a second opinion is tested on images that did not fit it, and too few have labels; add "
-                "some, or give others as --reference-images and --reference-masks"
+                "a second opinion is tested on images that did not fit it, and too few have masks that are "
+                "not all void; add some, or give others as --reference-images and --reference-masks"
             )
         encoder = self.encoder
         features = [example.features.to(encoder.device) for example in examples]
@@ -267,7 +267,7 @@ def choose_tiles(
             tiles.append(tile)
             colours.append(F.adaptive_avg_pool2d(tile.picture(image), 4).flatten())
     if not tiles:
-        raise InputError("the second opinion's images have no labelled pixel; check the masks")
+        raise InputError("the masks of the second opinion's images are all void; check the masks")
     # Colours and any classes count alike, and so does each class, however rare.
     rows = torch.cat([_standardised(torch.stack(each)) for each in (colours, class_shares) if each], dim=1)
     chosen: list[int] = []

@@ -120,15 +120,15 @@ def _write_page(path: Path, check: Check, results: Results, questions: list[Ques
 def _report(check: Check, folder: Path, count: int) -> None:
     if check.count < count:
         note(f"the results have only {counted(check.count, 'pixel')} with data, so all are asked about")
-    how = "at random within each mapped class"
+    how = "at random within each predicted class"
     if check.design == "guided":
-        how = f"guided by {check.map.replace('_', ' ') if check.map else 'the outlines'}"
+        how = f"guided by {check.map.replace('_', ' ') if check.map else 'the outlines between the classes'}"
     about = f" about {check.overlapping}" if check.overlapping else ""
     say(f"Drew {counted(check.count, 'question')}{about}, {how}.")
     accuracy, miou = expected_margins(check)
     say(
-        f"If errors are as common as the {'maps' if check.map else 'outlines'} suggest, the 90% intervals "
-        f"will be about ±{accuracy:.1%} for the pixel accuracy and ±{miou:.3f} for the mIoU."
+        f"As a rough guess from the {'maps' if check.map else 'outlines'}, the 90% intervals will be about "
+        f"±{accuracy:.1%} for the pixel accuracy and ±{miou:.3f} for the mIoU."
     )
     say(f"Answer them in {folder / PAGE}")
 

@@ -121,7 +121,7 @@ def _held_to(
     requirement: Requirement, assessment: Json, check: Check, has_changed: bool
 ) -> RequirementRecord:
     if check.failed:
-        met, grounds = False, f"the figures lack {counted(check.failed, 'input')}"
+        met, grounds = False, f"the figures lack {counted(check.failed, 'image')}"
     elif has_changed:
         met, grounds = False, "the labels have changed since the points were drawn"
     else:

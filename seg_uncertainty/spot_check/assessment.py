@@ -81,7 +81,10 @@ def _notes(answered: AnsweredCheck, figures: Figures) -> Iterator[str]:
         yield f"Only the first {len(labels):,} of {check.count:,} questions were reached."
     if unsure := labels.count(UNSURE):
         skipped = f", {answered.skipped:,} of them by being skipped" if answered.skipped else ""
-        yield f"The answer is unsure at {counted(unsure, 'point')}{skipped}. The intervals allow for any."
+        yield (
+            f"The answer is unsure at {counted(unsure, 'point')}{skipped}. The intervals allow for any class "
+            "there."
+        )
     points = Counter(point.stratum for point in check.points[: len(labels)])
     if sparse := {names[each.mapped]: None for at, each in enumerate(check.strata) if points[at] < 2}:
         yield (
@@ -90,11 +93,11 @@ def _notes(answered: AnsweredCheck, figures: Figures) -> Iterator[str]:
         )
     if unseen := [names[channel] for channel in figures.unseen_classes]:
         yield (
-            f"Neither the map nor an answer shows {some(unseen)}. The means leave such a class out, but "
-            "their low ends count it as 0, since it may be there and never mapped."
+            f"Neither the labels nor the answers show {some(unseen)}. The means leave such a class out, but "
+            "their low ends count it as 0, since it may be there and never predicted."
         )
     if check.failed:
-        yield f"The figures leave out {counted(check.failed, 'input')} that could not be mapped."
+        yield f"The figures leave out {counted(check.failed, 'image')} that failed."
     if answered.differences:
         yield (
             f"The files differ at {len(answered.differences):,} of the {counted(answered.compared, 'point')} "

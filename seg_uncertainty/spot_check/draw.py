@@ -49,7 +49,7 @@ class MappedLabels:
                 units.add(saved.unit)
         self._has_one_unit = len(units) == 1
         if not self._has_one_unit:
-            warn(f"the inputs are measured in {' and '.join(sorted(units))}, so all areas are in pixels")
+            warn(f"the images are measured in {' and '.join(sorted(units))}, so all areas are in pixels")
         self.unit = units.pop() if self._has_one_unit else "pixels"
 
     def blocks(self, activity: str, map: str | None = None) -> Iterator[MappedBlock]:

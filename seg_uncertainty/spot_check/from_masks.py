@@ -68,7 +68,7 @@ class Masks:
         for name in progress_bar(numbers, desc="reading masks", unit="image"):
             with items[name].open() as image, decoder.open_for(items[name], image) as mask:
                 if image.shape != results.record(name).shape:
-                    raise InputError(f"{items[name].image} has changed its size since it was mapped")
+                    raise InputError(f"{items[name].image} has changed its size since its labels were made")
                 for number in numbers[name]:
                     pixel = tuple(slice(at, at + 1) for at in check.points[number].index)
                     labels[number] = int(problem.labels(mask.read(pixel)).item())

@@ -73,7 +73,7 @@ def _in_pixels(rows: dict[str, Cells], names: list[str]) -> Places:
         name = names[0] if len(names) == 1 and not given else find(given) or find(stem)
         with about(where):
             if name is None:
-                raise InputError(f"its name {given[:99]!r} is of no input; give one of images.csv")
+                raise InputError(f"its name {given[:99]!r} is of no image; give one of images.csv")
             places[where] = name, index_of(cells)
     return places
 
@@ -103,8 +103,8 @@ def _on_the_map(layer: PointLayer, mapped: MappedLabels) -> Places:
                 places[where] = name, index
     if outside := [where for where in wheres if where not in places]:
         raise InputError(
-            f"{outside[0]} lies on no mapped pixel ({len(outside):,} of {len(wheres):,} do not); check the "
-            "CRS, and remove the points that are outside the map"
+            f"{outside[0]} lies on no pixel of the labels ({len(outside):,} of {len(wheres):,} do not); "
+            "check the CRS, and remove the points that are outside the map"
         )
     return places
 

@@ -58,7 +58,7 @@ class QuestionPictures:
                         yield picture
         if lacking:
             warn(
-                f"the page has reduced pictures, or none, of the inputs that have moved or changed: "
+                f"the page has reduced pictures, or none, of the images that have moved or changed: "
                 f"{some(lacking)}; put them back, and run ask again"
             )
 

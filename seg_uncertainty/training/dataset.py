@@ -125,9 +125,7 @@ def measure_split(
         raise InputError(f"the network is 3D, and {first.image} is not a volume; give scans, such as NIfTI")
     statistics = SplitStatistics(split.examples, split.layout, classes.problems, channels, crops)
     if not statistics.pixels.any():
-        raise InputError(
-            f"{first.mask} and the masks beside it hold no labelled pixel; check --ignore and --classes"
-        )
+        raise InputError(f"{first.mask} and the masks beside it are all void; check --ignore and --classes")
     return statistics
 
 

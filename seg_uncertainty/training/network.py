@@ -84,11 +84,11 @@ def read_init_and_classes(options: TrainOptions) -> tuple[Checkpoint | None, Cla
 def check_outputs(outputs: int, classes: ClassTable, ignore: int | None) -> None:
     if outputs == len(classes):
         return
-    advice = "list each of its classes, background included, and give a void label with --ignore"
+    advice = "list each of its classes, background included, and give the value that means void with --ignore"
     if classes.overlap:
         advice = count_advice(outputs, classes, ignore)
     elif ignore is not None and outputs == len(classes) + 1:
-        advice = f"the void label {ignore} is never trained, so build the network without an output for it"
+        advice = f"the void value {ignore} is never trained, so build the network without an output for it"
     raise ModelError(f"the network predicts {outputs} classes, and --classes lists {len(classes)}; {advice}")
 
 

@@ -16,7 +16,7 @@ from seg_uncertainty.checkpoints.foreign import weights_file
 from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.model_factory import factory_code
 from seg_uncertainty.checkpoints.networks import given_normalization, given_spec
-from seg_uncertainty.core.console import counted, note, waiting
+from seg_uncertainty.core.console import counted, note, setup_note, waiting
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.hardware import resolve_device, training_dtype
 from seg_uncertainty.core.input_spec import stated_voids
@@ -143,7 +143,7 @@ def _set_up(
     if earlier is None and init is not None:
         check_assumed(init, data.train.examples.items)
     if init is None:
-        note(f"normalisation: {scaling}")
+        setup_note(f"normalisation: {scaling}")
 
     # Files count by their content, so they may move.
     identity = options.identity() | {

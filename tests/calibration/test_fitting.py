@@ -157,9 +157,9 @@ def test_the_images_of_the_label_sets_fit_nothing_else(count, sizes):
 def test_too_few_labelled_images_are_refused():
     prediction, target, _ = synthetic(images=10)
     target[0] = VOID
-    with pytest.raises(InputError, match=r"a risk of 0.1 needs at least 10 labelled images .* there are 9"):
+    with pytest.raises(InputError, match=r"a risk of 0.1 needs at least 10 images with masks .* there are 9"):
         fit(prediction, target, risk=0.1)
-    with pytest.raises(InputError, match="no labelled pixel"):
+    with pytest.raises(InputError, match="are all void"):
         fit(prediction, torch.full_like(target, VOID))
 
 

@@ -128,6 +128,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_then_says_how_to_verify(
     assert main(command) == 0
     said = capsys.readouterr()
     assert "after step 25" in said.err and "unverified" in said.out
+    assert said.err.count("running on") == said.err.count("normalisation:") == 1
     assert shlex.join(["ask", str(tmp_path / "teacher")]) in said.out
     assert not record_of(tmp_path)["verified"]
     assert (tmp_path / "model.safetensors").read_bytes() == (adapted / "model.safetensors").read_bytes()

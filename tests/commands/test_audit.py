@@ -106,7 +106,7 @@ def test_the_summary_names_a_class_that_the_judge_never_finds(tmp_path, capsys):
     for seed in range(3):
         np.save(saved / f"{seed:02}", 0.1 + 0.7 * np.stack([squares(seed) % 2 == k for k in range(3)]))
     su.audit(**data, classes=CLASSES, probabilities=saved, out=tmp_path / "out")
-    assert "poor judge of blue, with an IoU under 0.3: there, right labels may" in capsys.readouterr().out
+    assert "poor at finding blue, with an IoU under 0.3: there, right masks may" in capsys.readouterr().out
 
 
 def test_rasters_with_no_data_a_broken_file_and_a_class_of_one_fold(tmp_path, encoder):
@@ -232,5 +232,5 @@ def test_labels_in_one_fold_alone_are_refused(tmp_path, encoder):
     data = write_set(tmp_path, range(4))
     for seed in range(3):
         Image.fromarray(np.full((42, 56), 255, np.uint8)).save(tmp_path / f"masks/{seed:02}.png")
-    with pytest.raises(su.SegUncertaintyError, match="no others can judge"):
+    with pytest.raises(su.SegUncertaintyError, match="no others to learn from"):
         su.audit(**data, classes=3, opinion_model=encoder, out=tmp_path / "out")

@@ -181,7 +181,7 @@ def test_the_error_offers_a_class_map_that_works_once_it_is_filled_in():
 def test_a_class_with_no_output_is_never_predicted(capsys):
     results = predict(**NETWORK, class_map="map.csv", classes=f"{CLASSES},Tree", one_pass=True)
     assert_gives(results, ONE_PASS)
-    assert "none goes into Tree" in capsys.readouterr().err
+    assert "no output gives Tree" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

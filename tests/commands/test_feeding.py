@@ -183,7 +183,7 @@ def test_a_hugging_face_folder_says_how_it_is_normalised(config, expected, tmp_p
 def test_an_output_for_the_void_label_gets_advice_that_works(tmp_path, capsys):
     scene = Scene.make(tmp_path, count=1)
     assert scene.run("predict", "out", "--classes", 2, "--ignore", 2) == 1
-    assert "void label 2, count that too: give --classes 3" in capsys.readouterr().err
+    assert "void value 2, count that too: give --classes 3" in capsys.readouterr().err
     assert scene.run("predict", "out", "--classes", 3, "--ignore", 2) == 0
     toy.write_pairs(tmp_path / "data")
     options = {

@@ -71,7 +71,7 @@ def test_nothing_is_overwritten(model, tmp_path, capsys, out):
 
 def test_what_cannot_be_compared_is_refused(model, tmp_path):
     data = {"images": "images", "masks": "masks", "normalization": "unit", "out": "placed"}
-    with pytest.raises(su.SegUncertaintyError, match=r"errors in 1 of the 1 labelled crops.*--tile"):
+    with pytest.raises(su.SegUncertaintyError, match=r"errors in 1 of the 1 scored crops.*--tile"):
         su.place_dropout(model=model, **data | {"images": "images/0.png", "masks": "masks/0.png"})
     with pytest.raises(su.SegUncertaintyError, match="no hidden layer"):
         su.place_dropout(model=torch.nn.Conv2d(3, 3, 1), **data)

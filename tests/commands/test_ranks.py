@@ -97,7 +97,7 @@ def test_torchrun_gives_the_results_of_one_process(scene):
         timeout=HANG,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("5 images mapped") == 1 and scene.json("two/run.json")["processes"] == 2
+    assert result.stdout.count("Results for 5 images") == 1 and scene.json("two/run.json")["processes"] == 2
     assert scene.run("evaluate", "one") == 0
     scene.assert_same("two", "one")
 

@@ -145,7 +145,7 @@ def test_a_calibration_is_bound_to_the_classes_and_the_number_of_folders(scene, 
         scene.fold(name, seed)
     assert scene.saved("calibrate", "fit.safetensors", "ab") == 0
     said = capsys.readouterr().out
-    assert "bound only to 3 classes and 2 folders" in said
+    assert "check only that there are 3 classes and 2 folders" in said
     assert said.endswith("fit.safetensors --probabilities DIR --probabilities DIR\n")
     flags = "--calibration", scene.root / "fit.safetensors"
     assert scene.saved("predict", "out", "abc", *flags) == scene.run("predict", "out", *flags) == 1

@@ -41,7 +41,7 @@ def test_copies_of_training_images_are_left_out_under_any_name_and_format(root, 
     fitted = su.calibrate(checkpoint=root / "first/run", **NETWORK, **data(tmp_path), out=tmp_path / "fit")
     areas = [np.bincount(np.ravel(Image.open(root / f"val/masks/{n}.png"))).tolist() for n in range(2)]
     assert fitted.held_out.true[:, 2].tolist() == areas
-    assert "trained the network: 3 images" in capsys.readouterr().err
+    assert "was trained on them: 3 images" in capsys.readouterr().err
 
 
 def test_a_fine_tuned_network_knows_the_images_of_both_trainings(root, tmp_path):

@@ -47,7 +47,7 @@ def test_an_estimate_of_the_rest_meets_no_requirement_also_when_resumed(data, ca
     for _ in range(2):
         with pytest.raises(RequirementError):
             su.predict(**data, calibration=calibration, require="miou>=0")
-        assert "only a part of 1 input" in capsys.readouterr().out
+        assert "no prediction in 1 image" in capsys.readouterr().out
 
 
 def test_a_change_to_any_file_of_a_mask_is_noticed(data, tmp_path):

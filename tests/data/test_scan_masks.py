@@ -90,7 +90,7 @@ def test_a_seg_nrrd_beside_its_scan_is_its_mask_and_no_image(tmp_path):
 
 def test_a_mask_on_a_finer_grid_takes_the_nearest_label(ct):
     fine = moved(OBLIQUE, (-1 / 3, 0, 0), (1 / 3, 1, 1))
-    with pytest.warns(SegUncertaintyWarning, match="nearest label"):
+    with pytest.warns(SegUncertaintyWarning, match="nearest class"):
         found = mask_of(ct, write_itk(ct.parent / "m.nrrd", IDS.repeat(3, axis=0), fine), CLASSES)
     assert np.array_equal(found, IDS)
 

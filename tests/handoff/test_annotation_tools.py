@@ -417,7 +417,7 @@ def test_a_pictures_geojson_comes_back_with_only_what_qupath_keeps(flat, tmp_pat
         kept = ("objectType", "classification", "name", "measurements", "metadata")
         feature["properties"] = {key: value for key, value in feature["properties"].items() if key in kept}
     mark = layer["features"][-1]["properties"]
-    assert (mark["name"], mark["measurements"]) == ("the model is likely wrong", {"score": 0.9})
+    assert (mark["name"], mark["measurements"]) == ("the network is likely wrong", {"score": 0.9})
     path.write_text(json.dumps(layer))
     np.testing.assert_equal(trained_on(flat[0].path.with_name("in") / "b.jpg", path), {"b": flat[1]["b.jpg"]})
 

@@ -81,7 +81,7 @@ def test_the_images_that_a_sampler_repeats_count_once(count, same_masks, monkeyp
     ("classes", "change", "message"),
     [
         (3, lambda probs, target: (probs.log(), target), "apply a softmax"),
-        (3, lambda probs, target: (probs, target - 1), "pass the void label as ignore_index"),
+        (3, lambda probs, target: (probs, target - 1), "means void as ignore_index"),
         (4, lambda probs, target: (probs, target), "count 4 classes"),
         (2, lambda probs, target: (probs[:, :2].softmax(1), 255 * (target == 1)), "divide the masks by 255"),
     ],

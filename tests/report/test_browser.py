@@ -87,7 +87,7 @@ def test_the_viewer_changes_maps_opacity_and_zoom(page, report):
     ("table", "window", "classes"),
     [
         ("#top-regions", DOUBTFUL, CLASSES[1]),
-        ("#top-label-errors", MISLABELLED, f"road, labelled {CLASSES[2]}"),
+        ("#top-label-errors", MISLABELLED, f"road, but {CLASSES[2]} in the mask"),
     ],
 )
 def test_a_listed_region_opens_zoomed_on_its_box(page, report, table, window, classes):

@@ -74,8 +74,16 @@ def test_without_a_background_the_miou_leads_unless_other_figures_are_given():
     )
     write_report(results, usual_parts(results, checked))
     assert text_of("out", "quality").startswith("mIoU 0.700 95% interval 0.600 to 0.800")
+    assert text_of("out", "by-masks").startswith("Measured against the masks, it is 0.814")
     name, options = next_options("out")
     assert (name, options.second_opinion, options.answers) == ("predict", True, Path("answers.csv"))
+
+
+def test_after_answers_from_masks_the_next_step_says_where_they_are():
+    su.ask(su.predict(**SAVED, out="out"), count=50, out="check")
+    su.assess("check", masks="masks")
+    assert "answers.csv is in the spot check's folder" in text_of("out", "next")
+    assert next_options("out")[1].answers == Path("PATH/TO/answers.csv")
 
 
 @pytest.mark.parametrize(

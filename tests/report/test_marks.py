@@ -66,7 +66,7 @@ def test_an_audit_opens_on_its_label_errors_and_select_follows_their_marks(page,
     results = su.audit(**folders, classes=["road", "car", "sky"], out=tmp_path / "out")
     page.goto((results.path / "report.html").as_uri())
     expect(page.locator("#order")).to_contain_text("Ranked by suspicion")
-    expect(page.locator("#regions tbody td.text")).to_have_text(["road, labelled car"] * 2)
+    expect(page.locator("#regions tbody td.text")).to_have_text(["road, but car in the mask"] * 2)
     page.locator(".thumb").first.click()
     expect(page.locator("#compare")).to_have_value("truth")
     page.mouse.move(*at(page, 0.5, 0.5))

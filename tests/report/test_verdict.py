@@ -47,7 +47,7 @@ def test_the_sentences_give_the_figures():
     text = " ".join(verdict(metrics_of(variance=(0.42, 0.834), single_pass=(0.51, 0.856))))
     for part in ("AP 0.420 and AUROC 0.834", "AP 0.510 and AUROC 0.856", "AP 0.250 and AUROC 0.500"):
         assert part in text
-    assert "wrong on 25.0% of the labelled pixels, and on 15.0% of those" in text
+    assert "wrong on 25.0% of the scored pixels, and on 15.0% of those" in text
     assert "calibrate" in text
     assert "calibrate" not in " ".join(verdict(metrics_of(error_probability=(0.6, 0.9))))
 
@@ -56,8 +56,8 @@ def test_the_sentences_give_the_figures():
     ("target", "words"),
     [
         (lambda labels: labels, "no errors"),
-        (lambda labels: labels + 1, "Every labelled pixel is wrong"),
-        (lambda labels: torch.full_like(labels, -1), "No pixel is labelled"),
+        (lambda labels: labels + 1, "Every scored pixel is wrong"),
+        (lambda labels: torch.full_like(labels, -1), "The masks are all void"),
     ],
 )
 def test_runs_that_cannot_judge_the_maps_say_why(target, words):

@@ -280,7 +280,7 @@ def test_an_input_that_changes_during_the_run_is_reported(out, items):
     with running(run):
         write(run, items[0])
         repaint(items[0].image)
-        with pytest.warns(SegUncertaintyWarning, match="1 input changed"):
+        with pytest.warns(SegUncertaintyWarning, match="1 image changed"):
             run.finish(
                 items[:1],
                 metrics=None,

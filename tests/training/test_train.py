@@ -190,7 +190,7 @@ def test_wholly_void_masks_train_only_beside_labelled_ones(folder):
     losses = toy.history(folder / "run")["loss"]
     assert losses.count(0) == 2 and np.isfinite(losses).all()
     void.save(folder / "masks/1.png")
-    with pytest.raises(InputError, match="no labelled pixel"):
+    with pytest.raises(InputError, match="are all void"):
         train_network(toy.settings(folder, ignore=255, overwrite=True))
 
 

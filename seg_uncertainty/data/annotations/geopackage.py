@@ -30,7 +30,8 @@ class GeoPackage(MapLayer):
         layers = [name for name, kind in pyogrio.list_layers(path) if kind]
         if len(layers) != 1:
             raise InputError(
-                f"{self.path} has {len(layers)} layers ({some(layers)}); export the labels alone"
+                f"{self.path} has {len(layers)} layers ({some(layers)}); export the layer of annotations "
+                "alone"
             )
         wanted = [self.class_column, AS_EXPORTED, "score"]
         meta, _, shapes, values = pyogrio.raw.read(path, layer=layers[0], columns=wanted, force_2d=True)

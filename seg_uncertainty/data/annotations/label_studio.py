@@ -87,7 +87,7 @@ class LabelStudio(DrawingFile):
             self.pass_over(region.get("type"))
             return []
         if not _labels(region):
-            self.remarks.add("regions without a label are void")
+            self.remarks.add("regions without a class are void")
         first, *others = _labels(region) or [IGNORE]
         brushed = bool(_BRUSHES & region["value"].keys())
         edited = region.get("origin") != "prediction"

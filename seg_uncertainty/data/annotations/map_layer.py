@@ -118,9 +118,9 @@ class MapLayer(AnnotationFile):
 
     def layers(self, image: ImageSource, entry: str) -> Layers:
         if self.crs and not _crs(image):
-            raise InputError(f"{self.path} lies on a map, and {image.path} has no CRS; give its GeoTIFF")
+            raise InputError(f"{self.path} lies on a map, and {image.path} has no CRS; give its raster")
         if len(self._polygons) and not self._reaches(image):
-            fix = "check the CRS of both" if _crs(image) else "give its GeoTIFF, or shapes in its pixels"
+            fix = "check the CRS of both" if _crs(image) else "give its raster, or shapes in its pixels"
             raise InputError(f"no shape in {self.path} lies on {image.path}; {fix}")
         return partial(self._draw, image)
 

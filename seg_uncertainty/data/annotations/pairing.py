@@ -234,7 +234,7 @@ def _without_unfinished(
         raise InputError(
             f"{pairs[empty[0]].path} has no shape or tag on {some([image.relative for image in empty], 3)}, "
             "and does not show whether anybody has looked at them; add --empty-frames background if they "
-            "hold nothing, or --empty-frames skip if they are not labelled yet"
+            "hold nothing, or --empty-frames skip if they are not annotated yet"
         )
     skipped = set(empty)
     return {image: annotation for image, annotation in pairs.items() if image not in skipped}

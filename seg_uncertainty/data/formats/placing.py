@@ -88,9 +88,9 @@ class Placer:
             raise InputError(f"the mask {path} lies wholly outside {scan}; give each scan its own mask")
         if self._outside:
             share = self._outside / (self._inside + self._outside)
-            warn(f"{100 * share:.3g}% of what is labelled in {path} lies outside {scan}, and is left out")
+            warn(f"{100 * share:.3g}% of what is drawn in {path} lies outside {scan}, and is left out")
         if self._resampled:
-            warn(f"the mask {path} is on another grid than {scan}, so each voxel takes the nearest label")
+            warn(f"the mask {path} is on another grid than {scan}, so each voxel takes the nearest class")
 
 
 class PlacedMask(ImageSource):

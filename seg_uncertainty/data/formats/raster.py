@@ -46,8 +46,8 @@ class RasterSource(OnTheMap):
         self._check_dtype()
         if math.prod(self.shape) > MAX_RASTER_PIXELS:
             raise InputError(
-                f"{path} is {format_shape(self.shape)}, above the limit of {MAX_RASTER_PIXELS:,} pixels "
-                "for a GeoTIFF; cut it up"
+                f"{path} is {format_shape(self.shape)}, above the limit of {MAX_RASTER_PIXELS:,} pixels for "
+                "a raster; cut it up"
             )
         self.lossy = file.profile.get("compress") == "jpeg"
         self._has_mask_band = flags == {"per_dataset"}

@@ -257,7 +257,7 @@ def held_whole(path: Path, *, unless: bool = False) -> Iterator[None]:
         if unless or not _lacks_memory(error):
             raise
         raise InputError(
-            f"{path} does not fit in memory: pictures and volumes are held whole, with their maps; allow "
+            f"{path} does not fit in memory: pictures and scans are held whole, with their maps; allow "
             "more memory, cut it up, or convert a picture to a GeoTIFF, which is read in windows"
         ) from error
 

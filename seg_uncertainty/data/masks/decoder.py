@@ -169,7 +169,7 @@ class MaskDecoder:
             )
         else:
             fix = "fix --classes or give --label-map; JPEG and smooth resizing also leave stray ids"
-        return InputError(f"the mask {path} holds {list_values(values)}, outside the class ids {span}; {fix}")
+        return InputError(f"{path} holds {list_values(values)}, outside the class ids {span}; {fix}")
 
     @cached_property
     def _by_id(self) -> dict[object, int]:

@@ -165,7 +165,7 @@ class AnnotationContents:
             raise InputError(
                 f"no class is named background, and no shape is {_quoted(classes[at] for at in undrawn)}; "
                 f"say what lies outside the shapes with --label-map background={id} if it is {name}, or "
-                "--label-map background=void if it is unlabelled"
+                "--label-map background=void if its class is unknown"
             )
 
     def _fill_their_images(self, named: NamedLabels, classes: ClassTable) -> bool:

@@ -86,7 +86,7 @@ class OpenSaved(OpenItem):
         gaps = "void" if self._outputs.labels else "NaN, no data or 0 for every class"
         text = f"{saved.path} has pixels with no prediction ({gaps})"
         if self.item.mask:
-            warn(f"{text}; where the mask has a label, they count as wrong")
+            warn(f"{text}; where the mask is not void, they count as wrong")
         else:
             warn(LeftOut(f"{text}; they are left out of the maps and estimates"))
 

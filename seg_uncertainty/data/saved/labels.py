@@ -46,7 +46,8 @@ def decide_labels(
         decoder = decide_masks(labelled, options, table, void, overlap=overlap)
     except InputError as error:
         error.add_note(
-            "--labels are read as masks are, with --class-map for --label-map, and no --mask-encoding"
+            "the files of --labels are read like masks, but take --class-map in place of --label-map, and no "
+            "--mask-encoding"
         )
         raise
     if count and classes is None and len(decoder.classes.problems[0].classes) != count:

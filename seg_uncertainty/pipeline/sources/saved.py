@@ -44,7 +44,9 @@ def probabilities_source(options: Probabilities, images: ImageOptions, device: t
         files = [item.saved[index] for item in items if not item.saved[index].fault]
         kinds = " and ".join(sorted({file.values for file in files}))
         axes = " and ".join(sorted({file.axes for file in files}))
-        note(f"{root} holds {kinds} of {count} classes, with the axes {axes}")
+        note(
+            f"{root} holds {kinds} of {count} classes, in the axis order {axes} (k is the class; see --axes)"
+        )
     each, problems = len(classes.problems[0].classes), len(classes.problems)
     predictor = SavedPredictor(SAVED_PROBABILITIES, len(roots), each, device, options.backend, problems)
     identity: dict[str, Any] = {
@@ -120,7 +122,7 @@ def _classes(options: Probabilities, count: int, listed: int | None) -> tuple[Cl
             f"leave out {void}"
         )
     classes = options.as_flagged(classes)
-    check_outputs(count, classes, void, f"the model behind {options.probabilities[0]}")
+    check_outputs(count, classes, void, f"the network behind {options.probabilities[0]}")
     return classes, void
 
 

@@ -44,7 +44,7 @@ function orderInWords(column) {
   const hasMaps = Object.keys(data.meanings).length > 0;
   if (column === "rank" && !hasMaps && !data.columns.includes("error_rate")) return "Nothing ranks these images.";
   const order =
-    column === "rank" ? `Ranked by ${columnWords(data.rankedBy)}, ${hasMaps && data.judge === "model" ? "most uncertain" : "worst"} ${gallery.falling ? "last" : "first"}`
+    column === "rank" ? `Ranked by ${columnWords(data.rankedBy)}, ${hasMaps && data.judge === "network" ? "most uncertain" : "worst"} ${gallery.falling ? "last" : "first"}`
     : `Sorted by ${columnWords(column)}, ${gallery.falling ? "highest" : "lowest"} first`;
   const apart = data.unfamiliarFirst && (column === "rank" || column in RISES_WITH_DOUBT);
   const meaning = (column === "rank" ? data.rankedBy : column) === "soft_dice" ? ` ${SOFT_DICE}` : "";

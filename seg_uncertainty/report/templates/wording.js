@@ -1,7 +1,7 @@
 // What the page says of a region: its classes, what is in question there, and where it lies.
 
 function classesOf({ kind, missed, predicted, labelled, suggested }) {
-  if (kind === "label-error") return `${predicted}, labelled ${labelled}`;
+  if (kind === "label-error") return `${predicted}, but ${labelled} in the mask`;
   if (kind === "unknown") return `taken for ${predicted}`;
   if (kind === "object") return `${predicted}, ${missed ? "missed" : "false"}?`;
   return suggested === predicted ? predicted : `${predicted} → ${suggested}`;
@@ -9,9 +9,9 @@ function classesOf({ kind, missed, predicted, labelled, suggested }) {
 
 function questionOf({ kind, missed, predicted, labelled, suggested }) {
   if (kind === "label-error") return `The mask says ${labelled}, and the ${data.judge} says ${predicted}.`;
-  if (kind === "unknown") return `The model says ${predicted}, but this is unlike anything in the reference images.`;
-  if (kind === "object") return missed ? `The model may have missed an object here: ${predicted}.` : `The model says ${predicted}, and this object may be false.`;
-  return suggested === predicted ? `The model says ${predicted}, which is in doubt.` : `The model says ${predicted}, and the second opinion suggests ${suggested}.`;
+  if (kind === "unknown") return `The network says ${predicted}, but this is unlike anything in the reference images.`;
+  if (kind === "object") return missed ? `The network may have missed an object here: ${predicted}.` : `The network says ${predicted}, and this object may be false.`;
+  return suggested === predicted ? `The network says ${predicted}, which is in doubt.` : `The network says ${predicted}, and the second opinion suggests ${suggested}.`;
 }
 
 const sizeOf = ({ image, pixels }) => `${written(pixels)} ${image.shape.length === 3 ? "vox" : "px"}`;

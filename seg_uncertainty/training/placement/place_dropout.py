@@ -79,7 +79,7 @@ def _crops(
             with progress.guard(item), closing(OpenItem(item, loaded.spec, decoder)) as image:
                 crops += reader.cut(image, (reader.count - len(crops)) // (len(items) - done))
     if not crops:
-        raise InputError(f"no labelled pixel in {data.images} could be used, so nothing was written")
+        raise InputError(f"no non-void pixel in {data.images} could be used, so nothing was written")
     return crops, len(progress.failed)
 
 

@@ -55,7 +55,7 @@ def search(
     with_errors = [index for index in range(len(crops)) if trials.has_errors(index)]
     if len(with_errors) < 2:
         raise InputError(
-            f"the network makes errors in {len(with_errors)} of the {len(crops)} labelled crops, and two are "
+            f"the network makes errors in {len(with_errors)} of the {len(crops)} scored crops, and two are "
             "needed to compare placements; give more images that it did not train on, or a smaller --tile"
         )
     default = _default(model, trials)

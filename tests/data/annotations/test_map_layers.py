@@ -143,10 +143,10 @@ def test_over_a_picture_coordinates_are_pixels(tmp_path):
     layer = write_layer(tmp_path / "a.geojson", [(shape, {"name": name}) for shape, name in DRAWN], None)
     layer.write_text(json.dumps(json.loads(layer.read_text())["features"]))  # as QuPath may
     assert (mask_of(image, layer, None, class_property="class") == burnt(DRAWN, {"roof": 1, "wall": 2})).all()
-    with pytest.raises(InputError, match="has no CRS; give its GeoTIFF"):
+    with pytest.raises(InputError, match="has no CRS; give its raster"):
         mask_of(image, write_layer(tmp_path / "map.geojson", DRAWN[:1]))
     degrees = write_layer(tmp_path / "degrees.geojson", [(shapely.box(10.5, 30.5, 10.501, 30.501), "")], None)
-    with pytest.raises(InputError, match="give its GeoTIFF, or shapes in its pixels"):
+    with pytest.raises(InputError, match="give its raster, or shapes in its pixels"):
         mask_of(image, degrees)
 
 

@@ -194,7 +194,7 @@ def test_a_turned_view_in_label_studio_moves_no_region(filled, degrees):
 def test_a_region_without_a_label_is_void(filled):
     left = {"x": 0, "y": 0, "width": 20, "height": 100}
     regions = region(left, id="a"), region(left | {"x": 80, "labels": ["cat"]}, id="b")
-    with pytest.warns(SegUncertaintyWarning, match="without a label are void"):
+    with pytest.warns(SegUncertaintyWarning, match="without a class are void"):
         assert (filled([task(*regions)]) == np.select([X < 10, X > 40], [-1, 1])).all()
 
 

@@ -92,7 +92,7 @@ def test_only_the_raster_limit_applies_to_a_raster(tmp_path):
         rasterio.open(tmp_path / name, "w", "GTiff", side, side, 1, **profile).close()
     with open_image(tmp_path / "large.tif") as source:
         assert source.read(np.s_[-8:, -8:])[0].shape == (8, 8, 1)
-    with pytest.raises(InputError, match="68,719,476,736 pixels for a GeoTIFF"):
+    with pytest.raises(InputError, match="68,719,476,736 pixels for a raster"):
         open_image(tmp_path / "huge.tif")
 
 

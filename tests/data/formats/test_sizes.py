@@ -54,7 +54,7 @@ def test_under_a_memory_cap_each_file_gets_its_own_reason(tmp_path, request):
     reasons = {
         **dict.fromkeys(["huge.gif", "frame.gif"], "65535×65535, above the limit"),
         **dict.fromkeys(["large.gif", "a.nii", "a.nii.gz"], "is damaged or cut short"),
-        "sound.png": "does not fit in memory: pictures and volumes are held whole",
+        "sound.png": "does not fit in memory: pictures and scans are held whole",
     }
     assert len(lines) == 2 * len(reasons)
     assert not [line for line in lines if reasons[line.split()[0]] not in line or "--tile" in line]
