@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     listing = "\n".join(f"  {command.name:<15}{command.summary}" for command in COMMANDS.values())
     parser = Parser(
         PROGRAM,
-        f"Find where a segmentation model should not be trusted.\n\ncommands:\n{listing}",
+        f"Find where a segmentation network should not be trusted.\n\ncommands:\n{listing}",
         usage=f"{PROGRAM} COMMAND [options]",
         epilog=f"`{PROGRAM} COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,

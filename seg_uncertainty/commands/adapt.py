@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @command(
     AdaptOptions,
-    "Fine-tune a network on a second opinion's labels for your images.",
+    "Fine-tune a network on the suggestions for your images.",
     one_of=("checkpoint",),
     first_only=True,
 )

@@ -20,7 +20,7 @@ class AskOptions(Options):
         "Decides the random draw. Default: 0, or that of the check.", default=None, ge=0
     )
     design: Literal["guided", "stratified"] | None = option(
-        "guided asks most where errors are likely, and stratified at random within each mapped class. "
+        "guided asks most where errors are likely. stratified asks at random within each predicted class. "
         "Default: guided, unless the folder holds labels alone.",
         default=None,
     )

@@ -16,7 +16,9 @@ _ASSESSED = (*ESTIMATED, "foreground_dice")
 
 
 class _MaskReading(Options):
-    ignore: int | None = option("The void label of --masks. Default: that of the results.", default=None)
+    ignore: int | None = option(
+        "The value that means void in --masks. Default: that of the results.", default=None
+    )
     mask_pattern: str | None = same_as(MaskOptions, "mask_pattern")
     mask_encoding: Literal["auto", "ids", "colors", "binary"] = same_as(MaskOptions, "mask_encoding")
     mask_position: Literal["auto", "header", "ignore"] = same_as(MaskOptions, "mask_position")
@@ -38,8 +40,8 @@ class _Sources(Options):
         "Answer from these masks, for a trial, and write answers.csv into the check.", default=None
     )
     points: OptionalFile = option(
-        "A sample that was drawn elsewhere, at random within each mapped class: a CSV file with the columns "
-        "name, x, y and answer, or a GeoJSON or GeoPackage of points with the property answer.",
+        "Points that were drawn elsewhere, at random within each predicted class: a CSV file with the "
+        "columns name, x, y and answer, or a GeoJSON or GeoPackage of points with the property answer.",
         default=None,
     )
     out: OptionalFile = option(
@@ -47,7 +49,7 @@ class _Sources(Options):
     )
     coverage: float = option("How often an interval should hold the truth.", default=0.9, ge=0.5, le=0.99)
     require: Names = option(
-        "Exit with status 4 unless this holds at the cautious end of its interval, such as 'miou>=0.5'; "
+        "Exit with status 4 unless the figure's whole interval meets this, such as 'miou>=0.5'; "
         "repeat it for more.",
         default=(),
     )

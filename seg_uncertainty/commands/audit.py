@@ -22,7 +22,8 @@ class AuditOptions(
 ):
     probabilities: Files = option(
         "In place of the second opinion, a folder of saved probabilities or logits, named as the images. "
-        "Each must come from a model that was not trained on that image's mask. Repeat it for more models.",
+        "Each must come from a network that was not trained on that image's mask. Repeat it for more "
+        "networks.",
         default=(),
         identity=False,
     )
@@ -43,11 +44,11 @@ class AuditOptions(
         return self
 
 
-@command(AuditOptions, "Find the wrong masks in a labelled set, with no model.", first_only=True)
+@command(AuditOptions, "Find the masks that are likely wrong, with no network.", first_only=True)
 def audit(options: AuditOptions) -> "Results":
-    """Find the wrong masks in a labelled set, or resume that, and open the folder. The likeliest come first.
+    """Find the masks that are likely wrong, or resume that, and open the folder. The likeliest come first.
 
-    It needs no model, or takes the `probabilities` of one that was not trained on these masks.
+    It needs no network, or takes the `probabilities` of one that was not trained on these masks.
 
     >>> _ = su.predict(checkpoint="run", images="images", save_probabilities=True, out="saved")
     >>> results = su.audit(images="images", masks="masks", probabilities="saved/probabilities", out="audited")

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 @command(
     CalibrateOptions,
-    "Fit an error map, estimates and any second opinion on held-out masks.",
+    "Learn how a network errs, from held-out images with masks.",
     one_of=SOURCES,
     first_only=True,
 )
 def calibrate(options: CalibrateOptions) -> "AnyCalibration":
-    """Fit a temperature, an error map and label sets on held-out masks, save them, and return them.
+    """Learn how a network errs from held-out images with masks, save that calibration, and return it.
 
     >>> data = {"checkpoint": "run", "images": "images"}
     >>> calibration = su.calibrate(**data, masks="masks", out="calibration.safetensors")

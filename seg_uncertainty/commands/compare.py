@@ -9,9 +9,7 @@ from seg_uncertainty.core.options.values import File
 
 class CompareOptions(Options):
     a: File = option("A result folder of predict or evaluate: the baseline.", kw_only=False)
-    b: File = option(
-        "The result folder that is held against it. Every difference is B less A.", kw_only=False
-    )
+    b: File = option("The result folder to compare with it. Every difference is B minus A.", kw_only=False)
     out: File = option("The folder for comparison.json and comparison.html. Its other files are left alone.")
     paired: bool | None = option(
         "Whether one name means one image in both folders. Default: true if they share at least half of the "

@@ -16,9 +16,9 @@ class HeatmapOptions(StyleOptions):
     overwrite: bool = option("Also replace overlays, or a page, that you have changed.", default=False)
 
 
-@command(HeatmapOptions, "Redraw a result folder's overlays from its maps, with no model.")
+@command(HeatmapOptions, "Redraw a result folder's overlays from its maps, with no network.")
 def heatmaps(options: HeatmapOptions) -> "Results":
-    """Draw a result folder's overlays and page again from its maps, with no model.
+    """Draw a result folder's overlays and page again from its maps, with no network.
 
     >>> results = su.predict(checkpoint="run", images="images", out="results")
     >>> su.heatmaps(results, map="entropy").run["style"]["map"]

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from seg_uncertainty.results.reader import Results
 
 
-@command(PredictOptions, "Write labels, uncertainty maps and a report for images.", one_of=SOURCES)
+@command(PredictOptions, "Write labels, uncertainty maps and a review page for images.", one_of=SOURCES)
 def predict(options: PredictOptions) -> "Results":
     """Write labels, uncertainty maps and a review page for images, or resume that, and open the folder.
 
     Give a `checkpoint`, or a network as `model=`, or both, to load the one into a copy of the other.
-    In their place, `probabilities` or `labels` name what a model has saved.
+    In their place, `probabilities` or `labels` name a folder of saved outputs.
     If some files fail, or a figure falls short of `require`, all else is done before the error is raised.
 
     >>> results = su.predict(model=network, normalization="unit", images="images", out="mapped")

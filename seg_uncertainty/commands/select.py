@@ -16,8 +16,8 @@ class SelectOptions(Options):
         default=None,
     )
     marks: OptionalFile = option(
-        "The marks.csv of the review page. What is marked to fix or as a wrong label comes first, and what "
-        "is marked fine is left out.",
+        "The marks.csv of the review page. What is marked 'fix' or 'wrong label' comes first, and what is "
+        "marked 'fine' is left out.",
         default=None,
     )
     varied: bool = option(
@@ -25,7 +25,7 @@ class SelectOptions(Options):
         default=False,
     )
     tile: int = option(
-        "The longest side of the tiles that a larger GeoTIFF or slide is cut into.",
+        "The longest side of the tiles that a larger raster or slide is cut into.",
         default=1024,
         ge=64,
         le=8192,
@@ -36,9 +36,9 @@ class SelectOptions(Options):
     )
 
 
-@command(SelectOptions, "Choose what to label next, and write it for an annotation tool.")
+@command(SelectOptions, "Choose which images to correct, and write them for an annotation tool.")
 def select(options: SelectOptions) -> list[dict[str, Any]]:
-    """Choose the images or tiles to label next, write them for a tool, and return the rows of selected.csv.
+    """Choose the images or tiles to correct, write them for a tool, and return the rows of selected.csv.
 
     >>> results = su.predict(checkpoint="run", images="images", out="results")
     >>> [row["rank"] for row in su.select(results, count=2, to="coco", out="next")]

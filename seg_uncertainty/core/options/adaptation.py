@@ -34,13 +34,13 @@ class AdaptOptions(
 ):
     checkpoint: Checkpoints = option(ONE_CHECKPOINT_HELP, default=(), identity=False)
     answers: OptionalFile = option(
-        "Answers to the questions of `ask` about these images. They teach the second opinion. With nothing "
-        "else to score on, a third of them is kept back for that.",
+        "Answers to the questions of `ask` about these images. They teach the second opinion. Without "
+        "--val-images or --val-answers, a third of them is kept back to score both networks.",
         default=None,
         identity=False,
     )
     calibration: GivenCalibration = option(
-        "A file from `calibrate --second-opinion`, whose second opinion is then the teacher.",
+        "A file from `calibrate --second-opinion`, whose second opinion then makes the suggestions.",
         default=None,
         identity=False,
     )
@@ -52,7 +52,7 @@ class AdaptOptions(
     )
     reference_masks: OptionalFile = option("Their masks.", default=None, identity=False)
     val_images: OptionalFile = option(
-        "Labelled images to score both networks on. They are kept out of training.",
+        "Images with masks, to score both networks on. They are kept out of training.",
         default=None,
         identity=False,
     )

@@ -51,7 +51,7 @@ class ImageOptions(Options):
         identity=False,
     )
     every: int | None = option(
-        "Take one in so many frames of each video. Default: all frames of a video that is given by itself, "
+        "Take every Nth frame of each video. Default: all frames of a video that is given by itself, "
         "and none of those in a folder.",
         default=None,
         ge=1,
@@ -59,12 +59,13 @@ class ImageOptions(Options):
     )
     no_data: float | None = option(
         "A pixel value that means no data, such as 0, in images that do not declare it. Those pixels are "
-        "void. 0, and 255 in 8 bits, must be in all channels. NaN and the usual fill values, such as -9999, "
-        "are no data anyway.",
+        "void. A value of 0, or of 255 in an 8-bit image, counts only where all channels have it. NaN and "
+        "the usual fill values, such as -9999, are no data anyway.",
         default=None,
     )
     keep_fill_values: bool | None = option(
-        "Take the usual fill values, such as -9999 and -32768, for measurements.", default=None
+        "Treat the usual fill values, such as -9999 and -32768, as real measurements, and not as no data.",
+        default=None,
     )
     mpp: float | None = option(
         "Read the images as whole slides, at this many micrometres per pixel, such as 0.5. Default: what the "
@@ -72,11 +73,11 @@ class ImageOptions(Options):
         default=None,
     )
     stored_values: bool | None = option(
-        "Feed the numbers that a GeoTIFF stores, without the scale and offset that it declares. Default: as "
-        "the network was trained, or else with them.",
+        "Feed the numbers that a raster stores, without the scale and offset that it declares. Default: as "
+        "in the network's training; if that is not known, the scale and offset are applied.",
         default=None,
     )
-    keep_glass: bool | None = option("Map all of each slide, with its empty glass.", default=None)
+    keep_glass: bool | None = option("Segment all of each slide, including its empty glass.", default=None)
     channel_files: Literal["auto", "join", "separate"] = option(
         "Whether grey files named a_0000, a_0001 and on are the channels of one image, or separate images.",
         default="auto",
@@ -95,8 +96,8 @@ class ClassOptions(Options):
         identity=False,
     )
     ignore: int | None = option(
-        "The void label, left out of training and metrics. 255 and -1 are void wherever they are no class. "
-        "Default: the checkpoint's.",
+        "The mask value that means void. Void pixels are left out of training and metrics. 255 and -1 are "
+        "void too, unless they are the id of a class. Default: the checkpoint's.",
         default=None,
         identity=False,
     )
@@ -113,9 +114,9 @@ class ClassOptions(Options):
 
 class ClassMapOptions(ClassOptions):
     class_map: LabelMap = option(
-        "Add a network's outputs up into --classes: a CSV file with the columns output and class, or pairs "
-        "such as 'car=vehicle,bus=vehicle,train='. An output with no class is dropped. Default: the "
-        "calibration's.",
+        "Merge a network's outputs into the classes of --classes. Give a CSV file with the columns output "
+        "and class, or pairs such as 'car=vehicle,bus=vehicle,train='. An output with no class is dropped. "
+        "Default: the calibration's.",
         default=None,
         identity=False,
     )
@@ -132,8 +133,8 @@ class MaskFormatOptions(Options):
     """How masks are paired and read, wherever they lie."""
 
     mask_pattern: str | None = option(
-        "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. Where names "
-        "do not pair, what * stands for does.",
+        "Take only the masks whose path ends like this, such as '*_gtFine_labelTrainIds.png'. If the file "
+        "names do not pair masks with images, the part that * matches is used for that.",
         default=None,
         identity=False,
     )
@@ -162,8 +163,8 @@ class MaskFormatOptions(Options):
         identity=False,
     )
     empty_frames: Literal["background", "skip"] | None = option(
-        "What the frames of a CVAT export that have no shape or tag are: all background, or not labelled "
-        "yet and to be left out. The export does not show which.",
+        "How to read a frame of a CVAT export that has no shape or tag: as all background, or skip it "
+        "because nobody has annotated it yet. The export does not show which is right.",
         default=None,
         identity=False,
     )
@@ -173,7 +174,7 @@ class MaskFormatOptions(Options):
         identity=False,
     )
     skip_lines: bool = option(
-        "Pass over the lines among the shapes of a class. They have no width.", default=False, identity=False
+        "Leave out annotations that are lines, since they cover no area.", default=False, identity=False
     )
     void_overlaps: bool = option(
         "Where two shapes from select were both edited and now overlap, take those pixels as void.",

@@ -26,8 +26,8 @@ class StyleOptions(Options):
     """No part of a run's identity, because pictures in another style are drawn again."""
 
     map: MapName | None = option(
-        "The map that the overlays show. Default: the first that there is of error_probability, "
-        "disagreement, variance and entropy.",
+        "The map that the overlays show. Default: error_probability if the run has it, or else "
+        "disagreement, variance or entropy, in that order.",
         default=None,
         identity=False,
     )
@@ -41,7 +41,7 @@ class StyleOptions(Options):
         identity=False,
     )
     opacity: float = option(
-        "How much the heatmap covers the image in an overlay, from 0 to 1, where the doubt is greatest.",
+        "How much the map covers the image in an overlay, from 0 to 1, where the doubt is greatest.",
         default=DEFAULT_OPACITY,
         ge=0,
         le=1,
@@ -71,9 +71,9 @@ class StyleOptions(Options):
 class StorageOptions(Options):
     rank_by: MapName | Literal["predicted_dice"] | None = option(
         "The map that orders images and regions, or predicted_dice for the images. Default: "
-        "predicted_dice where it ordered the calibration's images better, and soft Dice where there is a "
-        "background and no calibration. Otherwise the first that there is of error_probability, disagreement "
-        "and confidence.",
+        "error_probability if the run has it, or else disagreement, or else confidence. Images are ordered "
+        "by predicted_dice instead if the calibration found that order better, and by soft Dice if there is "
+        "a background and no calibration.",
         default=None,
         identity=False,
     )

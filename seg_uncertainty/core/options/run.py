@@ -33,8 +33,9 @@ class PredictOptions(ResultOptions, RunOptions):
         identity=False,
     )
     second_opinion: bool = option(
-        "Add the disagreement map and suggested labels, from a judge that learns from the predictions on "
-        "these images. It needs no masks, and finds many errors that the network is sure of.",
+        "Add the disagreement map and the suggestions, from a small classifier that learns from the "
+        "network's labels for these images. It needs no masks, and finds many errors that the network is "
+        "sure of.",
         default=False,
     )
     answers: OptionalFile = option(
@@ -44,8 +45,8 @@ class PredictOptions(ResultOptions, RunOptions):
         identity=False,
     )
     require: Names = option(
-        "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks it "
-        "must hold at the cautious end of a trusted estimate's interval.",
+        "Exit with status 4 unless this holds, such as 'miou>=0.5'; repeat it for more. Without masks, the "
+        "estimate must be trusted, and its whole interval must meet the requirement.",
         default=(),
         identity=False,
     )
@@ -100,12 +101,12 @@ class CalibrateOptions(RunOptions, MaskOptions):
         default=None,
     )
     second_opinion: bool = option(
-        "Also fit an independent judge of each label, on a pretrained encoder. It finds errors that the "
-        "network is sure of, and adds the novelty map and suggested labels.",
+        "Also fit a second opinion: a small classifier on the features of a pretrained encoder. It finds "
+        "errors that the network is sure of, and adds the novelty map and the suggestions.",
         default=False,
     )
     reference_images: OptionalFile = option(
-        "Varied labelled images for the second opinion to learn from, such as the training set. Default: "
+        "Varied images with masks, for the second opinion to learn from, such as the training set. Default: "
         "those of --images.",
         default=None,
         identity=False,

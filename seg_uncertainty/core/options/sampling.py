@@ -45,7 +45,8 @@ class DeviceOptions(Options):
 class OutputKeyOptions(Options):
     output_key: int | str | None = option(
         "Which of several outputs is the segmentation: an index, from 0 or back from -1, or a name. "
-        "Default: the one named out or logits, or else the first.",
+        "Default: the one named out or logits, or else the first. If several could be the segmentation and "
+        "none has such a name, you must choose.",
         default=None,
     )
 
@@ -58,9 +59,11 @@ class OutputKeyOptions(Options):
 class OutputOptions(OutputKeyOptions):
     """What one pass of a network takes and returns."""
 
-    output: OutputKind = option("What the network returns, or --probabilities holds.", default="auto")
+    output: OutputKind = option(
+        "Whether the network, or the files of --probabilities, give logits or probabilities.", default="auto"
+    )
     size_multiple: int | None = option(
-        "Inputs are padded to a multiple of this, and results cropped back. Default: 32, or the least that "
+        "Images are padded to a multiple of this, and results cropped back. Default: 32, or the least that "
         "works for a network that takes statistics of the whole image.",
         default=None,
         ge=1,
@@ -92,7 +95,9 @@ _SWITCH = TypeAdapter(bool)
 
 
 class ArithmeticOptions(Options):
-    precision: Precision = option("The network's arithmetic.", default="fp32")
+    precision: Precision = option(
+        "The arithmetic of your network. It does not apply to the second opinion.", default="fp32"
+    )
     memory_budget: ByteCount = option(
         "The memory for activations and scratch, such as 512MiB. Default: half of what is free on a GPU, "
         "and 64MiB on a CPU, which never takes more.",
@@ -116,10 +121,13 @@ class SamplingOptions(ArithmeticOptions, FlipOptions, OutputOptions, DeviceOptio
         le=MAX_SAMPLES,
     )
     draws: Literal["independent", "stratified"] = option(
-        "stratified drops each unit in a share p of the passes, which steadies the mean.",
+        "How dropout is drawn. With stratified, a rate of 0.2 drops each unit in a fifth of the samples, "
+        "which steadies the mean.",
         default="independent",
     )
-    backend: Backend = option("The kernel that reduces samples.", default="auto", identity=False)
+    backend: Backend = option(
+        "The code that computes the maps from the samples.", default="auto", identity=False
+    )
     plan: bool = option(
         "Repeat only the part of the network that differs between passes.", default=True, identity=False
     )

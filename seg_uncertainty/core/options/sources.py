@@ -71,7 +71,7 @@ class OverlapOptions(Options):
 
     multilabel: bool = option(
         "The classes may overlap: each has an output of its own, with a sigmoid, and results of its own. "
-        "A checkpoint that was trained so needs no flag.",
+        "A checkpoint that was trained with this flag remembers it.",
         default=False,
         identity=False,
     )
@@ -81,7 +81,7 @@ class OverlapOptions(Options):
         if classes.overlap and not self.multilabel:
             raise InputError(
                 "--classes lists regions that overlap; add --multilabel, or give a table with one class for "
-                "each label in the masks"
+                "each value in the masks"
             )
         return classes.overlapping(self.multilabel)
 
@@ -94,7 +94,10 @@ class InputOptions(OutputKeyOptions):
     """How a network is fed. A run's identity holds what these come to, together with the checkpoint's own."""
 
     in_channels: int | None = option(
-        "The channels that the network takes, where they cannot be seen.", default=None, ge=1, identity=False
+        "The number of channels that the network takes, if that cannot be read from the network.",
+        default=None,
+        ge=1,
+        identity=False,
     )
     normalization: str | None = option(
         "How pixels are scaled for the network: imagenet, unit (0 to 1), none (raw values) or per-image.",
@@ -122,7 +125,7 @@ class InputOptions(OutputKeyOptions):
     )
     resize: OptionalIntegers = option(
         "Resize each image for the network, to this side or one for each axis, height first. Results have "
-        "the image's own size. 0 turns a checkpoint's off.",
+        "the image's own size. 0 turns off the resizing that a checkpoint asks for.",
         default=None,
         identity=False,
     )
@@ -210,11 +213,13 @@ class TrustOptions(Options):
 
 class TileOptions(Options):
     tile: Integers = option(
-        "Run in tiles of this side, or one side for each axis. Default: only inputs of more than "
-        f"{AUTO_TILE_PIXELS:,} pixels are tiled, and smaller ones of very many classes.",
+        "Run in tiles of this side, or one side for each axis. Default: only images of more than "
+        f"{AUTO_TILE_PIXELS:,} pixels are tiled, and smaller ones if there are very many classes.",
         default=(),
     )
-    overlap: Integers = option("The pixels that neighbouring tiles share. Default: an eighth.", default=())
+    overlap: Integers = option(
+        "The pixels that neighbouring tiles share. Default: an eighth of the tile.", default=()
+    )
 
 
 class AnySource(OverlapOptions, ClassMapOptions, TileOptions, DeviceOptions):

@@ -35,8 +35,8 @@ class AugmentOptions(Options):
         "The strength of random changes in brightness and contrast, 0 to 1.", default=0.2, ge=0, le=1
     )
     balanced_crops: float = option(
-        "The share of crops that are placed on a pixel of a class drawn at random, so that rare classes and "
-        "sparse labels are seen.",
+        "The share of crops that are placed on a pixel of a class drawn at random, so that rare classes, "
+        "and masks that are mostly void, are seen.",
         default=0.5,
         ge=0,
         le=1,
