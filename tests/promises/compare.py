@@ -55,12 +55,17 @@ def assert_same_binding(found, promised):
         assert found[key] == promised[key], key
 
 
+def stored_rounding(values):
+    """The share by which a result folder has rounded a map. Releases before 0.3 did not."""
+    return 0 if (values[~np.isnan(values)].view(np.uint32) % 2**14).any() else STORED
+
+
 def assert_same_arrays(found, promised):
     assert promised
     for name, values in promised.items():
         assert (found[name].dtype, found[name].shape) == (values.dtype, values.shape), name
         if values.dtype == np.float32:
-            relative = RELATIVE + (STORED if "maps/" in name else 0)
+            relative = RELATIVE + (STORED + stored_rounding(values) if "maps/" in name else 0)
             least = OF_LARGEST * np.nanmax(np.abs(values))
             if "error_probability" in name:
                 assert np.isclose(found[name], values, relative, least, equal_nan=True).mean() > 0.9, name
@@ -108,6 +113,8 @@ def assert_records_match_tables(results):
         assert record.columns.row().items() <= row.items()
         listed = [each for each in (*results.regions, *results.label_errors) if each["name"] == record.name]
         found = [(each.pixels, results.classes.names[each.predicted]) for each in record.findings.values()]
+        objects = {each["object"]: each for each in results.objects if each["name"] == record.name}
+        listed += [objects[each.object] for each in record.objects]
         assert found == [(each["pixels"], each["class"]) for each in listed]
         assert results.labels(record.name).shape == record.shape
 

@@ -20,7 +20,7 @@ import seg_uncertainty as su
 from tests.data import scans, slides
 from tests.promises import examples, features
 from tests.promises.features import LABELLED, OWN, run
-from tests.promises.folders import make_portable, remove_drawings
+from tests.promises.folders import make_portable, remove_drawings, without_bf16
 from tests.promises.make_runs import anonymous
 from tests.second_opinion.encoders import tiny_encoder
 
@@ -80,10 +80,14 @@ def write_models():
     )
 
     Path("regions.json").write_text('{"labels": {"background": 0, "any": [1, 2], "blue": [2]}}')
-    regions = f"--multilabel --classes regions.json --normalization unit --steps 2 --workers 0 {LABELLED}"
-    run(f"train {features.TWO} {regions}", "made")
+    for path in Path("data").glob("*/*.png"):  # a calibration refuses the training images
+        ("turned" / path.parent).mkdir(parents=True, exist_ok=True)
+        Image.open(path).rotate(90).save("turned" / path)
+    regions = "--multilabel --classes regions.json --normalization unit --steps 2 --workers 0"
+    run(f"train {features.TWO} {regions} --images turned/data/images --masks turned/data/masks", "made")
     shutil.move("made/model.safetensors", "multilabel.safetensors")
-    shutil.rmtree("made")
+    for folder in ("made", "turned"):
+        shutil.rmtree(folder)
     run(
         f"calibrate --checkpoint multilabel.safetensors {features.TWO} --samples 4 {LABELLED}",
         "multilabel-calibration.safetensors",
@@ -109,7 +113,7 @@ if __name__ == "__main__":
     target = examples.STORED / f"{su.__version__}-features"
     if target.exists():
         sys.exit(f"{target} exists, and users may have such files; raise the package's version first")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), without_bf16():
         torch.manual_seed(2)
         write_inputs(np.random.default_rng(2))
         write_models()

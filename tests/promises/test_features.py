@@ -18,18 +18,21 @@ from tests.promises.compare import (
     read_json,
 )
 from tests.promises.examples import STORED
-from tests.promises.folders import as_if_made_here
+from tests.promises.folders import as_if_made_here, without_bf16
 from tests.results.folders import contents
 
 pytestmark = pytest.mark.slow
+ARCHIVES = sorted(path.name for path in STORED.glob("*-features"))
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.glob("*-features")), autouse=True)
+@pytest.fixture(params=ARCHIVES, autouse=True)
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(STORED / request.param / "features.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     features.replace_folder(features.PLACE, str(Path.cwd()))
+    with without_bf16():
+        yield
 
 
 def parts(folder):
@@ -40,12 +43,13 @@ def parts(folder):
 def arrays(results, maps):
     names = [row["name"] for row in results.images]
     labels = {name: results.labels(name) for name in names}
-    return labels | {f"{name} {map}": results.map(name, map) for name in names for map in maps}
+    return labels | {f"maps/{name} {map}": results.map(name, map) for name in names for map in maps}
 
 
 def name_saved_output(record):
-    """The stored records leave it out, since it held a path of the machine that made them."""
-    record["saved"] = [[[f"probabilities/{record['name']}.npy", 0, 0], "kyx", "probabilities"]]
+    """The stored records of 0.2 leave it out, since it held a path of the machine that made them."""
+    if "inputs" not in record:
+        record["saved"] = [[[f"probabilities/{record['name']}.npy", 0, 0], "kyx", "probabilities"]]
 
 
 def assert_same_folders(new_folder, old_folder):
@@ -119,15 +123,20 @@ def test_folders_compare_as_they_did(hidden_files):
     assert_holds(found, {key: promised[key] for key in ("verdict", "miou", "classes")}, "comparison.json")
 
 
-@pytest.mark.filterwarnings("ignore:.*has changed since the audit", "ignore:--count is 8")
+@pytest.mark.filterwarnings("ignore::seg_uncertainty.core.errors.SegUncertaintyWarning")
 def test_an_audits_marks_go_to_select():
     chosen = su.select("finished/audit", count=8, marks="marks.csv", to="coco", out="next")
     assert chosen[0]["name"] == "5" and "0" not in [row["name"] for row in chosen]
 
 
+@pytest.mark.parametrize("unpacked", ARCHIVES[:1], indirect=True)
 def test_a_new_export_keeps_the_input_the_outputs_and_the_metadata():
+    """Exporting is slow, so one export is held to those of all releases."""
     features.run(f"export {features.STUDENT}", "again.onnx")
-    new, old = onnx.load("again.onnx"), onnx.load("student.onnx")
-    assert new.graph.input[0].name == old.graph.input[0].name
-    assert {each.name for each in old.graph.output} <= {each.name for each in new.graph.output}
-    assert {each.key for each in old.metadata_props} <= {each.key for each in new.metadata_props}
+    new = onnx.load("again.onnx")
+    for name in ARCHIVES:
+        with tarfile.open(STORED / name / "features.tar.xz") as archive:
+            old = onnx.load_from_string(archive.extractfile("student.onnx").read())
+        assert new.graph.input[0].name == old.graph.input[0].name
+        assert {each.name for each in old.graph.output} <= {each.name for each in new.graph.output}
+        assert {each.key for each in old.metadata_props} <= {each.key for each in new.metadata_props}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.promises.examples import STORED
 
-# A new release adds three lines. No line ever changes.
+# A new release adds four lines. No line ever changes.
 DIGESTS = {
     "0.1.0": "c73a676a6d418c3de7a064889567cbf7116611af579cb2f340a6e8e4d8d66dc8",
     "0.1.0-runs": "952d4d496bbab6bfd9b80b94d42389ec09a5ed7a23a57a9a73ab1a8e5309b9c1",
@@ -18,6 +18,10 @@ DIGESTS = {
     "0.2.0-runs": "61df11adbebc6f6f3bc6d19576e475a5f9a9de9bda496cec3ce510e32e84e039",
     "0.2.0-features": "b20a180200dad88a787b1d3d1e2ec09bdff62baf15e131e74c89d134556fb2c7",
     "0.3.0.dev0": "963b3a2e61fcd2132e2e1f41aabe2dd9b1aebf5a75400cfebf6c48fb5ec180df",
+    "0.3.0": "0b606c1b584442b7c21fe3d3da9f745e9274e4a154852913ffde2a06580bd6ab",
+    "0.3.0-runs": "1e8154342f1ef17bcc5a6b838c4aa6fb5e5e9be2ae563917a7e33373d91178db",
+    "0.3.0-features": "45504507a4e38e4c18f8c9ff6d978dcae0a117b53abca62a37edeccb3f2f4d9d",
+    "0.3.0-no-masks": "b7b943fa5441ad5c5336e0ada7f80401b1e2452c164f020e84517de2306d5d47",
 }
 
 

@@ -20,12 +20,14 @@ from tests.promises.compare import (
     assert_same_results,
     assert_same_table,
     read_json,
+    stored_rounding,
 )
 from tests.promises.examples import CLASSES, VOID
 from tests.promises.folders import as_if_made_here
 from tests.results.folders import contents
 
 INPUTS = ("picture", "raster", "volume")
+before_0_3 = pytest.mark.parametrize("stored", ["0.1.0", "0.2.0"], indirect=True)
 
 
 @pytest.mark.parametrize("name", examples.PREDICTIONS)
@@ -88,7 +90,7 @@ def test_python_opens_a_result_folder_without_its_inputs(stored, hidden_files):
     for row in results.images:
         labels, entropy = results.labels(row["name"]), results.map(row["name"], "entropy")
         assert np.array_equal(labels == results.run["void"], np.isnan(entropy))
-        assert np.nanmean(entropy) == pytest.approx(row["mean_entropy"], rel=1e-5)
+        assert np.nanmean(entropy) == pytest.approx(row["mean_entropy"], rel=1e-5 + stored_rounding(entropy))
         assert np.asarray(results.show(row["name"], "entropy")).std() > 10
     assert contents(Path("results")) == before
 
@@ -103,6 +105,7 @@ def test_a_result_folder_resumes(stored, capsys):
     assert_same_results(Path("results"), Path("before"))
 
 
+@before_0_3
 def test_a_folder_that_knows_its_inputs_by_size_and_time_refuses_where_those_differ(stored, capsys):
     as_if_made_here(Path("results"))
     Path("mixed/images/picture.png").touch()
@@ -138,6 +141,7 @@ def test_an_unfinished_training_run_resumes(stored, capsys):
     assert list(su.load_checkpoint("training").classes) == list(CLASSES.values())
 
 
+@before_0_3
 @pytest.mark.parametrize(("scale", "expected"), [(1, None), (0.01, True)])
 def test_an_unfinished_folder_of_scaled_rasters_goes_on_reading_their_stored_numbers(stored, scale, expected):
     as_if_made_here(Path("results"))
@@ -150,6 +154,7 @@ def test_an_unfinished_folder_of_scaled_rasters_goes_on_reading_their_stored_num
     assert (run.resume_with.get("stored_values"), run.identity.get("stored_values")) == (expected, expected)
 
 
+@before_0_3
 def test_a_training_folder_that_was_given_one_mean_is_still_the_same_run(stored, capsys):
     record = read_json("training/train.json")
     record["identity"] |= {"mean": 0.5, "std": 0.25}
