@@ -1,6 +1,6 @@
 """How unlike the calibration images an image is.
 
-A network is often sure of an image that it has never inputs the like of, so doubt alone misses many. Such an
+A network is often sure of an image that it has never seen the like of, so doubt alone misses many. Such an
 image gives itself away by an unusual mix of classes, or by its conditions: its contrast, its grain, and what
 a second opinion makes of it.
 """

@@ -11,16 +11,18 @@ from isal import isal_zlib
 from seg_uncertainty.core.atomic import atomic_path
 
 _HEADERLESS = -15  # zlib's `wbits` for the stream inside a zip file
+_SMALL = 1024  # bytes, for which starting a compressor takes longer than writing them
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], *, compressed: bool = True) -> None:
     """As `numpy.savez_compressed`, and the file appears whole or not at all."""
-    method = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
-    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w", method) as archive:
+    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, values in arrays.items():
+            deflated = compressed and values.nbytes > _SMALL
+            archive.compression = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
             member: Any = archive.open(f"{name}.npy", "w", force_zip64=True)
             with member:
-                if compressed:
+                if deflated:
                     # zipfile has no public way to choose the compressor.
                     member._compressor = isal_zlib.compressobj(wbits=_HEADERLESS)  # noqa: SLF001
                 np.lib.format.write_array(member, values, allow_pickle=False)

@@ -19,7 +19,8 @@ PARTIAL_PREFIX = ".partial-"
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with the same extensions, and move it into place on success."""
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.path.isdir(target.parent):
+        target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{''.join(target.suffixes[-2:])[-32:]}")
     try:
         yield partial

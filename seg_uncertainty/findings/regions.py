@@ -185,9 +185,8 @@ def _parts(whole: Region, pixels: np.ndarray, doubt: np.ndarray) -> Iterator[Reg
 
 def _with_neighbours(cells: np.ndarray) -> np.ndarray:
     """The sum of each cell and those around it."""
-    for axis in range(cells.ndim):
-        cells = np.moveaxis(np.tensordot(_ADJACENT, cells, (1, axis)), 0, axis)
-    return cells
+    in_planes = _ADJACENT @ cells @ _ADJACENT  # along the last two axes
+    return in_planes if cells.ndim == 2 else np.tensordot(_ADJACENT, in_planes, 1)
 
 
 def unknown_objects(fields: FullFields, search: RegionSearch) -> Listed:

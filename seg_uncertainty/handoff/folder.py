@@ -21,7 +21,11 @@ LIST = "selected.csv"
 _REMEDY = "move it, choose another --out, or add --overwrite"
 
 
-class _Selection(BaseModel):
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class _Selection(_Versioned):
     """What `select` wrote into a folder.
 
     Attributes:
@@ -31,7 +35,6 @@ class _Selection(BaseModel):
         holds_inputs: Whether the inputs themselves lie in the folder too.
     """
 
-    format_version: int = FORMAT_VERSION
     finished: bool = False
     files: dict[str, Fingerprint] = {}
     pictures: list[str] = []
@@ -103,12 +106,13 @@ class SelectionFolder:
 
     def _earlier(self) -> _Selection:
         """Without a record that can be read, no file is known to be ours."""
+        path = self.root / SELECTION
         try:
-            selection = _Selection.model_validate_json((self.root / SELECTION).read_bytes())
+            content = path.read_bytes()
+            check_format_version(_Versioned.model_validate_json(content).format_version, FORMAT_VERSION, path)
+            return _Selection.model_validate_json(content)
         except (FileNotFoundError, ValidationError):
             return _Selection()
-        check_format_version(selection.format_version, FORMAT_VERSION, self.root / SELECTION)
-        return selection
 
     def _record(self, selection: _Selection) -> None:
         write_text(self.root / SELECTION, selection.model_dump_json())

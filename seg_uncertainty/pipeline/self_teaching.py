@@ -13,7 +13,7 @@ import torch
 
 from seg_uncertainty.core.atomic import parse_safetensors, write_bytes
 from seg_uncertainty.core.console import counted, note, waiting
-from seg_uncertainty.core.errors import InputError, check_format_version
+from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.data.answers import Answer, read_answers
 from seg_uncertainty.data.items import Item
@@ -75,6 +75,8 @@ class _Fitted:
             judges = [part(SelfTaught, index) for index in range(record["problems"])]
             answered = part(Answered, "answered") if "answered.weights" in tensors else None
             return cls(judges, PatchScale(**record["scale"]), record["images"], answered)
+        except NewerFormatError:
+            raise
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"{path} is missing or damaged, and the results there were made with it; add --overwrite to "

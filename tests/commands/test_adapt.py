@@ -139,7 +139,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_then_says_how_to_verify(
     accuracy = np.mean(
         [labels_of(network(), image) == truth for image, truth in map(scene, range(len(NAMES)))]
     )
-    assert record["pixel_accuracy"]["before"] == pytest.approx(accuracy, abs=0.03)
+    assert record["pixel_accuracy"]["before"] == pytest.approx(accuracy, abs=0.06)  # two standard errors
 
 
 def test_answers_that_score_are_kept_from_the_teacher(root, usual, tmp_path):

@@ -19,4 +19,5 @@ TOOLS = {
     "draws": "kinds of draws, and stopping early",
     "precision": "how far bf16 and fp16 move the maps",
     "uci": "the regression figures of MC dropout",
+    "nodes": "a run on two nodes that is killed and resumed",
 }
