@@ -37,5 +37,5 @@ def read_array(path: Path, name: str) -> np.ndarray:
                 member._decompressor = isal_zlib.decompressobj(_HEADERLESS)  # noqa: SLF001
             try:
                 return np.lib.format.read_array(member, allow_pickle=False)
-            except isal_zlib.error as error:
+            except isal_zlib.error as error:  # type: ignore[misc]
                 raise zipfile.BadZipFile(str(error)) from error

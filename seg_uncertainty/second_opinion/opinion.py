@@ -135,7 +135,9 @@ class TileReader:
         self._latest: dict[tuple[int, ...], Tensor] = {}
 
     def __call__(self, window: Window) -> Tensor:
-        depths = [(slice(at, at + 1),) for span in window[2:] for at in range(span.start, span.stop)] or [()]
+        depths: list[Window] = [()]
+        if len(window) == 3:
+            depths = [(slice(at, at + 1),) for at in range(window[2].start, window[2].stop)]
         tiles = self._scale.tiles(self._plane, window[:2])
         result = None
         for (tile, depth), fields in self._with_fields(itertools.product(tiles, depths)):

@@ -4,7 +4,8 @@
 
 DATA holds camvid, wounds, cells and ultrasound. CAMVID_UNET is the run of configs/camvid_unet.yaml. It needs
 the extra `peers`. WORK keeps the figures, so a run that was cut off goes on; --jobs times those again.
-A job may read what an earlier one wrote. The times from Python leave out the imports.
+A job may read what an earlier one wrote. The times from Python leave out the imports. Speed and size
+are those of the large run from the shell, over the release's.
 """
 
 import argparse
@@ -15,10 +16,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from tools import header, row
-from tools.benchmarks.jobs import JOBS, Inputs, Job
+from tools.benchmarks.jobs import JOBS, Inputs
 from tools.benchmarks.measure import in_new_process, seconds
 from tools.benchmarks.yardsticks import Keywords, Yardstick
 
@@ -35,21 +35,23 @@ class Checkout:
         self.small = Inputs(data, unet, work / "inputs", work / name / "small", large=False)
         self.large = Inputs(data, unet, work / "inputs", work / name / "large", large=True)
 
-    def figures(self, name: str) -> dict[str, float]:
-        job = JOBS[name]
+    def from_python(self, name: str) -> list[float]:
+        """The seconds for the small and the large input. A call before them loads the libraries."""
+        calls = [_call(name, self.small, "first-")]
+        calls += [_call(name, inputs, "python-") for inputs in (self.small, self.large)]
+        printed = self.python(_HERE / "timed_calls.py", JOBS[name].command, json.dumps(calls, default=str))[1]
+        return [float(line) for line in printed.split()[1:]]
+
+    def from_shell(self, name: str, inputs: Inputs) -> float:
+        return self.python("-m", "seg_uncertainty", JOBS[name].command, *_as_words(_call(name, inputs)))[0]
+
+    def written_bytes(self, name: str) -> int:
+        written = (self.large.outputs / name / JOBS[name].out).rglob("*")
+        return sum(path.stat().st_size for path in written if path.is_file())
+
+    def clear(self, name: str) -> None:
         for inputs in (self.small, self.large):
             shutil.rmtree(inputs.outputs / name, ignore_errors=True)
-        # The first call loads the libraries, and fills the caches of the disk and of the kernels.
-        inputs_of_calls = {"first": self.small, "small": self.small, "large": self.large}
-        calls = [_call(name, inputs, f"{key}-") for key, inputs in inputs_of_calls.items()]
-        printed = self.python(_HERE / "timed_calls.py", job.command, json.dumps(calls, default=str))[1]
-        _, small, large = map(float, printed.split())
-        figures = {"python small": small, "python large": large}
-        for size, inputs in {"small": self.small, "large": self.large}.items():
-            words = _as_words(_call(name, inputs))
-            figures[f"shell {size}"] = self.python("-m", "seg_uncertainty", job.command, *words)[0]
-        written = (self.large.outputs / name / job.out).rglob("*")
-        return figures | {"MB": sum(path.stat().st_size for path in written if path.is_file()) / 1e6}
 
     def python(self, *arguments: object) -> tuple[float, str]:
         """The seconds of a new interpreter, and what it printed."""
@@ -81,40 +83,36 @@ def _as_words(call: _Call) -> list[object]:
     return words
 
 
-def _time_yardstick(yardstick: Yardstick, small: Keywords, large: Keywords) -> float:
-    yardstick(small)()
-    return seconds(yardstick(large))
+def _time_each(yardsticks: dict[str, Yardstick], small: Keywords, large: Keywords) -> dict[str, float]:
+    for yardstick in yardsticks.values():
+        yardstick(small)()
+    return {key: seconds(yardstick(large)) for key, yardstick in yardsticks.items()}
 
 
-def measure(name: str, ours: Checkout, release: Checkout | None) -> dict[str, Any]:
-    job: Job = JOBS[name]
-    figures: dict[str, Any] = ours.figures(name)
+def measure(name: str, ours: Checkout, release: Checkout | None) -> dict[str, float]:
+    job = JOBS[name]
+    ours.clear(name)
+    figures = dict(zip(("python small", "python large"), ours.from_python(name), strict=True))
     figures["imports"] = ours.python("-c", f"import {job.imports}")[0]
-    for key, yardstick in {"limit": job.limit, "peer": job.peer}.items():
-        if yardstick:
-            figures[key] = in_new_process(
-                _time_yardstick, yardstick, job.options(ours.small), job.options(ours.large)
-            )
+    figures["shell small"] = ours.from_shell(name, ours.small)
+    figures["shell large"] = ours.from_shell(name, ours.large)
     if release and job.released:
-        figures["release"] = release.figures(name)
+        release.clear(name)
+        figures["speed"] = release.from_shell(name, release.large) / figures["shell large"]
+        if size := release.written_bytes(name):
+            figures["size"] = ours.written_bytes(name) / size
+    if yardsticks := {key: each for key, each in (("limit", job.limit), ("peer", job.peer)) if each}:
+        figures |= in_new_process(_time_each, yardsticks, job.options(ours.small), job.options(ours.large))
     return figures
 
 
-def cells_of(figures: dict[str, Any]) -> list[str]:
-    def times(*keys: str) -> str:
-        return " / ".join(f"{figures[key]:.1f}" for key in keys if key in figures)
+def cells_of(figures: dict[str, float]) -> list[str]:
+    def shown(key: str, form: str = "{:.1f}") -> str:
+        return form.format(figures[key]) if key in figures else ""
 
-    shell, python, release = figures["shell large"], figures["python large"], figures.get("release")
-    cells = [
-        times("imports", "shell small", "python small"),
-        times("shell large", "python large"),
-        times("limit"),
-    ]
-    cells.append(f"{figures['peer'] / python:.1f}×" if "peer" in figures else "")
-    if release:
-        cells.append(f"{release['shell large'] / shell:.1f}× / {release['python large'] / python:.1f}×")
-        cells.append(f"{figures['MB'] / release['MB']:.2f}" if release["MB"] else "")
-    return cells
+    small = "/".join(map(shown, ("imports", "shell small", "python small")))
+    large = "/".join(map(shown, ("shell large", "python large")))
+    return [small, large, shown("limit"), shown("peer"), shown("speed", "{:.1f}×"), shown("size", "{:.2f}")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -127,15 +125,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     ours = Checkout(_HERE.parents[1], "ours", options)
     release = options.release and Checkout(options.release, "release", options)
-    header(
-        "Job",
-        "Small: imports / shell / Python",
-        "Large: shell / Python",
-        "Limit",
-        "Speed over the peer",
-        "Speed over the release: shell / Python",
-        "Size over the release's",
-    )
+    header("Job", "Small: imports/shell/Python", "Large: shell/Python", "Limit", "Peer", "Speed", "Size")
     for name in options.jobs or JOBS:
         path = options.work / f"{name}.json"
         if options.jobs or not path.exists():

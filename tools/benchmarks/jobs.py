@@ -53,7 +53,7 @@ class Inputs:
         return {"images": folder / "images", "masks": folder / "masks", "probabilities": folder / "outputs"}
 
     def raster(self) -> Keywords:
-        folder = self._made_up(write_raster, 4096 if self.large else 512)
+        folder = self._made_up(write_raster, 2048 if self.large else 512)
         return {"checkpoint": self.unet, "images": folder / "images", "tile": 512}
 
     def steps(self, count: int) -> Keywords:
@@ -102,11 +102,11 @@ def _fitting_opinion(given: Inputs) -> Keywords:
 
 def _with_opinion(given: Inputs) -> Keywords:
     calibration = given.outputs / "calibrate-opinion/out"
-    return given.saved("wounds", slice(100, 200), without="masks") | {"calibration": calibration}
+    return given.saved("wounds", slice(100, 160), without="masks") | {"calibration": calibration}
 
 
 def _self_taught(given: Inputs) -> Keywords:
-    return given.saved("wounds", slice(100, 200), without="masks") | {"second_opinion": True}
+    return given.saved("wounds", slice(100, 160), without="masks") | {"second_opinion": True}
 
 
 def _one_pass(given: Inputs) -> Keywords:
@@ -118,7 +118,7 @@ def _calibrated(given: Inputs) -> Keywords:
 
 
 def _training(given: Inputs) -> Keywords:
-    options = given.frames("train", 20, masks=True) | given.steps(20)
+    options = given.frames("train", 20, masks=True) | given.steps(10)
     return {"init": options.pop("checkpoint"), **options}
 
 
@@ -144,7 +144,7 @@ JOBS = {
     "predict-self-taught": Job("predict", _self_taught, _TORCH, yardsticks.encoding),
     "audit": Job(
         "audit",
-        lambda given: given.saved("camvid", without="probabilities"),
+        lambda given: given.saved("camvid", slice(0, None, 2), without="probabilities"),
         _TORCH,
         yardsticks.encoding,
         released=True,
@@ -181,9 +181,9 @@ JOBS = {
     "ask": Job("ask", lambda _: {"count": 300}, _FILES, reads=("predict-saved",)),
     "assess": Job("assess", lambda given: {"masks": given.saved("wounds")["masks"]}, _FILES, reads=("ask",)),
     "train": Job("train", _training, _NETWORK),
-    "adapt": Job("adapt", lambda given: given.frames("test", 12) | given.steps(20), _NETWORK),
-    "distill": Job("distill", lambda given: given.frames("train", 8) | given.steps(20), _NETWORK),
-    "place-dropout": Job("place-dropout", lambda given: given.frames("val", 6, masks=True), _NETWORK),
+    "adapt": Job("adapt", lambda given: given.frames("test", 8) | given.steps(10), _NETWORK),
+    "distill": Job("distill", lambda given: given.frames("train", 8) | given.steps(10), _NETWORK),
+    "place-dropout": Job("place-dropout", lambda given: given.frames("val", 5, masks=True), _NETWORK),
     "export": Job(
         "export", lambda given: {"checkpoint": given.unet, "one_pass": True}, _NETWORK, out="out.onnx"
     ),
