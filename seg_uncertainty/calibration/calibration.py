@@ -30,7 +30,7 @@ from seg_uncertainty.core.binding import Binding
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError, NewerFormatError, check_format_version
 from seg_uncertainty.core.input_spec import InputSpec
-from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.prediction import Prediction, most_probable
 from seg_uncertainty.second_opinion.opinion import SecondOpinion
 from seg_uncertainty.second_opinion.probe import PatchProbe
 
@@ -300,7 +300,7 @@ def apply_calibration(calibration: Calibration, prediction: Prediction) -> Predi
     prediction = replace(prediction, calibrated_probs=probs, error_probability=errors, label_sets=sets)
     if prediction.opinion_probs is None:
         return prediction
-    suggested = chances_of(prediction).max(dim=1).indices
+    suggested = most_probable(chances_of(prediction))[1]
     return replace(prediction, suggested_labels=suggested.masked_fill_(prediction.labels == VOID, VOID))
 
 

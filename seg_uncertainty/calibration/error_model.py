@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from seg_uncertainty.core.adam import Adam
 from seg_uncertainty.core.classes import VOID
-from seg_uncertainty.core.prediction import Prediction
+from seg_uncertainty.core.prediction import Prediction, most_probable
 
 # Neighbourhoods are boxes 3, 9, 27 and 81 pixels wide.
 SCALES = 4
@@ -48,8 +49,7 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
     """The features of some images of a batch. Pixels without data are nobody's neighbours."""
     probs, top = prediction.probs[images].transpose(0, 1), prediction.confidence[images]
     labels, valid = prediction.labels[images].clamp_min(0), prediction.labels[images] != VOID
-    is_label = labels == torch.arange(len(probs), device=top.device).view(-1, *[1] * top.ndim)
-    runner_up = probs.add(is_label, alpha=-2).max(dim=0).indices
+    runner_up = most_probable(prediction.probs[images].scatter(1, labels.unsqueeze(1), -1.0))[1]
     second = probs.gather(0, runner_up[None])[0]
     entropy = prediction.entropy[images]
     # Without samples these two are constant, and so carry no weight.
@@ -73,7 +73,7 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
         columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
     if prediction.opinion_probs is not None:
         opinion = prediction.opinion_probs[images].transpose(0, 1)
-        sure, favoured = opinion.nan_to_num(0.0).max(dim=0)
+        sure, favoured = most_probable(opinion.nan_to_num(0.0).transpose(0, 1))
         agreed = opinion.gather(0, labels[None])[0]
         columns += [
             agreed,
@@ -157,8 +157,8 @@ class ErrorModel:
         scaled = (rows[:, : len(self.center)] - self.center) / self.spread
         hidden = torch.addmm(self.hidden_bias, scaled, self.hidden)
         for table, index in zip(self.embedding, classes.T, strict=False):
-            hidden = hidden + F.embedding(index, table)
-        return hidden.relu()
+            hidden += F.embedding(index, table)
+        return hidden.relu_()
 
     def probability(self, features: Features) -> Tensor:
         """`(N,)`, on the features' device."""
@@ -224,10 +224,9 @@ def fit_error_models(
         spread = rows.std(dim=0, correction=0).clamp_min(0.01)
         spread[box_widths(opinion) > max(3, widest)] = torch.inf
         joint = ErrorModel(rows.mean(dim=0), spread, **weights)
-        optimizer = torch.optim.Adam(weights.values(), fused=True)
+        optimizer = Adam(weights.values())
         steps = min(max(_EPOCHS * len(rows) // _BATCH, _STEPS[0]), _STEPS[1])
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / steps)
             some = torch.randint(len(rows), (_BATCH,), generator=generator)
             votes = (joint.units(rows[some], classes[some]) * joint.output).view(_BATCH, count, _HIDDEN)
             logits, shares = (
@@ -237,9 +236,7 @@ def fit_error_models(
             truth = wrong[some, None].float().expand_as(logits)
             loss = F.binary_cross_entropy_with_logits(logits, truth, shares, reduction="sum")
             penalty = sum(weights[name].square().sum() for name in ("hidden", "embedding", "output"))
-            optimizer.zero_grad()
-            (loss + _PENALTY * penalty).backward()
-            optimizer.step()
+            optimizer.step(loss + _PENALTY * penalty, 0.02 * (1 - step / steps))
     parts = {name: value.detach().chunk(count, dim=-1) for name, value in weights.items()}
     parts["output_bias"] = weights["output_bias"].detach().unbind()
     return [

@@ -250,4 +250,6 @@ def maps_of(several: bool, has_noise: bool) -> tuple[str, ...]:
 
 
 def finite_rows(logits: Tensor, problems: int = 1) -> Tensor:
-    return logits.isfinite().unflatten(0, (-1, problems)).all(dim=tuple(range(1, logits.ndim + 1)))
+    by_image = logits.unflatten(0, (-1, problems))
+    others = tuple(range(1, by_image.ndim))
+    return by_image.amax(dim=others).isfinite() & by_image.amin(dim=others).isfinite()

@@ -61,7 +61,8 @@ class OpinionFit:
             return
         count = len(self._items)
         for fold, indices in groupby(range(count), lambda index: fold_of(index, count)):
-            yield opinion_models(self._fit(fold), self._encoder), [self._items[index] for index in indices]
+            models = opinion_models(self._fit(fold), self._encoder, self._references.features)
+            yield models, [self._items[index] for index in indices]
 
     def _fit(self, without: int | None = None) -> list[SecondOpinion]:
         with waiting("fitting the second opinion"):

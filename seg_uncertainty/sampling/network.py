@@ -75,6 +75,7 @@ class NetworkSampler:
             self.planner = Planner(self.loop, example, enabled=planned, reduced=reduced)
             if options.plan and options.one_pass:
                 self.planner.try_channels_last()
+                self.planner.plan_ordinary_passes()
         self._padding = Padding(self.loop, example, options.size_multiple)
         classes, channels = self.output_reader.classes * self.output_reader.problems, image.shape[1]
         self._chunk_sizes = ChunkSizes(
@@ -123,7 +124,7 @@ class NetworkSampler:
 
         def run(size: Sequence[int]) -> Chunk:
             with isolated(self._device, self._precision):
-                output = self.loop.run(self.planner.lay_out(pad_to(images, size).to(self.dtype)), None)
+                output = self.planner.ordinary_pass(pad_to(images, size).to(self.dtype))
                 return self.output_reader.read(output, size, images.shape[2:])
 
         return self._at_an_accepted_size(run, images)

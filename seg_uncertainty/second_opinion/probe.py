@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from seg_uncertainty.core.adam import Adam
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.second_opinion.products import linear
 
@@ -39,8 +40,8 @@ class PatchProbe:
     def classes(self) -> int:
         return len(self.output) // CELLS**2
 
-    def to(self, device: torch.device) -> "PatchProbe":
-        return PatchProbe(**{name: value.to(device) for name, value in vars(self).items()})
+    def to(self, place: torch.device | torch.dtype) -> "PatchProbe":
+        return PatchProbe(**{name: value.to(place) for name, value in vars(self).items()})
 
     def logits(self, features: Tensor, kept: Tensor | float = 1.0) -> Tensor:
         """`(B, h, w, F)` to `(B, K, CELLS × h, CELLS × w)`. Each feature is weighed by `kept`."""
@@ -56,10 +57,11 @@ def fit_probe(
     classes: int,
     generator: torch.Generator,
     wary: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> PatchProbe:
     """Minimise the cross-entropy on crops of `(h, w, F)` features, with `(CELLS × h, CELLS × w)` labels.
 
-    It is fitted where the features lie, and returned on the CPU.
+    It is fitted where the features lie, with products in `dtype`, and returned on the CPU.
     Wrong labels are learnt last, so a `wary` fit, once under way, heeds little those that it finds unlikely.
     """
     sample = torch.cat([each.flatten(0, 1)[:: math.ceil(len(features) / 8)] for each in features]).float()
@@ -78,19 +80,17 @@ def fit_probe(
             weights[name] = torch.randn(shape, generator=generator) / math.sqrt(3 * math.prod(shape[1:]))
             weights[f"{name}_bias"] = torch.zeros(shape[0])
         trained = {name: value.to(device).requires_grad_() for name, value in weights.items()}
-        probe = PatchProbe(sample.mean(dim=0), sample.std(dim=0, correction=0).clamp_min(1e-3), **trained)
-        optimizer = torch.optim.AdamW(trained.values(), weight_decay=0.05, fused=True)
+        center = sample.mean(dim=0).to(dtype).float()
+        probe = PatchProbe(center, sample.std(dim=0, correction=0).clamp_min(1e-3), **trained)
+        optimizer = Adam(trained.values(), weight_decay=0.05)
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 20, 1 - step / steps)
-            inputs, truth = crops.draw()
+            inputs, truth = crops.draw(dtype)
             kept = (torch.rand(_CROPS, 1, 1, count, generator=generator) > _DROPOUT) / (1 - _DROPOUT)
-            logits = probe.logits(inputs, kept.to(device))
+            logits = probe.to(dtype).logits(inputs, kept.to(device, dtype)).float()
             loss = F.cross_entropy(logits, truth.to(device), ignore_index=VOID, reduction="none")
             if wary and step >= max(steps // 4, _TRUSTING_STEPS):
                 loss = loss * torch.sigmoid(_UNLIKELY - loss.detach())
-            optimizer.zero_grad()
-            loss.mean().backward()
-            optimizer.step()
+            optimizer.step(loss.mean(), 3e-3 * min((step + 1) / 20, 1 - step / steps))
     return PatchProbe(**{name: value.detach().cpu() for name, value in vars(probe).items()})
 
 
@@ -112,11 +112,11 @@ class _CropSampler:
         self._cumulative = chances[self._places[:, 3]].cumsum(0)
         self.patches = len(self._places) // CELLS**2
 
-    def draw(self) -> tuple[Tensor, Tensor]:
+    def draw(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         chosen = torch.searchsorted(self._cumulative, torch.rand(_CROPS, generator=self._generator).double())
         offsets = torch.randint(_CROP, (_CROPS, 2), generator=self._generator).tolist()
         inputs = torch.zeros(
-            _CROPS, _CROP, _CROP, self._features[0].shape[-1], device=self._features[0].device
+            _CROPS, _CROP, _CROP, self._features[0].shape[-1], dtype=dtype, device=self._features[0].device
         )
         truth = torch.full((_CROPS, CELLS * _CROP, CELLS * _CROP), VOID)
         places = self._places[chosen.clamp_max(len(self._places) - 1)].tolist()

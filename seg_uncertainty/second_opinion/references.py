@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from seg_uncertainty.core.classes import VOID
 from seg_uncertainty.core.errors import InputError
+from seg_uncertainty.core.hardware import PRECISIONS
 from seg_uncertainty.core.windows import Window, evenly_spaced
 from seg_uncertainty.second_opinion.encoder import Encoder, EncoderTile, PatchScale, batches_of
 from seg_uncertainty.second_opinion.features import Encode, digest_of
@@ -210,7 +211,9 @@ class References:
         bank = self._bank_without(without)
         opinions = []
         for labels in zip(*(example.labels for example in examples), strict=True):
-            probe = fit_probe(features, labels, self._classes, self.generator(), wary)
+            probe = fit_probe(
+                features, labels, self._classes, self.generator(), wary, PRECISIONS[encoder.precision]
+            )
             opinions.append(
                 SecondOpinion(encoder.id, self.scale, bands, probe, bank.half(), precision=encoder.precision)
             )

@@ -24,11 +24,16 @@ _TRACING = threading.Lock()
 
 
 def capture(
-    loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool
+    loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool, *, ordinary: bool = False
 ) -> tuple[fx.Graph, set[nn.Module]]:
-    """The graph, and the modules whose code it replaces. Modules named in `whole` stay single calls."""
-    tracer = _Tracer(loop, example, whole, reduced)
-    with _TRACING, preserved(loop.root, copy_buffers=True), switched(loop.names, loop.probe.training):
+    """The graph, and the modules whose code it replaces. Modules named in `whole` stay single calls.
+
+    In the graph of an `ordinary` pass nothing draws, and the image counts as random, so that all of the
+    network is open to the rewrites.
+    """
+    tracer = _Tracer(loop, example, whole, reduced, ordinary)
+    training = loop.probe.functional if ordinary else loop.probe.training
+    with _TRACING, preserved(loop.root, copy_buffers=True), switched(loop.names, training):
         return tracer.trace(loop.root), tracer.entered
 
 
@@ -83,8 +88,11 @@ for _name in ("iadd", "isub", "imul", "itruediv"):
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool) -> None:
+    def __init__(
+        self, loop: PlainLoop, example: Tensor, whole: Collection[str], reduced: bool, ordinary: bool
+    ) -> None:
         super().__init__()
+        self._ordinary, self._sampled = ordinary, () if ordinary else loop.sampled_layers
         self._loop, self._example, self._whole = loop, example, {*whole, *loop.probe.opaque}
         self._thread, self._evaluating = threading.get_ident(), False
         self._stack = [""]
@@ -154,7 +162,7 @@ class _Tracer(fx.Tracer):
             raise fx.proxy.TraceError("it sets its own precision with autocast")
         if kind == "call_function" and target in KINDS:
             values, p, inplace = dropout_arguments(*args, **kwargs)
-            if p == 0 or self._stack[-1] not in self._loop.sampled_layers:
+            if p == 0 or self._stack[-1] not in self._sampled:
                 return values
             target, args, kwargs = drop, (values, self._stack[-1], KINDS[target], p, inplace), {}
         if target is torch.nn.functional.batch_norm and args[1] is not None:
@@ -181,7 +189,7 @@ class _Tracer(fx.Tracer):
             node.op == "call_module" and self._draws(root.get_submodule(str(node.target)))
         )
         node.meta["facts"] = Facts(
-            random=draws or any(facts(source).random for source in inputs),
+            random=draws or (is_image and self._ordinary) or any(facts(source).random for source in inputs),
             draws=draws,
             of_image=is_image or any(facts(source).of_image for source in inputs),
             shape=tuple(value.shape) if isinstance(value, Tensor) else None,
@@ -194,7 +202,7 @@ class _Tracer(fx.Tracer):
         return [tensor._version for tensor in tensors_in(self.examples[node]) if not tensor.is_inference()]
 
     def _draws(self, module: nn.Module) -> bool:
-        return any(self._loop.names[inner] in self._loop.sampled_layers for inner in methods.modules(module))
+        return any(self._loop.names[inner] in self._sampled for inner in methods.modules(module))
 
     def _recording(self) -> bool:
         return not self._evaluating and threading.get_ident() == self._thread

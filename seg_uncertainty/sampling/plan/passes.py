@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +33,7 @@ _SPECTRUM_USES = 16
 _LANES = 8
 
 
-def unify_convolutions(graph: Graph) -> None:
+def unify_convolutions(graph: Graph, most_weights: float = math.inf) -> None:
     """Bring every repeated convolution with fixed weights to one form: `convolve(values, kernel)`."""
     for node in list(graph.nodes):
         if not (calls(node, *_FORWARD, *_TRANSPOSED) and facts(node).random):
@@ -49,6 +51,8 @@ def unify_convolutions(graph: Graph) -> None:
             continue
         size = facts(weight).shape or ()
         rank = len(facts(values).shape or ())
+        if math.prod(size) > most_weights:
+            continue
         if rank == len(size) and (geometry := _geometry(given, size[2:], transposed)):
             kernel = insert(node, Kernel, weight, bias, geometry)
             new = insert(node, convolve, values, kernel, like=node)
@@ -139,22 +143,33 @@ def _compose(first: Kernel, second: Kernel) -> Kernel:
     return dataclasses.replace(first, weight=weight, bias=bias)
 
 
-def split_concatenations(graph: Graph) -> None:
-    """A convolution of `cat(random, fixed)` is a sum of two, and the fixed one is computed once."""
+def _is_random(node: Node) -> bool:
+    return facts(node).random
+
+
+def _is_upsampled(node: Node) -> bool:
+    return calls(node, F.interpolate) and node.kwargs["mode"] in ("nearest", "nearest-exact")
+
+
+def split_concatenations(graph: Graph, is_first: Callable[[Node], bool] = _is_random) -> None:
+    """A convolution of `cat(random, fixed)` is a sum of two, and the fixed one is computed once.
+
+    `is_first` may divide the parts in another way.
+    """
     for node in list(graph.nodes):
         if not calls(node, convolve) or node.meta["geometry"].groups != 1:
             continue
         joined, kernel = node.args
         parts = _channel_parts(joined)
-        if not parts or not feeds_only(joined, node) or all(facts(part).random for part in parts):
+        if not parts or not feeds_only(joined, node) or len(set(map(is_first, parts))) < 2:
             continue
         ends = list(itertools.accumulate((facts(part).shape or ())[1] for part in parts))
         halves = []
-        for random in (True, False):
-            own = [index for index, part in enumerate(parts) if facts(part).random == random]
+        for first in (True, False):
+            own = [index for index, part in enumerate(parts) if is_first(part) == first]
             spans = [(ends[index - 1] if index else 0, ends[index]) for index in own]
             values = parts[own[0]] if len(own) == 1 else insert(node, torch.cat, [parts[i] for i in own], 1)
-            half = insert(node, convolve, values, insert(node, _inputs, kernel, spans, not random), like=node)
+            half = insert(node, convolve, values, insert(node, _inputs, kernel, spans, not first), like=node)
             half.meta.update(geometry=node.meta["geometry"], kernel_size=node.meta["kernel_size"])
             halves.append(half)
         replace(node, insert(node, _add_into, *halves, like=node), joined)
@@ -200,8 +215,7 @@ def fuse_upsampling(graph: Graph) -> None:
         if (
             node.meta["kernel_size"] == (3,) * axes
             and node.meta["geometry"] == Geometry(ones, ones, ones, False, (0,) * axes, 1)
-            and calls(enlarged, F.interpolate)
-            and enlarged.kwargs["mode"] in ("nearest", "nearest-exact")
+            and _is_upsampled(enlarged)
             and feeds_only(enlarged, node)
         ):
             fused = insert(node, convolve_upsampled, enlarged.args[0], kernel, enlarged.kwargs, like=node)
@@ -315,4 +329,12 @@ PASSES = (
     fuse_upsampling,
     fuse_relu,
     use_spectra,
+)
+# The rewritten weights are rebuilt at every call, and one pass repays that only for the smaller ones.
+PASSES_FOR_ONE_PASS = (
+    partial(unify_convolutions, most_weights=2**19),
+    fold_batch_norm,
+    partial(split_concatenations, is_first=_is_upsampled),
+    fuse_upsampling,
+    fuse_relu,
 )

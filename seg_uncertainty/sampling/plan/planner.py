@@ -1,6 +1,7 @@
 """A network's one plan: making it, trusting it only once it has matched the plain loop, and falling back."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,14 @@ from seg_uncertainty.sampling.plan.nodes import (
     isolate_writes,
     remove_unused,
 )
-from seg_uncertainty.sampling.plan.passes import PASSES
+from seg_uncertainty.sampling.plan.passes import PASSES, PASSES_FOR_ONE_PASS
 from seg_uncertainty.sampling.provenance import tensors_in
 from seg_uncertainty.sampling.sampler import BatchRefused
 from seg_uncertainty.sampling.switch import isolated, preserved
 
 Values = dict[Node, Any]
+# For one pass over fewer pixels, a plan costs more than it saves.
+_LEAST_PLANNED_PIXELS = 2**16
 
 
 class Plan:
@@ -66,16 +69,17 @@ class Plan:
         values = [value for node, value in fixed.items() if facts(node).of_image]
         return [tensor.shape[:1] in ((1,), (images,)) for tensor in tensors_in(values)]
 
-    def run(self, fixed: Values, samples: range, images: int) -> Any:
-        """The network's output, with each sample's `images` in turn along its batch axis."""
+    def run(self, fixed: Values, samples: range | None, images: int) -> Any:
+        """The network's output, with each sample's `images` in turn along its batch axis. None draws nothing."""
+        count = len(samples) if samples else 1
 
         def widen(tensor: Tensor) -> Tensor:
             if tensor.shape[:1] == (1,):
-                return tensor.expand(len(samples) * images, *tensor.shape[1:])
-            return torch.cat([tensor] * len(samples)) if tensor.shape[:1] == (images,) else tensor
+                return tensor.expand(count * images, *tensor.shape[1:])
+            return torch.cat([tensor] * count) if tensor.shape[:1] == (images,) else tensor
 
         values = dict(fixed)
-        narrow = {node for node in fixed if facts(node).of_image and len(samples) > 1}
+        narrow = {node for node in fixed if facts(node).of_image and count > 1}
         with self._loop.drawing(samples, images) as draws:
             for node, finished in self._each:
                 # Repeating several images takes memory, so it waits until they are read.
@@ -111,6 +115,7 @@ class Planner:
         self._channels_last = False
         self._single_rows: list[bool] = []  # where the plan was checked
         self.plan: Plan | None = None
+        self._ordinary_plan: Plan | None = None
         self.entered: set[nn.Module] = set()
         self.batches = loop.batches
         self._batches_images: bool | None = None
@@ -134,6 +139,31 @@ class Planner:
             return agrees(*(main_output(output)[0] for output in outputs))
 
         self._channels_last = self._loop.holds(alike, self._example)
+
+    def plan_ordinary_passes(self) -> None:
+        """On a CPU, for a network that takes channels-last. One that cannot be captured loses little."""
+
+        def alike(image: Tensor) -> bool:
+            graph, entered = capture(self._loop, self._example, (), self._reduced, ordinary=True)
+            plan = self._rewritten(graph, PASSES_FOR_ONE_PASS)
+            with preserved(self._loop.root):
+                outputs = plan.run(plan.prepare(self.lay_out(image)), None, 1), self._loop.run(image, None)
+            if agrees(*(main_output(output)[0] for output in outputs)):
+                self._ordinary_plan, self.entered = plan, entered
+            return self._ordinary_plan is not None
+
+        probe = self._loop.probe
+        if self._example.is_cpu and self._channels_last and not (probe.opaque or probe.unpools):
+            self._loop.holds(alike, self._example.flip(-1) * 0.9)
+
+    def ordinary_pass(self, images: Tensor) -> Any:
+        """The network's output with nothing random, to be called under `isolated`."""
+        plan = self._ordinary_plan
+        if plan and len(images) == 1 and images.shape[2:].numel() >= _LEAST_PLANNED_PIXELS:
+            # Whatever is wrong with the input is raised again below.
+            with suppress(Exception):
+                return plan.run(plan.prepare(self.lay_out(images)), None, 1)
+        return self._loop.run(self.lay_out(images), None)
 
     def runner(self, images: Tensor) -> Callable[[range], Any]:
         """A function from a chunk of samples to the network's output, to be called under `isolated`."""
@@ -211,11 +241,7 @@ class Planner:
         """Set the plan, or return the reason why there is none."""
         try:
             graph, self.entered = capture(self._loop, self._example, self._whole, self._reduced)
-            isolate_writes(graph)
-            remove_unused(graph)
-            for rewrite in PASSES:
-                rewrite(graph)
-            plan = Plan(graph, self._loop)
+            plan = self._rewritten(graph, PASSES)
         except Exception as error:
             return _explain(error)
 
@@ -229,6 +255,13 @@ class Planner:
                     self.plan, self.batches, self._batches_images = plan, together, None
                     return None
         return "its captured graph does not reproduce it"
+
+    def _rewritten(self, graph: Graph, passes: Iterable[Callable[[Graph], None]]) -> Plan:
+        isolate_writes(graph)
+        remove_unused(graph)
+        for rewrite in passes:
+            rewrite(graph)
+        return Plan(graph, self._loop)
 
     def _reproduces(
         self, plan: Plan, images: Tensor, chunks: list[range], expected: Tensor | None = None
