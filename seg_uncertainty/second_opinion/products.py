@@ -22,7 +22,8 @@ class _OneDnnLinear(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if any(context.needs_input_grad):
             context.save_for_backward(rows, weight)
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        # With a strided weight, oneDNN may fall back on code that is a hundred times slower.
+        return torch.ops.mkldnn._linear_pointwise(rows, weight.contiguous(), bias, "none", [], "")
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -32,7 +33,7 @@ class _OneDnnLinear(torch.autograd.Function):
         flat = gradient.flatten(0, -2)
         return (
             linear(gradient, weight.T) if of_rows else None,
-            linear(flat.T, rows.flatten(0, -2).T) if of_weight else None,
+            flat.T @ rows.flatten(0, -2) if of_weight else None,
             flat.sum(dim=0) if of_bias else None,
         )
 

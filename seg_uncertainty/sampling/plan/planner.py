@@ -70,7 +70,7 @@ class Plan:
         return [tensor.shape[:1] in ((1,), (images,)) for tensor in tensors_in(values)]
 
     def run(self, fixed: Values, samples: range | None, images: int) -> Any:
-        """The network's output, with each sample's `images` in turn along its batch axis. None draws nothing."""
+        """The network's output, with each sample's `images` in turn along its batch axis."""
         count = len(samples) if samples else 1
 
         def widen(tensor: Tensor) -> Tensor:
