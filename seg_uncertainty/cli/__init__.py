@@ -1,7 +1,6 @@
 """The command line: flags and a config become one command call, and errors become one line."""
 
 import argparse
-import gc
 import io
 import signal
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 from pydantic import create_model
 
 from seg_uncertainty.cli.flags import Parser, options_of, read_values
+from seg_uncertainty.cli.process import tuned_process
 from seg_uncertainty.commands import all_commands
 from seg_uncertainty.commands.command import Command
 from seg_uncertainty.core.console import explain, note
@@ -31,8 +31,6 @@ from seg_uncertainty.core.options.base import Options, option
 
 PROGRAM = "seg-uncertainty"
 COMMANDS = all_commands()
-# The growth in objects after which the garbage collector runs.
-_NEW_OBJECTS = 20_000
 
 
 class ExitStatus(IntEnum):
@@ -80,24 +78,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def program() -> int:
     """`main`, in a process that does nothing else."""
-    with _rarely_collecting():
+    with tuned_process():
         return main()
 
 
 def script(name: str, *, masks_optional: bool = False) -> int:
     """Run one command as a script of its own. With `masks_optional`, it is `predict` where none are given."""
-    with _rarely_collecting():
+    with tuned_process():
         return _run(COMMANDS[name], sys.argv[0], sys.argv[1:], masks_optional)
-
-
-@contextmanager
-def _rarely_collecting() -> Iterator[None]:
-    """Python would search torch's many objects for cycles again and again as it loads, and at exit."""
-    gc.set_threshold(_NEW_OBJECTS)
-    try:
-        yield
-    finally:
-        gc.freeze()
 
 
 def _parse(
