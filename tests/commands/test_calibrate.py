@@ -88,7 +88,7 @@ def test_a_bad_file_is_left_out(tmp_path, capsys):
     (tmp_path / "images" / "im0.png").write_bytes(b"junk")
     assert scene.run("calibrate", "calibration") == 3
     printed = capsys.readouterr()
-    assert "im0.png" in printed.err and "Calibrated on 1 image:" in printed.out
+    assert "im0.png" in printed.err and "Calibrated on 1 image\n" in printed.out
     (tmp_path / "images" / "im1.png").write_bytes(b"junk")
     assert scene.run("calibrate", "calibration") == 1
     assert su.load_calibration(tmp_path / "calibration").temperature > 0

@@ -369,7 +369,7 @@ def test_the_commands_calibrate_resume_and_name_an_image_that_gives_nan(tmp_path
     # A black pixel gives the logarithm of 0.
     save(path, (2, 3, 16, 16), then=[step("Abs"), step("Log")])
     assert scene.run("calibrate", "fit", "--flips", "--resize", 24, "--output-key", "y", "--one-pass") == 0
-    flags = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(", and ")[2])
+    flags = shlex.split(capsys.readouterr().out.splitlines()[-1].partition("these flags: ")[2])
     assert flags[2:] == ["--flips", "horizontal"]
     assert scene.run("evaluate", "out", *flags[:2]) == 1
     assert scene.run("evaluate", "out", *flags) == 0

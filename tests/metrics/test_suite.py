@@ -162,7 +162,7 @@ def test_bad_masks_are_refused_and_nothing_is_counted():
     prediction, target, _ = synthetic()
     suite = MetricSuite(4)
     for label in (4, 255, -2):
-        with pytest.raises(InputError, match=f"label {label}, and the network has 4 classes"):
+        with pytest.raises(InputError, match=f"{label}, and the network has 4 classes"):
             suite.update(prediction, target.where(target != 0, label))
     with pytest.raises(InputError, match=r"\(4, 23, 24\) and the images \(4, 24, 24\)"):
         suite.update(prediction, target[:, 1:])
