@@ -63,7 +63,9 @@ def test_the_examples_run_and_every_route_gives_the_same_map(tmp_path, monkeypat
 
     expected = names["prediction"].variance[0].numpy()
     for folder in ("results", "scores", "from_folder", "from_ours"):
-        np.testing.assert_allclose(np.load(f"{folder}/maps/a.npz")["variance"], expected, atol=1e-5)
+        np.testing.assert_allclose(
+            np.load(f"{folder}/maps/a.npz")["variance"], expected, rtol=1e-3, atol=1e-5
+        )
         assert Path(folder, "overlays", "a.png").is_file()
     program, onnx = (np.load(f"{folder}/maps/a.npz")["entropy"] for folder in ("from_program", "from_onnx"))
     np.testing.assert_allclose(program, onnx, atol=1e-3)

@@ -146,8 +146,12 @@ def _write_start(options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs,
     if not folder.original.exists():
         write_checkpoint(network, folder.original)
     has_begun = folder.renewed.exists() or folder.teacher.exists()
-    if not has_begun and renew_batch_norm(pipeline, inputs.images, options.tile, options.seed) > LEAST_SHIFT:
-        note("these images look unlike those of training, so batch norm gets their statistics first")
+    may_renew = not (has_begun or options.freeze_batch_norm)
+    if may_renew and renew_batch_norm(pipeline, inputs.images, options.tile, options.seed) > LEAST_SHIFT:
+        note(
+            "these images look unlike those of training, so the network's batch-norm statistics are replaced "
+            "with theirs; --freeze-batch-norm would keep them"
+        )
         write_checkpoint(network, folder.renewed)
     return folder.renewed if folder.renewed.exists() else folder.original
 
@@ -223,7 +227,10 @@ def _score(options: AdaptOptions, inputs: AdaptInputs, folder: AdaptFolder) -> t
 
 def _report(outcome: Outcome, folder: AdaptFolder, weights: Path | None) -> None:
     if outcome.verdict == "worse":
-        raise RequirementError(f"{outcome.sentence()} Keep your own network; {folder.record} has the figures")
+        advice = f"Keep your own network; {folder.record} has the figures"
+        if folder.renewed.exists():
+            advice += ". New batch-norm statistics may be the cause: try --freeze-batch-norm with --overwrite"
+        raise RequirementError(f"{outcome.sentence()} {advice}")
     say(outcome.sentence())
     say(
         f"The new network is {folder.training.model}"

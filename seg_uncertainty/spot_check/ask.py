@@ -50,7 +50,7 @@ def ask_about(
         _report(check, folder, count)
         rows += [question.row() | ({"class": name} if name else {}) for question in check.questions()]
     command = shlex.join(["seg-uncertainty", "assess", str(out), "--answers", "answers.csv"])
-    say(f"Then give it the file that you download: {command}")
+    say(f"Then download your answers, and run: {command}")
     return rows
 
 

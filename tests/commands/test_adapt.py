@@ -178,6 +178,17 @@ def test_fog_gets_new_statistics_and_a_broken_file_stops_nothing(root, usual, tm
     assert (labels_of(mine, foggy) == truth).mean() > 0.9
 
 
+def test_frozen_statistics_are_not_renewed(usual, tmp_path):
+    for name in NAMES[:3]:
+        image, truth = scene(int(name))
+        save_pair(tmp_path, name, (0.2 * image + 180).astype(np.uint8), truth)
+    given = {"images": tmp_path / "images", "steps": 2, "freeze_batch_norm": True}
+    trained = su.adapt(**usual | given, out=tmp_path / "run").model
+    assert not record_of(tmp_path / "run")["renewed_batch_norm"]
+    for name, statistic in network().named_buffers():
+        torch.testing.assert_close(trained.get_buffer(name), statistic)
+
+
 def test_a_class_map_leaves_the_network_its_outputs(usual, tmp_path):
     mapped = {"classes": ["red", "cold"], "class_map": {0: "red", 1: "cold", 2: "cold"}}
     trained = su.adapt(**usual | mapped, out=tmp_path).model

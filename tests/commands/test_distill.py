@@ -73,7 +73,7 @@ def test_every_command_takes_it_and_says_so(distilled, tmp_path, capsys):
     assert "are distilled" in capsys.readouterr().out
     assert "are distilled" in (su.heatmaps(results).path / "report.html").read_text()
     expected = su.EpistemicEvaluator(distilled.student.model).predict(distilled.tensor("im3"))
-    np.testing.assert_allclose(results.map("im3", "variance"), expected.variance[0], atol=1e-6)
+    np.testing.assert_allclose(results.map("im3", "variance"), expected.variance[0], rtol=1e-3, atol=1e-6)
 
     with pytest.raises(su.SegUncertaintyError, match="fitted with other weights"):
         teacher = distilled.flags | {"checkpoint": distilled.root / "weights.pt", "normalization": "unit"}

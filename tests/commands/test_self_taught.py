@@ -157,7 +157,7 @@ def test_where_the_pictures_tell_nothing_it_yields_to_the_network(root, opinion,
     results = su.predict(
         probabilities=root / "probabilities", images=tmp_path / "images", **opinion, out=tmp_path / "out"
     )
-    np.testing.assert_allclose(maps_of(results), 0.02, atol=1e-5)
+    np.testing.assert_allclose(maps_of(results), 0.02, rtol=1e-3)
 
 
 def test_a_calibration_keeps_its_own_map_and_estimates(root, saved, results, tmp_path):

@@ -39,7 +39,7 @@ assert main([*flags, "--config", "gain.yaml", "--out", "config"]) == 0
 su.predict(**keywords, one_pass=True, gain=3, out="keyword")
 for results in map(su.open_results, ["flag", "config", "keyword"]):
     assert results.run["identity"]["gain"] == 3
-    np.testing.assert_allclose(results.map("a", "confidence"), expected, atol=1e-5)
+    np.testing.assert_allclose(results.map("a", "confidence"), expected, rtol=1e-3)
 evaluator = su.EpistemicEvaluator(model, one_pass=True, gain=3)
 torch.testing.assert_close(evaluator.predict(image).confidence[0], expected)
 

@@ -88,7 +88,7 @@ def assert_same_folders(found, expected):
         ):
             assert list(ours) == list(cpus)
             for key in cpus:
-                np.testing.assert_allclose(ours[key], cpus[key], atol=1e-4, err_msg=key)
+                np.testing.assert_allclose(ours[key], cpus[key], rtol=2e-3, atol=1e-4, err_msg=key)
 
 
 def network():

@@ -184,7 +184,5 @@ JOBS = {
     "adapt": Job("adapt", lambda given: given.frames("test", 8) | given.steps(10), _NETWORK),
     "distill": Job("distill", lambda given: given.frames("train", 8) | given.steps(10), _NETWORK),
     "place-dropout": Job("place-dropout", lambda given: given.frames("val", 5, masks=True), _NETWORK),
-    "export": Job(
-        "export", lambda given: {"checkpoint": given.unet, "one_pass": True}, _NETWORK, out="out.onnx"
-    ),
+    "export": Job("export", lambda given: {"checkpoint": given.unet}, _NETWORK, out="out.onnx"),
 }

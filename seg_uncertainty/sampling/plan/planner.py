@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from seg_uncertainty.core.errors import warn
 from seg_uncertainty.core.hardware import is_out_of_memory, may_be_out_of_memory
+from seg_uncertainty.models import methods
+from seg_uncertainty.models.dropout import DropOutput
 from seg_uncertainty.models.outputs import main_output
 from seg_uncertainty.sampling.draws import Draws
 from seg_uncertainty.sampling.plain import CHECK_SAMPLES, PlainLoop, agrees
@@ -153,17 +155,32 @@ class Planner:
             return self._ordinary_plan is not None
 
         probe = self._loop.probe
-        if self._example.is_cpu and self._channels_last and not (probe.opaque or probe.unpools):
+        if (
+            self._example.is_cpu
+            and self._channels_last
+            and not (probe.opaque or probe.unpools or self._is_watched())
+        ):
             self._loop.holds(alike, self._example.flip(-1) * 0.9)
 
     def ordinary_pass(self, images: Tensor) -> Any:
         """The network's output with nothing random, to be called under `isolated`."""
         plan = self._ordinary_plan
-        if plan and len(images) == 1 and images.shape[2:].numel() >= _LEAST_PLANNED_PIXELS:
+        is_one_large = len(images) == 1 and images.shape[2:].numel() >= _LEAST_PLANNED_PIXELS
+        if plan and is_one_large and not self._is_watched():
             # Whatever is wrong with the input is raised again below.
             with suppress(Exception):
                 return plan.run(plan.prepare(self.lay_out(images)), None, 1)
         return self._loop.run(self.lay_out(images), None)
+
+    def _is_watched(self) -> bool:
+        """Whether a hook other than our dropout waits for a module's call, which a plan would skip."""
+        modules = methods.modules(self._loop.root)
+        hooks = (
+            hook
+            for each in modules
+            for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
+        )
+        return not all(isinstance(hook, DropOutput) for hook in hooks)
 
     def runner(self, images: Tensor) -> Callable[[range], Any]:
         """A function from a chunk of samples to the network's output, to be called under `isolated`."""

@@ -150,3 +150,12 @@ def test_a_planned_single_pass_follows_the_networks_weights_and_settings():
         network[3].negative_slope = slope
         network[1].running_mean.data += 1
         torch.testing.assert_close(predictor.predict(image).probs, network(image).softmax(dim=1))
+
+
+def test_a_hook_that_comes_after_the_plan_still_sees_a_single_pass():
+    network, image, seen = small_net(), images(size=(256, 256)), []
+    predictor = sampled(network, one_pass=True)
+    predictor.predict(image)
+    with network[1].register_forward_hook(lambda _, inputs, output: seen.append(output.shape)):
+        predictor.networks[0].single_pass(image)
+    assert seen == [(1, 8, 256, 256)]
