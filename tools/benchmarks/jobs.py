@@ -62,7 +62,7 @@ class Inputs:
     def _linked(self, folder: str, names: list[str]) -> Path:
         names = names if self.large else names[:_FEW]
         files = [path for path in (self.data / folder).iterdir() if path.stem in names]
-        return linked(self.scratch / folder / f"{names[0]}+{len(names)}", files)
+        return linked(self.scratch / folder / f"{names[0]}-{names[-1]}-{len(names)}", files)
 
     def _made_up(self, write: Callable[[Path, int], None], side: int) -> Path:
         if not (folder := self.scratch / f"{write.__name__}-{side}").exists():
