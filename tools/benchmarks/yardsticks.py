@@ -82,7 +82,7 @@ def cleanlab_issues(options: Keywords) -> Work:
 
     def run() -> object:
         masks, probs = map(np.stack, zip(*_with_masks(options), strict=True))
-        issues = find_label_issues(masks, probs, verbose=False)
+        issues = find_label_issues(masks, probs, n_jobs=1, verbose=False)
         return issues, get_label_quality_scores(masks, probs, verbose=False)
 
     return run
