@@ -1,12 +1,40 @@
 """Preparing the next few things in threads, while the caller works on one."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+_has_threads = ContextVar("has_threads", default=True)
+
+
+class _AtOnce(Executor):
+    def submit(self, fn: Callable[..., Value], /, *args: Any, **kwargs: Any) -> Future[Value]:
+        future: Future[Value] = Future()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@contextmanager
+def without_threads() -> Iterator[None]:
+    """Make each `thread_pool` do its work at once. Where every core is busy, threads only cost time."""
+    token = _has_threads.set(False)
+    try:
+        yield
+    finally:
+        _has_threads.reset(token)
+
+
+def thread_pool(threads: int, name: str) -> Executor:
+    return ThreadPoolExecutor(threads, name) if _has_threads.get() else _AtOnce()
 
 
 def prefetched(
@@ -22,7 +50,7 @@ def prefetched(
     If the generator is closed early, `discard` gets the values that were prepared and never handed out.
     """
     pending: deque[tuple[Key, Future[Value]]] = deque()
-    with ThreadPoolExecutor(threads, "reader") as pool:
+    with thread_pool(threads, "reader") as pool:
         try:
             for key in keys:
                 pending.append((key, pool.submit(prepare, key)))

@@ -153,7 +153,7 @@ class Metric(ABC):
         return {name: values.copy() for name, values in self.sums.items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Take over a `state()`. The metric must be new."""
+        """Count everything that a `state()` has counted."""
         for name, values in self.sums.items():
             values += state[name]
 
@@ -224,7 +224,7 @@ def packed(counts: np.ndarray) -> np.ndarray:
 
 def unpack_into(counts: np.ndarray, pairs: np.ndarray) -> None:
     steps, values = pairs.astype(np.int64)
-    counts[steps.cumsum()] = values
+    counts[steps.cumsum()] += values
 
 
 def tally(index: Tensor, size: int, weights: Tensor | None = None) -> Tensor:

@@ -45,7 +45,7 @@ _NOTABLE_LOSS = 0.01  # of mIoU
 
 
 class MetricSuite:
-    """Pools every metric over images. Without `scores`, the first batch or merge decides which are judged."""
+    """Pools every metric over images. Without `scores`, the first batch or state decides which are judged."""
 
     def __init__(self, num_classes: int, scores: Sequence[str] = ()) -> None:
         self.num_classes = num_classes
@@ -86,15 +86,6 @@ class MetricSuite:
         for metric in self.metrics.values():
             metric.update(batch)
         self.images += len(target) if images is None else images
-
-    def merge(self, other: "MetricSuite") -> None:
-        """Add the whole images that `other` has counted. `other` is left as it is."""
-        self._check_classes(other.num_classes)
-        if other.scores:
-            self._judge(other.scores)
-        for name, metric in other.metrics.items():
-            self.metrics[name].merge(metric)
-        self.images += other.images
 
     def compute(self, classes: ClassTable | None = None, ignore: int | None = None) -> dict[str, Any]:
         """The contents of `metrics.json`. Without `classes`, ids are channel indices. `ignore` is void's."""
@@ -157,22 +148,22 @@ class MetricSuite:
             state |= {f"{name}.{key}": values for key, values in metric.state().items()}
         return state
 
-    @classmethod
-    def from_state(cls, state: Mapping[str, np.ndarray]) -> "MetricSuite":
-        """The inverse of `state`. Other keys beside its own are ignored."""
+    def add_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Add the images that another suite's `state` has counted. Other keys beside its own are ignored."""
         try:
             state = upgraded(state)
             _, classes, images = state["header"].tolist()
-            suite = cls(classes, state["scores"].tolist())
-            suite.images = images
-            for name, metric in suite.metrics.items():
+            self._check_classes(classes)
+            if scores := state["scores"].tolist():
+                self._judge(scores)
+            for name, metric in self.metrics.items() if scores or images else ():
                 keys = (key for key in state if key.startswith(f"{name}."))
                 metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:
             raise InputError("a stored metric state is damaged; run again with --overwrite") from error
-        return suite
+        self.images += images
 
     def _judge(self, scores: list[str]) -> None:
         """Add the metrics that these scores call for. Scores over different pixels would not compare."""

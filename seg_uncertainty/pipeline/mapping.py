@@ -1,41 +1,32 @@
 """Running a pipeline into a result folder. Each command that writes one brings its `Inspection`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from seg_uncertainty.core.console import counted, note
-from seg_uncertainty.core.errors import FilesFailedError, InputError, recording_warnings
+from seg_uncertainty.core.errors import FilesFailedError, InputError
 from seg_uncertainty.core.job import resumed_options
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
-from seg_uncertainty.core.prediction import Block
-from seg_uncertainty.data.formats.source import held_whole
-from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
-from seg_uncertainty.inference.overlapping import share_blocks
 from seg_uncertainty.inference.predictor import Description
 from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.pipeline.progress import Progress
 from seg_uncertainty.pipeline.ranks import Ranks
 from seg_uncertainty.pipeline.result_run import ResultRun
 from seg_uncertainty.pipeline.self_teaching import SelfTeaching, forget_second_opinion
+from seg_uncertainty.pipeline.writing import Writing
 from seg_uncertainty.report.by_class import print_index, write_index
 from seg_uncertainty.results.by_class import list_classes, problem_folders, result_folders
 from seg_uncertainty.results.folder import PAGE, ResultFolder
-from seg_uncertainty.results.outputs import Background
 from seg_uncertainty.results.reader import Results, open_results
 from seg_uncertainty.results.records import Failure
 
 OptionsT = TypeVar("OptionsT", bound=Options)
-
-# A GPU samples an image in less time than one thread takes to compress its maps.
-_WRITER_THREADS = {"cpu": 1, "cuda": 4}
 
 
 def as_resumed(options: OptionsT) -> OptionsT:
@@ -101,9 +92,10 @@ def map_folder(job: FolderJob) -> Results:
             pending = ranks.from_first(_pending(job.items, runs) if ranks.first else None)
             if not (out / "run.json").exists():
                 raise InputError(f"process {ranks.index} cannot see {out}; all nodes must share it")
+            writing = Writing(job.pipeline, job.decoder, runs, ranks.share(pending))
             if teaching:
-                teaching.attach()
-            shares = ranks.gather(_map_images(job, ranks.share(pending), runs))
+                teaching.attach(writers=ranks.count * writing.workers)
+            shares = ranks.gather(writing.run(ranks, job.warnings))
             if not ranks.first:
                 return open_results(out)
             _sum_up(job, runs, {name: reason for share in shares for name, reason in share.items()})
@@ -163,36 +155,6 @@ def _pending(items: Sequence[Item], runs: Sequence[ResultRun]) -> list[Item]:
     return [item for item in items if item.name in names]
 
 
-def _map_images(job: FolderJob, items: Sequence[Item], runs: Sequence[ResultRun]) -> dict[str, str]:
-    """Sample in this thread while others read the next images and write the last. Returns the failures."""
-    pipeline, ranks = job.pipeline, job.ranks
-
-    def write(image: OpenItem, blocks: Iterator[Block]) -> None:
-        in_memory = partial(held_whole, image.item.image, unless=image.source.windowed)
-        with in_memory():
-            writers = [run.image(image.item, image.source) for run in runs]
-        for writer in writers:
-            writer.warnings = image.warnings
-        with (
-            background.steps(image.item, last=(*(each.close for each in writers), image.close)) as later,
-            recording_warnings(image.warnings),
-        ):
-            takers = [
-                writer.writing(calibration, lambda step: later(in_memory()(step)), image.seen)
-                for writer, calibration in zip(writers, pipeline.calibrations, strict=True)
-            ]
-            share_blocks(blocks, takers)
-
-    label = "sampling" if ranks.count == 1 else f"sampling (process 0 of {ranks.count})"
-    with (
-        closing(Progress(label, len(items), shown=ranks.first)) as progress,
-        closing(Background(_WRITER_THREADS[pipeline.device.type], progress.guard)) as background,
-    ):
-        pipeline.run(items, job.decoder, write, progress, single_pass=job.decoder is not None)
-        background.wait()
-    return progress.failed
-
-
 def _sum_up(job: FolderJob, runs: Sequence[ResultRun], reasons: dict[str, str]) -> None:
     items = job.items
     failed = [
@@ -201,7 +163,6 @@ def _sum_up(job: FolderJob, runs: Sequence[ResultRun], reasons: dict[str, str]) 
     for run in runs:
         run.finish(
             items,
-            metrics=run.pooled_metrics(items),
             failed=failed,
             warnings=job.warnings,
             sampling=job.pipeline.source.predictor.record() if job.description else None,

@@ -37,7 +37,7 @@ def predict_folder(options: PredictOptions) -> Results:
         description = pipeline.try_out(items)
         # A calibration's own second opinion has learnt from masks, and is the better one.
         is_self_taught = options.second_opinion and not pipeline.opinion_models
-        teaching = SelfTeaching(options, pipeline, ranks) if is_self_taught else None
+        teaching = SelfTeaching(options, pipeline) if is_self_taught else None
         if description:
             if teaching:
                 description = description.with_maps(*teaching.maps)

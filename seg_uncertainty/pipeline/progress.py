@@ -3,7 +3,7 @@
 import errno
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -57,6 +57,12 @@ class Progress:
             return block
 
         return map(count, blocks)
+
+    def add(self, images: int, failed: Mapping[str, str]) -> None:
+        """Count images that another process has gone through."""
+        self.failed |= failed
+        self._started += images
+        self._reach(self._started)
 
     @contextmanager
     def guard(self, item: Item) -> Iterator[None]:

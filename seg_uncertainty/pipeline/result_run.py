@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -162,22 +162,10 @@ class ResultRun:
         )
         return ImageWriter(destination, item, inputs, source)
 
-    def pooled_metrics(self, items: Iterable[Item]) -> dict[str, Any] | None:
-        """Merged from the stored states in the items' order, so it is the same whoever did each image."""
-        suite = MetricSuite(len(self._code.classes))
-        for item in items:
-            if self._done(item) and (state := self._folder.read_metric_state(item.name)):
-                suite.merge(MetricSuite.from_state(state))
-        if not suite.images:
-            return None
-        metrics = suite.compute(self._code.classes, self._ignore)
-        return metrics if self._run.maps else metrics | _WITHOUT_PROBABILITIES
-
     def finish(
         self,
         items: Sequence[Item],
         *,
-        metrics: Mapping[str, Any] | None,
         failed: Sequence[Failure] = (),
         warnings: Mapping[str, None] | None = None,
         sampling: dict[str, Any] | None = None,
@@ -186,6 +174,7 @@ class ResultRun:
         """Sum up those of the items that are done. `warnings` are the run's, and may still grow."""
         folder, run = self._folder, self._run
         names, input_warnings = self._settle(items, len(failed))
+        metrics = self._pooled_metrics(names)
         stale: list[str] = []
         if run.redraw:
             redrawn = redraw(Results(folder.root), run)
@@ -333,6 +322,17 @@ class ResultRun:
                 "out, and --overwrite removes them"
             )
         return names, warnings
+
+    def _pooled_metrics(self, names: Sequence[str]) -> dict[str, Any] | None:
+        """Merged from the stored states in the names' order, so it is the same whoever did each image."""
+        suite = MetricSuite(len(self._code.classes))
+        for name in names:
+            if state := self._folder.read_metric_state(name):
+                suite.add_state(state)
+        if not suite.images:
+            return None
+        metrics = suite.compute(self._code.classes, self._ignore)
+        return metrics if self._run.maps else metrics | _WITHOUT_PROBABILITIES
 
     def _remove_outdated(self, name: str) -> None:
         """Unless one of its files was changed while the run went on."""

@@ -18,7 +18,6 @@ from seg_uncertainty.core.options.run import PredictOptions
 from seg_uncertainty.data.answers import Answer, read_answers
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.pipeline.ranks import Ranks
 from seg_uncertainty.pipeline.second_opinion import gather_references, load_encoder
 from seg_uncertainty.pipeline.teachers import answers_by_item, learn_from_answers, lessons_of_network
 from seg_uncertainty.results.by_class import result_folders
@@ -93,8 +92,8 @@ class SelfTeaching:
         maps: Those that it adds.
     """
 
-    def __init__(self, options: PredictOptions, pipeline: Pipeline, ranks: Ranks) -> None:
-        self._options, self._pipeline, self._ranks = options, pipeline, ranks
+    def __init__(self, options: PredictOptions, pipeline: Pipeline) -> None:
+        self._options, self._pipeline = options, pipeline
         self._answers = _read_answers(options.answers, pipeline) if options.answers else []
         self._encoder = load_encoder(options, pipeline.device)
         self._file = options.out / FOLDER / _PROBE
@@ -128,10 +127,10 @@ class SelfTeaching:
         if self._fitted:
             self._fitted.write(self._file)
 
-    def attach(self) -> None:
-        """For every process, once the first has saved."""
+    def attach(self, writers: int) -> None:
+        """For every process, once the first has saved. So many `writers` will keep features at once."""
         fitted = _Fitted.read(self._file)
-        features = self._kept_features(self._ranks.count)
+        features = self._kept_features(writers)
         encode = remembering(features) if len(fitted.judges) > 1 else features
         self._pipeline.self_taught = [
             SelfTaughtModel(each, fitted.scale, encode, self._pipeline.device, fitted.answered)

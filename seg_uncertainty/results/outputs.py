@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import cycle
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from seg_uncertainty.core.classes import LabelCode
 from seg_uncertainty.core.options.results import StorageOptions
+from seg_uncertainty.core.prefetch import thread_pool
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
@@ -109,7 +110,7 @@ class Background:
     """
 
     def __init__(self, threads: int, guard: Callable[[Item], AbstractContextManager[object]]) -> None:
-        self._threads = [ThreadPoolExecutor(1, "writer") for _ in range(threads)]
+        self._threads = [thread_pool(1, "writer") for _ in range(threads)]
         self._turns, self._guard = cycle(self._threads), guard
         self._waiting: deque[tuple[Item, Future[object]]] = deque()
 

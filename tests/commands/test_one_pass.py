@@ -88,7 +88,7 @@ def test_a_loss_of_over_a_point_is_a_warning_and_a_part_is_not_compared():
         assert suite.compute()["single_pass"]["miou"] == 1
     earlier = {key: values for key, values in suite.state().items() if "single_pass_overlap" not in key}
     earlier["header"] = np.r_[1, earlier["header"][1:]]
-    suite.merge(MetricSuite.from_state(earlier))
+    suite.add_state(earlier)
     assert "single_pass" not in suite.compute()
 
 

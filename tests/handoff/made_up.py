@@ -37,5 +37,5 @@ def results_of(out, inputs, *, calibrated=True, **options):
                     block = {name: values[window] for name, values in maps.items()}
                     writer.add(window, own[window], block, None, *(each[window] for each in suggested))
                 writer.finish(None, {})
-        run.finish(items, metrics=None)
+        run.finish(items)
     return Results(out)

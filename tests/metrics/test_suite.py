@@ -48,18 +48,20 @@ def test_the_result_has_the_promised_keys():
     assert json.loads(json.dumps(calibrated, allow_nan=False)) == calibrated
 
 
+def restored(state, classes=4):
+    suite = MetricSuite(classes)
+    suite.add_state(state)
+    return suite
+
+
 def test_stored_states_of_single_images_merge_into_the_whole():
     prediction, target, single_pass = synthetic(images=5)
     prediction = with_calibrated_fields(prediction)
     target[2] = VOID
-    merged = MetricSuite.from_state(stored(MetricSuite(4)))
+    merged = restored(stored(MetricSuite(4)))
     for image in (slice(index, index + 1) for index in (3, 0, 4, 2, 1)):
-        merged.merge(
-            MetricSuite.from_state(
-                stored(counted(part(prediction, image), target[image], single_pass[image]))
-            )
-        )
-    merged.merge(MetricSuite(4))
+        merged.add_state(stored(counted(part(prediction, image), target[image], single_pass[image])))
+    merged.add_state(MetricSuite(4).state())
     assert merged.images == 5
     assert_same(merged.compute(), counted(prediction, target, single_pass).compute())
 
@@ -67,7 +69,7 @@ def test_stored_states_of_single_images_merge_into_the_whole():
 def test_merging_leaves_the_other_suite_alone():
     other = counted(*synthetic())
     before, merged = other.compute(), MetricSuite(4)
-    merged.merge(other)
+    merged.add_state(other.state())
     merged.update(*synthetic(seed=1))
     assert other.compute() == before
 
@@ -137,9 +139,9 @@ def test_a_state_of_version_1_merges():
     suite = counted(*synthetic())
     old = {name: values for name, values in suite.state().items() if "unpredicted" not in name}
     old["header"] = np.array([1, 4, 4])
-    assert MetricSuite.from_state(old).compute() == suite.compute()
+    assert restored(old).compute() == suite.compute()
     oldest = {name: values for name, values in old.items() if not name.startswith("single_pass_overlap")}
-    suite.merge(MetricSuite.from_state(oldest))
+    suite.add_state(oldest)
     assert suite.compute()["images"] == 8 and "single_pass" not in suite.compute()
 
 
@@ -173,18 +175,18 @@ def test_runs_with_other_settings_do_not_mix():
     prediction, target, single_pass = synthetic()
     suite = counted(prediction, target, single_pass)
     with pytest.raises(InputError, match="only some of the images have single_pass"):
-        suite.merge(counted(prediction, target))
+        suite.add_state(counted(prediction, target).state())
     with pytest.raises(InputError, match="4 classes and were given 3"):
-        suite.merge(MetricSuite(3))
+        suite.add_state(MetricSuite(3).state())
 
 
 def test_a_newer_or_damaged_state_is_refused():
     state = counted(*synthetic()).state()
     with pytest.raises(InputError, match=r"format version 3.*upgrade"):
-        MetricSuite.from_state(state | {"header": np.array([3, 4, 4])})
+        restored(state | {"header": np.array([3, 4, 4])})
     for key in state:
         with pytest.raises(InputError, match="damaged"):
-            MetricSuite.from_state({name: values for name, values in state.items() if name != key})
+            restored({name: values for name, values in state.items() if name != key})
 
 
 def test_confidences_that_all_round_to_1_are_still_told_apart():
@@ -199,9 +201,9 @@ def test_confidences_that_all_round_to_1_are_still_told_apart():
 
 def test_a_confusion_matrix_of_only_some_images_is_left_out():
     suite = counted(predicting(torch.tensor([[[0, 1, 1, 2]]]), 3), torch.tensor([[[0, 0, VOID, 1]]]))
-    assert MetricSuite.from_state(stored(suite)).compute()["confusion"] == [[1, 1, 0], [0, 0, 1], [0, 0, 0]]
+    assert restored(stored(suite), 3).compute()["confusion"] == [[1, 1, 0], [0, 0, 1], [0, 0, 0]]
     first_version = {key: values for key, values in suite.state().items() if "confusion" not in key}
     first_version["header"][0] = 1
-    suite.merge(MetricSuite.from_state(first_version))
+    suite.add_state(first_version)
     figures = suite.compute()
     assert figures["pixels"] == 6 and "confusion" not in figures

@@ -36,7 +36,7 @@ def fields(doubt):
 
 
 def write_results(root, names=NAMES, *, masks=True, failed=(), **options):
-    suite, items = MetricSuite(3), []
+    items = []
     run = new_run(root / "out", classes=CLASSES, ignore=None, rank_by="variance", **options)
     with running(run):
         for index, name in enumerate(names):
@@ -46,15 +46,13 @@ def write_results(root, names=NAMES, *, masks=True, failed=(), **options):
                 prediction, target = fields(0.05 / (1 + index))
                 target[0, -1, : 10 * index] = 1
                 target[0, :3, :3] = VOID
+                suite = MetricSuite(len(CLASSES))
                 suite.update(prediction, target, torch.full_like(prediction.probs, 1 / 3))
                 maps = {key: values[0].numpy() for key, values in prediction.maps.items()}
                 whole = tuple(slice(0, size) for size in source.shape)
                 writer.add(whole, prediction.labels[0].numpy(), maps, target[0].numpy() if masks else None)
-                writer.finish(None, {"unfamiliar": index == 2})
-        metrics = suite.compute(CLASSES) if masks else None
-        run.finish(
-            items, metrics=metrics, sampling={"note": MARKUP}, failed=[Failure(**each) for each in failed]
-        )
+                writer.finish(suite.state() if masks else None, {"unfamiliar": index == 2})
+        run.finish(items, sampling={"note": MARKUP}, failed=[Failure(**each) for each in failed])
     return root / "out" / "report.html"
 
 

@@ -11,8 +11,10 @@ from seg_uncertainty.core.classes import ClassTable
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.data.formats import open_image
 from seg_uncertainty.data.items import Item
+from seg_uncertainty.metrics.suite import MetricSuite
 from seg_uncertainty.pipeline.inspection import Inspection
 from seg_uncertainty.pipeline.result_run import ResultRun
+from tests.predictions import synthetic
 
 CLASSES = ClassTable(("road", "tree", "car"), (1, 5, 9), ((255, 0, 0), (0, 255, 0), (0, 0, 255)))
 MAPS = ("variance", "entropy", "mutual_information", "confidence")
@@ -86,14 +88,20 @@ def write(run, item, variance=0.01, labels=0, target=None, side=10**6, state=Non
         writer.finish(state, {})
 
 
-def complete(out, items, *, results=None, metrics=None, **options):
+def metric_state():
+    suite = MetricSuite(3)
+    suite.update(*synthetic(images=1, classes=3))
+    return suite.state()
+
+
+def complete(out, items, *, results=None, scored=False, **options):
     """Run to the end, and return the names that had to be computed. `results` gives `write`'s arguments."""
     run = new_run(out, **options)
     with running(run, items):
         pending = run.pending(items)
         for item in pending:
-            write(run, item, **(results or {}).get(item.name, {}))
-        run.finish(items, metrics=metrics)
+            write(run, item, **(results or {}).get(item.name, {}), state=metric_state() if scored else None)
+        run.finish(items)
     return [item.name for item in pending]
 
 

@@ -87,9 +87,9 @@ def test_the_metrics_are_pooled_over_the_finished_items_only(out, items):
     run, suite = new_run(out), MetricSuite(3)
     suite.update(*synthetic(images=1, classes=3))
     with running(run):
-        assert run.pooled_metrics(items) is None
         write(run, items[1], state=suite.state() | {"record": np.arange(3)})
-        assert run.pooled_metrics(items) == suite.compute(CLASSES)
+        run.finish(items, failed=[{"file": "a.png", "error": "damaged"}])
+    assert json.loads((out / "metrics.json").read_text()).items() >= suite.compute(CLASSES).items()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_metrics_are_pooled_over_the_finished_items_only(out, items):
     ],
 )
 def test_other_settings_are_refused_and_nothing_changes(out, items, change, named):
-    complete(out, items, metrics=MetricSuite(3).compute())
+    complete(out, items, scored=True)
     before = contents(out)
     with pytest.raises(InputError, match=f"{named}.*--overwrite"):
         complete(out, items, **change)
@@ -114,7 +114,7 @@ def test_other_settings_are_accepted_while_nothing_is_done(out, items):
 
 
 def test_overwrite_removes_our_files_and_only_those(out, items, tmp_path):
-    complete(out, items, metrics=MetricSuite(3).compute(), results={"a": {"target": np.ones((24, 32), int)}})
+    complete(out, items, scored=True, results={"a": {"target": np.ones((24, 32), int)}})
     theirs = ["notes.txt", "labels/mine.png", "labels/a.tif", "maps/sub/x.npz"]
     for name in theirs:
         (out / name).write_text("mine")
@@ -172,13 +172,13 @@ def test_a_folder_in_use_is_refused(out, items):
 
 
 def test_old_results_are_never_shown_as_new(out, items):
-    complete(out, items, metrics=MetricSuite(3).compute())
+    complete(out, items, scored=True)
     items[0].image.write_bytes(b"damaged")
     run, failed = new_run(out), [{"file": "a.png", "error": "damaged"}]
     with running(run):
         assert sorted(path.name for path in out.glob("*.*") if path.is_file()) == ["run.json"]
         assert json.loads((out / "run.json").read_text())["status"] == "running"
-        run.finish(items, metrics=None, failed=failed)
+        run.finish(items, failed=failed)
     assert not list(out.rglob("a.*"))
     assert [row["name"] for row in rows(out / "images.csv")] == ["sub/b"]
     assert json.loads((out / "run.json").read_text())["failed"] == failed
@@ -281,10 +281,7 @@ def test_an_input_that_changes_during_the_run_is_reported(out, items):
         write(run, items[0])
         repaint(items[0].image)
         with pytest.warns(SegUncertaintyWarning, match="1 image changed"):
-            run.finish(
-                items[:1],
-                metrics=None,
-            )
+            run.finish(items[:1])
     assert rows(out / "images.csv") == []
 
 
@@ -295,7 +292,7 @@ def test_a_name_too_long_fails_alone(out, items):
         write(run, fits)
         with pytest.raises(OSError, match="too long"):
             write(run, long)
-        run.finish([fits, long], metrics=None, failed=[{"file": "x", "error": "too long"}])
+        run.finish([fits, long], failed=[{"file": "x", "error": "too long"}])
     assert [row["name"] for row in rows(out / "images.csv")] == [fits.name]
 
 
