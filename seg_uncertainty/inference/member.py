@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from seg_uncertainty.core.errors import ModelError
 from seg_uncertainty.core.hardware import is_out_of_memory
 from seg_uncertainty.core.options.sampling import SamplingOptions
-from seg_uncertainty.inference.weights import fingerprint
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.inspection import unwrap
+from seg_uncertainty.sampling.fingerprint import fingerprint
 from seg_uncertainty.sampling.network import NetworkSampler
 from seg_uncertainty.sampling.switch import structure_of
 

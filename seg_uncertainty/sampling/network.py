@@ -74,8 +74,7 @@ class NetworkSampler:
             planned = options.plan and self.is_random and not options.one_pass
             self.planner = Planner(self.loop, example, enabled=planned, reduced=reduced)
             if options.plan and options.one_pass:
-                self.planner.try_channels_last()
-                self.planner.plan_ordinary_passes()
+                self.planner.speed_up_ordinary_passes()
         self._padding = Padding(self.loop, example, options.size_multiple)
         classes, channels = self.output_reader.classes * self.output_reader.problems, image.shape[1]
         self._chunk_sizes = ChunkSizes(

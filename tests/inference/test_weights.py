@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from seg_uncertainty.inference import weights
-from seg_uncertainty.inference.weights import WeightsHash, fingerprint
+from seg_uncertainty.inference.weights import WeightsHash
+from seg_uncertainty.sampling.fingerprint import fingerprint
 
 CHANGES = {
     "negated": lambda w: w.neg_(),
@@ -49,7 +49,7 @@ def test_one_value_of_any_dtype_and_layout(dtype, shape, offset, step, random):
 
 
 def test_weights_that_are_summed_in_several_pieces(monkeypatch):
-    monkeypatch.setattr(weights, "_WORDS_AT_ONCE", 8)
+    monkeypatch.setattr("seg_uncertainty.sampling.fingerprint._WORDS_AT_ONCE", 8)
     tensors = [(str(size), torch.zeros(size)) for size in (3, 20, 5, 1)]
     seen = [fingerprint(tensors)]
     for value in (value for _, tensor in tensors for value in tensor):

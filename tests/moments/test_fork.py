@@ -8,7 +8,7 @@ import pytest
 
 SCRIPT = """
 import os, signal, sys, torch
-from seg_uncertainty.inference.weights import fingerprint
+from seg_uncertainty.sampling.fingerprint import fingerprint
 from seg_uncertainty.moments import numba_kernels
 from seg_uncertainty.sampling.masks import DropoutMasks
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from seg_uncertainty.models import methods
+from seg_uncertainty.models.dropout import DropOutput
 from seg_uncertainty.sampling.draws import KINDS, dropout_arguments
 from seg_uncertainty.sampling.plain import PlainLoop
 from seg_uncertainty.sampling.plan.nodes import Facts, drop, evaluate, facts, guard
@@ -133,7 +134,7 @@ class _Tracer(fx.Tracer):
             (args, kwargs), lambda a: given.append(a.node) if isinstance(a, fx.Proxy) else None
         )
         varies = self._draws(m) or any(facts(node).random for node in given)
-        if varies and name not in self._whole and not _has_users_hooks(m):
+        if varies and name not in self._whole and not is_watched(m):
             before = set(self.graph.nodes)
             self._stack.append(name)
             try:
@@ -221,7 +222,7 @@ def _open_autocasts() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def _has_users_hooks(module: nn.Module) -> bool:
-    """Such hooks expect real tensors, at every call. Ours only apply dropout."""
+def is_watched(module: nn.Module) -> bool:
+    """Whether it has a hook other than our dropout. Such hooks expect real tensors, at every call."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(not (getattr(hook, "__module__", None) or "").startswith("seg_uncertainty.") for hook in hooks)
+    return not all(isinstance(hook, DropOutput) for hook in hooks)

@@ -1,11 +1,13 @@
 """A convolution's weights and geometry as one value, which the passes rewrite and all samples share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -22,14 +24,19 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A convolution's prepared weights. Each call's fixed part builds them, so they follow the model."""
+    """A convolution's prepared weights. A plan's fixed part builds them, so they follow the model."""
 
     weight: Tensor
     bias: Tensor | None
     geometry: Geometry
     relu: bool = False
-    # The weights in the form that is fastest to use, made on first use.
-    ready: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
+    _forms: dict[object, tuple[object, Any]] = field(default_factory=dict, init=False, compare=False)
+
+    def form(self, kind: object, size: object, make: Callable[[], T]) -> T:
+        """The weights in a form that is faster to use. Each `kind` is kept for the latest `size` of maps."""
+        if kind not in self._forms or self._forms[kind][0] != size:
+            self._forms[kind] = size, make()
+        return self._forms[kind][1]
 
 
 def convolve(values: Tensor, kernel: Kernel) -> Tensor:
@@ -39,12 +46,13 @@ def convolve(values: Tensor, kernel: Kernel) -> Tensor:
     layout = CHANNELS_LAST.get(values.ndim)
     channels_last = layout is not None and values.is_contiguous(memory_format=layout)
     fused = channels_last and _onednn_takes(values, g)
-    if (fused, channels_last) not in kernel.ready:
+
+    def prepared() -> tuple[Tensor, Tensor | None]:
         weight = kernel.weight.to(dtype, memory_format=layout if channels_last else torch.contiguous_format)
         bias = None if kernel.bias is None else kernel.bias.to(dtype)
-        kernel.ready[fused, channels_last] = pack(weight, g, values.shape) if fused else weight, bias
-    weight, bias = kernel.ready[fused, channels_last]
+        return pack(weight, g, values.shape) if fused else weight, bias
 
+    weight, bias = kernel.form((dtype, fused, channels_last), values.shape[2:], prepared)
     if not fused:
         geometry = g.stride, g.padding, g.dilation, g.transposed, g.output_padding, g.groups
         result = torch.convolution(values, weight, bias, *geometry)

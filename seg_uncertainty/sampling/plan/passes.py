@@ -2,8 +2,7 @@
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,15 @@ from torch.fx import Graph, Node
 
 from seg_uncertainty.models.spectral import SpectralConvolution, could_gain
 from seg_uncertainty.sampling.plan.kernel import Geometry, Kernel, convolve
-from seg_uncertainty.sampling.plan.nodes import calls, facts, feeds_only, insert, replace
+from seg_uncertainty.sampling.plan.nodes import (
+    calls,
+    facts,
+    feeds_only,
+    insert,
+    isolate_writes,
+    remove_unused,
+    replace,
+)
 from seg_uncertainty.sampling.plan.winograd import WinogradConvolution, suits_winograd
 
 _FORWARD = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -33,7 +40,7 @@ _SPECTRUM_USES = 16
 _LANES = 8
 
 
-def unify_convolutions(graph: Graph, most_weights: float = math.inf) -> None:
+def unify_convolutions(graph: Graph) -> None:
     """Bring every repeated convolution with fixed weights to one form: `convolve(values, kernel)`."""
     for node in list(graph.nodes):
         if not (calls(node, *_FORWARD, *_TRANSPOSED) and facts(node).random):
@@ -51,8 +58,6 @@ def unify_convolutions(graph: Graph, most_weights: float = math.inf) -> None:
             continue
         size = facts(weight).shape or ()
         rank = len(facts(values).shape or ())
-        if math.prod(size) > most_weights:
-            continue
         if rank == len(size) and (geometry := _geometry(given, size[2:], transposed)):
             kernel = insert(node, Kernel, weight, bias, geometry)
             new = insert(node, convolve, values, kernel, like=node)
@@ -229,9 +234,7 @@ def convolve_upsampled(values: Tensor, kernel: Kernel, resize: Mapping[str, Any]
     doubled = [2 if resize["size"] is None else 2 * size for size in spatial]
     if (list(wanted) if isinstance(wanted, tuple | list) else [wanted] * len(spatial)) != doubled:
         return convolve(F.interpolate(values, **resize), kernel)
-    if "transposed" not in kernel.ready:
-        kernel.ready["transposed"] = _transposed(kernel)
-    return convolve(values, kernel.ready["transposed"])
+    return convolve(values, kernel.form("transposed", None, partial(_transposed, kernel)))
 
 
 def _transposed(kernel: Kernel) -> Kernel:
@@ -293,10 +296,8 @@ def convolve_winograd(values: Tensor, kernel: Kernel) -> Tensor:
     """Whether it pays depends on the size of the maps and on the precision, so that is decided here."""
     if not _takes_spectra(values, kernel):
         return convolve(values, kernel)
-    key = "winograd", values.shape[2:]
-    if key not in kernel.ready:
-        kernel.ready[key] = WinogradConvolution.choose(kernel, values.shape, uses=_SPECTRUM_USES)
-    convolution = kernel.ready[key]
+    choose = partial(WinogradConvolution.choose, kernel, values.shape, uses=_SPECTRUM_USES)
+    convolution = kernel.form("winograd", values.shape[2:], choose)
     return convolve(values, kernel) if convolution is None else convolution(values)
 
 
@@ -304,21 +305,21 @@ def convolve_spectra(values: Tensor, kernel: Kernel) -> Tensor:
     """The same for a large kernel, with Fourier's spectra."""
     if not _takes_spectra(values, kernel):
         return convolve(values, kernel)
-    key = "spectrum", values.shape[2:]
-    if key not in kernel.ready:
-        weight = F.pad(kernel.weight, [0] * 7 + [-len(kernel.weight) % _LANES])
-        padding = kernel.geometry.padding
-        chosen = SpectralConvolution.choose(
-            values[:1].shape, weight.shape, padding, uses=_SPECTRUM_USES, gain=2.5
-        )
-        kernel.ready[key] = chosen, None if chosen is None else chosen.spectrum(weight)
-    convolution, spectrum = kernel.ready[key]
-    if convolution is None:
+    fourier = kernel.form("fourier", values.shape[2:], partial(_fourier, kernel, values[:1].shape))
+    if fourier is None:
         return convolve(values, kernel)
+    convolution, spectrum = fourier
     result = convolution.convolve(values, spectrum, len(kernel.weight))
     if kernel.bias is not None:
         result += kernel.bias[:, None, None]
     return result.relu_() if kernel.relu else result
+
+
+def _fourier(kernel: Kernel, shape: torch.Size) -> tuple[SpectralConvolution, Tensor] | None:
+    weight = F.pad(kernel.weight, [0] * 7 + [-len(kernel.weight) % _LANES])
+    padding = kernel.geometry.padding
+    chosen = SpectralConvolution.choose(shape, weight.shape, padding, uses=_SPECTRUM_USES, gain=2.5)
+    return None if chosen is None else (chosen, chosen.spectrum(weight))
 
 
 PASSES = (
@@ -330,11 +331,17 @@ PASSES = (
     fuse_relu,
     use_spectra,
 )
-# The rewritten weights are rebuilt at every call, and one pass repays that only for the smaller ones.
-PASSES_FOR_ONE_PASS = (
-    partial(unify_convolutions, most_weights=2**19),
-    fold_batch_norm,
-    partial(split_concatenations, is_first=_is_upsampled),
-    fuse_upsampling,
-    fuse_relu,
+# One pass has no fixed part, so there a concatenation is split to free its upsampled part.
+PASSES_FOR_ONE_PASS = tuple(
+    partial(split_concatenations, is_first=_is_upsampled) if each is split_concatenations else each
+    for each in PASSES
 )
+
+
+def rewritten(graph: Graph, passes: Iterable[Callable[[Graph], None]]) -> Graph:
+    """The same graph, made safe to split and then changed by each pass in turn."""
+    isolate_writes(graph)
+    remove_unused(graph)
+    for rewrite in passes:
+        rewrite(graph)
+    return graph

@@ -18,8 +18,8 @@ from seg_uncertainty.sampling.plan.kernel import Geometry, Kernel, convolve_pack
 
 _TILE, _POINTS = 4, 36
 # Enough to pay for reading the kernel's spectrum, and few enough to stay in the cache.
-_BLOCK_TILES = 160
-_FEWEST_CHANNELS = 64
+_BLOCK_TILES = 320
+_FEWEST_CHANNELS = 32
 _LEAST_GAIN = 1.25
 # On AMD's CPUs, this grouped 1×1 convolution of oneDNN's is twice as fast as torch's matrix products.
 _PRODUCTS = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), _POINTS)
@@ -109,9 +109,9 @@ def _gain(weight: Sequence[int], size: Sequence[int], uses: int) -> float:
     outputs, channels = weight[:2]
     tiles = math.prod(_grid(size))
     spectrum = _POINTS * outputs * channels
-    transforms = tiles * (2000 * channels + 1600 * outputs)
+    transforms = tiles * (1000 * channels + 800 * outputs)
     products = 1.15 * multiplication * tiles * spectrum
-    calls = _blocks(tiles) * (18 * spectrum + 2e7)
+    calls = _blocks(tiles) * (18 * spectrum + 1e7)
     building = 600 * spectrum / uses
     direct = multiplication * math.prod(size) * math.prod(weight)
     return direct / (transforms + products + calls + building)

@@ -190,7 +190,7 @@ def wide_net(outputs=64, **options):
     [
         ({}, True),
         ({"outputs": 67, "padding": 0}, True),
-        ({"outputs": 43}, False),
+        ({"outputs": 27}, False),
         ({"dilation": 2}, False),
         ({"stride": 2}, False),
         ({"groups": 2}, False),

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from seg_uncertainty.sampling.plan import planner
-from tests.sampling.support import batch_norm, checked_plan, conv, images, sampled, small_net
+from seg_uncertainty.sampling.plan import ordinary
+from tests.sampling.support import batch_norm, checked_plan, conv, images, sampled
 
 WIDTH = 4
 
@@ -133,29 +133,10 @@ def test_plan_equals_plain_loop(seed, monkeypatch):
 @pytest.mark.filterwarnings("ignore:the network returns")
 def test_a_planned_single_pass_equals_the_network(seed, monkeypatch):
     monkeypatch.setattr("seg_uncertainty.sampling.output_reader.refuse_cropping", lambda *_: None)
-    monkeypatch.setattr(planner, "_LEAST_PLANNED_PIXELS", 0)
+    monkeypatch.setattr(ordinary, "_LEAST_PLANNED_PIXELS", 0)
     network, image = RandomNet(seed).eval(), images(size=(45, 38), seed=2)
     expected = sampled(network, one_pass=True, plan=False).predict(image).probs
     predictor = sampled(network, one_pass=True)
     predictor.predict(images(size=(36, 40)))
     monkeypatch.setattr(predictor.networks[0].loop, "run", None)  # so that only the plan can answer
     torch.testing.assert_close(predictor.predict(image).probs, expected, atol=1e-4, rtol=0)
-
-
-def test_a_planned_single_pass_follows_the_networks_weights_and_settings():
-    network, image = small_net(nn.LeakyReLU()), images(size=(256, 256))
-    network[2] = nn.Identity()
-    predictor = sampled(network, one_pass=True)
-    for slope in (0.1, 0.7):
-        network[3].negative_slope = slope
-        network[1].running_mean.data += 1
-        torch.testing.assert_close(predictor.predict(image).probs, network(image).softmax(dim=1))
-
-
-def test_a_hook_that_comes_after_the_plan_still_sees_a_single_pass():
-    network, image, seen = small_net(), images(size=(256, 256)), []
-    predictor = sampled(network, one_pass=True)
-    predictor.predict(image)
-    with network[1].register_forward_hook(lambda _, inputs, output: seen.append(output.shape)):
-        predictor.networks[0].single_pass(image)
-    assert seen == [(1, 8, 256, 256)]

@@ -1,4 +1,4 @@
-"""The checksum of `weights.fingerprint` on a CPU, at the speed of memory."""
+"""The checksum of `fingerprint` on a CPU, at the speed of memory."""
 
 import numpy as np
 from numba import njit
