@@ -49,28 +49,28 @@ def pixel_features(prediction: Prediction, images: slice) -> Features:
     """The features of some images of a batch. Pixels without data are nobody's neighbours."""
     probs, top = prediction.probs[images].transpose(0, 1), prediction.confidence[images]
     labels, valid = prediction.labels[images].clamp_min(0), prediction.labels[images] != VOID
-    runner_up = most_probable(prediction.probs[images].scatter(1, labels.unsqueeze(1), -1.0))[1]
-    second = probs.gather(0, runner_up[None])[0]
-    entropy = prediction.entropy[images]
-    # Without samples these two are constant, and so carry no weight.
+    second, runner_up = most_probable(prediction.probs[images].scatter(1, labels.unsqueeze(1), -1.0))
     variance, information = (
-        torch.zeros_like(top) if values is None else values[images]
+        None if values is None else values[images]
         for values in (prediction.variance, prediction.mutual_information)
     )
+    # Without samples their columns are constant, and so carry no weight.
+    absent = floored_log(top.new_zeros(())).expand_as(top)
     columns = [
         _log_odds(top),
         top - second,
-        floored_log(variance),
-        entropy,
-        floored_log(information),
+        absent if variance is None else floored_log(variance),
+        prediction.entropy[images],
+        absent if information is None else floored_log(information),
     ]
 
     classes = torch.stack([labels, runner_up])
-    doubts = torch.stack([torch.ones_like(top), 1 - top, information])
+    doubts = torch.stack([torch.ones_like(top), 1 - top, *([] if information is None else [information])])
     for sums, support in zip(_box_sums(doubts, valid), _class_sums(probs, classes, valid), strict=True):
         count = sums[0].clamp_min(1)
-        own, rival = support / count
-        columns += [*floored_log(sums[1:] / count), own, _log_odds(own), floored_log(rival)]
+        doubt, *shared = floored_log(sums[1:] / count)
+        own, rival = support.div_(count)
+        columns += [doubt, shared[0] if shared else absent, own, _log_odds(own), floored_log(rival)]
     if prediction.opinion_probs is not None:
         opinion = prediction.opinion_probs[images].transpose(0, 1)
         sure, favoured = most_probable(opinion.nan_to_num(0.0).transpose(0, 1))
@@ -94,20 +94,22 @@ def box_widths(opinion: bool) -> Tensor:
     return torch.cat(parts if opinion else parts[:2])
 
 
-def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> Tensor:
-    """`(scales, 2, B, *spatial)`: each box's sum of the probability of its centre's two `classes`."""
-    result = probs.new_zeros(SCALES, *classes.shape)
+def _class_sums(probs: Tensor, classes: Tensor, valid: Tensor) -> list[Tensor]:
+    """For each size of box, `(2, B, *spatial)`: its sum of the probability of its centre's two `classes`."""
+    if len(probs) <= _CLASSES_AT_ONCE:
+        return [sums.gather(0, classes) for sums in _box_sums(probs, valid)]
+    result = [probs.new_zeros(classes.shape) for _ in range(SCALES)]
     for first in range(0, len(probs), _CLASSES_AT_ONCE):
         some = probs[first : first + _CLASSES_AT_ONCE]
         index = (classes - first).clamp_(0, len(some) - 1)
         inside = index + first == classes
-        for scale, sums in enumerate(_box_sums(some, valid)):
-            result[scale].addcmul_(sums.gather(0, index), inside)
+        for total, sums in zip(result, _class_sums(some, index, valid), strict=True):
+            total.addcmul_(sums, inside)
     return result
 
 
 def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
-    """Sums of `(C, B, *spatial)` over each size of box.
+    """Sums of `(C, B, *spatial)` over each size of box. Each holds only until the next is asked for.
 
     Three boxes side by side make the next, so every size costs two additions for each axis, and a pixel's sum
     does not depend on where its tile starts, as it would with running sums.
@@ -116,16 +118,25 @@ def _box_sums(fields: Tensor, valid: Tensor) -> Iterator[Tensor]:
     margins = [min(HALO // 3, size - 1) for size in valid.shape[1:]]
     spans = (slice(margin, margin + size) for margin, size in zip(margins, valid.shape[1:], strict=True))
     image = (slice(None), slice(None), *spans)
-    fields = F.pad(torch.where(valid, fields, 0.0), [margin for margin in margins[::-1] for _ in range(2)])
+    shape = (size + 2 * margin for margin, size in zip(margins, valid.shape[1:], strict=True))
+    sums = fields.new_zeros(*fields.shape[:2], *shape)
+    torch.where(valid, fields, fields.new_zeros(()), out=sums[image])
+    spare = torch.empty_like(sums)
     for scale in range(SCALES):
-        for axis in range(2, fields.ndim):
-            step, length = 3**scale, fields.shape[axis] - 3**scale
-            if length > 0:
-                wider = fields.clone()
-                wider.narrow(axis, 0, length).add_(fields.narrow(axis, step, length))
-                wider.narrow(axis, step, length).add_(fields.narrow(axis, 0, length))
-                fields = wider
-        yield fields[image]
+        for axis in range(2, sums.ndim):
+            if 3**scale < sums.shape[axis]:
+                _add_neighbours(sums, axis, 3**scale, out=spare)
+                sums, spare = spare, sums
+        yield sums[image]
+
+
+def _add_neighbours(values: Tensor, axis: int, step: int, *, out: Tensor) -> None:
+    """Each value plus those that lie `step` after and before it."""
+    length = values.shape[axis] - step
+    earlier, later = values.narrow(axis, 0, length), values.narrow(axis, step, length)
+    torch.add(earlier, later, out=out.narrow(axis, 0, length))
+    out.narrow(axis, length, step).copy_(values.narrow(axis, length, step))
+    out.narrow(axis, step, length).add_(earlier)
 
 
 def floored_log(values: Tensor) -> Tensor:
@@ -133,7 +144,8 @@ def floored_log(values: Tensor) -> Tensor:
 
 
 def _log_odds(probability: Tensor) -> Tensor:
-    return floored_log(probability) - floored_log((1 - probability).clamp_min_(0))
+    against = (1 - probability).clamp_min_(0).add_(FLOOR)
+    return (probability + FLOOR).div_(against).log_()
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +166,7 @@ class ErrorModel:
 
     def units(self, rows: Tensor, classes: Tensor) -> Tensor:
         """`(N, H)`. A model that was fitted without a second opinion passes over its columns."""
-        scaled = (rows[:, : len(self.center)] - self.center) / self.spread
+        scaled = (rows[:, : len(self.center)] - self.center).div_(self.spread)
         hidden = torch.addmm(self.hidden_bias, scaled, self.hidden)
         for table, index in zip(self.embedding, classes.T, strict=False):
             hidden += F.embedding(index, table)

@@ -24,5 +24,5 @@ def test_class_sums_follow_each_pixel_s_own_classes_however_many_there_are():
     probs = torch.rand(40, 9, 7, generator=generator)
     classes = torch.randint(40, (2, 9, 7), generator=generator)
     every = np.stack([boxes(field, 3) for field in probs])
-    found = _class_sums(probs[:, None], classes[:, None], torch.ones(1, 9, 7, dtype=torch.bool))[0, :, 0]
+    found = _class_sums(probs[:, None], classes[:, None], torch.ones(1, 9, 7, dtype=torch.bool))[0][:, 0]
     np.testing.assert_allclose(found, np.take_along_axis(every, classes.numpy(), axis=0), rtol=1e-5)
