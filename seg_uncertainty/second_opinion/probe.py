@@ -115,8 +115,9 @@ class _CropSampler:
     def draw(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         chosen = torch.searchsorted(self._cumulative, torch.rand(_CROPS, generator=self._generator).double())
         offsets = torch.randint(_CROP, (_CROPS, 2), generator=self._generator).tolist()
+        # torch turns float16 into bf16 far more quickly by way of float32.
         inputs = torch.zeros(
-            _CROPS, _CROP, _CROP, self._features[0].shape[-1], dtype=dtype, device=self._features[0].device
+            _CROPS, _CROP, _CROP, self._features[0].shape[-1], device=self._features[0].device
         )
         truth = torch.full((_CROPS, CELLS * _CROP, CELLS * _CROP), VOID)
         places = self._places[chosen.clamp_max(len(self._places) - 1)].tolist()
@@ -129,4 +130,4 @@ class _CropSampler:
             inputs[crop, :height, :width] = part
             cells = self._labels[index][CELLS * top :, CELLS * left :]
             truth[crop, : CELLS * height, : CELLS * width] = cells[: CELLS * height, : CELLS * width]
-        return inputs, truth
+        return inputs.to(dtype), truth
