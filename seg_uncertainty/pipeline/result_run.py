@@ -15,7 +15,7 @@ from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError, LeftOut, warn
 from seg_uncertainty.core.hardware import warn_of_other_device
 from seg_uncertainty.core.job import as_identity
-from seg_uncertainty.core.maps import BY_SOFT_DICE
+from seg_uncertainty.core.maps import BY_DICE, BY_SOFT_DICE
 from seg_uncertainty.core.options.base import Options
 from seg_uncertainty.core.options.results import ResultOptions
 from seg_uncertainty.core.options.run import PredictOptions
@@ -235,10 +235,19 @@ class ResultRun:
         estimator = self._quality.estimator
         prefers_dice = estimator is not None and estimator.prefers_dice()
         by_soft_dice = has_doubt and estimator is None and self._run.background is not None
+        if self._options.rank_by == BY_SOFT_DICE and not by_soft_dice:
+            raise InputError(f"{BY_SOFT_DICE} needs {self._lacking_for_soft_dice()}")
         rank_by = self._options.rank_by or (BY_SOFT_DICE if by_soft_dice else None)
         self._order = self._inspection.order(rank_by, computed, prefers_dice=prefers_dice)
         run = self._run.replace(maps=list(self._inspection.own_maps) or kept, ranked_by=self._order.images)
         self._run = with_style(run, self._options, self._earlier)
+
+    def _lacking_for_soft_dice(self) -> str:
+        if self._run.background is None:
+            return "a background class; name it with --background"
+        if self._quality.estimator:
+            return f"a run with no calibration; with one, give --rank-by {BY_DICE}"
+        return "sums that this folder is too old to have; add --overwrite"
 
     def _go_on_from(self, earlier: RunRecord) -> None:
         resuming.check_same_run(self._folder, earlier, self._run)

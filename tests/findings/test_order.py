@@ -46,3 +46,12 @@ def test_beside_a_background_a_small_doubtful_object_comes_first_and_a_sure_empt
     assert (chosen["name"], chosen["reason"]) == ("small", "soft Dice of 0.78")
     # Twice the true positives, over that and the false positives and false negatives.
     assert list(found.values()) == pytest.approx([48 / (48 + 8 + 5.75), 1120 / (1120 + 80 + 1), 127 / 128])
+
+
+def test_soft_dice_can_be_asked_for_where_there_is_a_background(tmp_path):
+    items, two = [picture(tmp_path, "a")], {"classes": ClassTable.of(2), "ignore": None}
+    complete(tmp_path / "out", items, rank_by="entropy", **two)
+    assert complete(tmp_path / "out", items, rank_by="soft_dice", **two) == []
+    assert su.open_results(tmp_path / "out").run["ranked_by"] == "soft_dice"
+    with pytest.raises(su.SegUncertaintyError, match="soft_dice needs a background class; name it with --background"):
+        complete(tmp_path / "other", items, rank_by="soft_dice", classes=ClassTable.of(3), ignore=None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import BY_DICE, DEFAULT_OPACITY, MapPrecision, map_named
+from seg_uncertainty.core.maps import DICE_ORDERS, DEFAULT_OPACITY, MapPrecision, map_named
 from seg_uncertainty.core.options.base import Options, option
 from seg_uncertainty.core.options.values import Converted, File, MapName, Names
 
@@ -69,10 +69,10 @@ class StyleOptions(Options):
 
 
 class StorageOptions(Options):
-    rank_by: MapName | Literal["predicted_dice"] | None = option(
-        "The map that orders images and regions, or predicted_dice for the images. Default: "
+    rank_by: MapName | Literal["predicted_dice", "soft_dice"] | None = option(
+        "The map that orders images and regions, or a kind of Dice for the images. Default: "
         "error_probability if the run has it, or else disagreement, or else confidence. Images are ordered "
-        "by predicted_dice instead if the calibration found that order better, and by soft Dice if there is "
+        "by predicted_dice instead if the calibration found that order better, and by soft_dice if there is "
         "a background and no calibration.",
         default=None,
         identity=False,
@@ -113,7 +113,7 @@ class StorageOptions(Options):
 
     @property
     def rank_map(self) -> str | None:
-        return None if self.rank_by == BY_DICE else self.rank_by
+        return None if self.rank_by in DICE_ORDERS else self.rank_by
 
 
 class FolderOptions(Options):
