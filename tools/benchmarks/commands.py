@@ -4,8 +4,8 @@
 
 DATA holds camvid, wounds, cells and ultrasound. CAMVID_UNET is the run of configs/camvid_unet.yaml. It needs
 the extra `peers`. WORK keeps the figures, so a run that was cut off goes on; --jobs times those again.
-A job may read what an earlier one wrote. The times from Python leave out the imports. Speed and size
-are those of the large run from the shell, over the release's.
+A job may read what an earlier one wrote. The times from Python leave out the imports. Speed, from the
+shell and from Python, and size are those of the large run, over the release's.
 """
 
 import argparse
@@ -98,7 +98,8 @@ def measure(name: str, ours: Checkout, release: Checkout | None) -> dict[str, fl
     figures["shell large"] = ours.from_shell(name, ours.large)
     if release and job.released:
         release.clear(name)
-        figures["speed"] = release.from_shell(name, release.large) / figures["shell large"]
+        figures["python speed"] = release.from_python(name)[1] / figures["python large"]
+        figures["shell speed"] = release.from_shell(name, release.large) / figures["shell large"]
         if size := release.written_bytes(name):
             figures["size"] = ours.written_bytes(name) / size
     if yardsticks := {key: each for key, each in (("limit", job.limit), ("peer", job.peer)) if each}:
@@ -112,7 +113,8 @@ def cells_of(figures: dict[str, float]) -> list[str]:
 
     small = "/".join(map(shown, ("imports", "shell small", "python small")))
     large = "/".join(map(shown, ("shell large", "python large")))
-    return [small, large, shown("limit"), shown("peer"), shown("speed", "{:.1f}×"), shown("size", "{:.2f}")]
+    speed = "/".join(shown(key, "{:.1f}×") for key in ("shell speed", "python speed") if key in figures)
+    return [small, large, shown("limit"), shown("peer"), speed, shown("size", "{:.2f}")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
