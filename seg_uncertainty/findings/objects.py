@@ -75,7 +75,7 @@ def is_false(pieces: np.ndarray) -> np.ndarray:
     return np.where(pieces["labelled"] > 0, pieces["true"] <= _SHARE * pieces["labelled"], np.nan)
 
 
-def true_counts(fields: FullFields, left_out: Collection[int], classes: int) -> np.ndarray:
+def objects_in_mask(fields: FullFields, left_out: Collection[int], classes: int) -> np.ndarray:
     """`(2, K)`: the number of the mask's pieces of each class, and of those that the network found."""
 
     def read(window: Window) -> tuple[np.ndarray, dict[str, np.ndarray]]:

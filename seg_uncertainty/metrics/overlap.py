@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from seg_uncertainty.metrics.metric import Metric, ScoredBatch, packed, ratio, tally, unpack_into
@@ -137,4 +138,6 @@ def _surface(inside: np.ndarray) -> np.ndarray:
 def _far(points: np.ndarray, surface: np.ndarray) -> float:
     from scipy.spatial import KDTree
 
-    return float(np.percentile(KDTree(surface, balanced_tree=False).query(points)[0], 95))
+    tree = KDTree(surface, balanced_tree=False, compact_nodes=False)
+    distances, _ = tree.query(points, workers=torch.get_num_threads())
+    return float(np.percentile(distances, 95))

@@ -27,8 +27,8 @@ from seg_uncertainty.findings.objects import (
     is_false,
     is_missed,
     object_layers,
+    objects_in_mask,
     predicted_and_missed,
-    true_counts,
 )
 from seg_uncertainty.findings.regions import Listed, point_in, region_limit
 from seg_uncertainty.results.csv_files import plain
@@ -63,7 +63,7 @@ def with_objects(
     }
     if len(pieces):
         objects |= source.coordinates(objects["point"])
-    true = None if fields.target is None else true_counts(fields, left_out, len(run.classes))
+    true = None if fields.target is None else objects_in_mask(fields, left_out, len(run.classes))
     counted = [channel for channel in range(len(run.classes)) if channel not in left_out]
     doubts = np.nan_to_num(objects["doubt"])
     counts = [
@@ -139,7 +139,7 @@ class ObjectFitter:
             yield take
             if self._room > 0 and self._fitter.images[-1].labelled.seen:
                 fields = store.fields()
-                pieces, true = predicted_and_missed(fields, ()), true_counts(fields, (), self._classes)[0]
+                pieces, true = predicted_and_missed(fields, ()), objects_in_mask(fields, (), self._classes)[0]
                 self._images[self._fitter.images[-1]] = pieces, true
                 self._room -= len(pieces)
 

@@ -15,7 +15,8 @@ from scipy import stats
 
 import seg_uncertainty as su
 from tools.studies.runs import remembered_features
-from tools.studies.scoreboard import DataSet, Row, kept, load_set, name_of, show
+from tools.studies.scoreboard import Row, kept, show
+from tools.studies.sets import DataSet, load_set, name_of
 
 SETS = ("wounds", "cells")
 

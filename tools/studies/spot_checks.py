@@ -26,7 +26,7 @@ from seg_uncertainty.spot_check.figures import Figures
 from seg_uncertainty.spot_check.guide import Guide, doubt_of, pixels_by_place, places_of
 from tools import header, row
 from tools.studies.data import read
-from tools.studies.scoreboard import SAVED, load_set, name_of
+from tools.studies.sets import SAVED, load_set, name_of
 
 COVERAGE = 0.9
 _SURE = 0.001

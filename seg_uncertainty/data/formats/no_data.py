@@ -16,8 +16,8 @@ def find_valid(
 ) -> np.ndarray | None:
     """Where `(*spatial, C)` pixels hold data, or None if everywhere."""
     tests = [] if alpha is None else [alpha > 0]
-    if pixels.dtype.kind == "f":
-        tests.append(np.isfinite(pixels).all(axis=-1))
+    if pixels.dtype.kind == "f" and not (finite := np.isfinite(pixels)).all():
+        tests.append(finite.all(axis=-1))
     if nodata is not None and math.isfinite(nodata):
         with np.errstate(over="ignore"):
             differs = pixels != nodata
