@@ -40,8 +40,9 @@ class _Outcome(NamedTuple):
 
 
 def most_workers() -> int:
-    """One for each thread that torch may use."""
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    """One for each thread that torch may use. A server's other threads could be holding locks."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    can_fork = sys.platform == "linux" and is_main_thread and not multiprocessing.current_process().daemon
     return torch.get_num_threads() if can_fork else 1
 
 
