@@ -1,16 +1,15 @@
 """The `adapt` command: `predict` with a second opinion, `train` on its suggestions, and score the result."""
 
-import io
 import shlex
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from seg_uncertainty.adaptation.folder import AdaptFolder, AdaptRecord
 from seg_uncertainty.adaptation.inputs import AdaptInputs, read_inputs
-from seg_uncertainty.adaptation.statistics import LEAST_SHIFT, renew_batch_norm
+from seg_uncertainty.adaptation.predictions import NO_ADDED_DROPOUT, ONE_PASS, labels_only, predict_quietly
+from seg_uncertainty.adaptation.renewal import Renewal
 from seg_uncertainty.adaptation.suggestions import Teacher, training_set
 from seg_uncertainty.adaptation.verification import Outcome, on_answers, on_masks
 from seg_uncertainty.calibration.calibration import AnyCalibration, as_calibration
@@ -20,26 +19,22 @@ from seg_uncertainty.checkpoints.hub import on_disk
 from seg_uncertainty.checkpoints.networks import load_trained
 from seg_uncertainty.checkpoints.original_form import write_in_original_form
 from seg_uncertainty.core.console import counted, note, say, without_setup_notes
-from seg_uncertainty.core.errors import FilesFailedError, InputError, RequirementError
+from seg_uncertainty.core.errors import InputError, RequirementError
 from seg_uncertainty.core.hardware import resolve_device
 from seg_uncertainty.core.job import as_identity, resumed_options
 from seg_uncertainty.core.options.adaptation import AdaptOptions
 from seg_uncertainty.core.options.run import EvaluateOptions, PredictOptions
-from seg_uncertainty.core.options.sources import DropoutOptions
 from seg_uncertainty.core.options.training import TrainOptions
 from seg_uncertainty.data.answers import write_answers
 from seg_uncertainty.data.pairing import find_items
 from seg_uncertainty.models.dropout import added_dropout
 from seg_uncertainty.pipeline.mapping import check_none_failed
 from seg_uncertainty.pipeline.pipeline import Pipeline
-from seg_uncertainty.pipeline.predict import predict_folder
 from seg_uncertainty.pipeline.sources.onnx import is_finished_model
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.training.train import train_network
 
 _SAVE_EVERY = 25
-# The network's file in the folder holds any dropout that the flags added.
-_NO_ADDED_DROPOUT = dict(DropoutOptions())
 _QUESTIONS = 300
 
 
@@ -59,9 +54,8 @@ def adapt_network(options: AdaptOptions) -> None:
         record = _new_record(options, pipeline, inputs)
         folder.begin(record, earlier, overwrite=options.overwrite)
         try:
-            start = _write_start(options, pipeline, inputs, folder)
             note("step 1 of 3: the second opinion labels the images")
-            teacher = _teach(options, pipeline, inputs, folder, start)
+            start, teacher = _start_and_teacher(options, pipeline, inputs, folder)
             note("step 2 of 3: the network learns from the suggestions")
             _train(options, pipeline, inputs, Teacher(teacher), start)
             weights = _write_weights(options, folder)
@@ -113,7 +107,7 @@ def _load(options: AdaptOptions) -> Pipeline:
 def _sampling(calibration: AnyCalibration | None) -> dict[str, Any]:
     """One pass, unless a calibration holds only for other sampling."""
     if calibration is None:
-        return {"one_pass": True, "flips": "none"}
+        return ONE_PASS
     fitted = calibration.binding
     if not fitted.dropout:
         return {"one_pass": True, "flips": fitted.flips}
@@ -139,41 +133,34 @@ def _new_record(options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs) 
     )
 
 
-def _write_start(options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, folder: AdaptFolder) -> Path:
-    """Save the network as a checkpoint of ours, and return the file that training starts from."""
+def _start_and_teacher(
+    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, folder: AdaptFolder
+) -> tuple[Path, Results]:
+    """The file that training starts from, and the teacher's results."""
     network = pipeline.source.members[0]
     network = replace(network, spec=replace(network.spec, class_map=None))
     if not folder.original.exists():
         write_checkpoint(network, folder.original)
-    has_begun = folder.renewed.exists() or folder.teacher.exists()
-    may_renew = not (has_begun or options.freeze_batch_norm)
-    if may_renew and renew_batch_norm(pipeline, inputs.images, options.tile, options.seed) > LEAST_SHIFT:
-        note(
-            "these images look unlike those of training, so the network's batch-norm statistics are replaced "
-            "with theirs; --freeze-batch-norm would keep them"
-        )
-        write_checkpoint(network, folder.renewed)
-    return folder.renewed if folder.renewed.exists() else folder.original
-
-
-def _teach(
-    options: AdaptOptions, pipeline: Pipeline, inputs: AdaptInputs, folder: AdaptFolder, start: Path
-) -> Results:
     run = options.group(PredictOptions).replace(**_sampling(pipeline.calibration), compact=True)
-    if pipeline.calibration:
-        return _predict(run, folder.original, folder.teacher)  # it holds for no other weights
+    # A calibration holds for no other weights, so its teacher comes first, and can judge new statistics.
+    taught = predict_quietly(run, folder.original, folder.teacher) if pipeline.calibration else None
+    if _may_renew(options, folder):
+        judge = None if taught is None else Teacher(taught)
+        Renewal(options, pipeline, inputs, folder, judge).try_on(network)
+    start = folder.renewed if folder.renewed.exists() else folder.original
+    if taught is not None:
+        return start, taught
     if options.answers:
         write_answers(folder.answers, inputs.teaching_answers, pipeline.source.classes)
         run = run.replace(answers=folder.answers)
-    return _predict(run.replace(second_opinion=True), start, folder.teacher)
+    return start, predict_quietly(run.replace(second_opinion=True), start, folder.teacher)
 
 
-def _predict(options: PredictOptions, checkpoint: Path, out: Path) -> Results:
-    """Without its summary. Files that fail are reported at the end."""
-    options = options.replace(checkpoint=(checkpoint,), out=out, overwrite=False, **_NO_ADDED_DROPOUT)
-    with redirect_stdout(io.StringIO()), without_setup_notes(), suppress(FilesFailedError):
-        predict_folder(options)
-    return Results(out)
+def _may_renew(options: AdaptOptions, folder: AdaptFolder) -> bool:
+    """Not once a run has done work that rests on the choice."""
+    later_work = folder.training.files if options.calibration else (folder.teacher,)
+    is_chosen = any(path.exists() for path in (folder.renewed, *later_work))
+    return not (is_chosen or options.freeze_batch_norm)
 
 
 def _train(
@@ -196,7 +183,7 @@ def training_options(options: AdaptOptions, network: Checkpoint, start: Path) ->
         overwrite=False,
         save_every=_SAVE_EVERY,
         **dict.fromkeys(("classes", "class_map", "ignore", "val_images", "val_masks")),
-        **_NO_ADDED_DROPOUT,
+        **NO_ADDED_DROPOUT,
     )
 
 
@@ -216,9 +203,9 @@ def _score(options: AdaptOptions, inputs: AdaptInputs, folder: AdaptFolder) -> t
         scores = folder.scores / "answers"
     else:
         return Outcome(), []
-    run = run.replace(**_sampling(None), calibration=None, answers=None, compact=True)
-    before = _predict(run, folder.original, scores / "before")
-    after = _predict(run, folder.training.model, scores / "after")
+    run = labels_only(run)
+    before = predict_quietly(run, folder.original, scores / "before")
+    after = predict_quietly(run, folder.training.model, scores / "after")
     outcome = (
         on_masks(before, after) if options.val_images else on_answers(before, after, inputs.scoring_answers)
     )

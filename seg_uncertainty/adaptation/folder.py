@@ -44,12 +44,14 @@ class AdaptFolder:
         self.record = path / "adapt.json"
         self.original = path / "original.safetensors"
         self.renewed = path / "renewed.safetensors"
+        self.trial = path / ".renewal"
         self.answers = path / "teacher-answers.csv"
         self.teacher = path / "teacher"
         self.scores = path / "scores"
         self.weights = path / "weights"
         self._contents = (
             *self.training.files,
+            self.trial,
             *(self.original, self.renewed, self.answers, self.teacher, self.scores, self.weights),
         )
 

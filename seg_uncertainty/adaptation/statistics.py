@@ -1,8 +1,8 @@
 """New batch-norm statistics, for images that look unlike those of training.
 
 Fog, darkness or another scanner can upset a network so much that its labels teach nothing. New statistics
-undo most of that, and need no labels. On images of the usual look they only do harm, because they also take
-in how common each class is there.
+undo most of that, and need no labels. They can also do harm, because they take in how common each class is
+in the images, so `renewal` tries them before they are used.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,15 +35,24 @@ def renew_batch_norm(pipeline: Pipeline, items: Sequence[Item], tile: tuple[int,
     model = pipeline.source.members[0].model
     if not batch_norms(model):
         return 0.0
-    dims = pipeline.source.predictor.dims
-    resize = pipeline.source.spec.resize or None
-    reader = CropReader(dims, tile or fixed_sides(resize) or (_SIDE[dims],), resize, seed)
+    reader = _reader(pipeline, tile, seed)
     with waiting("measuring the images"):
         crops = list(_crops(pipeline, items, reader))
         # Neighbours are alike, so each batch takes crops from all over the folder.
         count = max(1, len(crops) // _BATCH_SIZE)
         batches = [_stacked(crops[first::count], reader.sides) for first in range(count) if crops]
         return renew_statistics(model, (batch.to(pipeline.device) for batch in batches))
+
+
+def crops_of(pipeline: Pipeline, items: Sequence[Item], tile: tuple[int, ...], seed: int) -> list[Tensor]:
+    """Those that `renew_batch_norm` measures."""
+    return list(_crops(pipeline, items, _reader(pipeline, tile, seed)))
+
+
+def _reader(pipeline: Pipeline, tile: tuple[int, ...], seed: int) -> CropReader:
+    dims = pipeline.source.predictor.dims
+    resize = pipeline.source.spec.resize or None
+    return CropReader(dims, tile or fixed_sides(resize) or (_SIDE[dims],), resize, seed)
 
 
 def _crops(pipeline: Pipeline, items: Sequence[Item], reader: CropReader) -> Iterator[Tensor]:

@@ -61,15 +61,21 @@ class Teacher:
 
         The less the teacher's labels differ from the network's, the more is kept.
         """
+        change = 1 - self.miou_of(self.results)
+        return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
+
+    def miou_of(self, network: Results) -> float:
+        """Of a network's labels for the same inputs, with the teacher's taken as true."""
         classes = len(self.results.classes)
         counts = torch.zeros(3, classes, dtype=torch.float64)
-        for record in self._compared:
-            with self._saved(record) as own, self.labels(record) as taught:
+        records = {record.name: record for record in network.records()}
+        for record in (each for each in self._compared if each.name in records):
+            with network.open_labels(records[record.name]) as source, self.labels(record) as taught:
+                own = _Saved(source, self._code)
                 for block in _compared_blocks(record):
                     before, after = (torch.tensor(each.read(block)).long() for each in (own, taught))
                     counts += true_counts(before, after, classes)
-        change = 1 - float(np.nan_to_num(folder_figures(counts.numpy())[1], nan=1))
-        return round(1 - (1 - LEAST_KEPT) * min(change / _FULL_CHANGE, 1), 2)
+        return float(np.nan_to_num(folder_figures(counts.numpy())[1], nan=1))
 
     def input_of(self, record: ImageRecord) -> Item:
         if (item := self.results.find_input(record)) is None:

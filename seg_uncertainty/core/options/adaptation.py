@@ -1,6 +1,6 @@
 """The options of adapting a network to images that have no masks."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import model_validator
 
@@ -67,10 +67,8 @@ class AdaptOptions(
     batch_size: int = option("The crops in one step.", default=4, ge=1, le=2**16)
     learning_rate: float = option("The peak rate.", default=5e-4, gt=0, le=10**12)
     # Milder than in `train`, because the images are already those that the network will meet.
-    scale: tuple[float, float] = option("The least and the greatest zoom of a crop.", default=(0.85, 1.2))
-    brightness: float = option(
-        "The strength of random changes in brightness and contrast, 0 to 1.", default=0.1, ge=0, le=1
-    )
+    scale: Annotated[tuple[float, float], same_as(AugmentOptions, "scale")] = (0.85, 1.2)
+    brightness: Annotated[float, same_as(AugmentOptions, "brightness")] = 0.1
     freeze_batch_norm: bool | None = same_as(TrainOptions, "freeze_batch_norm")
     workers: int | None = same_as(TrainOptions, "workers")
     seed: int = option("Fixes the crops and every other draw.", default=0, ge=0, le=MAX_SEED)
