@@ -43,14 +43,15 @@ def adapt_network(options: AdaptOptions) -> None:
     folder.check_apart_from(_files_read(options), options.images)
     with folder.locked():
         earlier = folder.read_record()
-        if earlier is not None and not options.overwrite:
+        resumed = None if options.overwrite else earlier
+        if resumed is not None:
             options = resumed_options(
-                options, earlier.identity, finished=earlier.finished, given=earlier.given
+                options, resumed.identity, finished=resumed.finished, given=resumed.given
             )
         pipeline = _load(options)
         items = pipeline.inputs(find_items(options))
         pipeline.try_out(items)
-        inputs = read_inputs(options, pipeline, items)
+        inputs = read_inputs(options, pipeline, items, resumed.identity if resumed else None)
         record = _new_record(options, pipeline, inputs)
         folder.begin(record, earlier, overwrite=options.overwrite)
         try:
@@ -226,9 +227,10 @@ def _report(outcome: Outcome, folder: AdaptFolder, weights: Path | None) -> None
     if outcome.verdict not in ("unverified", "unclear") or outcome.basis == "masks":
         return
     check = folder.path / "check"
-    ask = ["ask", str(folder.teacher), "--count", str(_QUESTIONS), "--out", str(check)]
-    if outcome.basis is None:
+    # With the seed of the user's own check, the same points could be drawn again.
+    ask = ["ask", str(folder.teacher), "--count", str(_QUESTIONS), "--seed", "1", "--out", str(check)]
+    if outcome.scored < _QUESTIONS / 2:
         say(f"To settle it, answer {counted(_QUESTIONS, 'question')}: seg-uncertainty {shlex.join(ask)}")
         say("Then run this command again, with the saved answers as --val-answers and no --overwrite")
     else:
-        say("More answers, or --val-images with masks, would narrow the interval")
+        say("More answers in --val-answers, or --val-images with masks, would narrow the interval")

@@ -1,7 +1,7 @@
 """What a run of `adapt` learns from and what it is scored on. Nothing is in both."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from seg_uncertainty.pipeline.pipeline import Pipeline
 
 # One answer in so many is kept from the teacher, where there is nothing else to score on.
 _KEPT_BACK = 3
+# The share of the scoring answers that may be left out for being among those that teach.
+_MOST_SHARED = 0.05
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,13 @@ class AdaptInputs:
         }
 
 
-def read_inputs(options: AdaptOptions, pipeline: Pipeline, items: list[Item]) -> AdaptInputs:
-    """Mistakes in any of the files show here, before the long work."""
+def read_inputs(
+    options: AdaptOptions, pipeline: Pipeline, items: list[Item], earlier: Mapping[str, object] | None = None
+) -> AdaptInputs:
+    """Mistakes in any of the files show here, before the long work.
+
+    A run that goes on from an `earlier` identity is taught by the same answers, whatever now scores it.
+    """
     references = None
     if options.reference_images:
         with about("the references"):
@@ -54,24 +61,34 @@ def read_inputs(options: AdaptOptions, pipeline: Pipeline, items: list[Item]) ->
         images = _without(items, validation)
 
     teaching = _answers(options.answers, pipeline, items)
-    scoring = _answers(options.val_answers, pipeline, items)
-    if shared := {(each.name, each.index) for each in teaching} & {
-        (each.name, each.index) for each in scoring
-    }:
-        raise InputError(
-            f"--answers and --val-answers share {counted(len(shared), 'point')}, and what teaches cannot "
-            "also score; leave out --val-answers, and a third of the answers is kept back for that"
-        )
-    if options.val_images:
-        scored = {item.name for item in items} - {item.name for item in images}
-        teaching = [answer for answer in teaching if answer.name not in scored]
-    elif not options.val_answers:
-        # Consecutive answers are a balanced sample of their check.
-        count = len(teaching) // _KEPT_BACK
+    scoring = _untaught(_answers(options.val_answers, pipeline, items), teaching)
+    scored = {item.name for item in items} - {item.name for item in images}
+    teaching = [answer for answer in teaching if answer.name not in scored]
+    # Consecutive answers are a balanced sample of their check.
+    count = len(teaching) // _KEPT_BACK
+    if not (options.val_images or options.val_answers):
         scoring, teaching = teaching[:count], teaching[count:]
+    elif earlier and earlier.get("answers_checksum") == _checksum(teaching[count:]):
+        teaching = teaching[count:]
     if options.answers and not teaching:
         raise InputError(f"all answers in {options.answers} are about --val-images; ask about other images")
     return AdaptInputs(images, references, teaching, scoring)
+
+
+def _untaught(scoring: list[Answer], teaching: list[Answer]) -> list[Answer]:
+    """Two separate checks may share a few points by chance."""
+    taught = {(each.name, each.index) for each in teaching}
+    others = [each for each in scoring if (each.name, each.index) not in taught]
+    shared = len(scoring) - len(others)
+    if shared > _MOST_SHARED * len(scoring):
+        raise InputError(
+            f"--answers and --val-answers share {counted(shared, 'point')}, and what teaches cannot "
+            "also score; ask again with another --seed, or leave out --val-answers to score on a third of "
+            "--answers"
+        )
+    if shared:
+        note(f"left out of --val-answers, since --answers has them too: {counted(shared, 'point')}")
+    return others
 
 
 def _labelled(options: AdaptOptions, pipeline: Pipeline, images: Path, masks: Path | None) -> ReferenceSet:

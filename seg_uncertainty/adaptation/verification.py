@@ -53,11 +53,16 @@ class Outcome(BaseModel):
         figures = f"on {basis}, the mIoU went from {miou.before:.3f} to {miou.after:.3f}"
         if miou.low is None:
             return f"The gain is unverified, as there is too little for an interval: {figures}."
+        if self.verdict == "unclear":
+            # The two figures would suggest an answer that the data do not give.
+            return (
+                f"It is unclear which network is better: on {basis}, the change in mIoU lies between "
+                f"{miou.low:+z.3f} and {miou.high:+z.3f} ({self.coverage:.0%} interval)."
+            )
         opening = {
             "better": "The new network is better",
             "worse": "The new network is worse",
             "same": f"The networks differ by less than {LEAST_DIFFERENCE:g}",
-            "unclear": "It is unclear which network is better",
         }[self.verdict]
         interval = f"{self.coverage:.0%} interval {miou.low:+z.3f} to {miou.high:+z.3f}"
         return f"{opening}: {figures}, a change of {miou.difference:+z.3f} ({interval})."

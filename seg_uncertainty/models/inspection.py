@@ -69,8 +69,14 @@ def weights_sha256(models: Sequence[nn.Module]) -> str:
     digest = hashlib.sha256()
     for name, tensor in named_weights(models):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensor))
     return digest.hexdigest()
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    dense = tensor.detach().cpu().contiguous()
+    # With one element or none, any stride counts as contiguous, and a change of dtype needs a stride of 1.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,8 @@ def _report(check: Check, folder: Path, count: int) -> None:
     accuracy, miou = expected_margins(check)
     say(
         f"As a rough guess from the {'maps' if check.map else 'outlines'}, the 90% intervals will be about "
-        f"±{accuracy:.1%} for the pixel accuracy and ±{miou:.3f} for the mIoU."
+        f"±{accuracy:.1%} for the pixel accuracy and ±{miou:.3f} for the mIoU. They will be wider if "
+        "the network is sure of its errors."
     )
     say(f"Answer them in {folder / PAGE}")
 

@@ -28,7 +28,7 @@ from seg_uncertainty.core.resolution import chosen_mpp
 from seg_uncertainty.data.inputs import check_scale
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import set_head
-from seg_uncertainty.models.inspection import mark_sigmoids, spatial_dims
+from seg_uncertainty.models.inspection import bytes_of, mark_sigmoids, spatial_dims
 from seg_uncertainty.pipeline.normalization_check import check_assumed
 from seg_uncertainty.sampling.output_reader import OutputReader
 from seg_uncertainty.training.class_bias import find_class_bias, match_areas
@@ -253,6 +253,5 @@ def _workers(options: TrainOptions, device: torch.device, in_memory: bool) -> in
 def _weights_checksum(model: nn.Module) -> int:
     checksum = 0
     for tensor in methods.call(model, "state_dict").values():
-        content = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        checksum = zlib.crc32(content.data, checksum)
+        checksum = zlib.crc32(bytes_of(tensor), checksum)
     return checksum

@@ -149,6 +149,42 @@ def test_answers_that_score_are_kept_from_the_teacher(root, usual, tmp_path):
     assert (record_of(tmp_path)["teacher"], record_of(tmp_path)["scored"]) == ("answers", 50)
 
 
+def test_a_run_that_kept_answers_back_can_be_checked_later(root, usual, val, tmp_path):
+    run = usual | {"answers": root / "answers.csv", "out": tmp_path / "run"}
+    su.adapt(**run)
+    trained = (tmp_path / "run/model.safetensors").read_bytes()
+    su.adapt(**run, **val)
+    assert record_of(tmp_path / "run")["basis"] == "masks"
+
+    first = read_answers(root / "answers.csv", CLASSES)
+    taken = {each.index for each in first}
+    free = [place for place in np.ndindex(8, 8) if place not in taken][:40]
+    fresh = [
+        Answer(f"def-{number}", NAMES[0], place, first[0].chance, int(scene(0)[1][place]))
+        for number, place in enumerate(free)
+    ]
+    write_answers(tmp_path / "second.csv", [*fresh, first[-1]], CLASSES)
+    su.adapt(**run, val_answers=tmp_path / "second.csv")
+    assert (record_of(tmp_path / "run")["basis"], record_of(tmp_path / "run")["scored"]) == ("answers", 40)
+    assert (tmp_path / "run/model.safetensors").read_bytes() == trained
+
+
+def with_odd_buffers():
+    """As converters from ONNX leave them."""
+    model = network()
+    model.register_buffer("nothing", torch.empty(1).expand(0))
+    model.register_buffer("single", torch.ones(()).expand(1))
+    return model
+
+
+def test_buffers_with_no_stride_are_kept(usual, tmp_path):
+    torch.save(with_odd_buffers().state_dict(), tmp_path / "odd.pt")
+    odd = {"checkpoint": tmp_path / "odd.pt", "model_factory": f"{__name__}:with_odd_buffers", "steps": 2}
+    su.adapt(**usual | odd, out=tmp_path / "run")
+    weights = torch.load(tmp_path / "run/weights/odd.pt")
+    assert (weights["nothing"].tolist(), weights["single"].tolist()) == ([], [1])
+
+
 def test_a_network_that_got_worse_is_an_error(root, usual, tmp_path, capsys):
     for name in NAMES:
         image, truth = scene(200 + int(name))
