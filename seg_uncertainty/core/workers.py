@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stderr
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
 import cv2
@@ -51,13 +52,15 @@ def in_workers(
 ) -> Generator[Result, None, None]:
     """Each task's result, in order. Its notes and warnings are given here, and its errors raised here.
 
-    If the generator is closed early, the tasks that have begun are finished first.
+    It is for the main thread. If the generator is closed early, the tasks that have begun are finished first.
     """
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _become_worker, (work,))
+    others, workers = set(multiprocessing.active_children()), set[BaseProcess]()
     pending: deque[Future[_Outcome]] = deque()
     try:
-        with _ready_to_fork():
+        with _uninterrupted(), _ready_to_fork():
             pool.submit(int)  # the first task starts all the processes
+            workers = set(multiprocessing.active_children()) - others
         for task in tasks:
             pending.append(pool.submit(_run, task))
             if len(pending) > 4 * count:
@@ -69,7 +72,28 @@ def in_workers(
             "a worker process was ended, perhaps for lack of memory; set OMP_NUM_THREADS=1 to use none"
         ) from error
     finally:
-        pool.shutdown(cancel_futures=True)
+        try:
+            pool.shutdown(cancel_futures=True)
+        finally:
+            # Any are left only after a second Ctrl-C.
+            for worker in workers:
+                worker.kill()
+                worker.join()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the end. Python's hooks around a fork would swallow it."""
+    heard: list[int] = []
+    stops = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(stop, lambda number, _: heard.append(number)) for stop in stops]
+    try:
+        yield
+    finally:
+        for stop, handler in zip(stops, before, strict=True):
+            signal.signal(stop, handler or signal.SIG_DFL)
+        if heard:
+            signal.raise_signal(heard[0])
 
 
 @contextmanager

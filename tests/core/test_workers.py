@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -69,6 +70,23 @@ def test_closing_early_finishes_what_has_begun_and_no_more(tmp_path):
         next(results)
     begun, ended = ({path.stem for path in tmp_path.glob(f"*.{end}")} for end in ("begun", "ended"))
     assert begun == ended and 0 < len(begun) < 20
+
+
+def test_a_second_interrupt_ends_the_workers_at_once():
+    def work(task):
+        if task:
+            for _ in range(2):
+                time.sleep(0.3)
+                os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(600)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(in_workers(work, range(2), 2))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.slow

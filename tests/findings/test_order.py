@@ -53,5 +53,7 @@ def test_soft_dice_can_be_asked_for_where_there_is_a_background(tmp_path):
     complete(tmp_path / "out", items, rank_by="entropy", **two)
     assert complete(tmp_path / "out", items, rank_by="soft_dice", **two) == []
     assert su.open_results(tmp_path / "out").run["ranked_by"] == "soft_dice"
-    with pytest.raises(su.SegUncertaintyError, match="soft_dice needs a background class; name it with --background"):
+    with pytest.raises(
+        su.SegUncertaintyError, match="soft_dice needs a background class; name it with --background"
+    ):
         complete(tmp_path / "other", items, rank_by="soft_dice", classes=ClassTable.of(3), ignore=None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from seg_uncertainty.core.errors import InputError
-from seg_uncertainty.core.maps import DICE_ORDERS, DEFAULT_OPACITY, MapPrecision, map_named
+from seg_uncertainty.core.maps import DEFAULT_OPACITY, DICE_ORDERS, MapPrecision, map_named
 from seg_uncertainty.core.options.base import Options, option
 from seg_uncertainty.core.options.values import Converted, File, MapName, Names
 
