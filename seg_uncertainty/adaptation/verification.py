@@ -9,13 +9,12 @@ from pydantic import BaseModel
 
 from seg_uncertainty.calibration.estimates import COVERAGE, FIGURES
 from seg_uncertainty.comparison.difference import LEAST_DIFFERENCE, compare_results, verdict_of
-from seg_uncertainty.core.classes import VOID, LabelCode
+from seg_uncertainty.core.classes import UNSURE, VOID, LabelCode
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.windows import Window
 from seg_uncertainty.data.answers import Answer
 from seg_uncertainty.metrics.paired_survey import PairedSample
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.results.records import ImageRecord
 

@@ -16,6 +16,8 @@ Color = tuple[int, int, int]
 # Inside the package a label is the index of the network's output channel, or VOID.
 # Where classes overlap, a mask's label has a bit for each instead: see `labels_of_class`.
 VOID = -1
+# The label of a point at which a person could not tell the class.
+UNSURE = -2
 
 
 @dataclass(frozen=True, eq=False)

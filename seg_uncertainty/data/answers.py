@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from seg_uncertainty.core.class_map import place_of
-from seg_uncertainty.core.classes import VOID, ClassTable
+from seg_uncertainty.core.classes import UNSURE, VOID, ClassTable
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.data.classes import means_void
 from seg_uncertainty.data.tables import Lines, fold, integer, read_table, rows_under_header, write_csv
-from seg_uncertainty.metrics.survey import UNSURE
 
 Cells = dict[str, str]
 

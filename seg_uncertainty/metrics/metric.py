@@ -42,19 +42,22 @@ class ScoredBatch:
     def other_classes(self, score: str) -> Tensor:
         """`(B, *spatial)`: the probability that `confidence` or `single_pass` leaves to the other classes."""
         if score == "confidence":
-            return self.without_label("probs").sum(dim=1)
+            return self._other_probs[0]
         assert self.single_pass is not None
         return self.single_pass.scatter(1, self.single_pass_labels.unsqueeze(1), 0.0).sum(dim=1)
 
-    def without_label(self, field: str) -> Tensor:
-        """A `(B, K, *spatial)` field of the prediction, with 0 for each pixel's label."""
-        if field not in self._without_label:
-            self._without_label[field] = getattr(self.prediction, field).scatter(1, self.label_channel, 0.0)
-        return self._without_label[field]
+    def other_squares(self, field: str) -> Tensor:
+        """`(B, *spatial)`: the sum of the squares of a field's probabilities, without that of the label."""
+        return (self._other_probs if field == "probs" else self._sums_of_others(field))[1]
 
     @cached_property
-    def _without_label(self) -> dict[str, Tensor]:
-        return {}
+    def _other_probs(self) -> tuple[Tensor, Tensor]:
+        return self._sums_of_others("probs")
+
+    def _sums_of_others(self, field: str) -> tuple[Tensor, Tensor]:
+        others = getattr(self.prediction, field).scatter(1, self.label_channel, 0.0)
+        total = others.sum(dim=1)
+        return total, others.square_().sum(dim=1)
 
     @cached_property
     def single_pass_labels(self) -> Tensor:

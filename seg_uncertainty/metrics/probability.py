@@ -23,8 +23,11 @@ class ProbabilityQuality(Metric):
 
     def update(self, batch: ScoredBatch) -> None:
         probs = getattr(batch.prediction, self.field)
-        # A second opinion may favour another class than the label, and it is the label that is judged.
-        confidence = batch.pick(probs.gather(1, batch.label_channel)).double()
+        of_label = batch.prediction.confidence
+        if self.field != "probs":
+            # A second opinion may favour another class than the label, and it is the label that is judged.
+            of_label = probs.gather(1, batch.label_channel)
+        confidence = batch.pick(of_label).double()
         bins = (confidence * _BINS).ceil_().long().sub_(1).clamp_(0, _BINS - 1)
         self.add("outcomes", tally(2 * bins + batch.wrong, 2 * _BINS).view(_BINS, 2))
         self.add("confidence", tally(bins, _BINS, confidence))
@@ -32,7 +35,7 @@ class ProbabilityQuality(Metric):
         # A probability that underflowed to 0 costs 87 nats, not infinity.
         true = batch.pick(batch.at_truth(probs)).double().clamp_min_(torch.finfo(torch.float32).tiny)
         # Σp² − 2p + 1 would cancel on confident pixels, so the label is squared apart from the others.
-        others = batch.pick(batch.without_label(self.field).square().sum(dim=1)).sum(dtype=torch.float64)
+        others = batch.pick(batch.other_squares(self.field)).sum(dtype=torch.float64)
         brier = others + (1 - confidence).square_().sum() + 2 * (confidence - true).sum()
         self.add("losses", torch.stack([-true.log_().sum(), brier]))
 

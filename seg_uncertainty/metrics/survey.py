@@ -14,10 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaincinv, ndtri
 
-from seg_uncertainty.core.classes import VOID
-
-# The label of a point at which the person could not tell the class.
-UNSURE = -2
+from seg_uncertainty.core.classes import UNSURE, VOID
 
 # From `(..., 3, K)` counts, as in `metrics.counts`, to one number for each.
 Figure = Callable[[np.ndarray], np.ndarray]

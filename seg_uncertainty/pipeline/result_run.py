@@ -24,6 +24,7 @@ from seg_uncertainty.core.version import __version__
 from seg_uncertainty.data.formats.source import ImageSource
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.result_formats import format_of
+from seg_uncertainty.drawing.scales import color_table
 from seg_uncertainty.findings.object_tables import object_metrics, write_object_tables
 from seg_uncertainty.findings.order import score_of
 from seg_uncertainty.findings.regions import RegionSearch, region_limit
@@ -147,6 +148,9 @@ class ResultRun:
         """Remove what is out of date, and record the run. Only inside `checked`."""
         resuming.clear(self._folder, keep_done=self._earlier is not None)
         self._folder.write_run(self._run)
+        # Workers inherit these, and would each take a fifth of a second to make them.
+        color_table(self._run.style.colormap)
+        ImageRecord.model_rebuild()
 
     def pending(self, items: Sequence[Item]) -> list[Item]:
         stale = set(self._run.stale)

@@ -8,8 +8,10 @@ from functools import partial
 from seg_uncertainty.core.errors import InputError, recording_warnings
 from seg_uncertainty.core.prediction import Block
 from seg_uncertainty.core.workers import in_workers, most_workers
+from seg_uncertainty.data.formats.nifti import NiftiSource
 from seg_uncertainty.data.formats.picture import PictureSource
 from seg_uncertainty.data.formats.source import held_whole
+from seg_uncertainty.data.formats.tiff import TiffSource
 from seg_uncertainty.data.inputs import OpenItem
 from seg_uncertainty.data.items import Item
 from seg_uncertainty.data.masks import MaskDecoder
@@ -24,6 +26,8 @@ from seg_uncertainty.results.outputs import Background
 _WRITER_THREADS = {"cpu": 1, "cuda": 4}
 # A worker is worth starting for this many images, and is given so many at a time.
 _FEWEST_PER_WORKER, _PER_TASK = 10, 2
+# Their readers open quickly, and keep no file open from one input to the next.
+_SHARED_FORMATS = (*PictureSource.extensions, *TiffSource.extensions, *NiftiSource.extensions)
 # The memory that all the workers' images may take together.
 _WORKER_BYTES = 2**31
 # About what a pixel takes, for itself and for each of its saved probabilities.
@@ -34,7 +38,7 @@ class Writing:
     """Does the `items` for each of the `runs`.
 
     A network keeps the cores busy by itself, while threads read the next images and write the last. With
-    saved outputs most of the time is Python's, so their pictures are shared between processes.
+    saved outputs most of the time is Python's, so the smaller inputs are shared between processes.
 
     Attributes:
         workers: The processes that will write at once.
@@ -115,8 +119,8 @@ def _for_workers(pipeline: Pipeline, items: Sequence[Item]) -> tuple[list[Item],
 
 
 def _pixels_of(item: Item) -> int:
-    """0 unless it is a picture that opens. Readers of other formats may keep files open between inputs."""
-    if item.image.suffix.lower() in PictureSource.extensions:
+    """0 for an input that is not to be shared out."""
+    if item.image.name.lower().endswith(_SHARED_FORMATS):
         with recording_warnings({}), suppress(InputError, MemoryError), item.open() as source:
-            return math.prod(source.shape)
+            return 0 if source.windowed else math.prod(source.shape)
     return 0

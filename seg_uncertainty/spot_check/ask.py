@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from seg_uncertainty.core.atomic import atomic_path, write_text
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import UNSURE, VOID
 from seg_uncertainty.core.console import counted, note, say
 from seg_uncertainty.core.errors import InputError
 from seg_uncertainty.core.job import check_replaceable, locked
 from seg_uncertainty.data.answers import Question, columns_of, word_for, write_questions
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.report.templating import template
 from seg_uncertainty.results.folder import content_of
 from seg_uncertainty.results.reader import Results

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Protocol
 
 from seg_uncertainty.core.atomic import write_text
+from seg_uncertainty.core.classes import UNSURE
 from seg_uncertainty.core.console import counted, explain, note, say
 from seg_uncertainty.core.errors import InputError, RequirementError, check_format_version, warn
 from seg_uncertainty.core.job import Fingerprint, check_replaceable, locked
 from seg_uncertainty.core.requirements import Requirement
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.pipeline.inspection import Inspection, write_page
 from seg_uncertainty.report.gate import at_cautious_end, print_requirements
 from seg_uncertainty.results.folder import PAGE as REVIEW_PAGE

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from seg_uncertainty.core.classes import VOID
+from seg_uncertainty.core.classes import UNSURE, VOID
 from seg_uncertainty.core.console import counted
 from seg_uncertainty.data.answers import word_for
 from seg_uncertainty.data.listing import some
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.results.spot_check import FORMAT, FORMAT_VERSION
 from seg_uncertainty.spot_check.check import AnsweredCheck
 from seg_uncertainty.spot_check.figures import Figures, Json, as_json

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from seg_uncertainty.core.classes import UNSURE
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, about
 from seg_uncertainty.data.answers import Cells, Question, index_of, label_of, read_rows
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.spot_check.check import AnsweredCheck, Check, read_checks
 from seg_uncertainty.spot_check.point_layers import is_point_layer, read_point_layer
 

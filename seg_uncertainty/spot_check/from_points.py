@@ -6,12 +6,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from seg_uncertainty.core.classes import VOID, LabelCode
+from seg_uncertainty.core.classes import UNSURE, VOID, LabelCode
 from seg_uncertainty.core.errors import InputError, about, import_extra
 from seg_uncertainty.data.annotations.map_layer import LONGITUDE_AND_LATITUDE
 from seg_uncertainty.data.answers import Cells, index_of, label_of, name_finder, read_rows
 from seg_uncertainty.data.formats.source import format_shape
-from seg_uncertainty.metrics.survey import UNSURE
 from seg_uncertainty.results.reader import Results
 from seg_uncertainty.spot_check.check import RECORD, AnsweredCheck, Check, Point, Stratum, results_by_class
 from seg_uncertainty.spot_check.draw import MappedLabels

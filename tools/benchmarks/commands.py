@@ -98,8 +98,8 @@ def measure(name: str, ours: Checkout, release: Checkout | None) -> dict[str, fl
     figures["shell large"] = ours.from_shell(name, ours.large)
     if release and job.released:
         release.clear(name)
-        figures["python speed"] = release.from_python(name)[1] / figures["python large"]
-        figures["shell speed"] = release.from_shell(name, release.large) / figures["shell large"]
+        figures["python release"] = release.from_python(name)[1]
+        figures["shell release"] = release.from_shell(name, release.large)
         if size := release.written_bytes(name):
             figures["size"] = ours.written_bytes(name) / size
     if yardsticks := {key: each for key, each in (("limit", job.limit), ("peer", job.peer)) if each}:
@@ -113,7 +113,8 @@ def cells_of(figures: dict[str, float]) -> list[str]:
 
     small = "/".join(map(shown, ("imports", "shell small", "python small")))
     large = "/".join(map(shown, ("shell large", "python large")))
-    speed = "/".join(shown(key, "{:.1f}×") for key in ("shell speed", "python speed") if key in figures)
+    doors = ("shell", "python") if "shell release" in figures else ()
+    speed = "/".join(f"{figures[f'{door} release'] / figures[f'{door} large']:.1f}×" for door in doors)
     return [small, large, shown("limit"), shown("peer"), speed, shown("size", "{:.2f}")]
 
 
@@ -121,6 +122,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("data", "camvid_unet", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--release", type=Path, help="the checkout of an earlier release")
+    parser.add_argument("--rounds", type=int, default=1, help="take the least time of so many runs")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, metavar="JOB", help=", ".join(JOBS))
 
 
@@ -131,5 +133,6 @@ def run(options: argparse.Namespace) -> None:
     for name in options.jobs or JOBS:
         path = options.work / f"{name}.json"
         if options.jobs or not path.exists():
-            path.write_text(json.dumps(measure(name, ours, release)))
+            rounds = [measure(name, ours, release) for _ in range(options.rounds)]
+            path.write_text(json.dumps({key: min(each[key] for each in rounds) for key in rounds[0]}))
         row([name, *cells_of(json.loads(path.read_text()))])
