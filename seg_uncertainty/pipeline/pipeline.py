@@ -129,6 +129,11 @@ class Pipeline:
         """One for each problem."""
         return self.calibration.by_class if self.calibration else [None] * len(self.problems)
 
+    @property
+    def has_second_opinion(self) -> bool:
+        """Even one that is yet to be fitted."""
+        return "second_opinion" in self.identity
+
     def inputs(self, found: list[Item]) -> list[Item]:
         """What `find_items` gave, as the source takes it."""
         saved = self.source.saved

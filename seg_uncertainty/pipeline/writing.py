@@ -28,17 +28,17 @@ _WRITER_THREADS = {"cpu": 1, "cuda": 4}
 _FEWEST_PER_WORKER, _PER_TASK = 10, 2
 # Their readers open quickly, and keep no file open from one input to the next.
 _SHARED_FORMATS = (*PictureSource.extensions, *TiffSource.extensions, *NiftiSource.extensions)
-# The memory that all the workers' images may take together.
+# The memory that all the workers may take together.
 _WORKER_BYTES = 2**31
-# About what a pixel takes, for itself and for each of its saved probabilities.
-_PIXEL_BYTES, _VALUE_BYTES = 200, 24
+# About what a worker takes to write a pixel's results, and to run a network on an image of any size.
+_PIXEL_BYTES, _NETWORK_BYTES = 200, 2**28
 
 
 class Writing:
     """Does the `items` for each of the `runs`.
 
-    A network keeps the cores busy by itself, while threads read the next images and write the last. With
-    saved outputs most of the time is Python's, so the smaller inputs are shared between processes.
+    Much of an image's time is Python's, so on a CPU the smaller inputs are shared between processes. The
+    others are predicted here, while threads read the next images and write the last.
 
     Attributes:
         workers: The processes that will write at once.
@@ -104,18 +104,23 @@ class Writing:
 
 def _for_workers(pipeline: Pipeline, items: Sequence[Item]) -> tuple[list[Item], int]:
     """The items that are to be shared out, and between how many processes."""
-    workers = min(most_workers(), len(items) // _FEWEST_PER_WORKER)
-    if workers < 2 or not pipeline.source.saved or pipeline.device.type != "cpu":
+    source, cores = pipeline.source, most_workers()
+    has_network = not source.saved or pipeline.has_second_opinion
+    # A worker has one thread, so too few of them would run a network more slowly than this process does.
+    fewest = max(2, math.ceil(cores * 3 / 4)) if has_network else 2
+    workers = min(cores, len(items) // _FEWEST_PER_WORKER)
+    if workers < fewest or source.pixel_bytes is None or pipeline.device.type != "cpu":
         return [], 1
-    outputs = sum(len(problem.classes) for problem in pipeline.problems)
-    shared, largest = [], 1
+    fixed, each = _NETWORK_BYTES if has_network else 0, _PIXEL_BYTES + source.pixel_bytes()
+    shared, largest = [], 1.0
     for item in items:
-        needed = _pixels_of(item) * (_PIXEL_BYTES + _VALUE_BYTES * outputs * len(item.saved))
-        if 0 < needed <= _WORKER_BYTES // 2:
+        pixels = _pixels_of(item)
+        needed = fixed + pixels * each
+        if pixels and needed * fewest <= _WORKER_BYTES:
             shared.append(item)
             largest = max(largest, needed)
-    workers = min(workers, len(shared) // _FEWEST_PER_WORKER, _WORKER_BYTES // largest)
-    return (shared, workers) if workers > 1 else ([], 1)
+    workers = min(workers, len(shared) // _FEWEST_PER_WORKER, int(_WORKER_BYTES / largest))
+    return (shared, workers) if workers >= fewest else ([], 1)
 
 
 def _pixels_of(item: Item) -> int:

@@ -33,6 +33,11 @@ class ChunkSizes:
         self._batches_since_shortage, self._patience = 0, 1
         self._warned = False
 
+    @property
+    def pixel_bytes(self) -> float:
+        """The least that a pixel takes: for one sample, and for the moments."""
+        return self._sample_bytes + self._image_bytes
+
     def images(self, pixels: int, samples: int) -> int:
         """How many images of this many pixels fit, with `samples` of each."""
         each = pixels * (samples * self._sample_bytes + self._image_bytes)

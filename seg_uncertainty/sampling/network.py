@@ -99,6 +99,10 @@ class NetworkSampler:
     def count(self) -> int:
         return self._options.samples if self.is_random else 1
 
+    @property
+    def pixel_bytes(self) -> float:
+        return self._chunk_sizes.pixel_bytes
+
     def batch_size(self, spatial: Sequence[int], most: int) -> int:
         """How many images of this size to run together, up to `most`."""
         pixels = math.prod(self._padding.sizes(spatial)[0])

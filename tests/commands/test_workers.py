@@ -1,4 +1,4 @@
-"""Saved outputs, shared out between processes."""
+"""Inputs that are shared out between processes."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import seg_uncertainty as su
 from seg_uncertainty.pipeline import writing
 from seg_uncertainty.pipeline.image_writer import ImageWriter
 from tests.commands.test_saved import Saved
@@ -41,6 +42,10 @@ def use_workers(monkeypatch, tmp_path):
     return turn_on
 
 
+def save_segnet(path):
+    su.save_checkpoint(su.create_model("segnet-basic", num_classes=3), path, classes=3, normalization="unit")
+
+
 def test_workers_give_the_same_folder_failures_and_warnings(scene, use_workers, capsys):
     probs = np.load(scene.root / "saved/im2_probs.npy")
     probs[:, 5, 5] = np.nan
@@ -58,6 +63,32 @@ def test_workers_give_the_same_folder_failures_and_warnings(scene, use_workers, 
     scene.assert_same("alone", "shared")
     for key in ("failed", "warnings", "images"):
         assert scene.json("shared/run.json")[key] == scene.json("alone/run.json")[key]
+
+
+@pytest.mark.slow
+def test_our_own_networks_are_shared_out_and_the_users_code_is_not(scene, use_workers):
+    save_segnet(scene.root / "net.safetensors")
+    options = {"checkpoint": scene.root / "net.safetensors", "images": scene.root / "images", "samples": 3}
+    su.predict(**options, device="cpu", out=scene.root / "alone")
+    own = use_workers()
+    su.predict(**options, device="cpu", out=scene.root / "shared")
+    assert own == []
+    scene.assert_same("alone", "shared")
+    assert scene.run("predict") == 0
+    assert own == NAMES
+
+
+def test_a_network_keeps_its_threads_where_there_is_work_for_few_workers(scene, use_workers, monkeypatch):
+    save_segnet(scene.root / "net.safetensors")
+    own = use_workers()
+    monkeypatch.setattr(writing, "most_workers", lambda: 16)
+    su.predict(
+        checkpoint=scene.root / "net.safetensors",
+        images=scene.root / "images",
+        one_pass=True,
+        out=scene.root / "out",
+    )
+    assert own == NAMES
 
 
 def test_a_picture_too_large_to_share_the_memory_is_done_alone(scene, use_workers, monkeypatch):

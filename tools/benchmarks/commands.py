@@ -99,6 +99,7 @@ def measure(name: str, ours: Checkout, release: Checkout | None) -> dict[str, fl
     if release and job.released:
         release.clear(name)
         figures["python release"] = release.from_python(name)[1]
+        release.from_shell(name, release.small)  # a later job may read what this writes
         figures["shell release"] = release.from_shell(name, release.large)
         if size := release.written_bytes(name):
             figures["size"] = ours.written_bytes(name) / size

@@ -1,5 +1,6 @@
 """PyTorch networks as a source: sampled, or run once."""
 
+import math
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from seg_uncertainty.core.input_spec import InputSpec
 from seg_uncertainty.core.options.sources import Network
 from seg_uncertainty.data.classes import load_with_classes
 from seg_uncertainty.inference.distilled import network_predictor
+from seg_uncertainty.inference.sampled import SampledPredictor
 from seg_uncertainty.models import methods
 from seg_uncertainty.models.distilled import head_of
 from seg_uncertainty.models.inspection import weights_sha256
@@ -34,6 +36,8 @@ def sampled_source(options: Network, device: torch.device, asked: InputSpec) -> 
         identity["distilled"] = weights_sha256([head])
     networks = [methods.call(member.model, "to", device) for member in members]
     predictor = network_predictor(networks, options.replace(device=str(device)))
+    # The user's code may have threads or state of its own, and a budget is for one process.
+    may_fork = not options.model_factory and options.memory_budget is None
     return Source(
         predictor,
         first.classes,
@@ -45,7 +49,12 @@ def sampled_source(options: Network, device: torch.device, asked: InputSpec) -> 
         trained_on=frozenset().union(*(member.trained_on for member in members)),
         assumed_for=networks[0] if first.is_assumed else None,
         members=members,
+        pixel_bytes=partial(_pixel_bytes, predictor) if may_fork else None,
     )
+
+
+def _pixel_bytes(predictor: SampledPredictor) -> float:
+    return max((network.pixel_bytes for network in predictor.networks), default=math.inf)
 
 
 def load_members(options: Network, asked: InputSpec | None = None) -> list[Checkpoint]:

@@ -31,6 +31,9 @@ from seg_uncertainty.pipeline.sources.source import Source
 # The most pixels times classes times folders in a tile, where there are many.
 _TILE_VALUES = 2**26
 
+# About what each saved probability takes while it is read and scored.
+_VALUE_BYTES = 24
+
 
 def probabilities_source(options: Probabilities, images: ImageOptions, device: torch.device) -> Source:
     roots = options.probabilities
@@ -58,7 +61,17 @@ def probabilities_source(options: Probabilities, images: ImageOptions, device: t
         identity["probability_max"] = options.probability_max
     saved = SavedOutputs(items, classes, stated=options.output != "auto")
     tile = options.tile or _tile(len(roots), each * problems)
-    return Source(predictor, classes, void, InputSpec(), identity, tile=tile, sampled=False, saved=saved)
+    return Source(
+        predictor,
+        classes,
+        void,
+        InputSpec(),
+        identity,
+        tile=tile,
+        sampled=False,
+        saved=saved,
+        pixel_bytes=lambda: _VALUE_BYTES * len(roots) * each * problems,
+    )
 
 
 def labels_source(
@@ -100,6 +113,7 @@ def labels_source(
         sampled=False,
         saved=saved,
         labels_only=True,
+        pixel_bytes=lambda: _VALUE_BYTES * sum(len(problem.classes) for problem in problems),
     )
 
 

@@ -1,6 +1,6 @@
 """What a command needs to know of the source of its predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Source:
     `identity` is all that decides its maps, apart from the images. Files count by SHA-256, not by path.
     `code` is a checksum of the user's code.
     With `saved`, the predictor is fed those in place of the images. With `labels_only` they are one-hot.
+    `pixel_bytes` gives the memory for a pixel, after the first prediction. A source without it is never
+    run in forked workers.
     """
 
     predictor: Predictor
@@ -43,6 +45,7 @@ class Source:
     trained_on: frozenset[str] = frozenset()  # the `content_ids` of the images known to have trained it
     assumed_for: nn.Module | None = None  # the network, if its normalisation is only assumed
     members: Sequence[Checkpoint] = ()  # the PyTorch networks, before any class map
+    pixel_bytes: Callable[[], float] | None = None
 
 
 def given_source(predictor: Predictor, options: RunOptions, asked: InputSpec) -> Source:
