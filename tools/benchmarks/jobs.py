@@ -183,6 +183,8 @@ JOBS = {
     "train": Job("train", _training, _NETWORK),
     "adapt": Job("adapt", lambda given: given.frames("test", 8) | given.steps(10), _NETWORK),
     "distill": Job("distill", lambda given: given.frames("train", 8) | given.steps(10), _NETWORK),
-    "place-dropout": Job("place-dropout", lambda given: given.frames("val", 5, masks=True), _NETWORK),
+    "place-dropout": Job(
+        "place-dropout", lambda given: given.frames("val", 5, masks=True) | {"tile": 96}, _NETWORK
+    ),
     "export": Job("export", lambda given: {"checkpoint": given.unet}, _NETWORK, out="out.onnx"),
 }
