@@ -130,7 +130,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     ours = Checkout(_HERE.parents[1], "ours", options)
     release = options.release and Checkout(options.release, "release", options)
-    header("Job", "Small: imports/shell/Python", "Large: shell/Python", "Limit", "Peer", "Speed", "Size")
+    header("Job", "Small: imports/shell/Python", "Large: shell/Python", "Bare", "Peer", "Speed", "Size")
     for name in options.jobs or JOBS:
         path = options.work / f"{name}.json"
         if options.jobs or not path.exists():
