@@ -1,9 +1,8 @@
 """Preparing the next few things in threads, while the caller works on one."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -23,14 +22,9 @@ class _AtOnce(Executor):
         return future
 
 
-@contextmanager
-def without_threads() -> Iterator[None]:
-    """Make each `thread_pool` do its work at once. Where every core is busy, threads only cost time."""
-    token = _has_threads.set(False)
-    try:
-        yield
-    finally:
-        _has_threads.reset(token)
+def give_up_threads() -> None:
+    """From now on a `thread_pool` does its work at once. Where every core is busy, threads only cost time."""
+    _has_threads.set(False)
 
 
 def thread_pool(threads: int, name: str) -> Executor:

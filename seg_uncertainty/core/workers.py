@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import SegUncertaintyError
-from seg_uncertainty.core.prefetch import without_threads
+from seg_uncertainty.core.prefetch import give_up_threads
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -113,6 +113,7 @@ def _become_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     torch.set_num_threads(1)
+    give_up_threads()
     tqdm.set_lock(threading.RLock())  # another thread may have held it during the fork
     # The parent decides when to stop, and lets each task finish.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -130,11 +131,7 @@ def _end_with_parent() -> None:
 
 def _run(task: object) -> _Outcome:
     assert _work is not None
-    with (
-        without_threads(),
-        redirect_stderr(io.StringIO()) as printed,
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with redirect_stderr(io.StringIO()) as printed, warnings.catch_warnings(record=True) as caught:
         result = _work(task)
     return _Outcome(result, printed.getvalue().splitlines(), [each.message for each in caught])
 

@@ -71,7 +71,7 @@ def box_of(piece: np.void) -> Window:
 
 def piece_at(inside: np.ndarray, point: np.ndarray) -> np.ndarray:
     """Those pixels of a bool array that are connected to the one at `point`."""
-    _, lengths, numbers = _runs(_with_border(inside))
+    _, lengths, numbers = _runs(np.pad(inside, 1))
     pieces = np.full(inside.shape, -1)
     pieces[inside] = numbers.repeat(lengths)
     return pieces == pieces[tuple(point)]
@@ -94,7 +94,7 @@ def _pieces_in(
     for axis in np.flatnonzero(origin):
         np.moveaxis(is_shared, axis, 0)[0] = True
 
-    padded = _with_border(keys.transpose(order))
+    padded = np.pad(keys.transpose(order), 1)
     starts, lengths, numbers = _runs(padded)
     offsets = np.cumsum(lengths) - lengths
     inside = keys.transpose(order) != 0
@@ -116,13 +116,6 @@ def _pieces_in(
     shared = np.flatnonzero(is_shared.transpose(order)[inside])
     run = np.searchsorted(offsets, shared, side="right") - 1
     return _joined(runs, numbers), tuple(positions(starts[run] + shared - offsets[run]).T), numbers[run]
-
-
-def _with_border(keys: np.ndarray) -> np.ndarray:
-    """As `np.pad(keys, 1)`, which is several times as slow on a small picture."""
-    padded = np.zeros([size + 2 for size in keys.shape], keys.dtype)
-    padded[(slice(1, -1),) * keys.ndim] = keys
-    return padded
 
 
 def _runs(padded: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

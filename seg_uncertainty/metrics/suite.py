@@ -156,7 +156,9 @@ class MetricSuite:
             self._check_classes(classes)
             if scores := state["scores"].tolist():
                 self._judge(scores)
-            for name, metric in self.metrics.items() if scores or images else ():
+            elif not images:
+                return  # it has counted nothing, and lacks the metrics that the scores bring
+            for name, metric in self.metrics.items():
                 keys = (key for key in state if key.startswith(f"{name}."))
                 metric.restore({key.removeprefix(f"{name}."): state[key] for key in keys})
         except InputError:

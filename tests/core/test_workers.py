@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from contextlib import closing
@@ -15,6 +16,7 @@ import torch
 
 from seg_uncertainty.core.console import note
 from seg_uncertainty.core.errors import InputError, SegUncertaintyError, SegUncertaintyWarning, warn
+from seg_uncertainty.core.prefetch import thread_pool
 from seg_uncertainty.core.workers import in_workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked")
@@ -101,3 +103,12 @@ for _ in in_workers(time.sleep, [0, 600, 600, 600], 3):
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, timeout=120)
     assert done.returncode == -signal.SIGKILL
+
+
+def test_only_a_worker_does_without_threads():
+    def runs_in_this_thread(_):
+        with thread_pool(1, "test") as pool:
+            return pool.submit(threading.get_ident).result() == threading.get_ident()
+
+    assert list(in_workers(runs_in_this_thread, range(4), 2)) == [True] * 4
+    assert not runs_in_this_thread(0)

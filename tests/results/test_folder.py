@@ -87,9 +87,11 @@ def test_the_metrics_are_pooled_over_the_finished_items_only(out, items):
     run, suite = new_run(out), MetricSuite(3)
     suite.update(*synthetic(images=1, classes=3))
     with running(run):
+        run.finish([])
+        assert not (out / "metrics.json").exists()
         write(run, items[1], state=suite.state() | {"record": np.arange(3)})
         run.finish(items, failed=[{"file": "a.png", "error": "damaged"}])
-    assert json.loads((out / "metrics.json").read_text()).items() >= suite.compute(CLASSES).items()
+    assert json.loads((out / "metrics.json").read_text()) == suite.compute(CLASSES)
 
 
 @pytest.mark.parametrize(
